@@ -1,0 +1,1 @@
+//! Collective operations between processes, with failures that name their rank.

@@ -1,0 +1,3 @@
+//! Launch, benchmark and diagnose rankwise jobs.
+
+fn main() {}

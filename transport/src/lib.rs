@@ -1,0 +1,1 @@
+//! Stores, rendezvous and tagged messages over TCP and shared memory.

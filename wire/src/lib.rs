@@ -1,0 +1,1 @@
+//! Little-endian values, strings and vectors over any Read or Write.

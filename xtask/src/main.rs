@@ -1,0 +1,3 @@
+//! Development tasks for the rankwise workspace.
+
+fn main() {}
