@@ -1,0 +1,96 @@
+//! The traits through which operations take their tensors.
+
+use std::sync::Arc;
+
+use crate::{Element, View, ViewMut};
+
+/// Contiguous elements in host memory that can be read.
+///
+/// The trait is safe to implement. Users of a buffer must trust only the view that they hold:
+/// another call may return other memory, another length or another dtype.
+pub trait Buffer {
+    /// The element's Rust type, or [`Dynamic`]. It lets a signature demand that two buffers agree.
+    type Element;
+
+    /// Borrows the elements.
+    fn view(&self) -> View<'_>;
+}
+
+/// A [`Buffer`] that can also be written.
+pub trait BufferMut: Buffer {
+    /// Borrows the elements for writing.
+    fn view_mut(&mut self) -> ViewMut<'_>;
+}
+
+/// The [`Buffer::Element`] of a buffer whose dtype is known only at run time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dynamic {}
+
+macro_rules! sequences {
+    ($([$($generics:tt)*] $sequence:ty),*) => {$(
+        impl<T: Element, $($generics)*> Buffer for $sequence {
+            type Element = T;
+
+            #[inline]
+            fn view(&self) -> View<'_> {
+                View::from(&self[..])
+            }
+        }
+
+        impl<T: Element, $($generics)*> BufferMut for $sequence {
+            #[inline]
+            fn view_mut(&mut self) -> ViewMut<'_> {
+                ViewMut::from(&mut self[..])
+            }
+        }
+    )*};
+}
+
+sequences!([][T], [] Vec<T>, [const N: usize] [T; N]);
+
+macro_rules! pointers {
+    (read: $($shared:ty),*; write: $($exclusive:ty),*) => {
+        $(impl<B: Buffer + ?Sized> Buffer for $shared {
+            type Element = B::Element;
+
+            #[inline]
+            fn view(&self) -> View<'_> {
+                (**self).view()
+            }
+        })*
+
+        $(impl<B: BufferMut + ?Sized> BufferMut for $exclusive {
+            #[inline]
+            fn view_mut(&mut self) -> ViewMut<'_> {
+                (**self).view_mut()
+            }
+        })*
+    };
+}
+
+pointers!(read: &B, &mut B, Box<B>, Arc<B>; write: &mut B, Box<B>);
+
+impl Buffer for View<'_> {
+    type Element = Dynamic;
+
+    #[inline]
+    fn view(&self) -> View<'_> {
+        *self
+    }
+}
+
+impl Buffer for ViewMut<'_> {
+    type Element = Dynamic;
+
+    #[inline]
+    fn view(&self) -> View<'_> {
+        View::new(self.bytes(), self.dtype())
+    }
+}
+
+impl BufferMut for ViewMut<'_> {
+    #[inline]
+    fn view_mut(&mut self) -> ViewMut<'_> {
+        self.reborrow()
+    }
+}
