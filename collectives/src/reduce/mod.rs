@@ -1,0 +1,21 @@
+//! Element-wise reductions over bytes.
+//!
+//! Every binary operation here is commutative bit for bit, NaN and signed zeros included. That is
+//! what lets two ranks swap values, combine them in opposite orders, and still agree.
+
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+mod avx2;
+#[allow(unsafe_code)]
+mod kernel;
+mod op;
+#[allow(unsafe_code)]
+mod portable;
+#[allow(unsafe_code)]
+mod reducer;
+#[cfg(test)]
+#[allow(unsafe_code)]
+mod tests;
+
+pub use op::ReduceOp;
+pub(crate) use reducer::{Pointers, Reducer};

@@ -1,0 +1,150 @@
+//! A reduction bound to its dtype, and the safe ways to call it.
+
+use rankwise_devices::DType;
+
+use super::ReduceOp;
+use super::kernel::{Kernels, Scaling};
+
+/// The kernels for one dtype, operation and number of ranks.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Reducer {
+    kernels: Kernels,
+    scaling: Scaling,
+    dtype: DType,
+    /// Whether a multi-hop reduction scales its inputs rather than its result. Partial sums travel
+    /// as `f16`, which overflows at 65,504, even when the average would be far from that.
+    scales_first: bool,
+}
+
+impl Reducer {
+    /// Returns `None` if `op` has no meaning for `dtype`.
+    #[inline]
+    pub(crate) fn new(dtype: DType, op: ReduceOp, ranks: usize) -> Option<Self> {
+        Some(Self::with_kernels(Kernels::fastest(dtype, op)?, dtype, op, ranks))
+    }
+
+    #[inline]
+    pub(super) fn with_kernels(kernels: Kernels, dtype: DType, op: ReduceOp, ranks: usize) -> Self {
+        let scaling = match op {
+            ReduceOp::ScaledSum(scale) => Scaling::Multiply(scale),
+            // The reciprocal of a power of two is exact, so the product equals the quotient.
+            ReduceOp::Avg if dtype.is_float() && ranks.is_power_of_two() => {
+                Scaling::Multiply(1.0 / ranks as f64)
+            }
+            _ => Scaling::Divide(ranks.max(1) as u64),
+        };
+        let shrinks = op == ReduceOp::Avg || op.scale().is_some_and(|scale| scale.abs() < 1.0);
+        Self { kernels, scaling, dtype, scales_first: dtype == DType::F16 && shrinks }
+    }
+
+    #[inline]
+    pub(crate) fn element_size(&self) -> usize {
+        self.dtype.size()
+    }
+
+    /// Stores the left fold of `sources` to every target, averaged or scaled if `finish`.
+    ///
+    /// # Safety
+    /// There is at least one source, and `bytes` is a whole number of elements. Each source can be
+    /// read, and each target written, for `bytes` bytes. A target either equals a source or overlaps
+    /// none. No alignment is needed.
+    #[inline]
+    pub(crate) unsafe fn fold_raw(
+        &self,
+        sources: &[*const u8],
+        targets: &[*mut u8],
+        bytes: usize,
+        finish: bool,
+    ) {
+        debug_assert!(bytes.is_multiple_of(self.element_size()));
+        let kernel = match self.kernels.scaled {
+            Some(scaled) if finish => scaled,
+            _ => self.kernels.plain,
+        };
+        // SAFETY: the caller's contract is the kernel's, and `Kernels` suit this CPU.
+        unsafe { kernel(sources, targets, bytes, &self.scaling) }
+    }
+
+    /// `target = target op source`, averaged or scaled if `finish`, which must be false for inputs
+    /// that went through [`prepare`](Self::prepare).
+    #[inline]
+    pub(crate) fn combine(&self, target: &mut [u8], source: &[u8], finish: bool) {
+        let bytes = self.checked_len(target);
+        assert_eq!(source.len(), bytes);
+        let target = target.as_mut_ptr();
+        // SAFETY: two slices of `bytes` bytes, one of them exclusive.
+        unsafe { self.fold_raw(&[target, source.as_ptr()], &[target], bytes, finish) }
+    }
+
+    /// Stores the finished left fold of `sources` to `target` and `copy`. A source of `None` stands
+    /// for what `target` held before.
+    #[inline]
+    pub(crate) fn fold<'a>(
+        &self,
+        target: &mut [u8],
+        copy: Option<&mut [u8]>,
+        sources: impl Iterator<Item = Option<&'a [u8]>>,
+        pointers: &mut Pointers,
+    ) {
+        let bytes = self.checked_len(target);
+        let target = target.as_mut_ptr();
+        pointers.0.clear();
+        for source in sources {
+            assert_eq!(source.map_or(bytes, <[u8]>::len), bytes);
+            pointers.0.push(source.map_or(target.cast_const(), <[u8]>::as_ptr));
+        }
+        assert!(!pointers.0.is_empty(), "a fold needs a source");
+        let targets: &[*mut u8] = match copy {
+            Some(copy) => {
+                assert_eq!(copy.len(), bytes);
+                &[target, copy.as_mut_ptr()]
+            }
+            None => &[target],
+        };
+        // SAFETY: every pointer is from a slice of `bytes` bytes that is borrowed for this call,
+        // and the targets' borrows are exclusive.
+        unsafe { self.fold_raw(&pointers.0, targets, bytes, true) }
+    }
+
+    /// Readies one rank's input for a reduction of several hops.
+    #[inline]
+    pub(crate) fn prepare(&self, elements: &mut [u8]) {
+        if self.scales_first {
+            self.scale(elements);
+        }
+    }
+
+    /// Completes the combination of all ranks' [`prepare`](Self::prepare)d inputs.
+    #[inline]
+    pub(crate) fn finish(&self, elements: &mut [u8]) {
+        if self.kernels.scaled.is_some() && !self.scales_first {
+            self.scale(elements);
+        }
+    }
+
+    fn scale(&self, elements: &mut [u8]) {
+        let bytes = self.checked_len(elements);
+        let start = elements.as_mut_ptr();
+        // SAFETY: one exclusive slice is both source and target.
+        unsafe { self.fold_raw(&[start], &[start], bytes, true) }
+    }
+
+    #[inline]
+    fn checked_len(&self, elements: &[u8]) -> usize {
+        assert_eq!(elements.len() & (self.element_size() - 1), 0, "a partial element");
+        elements.len()
+    }
+}
+
+/// Room for the sources of [`Reducer::fold`], kept between calls so that none allocates.
+#[derive(Debug, Default)]
+pub(crate) struct Pointers(Vec<*const u8>);
+
+// SAFETY: the pointers are followed only within the call that stored them.
+unsafe impl Send for Pointers {}
+
+impl Pointers {
+    pub(crate) fn with_capacity(sources: usize) -> Self {
+        Self(Vec::with_capacity(sources))
+    }
+}
