@@ -1,0 +1,157 @@
+//! The other ranks' side: posts entries, and waits for a verdict with its own id.
+
+use std::time::{Duration, Instant};
+
+use super::attempt::{Attempt, Envelope, Published};
+use super::participant::Participant;
+use super::record::{Entry, Round, VERSION, Verdict};
+use super::{Claimant, RendezvousError, Roster, address};
+use crate::net::{Backoff, deadline_after, time_left};
+use crate::store::{Route, Store};
+
+/// Time beyond the deadline for a rank that is known to be there: for the leader to say who is
+/// missing, and for the second round.
+pub(super) const GRACE: Duration = Duration::from_secs(3);
+
+pub(super) fn follow(me: &Participant, store: &dyn Store) -> Result<Roster, RendezvousError> {
+    let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(500));
+    loop {
+        match Attempt::latest(store, me.token(), time_left(me.deadline))? {
+            Some(attempt) => {
+                if let Some(roster) = (Follower { me, attempt }).take_part(store.route())? {
+                    return Ok(roster);
+                }
+                if Instant::now() < me.deadline + GRACE {
+                    continue;
+                }
+            }
+            None if backoff.pause(me.deadline) => continue,
+            None => {}
+        }
+        return Err(me.no_leader(String::new()));
+    }
+}
+
+struct Follower<'a> {
+    me: &'a Participant<'a>,
+    attempt: Attempt<'a>,
+}
+
+impl Follower<'_> {
+    /// Returns `None` if the attempt was replaced.
+    fn take_part(&self, route: Option<Route>) -> Result<Option<Roster>, RendezvousError> {
+        let Self { me, attempt } = *self;
+        let (rank, size) = (me.rank(), me.claim.size);
+        self.post(Entry::Claim(me.claim.clone()))?;
+        let members = match self.await_verdict(Round::Claims, me.deadline)? {
+            None => return Ok(None),
+            Some(Verdict::Members(members)) if members.len() == size && rank < size => members,
+            Some(_) => return Err(unreadable("it does not list every rank")),
+        };
+        let (listener, offer) = address::listen(me.config, route, &members)
+            .inspect_err(|error| _ = self.post(Entry::Failed(error.to_string())))?;
+        self.post(Entry::Offer(offer.clone()))?;
+        match self.await_verdict(Round::Offers, me.deadline.max(deadline_after(GRACE)))? {
+            None => Ok(None),
+            Some(Verdict::Offers(offers)) if offers.len() == size && offers[rank] == offer => {
+                Ok(Some(me.roster(attempt, members, &offers, route, listener)))
+            }
+            Some(_) => Err(unreadable("it does not list every rank's present address")),
+        }
+    }
+
+    fn post(&self, entry: Entry) -> Result<(), RendezvousError> {
+        Ok(self.attempt.post(self.me.rank(), self.me.id, &entry)?)
+    }
+
+    /// Returns `None` if the attempt was replaced. A verdict of failure is returned as the error.
+    fn await_verdict(
+        &self,
+        round: Round,
+        mut deadline: Instant,
+    ) -> Result<Option<Verdict>, RendezvousError> {
+        let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
+        let (mut out_of_time, mut told_replaced) = (false, false);
+        loop {
+            // In this order, because the leader may finish this attempt and begin its next before
+            // this rank has read the verdict.
+            let is_latest = self.attempt.is_latest()?;
+            let published = self.attempt.verdict(round)?;
+            if let Published::Sealed(envelope) = &published {
+                if envelope.ids.contains(&self.me.id) {
+                    return self.open(envelope).map(Some);
+                }
+                if is_latest && let Some(error) = self.lost_rank_zero(envelope) {
+                    return Err(error);
+                }
+            }
+            if !is_latest {
+                return Ok(None);
+            }
+            let Some(pause) = backoff.next(deadline) else {
+                if out_of_time {
+                    return Err(self.me.no_leader(self.explain(&published)));
+                }
+                // Only a live leader knows who is missing: the log may be that of a dead attempt.
+                self.post(Entry::OutOfTime(round, self.me.config.timeout))?;
+                (out_of_time, deadline) = (true, deadline_after(GRACE));
+                continue;
+            };
+            match published {
+                Published::Nothing => _ = self.attempt.wait_for_verdict(round, pause)?,
+                _ if told_replaced => std::thread::sleep(pause),
+                _ => told_replaced = self.attempt.wait_until_replaced(pause)?,
+            }
+        }
+    }
+
+    fn open(&self, envelope: &Envelope) -> Result<Verdict, RendezvousError> {
+        if envelope.version != VERSION {
+            let (leader_version, rank) = (envelope.version, self.me.rank());
+            return Err(RendezvousError::VersionMismatch {
+                leader_version,
+                rank,
+                version: VERSION,
+            });
+        }
+        match Verdict::decode(&envelope.body) {
+            Ok(Verdict::Failed(error)) => Err(error),
+            Ok(verdict) => Ok(verdict),
+            Err(error) => Err(unreadable(&error.to_string())),
+        }
+    }
+
+    /// A rank 0 follows only after it was replaced, so what it finds is never an old attempt.
+    fn lost_rank_zero(&self, envelope: &Envelope) -> Option<RendezvousError> {
+        let second = self.me.claim.who.clone();
+        (second.rank == 0).then_some(())?;
+        let Ok(Verdict::Members(members)) = self.open(envelope) else { return None };
+        let winner = members.into_iter().next()?;
+        let first = Box::new(Claimant { rank: 0, host_name: winner.host_name, pid: winner.pid });
+        Some(RendezvousError::DuplicateRank { first, second })
+    }
+
+    /// What a verdict that is for others says about this rank's timeout.
+    fn explain(&self, published: &Published) -> String {
+        let envelope = match published {
+            Published::Sealed(envelope) => envelope,
+            Published::Foreign => return "the last rank 0 to come has a different token".into(),
+            Published::Nothing | Published::Abandoned => {
+                return "the last rank 0 to come died, froze or has a different token".into();
+            }
+        };
+        let holder = match self.open(envelope) {
+            Err(error) => return format!("an earlier attempt failed: {error}"),
+            Ok(Verdict::Members(members)) => members.into_iter().nth(self.me.rank()),
+            Ok(_) => None,
+        };
+        let holder = holder.map_or_else(String::new, |holder| {
+            format!(", with pid {} on {} as rank {}", holder.pid, holder.host_name, self.me.rank())
+        });
+        format!("an earlier attempt went ahead without this process{holder}")
+    }
+}
+
+fn unreadable(reason: &str) -> RendezvousError {
+    RendezvousError::System(format!("cannot use rank 0's answer: {reason}"))
+}

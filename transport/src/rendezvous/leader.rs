@@ -1,0 +1,137 @@
+//! Rank 0's side: reads the log, and publishes the verdicts.
+
+use std::time::{Duration, Instant};
+
+use super::attempt::Attempt;
+use super::follower::GRACE;
+use super::participant::Participant;
+use super::record::{Entry, Round, Verdict};
+use super::roll::Roll;
+use super::{RendezvousError, Roster, address};
+use crate::net::{deadline_after, time_left};
+use crate::store::{Route, StoreError};
+
+/// The longest wait between looks at the store, in case a rank died between its entry and the bell.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// After a conflict, how long to wait for each further rank, so that it hears the cause too.
+const LINGER: Duration = Duration::from_secs(5);
+/// The same, once there are as many processes as ranks.
+const SHORT_LINGER: Duration = Duration::from_millis(500);
+
+/// Returns `None` if another rank 0 replaced this attempt.
+pub(super) fn lead(
+    me: &Participant,
+    attempt: Attempt,
+    route: Option<Route>,
+) -> Result<Option<Roster>, RendezvousError> {
+    let mut leader = Leader { me, attempt, roll: Roll::new(me.id, &me.claim), log_offset: 0 };
+    leader.form(route).inspect_err(|error| {
+        if let Err(error) = leader.announce(error) {
+            log::debug!("cannot tell the other ranks why the rendezvous failed: {error}");
+        }
+    })
+}
+
+struct Leader<'a> {
+    me: &'a Participant<'a>,
+    attempt: Attempt<'a>,
+    roll: Roll,
+    log_offset: usize,
+}
+
+impl Leader<'_> {
+    fn form(&mut self, route: Option<Route>) -> Result<Option<Roster>, RendezvousError> {
+        if !self.gather(Round::Claims, self.me.deadline)? {
+            return Ok(None);
+        }
+        let members = self.roll.members();
+        let (listener, offer) = address::listen(self.me.config, route, &members)?;
+        if !self.publish(Round::Claims, Verdict::Members(members.clone()))? {
+            return Ok(None);
+        }
+        self.roll.enter(0, self.me.id, Entry::Offer(offer));
+        if !self.gather(Round::Offers, self.me.deadline.max(deadline_after(GRACE)))? {
+            return Ok(None);
+        }
+        let offers = self.roll.offers();
+        // The verdict comes last: after it, whoever serves the store may leave.
+        self.attempt.delete_log()?;
+        if !self.publish(Round::Offers, Verdict::Offers(offers.clone()))? {
+            return Ok(None);
+        }
+        Ok(Some(self.me.roster(self.attempt, members, &offers, route, listener)))
+    }
+
+    fn publish(&self, round: Round, verdict: Verdict) -> Result<bool, StoreError> {
+        self.attempt.publish(round, self.roll.arrivals(), &verdict)
+    }
+
+    /// Waits for every rank's part of a round. Returns false if the attempt was replaced.
+    fn gather(&mut self, round: Round, deadline: Instant) -> Result<bool, RendezvousError> {
+        loop {
+            if !self.look()? {
+                return Ok(false);
+            }
+            if let Some(fault) = &self.roll.fault {
+                return Err(fault.clone());
+            }
+            if self.roll.missing(round).next().is_none() {
+                return Ok(true);
+            }
+            let left = time_left(deadline);
+            let own_timeout = left.is_zero().then_some(self.me.config.timeout);
+            if let Some(timeout) = self.roll.out_of_time(round).or(own_timeout) {
+                return Err(self.roll.timeout_error(round, timeout));
+            }
+            self.attempt.wait_for_bell(left.min(LOOK_EVERY))?;
+        }
+    }
+
+    /// Reads what is new in the log. Returns false if the attempt was replaced.
+    fn look(&mut self) -> Result<bool, StoreError> {
+        for envelope in self.attempt.read_log(&mut self.log_offset)? {
+            self.roll.read(envelope);
+        }
+        self.attempt.is_latest()
+    }
+
+    /// Tells everyone who has arrived, and those who arrive soon after.
+    fn announce(&mut self, error: &RendezvousError) -> Result<(), StoreError> {
+        let shared = match error {
+            RendezvousError::Store(StoreError::TooLarge { .. })
+            | RendezvousError::Net(_)
+            | RendezvousError::System(_) => RendezvousError::RankFailed {
+                who: self.me.claim.who.clone(),
+                reason: error.to_string(),
+            },
+            // A store that failed would only use up more time.
+            RendezvousError::Store(_) => return Ok(()),
+            _ => error.clone(),
+        };
+        self.roll.fault = Some(shared.clone());
+        let verdict = Verdict::Failed(shared);
+        let timed_out = matches!(error, RendezvousError::Missing { .. });
+        let (mut told, mut until) = (0, Instant::now());
+        loop {
+            let arrivals = self.roll.arrivals();
+            if arrivals.len() > told {
+                told = arrivals.len();
+                self.attempt.overrule(arrivals, &verdict)?;
+                let linger = match self.roll.attendance() {
+                    (_, all_ranks) if all_ranks || timed_out => Duration::ZERO,
+                    (true, _) => SHORT_LINGER,
+                    (false, _) => LINGER,
+                };
+                until = deadline_after(linger).min(self.me.deadline);
+            }
+            let left = time_left(until);
+            if left.is_zero() {
+                return Ok(());
+            }
+            self.attempt.wait_for_bell(left.min(LOOK_EVERY))?;
+            if !self.look()? {
+                return Ok(());
+            }
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! How the ranks of a job find each other, and agree that they are one job.
+//!
+//! Rank 0 *leads* an *attempt*, named by a fresh random number, and the others *follow*. In each
+//! of two rounds the followers append *entries* to the attempt's log in the store, and the leader
+//! publishes a *verdict*. The first round settles who is on which host. The second shares where
+//! each rank listens, which depends on the first.
+//!
+//! A store may hold any number of old attempts. A follower believes only a verdict that names its
+//! own random id, and otherwise waits for the next attempt.
+
+mod address;
+mod attempt;
+mod env;
+mod error;
+mod follower;
+mod leader;
+mod participant;
+mod record;
+mod roll;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use env::{from_env, from_launch};
+pub use error::{Claimant, RendezvousError};
+
+use crate::store::{Store, StoreServer};
+use participant::Participant;
+
+/// The most ranks in a job.
+pub const SIZE_LIMIT: usize = 1 << 16;
+/// The longest [`Config::settings`] and [`Config::attachment`], in bytes. All ranks' attachments
+/// together must also fit one value of the store.
+pub const FIELD_LIMIT: usize = 64 << 10;
+
+/// What one rank brings to a rendezvous.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Config {
+    /// How long to wait for the other ranks: 10 minutes by default. When one rank's time runs
+    /// out, the rendezvous fails on all.
+    pub timeout: Duration,
+    /// A secret of the job. Records that do not prove knowledge of it are ignored.
+    pub token: Option<String>,
+    /// The address to listen on and advertise if the job spans hosts.
+    pub address: Option<IpAddr>,
+    /// The ports to choose from, in place of any free one.
+    pub ports: Option<RangeInclusive<u16>>,
+    /// For [`from_env`]: a file that all ranks can reach, used in place of the launcher's store.
+    pub store_file: Option<PathBuf>,
+    /// Text that must be equal on all ranks.
+    pub settings: String,
+    /// Bytes that every rank gets as this rank's [`Member::attachment`]. They are not secret.
+    pub attachment: Vec<u8>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            timeout: Duration::from_secs(600),
+            token: None,
+            address: None,
+            ports: None,
+            store_file: None,
+            settings: String::new(),
+            attachment: Vec::new(),
+        }
+    }
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (formatter.debug_struct("Config"))
+            .field("timeout", &self.timeout)
+            .field("token", &self.token.as_ref().map(|_| "<hidden>"))
+            .field("address", &self.address)
+            .field("ports", &self.ports)
+            .field("store_file", &self.store_file)
+            .field("settings", &self.settings)
+            .field("attachment", &self.attachment)
+            .finish()
+    }
+}
+
+/// One rank of a job.
+#[derive(Clone, Debug)]
+pub struct Member {
+    /// The name of its host, for messages.
+    pub host_name: String,
+    /// Its host's number. Hosts count from 0 in the order of their first ranks. Two ranks share a
+    /// host if they share a kernel and a network namespace.
+    pub host: usize,
+    /// Its process id.
+    pub pid: u32,
+    /// Where the rank that holds this value should dial it, best first.
+    pub addresses: Vec<SocketAddr>,
+    /// Its [`Config::attachment`].
+    pub attachment: Vec<u8>,
+}
+
+/// A formed job, as one of its ranks sees it.
+pub struct Roster {
+    /// This rank.
+    pub rank: usize,
+    /// All ranks, in order.
+    pub members: Vec<Member>,
+    /// The attempt's random name, which is the same on all ranks.
+    pub job: [u8; 16],
+    /// A key for proving membership of this attempt. It is secret only if there is a token.
+    pub key: [u8; 32],
+    /// The blocking listener on which the others will dial this rank.
+    pub listener: TcpListener,
+    /// The store's server, if this rank started it. Keep it until all ranks are connected, since
+    /// the others may still be reading from it.
+    pub hosted: Option<StoreServer>,
+}
+
+impl fmt::Debug for Roster {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (formatter.debug_struct("Roster"))
+            .field("rank", &self.rank)
+            .field("members", &self.members)
+            .field("job", &self.job)
+            .field("listener", &self.listener)
+            .field("hosted", &self.hosted)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Forms a job with the other ranks that call this on the same store, in any order.
+///
+/// The store may be used again afterwards, whether this succeeded, failed or was killed. Jobs
+/// that form at the same time need a [`PrefixStore`](crate::store::PrefixStore) each.
+pub fn from_store(
+    store: &dyn Store,
+    rank: usize,
+    size: usize,
+    config: &Config,
+) -> Result<Roster, RendezvousError> {
+    Participant::new(rank, size, config)?.run(|participant| participant.meet(store))
+}

@@ -1,0 +1,188 @@
+//! The leader's account of who has arrived and what is wrong, free of I/O.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use super::attempt::Envelope;
+use super::record::{Claim, Entry, Id, Offer, Round, VERSION};
+use super::{Member, RendezvousError, SIZE_LIMIT};
+
+#[derive(Debug)]
+struct Seat {
+    id: Id,
+    claim: Claim,
+    offer: Option<Offer>,
+}
+
+#[derive(Debug)]
+pub(super) struct Roll {
+    /// Rank 0's claim, against which the others are checked.
+    leader: Claim,
+    /// By rank.
+    seats: Vec<Option<Seat>>,
+    /// Everyone who is to hear of a failure, seated or not.
+    arrivals: HashSet<Id>,
+    callers: HashSet<u64>,
+    ranks_seen: HashSet<usize>,
+    size_votes: HashMap<usize, usize>,
+    ignored: usize,
+    /// The first thing that went wrong.
+    pub(super) fault: Option<RendezvousError>,
+    /// The first follower's timeout to run out, in each round.
+    out_of_time: [Option<Duration>; 2],
+}
+
+impl Roll {
+    pub(super) fn new(id: Id, leader: &Claim) -> Self {
+        let mut roll = Self {
+            leader: leader.clone(),
+            seats: (0..leader.size).map(|_| None).collect(),
+            arrivals: HashSet::new(),
+            callers: HashSet::new(),
+            ranks_seen: HashSet::new(),
+            size_votes: HashMap::new(),
+            ignored: 0,
+            fault: None,
+            out_of_time: [None; 2],
+        };
+        roll.enter(0, id, Entry::Claim(leader.clone()));
+        roll
+    }
+
+    /// Takes one item of the log, where `None` had the wrong seal.
+    pub(super) fn read(&mut self, envelope: Option<Envelope>) {
+        let Some((envelope, &id)) = envelope.as_ref().and_then(|e| Some((e, e.ids.first()?)))
+        else {
+            self.ignored += 1;
+            return;
+        };
+        let &Envelope { version, rank, .. } = envelope;
+        if version != VERSION {
+            self.arrive(id, rank);
+            let fault = RendezvousError::VersionMismatch { leader_version: VERSION, rank, version };
+            self.fault.get_or_insert(fault);
+            return;
+        }
+        match Entry::decode(&envelope.body) {
+            Ok(entry) => self.enter(rank, id, entry),
+            Err(_) => self.ignored += 1,
+        }
+    }
+
+    pub(super) fn enter(&mut self, rank: usize, id: Id, entry: Entry) {
+        let seat = self.seats.get_mut(rank).and_then(Option::as_mut).filter(|seat| seat.id == id);
+        match (entry, seat) {
+            (Entry::Claim(claim), None) => self.claim(id, claim),
+            (Entry::Offer(offer), Some(seat)) => seat.offer = Some(offer),
+            (Entry::OutOfTime(round, timeout), Some(_)) => {
+                self.out_of_time[round as usize - 1].get_or_insert(timeout);
+            }
+            (Entry::Failed(reason), Some(seat)) => {
+                let who = seat.claim.who.clone();
+                self.fault.get_or_insert(RendezvousError::RankFailed { who, reason });
+            }
+            // A claim is repeated after a lost connection, and the rest concern nobody seated.
+            _ => {}
+        }
+    }
+
+    fn claim(&mut self, id: Id, claim: Claim) {
+        let is_retry = !self.callers.insert(claim.caller);
+        if is_retry && self.fault.is_some() {
+            // It has had this attempt's error, and now waits for the next attempt.
+            return;
+        }
+        self.arrive(id, claim.who.rank);
+        *self.size_votes.entry(claim.size).or_default() += 1;
+        match self.conflict(&claim) {
+            Some(fault) => _ = self.fault.get_or_insert(fault),
+            None => {
+                let rank = claim.who.rank;
+                self.seats[rank] = Some(Seat { id, claim, offer: None });
+            }
+        }
+    }
+
+    fn arrive(&mut self, id: Id, rank: usize) {
+        if self.arrivals.len() < 2 * SIZE_LIMIT {
+            self.arrivals.insert(id);
+            self.ranks_seen.insert(rank);
+        }
+    }
+
+    fn conflict(&self, claim: &Claim) -> Option<RendezvousError> {
+        use RendezvousError::{BadRank, DuplicateRank, SettingsMismatch, SizeMismatch};
+
+        let (first, second) = (self.leader.who.clone(), claim.who.clone());
+        let size = self.leader.size;
+        if claim.size != size {
+            return Some(SizeMismatch { first, first_size: size, second, second_size: claim.size });
+        }
+        match self.seats.get(second.rank) {
+            None => Some(BadRank { rank: second.rank, size }),
+            Some(Some(seat)) => Some(DuplicateRank { first: seat.claim.who.clone(), second }),
+            Some(None) => (claim.settings != self.leader.settings).then(|| SettingsMismatch {
+                first,
+                first_settings: self.leader.settings.clone(),
+                second,
+                second_settings: claim.settings.clone(),
+            }),
+        }
+    }
+
+    /// The ranks that have not done their part of a round.
+    pub(super) fn missing(&self, round: Round) -> impl Iterator<Item = usize> {
+        let done = move |seat: &Seat| round == Round::Claims || seat.offer.is_some();
+        (0..self.seats.len()).filter(move |&rank| !self.seats[rank].as_ref().is_some_and(done))
+    }
+
+    pub(super) fn out_of_time(&self, round: Round) -> Option<Duration> {
+        self.out_of_time[round as usize - 1]
+    }
+
+    pub(super) fn timeout_error(&self, round: Round, timeout: Duration) -> RendezvousError {
+        let mut hints = Vec::new();
+        if round == Round::Offers {
+            hints.push("arrived, but then died or froze".to_owned());
+        }
+        if self.ignored > 0 {
+            let count = self.ignored;
+            hints.push(format!("records ignored because their token differs: {count}"));
+        }
+        let ranks = self.missing(round).collect();
+        RendezvousError::Missing { ranks, size: self.seats.len(), timeout, hint: hints.join("; ") }
+    }
+
+    pub(super) fn arrivals(&self) -> Vec<Id> {
+        self.arrivals.iter().copied().collect()
+    }
+
+    /// By the size that most ranks believe in: whether enough processes have arrived, and whether
+    /// every rank has.
+    pub(super) fn attendance(&self) -> (bool, bool) {
+        let votes = self.size_votes.iter().map(|(&size, &votes)| (votes, size));
+        let size = votes.max().map_or(0, |(_, size)| size);
+        (self.arrivals.len() >= size, (0..size).all(|rank| self.ranks_seen.contains(&rank)))
+    }
+
+    pub(super) fn members(&self) -> Vec<Member> {
+        let mut hosts = HashMap::new();
+        let claims = self.seats.iter().flatten().map(|seat| &seat.claim);
+        claims
+            .map(|claim| {
+                let next_host = hosts.len();
+                Member {
+                    host_name: claim.who.host_name.clone(),
+                    host: *hosts.entry(&claim.host_identity).or_insert(next_host),
+                    pid: claim.who.pid,
+                    addresses: Vec::new(),
+                    attachment: claim.attachment.clone(),
+                }
+            })
+            .collect()
+    }
+
+    pub(super) fn offers(&self) -> Vec<Offer> {
+        self.seats.iter().flatten().filter_map(|seat| seat.offer.clone()).collect()
+    }
+}

@@ -1,0 +1,35 @@
+//! The numbers of PyTorch's TCPStore protocol. A request is an opcode and then its fields, with no
+//! outer length; there is no error reply.
+
+pub(super) const MAGIC: u32 = 0x3C85_F7CE;
+/// The most keys in one request.
+pub(super) const KEYS_LIMIT: usize = 128 << 10;
+
+/// The reply to CHECK if all keys exist, and to WAIT and BARRIER once they are over.
+pub(super) const READY: u8 = 0;
+/// The reply to CHECK if a key is absent.
+pub(super) const NOT_READY: u8 = 1;
+/// The reply to CANCEL_WAIT.
+pub(super) const CANCELLED: u8 = 1;
+
+pub(super) mod op {
+    pub const VALIDATE: u8 = 0;
+    pub const SET: u8 = 1;
+    pub const COMPARE_SET: u8 = 2;
+    pub const GET: u8 = 3;
+    pub const ADD: u8 = 4;
+    pub const CHECK: u8 = 5;
+    pub const WAIT: u8 = 6;
+    pub const NUM_KEYS: u8 = 7;
+    pub const DELETE: u8 = 8;
+    pub const APPEND: u8 = 9;
+    pub const MULTI_GET: u8 = 10;
+    pub const MULTI_SET: u8 = 11;
+    pub const CANCEL_WAIT: u8 = 12;
+    pub const PING: u8 = 13;
+    pub const QUEUE_PUSH: u8 = 14;
+    pub const QUEUE_POP: u8 = 15;
+    pub const QUEUE_LEN: u8 = 16;
+    pub const LIST_KEYS: u8 = 17;
+    pub const BARRIER: u8 = 18;
+}

@@ -1,0 +1,87 @@
+//! The server of PyTorch's TCPStore protocol: `request` parses, `service` answers, and
+//! `event_loop` owns the sockets.
+
+mod event_loop;
+mod request;
+mod service;
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use mio::Waker;
+
+use super::{StoreError, lock};
+use crate::net::{self, deadline_after};
+use event_loop::EventLoop;
+
+/// When the server's thread is to stop at the latest, once that has been asked for.
+type StopBy = Arc<Mutex<Option<Instant>>>;
+
+/// Serves a store to [`TcpStore`](super::TcpStore) and PyTorch clients, on a thread of its own,
+/// until it is dropped.
+///
+/// The protocol has no authentication: whoever reaches the port can read and change every key.
+/// What others can use up is bounded:
+///
+/// | Resource | Limit | Beyond it |
+/// |---|---|---|
+/// | A key; a value; keys in a request | 8 KiB; 8 MiB; 131,072 | That connection is closed |
+/// | Keys, values and queues | 256 MiB | That connection is closed |
+/// | Unfinished requests and unsent replies | 256 MiB | The largest holder is closed |
+/// | Connections that have not greeted | 256, for 10 s | The oldest is closed |
+/// | Descriptors | The process's | Likewise; if there is none, new clients wait |
+#[derive(Debug)]
+pub struct StoreServer {
+    address: SocketAddr,
+    stop_by: StopBy,
+    waker: Waker,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl StoreServer {
+    /// Starts serving an empty store. The address means what it does to [`net::listen`].
+    pub fn bind(address: SocketAddr) -> Result<Self, StoreError> {
+        Self::serve(net::listen(address)?)
+    }
+
+    /// Starts serving an empty store on a listener that is already bound.
+    pub fn serve(listener: TcpListener) -> Result<Self, StoreError> {
+        let start = || {
+            let address = listener.local_addr()?;
+            let stop_by = StopBy::default();
+            let (event_loop, waker) = EventLoop::new(listener, stop_by.clone())?;
+            let builder = thread::Builder::new().name("rankwise-store".into());
+            let thread = Some(builder.spawn(|| event_loop.run())?);
+            Ok(Self { address, stop_by, waker, thread })
+        };
+        start()
+            .map_err(|error: io::Error| StoreError::Other(format!("cannot start serving: {error}")))
+    }
+
+    /// The address that is being listened on, with the port that was picked.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Frees the port, serves the present clients until they leave or `timeout` passes, and stops.
+    pub fn drain(mut self, timeout: Duration) {
+        self.stop(timeout);
+    }
+
+    fn stop(&mut self, timeout: Duration) {
+        let Some(thread) = self.thread.take() else { return };
+        *lock(&self.stop_by) = Some(deadline_after(timeout));
+        if self.waker.wake().is_ok() {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Drop for StoreServer {
+    fn drop(&mut self) {
+        self.stop(Duration::ZERO);
+    }
+}

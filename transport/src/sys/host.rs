@@ -1,0 +1,75 @@
+//! Facts about this machine: its name, identity and addresses, and random bytes.
+#![allow(unsafe_code)]
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::unix::fs::MetadataExt;
+use std::{fs, io, ptr};
+
+use rustix::rand::{GetRandomFlags, getrandom};
+
+/// Bytes from the kernel's cryptographic generator.
+pub(crate) fn random_bytes<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    let mut filled = 0;
+    while filled < N {
+        filled +=
+            rustix::io::retry_on_intr(|| getrandom(&mut bytes[filled..], GetRandomFlags::empty()))?;
+    }
+    Ok(bytes)
+}
+
+/// The host's name, which need not resolve or be unique.
+pub(crate) fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Text that is equal for two callers exactly if they share a kernel and a network namespace,
+/// and so a loopback interface. Without `/proc`, the host's name has to do.
+pub(crate) fn host_identity() -> String {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id");
+    let namespace = fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
+    format!("{}/{namespace}", boot.unwrap_or_else(|_| host_name()).trim())
+}
+
+/// The addresses of the interfaces that are up, in the kernel's order, without the loopback
+/// range and without IPv6 link-local addresses, which mean nothing to another host.
+pub(crate) fn interface_addresses() -> io::Result<Vec<IpAddr>> {
+    let mut first = ptr::null_mut();
+    // SAFETY: `first` is a valid place for the pointer that the call returns.
+    if unsafe { libc::getifaddrs(&mut first) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    let mut addresses = Vec::new();
+    let mut next = first;
+    // SAFETY: `next` is null or a node of the list, which lives until `freeifaddrs`.
+    while let Some(interface) = unsafe { next.as_ref() } {
+        next = interface.ifa_next;
+        if interface.ifa_flags & libc::IFF_UP as u32 != 0 && !interface.ifa_addr.is_null() {
+            // SAFETY: a non-null `ifa_addr` points to a whole address of the family that it names.
+            addresses.extend(unsafe { read_address(interface.ifa_addr) });
+        }
+    }
+    // SAFETY: the list came from `getifaddrs`, and no reference into it remains.
+    unsafe { libc::freeifaddrs(first) };
+    addresses.retain(|&address| crate::net::reaches_other_hosts(address));
+    Ok(addresses)
+}
+
+/// # Safety
+/// `address` must point to a whole socket address of the family that it names.
+unsafe fn read_address(address: *const libc::sockaddr) -> Option<IpAddr> {
+    // SAFETY: by the caller's promise, the type read in each arm is the one that is there.
+    unsafe {
+        match i32::from((*address).sa_family) {
+            libc::AF_INET => {
+                let address = address.cast::<libc::sockaddr_in>().read_unaligned();
+                Some(Ipv4Addr::from(address.sin_addr.s_addr.to_ne_bytes()).into())
+            }
+            libc::AF_INET6 => {
+                let address = address.cast::<libc::sockaddr_in6>().read_unaligned();
+                Some(Ipv6Addr::from(address.sin6_addr.s6_addr).into())
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! The calls that only Linux has, and the crate's `unsafe` system calls.
+
+pub(crate) mod host;
+pub(crate) mod launcher;
