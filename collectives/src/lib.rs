@@ -2,5 +2,10 @@
 
 #[allow(dead_code, unused_imports)]
 mod reduce;
+#[allow(dead_code, unused_imports)]
+mod schedule;
+#[cfg(any(test, feature = "simulator"))]
+pub mod simulator;
 
 pub use reduce::ReduceOp;
+pub use schedule::{Algorithm, UnknownAlgorithm};

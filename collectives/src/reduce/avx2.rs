@@ -125,6 +125,23 @@ macro_rules! paired_arithmetic {
             // SAFETY: the caller has AVX2.
             unsafe { Self(self.0.scale(scaling), self.1.scale(scaling)) }
         }
+
+        /// These kernels are short of arithmetic units and NaN is rare, so it pays to look first.
+        #[inline(always)]
+        unsafe fn canonicalise(block: &mut [Self]) {
+            // SAFETY: the caller has AVX2.
+            unsafe {
+                let mut nans = _mm256_setzero_ps();
+                for pair in &*block {
+                    nans = _mm256_or_ps(nans, _mm256_cmp_ps::<_CMP_UNORD_Q>(pair.0.0, pair.1.0));
+                }
+                if _mm256_movemask_ps(nans) != 0 {
+                    for pair in block {
+                        *pair = Self(F32x8(pair.0.canonical()), F32x8(pair.1.canonical()));
+                    }
+                }
+            }
+        }
     };
 }
 
@@ -148,8 +165,8 @@ impl Lanes for F16x16 {
     unsafe fn narrow(self) -> Chunk {
         // SAFETY: the caller has AVX2 and F16C, and a vector is plain bytes.
         unsafe {
-            let low = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0.canonical());
-            let high = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.1.canonical());
+            let low = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0.0);
+            let high = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.1.0);
             transmute::<[__m128i; 2], Chunk>([low, high])
         }
     }
@@ -178,20 +195,15 @@ impl Lanes for Bf16x16 {
         const ODD: i32 = 0b1010_1010;
         // SAFETY: the caller has AVX2, and a vector is plain bytes.
         unsafe {
-            let (even, odd) = (_mm256_castps_si256(self.0.0), _mm256_castps_si256(self.1.0));
+            // Adding half a unit rounds to nearest, and ties away from zero.
+            let half = _mm256_set1_epi32(0x8000);
+            let even = _mm256_add_epi32(_mm256_castps_si256(self.0.0), half);
+            let odd = _mm256_add_epi32(_mm256_castps_si256(self.1.0), half);
             let kept = _mm256_blend_epi16::<ODD>(_mm256_srli_epi32::<16>(even), odd);
             let dropped = _mm256_blend_epi16::<ODD>(even, _mm256_slli_epi32::<16>(odd));
-            // Round up past the middle, or at it if `kept` is odd: that is the carry of
-            // `dropped + 0x7fff + (kept & 1)`, which an average leaves in its top bit.
-            let bias = _mm256_and_si256(kept, _mm256_set1_epi16(1));
-            let bias = _mm256_or_si256(bias, _mm256_set1_epi16(0x7ffe));
-            let carry = _mm256_srli_epi16::<15>(_mm256_avg_epu16(dropped, bias));
-            let rounded = _mm256_add_epi16(kept, carry);
-            // Every NaN here is quiet or has a `bf16`'s payload, so `kept` alone shows it.
-            let magnitude = _mm256_and_si256(kept, _mm256_set1_epi16(0x7fff));
-            let is_nan = _mm256_cmpgt_epi16(magnitude, _mm256_set1_epi16(0x7f80));
-            let nan = _mm256_set1_epi16((NAN_32.to_bits() >> 16) as i16);
-            transmute::<__m256i, Chunk>(_mm256_blendv_epi8(rounded, nan, is_nan))
+            // A tie has dropped exactly 0. Any other saturates this mask and keeps its last bit.
+            let to_even = _mm256_adds_epu16(dropped, _mm256_set1_epi16(!1));
+            transmute::<__m256i, Chunk>(_mm256_and_si256(kept, to_even))
         }
     }
 }

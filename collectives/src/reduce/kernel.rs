@@ -40,7 +40,10 @@ pub(super) trait Lanes: Copy {
     unsafe fn widen(chunk: Chunk) -> Self;
     unsafe fn combine<const OP: u8>(self, other: Self) -> Self;
     unsafe fn scale(self, scaling: Scaling) -> Self;
-    /// Rounds to nearest even, and makes NaN canonical.
+    /// Makes NaN canonical, for lanes whose `narrow` does not.
+    #[inline(always)]
+    unsafe fn canonicalise(_block: &mut [Self]) {}
+    /// Rounds to nearest even.
     unsafe fn narrow(self) -> Chunk;
 }
 
@@ -92,6 +95,7 @@ impl Pass<'_> {
                     *lanes = load(self.first.add(self.done + i * width), width);
                 }
                 for source in self.rest {
+                    keep_loop_rolled();
                     for (i, lanes) in block.iter_mut().enumerate() {
                         *lanes =
                             lanes.combine::<OP>(load(source.add(self.done + i * width), width));
@@ -102,11 +106,13 @@ impl Pass<'_> {
                         *lanes = lanes.scale(scaling);
                     }
                 }
+                L::canonicalise(&mut block);
                 let mut results = [[0; CHUNK]; N];
                 for (result, lanes) in results.iter_mut().zip(block) {
                     *result = lanes.narrow();
                 }
                 for target in self.targets {
+                    keep_loop_rolled();
                     for (i, result) in results.iter().enumerate() {
                         let place = target.add(self.done + i * width);
                         ptr::copy_nonoverlapping(result.as_ptr(), place, width);
@@ -115,6 +121,17 @@ impl Pass<'_> {
             }
             self.done += N * width;
         }
+    }
+}
+
+/// The loops over sources and targets mostly run once or twice. Unrolled, they take longer to
+/// enter than to run, and the kernels grow several times over.
+#[inline(always)]
+fn keep_loop_rolled() {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("", options(nomem, nostack, preserves_flags));
     }
 }
 

@@ -1,0 +1,100 @@
+//! The algorithms, as functions that emit [`Step`]s and do no I/O. See `docs/algorithms.md`.
+//!
+//! Vocabulary:
+//! - A *part* is one rank's share of an all-gather, reduce-scatter, gather, scatter or all-to-all.
+//! - A *node* is what an algorithm sees as one participant: a host when it runs hierarchically,
+//!   otherwise a rank. Its *leader* talks to other nodes; its other ranks are *followers*.
+//! - A *segment* is the stretch of data that one run of an algorithm handles. Two segments are
+//!   under way at a time, each in its *lane* of scratch memory.
+//! - A *block* is one node's share of a segment, and a *piece* is what one message carries.
+//!
+//! No schedule deadlocks, even unbuffered, because its transfers fall into rounds on which all ranks
+//! agree. A rank emits its rounds in order, has at most one send and one receive in each, and makes
+//! no transfer wait for another of the same round. So the earliest unfinished round can always end.
+
+mod algorithm;
+mod all_gather;
+mod all_reduce;
+mod circulant;
+mod collective;
+pub(crate) mod cost;
+mod cut;
+mod emitter;
+mod pairwise;
+mod reduce_scatter;
+mod rooted;
+mod step;
+mod topology;
+mod tree;
+pub(crate) mod tuning;
+
+pub use algorithm::{Algorithm, UnknownAlgorithm};
+pub(crate) use collective::{Collective, Parts};
+pub(crate) use cost::choose;
+pub(crate) use step::{Space, Span, Step};
+pub(crate) use topology::Topology;
+pub(crate) use tuning::{MAX_RANKS, SCRATCH_BYTES, WINDOW};
+
+use circulant::Pattern;
+use emitter::Emitter;
+use topology::Nodes;
+use tree::Tree;
+
+/// Gives `sink` the steps of `rank`, in order. It allocates nothing.
+///
+/// The group has at most [`MAX_RANKS`] ranks, roots are in range, and lengths are multiples of
+/// `element_size`, which is 1, 2, 4 or 8.
+#[inline]
+pub(crate) fn emit(
+    collective: &Collective,
+    algorithm: Algorithm,
+    topology: &Topology,
+    rank: usize,
+    element_size: usize,
+    sink: &mut dyn FnMut(Step),
+) {
+    emit_in_pieces(collective, algorithm, topology, rank, element_size, tuning::PIECE_BYTES, sink);
+}
+
+/// [`emit`] with another piece size, so that short tensors can exercise the pipelines. It is a
+/// multiple of 8, from 8 to [`tuning::MAX_PIECE_BYTES`].
+pub(crate) fn emit_in_pieces(
+    collective: &Collective,
+    algorithm: Algorithm,
+    topology: &Topology,
+    rank: usize,
+    element_size: usize,
+    piece: usize,
+    sink: &mut dyn FnMut(Step),
+) {
+    debug_assert!(topology.size() <= MAX_RANKS && tuning::is_valid_piece(piece));
+    let pairwise = algorithm == Algorithm::Pairwise;
+    let nodes = Nodes::new(topology, !pairwise, collective.root());
+    let e = &mut Emitter::new(nodes, rank, element_size, piece, sink);
+    let pattern = if algorithm == Algorithm::Ring { Pattern::Ring } else { Pattern::Halving };
+    let alone = topology.size() == 1;
+
+    match *collective {
+        Collective::AllReduce { len } | Collective::Reduce { len, .. } if alone => {
+            e.load(Span::output(0..len));
+            e.finish(Span::output(0..len));
+        }
+        Collective::AllReduce { len } => match algorithm {
+            Algorithm::Tree => all_reduce::doubling(e, len),
+            Algorithm::Halving | Algorithm::Ring => all_reduce::circulant(e, pattern, len),
+            Algorithm::Pairwise => pairwise::reduce(e, len, None),
+        },
+        Collective::Reduce { len, root } if pairwise => pairwise::reduce(e, len, Some(root)),
+        Collective::Reduce { len, root } => rooted::reduce(e, Tree::of(algorithm), len, root),
+        Collective::Broadcast { len, root } => rooted::broadcast(e, Tree::of(algorithm), len, root),
+        Collective::AllGather { parts } if pairwise || alone => pairwise::all_gather(e, parts),
+        Collective::AllGather { parts } => all_gather::emit(e, pattern, parts),
+        Collective::ReduceScatter { parts } if pairwise || alone => {
+            pairwise::reduce_scatter(e, parts);
+        }
+        Collective::ReduceScatter { parts } => reduce_scatter::emit(e, pattern, parts),
+        Collective::Gather { parts, root } => pairwise::gather(e, parts, root),
+        Collective::Scatter { parts, root } => pairwise::scatter(e, parts, root),
+        Collective::AllToAll { send, receive } => pairwise::all_to_all(e, send, receive),
+    }
+}

@@ -1,0 +1,136 @@
+//! What a schedule is made of.
+
+use std::ops::Range;
+
+/// One of a rank's three buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Space {
+    /// Never written.
+    Input,
+    Output,
+    /// [`SCRATCH_BYTES`](super::SCRATCH_BYTES) long, and never read before it is written.
+    Scratch,
+}
+
+/// Bytes of a buffer, cut on element boundaries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Span {
+    pub space: Space,
+    pub start: usize,
+    pub len: usize,
+}
+
+impl Span {
+    pub(crate) fn input(range: Range<usize>) -> Self {
+        Self { space: Space::Input, start: range.start, len: range.len() }
+    }
+
+    pub(crate) fn output(range: Range<usize>) -> Self {
+        Self { space: Space::Output, start: range.start, len: range.len() }
+    }
+
+    pub(crate) fn scratch(start: usize, len: usize) -> Self {
+        Self { space: Space::Scratch, start, len }
+    }
+
+    #[inline]
+    pub(crate) fn range(&self) -> Range<usize> {
+        self.start..self.start + self.len
+    }
+
+    #[inline]
+    pub(crate) fn overlaps(&self, other: &Span) -> bool {
+        self.space == other.space
+            && self.start.max(other.start) < self.range().end.min(other.range().end)
+    }
+
+    /// Consecutive spans of at most `len` bytes; none if this one is empty.
+    pub(super) fn pieces(self, len: usize) -> impl Iterator<Item = Span> {
+        let mut rest = self;
+        std::iter::from_fn(move || {
+            let piece = Span { len: rest.len.min(len), ..rest };
+            (rest.start, rest.len) = (rest.start + piece.len, rest.len - piece.len);
+            (piece.len > 0).then_some(piece)
+        })
+    }
+}
+
+/// One action of one rank.
+///
+/// Steps are issued in order, and transfers (sends and receives) stay pending in the background.
+/// A step first waits until it [conflicts](Step::conflicts_with) with no pending transfer and, if
+/// it is a transfer, until fewer than [`WINDOW`](super::WINDOW) are pending. The transfers from one
+/// rank to another match in order and have equal lengths. The end waits for all of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Step {
+    /// Never to the rank itself.
+    Send {
+        to: usize,
+        from: Span,
+    },
+    Receive {
+        from: usize,
+        into: Span,
+    },
+    /// The spans are disjoint.
+    Copy {
+        from: Span,
+        into: Span,
+    },
+    /// `into = into op from`, not finished. The spans are disjoint.
+    Reduce {
+        from: Span,
+        into: Span,
+    },
+    /// The finished left fold of `count` unprepared pieces, which lie back to back in scratch from
+    /// `first` on, and apart from `into`.
+    Fold {
+        first: Span,
+        count: usize,
+        into: Span,
+    },
+    /// Readies this rank's contribution for `Reduce` steps.
+    Prepare(Span),
+    /// Completes the combination of all ranks' prepared contributions.
+    Finish(Span),
+}
+
+impl Step {
+    /// Whether the two touch the same bytes, and one of them writes those.
+    #[inline]
+    pub(crate) fn conflicts_with(&self, pending_transfer: &Step) -> bool {
+        let touches = |mine: Option<Span>, span| mine.is_some_and(|mine| mine.overlaps(span));
+        match pending_transfer {
+            Step::Send { from, .. } => touches(self.writes(), from),
+            Step::Receive { into, .. } => {
+                touches(self.writes(), into) || touches(self.reads(), into)
+            }
+            _ => false,
+        }
+    }
+
+    /// The bytes that the step reads and does not write.
+    #[inline]
+    pub(crate) fn reads(&self) -> Option<Span> {
+        match *self {
+            Step::Send { from, .. } | Step::Copy { from, .. } | Step::Reduce { from, .. } => {
+                Some(from)
+            }
+            Step::Fold { first, count, .. } => Some(Span { len: first.len * count, ..first }),
+            Step::Receive { .. } | Step::Prepare(_) | Step::Finish(_) => None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn writes(&self) -> Option<Span> {
+        match *self {
+            Step::Send { .. } => None,
+            Step::Receive { into, .. }
+            | Step::Copy { into, .. }
+            | Step::Reduce { into, .. }
+            | Step::Fold { into, .. }
+            | Step::Prepare(into)
+            | Step::Finish(into) => Some(into),
+        }
+    }
+}

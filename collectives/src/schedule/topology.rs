@@ -1,0 +1,146 @@
+//! Which ranks share a host, and who speaks for each.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+/// The placement of a group's ranks on hosts.
+///
+/// Hosts are numbered by their lowest rank. A rank's *seat* is its place when ranks are listed host
+/// by host.
+#[derive(Clone, Debug)]
+pub(crate) struct Topology {
+    host_of_rank: Vec<usize>,
+    rank_at_seat: Vec<usize>,
+    seat_of_rank: Vec<usize>,
+    /// One for each host, and the number of ranks.
+    first_seats: Vec<usize>,
+    widest_host: usize,
+    interleaved: bool,
+}
+
+impl Topology {
+    /// Ranks with equal labels share a host. There is at least one rank.
+    pub(crate) fn new(host_of_rank: &[usize]) -> Self {
+        let mut numbers = HashMap::new();
+        let number = |label: &usize| {
+            let next = numbers.len();
+            *numbers.entry(*label).or_insert(next)
+        };
+        let host_of_rank: Vec<usize> = host_of_rank.iter().map(number).collect();
+
+        let mut rank_at_seat: Vec<usize> = (0..host_of_rank.len()).collect();
+        rank_at_seat.sort_by_key(|&rank| host_of_rank[rank]);
+        let mut seat_of_rank = vec![0; host_of_rank.len()];
+        let mut first_seats = vec![0; numbers.len() + 1];
+        for (seat, &rank) in rank_at_seat.iter().enumerate() {
+            seat_of_rank[rank] = seat;
+            first_seats[host_of_rank[rank] + 1] = seat + 1;
+        }
+        let widest_host = first_seats.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
+        let interleaved = !host_of_rank.is_sorted();
+        Self { host_of_rank, rank_at_seat, seat_of_rank, first_seats, widest_host, interleaved }
+    }
+
+    #[inline]
+    pub(crate) fn size(&self) -> usize {
+        self.host_of_rank.len()
+    }
+
+    #[inline]
+    pub(crate) fn host_count(&self) -> usize {
+        self.first_seats.len() - 1
+    }
+
+    /// A number below [`host_count`](Self::host_count).
+    #[inline]
+    pub(crate) fn host_of(&self, rank: usize) -> usize {
+        self.host_of_rank[rank]
+    }
+}
+
+/// A topology as one operation sees it: each node is a host, or else each is a rank.
+#[derive(Clone, Copy)]
+pub(super) struct Nodes<'a> {
+    hosts: Option<&'a Topology>,
+    root: Option<usize>,
+    pub(super) ranks: usize,
+    pub(super) count: usize,
+}
+
+impl<'a> Nodes<'a> {
+    pub(super) fn new(topology: &'a Topology, may_group: bool, root: Option<usize>) -> Self {
+        let grouped = may_group && topology.host_count() > 1 && topology.widest_host > 1;
+        let count = if grouped { topology.host_count() } else { topology.size() };
+        Self { hosts: grouped.then_some(topology), root, ranks: topology.size(), count }
+    }
+
+    pub(super) fn node_of(&self, rank: usize) -> usize {
+        self.hosts.map_or(rank, |hosts| hosts.host_of(rank))
+    }
+
+    /// The most ranks that a node has.
+    pub(super) fn widest(&self) -> usize {
+        self.hosts.map_or(1, |hosts| hosts.widest_host)
+    }
+
+    /// Whether listing ranks node by node changes their order.
+    pub(super) fn interleaved(&self) -> bool {
+        self.hosts.is_some_and(|hosts| hosts.interleaved)
+    }
+
+    /// The ranks of consecutive nodes, node by node.
+    pub(super) fn members(&self, nodes: Range<usize>) -> impl Iterator<Item = usize> + use<'a> {
+        let this = *self;
+        self.seats(nodes).map(move |seat| this.rank_at(seat))
+    }
+
+    /// A root leads its node, so that no data takes a detour to reach it.
+    pub(super) fn leader(&self, node: usize) -> usize {
+        match self.root {
+            Some(root) if self.node_of(root) == node => root,
+            _ => self.rank_at(self.seats(node..node + 1).start),
+        }
+    }
+
+    /// The ranks on the node of `rank`.
+    pub(super) fn team_of(&self, rank: usize) -> Team<'a> {
+        let Some(hosts) = self.hosts else { return Team { ranks: &[], leader: 0, me: 0 } };
+        let node = self.node_of(rank);
+        let seats = self.seats(node..node + 1);
+        let place = |rank: usize| hosts.seat_of_rank[rank] - seats.start;
+        let leader = place(self.leader(node));
+        let me = (place(rank) + seats.len() - leader) % seats.len();
+        Team { ranks: &hosts.rank_at_seat[seats], leader, me }
+    }
+
+    fn seats(&self, nodes: Range<usize>) -> Range<usize> {
+        match self.hosts {
+            Some(hosts) => hosts.first_seats[nodes.start]..hosts.first_seats[nodes.end],
+            None => nodes,
+        }
+    }
+
+    fn rank_at(&self, seat: usize) -> usize {
+        self.hosts.map_or(seat, |hosts| hosts.rank_at_seat[seat])
+    }
+}
+
+/// The ranks of one node, numbered so that the leader is 0.
+#[derive(Clone, Copy)]
+pub(super) struct Team<'a> {
+    /// Empty if nodes are single ranks.
+    ranks: &'a [usize],
+    leader: usize,
+    pub(super) me: usize,
+}
+
+impl Team<'_> {
+    pub(super) fn size(&self) -> usize {
+        self.ranks.len().max(1)
+    }
+
+    /// The rank of a member other than this one.
+    pub(super) fn rank(&self, member: usize) -> usize {
+        self.ranks[(self.leader + member) % self.ranks.len()]
+    }
+}

@@ -1,0 +1,84 @@
+//! Sizes and limits, and the layout of scratch memory. All ranks must agree on every value here.
+
+const KIB: usize = 1024;
+
+/// The usual length of a message in a long operation. A piece should still be in the cache when
+/// it has been received, reduced and sent on.
+pub(crate) const PIECE_BYTES: usize = 256 * KIB;
+
+/// Pieces in a segment of the halving family, whose messages shrink by half each round.
+const HALVING_SEGMENT_PIECES: usize = 4;
+
+/// A pipelined tree makes its pieces no smaller than this.
+const MIN_TREE_PIECE_BYTES: usize = 16 * KIB;
+
+/// How many bytes could be sent in the time that starting a message takes.
+const MESSAGE_WORTH_BYTES: usize = 8 * KIB;
+
+/// The most transfers that a rank has pending. Schedules need 2, and more only adds overlap.
+pub(crate) const WINDOW: usize = 32;
+
+/// The largest group. A segment holds an element for each rank, however small the pieces are.
+pub(crate) const MAX_RANKS: usize = 65_536;
+
+/// The largest piece that the layout below has room for.
+pub(crate) const MAX_PIECE_BYTES: usize = 512 * KIB;
+
+/// Cutting each part on element boundaries can make a segment this much longer than planned.
+const ROUNDING_BYTES: usize = MAX_RANKS * 8;
+const MAX_HALVING_SEGMENT_BYTES: usize = 2 * MAX_PIECE_BYTES;
+
+/// Scratch memory is two lanes, and then one spare piece. A lane is three
+/// slots for a ring, or two halves for halving.
+pub(crate) const SCRATCH_BYTES: usize = SPARE_SLOT + MAX_PIECE_BYTES;
+pub(super) const SPARE_SLOT: usize = 2 * LANE_BYTES;
+pub(super) const LANE_BYTES: usize = 3 * SLOT_BYTES;
+pub(super) const SLOT_BYTES: usize = MAX_PIECE_BYTES + ROUNDING_BYTES;
+
+const _: () = assert!(2 * (MAX_HALVING_SEGMENT_BYTES + ROUNDING_BYTES) <= LANE_BYTES);
+const _: () = assert!(is_valid_piece(PIECE_BYTES) && WINDOW >= 2);
+
+pub(crate) const fn is_valid_piece(bytes: usize) -> bool {
+    bytes > 0 && bytes.is_multiple_of(8) && bytes <= MAX_PIECE_BYTES
+}
+
+/// Where a segment's lane starts in scratch memory.
+pub(super) fn lane(segment: usize) -> usize {
+    segment % 2 * LANE_BYTES
+}
+
+/// How many segments of at most `limit` bytes to cut `len` into. Unless they would be small, the
+/// number is even, which keeps both lanes busy to the end.
+pub(super) fn segment_count(len: usize, limit: usize) -> usize {
+    if len <= limit / 2 { 1 } else { len.div_ceil(limit).next_multiple_of(2) }
+}
+
+pub(super) fn halving_segment_bytes(piece: usize, nodes: usize) -> usize {
+    (piece * nodes.min(HALVING_SEGMENT_PIECES)).min(MAX_HALVING_SEGMENT_BYTES)
+}
+
+/// The piece for a tree that takes `lag` pieces' time to fill. Small pieces fill it sooner but
+/// start more messages, and the sum of the two costs is least at their geometric mean.
+pub(super) fn tree_piece_bytes(piece: usize, len: usize, lag: usize) -> usize {
+    if lag == 0 || len <= MIN_TREE_PIECE_BYTES {
+        return piece;
+    }
+    let best = (len / lag).saturating_mul(MESSAGE_WORTH_BYTES).isqrt();
+    best.next_multiple_of(64).max(MIN_TREE_PIECE_BYTES).min(piece)
+}
+
+/// The piece for a fold, which holds one from every rank in a lane.
+pub(super) fn fold_piece_bytes(piece: usize, ranks: usize) -> usize {
+    if piece * ranks <= LANE_BYTES { piece } else { LANE_BYTES / ranks / 8 * 8 }
+}
+
+/// Whether a pairwise reduction sends whole tensors in one round rather than blocks in two.
+pub(super) fn folds_whole(piece: usize, len: usize, ranks: usize) -> bool {
+    ranks <= 8 && len <= piece && len * (ranks - 1) <= piece / 8
+}
+
+/// Whether a halving all-gather goes through scratch memory to have one message a round. In place,
+/// it has one for each run of adjacent parts: at most two, unless hosts' ranks are `interleaved`.
+pub(super) fn packs_parts(piece: usize, total: usize, ranks: usize, interleaved: bool) -> bool {
+    ranks > 3 && total <= if interleaved { 8 * piece } else { piece / 4 }
+}
