@@ -1,0 +1,65 @@
+//! `rankwise run`: starts a node's ranks, and sees them to their end.
+
+mod args;
+mod blame;
+mod bus;
+mod guard;
+mod lines;
+mod ranks;
+mod relay;
+mod roster;
+mod shutdown;
+mod supervisor;
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use anyhow::Result;
+use rankwise_transport::net::HostPort;
+
+pub use self::args::Args;
+use self::supervisor::Supervisor;
+
+/// One node's part of a job.
+#[derive(Debug)]
+pub struct Job {
+    program: OsString,
+    arguments: Vec<OsString>,
+    /// How many ranks this node starts.
+    ranks: usize,
+    node: usize,
+    nodes: usize,
+    /// Where node 0 serves the store.
+    master: HostPort,
+    labels: Labels,
+    keep_going: bool,
+    kill_after: Duration,
+    timeout: Duration,
+}
+
+/// Which of the ranks' streams are labelled. The others go straight to ours.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Labels {
+    Both,
+    Neither,
+}
+
+/// What wakes the supervisor.
+#[derive(Debug)]
+enum Event {
+    ChildChanged,
+    Signal { number: i32, from_guard: bool },
+    GuardDied,
+    Heard(roster::Message),
+    BusFailed(String),
+    BusClosed,
+    OutputEnded { complete: bool },
+}
+
+pub fn main(args: Args) -> Result<u8> {
+    launch(args.into_job()?)
+}
+
+fn launch(job: Job) -> Result<u8> {
+    guard::protect(|from_guard| Ok(Supervisor::start(job, from_guard)?.run()))
+}

@@ -1,0 +1,178 @@
+//! This node's rank processes.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use rustix::process::{self, Pid, Resource, Rlimit, Signal};
+
+use super::blame::{Ending, Failure};
+use super::relay::{Relay, Sink};
+use super::roster::Placement;
+use super::{Job, Labels};
+use crate::sys::{self, Process, Reaped};
+
+/// Failures this close to the first are not told apart by time.
+const SAME_MOMENT: Duration = Duration::from_millis(50);
+/// Descriptors that the launcher needs whatever the number of ranks.
+const OWN_DESCRIPTORS: usize = 32;
+
+#[derive(Debug)]
+pub struct Ranks {
+    running: HashMap<Pid, usize>,
+    /// When the first failure was seen, and who was dying then.
+    first_failure: Option<(Instant, Vec<Pid>)>,
+    /// The limit that the user set, which the ranks get back.
+    descriptors: Rlimit,
+    any_process_left: bool,
+}
+
+impl Ranks {
+    /// Makes room for the descriptors of `job`'s ranks.
+    pub fn prepare(job: &Job) -> Result<Self> {
+        let descriptors = process::getrlimit(Resource::Nofile);
+        let raised = Rlimit { current: descriptors.maximum, ..descriptors };
+        let limit = process::setrlimit(Resource::Nofile, raised).map_or(descriptors, |()| raised);
+        let pipes = match job.labels {
+            Labels::Both => 2,
+            Labels::Neither => 0,
+        };
+        // Each rank also connects to the store.
+        let needed = job.ranks * (pipes + 1) + OWN_DESCRIPTORS;
+        let allowed = limit.current.unwrap_or(u64::MAX);
+        ensure!(
+            needed as u64 <= allowed,
+            "{} ranks need {needed} file descriptors but the limit is {allowed}; \
+             raise it with `ulimit -n`",
+            job.ranks
+        );
+        let running = HashMap::new();
+        Ok(Self { running, first_failure: None, descriptors, any_process_left: false })
+    }
+
+    /// Starts the ranks. After an error, those started so far are still running.
+    pub fn spawn(&mut self, job: &Job, at: &Placement, relay: &Relay) -> io::Result<()> {
+        let width = (at.world_size - 1).to_string().len();
+        let shared = shared_variables(job, at)?;
+        for local_rank in 0..job.ranks {
+            let rank = at.first_rank + local_rank;
+            let piped = |yes| if yes { Stdio::piped() } else { Stdio::inherit() };
+            let mut command = Command::new(&job.program);
+            command
+                .args(&job.arguments)
+                .envs(shared.iter().cloned())
+                .envs(["RANK", "ROLE_RANK"].map(|name| (name, rank.to_string())))
+                .env("LOCAL_RANK", local_rank.to_string())
+                .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() })
+                .stdout(piped(job.labels == Labels::Both))
+                .stderr(piped(job.labels != Labels::Neither))
+                .process_group(0);
+            sys::tie_to_this_thread(&mut command, self.descriptors);
+            let child = command.spawn()?;
+            self.running.insert(Pid::from_child(&child), rank);
+            self.any_process_left = true;
+            let label = format!("[{rank:>width$}] ");
+            child.stdout.into_iter().for_each(|pipe| relay.follow(pipe, &label, Sink::Stdout));
+            child.stderr.into_iter().for_each(|pipe| relay.follow(pipe, &label, Sink::Stderr));
+        }
+        Ok(())
+    }
+
+    /// The ranks that have not ended, in order.
+    pub fn running(&self) -> Vec<usize> {
+        let mut ranks: Vec<usize> = self.running.values().copied().collect();
+        ranks.sort_unstable();
+        ranks
+    }
+
+    /// Whether a rank, or anything that a rank started, was left at the last [`Self::reap`].
+    pub fn any_process_left(&self) -> bool {
+        self.any_process_left
+    }
+
+    /// Collects every process that has ended, and returns the ranks among them that failed.
+    pub fn reap(&mut self) -> Vec<Failure> {
+        let mut failures = Vec::new();
+        let last = loop {
+            let (pid, status) = match sys::reap() {
+                Reaped::Child(pid, status) => (pid, status),
+                last => break last,
+            };
+            if let (Some(rank), Some(ending)) = (self.running.remove(&pid), Ending::of(status)) {
+                let (since, dying) = self.note_first_failure();
+                let is_suspect = since.elapsed() < SAME_MOMENT || dying.contains(&pid);
+                let (host, pid) = (sys::host_name(), pid.as_raw_pid());
+                failures.push(Failure { rank, host, pid, ending, is_suspect });
+            }
+        };
+        self.any_process_left = matches!(last, Reaped::AllRunning);
+        failures
+    }
+
+    /// Records the moment at which a failure, here or on another node, was first seen.
+    pub fn note_first_failure(&mut self) -> &(Instant, Vec<Pid>) {
+        self.first_failure.get_or_insert_with(|| {
+            let is_dying = |pid: &Pid| Process::find(*pid).is_some_and(|found| found.is_exiting);
+            let dying = self.running.keys().copied().filter(is_dying).collect();
+            (Instant::now(), dying)
+        })
+    }
+
+    pub fn signal_ranks_only(&self, signal: Signal) {
+        for &rank in self.running.keys() {
+            let _ = process::kill_process(rank, signal);
+        }
+    }
+
+    /// Signals every rank and everything that a rank has started, once each.
+    pub fn signal(&self, signal: Signal) {
+        let descendants = sys::descendants(&[]);
+        // Failures only mean that the process has just ended.
+        for &group in self.running.keys() {
+            let _ = process::kill_process_group(group, signal);
+        }
+        for stray in descendants {
+            if !stray.group.is_some_and(|group| self.running.contains_key(&group)) {
+                let _ = process::kill_process(stray.pid, signal);
+            }
+        }
+    }
+}
+
+/// What torchrun sets alike for all of a node's workers, and the job's token.
+fn shared_variables(job: &Job, at: &Placement) -> io::Result<Vec<(&'static str, OsString)>> {
+    let mut variables = vec![
+        ("WORLD_SIZE", at.world_size.to_string()),
+        ("LOCAL_WORLD_SIZE", job.ranks.to_string()),
+        ("GROUP_RANK", job.node.to_string()),
+        ("GROUP_WORLD_SIZE", job.nodes.to_string()),
+        ("ROLE_NAME", "default".into()),
+        ("ROLE_WORLD_SIZE", at.world_size.to_string()),
+        ("MASTER_ADDR", job.master.host().to_owned()),
+        ("MASTER_PORT", job.master.port().to_string()),
+        ("TORCHELASTIC_USE_AGENT_STORE", "True".into()),
+        ("TORCHELASTIC_RUN_ID", at.run_id.clone()),
+        ("TORCHELASTIC_RESTART_COUNT", "0".into()),
+        ("TORCHELASTIC_MAX_RESTARTS", "0".into()),
+    ];
+    let mut unless_set = |name, value| {
+        if std::env::var_os(name).is_none_or(|set| set.is_empty()) {
+            variables.push((name, value));
+        }
+    };
+    unless_set("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1".into());
+    // Python holds back what it prints to a pipe, and loses it when it is stopped.
+    unless_set("PYTHONUNBUFFERED", "1".into());
+    if job.ranks > 1 {
+        unless_set("OMP_NUM_THREADS", "1".into());
+    }
+    // Nodes have no private channel over which to share a token.
+    if job.nodes == 1 {
+        unless_set("RANKWISE_TOKEN", sys::random_id()?);
+    }
+    Ok(variables.into_iter().map(|(name, value)| (name, value.into())).collect())
+}

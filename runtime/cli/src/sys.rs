@@ -1,0 +1,142 @@
+//! Process control that std lacks. The command's Linux-only and unsafe calls are all here.
+
+#![allow(unsafe_code)]
+
+use std::collections::HashMap;
+use std::mem::MaybeUninit;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+use std::{fs, io, ptr};
+
+use rustix::io::Errno;
+use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
+
+/// Forks, with no signal blocked. Returns the child's id in the parent and `None` in the child.
+pub fn fork() -> io::Result<Option<Pid>> {
+    if fs::read_dir("/proc/self/task")?.count() != 1 {
+        return Err(io::Error::other("cannot fork a process that has started threads"));
+    }
+    let mut none = MaybeUninit::uninit();
+    // SAFETY: `sigemptyset` fills the set before it is read. This is the only thread, so the child
+    // inherits no lock that another thread holds.
+    let pid = unsafe {
+        libc::sigemptyset(none.as_mut_ptr());
+        libc::sigprocmask(libc::SIG_SETMASK, none.as_ptr(), ptr::null_mut());
+        libc::fork()
+    };
+    if pid < 0 { Err(io::Error::last_os_error()) } else { Ok(Pid::from_raw(pid)) }
+}
+
+/// Whether this process was started with the signal ignored, as `nohup` does.
+pub fn is_ignored(signal: i32) -> bool {
+    let mut action = MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: with no new action, the call only writes the old one. All zeros is a valid action.
+    unsafe {
+        libc::sigaction(signal, ptr::null(), action.as_mut_ptr());
+        action.assume_init().sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Makes this process the parent of every descendant whose own parent dies.
+pub fn adopt_orphans() -> io::Result<()> {
+    Ok(process::set_child_subreaper(Some(process::getpid()))?)
+}
+
+/// Has the child killed when the calling thread ends, and gives it this descriptor limit.
+pub fn tie_to_this_thread(command: &mut Command, descriptors: Rlimit) {
+    let parent = process::getpid();
+    let prepare = move || {
+        process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        if process::getppid() != Some(parent) {
+            return Err(Errno::SRCH.into());
+        }
+        Ok(process::setrlimit(Resource::Nofile, descriptors)?)
+    };
+    // SAFETY: the closure makes three system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(prepare) };
+}
+
+#[derive(Debug)]
+pub enum Reaped {
+    Child(Pid, ExitStatus),
+    AllRunning,
+    NoChildren,
+}
+
+/// Collects one child that has ended, without waiting.
+pub fn reap() -> Reaped {
+    match process::wait(WaitOptions::NOHANG) {
+        Ok(Some((pid, status))) => Reaped::Child(pid, ExitStatus::from_raw(status.as_raw())),
+        Ok(None) => Reaped::AllRunning,
+        Err(_) => Reaped::NoChildren,
+    }
+}
+
+/// A line of the kernel's process table.
+#[derive(Debug, PartialEq)]
+pub struct Process {
+    pub pid: Pid,
+    pub group: Option<Pid>,
+    /// It is past the point of no return, though its parent may not have been told yet.
+    pub is_exiting: bool,
+    parent: Option<Pid>,
+}
+
+impl Process {
+    pub fn find(pid: Pid) -> Option<Self> {
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        Self::parse(pid, &String::from_utf8_lossy(&stat))
+    }
+
+    fn parse(pid: Pid, stat: &str) -> Option<Self> {
+        const PF_EXITING: u32 = 4;
+        // The name comes first, in brackets, and may itself hold brackets and spaces.
+        let fields: Vec<&str> = stat.rsplit_once(')')?.1.split_whitespace().collect();
+        let id = |field: usize| Pid::from_raw(fields.get(field)?.parse::<i32>().ok()?.max(0));
+        let flags: u32 = fields.get(6)?.parse().ok()?;
+        Some(Self { pid, parent: id(1), group: id(2), is_exiting: flags & PF_EXITING != 0 })
+    }
+}
+
+/// This process's descendants, parents first, leaving out `spared` and everything under them.
+pub fn descendants(spared: &[Pid]) -> Vec<Process> {
+    let mut children: HashMap<Option<Pid>, Vec<Process>> = HashMap::new();
+    for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
+        let pid = entry.file_name().to_str().and_then(|name| Pid::from_raw(name.parse().ok()?));
+        if let Some(process) = pid.filter(|pid| !spared.contains(pid)).and_then(Process::find) {
+            children.entry(process.parent).or_default().push(process);
+        }
+    }
+    let mut found = children.remove(&Some(process::getpid())).unwrap_or_default();
+    let mut next = 0;
+    while let Some(parent) = found.get(next) {
+        found.extend(children.remove(&Some(parent.pid)).unwrap_or_default());
+        next += 1;
+    }
+    found
+}
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// 128 random bits, in hexadecimal.
+pub fn random_id() -> io::Result<String> {
+    let mut bytes = [0; 16];
+    // Requests of up to 256 bytes are always filled whole.
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_name_may_hold_brackets() {
+        let pid = Pid::from_raw(9).unwrap();
+        let found = Process::parse(pid, "9 (a) R 1 (b) Z 7 8 8 0 -1 4194308 0 0").unwrap();
+        let (parent, group) = (Pid::from_raw(7), Pid::from_raw(8));
+        assert_eq!(found, Process { pid, parent, group, is_exiting: true });
+    }
+}

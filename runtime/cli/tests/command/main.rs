@@ -1,0 +1,7 @@
+//! The `rankwise` command, run as a user runs it.
+
+mod nodes;
+mod output;
+mod run;
+mod stopping;
+mod support;
