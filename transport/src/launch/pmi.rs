@@ -49,3 +49,42 @@ fn field(line: &str, name: &str) -> io::Result<String> {
     let value = fields.find(|&(key, _)| key == name).map(|(_, value)| value.to_owned());
     value.ok_or_else(|| io::Error::other(format!("the launcher's answer {line:?} has no {name}")))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::OwnedFd;
+    use std::os::unix::net::UnixStream;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::net::deadline_after;
+
+    const OPENING: &str = "cmd=response_to_init pmi_version=1 rc=0\ncmd=my_kvsname kvsname=kvs_7\n";
+
+    /// Runs against a launcher that gives `answers`, and returns what it was sent too.
+    fn converse(text: Option<&str>, answers: &str) -> (io::Result<String>, String) {
+        let (ours, mut launcher) = UnixStream::pair().unwrap();
+        launcher.write_all(format!("{OPENING}{answers}").as_bytes()).unwrap();
+        let deadline = deadline_after(Duration::from_millis(20));
+        let outcome = broadcast(&OwnedFd::from(ours).into(), text.map(str::to_owned), deadline);
+        (outcome, io::read_to_string(launcher).unwrap())
+    }
+
+    #[test]
+    fn rank_0_puts_before_the_barrier_and_finalizes() {
+        let answers = "cmd=put_result rc=0\ncmd=barrier_out\n\
+                       cmd=get_result rc=0 msg=success value=a,::1\ncmd=finalize_ack\n";
+        let (outcome, sent) = converse(Some("a,::1"), answers);
+        assert_eq!(outcome.unwrap(), "a,::1");
+        let ending = "cmd=put kvsname=kvs_7 key=rankwise-store value=a,::1\ncmd=barrier_in\n\
+                      cmd=get kvsname=kvs_7 key=rankwise-store\ncmd=finalize\n";
+        assert!(sent.ends_with(ending), "{sent}");
+    }
+
+    #[test]
+    fn a_refusal_is_quoted_and_silence_times_out() {
+        let (refused, _) = converse(None, "cmd=barrier_out\ncmd=get_result rc=-1 msg=no_key\n");
+        assert!(refused.unwrap_err().to_string().contains("msg=no_key"));
+        assert_eq!(converse(None, "").0.unwrap_err().kind(), io::ErrorKind::TimedOut);
+    }
+}

@@ -73,14 +73,20 @@ impl<'a> Attempt<'a> {
         Ok(Self { store, token, name })
     }
 
-    /// The latest attempt, waiting up to `timeout` for there to be one.
     pub(super) fn latest(
         store: &'a dyn Store,
         token: &'a [u8],
-        timeout: Duration,
     ) -> Result<Option<Self>, StoreError> {
-        let name = if store.wait(&[LATEST], timeout)? { store.get(LATEST)? } else { None };
-        Ok(name.and_then(|name| Some(Self { store, token, name: name.try_into().ok()? })))
+        let name = store.get(LATEST)?.and_then(|name| name.try_into().ok());
+        Ok(name.map(|name| Self { store, token, name }))
+    }
+
+    pub(super) fn wait_for_any(store: &dyn Store, timeout: Duration) -> Result<(), StoreError> {
+        // Junk under the key ends every wait at once, which must not make the caller spin.
+        if store.wait(&[LATEST], timeout)? && Attempt::latest(store, b"")?.is_none() {
+            std::thread::sleep(timeout);
+        }
+        Ok(())
     }
 
     pub(super) fn is_latest(&self) -> Result<bool, StoreError> {

@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use super::address::{self, Dialler, EVERYWHERE, LOOPBACK};
+use super::leader::LINGER;
 use super::participant::Participant;
 use super::record::Offer;
 use super::{Config, RendezvousError, Roster, from_store};
@@ -122,8 +123,15 @@ impl Venue {
         };
         match (outcome, self.server) {
             (Ok(roster), hosted) => Ok(Roster { hosted, ..roster }),
-            (Err(error), server) => {
-                server.into_iter().for_each(|server| server.drain(DRAIN_TIME));
+            (Err(error), None) => Err(error),
+            (Err(error), Some(server)) => {
+                match &error {
+                    // The other rank 0 may be the one that leads, and waits here for latecomers.
+                    RendezvousError::DuplicateRank { first, .. } if first.rank == 0 => {
+                        server.serve_until_idle(LINGER + DRAIN_TIME);
+                    }
+                    _ => server.drain(DRAIN_TIME),
+                }
                 Err(error)
             }
         }

@@ -6,29 +6,31 @@ use super::attempt::{Attempt, Envelope, Published};
 use super::participant::Participant;
 use super::record::{Entry, Round, VERSION, Verdict};
 use super::{Claimant, RendezvousError, Roster, address};
-use crate::net::{Backoff, deadline_after, time_left};
+use crate::net::{Backoff, deadline_after};
 use crate::store::{Route, Store};
 
 /// Time beyond the deadline for a rank that is known to be there: for the leader to say who is
 /// missing, and for the second round.
 pub(super) const GRACE: Duration = Duration::from_secs(3);
 
+/// Waits are cut into pieces, because PyTorch's older server wakes nobody for a compare-and-set.
+fn waits() -> Backoff {
+    Backoff::new(Duration::from_millis(50), Duration::from_secs(1))
+}
+
 pub(super) fn follow(me: &Participant, store: &dyn Store) -> Result<Roster, RendezvousError> {
-    let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(500));
+    let mut waits = waits();
     loop {
-        match Attempt::latest(store, me.token(), time_left(me.deadline))? {
-            Some(attempt) => {
-                if let Some(roster) = (Follower { me, attempt }).take_part(store.route())? {
-                    return Ok(roster);
-                }
-                if Instant::now() < me.deadline + GRACE {
-                    continue;
-                }
+        if let Some(attempt) = Attempt::latest(store, me.token())? {
+            if let Some(roster) = (Follower { me, attempt }).take_part(store.route())? {
+                return Ok(roster);
             }
-            None if backoff.pause(me.deadline) => continue,
-            None => {}
+            if Instant::now() < me.deadline + GRACE {
+                continue;
+            }
         }
-        return Err(me.no_leader(String::new()));
+        let Some(pause) = waits.next(me.deadline) else { return Err(me.no_leader(String::new())) };
+        Attempt::wait_for_any(store, pause)?;
     }
 }
 
@@ -70,7 +72,7 @@ impl Follower<'_> {
         round: Round,
         mut deadline: Instant,
     ) -> Result<Option<Verdict>, RendezvousError> {
-        let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
+        let mut waits = waits();
         let (mut out_of_time, mut told_replaced) = (false, false);
         loop {
             // In this order, because the leader may finish this attempt and begin its next before
@@ -88,7 +90,7 @@ impl Follower<'_> {
             if !is_latest {
                 return Ok(None);
             }
-            let Some(pause) = backoff.next(deadline) else {
+            let Some(pause) = waits.next(deadline) else {
                 if out_of_time {
                     return Err(self.me.no_leader(self.explain(&published)));
                 }

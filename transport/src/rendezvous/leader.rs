@@ -14,7 +14,7 @@ use crate::store::{Route, StoreError};
 /// The longest wait between looks at the store, in case a rank died between its entry and the bell.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// After a conflict, how long to wait for each further rank, so that it hears the cause too.
-const LINGER: Duration = Duration::from_secs(5);
+pub(super) const LINGER: Duration = Duration::from_secs(5);
 /// The same, once there are as many processes as ranks.
 const SHORT_LINGER: Duration = Duration::from_millis(500);
 

@@ -122,7 +122,8 @@ fn another_version_is_refused_and_told_so() {
     let store = MemoryStore::new();
     std::thread::scope(|scope| {
         let leader = scope.spawn(|| from_store(&store, 0, 2, &Config::default()));
-        let attempt = Attempt::latest(&store, b"", Duration::MAX).unwrap().unwrap();
+        Attempt::wait_for_any(&store, Duration::MAX).unwrap();
+        let attempt = Attempt::latest(&store, b"").unwrap().unwrap();
         let future = Envelope { version: 99, rank: 1, ids: vec![[1; 16]], body: vec![255] };
         attempt.post_envelope(&future).unwrap();
         let error = leader.join().unwrap().unwrap_err();

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use rankwise_transport::rendezvous::{Config, from_env};
-use rankwise_transport::store::Store;
+use rankwise_transport::store::{Store, TcpStore};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::support::*;
@@ -192,6 +192,23 @@ fn two_claims_to_one_rank_name_both_processes() {
         let [one, other] = [twice, 2].map(|index| format!("pid {} on", ranks[index].process.id()));
         assert_all_mention(&mut ranks, &[&format!("claim rank {twice}"), &one, &other]);
     }
+}
+
+#[test]
+fn a_replaced_rank_0_keeps_serving_for_a_latecomer() {
+    if play_rank() {
+        return;
+    }
+    let reserved = reserve_port();
+    let mut ranks = start([rank(0, 4, reserved.port)]);
+    let store = TcpStore::connect(&loopback(reserved.port).into(), LONG).unwrap();
+    assert!(store.wait(&["job/rankwise/attempt"], LONG).unwrap());
+    drop(store);
+    ranks.extend(start([rank(0, 4, reserved.port)]));
+    for late in [1, 3] {
+        assert_all_mention(&mut start([rank(late, 4, reserved.port)]), &["claim rank 0"]);
+    }
+    assert_all_mention(&mut ranks, &["claim rank 0"]);
 }
 
 #[test]

@@ -125,11 +125,13 @@ fn a_latecomer_hears_of_a_conflict() {
     let join = |rank, size| from_store(&store, rank, size, &config(LONG));
     let outcomes = thread::scope(|scope| {
         let leader = scope.spawn(|| join(0, 3));
-        let first = join(1, 2);
+        assert!(store.wait(&["rankwise/attempt"], LONG).unwrap());
+        // Its rank is out of range for its own size, which is the lesser fact.
+        let first = join(1, 1);
         let late = scope.spawn(|| join(2, 3));
         vec![first, late.join().unwrap(), leader.join().unwrap()]
     });
-    assert_mentions(common_error(outcomes), &["world size 3, but rank 1", "world size 2"]);
+    assert_mentions(common_error(outcomes), &["world size 3, but rank 1", "world size 1"]);
 }
 
 #[test]
@@ -226,4 +228,48 @@ fn followers_go_on_with_a_new_rank_0_wherever_the_old_one_died() {
             }
         }));
     }
+}
+
+/// Wakes nobody, as PyTorch's older server does not for a compare-and-set.
+#[derive(Debug, Default)]
+struct Drowsy(MemoryStore);
+
+impl Store for Drowsy {
+    fn set(&self, key: &str, value: &[u8]) -> Result<(), StoreError> {
+        self.0.set(key, value)
+    }
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
+        self.0.get(key)
+    }
+    fn add(&self, key: &str, delta: i64) -> Result<i64, StoreError> {
+        self.0.add(key, delta)
+    }
+    fn compare_set(&self, key: &str, old: &[u8], new: &[u8]) -> Result<Vec<u8>, StoreError> {
+        self.0.compare_set(key, old, new)
+    }
+    fn append(&self, key: &str, value: &[u8]) -> Result<(), StoreError> {
+        self.0.append(key, value)
+    }
+    fn delete(&self, key: &str) -> Result<bool, StoreError> {
+        self.0.delete(key)
+    }
+    fn wait(&self, keys: &[&str], timeout: Duration) -> Result<bool, StoreError> {
+        let ready = self.check(keys)?;
+        if !ready {
+            self.0.set("someone waits", b"")?;
+            thread::sleep(timeout);
+        }
+        Ok(ready)
+    }
+}
+
+#[test]
+fn a_job_forms_in_a_store_that_wakes_nobody() {
+    let store = Drowsy::default();
+    assert_formed(in_threads(2, |rank| {
+        if rank == 0 {
+            assert!(store.0.wait(&["someone waits"], LONG).unwrap());
+        }
+        from_store(&store, rank, 2, &config(LONG))
+    }));
 }

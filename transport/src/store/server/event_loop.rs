@@ -8,7 +8,7 @@ use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Poll, Token, Waker};
 use rankwise_wire::Fill;
 
-use super::StopBy;
+use super::SharedStop;
 use super::request::Parser;
 use super::service::{Client, Service};
 use crate::net::time_left;
@@ -61,7 +61,7 @@ enum Turn {
 
 pub(super) struct EventLoop {
     poll: Poll,
-    stop_by: StopBy,
+    stop: SharedStop,
     listener: Option<TcpListener>,
     accept_at: Option<Instant>,
     service: Service,
@@ -76,7 +76,7 @@ pub(super) struct EventLoop {
 impl EventLoop {
     pub(super) fn new(
         listener: std::net::TcpListener,
-        stop_by: StopBy,
+        stop: SharedStop,
     ) -> io::Result<(Self, Waker)> {
         listener.set_nonblocking(true)?;
         let mut listener = TcpListener::from_std(listener);
@@ -85,7 +85,7 @@ impl EventLoop {
         let waker = Waker::new(poll.registry(), WAKER)?;
         let event_loop = Self {
             poll,
-            stop_by,
+            stop,
             listener: Some(listener),
             accept_at: None,
             service: Service::default(),
@@ -101,15 +101,20 @@ impl EventLoop {
     pub(super) fn run(mut self) {
         let mut events = Events::with_capacity(1024);
         loop {
-            let stop_by = *lock(&self.stop_by);
-            if let Some(stop_by) = stop_by {
-                self.listener = None;
-                if self.connections.len() == self.strangers.len() || Instant::now() >= stop_by {
+            let stop = *lock(&self.stop);
+            if let Some(stop) = stop {
+                self.listener.take_if(|_| !stop.admits_more);
+                if self.connections.len() == self.strangers.len() || Instant::now() >= stop.latest {
                     return;
                 }
             }
             let busy = (!self.runnable.is_empty()).then(Instant::now);
-            let alarms = [busy, stop_by, self.accept_at, self.strangers.values().next().copied()];
+            let alarms = [
+                busy,
+                stop.map(|stop| stop.latest),
+                self.accept_at,
+                self.strangers.values().next().copied(),
+            ];
             let timeout = alarms.into_iter().flatten().min().map(time_left);
             match self.poll.poll(&mut events, timeout) {
                 Ok(()) => {}

@@ -17,8 +17,14 @@ use super::{StoreError, lock};
 use crate::net::{self, deadline_after};
 use event_loop::EventLoop;
 
-/// When the server's thread is to stop at the latest, once that has been asked for.
-type StopBy = Arc<Mutex<Option<Instant>>>;
+/// Asks the server's thread to stop once it has no clients.
+#[derive(Clone, Copy, Debug)]
+struct Stop {
+    latest: Instant,
+    admits_more: bool,
+}
+
+type SharedStop = Arc<Mutex<Option<Stop>>>;
 
 /// Serves a store to [`TcpStore`](super::TcpStore) and PyTorch clients, on a thread of its own,
 /// until it is dropped.
@@ -36,7 +42,7 @@ type StopBy = Arc<Mutex<Option<Instant>>>;
 #[derive(Debug)]
 pub struct StoreServer {
     address: SocketAddr,
-    stop_by: StopBy,
+    stop: SharedStop,
     waker: Waker,
     thread: Option<JoinHandle<()>>,
 }
@@ -51,11 +57,11 @@ impl StoreServer {
     pub fn serve(listener: TcpListener) -> Result<Self, StoreError> {
         let start = || {
             let address = listener.local_addr()?;
-            let stop_by = StopBy::default();
-            let (event_loop, waker) = EventLoop::new(listener, stop_by.clone())?;
+            let stop = SharedStop::default();
+            let (event_loop, waker) = EventLoop::new(listener, stop.clone())?;
             let builder = thread::Builder::new().name("rankwise-store".into());
             let thread = Some(builder.spawn(|| event_loop.run())?);
-            Ok(Self { address, stop_by, waker, thread })
+            Ok(Self { address, stop, waker, thread })
         };
         start()
             .map_err(|error: io::Error| StoreError::Other(format!("cannot start serving: {error}")))
@@ -68,12 +74,17 @@ impl StoreServer {
 
     /// Frees the port, serves the present clients until they leave or `timeout` passes, and stops.
     pub fn drain(mut self, timeout: Duration) {
-        self.stop(timeout);
+        self.stop(timeout, false);
     }
 
-    fn stop(&mut self, timeout: Duration) {
+    /// Like [`drain`](Self::drain), but takes new clients as long as it has any.
+    pub(crate) fn serve_until_idle(mut self, timeout: Duration) {
+        self.stop(timeout, true);
+    }
+
+    fn stop(&mut self, timeout: Duration, admits_more: bool) {
         let Some(thread) = self.thread.take() else { return };
-        *lock(&self.stop_by) = Some(deadline_after(timeout));
+        *lock(&self.stop) = Some(Stop { latest: deadline_after(timeout), admits_more });
         if self.waker.wake().is_ok() {
             let _ = thread.join();
         }
@@ -82,6 +93,6 @@ impl StoreServer {
 
 impl Drop for StoreServer {
     fn drop(&mut self) {
-        self.stop(Duration::ZERO);
+        self.stop(Duration::ZERO, false);
     }
 }
