@@ -113,8 +113,9 @@ macro_rules! floats {
             fn combine<const OP: u8>(self, other: Self) -> Self {
                 let (a, b) = (self, other);
                 // Each pair is the same value twice, unless there are two zeros or a NaN.
-                let least = [if a < b { a } else { b }, if b < a { b } else { a }].map(Self::to_bits);
-                let most = [if a > b { a } else { b }, if b > a { b } else { a }].map(Self::to_bits);
+                let pick = |first: bool| if first { a.to_bits() } else { b.to_bits() };
+                let least = [pick(a < b), pick(!b.lt(&a))];
+                let most = [pick(a > b), pick(!b.gt(&a))];
                 match OP {
                     SUM => a + b,
                     PRODUCT => a * b,
@@ -160,7 +161,7 @@ macro_rules! integers {
             // No CPU divides integer vectors, so inlining would only add code.
             #[inline(never)]
             fn scale(lanes: &mut [Self], scaling: Scaling) {
-                let Scaling::Divide(ranks) = scaling else { unreachable!("integers have no scale") };
+                let Scaling::Divide(ranks) = scaling else { unreachable!("not for integers") };
                 // The number of ranks need not fit the element's type.
                 for lane in lanes {
                     *lane = ($widest::from(*lane) / ranks as $widest) as Self;

@@ -46,8 +46,8 @@ impl Reducer {
     ///
     /// # Safety
     /// There is at least one source, and `bytes` is a whole number of elements. Each source can be
-    /// read, and each target written, for `bytes` bytes. A target either equals a source or overlaps
-    /// none. No alignment is needed.
+    /// read, and each target written, for `bytes` bytes. A target either equals a source or
+    /// overlaps none. No alignment is needed.
     #[inline]
     pub(crate) unsafe fn fold_raw(
         &self,

@@ -146,8 +146,8 @@ proptest! {
     ) {
         let mut rng = fastrand::Rng::with_seed(seed);
         for dtype in DType::ALL {
-            let rows: Vec<Vec<u64>> =
-                (0..sources).map(|_| (0..len).map(|_| element(dtype, &mut rng)).collect()).collect();
+            let row = |_| (0..len).map(|_| element(dtype, &mut rng)).collect();
+            let rows: Vec<Vec<u64>> = (0..sources).map(row).collect();
             for op in OPS {
                 check(dtype, op, ranks, finish, &rows, rng.usize(..sources));
             }

@@ -24,6 +24,10 @@ impl Algorithm {
     /// Every family.
     pub const ALL: [Algorithm; 4] = [Self::Tree, Self::Halving, Self::Ring, Self::Pairwise];
 
+    fn names() -> String {
+        Self::ALL.map(Self::name).join(", ")
+    }
+
     fn name(self) -> &'static str {
         match self {
             Self::Tree => "tree",
@@ -51,7 +55,7 @@ impl FromStr for Algorithm {
 
 /// The text is not the name of an [`Algorithm`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("unknown algorithm {0:?}; expected one of {names}", names = Algorithm::ALL.map(Algorithm::name).join(", "))]
+#[error("unknown algorithm {0:?}; expected one of {names}", names = Algorithm::names())]
 pub struct UnknownAlgorithm(String);
 
 #[cfg(test)]

@@ -7,8 +7,8 @@ use super::emitter::{Emitter, pipeline};
 use super::tuning::{lane, segment_count};
 
 /// In each round, pairs of nodes swap and combine everything. They agree on the result because the
-/// operations are commutative. Each node beyond the largest power of two has a proxy below it, which
-/// takes its data before the swaps and returns the result after them.
+/// operations are commutative. Each node beyond the largest power of two has a proxy below it,
+/// which takes its data before the swaps and returns the result after them.
 pub(super) fn doubling(e: &mut Emitter, len: usize) {
     let (node, swaps) = (e.node, e.nodes.count.ilog2() as usize);
     let core = 1 << swaps;

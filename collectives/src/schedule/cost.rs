@@ -28,7 +28,7 @@ pub(crate) const SHARED_MEMORY: LinkCost =
 /// Seconds to copy or reduce one byte.
 pub(crate) const MEMORY_PER_BYTE: f64 = 1.0 / 20e9;
 
-/// How much slower bytes move when a node keeps changing partners, and so sometimes has two senders.
+/// How much slower bytes move when partners keep changing, so that senders sometimes collide.
 const CONTENTION: f64 = 1.15;
 
 /// Pairwise exchange connects every pair, so it is chosen for small groups only.
@@ -91,7 +91,7 @@ impl Model<'_> {
         let (ranks, nodes) = (self.nodes.ranks, self.nodes.count);
         let total = parts.total(ranks);
         let block = (parts.largest(ranks) * self.nodes.widest()).min(total);
-        // A ring carries every block over each link once. Halving sends a long block in every round.
+        // A ring carries every block over each link once. Halving may send one in every round.
         let moved = total as f64 * (1.0 - 1.0 / nodes as f64);
         let moved = match pattern {
             Pattern::Ring => moved.max(block as f64),

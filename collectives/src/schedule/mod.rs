@@ -8,9 +8,9 @@
 //!   under way at a time, each in its *lane* of scratch memory.
 //! - A *block* is one node's share of a segment, and a *piece* is what one message carries.
 //!
-//! No schedule deadlocks, even unbuffered, because its transfers fall into rounds on which all ranks
-//! agree. A rank emits its rounds in order, has at most one send and one receive in each, and makes
-//! no transfer wait for another of the same round. So the earliest unfinished round can always end.
+//! No schedule deadlocks, even unbuffered, because its transfers fall into groups on whose order
+//! all ranks agree. A rank emits its groups in that order, has at most one send and one receive in
+//! each, and makes neither wait for the other. So the earliest unfinished group can always end.
 
 mod algorithm;
 mod all_gather;

@@ -15,7 +15,7 @@ pub(super) fn emit<'a>(e: &mut Emitter<'a>, pattern: Pattern, parts: Parts<'a>) 
     };
     let slices = Slices::new(e, circle, parts, segments);
     let (rank, own_start) = (e.rank, parts.range(e.rank).start);
-    // A ring meets its own block in the last round only, and a lone rank can sum it where it belongs.
+    // A ring meets its own block only in the last round, so a lone rank can sum it in place.
     let sums_in_output = pattern == Pattern::Ring && e.team.size() == 1;
 
     pipeline(segments, circle.rounds, |segment, round| {
