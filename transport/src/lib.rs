@@ -1,7 +1,10 @@
 //! Stores, rendezvous and tagged messages over TCP and shared memory.
 
 pub mod launch;
+pub mod mailbox;
+pub mod mesh;
 pub mod net;
 pub mod rendezvous;
+pub mod shm;
 pub mod store;
 mod sys;

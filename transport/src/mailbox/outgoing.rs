@@ -1,0 +1,145 @@
+//! What a mailbox has to send to one peer.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+
+use super::frame::{Frame, HEADER, Kind};
+use super::{Completion, Limits, Ticket};
+use crate::mesh::Channel;
+
+type Completed<S, R> = VecDeque<(Ticket, Completion<S, R>)>;
+
+#[derive(Debug)]
+enum Body<S> {
+    None,
+    Lent(Ticket, S),
+    Copied(Vec<u8>),
+}
+
+#[derive(Debug)]
+struct Queued<S> {
+    frame: Frame,
+    body: Body<S>,
+    written: usize,
+}
+
+#[derive(Debug)]
+pub(super) struct Outgoing<S> {
+    queue: VecDeque<Queued<S>>,
+    offered: HashMap<Ticket, S>,
+    /// How many eager messages in the queue still use their sender's buffer.
+    lent_eager: usize,
+    credit: usize,
+    limits: Limits,
+}
+
+impl<S: AsRef<[u8]>> Outgoing<S> {
+    pub(super) fn new(limits: Limits) -> Self {
+        let (queue, offered) = Default::default();
+        Self { queue, offered, lent_eager: 0, credit: limits.credit, limits }
+    }
+
+    /// Whether a message could go eagerly but for lack of credit.
+    pub(super) fn lacks_credit_for(&self, len: usize) -> bool {
+        len <= self.limits.eager && Limits::cost(len) > self.credit
+    }
+
+    pub(super) fn push_message(&mut self, ticket: Ticket, tag: u64, label: u8, buffer: S) {
+        let len = buffer.as_ref().len();
+        let frame = Frame { kind: Kind::Offer, label, tag, len: len as u64, id: ticket.0 };
+        if len <= self.limits.eager && Limits::cost(len) <= self.credit {
+            self.credit -= Limits::cost(len);
+            self.lent_eager += 1;
+            self.push(Frame { kind: Kind::Eager, ..frame }, Body::Lent(ticket, buffer));
+        } else {
+            self.offered.insert(ticket, buffer);
+            self.push_frame(frame);
+        }
+    }
+
+    pub(super) fn push_frame(&mut self, frame: Frame) {
+        self.push(frame, Body::None);
+    }
+
+    fn push(&mut self, frame: Frame, body: Body<S>) {
+        self.queue.push_back(Queued { frame, body, written: 0 });
+    }
+
+    /// Queues the payload of an accepted offer. False if there is no such offer.
+    pub(super) fn accepted(&mut self, id: u64) -> bool {
+        let Some(buffer) = self.offered.remove(&Ticket(id)) else { return false };
+        self.push(Frame { id, ..Frame::of(Kind::Payload) }, Body::Lent(Ticket(id), buffer));
+        true
+    }
+
+    pub(super) fn add_credit(&mut self, bytes: usize) {
+        self.credit = self.credit.saturating_add(bytes).min(self.limits.credit);
+    }
+
+    pub(super) fn has_frames(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
+    /// Whether a message has still to go. Credit and acceptances do not count.
+    pub(super) fn has_messages(&self) -> bool {
+        !self.offered.is_empty()
+            || self.queue.iter().any(|queued| !matches!(queued.body, Body::None))
+    }
+
+    /// Writes what the link takes, and returns how many bytes that was.
+    pub(super) fn flush<R>(
+        &mut self,
+        channel: &mut Channel,
+        peer: usize,
+        completed: &mut Completed<S, R>,
+    ) -> io::Result<usize> {
+        let mut total = 0;
+        while let Some(Queued { frame, body, written }) = self.queue.front_mut() {
+            let bytes = match body {
+                Body::None => &[],
+                Body::Lent(_, buffer) => (*buffer).as_ref(),
+                Body::Copied(bytes) => &bytes[..],
+            };
+            let head = &frame.encode()[HEADER.min(*written)..];
+            let count = channel.write(peer, head, &bytes[written.saturating_sub(HEADER)..])?;
+            if count == 0 {
+                break;
+            }
+            total += count;
+            *written += count;
+            if *written == HEADER + bytes.len()
+                && let Some(Queued { frame, body: Body::Lent(ticket, buffer), .. }) =
+                    self.queue.pop_front()
+            {
+                self.lent_eager -= usize::from(frame.kind == Kind::Eager);
+                completed.push_back((ticket, Completion::Sent(buffer)));
+            }
+        }
+        // Until there is a link the sender waits, so that a first message survives an abrupt exit.
+        if self.lent_eager > 0 && channel.is_linked(peer) {
+            self.copy_eager(completed);
+        }
+        Ok(total)
+    }
+
+    /// An eager message never waits for its receiver, so what does not fit the link is copied.
+    #[cold]
+    fn copy_eager<R>(&mut self, completed: &mut Completed<S, R>) {
+        let eager = self.queue.iter_mut().rev().filter(|queued| queued.frame.kind == Kind::Eager);
+        for queued in eager.take(std::mem::take(&mut self.lent_eager)) {
+            if let Body::Lent(ticket, buffer) = std::mem::replace(&mut queued.body, Body::None) {
+                queued.body = Body::Copied(buffer.as_ref().to_vec());
+                completed.push_back((ticket, Completion::Sent(buffer)));
+            }
+        }
+    }
+
+    pub(super) fn cancel<R>(self, completed: &mut Completed<S, R>) {
+        let lent = self.queue.into_iter().filter_map(|queued| match queued.body {
+            Body::Lent(ticket, buffer) => Some((ticket, buffer)),
+            _ => None,
+        });
+        let all = lent.chain(self.offered);
+        completed.extend(all.map(|(ticket, buffer)| (ticket, Completion::SendCancelled(buffer))));
+    }
+}

@@ -1,0 +1,141 @@
+//! Takes incoming connections as far as the proof that they come from this job.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::net::TcpListener;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use mio::{Registry, Token};
+
+use super::Shared;
+use super::handshake::{Exchange, Hello, Transcript, same};
+use super::service::{LISTENERS, Tokens};
+use super::socket::Socket;
+use crate::sys::{host, os};
+
+/// Past this many unproven connections the oldest is dropped. A real peer dials again.
+const MAX_UNPROVEN: usize = 128;
+const PROOF_LIMIT: Duration = Duration::from_secs(10);
+/// How soon to accept again after running out of descriptors.
+const RETRY: Duration = Duration::from_millis(50);
+
+#[derive(Debug)]
+struct Unproven {
+    exchange: Exchange,
+    transcript: Option<Transcript>,
+    deadline: Instant,
+}
+
+#[derive(Debug)]
+pub(super) struct Acceptor {
+    /// The TCP listener, then the local one if there is one.
+    listeners: Vec<Socket>,
+    /// Tokens only grow, so the first is the oldest.
+    unproven: BTreeMap<Token, Unproven>,
+    retry: Option<Instant>,
+}
+
+impl Acceptor {
+    pub(super) fn new(
+        registry: &Registry,
+        tcp: TcpListener,
+        local: Option<Socket>,
+    ) -> io::Result<Self> {
+        tcp.set_nonblocking(true)?;
+        let listeners: Vec<_> = [Socket::new(tcp.into())].into_iter().chain(local).collect();
+        for listener in &listeners {
+            listener.register_for_reading(registry, LISTENERS)?;
+        }
+        Ok(Self { listeners, unproven: BTreeMap::new(), retry: None })
+    }
+
+    /// Accepts a bounded number of connections, so that a flood cannot starve the service thread.
+    pub(super) fn accept(&mut self, registry: &Registry, tokens: &mut Tokens) {
+        self.retry = None;
+        for index in 0..self.listeners.len() {
+            let more =
+                (0..MAX_UNPROVEN / 4).all(|_| match os::accept(self.listeners[index].as_fd()) {
+                    Ok(socket) => {
+                        let _dropped_on_error =
+                            self.admit(Socket::new(socket), index > 0, registry, tokens);
+                        true
+                    }
+                    Err(error) => {
+                        if error.kind() != ErrorKind::WouldBlock {
+                            log::warn!("cannot accept a connection: {error}");
+                            self.retry = Some(Instant::now() + RETRY);
+                        }
+                        false
+                    }
+                });
+            if more {
+                self.retry = Some(Instant::now());
+            }
+        }
+    }
+
+    fn admit(
+        &mut self,
+        socket: Socket,
+        is_local: bool,
+        registry: &Registry,
+        tokens: &mut Tokens,
+    ) -> io::Result<()> {
+        if !is_local {
+            socket.send_at_once()?;
+        }
+        let token = tokens.next();
+        socket.register(registry, token)?;
+        let (exchange, deadline) = (Exchange::new(socket, is_local), Instant::now() + PROOF_LIMIT);
+        self.unproven.insert(token, Unproven { exchange, transcript: None, deadline });
+        if self.unproven.len() > MAX_UNPROVEN {
+            self.unproven.pop_first();
+        }
+        Ok(())
+    }
+
+    /// Goes on with a connection, if it is one of ours, and hands it over once it is proven.
+    pub(super) fn advance(&mut self, token: Token, shared: &Shared) -> Option<(Hello, Exchange)> {
+        let outcome = self.unproven.get_mut(&token)?.advance(shared).transpose()?;
+        let exchange = self.unproven.remove(&token)?.exchange;
+        let hello =
+            outcome.inspect_err(|error| log::debug!("dropped a connection: {error}")).ok()?;
+        Some((hello, exchange))
+    }
+
+    /// Does what is due, and returns when to be called again.
+    pub(super) fn tick(&mut self, registry: &Registry, tokens: &mut Tokens) -> Option<Instant> {
+        let now = Instant::now();
+        if self.retry.is_some_and(|retry| retry <= now) {
+            self.accept(registry, tokens);
+        }
+        self.unproven.retain(|_, connection| connection.deadline > now);
+        let oldest = self.unproven.values().next().map(|connection| connection.deadline);
+        oldest.into_iter().chain(self.retry).min()
+    }
+}
+
+impl Unproven {
+    fn advance(&mut self, shared: &Shared) -> io::Result<Option<Hello>> {
+        let stranger = || io::Error::other("it is not from this job");
+        while let Some(frame) = self.exchange.receive()? {
+            if let Some(transcript) = &self.transcript {
+                let proven = same(&frame, &transcript.proof(&shared.key));
+                return if proven { Ok(Some(transcript.hello)) } else { Err(stranger()) };
+            }
+            let hello = Hello::decode(&frame).filter(|hello| {
+                let (from, to) = (hello.from as usize, hello.to as usize);
+                hello.job == shared.job
+                    && to == shared.rank
+                    && from != to
+                    && from < shared.members.len()
+            });
+            let transcript =
+                Transcript { hello: hello.ok_or_else(stranger)?, nonce: host::random_bytes()? };
+            self.exchange.reply(&transcript.challenge(&shared.key), None)?;
+            self.transcript = Some(transcript);
+        }
+        Ok(None)
+    }
+}

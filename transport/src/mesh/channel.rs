@@ -1,0 +1,271 @@
+//! A private set of links to the other ranks, each made when first used.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use mio::{Events, Poll, Registry, Token, Waker};
+
+use super::handshake::Purpose;
+use super::link::Link;
+use super::{Command, Shared, lock};
+use crate::shm::Segment;
+
+const WAKER: Token = Token(usize::MAX);
+
+/// Where the service thread leaves what it has obtained for a channel.
+#[derive(Debug)]
+pub(super) struct Inbox {
+    contents: Mutex<Contents>,
+    has_links: AtomicBool,
+    waker: Waker,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Contents {
+    /// By the job's rank. A peer stays in `linked` after its link is taken.
+    links: Vec<(usize, Link)>,
+    pub(super) linked: std::collections::HashSet<usize>,
+    /// What peers may fetch, by serial number. `None` tells them that there is nothing.
+    pub(super) offered: Option<(u64, Option<Segment>)>,
+    fetched: Option<(u64, Option<Segment>)>,
+}
+
+impl Inbox {
+    pub(super) fn contents(&self) -> std::sync::MutexGuard<'_, Contents> {
+        lock(&self.contents)
+    }
+
+    pub(super) fn deliver_link(&self, peer: usize, link: Link) {
+        let mut contents = self.contents();
+        contents.linked.insert(peer);
+        contents.links.push((peer, link));
+        self.has_links.store(true, Ordering::Release);
+        self.wake();
+    }
+
+    pub(super) fn deliver_segment(&self, serial: u64, segment: Option<Segment>) {
+        self.contents().fetched = Some((serial, segment));
+        self.wake();
+    }
+
+    fn wake(&self) {
+        // Sleeps are bounded, so a lost wake-up only delays.
+        let _ = self.waker.wake();
+    }
+}
+
+#[derive(Debug, Default)]
+enum Slot {
+    #[default]
+    Unused,
+    Dialling,
+    Linked(Box<Link>),
+}
+
+/// Ordered, non-blocking byte streams between some ranks of a job.
+///
+/// Peers are numbered by their place in the list that the channel was opened with. To wait, call
+/// [`set_sleepy`](Self::set_sleepy), try once more, [`Sleeper::sleep`], then [`wake_up`](Self::wake_up).
+#[derive(Debug)]
+pub struct Channel {
+    shared: Arc<Shared>,
+    id: u64,
+    members: Arc<[usize]>,
+    slots: Vec<Slot>,
+    linked: Vec<usize>,
+    inbox: Arc<Inbox>,
+    registry: Registry,
+    sleepy: bool,
+}
+
+/// The half of a channel that sleeps, so that other threads can use the channel meanwhile.
+#[derive(Debug)]
+pub struct Sleeper {
+    poll: Poll,
+    events: Events,
+}
+
+/// Interrupts [`Sleeper::sleep`] from another thread, or else the next one.
+#[derive(Clone, Debug)]
+pub struct ChannelWaker(Arc<Inbox>);
+
+impl Channel {
+    pub(super) fn open(
+        shared: Arc<Shared>,
+        id: u64,
+        members: Arc<[usize]>,
+    ) -> io::Result<(Self, Sleeper)> {
+        let poll = Poll::new()?;
+        let waker = Waker::new(poll.registry(), WAKER)?;
+        let registry = poll.registry().try_clone()?;
+        let inbox = Arc::new(Inbox {
+            contents: Mutex::default(),
+            has_links: AtomicBool::new(false),
+            waker,
+        });
+        match lock(&shared.inboxes).entry(id) {
+            std::collections::hash_map::Entry::Vacant(entry) => entry.insert(inbox.clone()),
+            _ => return Err(io::Error::other(format!("channel {id} is already open"))),
+        };
+        let slots = members.iter().map(|_| Slot::Unused).collect();
+        let linked = Vec::new();
+        let channel = Self { shared, id, members, slots, linked, inbox, registry, sleepy: false };
+        Ok((channel, Sleeper { poll, events: Events::with_capacity(64) }))
+    }
+
+    /// The number of ranks on the channel, this one included.
+    pub fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    /// Whether `peer` is this rank.
+    pub fn is_self(&self, peer: usize) -> bool {
+        self.members[peer] == self.shared.rank
+    }
+
+    /// A handle for interrupting the sleeper.
+    pub fn waker(&self) -> ChannelWaker {
+        ChannelWaker(self.inbox.clone())
+    }
+
+    /// Writes what fits of `head` followed by `body`, and returns the count, which is 0 if the link
+    /// is full or still being made. They must not both be empty.
+    #[inline]
+    pub fn write(&mut self, peer: usize, head: &[u8], body: &[u8]) -> io::Result<usize> {
+        let sleepy = self.sleepy;
+        self.link(peer)?.map_or(Ok(0), |link| link.write(head, body, sleepy))
+    }
+
+    /// Reads what has come into `head` followed by `body`, and returns the count. They must not both
+    /// be empty. The end of the stream is an error.
+    #[inline]
+    pub fn read(&mut self, peer: usize, head: &mut [u8], body: &mut [u8]) -> io::Result<usize> {
+        let sleepy = self.sleepy;
+        self.link(peer)?.map_or(Ok(0), |link| link.read(head, body, sleepy))
+    }
+
+    #[inline]
+    fn link(&mut self, peer: usize) -> io::Result<Option<&mut Link>> {
+        if !self.is_linked(peer) {
+            self.connect(peer)?;
+        }
+        Ok(match &mut self.slots[peer] {
+            Slot::Linked(link) => Some(link),
+            _ => None,
+        })
+    }
+
+    #[cold]
+    fn connect(&mut self, peer: usize) -> io::Result<()> {
+        self.adopt_links()?;
+        if matches!(self.slots[peer], Slot::Unused) {
+            if self.is_self(peer) {
+                self.install(peer, Link::Loopback(Default::default()))?;
+            } else {
+                self.slots[peer] = Slot::Dialling;
+                self.shared.command(Command::Dial(self.members[peer], Purpose::Link(self.id)));
+            }
+        }
+        Ok(())
+    }
+
+    fn install(&mut self, peer: usize, link: Link) -> io::Result<()> {
+        link.register(&self.registry, Token(peer))?;
+        self.slots[peer] = Slot::Linked(Box::new(link));
+        self.linked.push(peer);
+        Ok(())
+    }
+
+    /// Takes in the links that have been made since the last call, whoever asked for them.
+    #[inline]
+    pub(crate) fn adopt_links(&mut self) -> io::Result<()> {
+        if !self.inbox.has_links.load(Ordering::Acquire) {
+            return Ok(());
+        }
+        self.inbox.has_links.store(false, Ordering::Relaxed);
+        let links = std::mem::take(&mut self.inbox.contents().links);
+        for (rank, link) in links {
+            if let Some(peer) = self.members.iter().position(|&member| member == rank) {
+                self.install(peer, link)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The peers that have a link, in the order they got it.
+    pub(crate) fn linked(&self) -> &[usize] {
+        &self.linked
+    }
+
+    #[inline]
+    pub(crate) fn is_linked(&self, peer: usize) -> bool {
+        matches!(self.slots[peer], Slot::Linked(_))
+    }
+
+    /// Whether dropping the channel now could lose bytes written to `peer`.
+    pub(crate) fn is_in_flight(&self, peer: usize) -> bool {
+        matches!(&self.slots[peer], Slot::Linked(link) if link.is_in_flight())
+    }
+
+    /// From now until [`wake_up`](Self::wake_up), whatever would block arranges to end a sleep.
+    pub fn set_sleepy(&mut self) {
+        self.sleepy = true;
+    }
+
+    /// Undoes [`set_sleepy`](Self::set_sleepy), whether or not `sleeper` has slept.
+    pub fn wake_up(&mut self, sleeper: &mut Sleeper) {
+        self.sleepy = false;
+        for event in &sleeper.events {
+            if let Some(Slot::Linked(link)) = self.slots.get_mut(event.token().0) {
+                link.answer_doorbell();
+            }
+        }
+        sleeper.events.clear();
+    }
+
+    /// Lets peers on this host fetch `segment` under `serial`, in place of any earlier offer.
+    /// Offering `None` tells them not to wait for one.
+    pub fn offer_segment(&self, serial: u64, segment: Option<Segment>) {
+        self.inbox.contents().offered = Some((serial, segment));
+    }
+
+    /// Starts fetching the segment of `len` bytes that `peer` offers, now or later, under `serial`.
+    pub fn request_segment(&self, peer: usize, serial: u64, len: usize) {
+        let purpose = Purpose::Segment { channel: self.id, serial, len: len as u64 };
+        self.shared.command(Command::Dial(self.members[peer], purpose));
+    }
+
+    /// The answer to [`request_segment`](Self::request_segment) once it has come, which is `None`
+    /// if memory could not be shared. Its coming ends a sleep.
+    pub fn take_segment(&self, serial: u64) -> Option<Option<Segment>> {
+        let fetched = self.inbox.contents().fetched.take_if(|(found, _)| *found == serial);
+        fetched.map(|(_, segment)| segment)
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        if !self.shared.birth.is_inherited() {
+            lock(&self.shared.inboxes).remove(&self.id);
+            // Wakers keep the inbox alive, but must not keep its links open.
+            *self.inbox.contents() = Contents::default();
+        }
+    }
+}
+
+impl Sleeper {
+    /// Sleeps until a link may be ready, a waker is used, or `limit` passes.
+    pub fn sleep(&mut self, limit: Duration) {
+        // The only error that a valid poller gives is an interruption, which is an early return.
+        let _ = self.poll.poll(&mut self.events, Some(limit));
+    }
+}
+
+impl ChannelWaker {
+    /// Wakes the sleeper.
+    pub fn wake(&self) {
+        self.0.wake();
+    }
+}

@@ -1,0 +1,293 @@
+//! Makes outgoing connections, trying each route to a peer in turn for as long as one is wanted.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use mio::{Registry, Token};
+
+use super::handshake::{Exchange, Hello, Purpose, Transcript, Verdict, same};
+use super::service::Tokens;
+use super::socket::Socket;
+use super::{Shared, lock};
+use crate::shm::{Ring, Segment};
+use crate::sys::{host, os};
+
+/// How long an address may take to answer before the next is tried. Doubles with each round.
+const FIRST_ANSWER_LIMIT: Duration = Duration::from_secs(1);
+const FIRST_PAUSE: Duration = Duration::from_micros(250);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// Refusals count only after this long, which lets a goodbye that is under way arrive first.
+const REFUSAL_GRACE: Duration = Duration::from_millis(200);
+
+type Key = (usize, Purpose);
+
+/// How a dial ended.
+#[derive(Debug)]
+pub(super) enum Outcome {
+    Taken(Exchange, Option<Ring>),
+    /// The peer has no segment for this rank.
+    NoSegment,
+    Refused,
+}
+
+#[derive(Debug)]
+enum Stage {
+    Connecting,
+    Greeted,
+    /// The peer may have taken the connection, so from here it is never given up.
+    Proved(Option<Ring>),
+}
+
+#[derive(Debug)]
+struct Attempt {
+    token: Token,
+    exchange: Exchange,
+    hello: Hello,
+    stage: Stage,
+}
+
+#[derive(Debug)]
+struct Dial {
+    attempt: Option<Attempt>,
+    /// The local socket if `None`, else an index into the peer's addresses.
+    route: Option<usize>,
+    /// When to start the next attempt, or to give up this one.
+    due: Option<Instant>,
+    pauses: u32,
+    rounds: u32,
+    refusals: usize,
+    refused_since: Option<Instant>,
+}
+
+#[derive(Debug)]
+pub(super) struct Dialler {
+    local_names: Vec<Option<Vec<u8>>>,
+    /// The address of each peer that last worked.
+    proven_routes: Vec<usize>,
+    dials: HashMap<Key, Dial>,
+    keys: HashMap<Token, Key>,
+    pub(super) outcomes: Vec<(Key, Outcome)>,
+}
+
+impl Dialler {
+    pub(super) fn new(local_names: Vec<Option<Vec<u8>>>) -> Self {
+        let proven_routes = vec![0; local_names.len()];
+        let (dials, keys) = Default::default();
+        Self { local_names, proven_routes, dials, keys, outcomes: Vec::new() }
+    }
+
+    pub(super) fn dial(&mut self, key @ (peer, purpose): Key) {
+        let local = purpose != Purpose::Control && self.local_names[peer].is_some();
+        if !local && matches!(purpose, Purpose::Segment { .. }) {
+            return self.outcomes.push((key, Outcome::NoSegment));
+        }
+        self.dials.entry(key).or_insert(Dial {
+            attempt: None,
+            route: (!local).then_some(self.proven_routes[peer]),
+            due: Some(Instant::now()),
+            pauses: 0,
+            rounds: 0,
+            refusals: 0,
+            refused_since: None,
+        });
+    }
+
+    /// Whether the peer may already have taken a connection of ours for this purpose.
+    pub(super) fn has_proved(&self, key: Key) -> bool {
+        self.dials.get(&key).is_some_and(Dial::has_proved)
+    }
+
+    pub(super) fn cancel(&mut self, key: Key) {
+        if let Some(attempt) = self.dials.remove(&key).and_then(|dial| dial.attempt) {
+            self.keys.remove(&attempt.token);
+        }
+    }
+
+    /// Stops dialling a rank that has gone. A link that it took first still holds its last data.
+    pub(super) fn forget(&mut self, rank: usize) {
+        let stale =
+            self.dials.iter().filter(|((peer, _), dial)| *peer == rank && !dial.has_proved());
+        let keys: Vec<Key> = stale.map(|(key, _)| *key).collect();
+        keys.into_iter().for_each(|key| self.cancel(key));
+    }
+
+    /// Starts and abandons the attempts that are due, and returns when to be called again.
+    pub(super) fn tick(
+        &mut self,
+        shared: &Shared,
+        registry: &Registry,
+        tokens: &mut Tokens,
+    ) -> Option<Instant> {
+        let now = Instant::now();
+        let due = self.dials.iter().filter(|(_, dial)| dial.due.is_some_and(|due| due <= now));
+        let due: Vec<(Key, bool)> = due.map(|(key, dial)| (*key, dial.attempt.is_some())).collect();
+        for (key, under_way) in due {
+            if !is_wanted(key, shared) {
+                self.cancel(key);
+            } else if under_way {
+                self.fail(key, &ErrorKind::TimedOut.into(), shared);
+            } else if let Err(error) = self.start(key, shared, registry, tokens.next()) {
+                self.fail(key, &error, shared);
+            }
+        }
+        self.dials.values().filter_map(|dial| dial.due).min()
+    }
+
+    fn start(
+        &mut self,
+        key: Key,
+        shared: &Shared,
+        registry: &Registry,
+        token: Token,
+    ) -> io::Result<()> {
+        let (peer, purpose) = key;
+        let Some(dial) = self.dials.get_mut(&key) else { return Ok(()) };
+        let socket = match (dial.route, &self.local_names[peer]) {
+            (None, Some(name)) => Socket::new(os::connect_local(name)?),
+            (route, _) => {
+                let address = shared.members[peer].addresses.get(route.unwrap_or(0));
+                Socket::connect(*address.ok_or(ErrorKind::AddrNotAvailable)?)?
+            }
+        };
+        let is_local = dial.route.is_none();
+        if is_local && !os::peer_is_same_user(socket.as_fd()) {
+            return Err(io::Error::other("the rank belongs to another user"));
+        }
+        socket.register(registry, token)?;
+        let (from, to) = (shared.rank as u32, peer as u32);
+        let hello = Hello { job: shared.job, from, to, purpose, nonce: host::random_bytes()? };
+        let exchange = Exchange::new(socket, is_local);
+        dial.attempt = Some(Attempt { token, exchange, hello, stage: Stage::Connecting });
+        dial.due = Some(Instant::now() + FIRST_ANSWER_LIMIT * (1 << dial.rounds.min(5)));
+        self.keys.insert(token, key);
+        Ok(())
+    }
+
+    /// Goes on with a connection, if it is one of ours.
+    pub(super) fn advance(&mut self, token: Token, shared: &Shared) {
+        let Some(&key) = self.keys.get(&token) else { return };
+        let Some(dial) = self.dials.get_mut(&key) else { return };
+        let Some(attempt) = &mut dial.attempt else { return };
+        match attempt.advance(shared) {
+            Ok(None) if dial.has_proved() => dial.due = None,
+            Ok(None) => {}
+            Ok(Some(Verdict::NotNow)) => {
+                dial.refused_since = None;
+                dial.pause(&mut self.keys);
+            }
+            Ok(Some(Verdict::NoMemory)) => {
+                self.fail(key, &io::Error::other("the rank declined"), shared)
+            }
+            Ok(Some(Verdict::Taken)) => {
+                if let Some(route) = dial.route {
+                    self.proven_routes[key.0] = route;
+                }
+                lock(&shared.obstacles).remove(&key.0);
+                if let Some(Attempt { exchange, stage: Stage::Proved(ring), .. }) =
+                    dial.attempt.take()
+                {
+                    self.outcomes.push((key, Outcome::Taken(exchange, ring)));
+                }
+                self.keys.remove(&token);
+                self.dials.remove(&key);
+            }
+            Err(error) => self.fail(key, &error, shared),
+        }
+    }
+
+    /// Moves on to the next route, or tries this one again later.
+    fn fail(&mut self, key @ (peer, purpose): Key, error: &io::Error, shared: &Shared) {
+        use ErrorKind::*;
+        let Some(dial) = self.dials.get_mut(&key) else { return };
+        dial.pause(&mut self.keys);
+        let Some(route) = dial.route else {
+            // A busy peer is no reason to give up shared memory.
+            if matches!(
+                error.kind(),
+                WouldBlock | TimedOut | UnexpectedEof | ConnectionReset | BrokenPipe
+            ) {
+                return;
+            }
+            log::debug!("cannot share memory with rank {peer}: {error}");
+            dial.route = Some(self.proven_routes[peer]);
+            if matches!(purpose, Purpose::Segment { .. }) {
+                self.cancel(key);
+                self.outcomes.push((key, Outcome::NoSegment));
+            }
+            return;
+        };
+        let addresses = &shared.members[peer].addresses;
+        if let Some(address) = addresses.get(route) {
+            lock(&shared.obstacles).insert(peer, format!("connecting to {address}: {error}"));
+        }
+        let next = (route + 1) % addresses.len().max(1);
+        dial.route = Some(next);
+        dial.rounds += u32::from(next == 0 && error.kind() == TimedOut);
+        if error.kind() != ConnectionRefused {
+            (dial.refusals, dial.refused_since) = (0, None);
+            return;
+        }
+        dial.refusals += 1;
+        let since = *dial.refused_since.get_or_insert_with(Instant::now);
+        if dial.refusals > addresses.len() && since.elapsed() >= REFUSAL_GRACE {
+            self.cancel(key);
+            self.outcomes.push((key, Outcome::Refused));
+        }
+    }
+}
+
+fn is_wanted((peer, purpose): Key, shared: &Shared) -> bool {
+    match purpose {
+        Purpose::Control => true,
+        Purpose::Link(_) => {
+            shared.inbox(purpose).is_some_and(|inbox| !inbox.contents().linked.contains(&peer))
+        }
+        Purpose::Segment { .. } => shared.inbox(purpose).is_some(),
+    }
+}
+
+impl Dial {
+    fn has_proved(&self) -> bool {
+        matches!(self.attempt, Some(Attempt { stage: Stage::Proved(_), .. }))
+    }
+
+    fn pause(&mut self, keys: &mut HashMap<Token, Key>) {
+        if let Some(attempt) = self.attempt.take() {
+            keys.remove(&attempt.token);
+        }
+        self.due =
+            Some(Instant::now() + LONGEST_PAUSE.min(FIRST_PAUSE * (1 << self.pauses.min(10))));
+        self.pauses += 1;
+    }
+}
+
+impl Attempt {
+    fn advance(&mut self, shared: &Shared) -> io::Result<Option<Verdict>> {
+        let stranger = || io::Error::other("what answers there is not this job's rank");
+        if matches!(self.stage, Stage::Connecting) {
+            if !self.exchange.send(&self.hello.encode(), None)? {
+                return Ok(None);
+            }
+            self.stage = Stage::Greeted;
+        }
+        while let Some(frame) = self.exchange.receive()? {
+            if matches!(self.stage, Stage::Proved(_)) {
+                return Verdict::decode(&frame).map(Some).ok_or_else(stranger);
+            }
+            let transcript = Transcript::from_challenge(self.hello, &frame);
+            if !same(&frame, &transcript.challenge(&shared.key)) {
+                return Err(stranger());
+            }
+            let needs_ring =
+                self.exchange.is_local && matches!(self.hello.purpose, Purpose::Link(_));
+            let segment = needs_ring.then(|| Segment::create(Ring::BYTES)).transpose()?;
+            let ring = segment.as_ref().map(|segment| Ring::attach(segment, true)).transpose()?;
+            self.exchange
+                .reply(&transcript.proof(&shared.key), segment.as_ref().map(Segment::file))?;
+            self.stage = Stage::Proved(ring);
+        }
+        Ok(None)
+    }
+}

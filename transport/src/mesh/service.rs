@@ -1,0 +1,237 @@
+//! The service thread's loop, and what becomes of a connection once it is proven.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use mio::{Events, Poll, Token};
+
+use super::acceptor::Acceptor;
+use super::control::{Event, Overlay};
+use super::dialler::{Dialler, Outcome};
+use super::handshake::{Exchange, Hello, Purpose, Verdict};
+use super::link::Link;
+use super::{Command, Control, Departure, Observer};
+use crate::shm::{Ring, Segment};
+use crate::sys::os;
+
+pub(super) const WAKER: Token = Token(0);
+pub(super) const LISTENERS: Token = Token(1);
+
+/// How long a goodbye waits for peers to close their ends, which proves that they heard it.
+const GOODBYE_LIMIT: Duration = Duration::from_secs(1);
+/// How long to wait for a neighbour to dial before dialling it, to learn whether it is there.
+const NEIGHBOUR_PATIENCE: Duration = Duration::from_millis(250);
+
+/// Hands out tokens that are never used twice, so that a stale event finds nothing.
+#[derive(Debug)]
+pub(super) struct Tokens(usize);
+
+impl Tokens {
+    pub(super) fn next(&mut self) -> Token {
+        self.0 += 1;
+        Token(self.0)
+    }
+}
+
+pub(super) struct Service {
+    control: Control,
+    poll: Poll,
+    tokens: Tokens,
+    acceptor: Acceptor,
+    dialler: Dialler,
+    overlay: Overlay,
+    observer: Arc<dyn Observer>,
+}
+
+impl Service {
+    pub(super) fn new(
+        control: Control,
+        poll: Poll,
+        acceptor: Acceptor,
+        dialler: Dialler,
+        observer: Arc<dyn Observer>,
+    ) -> Self {
+        let overlay = Overlay::new(control.rank(), control.members().len());
+        Self { control, poll, tokens: Tokens(LISTENERS.0), acceptor, dialler, overlay, observer }
+    }
+
+    /// Serves until told to stop. `connecting` is dropped once no neighbour is missing.
+    pub(super) fn run(mut self, commands: &mpsc::Receiver<Command>, connecting: mpsc::Sender<()>) {
+        let mut events = Events::with_capacity(256);
+        let mut connecting = Some(connecting);
+        let mut roll_call = Some(Instant::now() + NEIGHBOUR_PATIENCE);
+        loop {
+            let mut flushes = Vec::new();
+            for command in commands.try_iter() {
+                match command {
+                    Command::Dial(peer, _) if self.overlay.has_departed(peer) => {}
+                    Command::Dial(peer, purpose) => self.dialler.dial((peer, purpose)),
+                    Command::Send(peer, bytes) => self.overlay.send(peer, &bytes),
+                    Command::Broadcast(bytes) => self.overlay.broadcast(&bytes),
+                    Command::Flush(done) => flushes.push(done),
+                    Command::Stop => return self.say_goodbye(&mut events),
+                }
+            }
+            if roll_call.take_if(|due| *due <= Instant::now()).is_some() {
+                self.overlay.to_dial = self.overlay.missing().collect();
+            }
+            let due = self.settle().into_iter().chain(roll_call).min();
+            drop(flushes);
+            connecting.take_if(|_| self.overlay.missing().next().is_none());
+
+            let limit = due.map(|due| due.saturating_duration_since(Instant::now()));
+            let _only_interrupted = self.poll.poll(&mut events, limit);
+            events.iter().for_each(|event| self.handle(event.token()));
+        }
+    }
+
+    fn handle(&mut self, token: Token) {
+        if token == LISTENERS {
+            return self.acceptor.accept(self.poll.registry(), &mut self.tokens);
+        }
+        self.overlay.receive(token);
+        self.dialler.advance(token, &self.control.0);
+        self.take_outcomes();
+        if let Some((hello, exchange)) = self.acceptor.advance(token, &self.control.0)
+            && let Err(error) = self.judge(hello, exchange)
+        {
+            log::debug!("lost a new connection from rank {}: {error}", hello.from);
+        }
+    }
+
+    /// Does all that needs no waiting, and returns when there will be more.
+    fn settle(&mut self) -> Option<Instant> {
+        loop {
+            for peer in std::mem::take(&mut self.overlay.to_dial) {
+                if !self.overlay.has_departed(peer) {
+                    self.dialler.dial((peer, Purpose::Control));
+                }
+            }
+            let registry = self.poll.registry();
+            let dials = self.dialler.tick(&self.control.0, registry, &mut self.tokens);
+            let accepts = self.acceptor.tick(registry, &mut self.tokens);
+            self.take_outcomes();
+            self.overlay.flush(false);
+            for event in std::mem::take(&mut self.overlay.events) {
+                match event {
+                    Event::Message(origin, bytes) => {
+                        self.observer.message(&self.control, origin, &bytes)
+                    }
+                    Event::Departure(rank, how) => {
+                        self.dialler.forget(rank);
+                        self.observer.departure(rank, how);
+                    }
+                }
+            }
+            if self.overlay.to_dial.is_empty() {
+                return dials.into_iter().chain(accepts).min();
+            }
+        }
+    }
+
+    fn take_outcomes(&mut self) {
+        for ((peer, purpose), outcome) in std::mem::take(&mut self.dialler.outcomes) {
+            match (purpose, outcome) {
+                (_, Outcome::Refused) => self.overlay.depart(peer, Departure::Refused),
+                (Purpose::Segment { serial, len, .. }, outcome) => {
+                    let file = if let Outcome::Taken(exchange, _) = outcome {
+                        exchange.file
+                    } else {
+                        None
+                    };
+                    let segment = file.and_then(|file| Segment::adopt(file, len as usize).ok());
+                    if let Some(inbox) = self.control.0.inbox(purpose) {
+                        inbox.deliver_segment(serial, segment);
+                    }
+                }
+                (_, Outcome::Taken(exchange, ring)) => {
+                    if let Err(error) = self.establish(peer, purpose, exchange, ring, true) {
+                        log::warn!("lost a new connection to rank {peer}: {error}");
+                    }
+                }
+                (_, Outcome::NoSegment) => {}
+            }
+        }
+    }
+
+    /// Gives a proven incoming connection its verdict.
+    fn judge(&mut self, hello: Hello, mut exchange: Exchange) -> io::Result<()> {
+        let key @ (peer, purpose) = (hello.from as usize, hello.purpose);
+        let trusted = exchange.is_local && os::peer_is_same_user(exchange.socket.as_fd());
+        let refuse =
+            |exchange: &Exchange, verdict: Verdict| exchange.reply(&verdict.encode(), None);
+        let mut ring = None;
+        match (purpose, self.control.0.inbox(purpose)) {
+            (Purpose::Control, _) => {}
+            (_, None) => return refuse(&exchange, Verdict::NotNow),
+            (Purpose::Segment { serial, .. }, Some(inbox)) => {
+                return match &inbox.contents().offered {
+                    Some((offered, Some(segment))) if *offered == serial && trusted => {
+                        exchange.reply(&Verdict::Taken.encode(), Some(segment.file()))
+                    }
+                    Some((offered, _)) if *offered == serial => {
+                        refuse(&exchange, Verdict::NoMemory)
+                    }
+                    _ => refuse(&exchange, Verdict::NotNow),
+                };
+            }
+            (Purpose::Link(_), Some(inbox)) => {
+                // When two dials cross, the lower rank's wins.
+                let ours_wins = self.control.rank() < peer && self.dialler.has_proved(key);
+                if ours_wins || inbox.contents().linked.contains(&peer) {
+                    return refuse(&exchange, Verdict::NotNow);
+                }
+                if exchange.is_local {
+                    let file = exchange.file.take().filter(|_| trusted);
+                    let segment = file.and_then(|file| Segment::adopt(file, Ring::BYTES).ok());
+                    ring = segment.and_then(|segment| Ring::attach(&segment, false).ok());
+                    if ring.is_none() {
+                        return refuse(&exchange, Verdict::NoMemory);
+                    }
+                }
+            }
+        }
+        exchange.reply(&Verdict::Taken.encode(), None)?;
+        // A control dial of ours that the peer may have taken is kept: closing it would be alarming.
+        if purpose != Purpose::Control || !self.dialler.has_proved(key) {
+            self.dialler.cancel(key);
+        }
+        self.establish(peer, purpose, exchange, ring, false)
+    }
+
+    fn establish(
+        &mut self,
+        peer: usize,
+        purpose: Purpose,
+        Exchange { socket, .. }: Exchange,
+        ring: Option<Ring>,
+        dialled: bool,
+    ) -> io::Result<()> {
+        socket.deregister(self.poll.registry())?;
+        if purpose == Purpose::Control {
+            let token = self.tokens.next();
+            socket.register(self.poll.registry(), token)?;
+            self.overlay.add(token, socket, peer, dialled);
+        } else if let Some(inbox) = self.control.0.inbox(purpose) {
+            let link = match ring {
+                Some(ring) => Link::Shared { ring, doorbell: socket, closed: false },
+                None => Link::Tcp(socket),
+            };
+            inbox.deliver_link(peer, link);
+        }
+        Ok(())
+    }
+
+    fn say_goodbye(mut self, events: &mut Events) {
+        self.overlay.say_goodbye();
+        let deadline = Instant::now() + GOODBYE_LIMIT;
+        while self.overlay.has_connections() && Instant::now() < deadline {
+            self.overlay.flush(true);
+            let limit = deadline.saturating_duration_since(Instant::now());
+            let _only_interrupted = self.poll.poll(events, Some(limit));
+            events.iter().for_each(|event| self.overlay.receive(event.token()));
+        }
+    }
+}

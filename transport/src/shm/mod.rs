@@ -1,0 +1,17 @@
+//! Memory that the ranks of one host share, and the protocols that run on it.
+//!
+//! Every offset is computed locally and every length a peer writes is checked, so a confused peer
+//! can garble data but cannot make this process touch memory outside a mapping.
+
+mod arena;
+mod mapping;
+mod protocol;
+mod ring;
+mod window;
+
+use std::sync::atomic;
+
+pub use arena::{Arena, ArenaWaker, Inboxes, Stamp};
+pub use mapping::Segment;
+pub(crate) use ring::Ring;
+pub use window::Window;

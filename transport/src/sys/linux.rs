@@ -1,0 +1,128 @@
+//! What only Linux offers: sealed memory files, futexes, abstract sockets and CPU masks.
+#![allow(unsafe_code)]
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicU32;
+use std::time::Duration;
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+use rustix::thread::{CpuSet, futex};
+
+/// Makes a memory file that can never shrink, so that touching a mapping of it cannot fault.
+pub(crate) fn create_sealed(len: usize) -> io::Result<OwnedFd> {
+    let file = fs::memfd_create("rankwise", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::ftruncate(&file, len as u64)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// Checks that a peer's file is what [`create_sealed`] makes for this length.
+pub(crate) fn check_sealed(file: BorrowedFd<'_>, len: usize) -> io::Result<()> {
+    if !fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK) {
+        return Err(io::Error::other("the shared memory file is not sealed"));
+    }
+    match fs::fstat(file)?.st_size {
+        size if size as u64 == len as u64 => Ok(()),
+        size => Err(io::Error::other(format!("shared memory has {size} bytes, not {len}"))),
+    }
+}
+
+/// Sleeps while `word` holds `expected`. May return early.
+pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, limit: Duration) {
+    let limit = futex::Timespec::try_from(limit).ok();
+    let _woken_or_timed_out = futex::wait(word, futex::Flags::empty(), expected, limit.as_ref());
+}
+
+pub(crate) fn futex_wake_all(word: &AtomicU32) {
+    let _woken = futex::wake(word, futex::Flags::empty(), i32::MAX as u32);
+}
+
+fn local_socket(name: &[u8]) -> io::Result<(OwnedFd, SocketAddrUnix)> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    Ok((socket, SocketAddrUnix::new_abstract_name(name)?))
+}
+
+/// Listens on an abstract name, which leaves nothing in the file system.
+pub(crate) fn listen_local(name: &[u8]) -> io::Result<OwnedFd> {
+    let (socket, address) = local_socket(name)?;
+    net::bind(&socket, &address)?;
+    net::listen(&socket, 4096)?;
+    Ok(socket)
+}
+
+pub(crate) fn connect_local(name: &[u8]) -> io::Result<OwnedFd> {
+    let (socket, address) = local_socket(name)?;
+    net::connect(&socket, &address)?;
+    Ok(socket)
+}
+
+pub(crate) fn accept(listener: BorrowedFd<'_>) -> io::Result<OwnedFd> {
+    Ok(net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?)
+}
+
+pub(crate) fn peer_is_same_user(socket: BorrowedFd<'_>) -> bool {
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: 0 };
+    let mut len = size_of::<libc::ucred>() as libc::socklen_t;
+    // SAFETY: `peer` and `len` describe a writable `ucred`. rustix's wrapper is not used because
+    // it cannot hold the pid 0 that a peer in another pid namespace has.
+    let status = unsafe {
+        let peer = (&raw mut peer).cast();
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, peer, &mut len)
+    };
+    status == 0 && peer.uid == rustix::process::geteuid().as_raw()
+}
+
+/// Sends without raising `SIGPIPE`, with a file attached if one is given.
+pub(crate) fn send(
+    socket: BorrowedFd<'_>,
+    parts: &[IoSlice<'_>],
+    file: Option<BorrowedFd<'_>>,
+) -> io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if file.is_some() {
+        control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+    }
+    Ok(net::sendmsg(socket, parts, &mut control, SendFlags::NOSIGNAL)?)
+}
+
+pub(crate) fn receive_with_file(
+    socket: BorrowedFd<'_>,
+    into: &mut [u8],
+) -> io::Result<(usize, Option<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let got =
+        net::recvmsg(socket, &mut [IoSliceMut::new(into)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+    let file = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    Ok((got.bytes, file))
+}
+
+/// Bytes written to a TCP socket that the other host has not acknowledged.
+pub(crate) fn unacknowledged(socket: BorrowedFd<'_>) -> usize {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: TIOCOUTQ writes one int.
+    let status = unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+    if status == 0 { bytes as usize } else { 0 }
+}
+
+/// The CPUs that this thread may run on, one bit each.
+pub(crate) fn cpu_mask() -> Vec<u8> {
+    let Ok(set) = rustix::thread::sched_getaffinity(None) else { return Vec::new() };
+    let mut mask = Vec::new();
+    for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)) {
+        mask.resize(cpu / 8 + 1, 0);
+        mask[cpu / 8] |= 1 << (cpu % 8);
+    }
+    mask
+}
