@@ -1,11 +1,51 @@
-//! Collective operations between processes, with failures that name their rank.
+#![doc = include_str!("../README.md")]
 
-#[allow(dead_code, unused_imports)]
+mod call;
+mod engine;
+mod error;
+mod group;
+mod health;
+mod messages;
+mod options;
+mod progress;
+mod queue;
 mod reduce;
-#[allow(dead_code, unused_imports)]
 mod schedule;
+mod shared_buffer;
 #[cfg(any(test, feature = "simulator"))]
 pub mod simulator;
+mod trace;
+mod work;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use call::Call;
+pub use error::{ArgumentError, Cause, Error, Failure};
+pub use group::ProcessGroup;
+pub use messages::Received;
+pub use options::{Options, Transport};
+pub use rankwise_devices::{
+    Buffer, BufferMut, DType, Dynamic, Element, HostBuffer, RawBuffer, View, ViewMut, bf16, f16,
+};
+pub use rankwise_transport::rendezvous::RendezvousError;
+pub use rankwise_transport::store;
 pub use reduce::ReduceOp;
 pub use schedule::{Algorithm, UnknownAlgorithm};
+pub use shared_buffer::SharedBuffer;
+pub use work::{Failed, Work};
+
+/// A panic under one of this crate's locks fails the group, which is what guards the data after it.
+#[inline]
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Logs what a user must not miss, on standard error if the program has no logger.
+fn warn(message: std::fmt::Arguments<'_>) {
+    use std::io::Write;
+    if log::max_level() == log::LevelFilter::Off {
+        let _nowhere_else_to_say_it = writeln!(std::io::stderr(), "rankwise: {message}");
+    } else {
+        log::warn!("{message}");
+    }
+}

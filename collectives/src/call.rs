@@ -1,0 +1,229 @@
+//! The signature of an operation, which travels with its first bytes.
+
+use std::fmt;
+
+use rankwise_devices::DType;
+
+use crate::ReduceOp;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    SetUp,
+    Refused,
+    Barrier,
+    Split,
+    Subgroup,
+    SharedBuffer,
+    AllGather,
+    AllToAll,
+    Broadcast,
+    Gather,
+    Scatter,
+    AllReduce,
+    ReduceScatter,
+    Reduce,
+    Send,
+    Recv,
+}
+
+const KINDS: [(Kind, &str); 16] = [
+    (Kind::SetUp, "set-up"),
+    (Kind::Refused, "a collective with arguments that were refused"),
+    (Kind::Barrier, "barrier"),
+    (Kind::Split, "split"),
+    (Kind::Subgroup, "subgroup"),
+    (Kind::SharedBuffer, "shared_buffer"),
+    (Kind::AllGather, "all_gather"),
+    (Kind::AllToAll, "all_to_all"),
+    (Kind::Broadcast, "broadcast"),
+    (Kind::Gather, "gather"),
+    (Kind::Scatter, "scatter"),
+    (Kind::AllReduce, "all_reduce"),
+    (Kind::ReduceScatter, "reduce_scatter"),
+    (Kind::Reduce, "reduce"),
+    (Kind::Send, "send"),
+    (Kind::Recv, "recv"),
+];
+
+// The second word is `root << 32 | form << 24 | reduce op << 16 | dtype << 8 | kind`.
+const UNEVEN: u64 = 1 << 24;
+const COALESCED: u64 = 2 << 24;
+const ANY_SOURCE: u64 = u32::MAX as u64;
+
+/// One call of an operation: what every rank of a collective must agree on.
+///
+/// It prints as the call was written, such as `all_reduce(sum, f32 x 1024)`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Call(
+    /// Sequence number, description, element count, and a digest of the rest.
+    pub(crate) [u64; 4],
+);
+
+impl Call {
+    #[inline]
+    pub(crate) fn new(kind: Kind) -> Self {
+        Self([0, kind as u64, 0, 0])
+    }
+
+    #[inline]
+    fn with(mut self, word: usize, bits: u64) -> Self {
+        self.0[word] ^= bits;
+        self
+    }
+
+    #[inline]
+    pub(crate) fn numbered(self, sequence: u64) -> Self {
+        self.with(0, sequence)
+    }
+
+    #[inline]
+    pub(crate) fn of(self, dtype: DType, count: usize) -> Self {
+        self.with(1, u64::from(dtype.code()) << 8).with(2, count as u64)
+    }
+
+    #[inline]
+    pub(crate) fn reducing(self, op: ReduceOp) -> Self {
+        self.with(1, u64::from(op.code()) << 16).with(3, op.scale().map_or(0, f64::to_bits))
+    }
+
+    #[inline]
+    pub(crate) fn rooted(self, root: usize) -> Self {
+        self.with(1, (root as u64) << 32)
+    }
+
+    #[inline]
+    pub(crate) fn addressed(self, peer: Option<usize>, tag: u64) -> Self {
+        self.with(1, peer.map_or(ANY_SOURCE, |peer| peer as u64) << 32).with(3, tag)
+    }
+
+    pub(crate) fn listing(self, values: impl IntoIterator<Item = usize>) -> Self {
+        self.with(3, digest(values.into_iter().map(|value| value as u64)))
+    }
+
+    /// Marks the uneven form. Without counts, the ranks' counts need not be the same.
+    pub(crate) fn uneven(self, counts: &[usize]) -> Self {
+        self.with(1, UNEVEN).listing(counts.iter().copied())
+    }
+
+    pub(crate) fn coalesced(self, lengths: impl IntoIterator<Item = usize>) -> Self {
+        self.with(1, COALESCED).listing(lengths)
+    }
+
+    /// The number of the collective in its group, from 1. A send or a receive has the number of the
+    /// last collective before it.
+    #[inline]
+    pub fn sequence(&self) -> u64 {
+        self.0[0]
+    }
+
+    pub(crate) fn dtype(&self) -> Option<DType> {
+        DType::from_code((self.0[1] >> 8) as u8)
+    }
+
+    fn entry(&self) -> (Kind, &'static str) {
+        KINDS
+            .get(usize::from(self.0[1] as u8))
+            .copied()
+            .unwrap_or((Kind::Refused, "something unknown"))
+    }
+
+    pub(crate) fn name(&self) -> &'static str {
+        self.entry().1
+    }
+
+    pub(crate) fn is_collective(&self) -> bool {
+        !matches!(self.entry().0, Kind::Send | Kind::Recv)
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [_, description, count, digest] = self.0;
+        let (kind, name) = self.entry();
+        let (form, root) = (description & (UNEVEN | COALESCED), description >> 32);
+        let short_digest = (digest ^ digest >> 32) as u32;
+        match kind {
+            Kind::SetUp | Kind::Refused => return f.write_str(name),
+            Kind::Barrier | Kind::Split => return write!(f, "{name}()"),
+            Kind::Subgroup => return write!(f, "{name}({count} ranks, digest {short_digest:08x})"),
+            _ => {}
+        }
+        let suffix = match form {
+            UNEVEN => "_uneven",
+            COALESCED => "_coalesced",
+            _ => "",
+        };
+        write!(f, "{name}{suffix}(")?;
+        if matches!(kind, Kind::AllReduce | Kind::ReduceScatter | Kind::Reduce) {
+            let scaled = ReduceOp::ScaledSum(f64::from_bits(digest));
+            match (description >> 16) as u8 {
+                code if code == scaled.code() && form == 0 => write!(f, "{scaled}, ")?,
+                code => write!(f, "{}, ", ReduceOp::name_of(code))?,
+            }
+        }
+        match self.dtype() {
+            Some(dtype) if (kind, form) == (Kind::AllToAll, UNEVEN) => {
+                return write!(f, "{dtype})");
+            }
+            Some(dtype) => write!(f, "{dtype} x {count}")?,
+            None => write!(f, "unknown x {count}")?,
+        }
+        match kind {
+            Kind::Broadcast | Kind::Gather | Kind::Scatter | Kind::Reduce => {
+                write!(f, ", root {root}")?
+            }
+            Kind::Send => write!(f, ", to {root}, tag {digest}")?,
+            Kind::Recv if root == ANY_SOURCE => write!(f, ", from any, tag {digest}")?,
+            Kind::Recv => write!(f, ", from {root}, tag {digest}")?,
+            _ => {}
+        }
+        if form != 0 {
+            write!(f, ", digest of lengths {short_digest:08x}")?;
+        }
+        f.write_str(")")
+    }
+}
+
+impl fmt::Debug for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "#{} {self}", self.sequence())
+    }
+}
+
+/// A hash that is the same in every process and release.
+pub(crate) fn digest(values: impl IntoIterator<Item = u64>) -> u64 {
+    values.into_iter().fold(0x72_616e_6b77_6973, |state: u64, value| {
+        let mixed = (state ^ value).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        (mixed ^ mixed >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9).rotate_left(32)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_table_of_kinds_is_in_order() {
+        assert!(KINDS.iter().enumerate().all(|(index, (kind, _))| *kind as usize == index));
+    }
+
+    #[test]
+    fn calls_print_as_they_were_written() {
+        let of = |kind| Call::new(kind).of(DType::F32, 8);
+        let cases = [
+            (of(Kind::AllReduce).reducing(ReduceOp::Sum), "all_reduce(sum, f32 x 8)"),
+            (
+                of(Kind::Reduce).reducing(ReduceOp::ScaledSum(0.5)).rooted(3),
+                "reduce(sum scaled by 0.5, f32 x 8, root 3)",
+            ),
+            (of(Kind::Recv).addressed(None, 7), "recv(f32 x 8, from any, tag 7)"),
+            (of(Kind::AllToAll).uneven(&[]), "all_to_all_uneven(f32)"),
+            (Call::new(Kind::Barrier), "barrier()"),
+        ];
+        for (call, text) in cases {
+            assert_eq!(call.to_string(), text);
+        }
+        let uneven = |counts| of(Kind::AllGather).uneven(counts).to_string();
+        assert_ne!(uneven(&[3, 5]), uneven(&[5, 3]));
+    }
+}

@@ -1,0 +1,245 @@
+//! The pending sends and receives of a schedule, and the loop that moves them.
+//!
+//! The first transfer of an operation on a link starts with a header: the call, and that transfer's
+//! length. Everything else on a link is bare data, read straight into the place where it belongs.
+
+use rankwise_transport::mesh::{Channel, Sleeper};
+
+use super::Context;
+use super::steps::Memory;
+use crate::health::{Awaited, Wait};
+use crate::schedule::{SCRATCH_BYTES, Span, Step, WINDOW};
+use crate::{Call, Error};
+
+const HEADER: usize = 40;
+
+#[derive(Debug)]
+struct Transfer {
+    step: Step,
+    peer: usize,
+    sending: bool,
+    span: Span,
+    header: [u8; HEADER],
+    /// Bytes moved, counting the header, which is skipped by starting past it.
+    moved: usize,
+    /// How many earlier transfers are pending on the same link in the same direction.
+    ahead: usize,
+}
+
+#[derive(Debug)]
+pub(super) struct Links {
+    pub(super) channel: Channel,
+    sleeper: Sleeper,
+    pending: Vec<Transfer>,
+    /// For each peer, the last operation whose header went to it, and came from it.
+    sent: Vec<Option<Call>>,
+    received: Vec<Option<u64>>,
+    scratch: Vec<u8>,
+}
+
+impl Links {
+    pub(super) fn new(channel: Channel, sleeper: Sleeper) -> Self {
+        let (sent, received) = (vec![None; channel.size()], vec![None; channel.size()]);
+        Self {
+            channel,
+            sleeper,
+            pending: Vec::with_capacity(WINDOW),
+            sent,
+            received,
+            scratch: Vec::new(),
+        }
+    }
+
+    /// Lends out the scratch memory, whose pages cost nothing until they are used.
+    pub(super) fn with_scratch<T>(&mut self, body: impl FnOnce(&mut Self, &mut [u8]) -> T) -> T {
+        let mut scratch = std::mem::take(&mut self.scratch);
+        if scratch.is_empty() {
+            scratch = vec![0; SCRATCH_BYTES];
+        }
+        let result = body(self, &mut scratch);
+        self.scratch = scratch;
+        result
+    }
+
+    /// Frees the scratch memory until it is next needed.
+    pub(super) fn release_scratch(&mut self) {
+        self.scratch = Vec::new();
+    }
+
+    /// The peers that have been sent anything since the set-up, and in which call last.
+    pub(super) fn last_sent(&self) -> impl Iterator<Item = (usize, Call)> {
+        let sent = self.sent.iter().enumerate().filter_map(|(peer, call)| Some((peer, (*call)?)));
+        sent.filter(|(_, call)| call.sequence() > 0)
+    }
+
+    /// Waits until `step` may be issued.
+    #[inline]
+    pub(super) fn clear_way(
+        &mut self,
+        context: &Context<'_>,
+        memory: &mut Memory<'_>,
+        step: &Step,
+    ) -> Result<(), Error> {
+        let room = if matches!(step, Step::Send { .. } | Step::Receive { .. }) {
+            WINDOW - 1
+        } else {
+            WINDOW
+        };
+        let is_clear = |pending: &[Transfer]| {
+            pending.len() <= room && !pending.iter().any(|it| step.conflicts_with(&it.step))
+        };
+        if is_clear(&self.pending) { Ok(()) } else { self.wait(context, memory, is_clear) }
+    }
+
+    pub(super) fn drain(
+        &mut self,
+        context: &Context<'_>,
+        memory: &mut Memory<'_>,
+    ) -> Result<(), Error> {
+        self.wait(context, memory, <[Transfer]>::is_empty)
+    }
+
+    /// Adds a transfer of `span` with `peer`. A send is tried at once.
+    pub(super) fn post(
+        &mut self,
+        context: &Context<'_>,
+        memory: &mut Memory<'_>,
+        step: Step,
+        peer: usize,
+        span: Span,
+    ) -> Result<(), Error> {
+        let (call, sending) = (context.call, matches!(step, Step::Send { .. }));
+        let is_first = match sending {
+            true => self.sent[peer].replace(call) != Some(call),
+            false => self.received[peer].replace(call.sequence()) != Some(call.sequence()),
+        };
+        if !is_first && span.len == 0 {
+            return Ok(());
+        }
+        let ahead =
+            self.pending.iter().filter(|it| it.peer == peer && it.sending == sending).count();
+        let (header, moved) = (header(call, span.len), if is_first { 0 } else { HEADER });
+        let mut transfer = Transfer { step, peer, sending, span, header, moved, ahead };
+        if sending && ahead == 0 {
+            transfer.advance(&mut self.channel, context, memory)?;
+        }
+        if !transfer.is_done() {
+            self.pending.push(transfer);
+        }
+        Ok(())
+    }
+
+    /// Tries every transfer that is first in its line, and says whether any moved.
+    fn advance(&mut self, context: &Context<'_>, memory: &mut Memory<'_>) -> Result<bool, Error> {
+        let (mut index, mut moved) = (0, false);
+        while let Some(transfer) = self.pending.get_mut(index) {
+            moved |= transfer.ahead == 0 && transfer.advance(&mut self.channel, context, memory)?;
+            if transfer.is_done() {
+                let Transfer { peer, sending, .. } = self.pending.remove(index);
+                let behind = self.pending[index..]
+                    .iter_mut()
+                    .filter(|it| it.peer == peer && it.sending == sending);
+                behind.for_each(|transfer| transfer.ahead -= 1);
+            } else {
+                index += 1;
+            }
+        }
+        Ok(moved)
+    }
+
+    fn wait(
+        &mut self,
+        context: &Context<'_>,
+        memory: &mut Memory<'_>,
+        is_ready: impl Fn(&[Transfer]) -> bool,
+    ) -> Result<(), Error> {
+        let mut wait = Wait::new(context.health, context.pace);
+        while !is_ready(&self.pending) {
+            if self.advance(context, memory)? {
+                wait.progressed();
+            } else if context.health.has_failed() || !wait.linger() {
+                let awaited = |it: &Transfer| {
+                    if it.sending { Awaited::Taker(it.peer) } else { Awaited::Message(it.peer) }
+                };
+                let limit = wait
+                    .check(context.call, &self.pending.iter().map(awaited).collect::<Vec<_>>())?;
+                self.channel.set_sleepy();
+                if self.advance(context, memory)? {
+                    wait.progressed();
+                } else {
+                    self.sleeper.sleep(limit);
+                }
+                self.channel.wake_up(&mut self.sleeper);
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for something that `peer` owes and that ends a sleep on the channel when it comes.
+    pub(super) fn wait_for<T>(
+        &mut self,
+        context: &Context<'_>,
+        peer: usize,
+        poll: impl Fn(&Channel) -> Option<T>,
+    ) -> Result<T, Error> {
+        let mut wait = Wait::new(context.health, context.pace);
+        loop {
+            if let Some(value) = poll(&self.channel) {
+                return Ok(value);
+            }
+            self.sleeper.sleep(wait.check(context.call, &[Awaited::Message(peer)])?);
+            self.channel.wake_up(&mut self.sleeper);
+        }
+    }
+}
+
+impl Transfer {
+    fn is_done(&self) -> bool {
+        self.moved == HEADER + self.span.len
+    }
+
+    /// Reads or writes once, so that the two directions take turns.
+    fn advance(
+        &mut self,
+        channel: &mut Channel,
+        context: &Context<'_>,
+        memory: &mut Memory<'_>,
+    ) -> Result<bool, Error> {
+        let (head, body) = (self.moved.min(HEADER), self.moved.saturating_sub(HEADER));
+        let count = if self.sending {
+            channel.write(self.peer, &self.header[head..], &memory.read(self.span)[body..])
+        } else {
+            channel.read(self.peer, &mut self.header[head..], &mut memory.write(self.span)[body..])
+        };
+        let count =
+            count.map_err(|reason| context.health.link_lost(self.peer, &reason, context.call))?;
+        self.moved += count;
+        let has_new_header = !self.sending && head < HEADER && self.moved >= HEADER;
+        if has_new_header && self.header != header(context.call, self.span.len) {
+            return Err(self.object(context));
+        }
+        Ok(count > 0)
+    }
+
+    #[cold]
+    fn object(&self, context: &Context<'_>) -> Error {
+        let word = |index: usize| u64::from_le_bytes(self.header.as_chunks().0[index]);
+        match Call(std::array::from_fn(word)) {
+            theirs if theirs != context.call => {
+                context.health.disagreement(context.call, self.peer, theirs)
+            }
+            _ => context.health.counts_differ(context.call, self.peer, word(4), self.span.len),
+        }
+    }
+}
+
+#[inline]
+fn header(call: Call, len: usize) -> [u8; HEADER] {
+    let mut header = [0; HEADER];
+    for (bytes, word) in
+        header.as_chunks_mut().0.iter_mut().zip(call.0.into_iter().chain([len as u64]))
+    {
+        *bytes = word.to_le_bytes();
+    }
+    header
+}

@@ -1,0 +1,250 @@
+//! What can go wrong, from a bad argument to a dead rank.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+use rankwise_devices::DType;
+use rankwise_transport::rendezvous::RendezvousError;
+
+use crate::{Call, ReduceOp};
+
+/// An error of a process group.
+///
+/// Only [`Error::Failed`] ends the group.
+#[derive(Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The call was refused before anything was sent.
+    #[error(transparent)]
+    Argument(#[from] ArgumentError),
+    /// An environment variable cannot be understood.
+    #[error("{name} is {value:?}, but must be {expected}")]
+    Variable {
+        /// The variable.
+        name: &'static str,
+        /// What it holds.
+        value: String,
+        /// What it may hold.
+        expected: &'static str,
+    },
+    /// The ranks did not find each other.
+    #[error(transparent)]
+    Rendezvous(#[from] RendezvousError),
+    /// The group has failed, and refuses all further work with this error.
+    #[error(transparent)]
+    Failed(Arc<Failure>),
+    /// The message does not fit the receive buffer. It stays for another receive.
+    #[error(
+        "the message from rank {source_rank} with tag {tag} is {} x {}, but the buffer is {} x {}",
+        message.0, message.1, buffer.0, buffer.1
+    )]
+    Unfit {
+        /// The sender's rank in the group.
+        source_rank: usize,
+        /// The message's tag.
+        tag: u64,
+        /// The message's dtype and element count.
+        message: (DType, usize),
+        /// The buffer's dtype and element count.
+        buffer: (DType, usize),
+    },
+    /// Too few ranks came to a shrink for it to be safe.
+    #[error(
+        "only {} came to shrink the group, which is no majority of the {possible} not known to be gone",
+        Ranks(present)
+    )]
+    NoMajority {
+        /// The world ranks that came.
+        present: Vec<usize>,
+        /// How many members may still be alive.
+        possible: usize,
+    },
+    /// The group has shrunk without this rank.
+    #[error("{} went on without this rank", Ranks(survivors))]
+    Excluded {
+        /// The world ranks of the new group.
+        survivors: Vec<usize>,
+    },
+    /// The group was closed before the operation completed.
+    #[error("the group was closed")]
+    Closed,
+    /// The group belongs to the process that this one was forked from.
+    #[error("a forked child cannot use its parent's process group")]
+    Forked,
+    /// The operating system refused something.
+    #[error("cannot {action}: {reason}")]
+    System {
+        /// What was attempted.
+        action: String,
+        /// The system's answer.
+        reason: Arc<io::Error>,
+    },
+}
+
+impl Error {
+    /// The group's failure, if that is what this is.
+    pub fn failure(&self) -> Option<&Failure> {
+        match self {
+            Self::Failed(failure) => Some(failure),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn system(action: impl Into<String>) -> impl FnOnce(io::Error) -> Self {
+        |reason| Self::System { action: action.into(), reason: Arc::new(reason) }
+    }
+}
+
+/// The message, since `unwrap` and `main` show errors this way.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self}")?;
+        let history = self.failure().map_or(&[][..], Failure::history);
+        if !history.is_empty() {
+            write!(
+                f,
+                "\nthis rank's last calls: {:?}",
+                &history[history.len().saturating_sub(4)..]
+            )?;
+        }
+        Ok(())
+    }
+}
+
+/// Why a call was refused.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message says what its fields are")]
+pub enum ArgumentError {
+    #[error("{role} {rank} is out of range for a group of {size}")]
+    RankOutOfRange { role: &'static str, rank: usize, size: usize },
+    #[error("rank {rank} is listed twice")]
+    RankRepeated { rank: usize },
+    #[error("{what} has {len} elements, but must have {expected}")]
+    Length { what: &'static str, len: usize, expected: usize },
+    #[error("{what} has {len} elements, which {size} ranks cannot share evenly")]
+    Indivisible { what: &'static str, len: usize, size: usize },
+    #[error("{what} is {dtype}, but must be {expected}")]
+    DType { what: &'static str, dtype: DType, expected: DType },
+    #[error("{op} cannot reduce {dtype}")]
+    ReduceOp { op: ReduceOp, dtype: DType },
+    #[error("{what} is over the limit of {limit}")]
+    Limit { what: &'static str, limit: usize },
+    #[error("the timeout must be longer than zero")]
+    ZeroTimeout,
+}
+
+/// What ended a group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cause {
+    /// A rank's process ended without closing the group.
+    Died,
+    /// A rank closed the group while others still needed it.
+    Left,
+    /// At the deadline a rank did not answer: it is frozen, or the network to it is cut.
+    Unresponsive,
+    /// At the deadline a rank was alive but had not made the call.
+    Late,
+    /// At the deadline every rank involved was itself waiting.
+    Stalled,
+    /// The ranks made different calls.
+    Mismatch,
+    /// A rank called [`abort`](crate::ProcessGroup::abort), or panicked.
+    Aborted,
+    /// A rank fed a NaN or an infinity to a reduction that was checking for them.
+    NotFinite,
+    /// A connection broke or was refused, with no sign that the rank is dead.
+    Disconnected,
+}
+
+/// Which rank ended a group, and how.
+///
+/// Ranks here are *world* ranks, also in a subgroup, as those are what launchers and logs show.
+#[derive(Debug)]
+pub struct Failure {
+    pub(crate) cause: Cause,
+    /// Never empty.
+    pub(crate) ranks: Vec<usize>,
+    pub(crate) account: String,
+    pub(crate) host: String,
+    pub(crate) pid: u32,
+    pub(crate) witness: usize,
+    pub(crate) operation: Option<Call>,
+    pub(crate) history: Vec<Call>,
+}
+
+impl Failure {
+    /// What happened.
+    pub fn cause(&self) -> Cause {
+        self.cause
+    }
+
+    /// The rank at fault, or the first of several.
+    pub fn rank(&self) -> usize {
+        self.ranks[0]
+    }
+
+    /// Every rank at fault. In a mismatch, those outside the largest set that agrees.
+    pub fn ranks(&self) -> &[usize] {
+        &self.ranks
+    }
+
+    /// The host of [`rank`](Self::rank).
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
+    /// The call in which this rank learned of the failure.
+    pub fn operation(&self) -> Option<Call> {
+        self.operation
+    }
+
+    /// This rank's last calls on the group, oldest first.
+    pub fn history(&self) -> &[Call] {
+        &self.history
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { account, host, pid, witness, .. } = self;
+        write!(
+            f,
+            "{account} [rank {} is pid {pid} on {host}; seen by rank {witness}",
+            self.rank()
+        )?;
+        match self.operation {
+            Some(call) if call.is_collective() => {
+                write!(f, " in operation {}, {call}]", call.sequence())
+            }
+            Some(call) => write!(f, " in {call}]"),
+            None => f.write_str("]"),
+        }
+    }
+}
+
+impl std::error::Error for Failure {}
+
+/// Prints ascending ranks as `rank 2` or `ranks 0-1,3`.
+pub(crate) struct Ranks<'a>(pub(crate) &'a [usize]);
+
+impl Ranks<'_> {
+    /// The word that agrees in number.
+    pub(crate) fn verb(&self, singular: &'static str, plural: &'static str) -> &'static str {
+        if self.0.len() == 1 { singular } else { plural }
+    }
+}
+
+impl fmt::Display for Ranks<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.verb("rank", "ranks"))?;
+        for (index, run) in self.0.chunk_by(|a, b| a + 1 == *b).enumerate() {
+            write!(f, "{}{}", if index == 0 { " " } else { "," }, run[0])?;
+            if let [_, .., last] = run {
+                write!(f, "-{last}")?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,86 @@
+//! Groups made from a group: subgroups, and the survivors of a failure.
+
+use std::time::Duration;
+
+use rankwise_devices::DType;
+
+use super::ProcessGroup;
+use crate::call::{Kind, digest};
+use crate::{ArgumentError, Call, Cause, Error};
+
+impl ProcessGroup {
+    /// Makes a group of `ranks`, in that order, and returns `None` on the ranks that are not listed.
+    ///
+    /// This is a collective: every rank of this group calls it, with the same list. The new group
+    /// is independent of this one, and may be used at the same time from another thread.
+    pub fn subgroup(&self, ranks: &[usize]) -> Result<Option<Self>, Error> {
+        self.check_process()?;
+        let sequence = self.queue.run(|engine| {
+            self.check_ranks(ranks).map_err(|reason| engine.refuse(reason))?;
+            engine.meet(
+                Call::new(Kind::Subgroup).of(DType::U8, ranks.len()).listing(ranks.iter().copied()),
+            )?;
+            Ok(engine.sequence())
+        })?;
+        ranks.contains(&self.rank).then(|| self.derive([sequence, 0], ranks)).transpose()
+    }
+
+    /// Makes one group of the ranks of each `colour`, ordered by `key` and then by their rank here.
+    ///
+    /// This is a collective, and otherwise like [`subgroup`](Self::subgroup).
+    pub fn split(&self, colour: u64, key: i64) -> Result<Self, Error> {
+        self.check_process()?;
+        let (wishes, sequence) = self.queue.run(|engine| {
+            Ok((engine.exchange(Call::new(Kind::Split), &[colour, key as u64])?, engine.sequence()))
+        })?;
+        let mut ranks: Vec<usize> =
+            (0..self.size()).filter(|rank| wishes[2 * rank] == colour).collect();
+        ranks.sort_by_key(|rank| wishes[2 * rank + 1] as i64);
+        self.derive([sequence, colour], &ranks)
+    }
+
+    /// Agrees with the other survivors of a failure on who is left, and makes a group of them.
+    ///
+    /// Every survivor calls this; it needs neither rank 0 nor the store. It waits up to `patience`
+    /// for members that are alive but have not called it yet, and aborts this group if that has not
+    /// failed. Ranks keep their order, and [`world_ranks`](Self::world_ranks) says who they were.
+    ///
+    /// The survivors must be a strict majority of the members that are not proven gone, so two
+    /// sides of a partition never both go on.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NoMajority`] if too few came, after which it may be called again, and
+    /// [`Error::Excluded`] if the others went on without this rank.
+    pub fn shrink(&self, patience: Duration) -> Result<Self, Error> {
+        self.check_process()?;
+        self.health.confess(Cause::Aborted, "began to shrink the group");
+        let survivors = self.health.agree_on_survivors(patience)?;
+        let group = Self::new(&self.job, digest([self.health.id]) >> 1, survivors.into())?;
+        match group.set_up() {
+            Ok(()) => Ok(group),
+            // A survivor was lost on the way. Those who did not notice will shrink this group too.
+            Err(_) => group.shrink(patience),
+        }
+    }
+
+    fn check_ranks(&self, ranks: &[usize]) -> Result<(), ArgumentError> {
+        let size = self.size();
+        let mut listed = vec![false; size];
+        ranks.iter().try_for_each(|&rank| {
+            match listed.get_mut(rank).map(|listed| std::mem::replace(listed, true)) {
+                None => Err(ArgumentError::RankOutOfRange { role: "rank", rank, size }),
+                Some(true) => Err(ArgumentError::RankRepeated { rank }),
+                Some(false) => Ok(()),
+            }
+        })
+    }
+
+    /// Forms the group of `ranks` that `origin` sets apart from this group's other offspring.
+    fn derive(&self, origin: [u64; 2], ranks: &[usize]) -> Result<Self, Error> {
+        let id = digest([self.health.id].into_iter().chain(origin)) >> 1;
+        let group =
+            Self::new(&self.job, id, ranks.iter().map(|&rank| self.world_ranks()[rank]).collect())?;
+        group.set_up().map(|()| group)
+    }
+}

@@ -1,0 +1,78 @@
+//! What all groups of one rank have in common.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rankwise_transport::mesh::{Locality, Mesh};
+use rankwise_transport::rendezvous::{Config, Member, RendezvousError, Roster};
+
+use super::ProcessGroup;
+use crate::health::{Pace, Registry};
+use crate::schedule::MAX_RANKS;
+use crate::trace::Trace;
+use crate::{ArgumentError, Error, Options, Transport};
+
+/// Start-up waits this long at most for the control channel, which goes on connecting afterwards.
+const CONTROL_LIMIT: Duration = Duration::from_secs(5);
+
+#[derive(Debug)]
+pub(crate) struct Job {
+    pub(crate) mesh: Mesh,
+    pub(crate) options: Options,
+    pub(crate) trace: Option<Trace>,
+    pub(super) registry: Arc<Registry>,
+}
+
+impl Job {
+    /// Meets the other ranks through `rendezvous`, and forms the group of all.
+    pub(super) fn join(
+        options: Options,
+        rendezvous: impl FnOnce(&Config) -> Result<Roster, RendezvousError>,
+    ) -> Result<ProcessGroup, Error> {
+        if options.timeout.is_zero() {
+            return Err(ArgumentError::ZeroTimeout.into());
+        }
+        let locality = Locality::new(options.transport == Transport::Auto);
+        let mut config = Config::default();
+        config.timeout = options.timeout;
+        config.token = options.token.clone();
+        config.address = options.address;
+        config.ports = options.ports.clone();
+        config.store_file = options.store_file.clone();
+        config.settings = options.settings();
+        config.attachment = locality.attachment();
+        let mut roster = rendezvous(&config)?;
+
+        // Other ranks may be reading the store until they have joined the group.
+        let _store = roster.hosted.take();
+        let (rank, size, id) = (roster.rank, roster.members.len(), roster.job);
+        if size > MAX_RANKS {
+            return Err(
+                ArgumentError::Limit { what: "the number of ranks", limit: MAX_RANKS }.into()
+            );
+        }
+        let registry = Arc::new(Registry::default());
+        let mesh = Mesh::start(roster, locality, registry.clone())
+            .map_err(Error::system("start connecting"))?;
+        let host = &mesh.control().members()[rank].host_name;
+        let trace = options
+            .trace
+            .as_deref()
+            .map(|folder| Trace::open(folder, id, rank, host))
+            .transpose()?;
+        let job = Arc::new(Self { mesh, options, trace, registry });
+        let world = ProcessGroup::new(&job, 0, (0..size).collect())?;
+        world.set_up()?;
+        job.mesh.wait_connected(CONTROL_LIMIT);
+        Ok(world)
+    }
+
+    pub(crate) fn member(&self, world_rank: usize) -> &Member {
+        &self.mesh.control().members()[world_rank]
+    }
+
+    /// How a caller's thread waits on this host.
+    pub(crate) fn pace(&self) -> Pace {
+        if self.mesh.is_crowded() { Pace::Polite } else { Pace::Eager }
+    }
+}

@@ -1,0 +1,227 @@
+//! The process group: forming it, asking about it, and ending it.
+
+mod blocking;
+mod derive;
+mod job;
+mod start;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+pub(crate) use job::Job;
+use rankwise_transport::mesh::Birth;
+use rankwise_transport::rendezvous::{self, Member};
+use rankwise_transport::store::Store;
+
+use crate::engine::Engine;
+use crate::health::Health;
+use crate::messages::Messages;
+use crate::queue::Queue;
+use crate::{Call, Cause, Error, Options};
+
+/// Processes that call the same collectives in the same order, and send each other messages.
+///
+/// Each operation has a blocking form, which borrows its buffers, and a `start_` form, which owns
+/// them until its [`Work`](crate::Work) is done. The two may be mixed, also between ranks. A group
+/// can be shared between threads, but its collectives run in the order of their calls, so threads
+/// that need collectives at once should have a [subgroup](Self::subgroup) each.
+///
+/// Dropping a group [closes](Self::close) it. Dropping it in a panic [aborts](Self::abort) it.
+pub struct ProcessGroup {
+    rank: usize,
+    birth: Birth,
+    closed: bool,
+    job: Arc<Job>,
+    health: Arc<Health>,
+    queue: Arc<Queue>,
+    messages: Arc<Messages>,
+}
+
+impl ProcessGroup {
+    /// Joins the job that this process was launched in, with [`Options::from_env`].
+    ///
+    /// It understands `rankwise run`, torchrun, srun, both mpiruns, and anything else that sets
+    /// `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`. With no launcher, it is a group of one.
+    pub fn from_env() -> Result<Self, Error> {
+        Self::from_env_with(Options::from_env()?)
+    }
+
+    /// [`from_env`](Self::from_env) with exactly these options.
+    pub fn from_env_with(options: Options) -> Result<Self, Error> {
+        Job::join(options, rendezvous::from_env)
+    }
+
+    /// Forms a group of `size` ranks that all call this with the same store.
+    ///
+    /// The store is not used afterwards. Groups that form at the same time need a
+    /// [`PrefixStore`](crate::store::PrefixStore) each.
+    pub fn from_store(
+        store: &dyn Store,
+        rank: usize,
+        size: usize,
+        options: Options,
+    ) -> Result<Self, Error> {
+        Job::join(options, |config| rendezvous::from_store(store, rank, size, config))
+    }
+
+    /// Makes this rank's end of a group of these world ranks, of which it is one.
+    fn new(job: &Arc<Job>, id: u64, members: Arc<[usize]>) -> Result<Self, Error> {
+        let control = job.mesh.control().clone();
+        let rank =
+            members.iter().position(|&member| member == control.rank()).ok_or(Error::Closed)?;
+        let health =
+            Health::new(id, members.clone(), control, job.registry.clone(), job.options.timeout);
+        let open = |lane: u64| {
+            let opened = job.mesh.open(id << 1 | lane, members.clone());
+            let opened = opened.inspect_err(|error| {
+                health.confess(Cause::Aborted, format_args!("cannot join: {error}"))
+            });
+            opened.map_err(Error::system("open a group's channel"))
+        };
+        let (collectives, messages) = (open(0)?, open(1)?);
+        let engine = Engine::new(job.clone(), health.clone(), rank, collectives.0, collectives.1);
+        let queue = Queue::new(health.clone(), engine);
+        let messages = Messages::new(job.clone(), health.clone(), messages.0, messages.1);
+        Ok(Self {
+            rank,
+            birth: Birth::now(),
+            closed: false,
+            job: job.clone(),
+            health,
+            queue,
+            messages,
+        })
+    }
+
+    fn set_up(&self) -> Result<(), Error> {
+        self.queue.run(Engine::set_up)
+    }
+
+    /// This process's rank in the group.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks in the group.
+    pub fn size(&self) -> usize {
+        self.health.members.len()
+    }
+
+    /// For each rank of this group, its rank in the whole job. Failures name those.
+    pub fn world_ranks(&self) -> &[usize] {
+        &self.health.members
+    }
+
+    /// The options that the group runs with.
+    pub fn options(&self) -> &Options {
+        &self.job.options
+    }
+
+    fn member(&self, rank: usize) -> Option<&Member> {
+        Some(self.job.member(*self.world_ranks().get(rank)?))
+    }
+
+    /// The name of the host that `rank` runs on.
+    pub fn host_name(&self, rank: usize) -> Option<&str> {
+        Some(&self.member(rank)?.host_name)
+    }
+
+    /// The address at which this rank first tries to reach `rank` over TCP.
+    pub fn address(&self, rank: usize) -> Option<SocketAddr> {
+        self.member(rank)?.addresses.first().copied()
+    }
+
+    /// The group's ranks, sorted into those that share a host.
+    pub fn hosts(&self) -> Vec<Vec<usize>> {
+        let mut hosts = BTreeMap::<usize, Vec<usize>>::new();
+        for (rank, &world_rank) in self.world_ranks().iter().enumerate() {
+            hosts.entry(self.job.member(world_rank).host).or_default().push(rank);
+        }
+        let mut hosts: Vec<Vec<usize>> = hosts.into_values().collect();
+        hosts.sort_unstable();
+        hosts
+    }
+
+    /// Whether data for `rank` goes through shared memory rather than TCP.
+    pub fn shares_memory_with(&self, rank: usize) -> bool {
+        self.world_ranks().get(rank).is_some_and(|&rank| self.job.mesh.shares_memory_with(rank))
+    }
+
+    /// This rank's last calls on the group, oldest first.
+    pub fn history(&self) -> Vec<Call> {
+        self.health.history()
+    }
+
+    /// The error that has ended the group, if this rank knows of one.
+    pub fn error(&self) -> Option<Error> {
+        self.check_process()
+            .err()
+            .or_else(|| self.health.has_failed().then(|| self.health.error(None)))
+    }
+
+    /// Fails the group on every rank, which releases all that wait on it. Any thread may call it.
+    pub fn abort(&self, reason: impl fmt::Display) {
+        if self.check_process().is_ok() {
+            self.health.confess(Cause::Aborted, format_args!("aborted the group: {reason}"));
+        }
+    }
+
+    /// Leaves the group, and returns its error if it has one.
+    ///
+    /// This finishes the collectives that were started, cancels unmatched receives, and waits until
+    /// peers have taken what this rank sent. It does not wait for them to close.
+    pub fn close(mut self) -> Result<(), Error> {
+        self.shut_down()
+    }
+
+    #[inline]
+    fn check_process(&self) -> Result<(), Error> {
+        if self.birth.is_inherited() { Err(Error::Forked) } else { Ok(()) }
+    }
+
+    fn shut_down(&mut self) -> Result<(), Error> {
+        self.check_process()?;
+        self.closed = true;
+        let confirmed = self.queue.run(|engine| engine.confirm_delivery());
+        self.messages.deliver();
+        let result = confirmed.and(self.error().map_or(Ok(()), Err));
+        self.health.leave(true);
+        self.messages.close();
+        drop(self.queue.close());
+        self.job.trace.iter().for_each(|trace| trace.flush());
+        result
+    }
+}
+
+impl Drop for ProcessGroup {
+    fn drop(&mut self) {
+        if self.birth.is_inherited() {
+            // The threads and connections are the parent's, and its locks may have been held.
+            std::mem::forget((
+                self.job.clone(),
+                self.health.clone(),
+                self.queue.clone(),
+                self.messages.clone(),
+            ));
+        } else if !self.closed {
+            if std::thread::panicking() {
+                self.health.confess(Cause::Aborted, "panicked");
+            }
+            let known = self.health.has_failed();
+            if let (Err(error), false) = (self.shut_down(), known) {
+                crate::warn(format_args!("a group failed as it was dropped: {error}"));
+            }
+        }
+    }
+}
+
+impl fmt::Debug for ProcessGroup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ProcessGroup")
+            .field("rank", &self.rank)
+            .field("size", &self.size())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,267 @@
+//! What ranks tell each other about a group on the control channel. All ranks are world ranks.
+
+use rankwise_wire::{Encoder, WireRead};
+
+use crate::{Call, Cause};
+
+pub(super) const MAX_ACCOUNT_BYTES: usize = 8 << 10;
+pub(super) const STATUS_CALLS: u64 = 8;
+
+const CAUSES: [Cause; 9] = [
+    Cause::Died,
+    Cause::Left,
+    Cause::Unresponsive,
+    Cause::Late,
+    Cause::Stalled,
+    Cause::Mismatch,
+    Cause::Aborted,
+    Cause::NotFinite,
+    Cause::Disconnected,
+];
+
+/// The part of a failure that is the same for every rank.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Fault {
+    pub(super) cause: Cause,
+    /// Never empty.
+    pub(super) ranks: Vec<usize>,
+    pub(super) account: String,
+}
+
+impl Fault {
+    pub(crate) fn new(cause: Cause, ranks: Vec<usize>, mut account: String) -> Self {
+        if account.len() > MAX_ACCOUNT_BYTES {
+            let end = (0..=MAX_ACCOUNT_BYTES - 3).rfind(|&end| account.is_char_boundary(end));
+            account.replace_range(end.unwrap_or(0).., "...");
+        }
+        Self { cause, ranks, account }
+    }
+}
+
+/// Where a rank is.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Status {
+    /// How many collectives it has begun and ended on the group, the set-up included.
+    pub(super) begun: u64,
+    pub(super) ended: u64,
+    /// Its calls around the one in question.
+    pub(super) calls: Vec<Call>,
+    /// Whom it has been waiting for, in any group.
+    pub(super) awaits: Vec<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Notice {
+    /// Asks one rank for a report around the collective `focus`.
+    Probe {
+        focus: u64,
+    },
+    Report(Status),
+    /// The group is failing. Each rank of the job answers its first with one of its own.
+    Census {
+        focus: u64,
+        status: Status,
+    },
+    Failed {
+        fault: Fault,
+        members: Vec<usize>,
+    },
+    /// The rank takes no more messages and makes no more calls. Unless `done`, it still delivers.
+    Leaving {
+        status: Status,
+        done: bool,
+    },
+    Vote(Vote),
+}
+
+/// The steps by which survivors agree on who is left.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Vote {
+    Volunteer,
+    Prepare {
+        ballot: u64,
+    },
+    /// `accepted` is 0 if nothing has been.
+    Promise {
+        ballot: u64,
+        accepted: u64,
+        survivors: Vec<usize>,
+    },
+    Propose {
+        ballot: u64,
+        survivors: Vec<usize>,
+    },
+    Accept {
+        ballot: u64,
+    },
+    Decided {
+        survivors: Vec<usize>,
+    },
+}
+
+struct Writer(Encoder);
+
+impl Writer {
+    fn words<const N: usize>(&mut self, words: [u64; N]) -> &mut Self {
+        for word in words {
+            self.0.value(word);
+        }
+        self
+    }
+
+    fn ranks(&mut self, ranks: &[usize]) -> &mut Self {
+        self.0.vec(&ranks.iter().map(|&rank| rank as u32).collect::<Vec<_>>());
+        self
+    }
+
+    fn status(&mut self, status: &Status) -> &mut Self {
+        self.0.vec(&status.calls.iter().flat_map(|call| call.0).collect::<Vec<_>>());
+        self.words([status.begun, status.ended]).ranks(&status.awaits)
+    }
+}
+
+struct Reader<'a> {
+    rest: &'a [u8],
+    world_size: usize,
+}
+
+impl Reader<'_> {
+    fn word(&mut self) -> Option<u64> {
+        self.rest.recv_value().ok()
+    }
+
+    fn ranks(&mut self) -> Option<Vec<usize>> {
+        let ranks = self.rest.recv_vec::<u32>(self.world_size).ok()?;
+        ranks
+            .into_iter()
+            .map(|rank| Some(rank as usize).filter(|&rank| rank < self.world_size))
+            .collect()
+    }
+
+    fn status(&mut self) -> Option<Status> {
+        let words = self.rest.recv_vec::<u64>(4 * STATUS_CALLS as usize).ok()?;
+        let calls = words.as_chunks().0.iter().copied().map(Call).collect();
+        Some(Status { calls, begun: self.word()?, ended: self.word()?, awaits: self.ranks()? })
+    }
+
+    fn fault(&mut self) -> Option<Fault> {
+        let cause = *CAUSES.get(usize::try_from(self.word()?).ok()?)?;
+        let ranks = self.ranks().filter(|ranks| !ranks.is_empty())?;
+        Some(Fault { cause, ranks, account: self.rest.recv_string(MAX_ACCOUNT_BYTES).ok()? })
+    }
+}
+
+impl Notice {
+    pub(super) fn encode(&self, group: u64) -> Vec<u8> {
+        let mut writer = Writer(Encoder::new());
+        let to = writer.words([group]);
+        match self {
+            Self::Probe { focus } => to.words([0, *focus]),
+            Self::Report(status) => to.words([1]).status(status),
+            Self::Census { focus, status } => to.words([2, *focus]).status(status),
+            Self::Failed { fault, members } => {
+                to.words([3, fault.cause as u64]).ranks(&fault.ranks).0.str(&fault.account);
+                to.ranks(members)
+            }
+            Self::Leaving { status, done } => to.words([4, u64::from(*done)]).status(status),
+            Self::Vote(Vote::Volunteer) => to.words([5]),
+            Self::Vote(Vote::Prepare { ballot }) => to.words([6, *ballot]),
+            Self::Vote(Vote::Promise { ballot, accepted, survivors }) => {
+                to.words([7, *ballot, *accepted]).ranks(survivors)
+            }
+            Self::Vote(Vote::Propose { ballot, survivors }) => {
+                to.words([8, *ballot]).ranks(survivors)
+            }
+            Self::Vote(Vote::Accept { ballot }) => to.words([9, *ballot]),
+            Self::Vote(Vote::Decided { survivors }) => to.words([10]).ranks(survivors),
+        };
+        writer.0.into_bytes()
+    }
+
+    /// The group and the notice, unless the bytes are malformed.
+    pub(super) fn decode(bytes: &[u8], world_size: usize) -> Option<(u64, Self)> {
+        let mut from = Reader { rest: bytes, world_size };
+        let group = from.word()?;
+        let notice = match from.word()? {
+            0 => Self::Probe { focus: from.word()? },
+            1 => Self::Report(from.status()?),
+            2 => Self::Census { focus: from.word()?, status: from.status()? },
+            3 => Self::Failed { fault: from.fault()?, members: from.ranks()? },
+            4 => Self::Leaving { done: from.word()? != 0, status: from.status()? },
+            5 => Self::Vote(Vote::Volunteer),
+            6 => Self::Vote(Vote::Prepare { ballot: from.word()? }),
+            7 => Self::Vote(Vote::Promise {
+                ballot: from.word()?,
+                accepted: from.word()?,
+                survivors: from.ranks()?,
+            }),
+            8 => Self::Vote(Vote::Propose { ballot: from.word()?, survivors: from.ranks()? }),
+            9 => Self::Vote(Vote::Accept { ballot: from.word()? }),
+            10 => Self::Vote(Vote::Decided { survivors: from.ranks()? }),
+            _ => return None,
+        };
+        Some((group, notice))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn samples() -> Vec<Notice> {
+        let status =
+            || Status { begun: 3, ended: 2, calls: vec![Call([1, 11, 3, 4])], awaits: vec![1] };
+        let failed = |cause| Notice::Failed {
+            fault: Fault::new(cause, vec![2], "é".repeat(9)),
+            members: vec![0, 2],
+        };
+        let votes = [
+            Vote::Volunteer,
+            Vote::Prepare { ballot: 1 },
+            Vote::Promise { ballot: 2, accepted: 1, survivors: vec![0, 3] },
+            Vote::Propose { ballot: 2, survivors: vec![1] },
+            Vote::Accept { ballot: 2 },
+            Vote::Decided { survivors: vec![1, 2] },
+        ];
+        let others = [
+            Notice::Probe { focus: 9 },
+            Notice::Report(status()),
+            Notice::Census { focus: 2, status: status() },
+            Notice::Leaving { status: status(), done: true },
+        ];
+        others.into_iter().chain(CAUSES.map(failed)).chain(votes.map(Notice::Vote)).collect()
+    }
+
+    #[test]
+    fn notices_round_trip() {
+        for notice in samples() {
+            assert_eq!(Notice::decode(&notice.encode(7), 4), Some((7, notice)));
+        }
+    }
+
+    #[test]
+    fn a_long_account_is_cut_to_what_a_notice_carries() {
+        let fault = Fault::new(Cause::Aborted, vec![0], "é".repeat(MAX_ACCOUNT_BYTES));
+        assert!(fault.account.ends_with("é..."));
+        assert!(Notice::decode(&Notice::Failed { fault, members: vec![] }.encode(0), 1).is_some());
+    }
+
+    #[test]
+    fn damaged_notices_never_name_an_unknown_rank_or_fail_to_print() {
+        let (samples, mut random) = (samples(), fastrand::Rng::with_seed(4));
+        for _ in 0..50_000 {
+            let mut bytes = samples[random.usize(..samples.len())].encode(7);
+            let index = random.usize(..bytes.len());
+            bytes[index] = random.u8(..);
+            bytes.truncate(random.usize(..4 * bytes.len()));
+            match Notice::decode(&bytes, 4) {
+                Some((_, Notice::Failed { fault, .. })) => assert!(fault.ranks[0] < 4),
+                Some((_, Notice::Report(status))) => {
+                    assert!(status.awaits.iter().all(|&rank| rank < 4));
+                    assert!(status.calls.iter().all(|call| !call.to_string().is_empty()));
+                }
+                _ => {}
+            }
+        }
+    }
+}

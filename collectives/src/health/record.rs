@@ -1,0 +1,55 @@
+//! The last calls of a rank, written without a lock and readable from any thread.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::Call;
+
+const DEPTH: u64 = 256;
+
+#[derive(Debug)]
+pub(super) struct Record {
+    calls: Box<[[AtomicU64; 4]; DEPTH as usize]>,
+    len: AtomicU64,
+}
+
+impl Record {
+    pub(super) fn new() -> Self {
+        Self {
+            calls: Box::new(std::array::from_fn(|_| Default::default())),
+            len: AtomicU64::new(0),
+        }
+    }
+
+    /// How many calls there have ever been.
+    #[inline]
+    pub(super) fn len(&self) -> u64 {
+        self.len.load(Acquire)
+    }
+
+    /// Only one thread at a time may push.
+    #[inline]
+    pub(super) fn push(&self, call: Call) {
+        let index = self.len.load(Relaxed);
+        for (word, value) in self.calls[(index % DEPTH) as usize].iter().zip(call.0) {
+            word.store(value, Release);
+        }
+        self.len.store(index + 1, Release);
+    }
+
+    /// The call that was pushed as number `index`, unless it has been overwritten.
+    pub(super) fn get(&self, index: u64) -> Option<Call> {
+        if index >= self.len() {
+            return None;
+        }
+        let call =
+            Call(self.calls[(index % DEPTH) as usize].each_ref().map(|word| word.load(Acquire)));
+        (self.len() - index < DEPTH).then_some(call)
+    }
+
+    /// Up to `count` calls that end with number `last`, or with the latest if that is earlier.
+    pub(super) fn up_to(&self, last: u64, count: u64) -> Vec<Call> {
+        let end = self.len().min(last.saturating_add(1));
+        (end.saturating_sub(count.min(DEPTH))..end).filter_map(|index| self.get(index)).collect()
+    }
+}

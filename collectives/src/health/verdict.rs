@@ -1,0 +1,207 @@
+//! From what ranks said of themselves to an account of who is at fault. Pure functions.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fmt::Write;
+use std::time::Duration;
+
+use super::notice::{Fault, Status};
+use crate::error::Ranks;
+use crate::{Call, Cause};
+
+const MAX_LISTED: usize = 8;
+
+/// Sets the calls side by side at the first collective where they differ, if there is one.
+pub(super) fn mismatch(calls: impl Iterator<Item = (usize, Call)>) -> Option<Fault> {
+    let mut by_sequence: BTreeMap<u64, BTreeMap<usize, Call>> = BTreeMap::new();
+    for (rank, call) in calls {
+        by_sequence.entry(call.sequence()).or_default().insert(rank, call);
+    }
+    by_sequence.into_iter().find_map(|(sequence, calls)| {
+        let mut camps: Vec<(Call, Vec<usize>)> = Vec::new();
+        for (rank, call) in calls {
+            match camps.iter_mut().find(|(known, _)| *known == call) {
+                Some((_, ranks)) => ranks.push(rank),
+                None => camps.push((call, vec![rank])),
+            }
+        }
+        // The largest camp is taken to be right; of equals, the one with the lowest rank.
+        camps.sort_by_key(|(_, ranks)| std::cmp::Reverse(ranks.len()));
+        let mut culprits: Vec<usize> =
+            camps[1..].iter().flat_map(|(_, ranks)| ranks).copied().collect();
+        culprits.sort_unstable();
+        let sides =
+            list(camps.iter().map(|(call, ranks)| format!("{} called {call}", Ranks(ranks))));
+        (camps.len() > 1).then(|| {
+            Fault::new(Cause::Mismatch, culprits, format!("operation {sequence}: {sides}"))
+        })
+    })
+}
+
+/// A wait that has reached its deadline, and the answers to the census that followed.
+pub(super) struct Overdue<'a> {
+    pub(super) witness: usize,
+    pub(super) call: Call,
+    pub(super) waited: Duration,
+    pub(super) awaited: &'a [usize],
+    /// The members that have not left.
+    pub(super) members: &'a [usize],
+    pub(super) census: &'a HashMap<usize, Status>,
+}
+
+impl Overdue<'_> {
+    /// `from`, and everyone whom they wait for, directly or not.
+    fn reach(&self, from: impl Iterator<Item = usize>) -> BTreeSet<usize> {
+        let mut reached: BTreeSet<usize> = from.collect();
+        let mut frontier: Vec<usize> = reached.iter().copied().collect();
+        while let Some(rank) = frontier.pop() {
+            frontier.extend(self.awaits(rank).iter().filter(|&&next| reached.insert(next)));
+        }
+        reached
+    }
+
+    fn awaits(&self, rank: usize) -> &[usize] {
+        self.census.get(&rank).map_or(&[], |status| &status.awaits)
+    }
+
+    fn waiting(&self, rank: usize) -> String {
+        format!("rank {rank} waits for {}", Ranks(self.awaits(rank)))
+    }
+
+    pub(super) fn verdict(&self) -> Fault {
+        let involved = self.reach(self.members.iter().chain(self.awaited).copied());
+        let silent: Vec<usize> =
+            involved.iter().copied().filter(|rank| !self.census.contains_key(rank)).collect();
+        let behind: Vec<usize> = if self.call.is_collective() {
+            let is_behind = |rank: &usize| {
+                self.census.get(rank).is_some_and(|it| it.begun <= self.call.sequence())
+            };
+            self.members.iter().copied().filter(is_behind).collect()
+        } else {
+            self.awaited.to_vec()
+        };
+        let idle = self
+            .reach(behind.iter().copied())
+            .into_iter()
+            .filter(|&rank| self.awaits(rank).is_empty());
+        let idle: Vec<usize> = idle.collect();
+
+        let (cause, mut culprits) = match () {
+            () if !silent.is_empty() => (Cause::Unresponsive, silent),
+            () if !idle.is_empty() => (Cause::Late, idle),
+            () if !behind.is_empty() && self.call.is_collective() => (Cause::Late, behind),
+            () if self.awaited.is_empty() => (Cause::Stalled, vec![self.witness]),
+            () => (Cause::Stalled, self.awaited.to_vec()),
+        };
+        culprits.sort_unstable();
+        culprits.dedup();
+        let waiting = involved.iter().copied().filter(|&rank| !self.awaits(rank).is_empty());
+        let mut account =
+            format!("no progress for {:.1?}: {}", self.waited, self.describe(cause, &culprits));
+        let _strings_never_fail = if cause == Cause::Stalled {
+            write!(account, ": {}", list(waiting.map(|rank| self.waiting(rank))))
+        } else {
+            let others: Vec<usize> = waiting.filter(|rank| !culprits.contains(rank)).collect();
+            let ranks = Ranks(&others);
+            if others.is_empty() {
+                Ok(())
+            } else {
+                write!(account, "; {ranks} {} only waiting", ranks.verb("is", "are"))
+            }
+        };
+        Fault::new(cause, culprits, account)
+    }
+
+    fn describe(&self, cause: Cause, culprits: &[usize]) -> String {
+        let ranks = Ranks(culprits);
+        match cause {
+            Cause::Unresponsive => format!("{ranks} {} answer", ranks.verb("doesn't", "don't")),
+            Cause::Late => {
+                let made = ranks.verb("is alive but hasn't", "are alive but haven't");
+                let places = culprits.iter().map(|&rank| {
+                    let place = self.place(rank);
+                    if self.awaits(rank).is_empty() { place } else { format!("{place}, and {}", self.waiting(rank)) }
+                });
+                format!("{ranks} {made} made the call ({})", list(places))
+            }
+            _ => "all ranks answer, so either they wait for each other or their data is not getting through".into(),
+        }
+    }
+
+    fn place(&self, rank: usize) -> String {
+        match self.census.get(&rank).and_then(|status| status.calls.last()) {
+            Some(call) if call.sequence() > 0 => {
+                format!("rank {rank}'s last operation was number {}, {call}", call.sequence())
+            }
+            _ => format!("rank {rank} has called no collective on this group"),
+        }
+    }
+}
+
+fn list(items: impl Iterator<Item = String>) -> String {
+    let mut items = items.fuse();
+    let listed = items.by_ref().take(MAX_LISTED).collect::<Vec<_>>().join("; ");
+    match items.count() {
+        0 => listed,
+        more => format!("{listed}; and {more} more"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rankwise_devices::DType;
+
+    use super::*;
+    use crate::ReduceOp;
+    use crate::call::Kind;
+
+    fn sum(sequence: u64, count: usize) -> Call {
+        Call::new(Kind::AllReduce).of(DType::F32, count).reducing(ReduceOp::Sum).numbered(sequence)
+    }
+
+    #[test]
+    fn the_first_disagreement_is_shown_and_the_minority_blamed() {
+        let calls = [(0, 1024), (1, 1024), (2, 1023), (3, 1024)]
+            .map(|(rank, count)| (rank, sum(412, count)));
+        let around = [(0, sum(411, 5)), (2, sum(411, 5)), (0, sum(413, 1)), (1, sum(413, 2))];
+        let fault = mismatch(around.into_iter().chain(calls)).unwrap();
+        assert_eq!(fault.ranks, [2]);
+        assert_eq!(
+            fault.account,
+            "operation 412: ranks 0-1,3 called all_reduce(sum, f32 x 1024); rank 2 called all_reduce(sum, f32 x 1023)"
+        );
+        assert_eq!(mismatch(around.into_iter().take(3)), None);
+    }
+
+    /// Rank 0 of the members 0 to 2 waits for rank 1 in operation 5.
+    fn overdue(answers: &[(usize, u64, &[usize])]) -> (Cause, Vec<usize>) {
+        let status = |begun, awaits: &[usize]| Status {
+            begun,
+            awaits: awaits.to_vec(),
+            ..Status::default()
+        };
+        let census =
+            answers.iter().map(|&(rank, begun, awaits)| (rank, status(begun, awaits))).collect();
+        let (call, waited) = (sum(5, 1), Duration::from_secs(1));
+        let fault = Overdue {
+            witness: 0,
+            call,
+            waited,
+            awaited: &[1],
+            members: &[0, 1, 2],
+            census: &census,
+        }
+        .verdict();
+        (fault.cause, fault.ranks)
+    }
+
+    #[test]
+    fn a_deadline_blames_the_end_of_the_chain() {
+        let (first, second) = ((0, 6, &[1][..]), (1, 6, &[2][..]));
+        assert_eq!(overdue(&[first, second]), (Cause::Unresponsive, vec![2]));
+        assert_eq!(overdue(&[first, second, (2, 5, &[])]), (Cause::Late, vec![2]));
+        assert_eq!(overdue(&[first, second, (2, 5, &[7])]), (Cause::Unresponsive, vec![7]));
+        assert_eq!(overdue(&[first, second, (2, 5, &[7]), (7, 0, &[])]), (Cause::Late, vec![7]));
+        assert_eq!(overdue(&[first, second, (2, 5, &[0])]), (Cause::Late, vec![2]));
+        assert_eq!(overdue(&[first, second, (2, 6, &[0])]), (Cause::Stalled, vec![1]));
+    }
+}

@@ -1,0 +1,179 @@
+//! How a thread waits for peers: spin, then yield, then sleep, with an eye on the group's health.
+
+use std::time::{Duration, Instant};
+
+use super::Health;
+use super::notice::Notice;
+use crate::error::Ranks;
+use crate::{Call, Error};
+
+const SPIN: Duration = Duration::from_micros(30);
+/// Waking from a sleep costs tens of microseconds, which is little against this.
+const YIELD: Duration = Duration::from_millis(1);
+const SPINS_PER_CLOCK_READ: u32 = 32;
+
+/// A wait counts as stalled, and shows in a census, after this long.
+const STALLED: Duration = Duration::from_millis(20);
+const FIRST_PROBE: Duration = Duration::from_millis(200);
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+const MAX_PROBED: usize = 4;
+const FIRST_WARNING: Duration = Duration::from_secs(30);
+
+/// How much of a core a waiter may burn to react sooner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pace {
+    /// A caller with a core of its own.
+    Eager,
+    /// A caller on a host with more ranks than cores, whose peer may need this very core.
+    Polite,
+    /// A progress thread, which shares its core with the user's computation.
+    Background,
+}
+
+/// What a wait needs, and from which rank of the group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Awaited {
+    Message(usize),
+    /// That it takes what is being sent.
+    Taker(usize),
+    Anyone,
+}
+
+impl Awaited {
+    pub(super) fn peer(self) -> Option<usize> {
+        match self {
+            Self::Message(peer) | Self::Taker(peer) => Some(peer),
+            Self::Anyone => None,
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Stall {
+    since: Instant,
+    last_check: Instant,
+    waited: Duration,
+    next_probe: Duration,
+    next_warning: Duration,
+    registered: Option<u64>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Wait<'a> {
+    health: &'a Health,
+    pace: Pace,
+    spins: u32,
+    idle_since: Option<Instant>,
+    stall: Option<Box<Stall>>,
+}
+
+impl<'a> Wait<'a> {
+    #[inline]
+    pub(crate) fn new(health: &'a Health, pace: Pace) -> Self {
+        Self { health, pace, spins: 0, idle_since: None, stall: None }
+    }
+
+    /// Starts afresh, deadline included.
+    #[inline]
+    pub(crate) fn progressed(&mut self) {
+        if let Some(wait) = self.stall.take().and_then(|stall| stall.registered) {
+            self.health.registry.end_wait(wait);
+        }
+        (self.spins, self.idle_since) = (0, None);
+    }
+
+    /// Passes a moment. False once it is time to [`check`](Self::check) and sleep instead.
+    #[inline]
+    pub(crate) fn linger(&mut self) -> bool {
+        if self.pace == Pace::Eager && self.spins < SPINS_PER_CLOCK_READ {
+            self.spins += 1;
+            std::hint::spin_loop();
+            return true;
+        }
+        self.linger_by_the_clock()
+    }
+
+    fn linger_by_the_clock(&mut self) -> bool {
+        let now = Instant::now();
+        let idle = now - *self.idle_since.get_or_insert(now);
+        match self.pace {
+            Pace::Eager if idle < SPIN => self.spins = 0,
+            Pace::Eager | Pace::Polite if idle < YIELD => std::thread::yield_now(),
+            Pace::Background if idle < SPIN => std::hint::spin_loop(),
+            _ => return false,
+        }
+        true
+    }
+
+    /// Fails if the wait is hopeless or overdue, and otherwise says how long to sleep at most.
+    #[cold]
+    pub(crate) fn check(&mut self, call: Call, awaited: &[Awaited]) -> Result<Duration, Error> {
+        let (health, now) = (self.health, Instant::now());
+        let stall = self.stall.get_or_insert_with(|| {
+            let (next_probe, next_warning, waited) = (FIRST_PROBE, FIRST_WARNING, Duration::ZERO);
+            Box::new(Stall {
+                since: now,
+                last_check: now,
+                waited,
+                next_probe,
+                next_warning,
+                registered: None,
+            })
+        });
+        // Time during which this process was itself stopped does not count against its peers.
+        let slept = now - std::mem::replace(&mut stall.last_check, now);
+        stall.waited += if slept > 2 * LONGEST_SLEEP { Duration::ZERO } else { slept };
+        health.inspect_calls(call)?;
+        let grace = health.inspect_absences(call, awaited, stall.since)?;
+        if stall.waited < STALLED.min(health.timeout) {
+            return Ok(STALLED.min(grace));
+        }
+
+        let ranks = world_ranks(health, awaited);
+        stall.registered = Some(health.registry.note_wait(stall.registered, ranks.clone()));
+        if stall.waited >= health.timeout {
+            return Err(health.overdue(call, &ranks));
+        }
+        if stall.waited >= stall.next_probe {
+            stall.next_probe = stall.waited + stall.waited.min(LONGEST_SLEEP);
+            let probe = Notice::Probe { focus: call.sequence() };
+            ranks.iter().take(MAX_PROBED).for_each(|&rank| health.send(rank, &probe));
+        }
+        if stall.waited >= stall.next_warning {
+            stall.next_warning *= 2;
+            let obstacle = ranks.iter().find_map(|&rank| health.control.obstacle(rank));
+            crate::warn(format_args!(
+                "rank {} has waited {} s for {} in {call:?}{}",
+                health.rank(),
+                stall.waited.as_secs(),
+                Ranks(&ranks),
+                obstacle.map_or(String::new(), |obstacle| format!(" ({obstacle})")),
+            ));
+        }
+        Ok((stall.next_probe.min(health.timeout) - stall.waited).min(grace))
+    }
+}
+
+fn world_ranks(health: &Health, awaited: &[Awaited]) -> Vec<usize> {
+    let mut ranks: Vec<usize> =
+        awaited.iter().filter_map(|it| Some(health.members[it.peer()?])).collect();
+    if awaited.contains(&Awaited::Anyone) {
+        let state = health.state();
+        ranks.extend(
+            health
+                .members
+                .iter()
+                .filter(|&&rank| rank != health.rank() && !state.leavers.contains_key(&rank)),
+        );
+    }
+    ranks.sort_unstable();
+    ranks.dedup();
+    ranks
+}
+
+impl Drop for Wait<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.progressed();
+    }
+}

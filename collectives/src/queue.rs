@@ -1,0 +1,207 @@
+//! Keeps a group's collectives in order, whichever threads start and run them.
+//!
+//! Jobs leave the queue only under the engine's lock, so anyone who holds that may run the next:
+//! the progress thread, a thread that waits, or a blocking call that has to queue behind them.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::time::Duration;
+use std::{fmt, thread};
+
+use crossbeam_channel::{Receiver, Sender};
+
+use crate::engine::Engine;
+use crate::health::{Health, Pace, Wait};
+use crate::progress::{ProgressThread, contain};
+use crate::work::{Driver, Failed, Slot, Work};
+use crate::{Cause, Error, lock};
+
+/// Past this many queued operations, whoever starts another first runs the oldest.
+const MAX_QUEUED: usize = 16_384;
+/// A thread that has lately had work looks for more this often, which spares short operations the
+/// cost of waking it. Their callers usually run them first anyway.
+const NAP: Duration = Duration::from_millis(1);
+const IDLE_NAPS: u32 = 20;
+/// An operation of at least this size is worth waking the thread for.
+const URGENT_BYTES: usize = 32 << 10;
+
+trait Job: Send {
+    fn run(&mut self, engine: &mut Engine);
+
+    /// Hands over the outcome. This runs user code, so no lock may be held.
+    fn finish(self: Box<Self>, health: &Health);
+}
+
+struct Started<B, F> {
+    buffers: B,
+    body: F,
+    result: Option<Result<(), Error>>,
+    slot: Arc<Slot<B, B>>,
+}
+
+impl<B: Send, F: FnMut(&mut Engine, &mut B) -> Result<(), Error> + Send> Job for Started<B, F> {
+    fn run(&mut self, engine: &mut Engine) {
+        self.result = Some((self.body)(engine, &mut self.buffers));
+    }
+
+    fn finish(self: Box<Self>, health: &Health) {
+        self.slot.fill(match self.result.unwrap_or_else(|| Err(health.error(None))) {
+            Ok(()) => Ok(self.buffers),
+            Err(error) => Err(Failed::new(error, self.buffers)),
+        });
+    }
+}
+
+pub(crate) struct Queue {
+    health: Arc<Health>,
+    /// `None` once the group is closed.
+    engine: Mutex<Option<Engine>>,
+    pace: Pace,
+    sender: Sender<Box<dyn Job>>,
+    receiver: Receiver<Box<dyn Job>>,
+    started: AtomicUsize,
+    thread: ProgressThread,
+    asleep: AtomicBool,
+    stopping: AtomicBool,
+}
+
+/// Fails the group if an operation is left half done.
+struct AbortOnPanic<'a>(&'a Health);
+
+impl Drop for AbortOnPanic<'_> {
+    fn drop(&mut self) {
+        self.0.confess(Cause::Aborted, "panicked during an operation");
+    }
+}
+
+impl Queue {
+    pub(crate) fn new(health: Arc<Health>, engine: Engine) -> Arc<Self> {
+        let (sender, receiver) = crossbeam_channel::unbounded();
+        let (started, thread, asleep, stopping) = Default::default();
+        let (pace, engine) = (engine.pace, Mutex::new(Some(engine)));
+        Arc::new(Self { health, engine, pace, sender, receiver, started, thread, asleep, stopping })
+    }
+
+    /// Runs `body` on this thread, after everything that is queued.
+    #[inline]
+    pub(crate) fn run<T>(
+        &self,
+        body: impl FnOnce(&mut Engine) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let mut guard = lock(&self.engine);
+        while !self.receiver.is_empty() {
+            self.run_next(guard, self.pace);
+            guard = lock(&self.engine);
+        }
+        let engine = guard.as_mut().ok_or(Error::Closed)?;
+        engine.pace = self.pace;
+        let on_panic = AbortOnPanic(&self.health);
+        let result = body(engine);
+        std::mem::forget(on_panic);
+        result
+    }
+
+    /// Runs the oldest job, and says whether there was one.
+    #[inline(never)]
+    fn run_next(&self, mut guard: MutexGuard<'_, Option<Engine>>, pace: Pace) -> bool {
+        let Ok(mut job) = self.receiver.try_recv() else { return false };
+        if let Some(engine) = guard.as_mut() {
+            engine.pace = pace;
+            if catch_unwind(AssertUnwindSafe(|| job.run(engine))).is_err() {
+                drop(AbortOnPanic(&self.health));
+            }
+        }
+        drop(guard);
+        contain(|| job.finish(&self.health));
+        true
+    }
+
+    /// Queues `body`, which moves about `bytes` bytes.
+    pub(crate) fn start<B: Send + 'static>(
+        self: &Arc<Self>,
+        buffers: B,
+        bytes: usize,
+        body: impl FnMut(&mut Engine, &mut B) -> Result<(), Error> + Send + 'static,
+    ) -> Work<B> {
+        while self.receiver.len() >= MAX_QUEUED {
+            self.run_next(lock(&self.engine), self.pace);
+        }
+        let slot = Slot::new();
+        let _the_receiver_is_ours =
+            self.sender.send(Box::new(Started { buffers, body, result: None, slot: slot.clone() }));
+        self.started.fetch_add(1, Ordering::SeqCst);
+        let serve = || {
+            let queue = self.clone();
+            move || queue.serve()
+        };
+        if self.thread.ensure("rankwise-work", serve).is_err() {
+            // Without a thread the operation still runs, only with no overlap.
+            while self.run_next(lock(&self.engine), self.pace) {}
+        } else if bytes >= URGENT_BYTES || self.asleep.load(Ordering::SeqCst) {
+            self.thread.unpark();
+        }
+        Work::new(slot, self.driver())
+    }
+
+    pub(crate) fn driver(self: &Arc<Self>) -> std::sync::Weak<dyn Driver> {
+        Arc::<Self>::downgrade(self)
+    }
+
+    fn serve(&self) {
+        let (mut seen, mut naps) = (0, 0);
+        while !self.stopping.load(Ordering::Acquire) {
+            while !self.receiver.is_empty() {
+                self.run_next(lock(&self.engine), Pace::Background);
+            }
+            let started = self.started.load(Ordering::SeqCst);
+            naps = if std::mem::replace(&mut seen, started) == started { naps + 1 } else { 0 };
+            if naps < IDLE_NAPS {
+                thread::park_timeout(NAP);
+                continue;
+            }
+            self.asleep.store(true, Ordering::SeqCst);
+            if self.started.load(Ordering::SeqCst) == seen {
+                thread::park();
+            }
+            self.asleep.store(false, Ordering::SeqCst);
+            naps = 0;
+        }
+    }
+
+    /// Stops the progress thread and gives up the engine. The queue must be empty.
+    pub(crate) fn close(&self) -> Option<Engine> {
+        self.stopping.store(true, Ordering::Release);
+        self.thread.join();
+        lock(&self.engine).take()
+    }
+}
+
+impl Driver for Queue {
+    fn help(&self, done: &AtomicBool) {
+        let mut wait = Wait::new(&self.health, Pace::Polite);
+        while !done.load(Ordering::Acquire) {
+            let ran = match self.engine.try_lock() {
+                Ok(guard) => self.run_next(guard, self.pace),
+                Err(TryLockError::Poisoned(poisoned)) => {
+                    self.run_next(poisoned.into_inner(), self.pace)
+                }
+                Err(TryLockError::WouldBlock) => false,
+            };
+            // Yielding gives this core to the progress thread, should it be the one at work.
+            if !ran && !wait.linger() {
+                return self.hurry();
+            }
+        }
+    }
+
+    fn hurry(&self) {
+        self.thread.unpark();
+    }
+}
+
+impl fmt::Debug for Queue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Queue").field("queued", &self.receiver.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,102 @@
+//! Buffers that the ranks of a host can reach without copying.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use rankwise_devices::{Buffer, BufferMut, Element, HostBuffer, View, ViewMut};
+use rankwise_transport::shm::Window;
+
+#[derive(Debug)]
+enum Memory {
+    Shared(Arc<Window>),
+    Private(HostBuffer),
+}
+
+/// A zeroed buffer from [`ProcessGroup::shared_buffer`](crate::ProcessGroup::shared_buffer).
+///
+/// Between operations it is an ordinary slice, which no other rank touches. When all ranks pass
+/// any part of the same shared buffer to one of its group's collectives, they work on each other's
+/// data where it lies. It may outlive its group.
+pub struct SharedBuffer<T> {
+    memory: Memory,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+impl<T: Element> SharedBuffer<T> {
+    /// `window` must be new, and have room for `len` elements.
+    pub(crate) fn in_window(window: Arc<Window>, len: usize) -> Self {
+        Self { memory: Memory::Shared(window), len, element: PhantomData }
+    }
+
+    pub(crate) fn private(len: usize) -> Result<Self, rankwise_devices::Error> {
+        let memory = Memory::Private(HostBuffer::zeroed(T::DTYPE, len)?);
+        Ok(Self { memory, len, element: PhantomData })
+    }
+
+    /// Whether it lies in shared memory. If the group spans hosts, or cannot share memory, it is an
+    /// ordinary buffer, which works the same but saves no copies.
+    pub fn is_shared(&self) -> bool {
+        matches!(self.memory, Memory::Shared(_))
+    }
+}
+
+impl<T: Element> Deref for SharedBuffer<T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        match &self.memory {
+            // SAFETY: as in `deref_mut`.
+            Memory::Shared(window) => unsafe {
+                std::slice::from_raw_parts(window.own().cast(), self.len)
+            },
+            Memory::Private(buffer) => buffer.as_slice().unwrap_or_default(),
+        }
+    }
+}
+
+impl<T: Element> DerefMut for SharedBuffer<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [T] {
+        match &mut self.memory {
+            // SAFETY: the mapping is page-aligned, long enough, and starts as zeroes, which are valid
+            // for every element type. Peers write it only while a collective holds this borrow.
+            Memory::Shared(window) => unsafe {
+                std::slice::from_raw_parts_mut(window.own().cast(), self.len)
+            },
+            Memory::Private(buffer) => buffer.as_mut_slice().unwrap_or_default(),
+        }
+    }
+}
+
+impl<T: Element> Buffer for SharedBuffer<T> {
+    type Element = T;
+
+    #[inline]
+    fn view(&self) -> View<'_> {
+        View::from(&self[..])
+    }
+}
+
+impl<T: Element> BufferMut for SharedBuffer<T> {
+    #[inline]
+    fn view_mut(&mut self) -> ViewMut<'_> {
+        ViewMut::from(&mut self[..])
+    }
+}
+
+impl<T: Element> fmt::Debug for SharedBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "SharedBuffer([{}; {}], {})",
+            T::DTYPE,
+            self.len,
+            if self.is_shared() { "shared" } else { "private" }
+        )
+    }
+}

@@ -1,0 +1,134 @@
+//! A timeline of all ranks' operations in one file, in the JSON array form of Chrome's trace format.
+//!
+//! That form needs no closing bracket, so ranks only ever append, and a crash leaves it readable.
+
+use std::fmt::Write as _;
+use std::fs::{self, File};
+use std::io::{self, Write as _};
+use std::path::Path;
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use crate::{Call, Error, lock};
+
+const FLUSH_BYTES: usize = 64 << 10;
+const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Debug)]
+pub(crate) struct Trace {
+    rank: usize,
+    pending: Mutex<Pending>,
+}
+
+#[derive(Debug)]
+struct Pending {
+    /// `None` once writing has failed.
+    file: Option<File>,
+    events: String,
+    flushed: Duration,
+}
+
+/// Wall-clock time, as only that compares between hosts.
+pub(crate) fn now() -> Duration {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}
+
+impl Trace {
+    pub(crate) fn open(
+        folder: &Path,
+        job: [u8; 16],
+        rank: usize,
+        host: &str,
+    ) -> Result<Self, Error> {
+        let path = folder.join(format!("rankwise-{:08x}.json", u128::from_le_bytes(job) as u32));
+        let open = || {
+            fs::create_dir_all(folder)
+                .and_then(|()| File::options().create(true).append(true).open(&path))
+        };
+        let file = open().map_err(Error::system(format!("write the trace {}", path.display())))?;
+        let name = quoted(&format!("rank {rank} on {host}"));
+        let events = format!(
+            ",\n{{\"ph\":\"M\",\"name\":\"process_name\",\"pid\":{},\"args\":{{\"name\":{name}}}}}",
+            rank + 1
+        );
+        let trace = Self {
+            rank,
+            pending: Mutex::new(Pending { file: Some(file), events, flushed: now() }),
+        };
+        trace.flush();
+        Ok(trace)
+    }
+
+    /// Adds an operation of `group` that has just ended.
+    pub(crate) fn add(&self, group: u64, call: Call, began: Duration, error: Option<&Error>) {
+        let ended = now();
+        // Perfetto takes process 0 for the idle task, and wants thread numbers to be unique.
+        let process = self.rank + 1;
+        let thread =
+            crate::call::digest([process as u64, group, call.is_collective().into()]) >> 33;
+        let micros =
+            |time: Duration| format!("{}.{:03}", time.as_micros(), time.subsec_nanos() % 1000);
+        let error = error
+            .map_or(String::new(), |error| format!(",\"error\":{}", quoted(&error.to_string())));
+        let mut pending = lock(&self.pending);
+        let _strings_never_fail = write!(
+            pending.events,
+            ",\n{{\"ph\":\"X\",\"name\":\"{}\",\"pid\":{process},\"tid\":{thread},\"ts\":{},\"dur\":{},\
+             \"args\":{{\"call\":\"{call}\",\"operation\":{},\"group\":\"{group:x}\"{error}}}}}",
+            call.name(),
+            micros(began),
+            micros(ended.saturating_sub(began)),
+            call.sequence(),
+        );
+        let overdue = ended.saturating_sub(pending.flushed) > FLUSH_INTERVAL;
+        if overdue || !error.is_empty() || pending.events.len() > FLUSH_BYTES {
+            pending.flush();
+        }
+    }
+
+    pub(crate) fn flush(&self) {
+        lock(&self.pending).flush();
+    }
+}
+
+impl Pending {
+    fn flush(&mut self) {
+        if let Some(file) = &mut self.file
+            && !self.events.is_empty()
+            && let Err(error) = append(file, &self.events)
+        {
+            crate::warn(format_args!("the trace ends here: {error}"));
+            self.file = None;
+        }
+        self.events.clear();
+        self.flushed = now();
+    }
+}
+
+fn append(file: &mut File, events: &str) -> io::Result<()> {
+    // Appending alone is atomic on a local disk. The lock extends that to shared folders, and is
+    // not waited for long, since its holder may be the frozen rank that the trace should show.
+    let locked = (0..100).any(|_| match file.try_lock() {
+        Err(fs::TryLockError::WouldBlock) => {
+            std::thread::sleep(Duration::from_millis(1));
+            false
+        }
+        _ => true,
+    });
+    let written = match file.metadata()?.len() {
+        0 => file.write_all(format!("[{}", &events[1..]).as_bytes()),
+        _ => file.write_all(events.as_bytes()),
+    };
+    if locked {
+        let _released_on_close = file.unlock();
+    }
+    written
+}
+
+fn quoted(text: &str) -> String {
+    let escape = |c: char| match c {
+        '"' | '\\' | '\0'..='\x1f' => format!("\\u{:04x}", u32::from(c)),
+        c => c.to_string(),
+    };
+    format!("\"{}\"", text.chars().map(escape).collect::<String>())
+}

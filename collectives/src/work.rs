@@ -1,0 +1,206 @@
+//! The handle of an asynchronous operation.
+
+use std::fmt;
+use std::future::Future;
+use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use rankwise_transport::mesh::Birth;
+
+use crate::{Error, Received, lock};
+
+/// An operation's error, with the buffers that it was given.
+///
+/// `?` turns it into the plain [`Error`].
+pub struct Failed<B> {
+    error: Error,
+    buffer: Option<B>,
+}
+
+impl<B> Failed<B> {
+    pub(crate) fn new(error: Error, buffer: B) -> Self {
+        Self { error, buffer: Some(buffer) }
+    }
+
+    /// What went wrong.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// The buffers, whose outputs hold unspecified values. A forked child does not get them back.
+    pub fn into_buffer(self) -> Option<B> {
+        self.buffer
+    }
+}
+
+impl<B> From<Failed<B>> for Error {
+    fn from(failed: Failed<B>) -> Self {
+        failed.error
+    }
+}
+
+impl<B> fmt::Debug for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<B> fmt::Display for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<B> std::error::Error for Failed<B> {}
+
+/// Whatever runs operations, as a waiter sees it.
+pub(crate) trait Driver: Send + Sync {
+    /// Lends it this thread until `done` is set, or until that would be of no use.
+    fn help(&self, done: &AtomicBool);
+
+    /// Makes sure that it gets going now, since somebody is interested.
+    fn hurry(&self);
+}
+
+struct Contents<T, B> {
+    outcome: Option<Result<T, Failed<B>>>,
+    waker: Option<Waker>,
+    sleepers: usize,
+}
+
+/// Where an operation leaves its outcome.
+pub(crate) struct Slot<T, B> {
+    done: AtomicBool,
+    contents: Mutex<Contents<T, B>>,
+    filled: Condvar,
+}
+
+impl<T, B> Slot<T, B> {
+    pub(crate) fn new() -> Arc<Self> {
+        let contents = Mutex::new(Contents { outcome: None, waker: None, sleepers: 0 });
+        Arc::new(Self { done: AtomicBool::new(false), contents, filled: Condvar::new() })
+    }
+
+    pub(crate) fn fill(&self, outcome: Result<T, Failed<B>>) {
+        let mut contents = lock(&self.contents);
+        contents.outcome = Some(outcome);
+        self.done.store(true, Ordering::Release);
+        if contents.sleepers > 0 {
+            self.filled.notify_all();
+        }
+        let waker = contents.waker.take();
+        drop(contents);
+        waker.into_iter().for_each(Waker::wake);
+    }
+
+    fn wait(&self, limit: Duration) {
+        let mut contents = lock(&self.contents);
+        contents.sleepers += 1;
+        let waited =
+            self.filled.wait_timeout_while(contents, limit, |_| !self.done.load(Ordering::Relaxed));
+        waited.unwrap_or_else(PoisonError::into_inner).0.sleepers -= 1;
+    }
+}
+
+/// An operation under way, which yields `T`, or on failure gives back its buffers `B`.
+///
+/// It advances whether or not anyone waits. Dropping or forgetting the handle does not cancel it,
+/// since peers depend on this rank's part; the group then drops the buffers when it is done.
+#[must_use = "the buffers and any error are lost unless the work is waited for"]
+pub struct Work<T, B = T> {
+    slot: Arc<Slot<T, B>>,
+    driver: Weak<dyn Driver>,
+    birth: Birth,
+}
+
+impl<T, B> Work<T, B> {
+    pub(crate) fn new(slot: Arc<Slot<T, B>>, driver: Weak<dyn Driver>) -> Self {
+        Self { slot, driver, birth: Birth::now() }
+    }
+
+    fn is_done(&self) -> bool {
+        self.slot.done.load(Ordering::Acquire) || self.birth.is_inherited()
+    }
+
+    fn take(&self) -> Result<T, Failed<B>> {
+        if self.birth.is_inherited() {
+            return Err(Failed { error: Error::Forked, buffer: None });
+        }
+        lock(&self.slot.contents)
+            .outcome
+            .take()
+            .unwrap_or(Err(Failed { error: Error::Closed, buffer: None }))
+    }
+
+    fn peek<R>(&self, look: impl FnOnce(&Result<T, Failed<B>>) -> Option<R>) -> Option<R> {
+        (!self.birth.is_inherited())
+            .then(|| lock(&self.slot.contents).outcome.as_ref().and_then(look))?
+    }
+
+    /// Whether the operation has ended, well or badly, so that [`wait`](Self::wait) will not block.
+    pub fn is_completed(&self) -> bool {
+        if !self.is_done()
+            && let Some(driver) = self.driver.upgrade()
+        {
+            driver.hurry();
+        }
+        self.is_done()
+    }
+
+    /// The error, if the operation has ended with one.
+    pub fn error(&self) -> Option<Error> {
+        if self.birth.is_inherited() {
+            return Some(Error::Forked);
+        }
+        self.peek(|outcome| outcome.as_ref().err().map(|failed| failed.error.clone()))
+    }
+
+    /// Waits for the operation, running it on this thread if it has not started.
+    pub fn wait(self) -> Result<T, Failed<B>> {
+        if !self.is_done()
+            && let Some(driver) = self.driver.upgrade()
+        {
+            driver.help(&self.slot.done);
+        }
+        while !self.is_done() {
+            self.slot.wait(Duration::from_secs(3600));
+        }
+        self.take()
+    }
+
+    /// Waits up to `limit`. If that passes first, nothing fails, and the work comes back as `Err`.
+    pub fn wait_timeout(self, limit: Duration) -> Result<Result<T, Failed<B>>, Self> {
+        if !self.is_completed() {
+            self.slot.wait(limit);
+        }
+        if self.is_done() { Ok(self.take()) } else { Err(self) }
+    }
+}
+
+impl<B> Work<(B, Received), B> {
+    /// The source and length of the message, once it has been received.
+    pub fn received(&self) -> Option<Received> {
+        self.peek(|outcome| outcome.as_ref().ok().map(|(_, received)| *received))
+    }
+}
+
+impl<T, B> Future for Work<T, B> {
+    type Output = Result<T, Failed<B>>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        if !self.is_completed() {
+            let earlier = lock(&self.slot.contents).waker.replace(context.waker().clone());
+            drop(earlier);
+        }
+        if self.is_done() { Poll::Ready(self.take()) } else { Poll::Pending }
+    }
+}
+
+impl<T, B> fmt::Debug for Work<T, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Work").field("completed", &self.is_done()).finish_non_exhaustive()
+    }
+}
