@@ -1,0 +1,59 @@
+//! Groups whose ranks are threads of the test.
+
+use std::thread;
+use std::time::Duration;
+
+use rankwise_collectives::store::MemoryStore;
+use rankwise_collectives::{Options, ProcessGroup, Transport};
+
+pub const TRANSPORTS: [Transport; 2] = [Transport::Auto, Transport::Tcp];
+
+pub fn options(transport: Transport) -> Options {
+    let mut options = Options::default();
+    options.transport = transport;
+    options.timeout = Duration::from_secs(60);
+    options
+}
+
+/// Runs `body` on a thread for each item, and returns the results in order.
+pub fn in_parallel<I: Send, T: Send>(
+    items: impl IntoIterator<Item = I>,
+    body: impl Fn(I) -> T + Sync,
+) -> Vec<T> {
+    thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| body(item))).collect();
+        let join = |thread: thread::ScopedJoinHandle<'_, T>| {
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
+        threads.into_iter().map(join).collect()
+    })
+}
+
+/// Runs `body` as each rank of a new group. A rank that panics aborts it, which frees the others.
+pub fn run<T: Send>(
+    size: usize,
+    options: &Options,
+    body: impl Fn(ProcessGroup) -> T + Sync,
+) -> Vec<T> {
+    let store = MemoryStore::new();
+    in_parallel(0..size, |rank| {
+        let group = ProcessGroup::from_store(&store, rank, size, options.clone()).unwrap();
+        if size > 1 {
+            let wanted = options.transport == Transport::Auto;
+            assert_eq!(group.shares_memory_with((rank + 1) % size), wanted);
+        }
+        body(group)
+    })
+}
+
+/// Runs `body` over each transport, and checks that the group is still well afterwards.
+pub fn over_both(size: usize, body: impl Fn(&ProcessGroup) + Sync) {
+    for transport in TRANSPORTS {
+        println!("{size} ranks over {transport:?}");
+        run(size, &options(transport), |group| {
+            body(&group);
+            group.barrier().unwrap();
+            group.close().unwrap();
+        });
+    }
+}

@@ -1,0 +1,160 @@
+//! Rounding, overflow, NaN, and which results have the same bits.
+
+use rankwise_collectives::{Algorithm, Element, Options, ReduceOp, Transport, bf16, f16};
+
+use crate::cluster::{TRANSPORTS, options, run};
+
+/// Values of many magnitudes, so that the order of additions shows. A longer list starts the same.
+fn values(rank: usize, len: usize) -> Vec<f32> {
+    let mut rng = fastrand::Rng::with_seed(rank as u64);
+    (0..len).map(|_| (rng.f32() - 0.5) * (1 << rng.u32(0..8)) as f32).collect()
+}
+
+fn reproducible(transport: Transport) -> Options {
+    let mut options = options(transport);
+    options.reproducible = true;
+    options
+}
+
+fn every_way() -> Vec<Options> {
+    let mut ways = Vec::new();
+    for transport in TRANSPORTS {
+        ways.extend([options(transport), reproducible(transport)]);
+        for algorithm in Algorithm::ALL {
+            let mut forced = options(transport);
+            forced.algorithm = Some(algorithm);
+            ways.push(forced);
+        }
+    }
+    ways
+}
+
+fn rounds_once<T: Element + PartialEq>(narrow: fn(f32) -> T, widen: fn(T) -> f32) {
+    const SIZE: usize = 5;
+    const LEN: usize = SIZE * 30_001;
+    let inputs: Vec<Vec<T>> =
+        (0..SIZE).map(|rank| values(rank, LEN).into_iter().map(narrow).collect()).collect();
+    let column = |index: usize| inputs.iter().map(move |input| input[index]);
+    let once: Vec<T> = (0..LEN).map(|index| narrow(column(index).map(widen).sum())).collect();
+    let each_time = |index| column(index).reduce(|a, b| narrow(widen(a) + widen(b))).unwrap();
+    assert!((0..LEN).filter(|&index| each_time(index) != once[index]).count() > LEN / 5);
+
+    for options in
+        [options(Transport::Auto), reproducible(Transport::Auto), reproducible(Transport::Tcp)]
+    {
+        run(SIZE, &options, |group| {
+            let (rank, mut shared) = (group.rank(), group.shared_buffer::<T>(LEN).unwrap());
+            for len in [SIZE, 20 * SIZE, LEN] {
+                let (input, once) = (&inputs[rank][..len], &once[..len]);
+                for data in [&mut input.to_vec()[..], &mut shared[..len]] {
+                    data.copy_from_slice(input);
+                    let mut part = input[..len / SIZE].to_vec();
+                    group.reduce_scatter(data, &mut part, ReduceOp::Sum).unwrap();
+                    assert!(part == once[rank * part.len()..][..part.len()], "{len}, {options:?}");
+                    group.all_reduce(data, ReduceOp::Sum).unwrap();
+                    assert!(data == once, "{len}, {options:?}");
+                    data.copy_from_slice(input);
+                    group.reduce(data, ReduceOp::Sum, 3).unwrap();
+                    assert!(data == if rank == 3 { once } else { input }, "{len}, {options:?}");
+                }
+            }
+        });
+    }
+}
+
+#[test]
+fn a_bf16_sum_is_rounded_once() {
+    rounds_once(bf16::from_f32, bf16::to_f32);
+}
+
+#[test]
+fn an_f16_sum_is_rounded_once() {
+    rounds_once(f16::from_f32, f16::to_f32);
+}
+
+#[test]
+fn an_f16_average_does_not_overflow_where_the_sum_would() {
+    for (options, size) in every_way().iter().flat_map(|it| [(it, 3), (it, 4), (it, 7)]) {
+        run(size, options, |group| {
+            // Where each hop rounds, the last few numbers can still round up to infinity.
+            let is_direct = options.transport == Transport::Auto && options.algorithm.is_none();
+            let most = if is_direct || options.reproducible { 65_504.0 } else { 65_000.0 };
+            for (len, value) in [(size, 60_000.0), (size * 20_000, -60_000.0), (size, most)] {
+                let input = vec![f16::from_f32(value); len];
+                let (mut all, mut rooted) = (input.clone(), input.clone());
+                let mut part = vec![f16::ZERO; len / size];
+                group.all_reduce(&mut all, ReduceOp::Avg).unwrap();
+                group.reduce(&mut rooted, ReduceOp::Avg, 1).unwrap();
+                group.reduce_scatter(&input, &mut part, ReduceOp::Avg).unwrap();
+                let is_off = |it: &&f16| (it.to_f32() / value - 1.0).abs() > 0.004;
+                let off = all.iter().chain(&rooted).chain(&part).find(is_off);
+                assert_eq!(off, None, "{size} times {value} with {options:?}");
+            }
+        });
+    }
+}
+
+#[test]
+fn min_and_max_keep_a_nan_from_any_rank() {
+    fn check<T: Element>(
+        group: &rankwise_collectives::ProcessGroup,
+        narrow: fn(f32) -> T,
+        is_nan: fn(T) -> bool,
+    ) {
+        // Each rank has a NaN in one of every five elements, and nobody in the fifth.
+        let value = |index: usize| if index % 5 == group.rank() { f32::NAN } else { index as f32 };
+        for (len, op) in
+            [5, 20_003].into_iter().flat_map(|it| [(it, ReduceOp::Min), (it, ReduceOp::Max)])
+        {
+            let mut data: Vec<T> = (0..len).map(value).map(narrow).collect();
+            group.all_reduce(&mut data, op).unwrap();
+            let wrong = (0..len).find(|&index| is_nan(data[index]) != (index % 5 < 4));
+            assert_eq!(wrong, None, "{op} of {} x {len} with {:?}", T::DTYPE, group.options());
+        }
+    }
+    for options in every_way() {
+        run(4, &options, |group| {
+            check(&group, f16::from_f32, f16::is_nan);
+            check(&group, bf16::from_f32, bf16::is_nan);
+            check(&group, f32::from, f32::is_nan);
+            check(&group, f64::from, f64::is_nan);
+        });
+    }
+}
+
+/// Each rank's sum, for each length.
+fn sums(size: usize, options: &Options, lengths: &[usize]) -> Vec<Vec<Vec<u32>>> {
+    run(size, options, |group| {
+        let sum = |&len: &usize| {
+            let mut data = values(group.rank(), len);
+            group.all_reduce(&mut data, ReduceOp::Sum).unwrap();
+            data.into_iter().map(f32::to_bits).collect()
+        };
+        lengths.iter().map(sum).collect()
+    })
+}
+
+#[test]
+fn reproducible_bits_depend_on_neither_length_nor_transport() {
+    let (size, lengths) = (6, [1, 100, 4_097, 70_001, 300_000]);
+    let add = |a: Vec<f32>, b: Vec<f32>| a.iter().zip(b).map(|(a, b)| a + b).collect();
+    let folded = (0..size).map(|rank| values(rank, 300_000)).reduce(add).unwrap();
+    let folded: Vec<u32> = folded.into_iter().map(f32::to_bits).collect();
+    for transport in TRANSPORTS {
+        let mut options = reproducible(transport);
+        for algorithm in [None, Some(Algorithm::Ring)] {
+            options.algorithm = algorithm;
+            for sum in sums(size, &options, &lengths).iter().flatten() {
+                assert!(folded.starts_with(sum), "{} elements with {options:?}", sum.len());
+            }
+        }
+    }
+}
+
+#[test]
+fn a_second_run_has_the_same_bits_on_every_rank() {
+    for options in every_way() {
+        let [first, second] = [(); 2].map(|()| sums(5, &options, &[3, 1_000, 100_001]));
+        assert!(first.iter().chain(&second).all(|sums| *sums == first[0]), "{options:?}");
+    }
+}
