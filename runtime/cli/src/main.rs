@@ -1,5 +1,8 @@
 //! Launch, benchmark and diagnose rankwise jobs.
 
+mod bench;
+mod doctor;
+mod group;
 mod run;
 mod status;
 mod sys;
@@ -15,11 +18,17 @@ use clap::Parser;
 enum Command {
     /// Start a program as the ranks of a job.
     Run(run::Args),
+    /// Check a collective operation, then time it.
+    Bench(bench::Args),
+    /// Show what a job finds here, and what to change.
+    Doctor(doctor::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(args) => run::main(args),
+        Command::Bench(args) => bench::main(&args),
+        Command::Doctor(args) => doctor::main(&args),
     };
     outcome.unwrap_or_else(|error| status::report(&error)).into()
 }

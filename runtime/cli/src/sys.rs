@@ -116,6 +116,12 @@ pub fn descendants(spared: &[Pid]) -> Vec<Process> {
     found
 }
 
+/// The cores that this thread may run on.
+pub fn allowed_cores() -> Vec<usize> {
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
+    (0..rustix::thread::CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect()
+}
+
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }

@@ -2,6 +2,11 @@
 
 use std::fmt::Write;
 
+/// "1 rank", "2 ranks".
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
 /// "rank 3", "ranks 0-2, 5". The numbers must ascend.
 pub fn numbered(noun: &str, numbers: &[usize]) -> String {
     let mut text = format!("{noun}{}", if numbers.len() == 1 { "" } else { "s" });

@@ -60,6 +60,12 @@ pub struct Args {
 const NODES: &str = "Several nodes";
 
 impl Args {
+    /// What `rankwise run -n RANKS -- COMMAND` would be given.
+    pub(super) fn local(ranks: usize, command: Vec<OsString>) -> Result<Self, clap::Error> {
+        let words = ["run", "-n", &ranks.to_string(), "--"].map(OsString::from);
+        Self::try_parse_from(words.into_iter().chain(command))
+    }
+
     pub(super) fn into_job(mut self) -> Result<Job, Usage> {
         let (nodes, node) = (self.nnodes, self.node_rank.unwrap_or(0));
         if node >= nodes {

@@ -17,7 +17,7 @@ use std::time::Duration;
 use anyhow::Result;
 use rankwise_transport::net::HostPort;
 
-pub use self::args::Args;
+pub use self::args::{Args, count};
 use self::supervisor::Supervisor;
 
 /// One node's part of a job.
@@ -41,6 +41,7 @@ pub struct Job {
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Labels {
     Both,
+    Stderr,
     Neither,
 }
 
@@ -58,6 +59,17 @@ enum Event {
 
 pub fn main(args: Args) -> Result<u8> {
     launch(args.into_job()?)
+}
+
+/// Runs this command again as `ranks` local ranks, whose standard output stays unlabelled.
+///
+/// The subcommand gets the extra flag `--as-rank`.
+pub fn relaunch(ranks: usize) -> Result<u8> {
+    let mut command = vec![std::env::current_exe()?.into_os_string()];
+    command.extend(std::env::args_os().skip(1));
+    command.insert(2, "--as-rank".into());
+    let job = Args::local(ranks, command)?.into_job()?;
+    launch(Job { labels: Labels::Stderr, ..job })
 }
 
 fn launch(job: Job) -> Result<u8> {

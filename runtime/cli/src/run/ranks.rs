@@ -39,6 +39,7 @@ impl Ranks {
         let limit = process::setrlimit(Resource::Nofile, raised).map_or(descriptors, |()| raised);
         let pipes = match job.labels {
             Labels::Both => 2,
+            Labels::Stderr => 1,
             Labels::Neither => 0,
         };
         // Each rank also connects to the store.

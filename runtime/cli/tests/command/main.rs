@@ -1,5 +1,7 @@
 //! The `rankwise` command, run as a user runs it.
 
+mod bench;
+mod doctor;
 mod nodes;
 mod output;
 mod run;

@@ -1,0 +1,128 @@
+//! `rankwise bench`: checks one operation at each size, then times it.
+
+mod buffer;
+mod case;
+mod check;
+mod pattern;
+mod report;
+mod size;
+mod timing;
+
+use anyhow::{Context, Result, bail};
+use clap::ValueEnum;
+use rankwise_collectives::{DType, Options, ProcessGroup, Transport, bf16, f16};
+
+pub use self::case::round_trips;
+use self::case::{Case, Op};
+use self::pattern::Sample;
+use self::report::{Report, Row};
+use crate::run;
+use crate::status::{SUCCESS, Usage};
+
+const DEFAULT_SIZES: [usize; 6] = [8, 1 << 10, 64 << 10, 1 << 20, 25 << 20, 128 << 20];
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The operation to time.
+    #[arg(ignore_case = true)]
+    op: Op,
+
+    /// Start this many local ranks. Without it, be one rank of the launcher's job.
+    #[arg(short = 'n', long, value_name = "N", value_parser = run::count)]
+    ranks: Option<usize>,
+
+    /// Bytes in a rank's largest buffer; K, M and G are powers of 1024 [default: 8,1K,64K,1M,25M,128M]
+    #[arg(long, value_delimiter = ',', value_parser = size::parse)]
+    sizes: Vec<usize>,
+
+    /// The element type: f16, bf16, f32, f64, i8 to i64, u8 to u64, or bool.
+    #[arg(long, default_value = "f32")]
+    dtype: DType,
+
+    /// With tcp, even ranks on one host use TCP [default: RANKWISE_TRANSPORT, or auto]
+    #[arg(long, ignore_case = true)]
+    transport: Option<TransportArg>,
+
+    /// Keep the buffers in memory that a host's ranks share.
+    #[arg(long)]
+    shared_buffers: bool,
+
+    /// For allreduce: start each call asynchronously, then wait for it at once.
+    #[arg(long = "async", conflicts_with = "shared_buffers")]
+    asynchronous: bool,
+
+    /// Print one line of JSON for each size.
+    #[arg(long)]
+    json: bool,
+
+    /// Marks the ranks that -n started.
+    #[arg(long, hide = true)]
+    as_rank: bool,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum TransportArg {
+    Auto,
+    Tcp,
+}
+
+pub fn main(args: &Args) -> Result<u8> {
+    if args.asynchronous && args.op != Op::AllReduce {
+        bail!(Usage(format!("--async is for allreduce, not {}", args.op)));
+    }
+    let mut options = Options::from_env()?;
+    if let Some(ranks) = args.ranks.filter(|_| !args.as_rank) {
+        args.op.check_ranks(ranks)?;
+        return run::relaunch(ranks);
+    }
+    match args.transport {
+        Some(TransportArg::Auto) => options.transport = Transport::Auto,
+        Some(TransportArg::Tcp) => options.transport = Transport::Tcp,
+        None => {}
+    }
+    let group = ProcessGroup::from_env_with(options)?;
+    args.op.check_ranks(group.size())?;
+
+    let measure = measure_for(args.dtype)?;
+    let report = Report::begin(&group, args)?;
+    let sizes = match (&args.sizes[..], args.op) {
+        ([], Op::Barrier) => &[0],
+        ([], _) => &DEFAULT_SIZES[..],
+        (sizes, _) => sizes,
+    };
+    for &bytes in sizes {
+        let row = measure(&group, args, bytes);
+        report.print(&row.with_context(|| format!("{} of {bytes} bytes", args.op))?)?;
+    }
+    group.close()?;
+    Ok(SUCCESS)
+}
+
+type Measure = fn(&ProcessGroup, &Args, usize) -> Result<Row>;
+
+fn measure_for(dtype: DType) -> Result<Measure, Usage> {
+    Ok(match dtype {
+        DType::F16 => measure::<f16>,
+        DType::BF16 => measure::<bf16>,
+        DType::F32 => measure::<f32>,
+        DType::F64 => measure::<f64>,
+        DType::I8 => measure::<i8>,
+        DType::I16 => measure::<i16>,
+        DType::I32 => measure::<i32>,
+        DType::I64 => measure::<i64>,
+        DType::U8 => measure::<u8>,
+        DType::U16 => measure::<u16>,
+        DType::U32 => measure::<u32>,
+        DType::U64 => measure::<u64>,
+        DType::Bool => measure::<bool>,
+        other => return Err(Usage(format!("the benchmark has no test data for {other}"))),
+    })
+}
+
+fn measure<T: Sample>(group: &ProcessGroup, args: &Args, bytes: usize) -> Result<Row> {
+    let mut case = Case::<T>::new(group, args, bytes)?;
+    check::check(&mut case)?;
+    case.fill_for_timing();
+    let seconds = timing::median_seconds(group, &mut |calls| case.repeat(calls))?;
+    Ok(Row { bytes, count: case.full.len(), seconds })
+}

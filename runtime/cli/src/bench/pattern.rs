@@ -1,0 +1,165 @@
+//! Test data in which every element depends on its rank and its index.
+
+use std::fmt::Debug;
+
+use rankwise_collectives::{Element, bf16, f16};
+
+/// An element type that the benchmark can check.
+pub trait Sample: Element + Debug + Default + PartialEq {
+    /// Keeps as many of the number's low bits as the type holds exactly.
+    fn from_number(number: u64) -> Self;
+
+    /// What `rank` adds to element `index` of a sum.
+    fn term(rank: usize, ranks: usize, index: usize) -> Self;
+
+    /// The sum of all ranks' terms, exact in whatever order they are added.
+    fn total(ranks: usize, index: usize) -> Self;
+
+    /// Element `index` of `rank`'s data, for operations that only move it.
+    fn mark(rank: usize, index: usize) -> Self {
+        Self::from_number(noise(rank, index))
+    }
+
+    /// Some other value, to show whether an element was written at all.
+    fn other(self) -> Self {
+        Self::from_number(u64::from(self == Self::default()))
+    }
+}
+
+fn noise(rank: usize, index: usize) -> u64 {
+    // 2^64 over the golden ratio: odd, with well-mixed bits.
+    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+    let stir = |bits: u64| (bits ^ (bits >> 32)).wrapping_mul(ODD);
+    let mixed = stir(stir(((rank as u64 + 1) << 44) ^ index as u64));
+    mixed ^ (mixed >> 32)
+}
+
+// A rank's term is the gap between two random posts, its own and the next rank's. The total is then
+// the gap between the outermost posts, which takes no longer to work out with more ranks.
+
+macro_rules! integers {
+    ($($integer:ty),*) => {$(
+        impl Sample for $integer {
+            fn from_number(number: u64) -> Self {
+                number as Self
+            }
+            fn term(rank: usize, _: usize, index: usize) -> Self {
+                Self::mark(rank + 1, index).wrapping_sub(Self::mark(rank, index))
+            }
+            fn total(ranks: usize, index: usize) -> Self {
+                Self::mark(ranks, index).wrapping_sub(Self::mark(0, index))
+            }
+        }
+    )*};
+}
+
+integers!(i8, i16, i32, i64, u8, u16, u32, u64);
+
+/// Posts that rise with the rank and stay below `2^bits`, so that no partial sum is rounded.
+fn rising_post(rank: usize, ranks: usize, index: usize, bits: u32) -> u64 {
+    let fraction = |noise: u64| f64::from(noise as u32) / 2f64.powi(32);
+    let span = ((1u64 << bits) - 1) as f64 * (1.0 - fraction(noise(ranks + 1, index)) / 2.0);
+    ((rank as f64 + fraction(noise(rank, index))) / (ranks + 1) as f64 * span) as u64
+}
+
+macro_rules! floats {
+    ($($float:ty: $bits:expr, $convert:expr;)*) => {$(
+        impl Sample for $float {
+            fn from_number(number: u64) -> Self {
+                $convert((number & ((1 << $bits) - 1)) as i64)
+            }
+            fn term(rank: usize, ranks: usize, index: usize) -> Self {
+                let post = |rank| rising_post(rank, ranks, index, $bits);
+                Self::from_number(post(rank + 1) - post(rank))
+            }
+            fn total(ranks: usize, index: usize) -> Self {
+                let post = |rank| rising_post(rank, ranks, index, $bits);
+                Self::from_number(post(ranks) - post(0))
+            }
+        }
+    )*};
+}
+
+floats! {
+    f16: f16::MANTISSA_DIGITS, |whole| f16::from_f32(whole as f32);
+    bf16: bf16::MANTISSA_DIGITS, |whole| bf16::from_f32(whole as f32);
+    f32: f32::MANTISSA_DIGITS, |whole| whole as f32;
+    f64: f64::MANTISSA_DIGITS, |whole| whole as f64;
+}
+
+/// Whose turn an element is. In each block of `2 * ranks`, every rank has one and half are nobody's.
+fn turn(ranks: usize, index: usize) -> usize {
+    let block = 2 * ranks;
+    (index + noise(0, index / block) as usize % block) % block
+}
+
+/// A sum of bools is their or, so each element is true on one rank at most.
+impl Sample for bool {
+    fn from_number(number: u64) -> Self {
+        number & 1 == 1
+    }
+    fn term(rank: usize, ranks: usize, index: usize) -> Self {
+        turn(ranks, index) == rank
+    }
+    fn total(ranks: usize, index: usize) -> Self {
+        turn(ranks, index) < ranks
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ops::Add;
+
+    use super::*;
+
+    const LEN: usize = 600;
+
+    fn exposes_mistakes<T: Sample>(add: fn(T, T) -> T) {
+        for ranks in [2, 3, 9, 40] {
+            let sum = |order: &[usize]| -> Vec<T> {
+                let terms = |index| order.iter().map(move |&rank| T::term(rank, ranks, index));
+                (0..LEN).map(|index| terms(index).reduce(add).unwrap()).collect()
+            };
+            let totals: Vec<T> = (0..LEN).map(|index| T::total(ranks, index)).collect();
+            let mut order: Vec<usize> = (0..ranks).collect();
+            assert_eq!(sum(&order), totals, "{} on {ranks} ranks", T::DTYPE);
+            order.reverse();
+            assert_eq!(sum(&order), totals, "{} on {ranks} ranks, backwards", T::DTYPE);
+            for at in 0..ranks {
+                let mut wrong = order.clone();
+                wrong[at] = order[(at + 1) % ranks];
+                assert_ne!(sum(&wrong), totals, "one rank in another's place");
+                wrong.remove(at);
+                assert_ne!(sum(&wrong), totals, "a missing rank");
+            }
+            for shift in [1, 2, 8, 64, 256] {
+                assert_ne!(totals[shift..], totals[..LEN - shift], "a wrong offset");
+            }
+        }
+        let marks = |rank, from| (from..from + 32).map(|i| T::mark(rank, i)).collect::<Vec<_>>();
+        assert_ne!(marks(0, 0), marks(1, 0));
+        assert_ne!(marks(0, 0), marks(0, 1 << 20));
+        assert!(marks(0, 0).into_iter().all(|mark| mark.other() != mark));
+    }
+
+    #[test]
+    fn sums_are_exact_and_mistakes_change_them() {
+        exposes_mistakes(f16::add);
+        exposes_mistakes(bf16::add);
+        exposes_mistakes(f32::add);
+        exposes_mistakes(f64::add);
+        exposes_mistakes(i8::wrapping_add);
+        exposes_mistakes(u16::wrapping_add);
+        exposes_mistakes(i32::wrapping_add);
+        exposes_mistakes(u64::wrapping_add);
+        exposes_mistakes::<bool>(|a, b| a | b);
+    }
+
+    #[test]
+    fn bf16_sums_stay_exact_with_more_ranks_than_it_can_count() {
+        for index in 0..20 {
+            let terms = (0..4096).map(|rank| bf16::term(rank, 4096, index));
+            assert_eq!(terms.reduce(bf16::add), Some(bf16::total(4096, index)));
+        }
+    }
+}

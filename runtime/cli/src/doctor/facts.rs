@@ -1,0 +1,84 @@
+//! What each rank can see for itself.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use anyhow::Result;
+use rankwise_collectives::ProcessGroup;
+use rustix::process::{Resource, getrlimit};
+use serde::{Deserialize, Serialize};
+
+use crate::{group, sys};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Facts {
+    pub host: String,
+    pub cores: Vec<usize>,
+    /// How many cores' worth of time the cgroup allows, if that is less than `cores`.
+    pub core_quota: Option<usize>,
+    pub descriptor_limit: Option<u64>,
+    /// Every `RANKWISE_*` variable, but for the token's value.
+    pub variables: BTreeMap<String, String>,
+    /// How many tasks the surrounding Slurm job has.
+    pub slurm_tasks: Option<usize>,
+    pub address: Option<SocketAddr>,
+    /// Whether it reaches some rank of its own host by TCP.
+    pub has_tcp_neighbour: bool,
+}
+
+impl Facts {
+    /// All that is known before the group forms.
+    pub fn collect() -> Self {
+        let cores = sys::allowed_cores();
+        let usable = std::thread::available_parallelism().ok().map(usize::from);
+        let variables = std::env::vars_os().filter_map(|(name, value)| {
+            let name = name.into_string().ok().filter(|name| name.starts_with("RANKWISE_"))?;
+            let value = value.to_string_lossy();
+            let shown = if is_shown(&name) { value.trim() } else { "(hidden)" };
+            (!value.trim().is_empty()).then(|| (name, shown.to_owned()))
+        });
+        Self {
+            host: sys::host_name(),
+            core_quota: usable.filter(|&usable| usable < cores.len()),
+            cores,
+            descriptor_limit: getrlimit(Resource::Nofile).current,
+            variables: variables.collect(),
+            slurm_tasks: std::env::var("SLURM_NTASKS").ok().and_then(|n| n.trim().parse().ok()),
+            ..Self::default()
+        }
+    }
+
+    /// Adds what the group knows about this rank, and returns every rank's facts.
+    pub fn exchange(mut self, group: &ProcessGroup) -> Result<Vec<Self>> {
+        self.address = group.address(group.rank());
+        self.has_tcp_neighbour =
+            group::neighbours(group).into_iter().any(|rank| !group.shares_memory_with(rank));
+
+        let mine = serde_json::to_vec(&self)?;
+        let mut lengths = vec![0u32; group.size()];
+        group.all_gather(&[u32::try_from(mine.len())?], &mut lengths)?;
+        let lengths: Vec<usize> = lengths.into_iter().map(|length| length as usize).collect();
+        let mut all = vec![0u8; lengths.iter().sum()];
+        group.all_gather_uneven(&mine, &mut all, &lengths)?;
+        Ok(serde_json::Deserializer::from_slice(&all).into_iter().collect::<Result<_, _>>()?)
+    }
+}
+
+/// The variables that rankwise reads.
+pub const KNOWN_VARIABLES: [&str; 10] = [
+    "RANKWISE_ADDRESS",
+    "RANKWISE_ALGORITHM",
+    "RANKWISE_CHECK_FINITE",
+    "RANKWISE_PORTS",
+    "RANKWISE_REPRODUCIBLE",
+    "RANKWISE_STORE_FILE",
+    "RANKWISE_TIMEOUT",
+    "RANKWISE_TOKEN",
+    "RANKWISE_TRACE",
+    "RANKWISE_TRANSPORT",
+];
+
+/// An unknown variable may be a misspelt token.
+fn is_shown(name: &str) -> bool {
+    name != "RANKWISE_TOKEN" && KNOWN_VARIABLES.contains(&name)
+}

@@ -1,0 +1,78 @@
+//! `rankwise doctor`.
+
+use std::process::Command;
+
+use crate::support::*;
+
+/// A rank started by hand.
+fn by_hand(port: &Port, rank: usize, size: usize) -> Command {
+    let mut command = rankwise("doctor");
+    command.envs([("RANK", rank), ("WORLD_SIZE", size)].map(|(name, n)| (name, n.to_string())));
+    command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.number.to_string());
+    command
+}
+
+#[test]
+fn alone_it_describes_a_group_of_one() {
+    finish(&mut rankwise("doctor"))
+        .exits(0)
+        .prints("launcher     none")
+        .prints("1 rank on 1 host")
+        .prints("Nothing to change.");
+}
+
+#[test]
+fn under_a_launcher_rank_0_reports_for_all_and_hides_the_token() {
+    let done =
+        finish(rankwise("run -n 3").args([RANKWISE, "doctor"]).env("RANKWISE_TOKEN", "s3cret"))
+            .exits(0)
+            .prints("rankwise run, with 3 ranks")
+            .prints("served by the launcher at 127.0.0.1:")
+            .prints("transport    shared memory")
+            .prints(" at 127.0.0.1: ranks 0-2")
+            .prints("RANKWISE_TOKEN=(hidden)");
+    assert!(done.stdout.lines().all(|line| line.starts_with("[0]") && !line.contains("s3cret")));
+    let link = done.stdout.lines().find(|line| line.ends_with("(ranks 0 and 1)")).unwrap();
+    let figures: Vec<f64> = link.split_whitespace().filter_map(|word| word.parse().ok()).collect();
+    assert!(figures[..2].iter().all(|figure| figure.is_finite()) && figures[0] > 0.0, "{link}");
+}
+
+#[test]
+fn doubtful_settings_get_warnings() {
+    finish(rankwise("doctor -n 2").env("RANKWISE_TRANSPORT", "tcp").env("RANKWISE_TOKN", "s3cret"))
+        .exits(0)
+        .prints("fix: unset RANKWISE_TRANSPORT")
+        .prints("RANKWISE_TOKN=(hidden)")
+        .prints("warning: RANKWISE_TOKN is set");
+    finish(rankwise("doctor").env("SLURM_NTASKS", "4").env("SLURM_PROCID", "0"))
+        .exits(0)
+        .prints("fix: start it with srun");
+    let cores = std::thread::available_parallelism().unwrap().get();
+    finish(&mut rankwise(&format!("doctor -n {}", cores + 1))).prints("fix: start fewer ranks");
+}
+
+#[test]
+fn a_bad_variable_is_named() {
+    for (name, value) in [("RANKWISE_TIMEOUT", "soon"), ("RANK", "0")] {
+        finish(rankwise("doctor").env(name, value)).exits(1).complains(name).complains("fix: ");
+    }
+}
+
+#[test]
+fn a_missing_rank_is_named() {
+    finish(by_hand(&Port::reserve(), 0, 2).env("RANKWISE_TIMEOUT", "2"))
+        .exits(1)
+        .prints("served by rank 0 at 127.0.0.1:")
+        .complains("rank 1 of 2 did not join")
+        .complains("fix: see that those ranks were started");
+}
+
+#[test]
+fn ranks_that_disagree_on_the_size_are_told_what_to_set() {
+    let port = Port::reserve();
+    let ranks =
+        [(0, 2), (1, 3)].map(|(rank, size)| Running::start(&mut by_hand(&port, rank, size)));
+    for rank in ranks {
+        rank.finish().exits(1).complains("fix: give every rank the same WORLD_SIZE");
+    }
+}
