@@ -1,11 +1,17 @@
 //! Development tasks for the rankwise workspace.
 
+mod bench;
+mod interop;
+mod lab;
 mod layering;
 mod shell;
+
+use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
 
+use crate::lab::Lab;
 use crate::shell::{cargo, run};
 
 /// Development tasks for the rankwise workspace.
@@ -20,17 +26,42 @@ enum Task {
     },
     /// Check formatting, the layering of the crates, clippy and rustdoc.
     Lint,
+    /// Test against real launchers and PyTorch, and across network namespaces.
+    Interop(interop::Args),
+    /// Time rankwise beside MPI and Gloo, and write docs/performance.md.
+    Bench(bench::Args),
+    /// What `interop` runs in a sandbox.
+    #[command(hide = true)]
+    Suite {
+        name: String,
+        #[command(flatten)]
+        lab: Lab,
+    },
+    /// What `bench` runs in a sandbox.
+    #[command(hide = true)]
+    Benchmark {
+        name: String,
+        #[command(flatten)]
+        lab: Lab,
+        #[arg(long)]
+        rounds: usize,
+    },
 }
 
 const EVERYTHING: [&str; 3] = ["--workspace", "--all-features", "--locked"];
 
-fn main() -> Result<()> {
+fn main() -> Result<ExitCode> {
     match Task::parse() {
         Task::Test { args } => {
-            run(cargo().arg("test").args(EVERYTHING).arg("--no-fail-fast").args(args))
+            run(cargo().arg("test").args(EVERYTHING).arg("--no-fail-fast").args(args))?;
         }
-        Task::Lint => lint(),
+        Task::Lint => lint()?,
+        Task::Interop(args) => return interop::main(&args),
+        Task::Bench(args) => bench::main(&args)?,
+        Task::Suite { name, lab } => interop::run_suite(&name, &lab)?,
+        Task::Benchmark { name, lab, rounds } => bench::run_benchmark(&name, &lab, rounds)?,
     }
+    Ok(ExitCode::SUCCESS)
 }
 
 fn lint() -> Result<()> {

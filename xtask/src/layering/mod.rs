@@ -34,6 +34,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("runtime/debugger", &["runtime"]),
     ("runtime/cli", &["runtime/onnx", "runtime/debugger"]),
     ("xtask", &[]),
+    ("xtask/probe", &["collectives"]),
 ];
 
 /// Outside packages that only one folder may bring in.

@@ -1,0 +1,123 @@
+//! Operations on known data, which fail unless every element comes out right.
+//!
+//! `len` is that of the largest buffer, and parts round down. The root is the last rank.
+
+use anyhow::{Result, bail};
+use rankwise_collectives::{ProcessGroup, ReduceOp};
+
+pub type Operation = fn(&ProcessGroup, usize) -> Result<()>;
+
+pub const ALL: [(&str, Operation); 10] = [
+    ("all_reduce", all_reduce),
+    ("all_reduce_shared", all_reduce_shared),
+    ("broadcast", broadcast),
+    ("reduce", reduce),
+    ("all_gather", all_gather),
+    ("reduce_scatter", reduce_scatter),
+    ("all_to_all", all_to_all),
+    ("gather", gather),
+    ("scatter", scatter),
+    ("send", pass_on),
+];
+
+/// A prime, so that no misplaced piece looks right. Sums over 256 ranks stay exact in an f32.
+const PERIOD: usize = 251;
+
+/// What a rank contributes. World ranks tell one subgroup's data from another's.
+fn value(group: &ProcessGroup, rank: usize, index: usize) -> f32 {
+    ((group.world_ranks()[rank] + 1) * (index % PERIOD + 1)) as f32
+}
+
+fn sum(group: &ProcessGroup) -> impl Fn(usize) -> f32 {
+    let weight: usize = group.world_ranks().iter().map(|rank| rank + 1).sum();
+    move |index| (weight * (index % PERIOD + 1)) as f32
+}
+
+fn own(group: &ProcessGroup, len: usize) -> Vec<f32> {
+    (0..len).map(|index| value(group, group.rank(), index)).collect()
+}
+
+fn check(found: &[f32], expected: impl Fn(usize) -> f32) -> Result<()> {
+    match (0..found.len()).find(|&index| found[index] != expected(index)) {
+        Some(at) => bail!("element {at} of {} is {}, not {}", found.len(), found[at], expected(at)),
+        None => Ok(()),
+    }
+}
+
+pub fn all_reduce(group: &ProcessGroup, len: usize) -> Result<()> {
+    let mut data = own(group, len);
+    group.all_reduce(&mut data, ReduceOp::Sum)?;
+    check(&data, sum(group))
+}
+
+fn all_reduce_shared(group: &ProcessGroup, len: usize) -> Result<()> {
+    let mut data = group.shared_buffer::<f32>(len)?;
+    data.copy_from_slice(&own(group, len));
+    check(&group.start_all_reduce(data, ReduceOp::Sum).wait()?, sum(group))
+}
+
+fn broadcast(group: &ProcessGroup, len: usize) -> Result<()> {
+    let (mut data, root) = (own(group, len), group.size() - 1);
+    group.broadcast(&mut data, root)?;
+    check(&data, |index| value(group, root, index))
+}
+
+fn reduce(group: &ProcessGroup, len: usize) -> Result<()> {
+    let (mut data, root) = (own(group, len), group.size() - 1);
+    group.reduce(&mut data, ReduceOp::Sum, root)?;
+    if group.rank() == root {
+        check(&data, sum(group))
+    } else {
+        check(&data, |index| value(group, group.rank(), index))
+    }
+}
+
+fn all_gather(group: &ProcessGroup, len: usize) -> Result<()> {
+    let part = len / group.size();
+    let mut output = vec![0.0; part * group.size()];
+    group.all_gather(&own(group, part), &mut output)?;
+    check(&output, |index| value(group, index / part, index % part))
+}
+
+fn reduce_scatter(group: &ProcessGroup, len: usize) -> Result<()> {
+    let (part, sum) = (len / group.size(), sum(group));
+    let mut output = vec![0.0; part];
+    group.reduce_scatter(&own(group, part * group.size()), &mut output, ReduceOp::Sum)?;
+    check(&output, |index| sum(group.rank() * part + index))
+}
+
+fn all_to_all(group: &ProcessGroup, len: usize) -> Result<()> {
+    let part = len / group.size();
+    let mut output = vec![0.0; part * group.size()];
+    group.all_to_all(&own(group, output.len()), &mut output)?;
+    check(&output, |index| value(group, index / part, group.rank() * part + index % part))
+}
+
+fn gather(group: &ProcessGroup, len: usize) -> Result<()> {
+    let (part, root) = (len / group.size(), group.size() - 1);
+    let mut output = vec![0.0; if group.rank() == root { part * group.size() } else { 0 }];
+    group.gather(&own(group, part), &mut output, root)?;
+    check(&output, |index| value(group, index / part, index % part))
+}
+
+fn scatter(group: &ProcessGroup, len: usize) -> Result<()> {
+    let (part, root) = (len / group.size(), group.size() - 1);
+    let mut output = vec![0.0; part];
+    group.scatter(&own(group, part * group.size()), &mut output, root)?;
+    check(&output, |index| value(group, root, group.rank() * part + index))
+}
+
+fn pass_on(group: &ProcessGroup, len: usize) -> Result<()> {
+    send_round(group, len, 1)
+}
+
+/// Each rank sends to the one `distance` after it.
+pub fn send_round(group: &ProcessGroup, len: usize, distance: usize) -> Result<()> {
+    let (rank, size) = (group.rank(), group.size());
+    let (to, from) = ((rank + distance) % size, (rank + size - distance % size) % size);
+    let sending = group.start_send(own(group, len), to, 7);
+    let mut data = vec![0.0; len];
+    group.recv(&mut data, from, 7)?;
+    sending.wait()?;
+    check(&data, |index| value(group, from, index))
+}

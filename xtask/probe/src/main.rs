@@ -1,0 +1,75 @@
+//! One rank of the jobs that `cargo xtask interop` and `cargo xtask bench` start.
+//!
+//! It checks every result that it gets, and reports what it saw in lines of JSON.
+
+mod checked;
+mod exercise;
+mod faults;
+mod kernel;
+mod measure;
+mod store;
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Parser;
+
+#[derive(Debug, Parser)]
+enum Role {
+    /// Run every kind of operation, in the whole job and in subgroups.
+    Exercise,
+    /// Under torchrun: die during set-up, then after it, and at the third attempt exercise.
+    Restarts,
+    /// Take one step for each line of input: fail an all-reduce, then shrink the group.
+    Partition { timeout_seconds: u64 },
+    /// Count the bytes on this host's interfaces during each operation.
+    Traffic { bytes: usize },
+    /// Count sockets before and after the first operations.
+    Scale,
+    /// Serve a store until there is a line of input.
+    StoreServer,
+    /// Use the store on a port of this host.
+    StoreClient { port: u16 },
+    /// Tell the time when the group has formed, and after its first all-reduce.
+    Startup,
+    /// Find how much memory an all-reduce takes beyond its tensor.
+    Memory { bytes: usize },
+    /// Find the share of a core used while waiting for rank 0.
+    Idle { seconds: u64 },
+    /// Time an all-reduce, a computation, and both at once.
+    Overlap { bytes: usize },
+    /// Simulate an all-reduce.
+    Predict { bytes: usize, gigabits: f64, ranks_on_each_host: Vec<usize> },
+}
+
+fn main() -> Result<()> {
+    match Role::parse() {
+        Role::Exercise => exercise::everything(),
+        Role::Restarts => faults::restarts(),
+        Role::Partition { timeout_seconds } => {
+            faults::partition(Duration::from_secs(timeout_seconds))
+        }
+        Role::Traffic { bytes } => exercise::traffic(bytes / size_of::<f32>()),
+        Role::Scale => exercise::scale(),
+        Role::StoreServer => store::server(),
+        Role::StoreClient { port } => store::client(port),
+        Role::Startup => measure::startup(),
+        Role::Memory { bytes } => measure::memory(bytes / size_of::<f32>()),
+        Role::Idle { seconds } => measure::idle(Duration::from_secs(seconds)),
+        Role::Overlap { bytes } => measure::overlap(bytes / size_of::<f32>()),
+        Role::Predict { bytes, gigabits, ranks_on_each_host } => {
+            measure::predict(bytes, gigabits, &ranks_on_each_host)
+        }
+    }
+}
+
+/// Prints a line in one write, so that ranks that share a pipe cannot mix theirs.
+fn report(value: serde_json::Value) -> Result<()> {
+    Ok(io::stdout().write_all(format!("{value}\n").as_bytes())?)
+}
+
+/// Waits for a line of input, and returns false if there are no more.
+fn told_to_proceed() -> Result<bool> {
+    Ok(io::stdin().read_line(&mut String::new())? > 0)
+}

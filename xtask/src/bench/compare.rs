@@ -1,0 +1,203 @@
+//! Comparisons on one host, and the target that each is held to.
+
+use anyhow::Result;
+
+use super::chart::{self, Series};
+use super::contender::Contender::{self, Gloo, Mpich, OpenMpi, Rankwise};
+use super::contender::{Case, race};
+use super::page::{Section, Target};
+use super::table::{self, KIB, MIB, Table, figure, geometric_mean};
+use crate::lab::Lab;
+
+const SIZES: &[usize] = &[8, KIB, 64 * KIB, MIB, 25 * MIB, 128 * MIB];
+const TWO_RANKS: Case = Case { op: "allreduce", ranks: 2, over_tcp: false, sizes: SIZES };
+
+const OURS: Contender = Rankwise("rankwise", &[]);
+const SHARED: Contender = Rankwise("rankwise, shared buffers", &["--shared-buffers"]);
+const FASTER_MPI: &str = "the faster MPI";
+
+/// The times of one race, and what has been concluded from them.
+struct Comparison {
+    case: Case,
+    /// In the order of the contenders.
+    times: Vec<Vec<f64>>,
+    table: Table,
+    rounds: usize,
+    targets: Vec<Target>,
+}
+
+/// The least that the geometric mean of some ratios, and each of them, should be.
+#[derive(Clone, Copy)]
+struct Floors {
+    mean: Option<f64>,
+    each: Option<f64>,
+}
+
+impl Floors {
+    fn mean(mean: f64) -> Self {
+        Self { mean: Some(mean), each: None }
+    }
+
+    fn each(each: f64) -> Self {
+        Self { mean: None, each: Some(each) }
+    }
+
+    fn and_each(self, each: f64) -> Self {
+        Self { each: Some(each), ..self }
+    }
+
+    fn judge(self, case: &str, peer: &str, ratios: &[f64]) -> Target {
+        let (mean, lowest) =
+            (geometric_mean(ratios), ratios.iter().fold(f64::MAX, |a, b| b.min(a)));
+        let (wanted, measured) = match (self.mean, self.each, ratios) {
+            (None, Some(each), [only]) => (format!("at least {each}"), format!("{only:.2}")),
+            _ => {
+                let mean_floor = self.mean.map(|floor| format!("mean at least {floor}"));
+                let each_floor = self.each.map(|floor| format!("no size under {floor}"));
+                let wanted: Vec<_> = mean_floor.into_iter().chain(each_floor).collect();
+                (wanted.join(", "), format!("mean {mean:.2}, lowest {lowest:.2}"))
+            }
+        };
+        let is_met = mean >= self.mean.unwrap_or(0.0) && lowest >= self.each.unwrap_or(0.0);
+        Target { case: case.into(), peer: peer.into(), wanted, measured, is_met }
+    }
+}
+
+impl Comparison {
+    fn run(lab: &Lab, rounds: usize, case: Case, field: &[Contender]) -> Result<Self> {
+        let times = race(lab, case, field, rounds)?;
+        let mut table = Table::new("µs a call", case.sizes.iter().map(|&size| table::size(size)));
+        for (contender, times) in field.iter().zip(&times) {
+            table.row(contender.label(), times.iter().copied().map(figure));
+        }
+        Ok(Self { case, times, table, rounds, targets: Vec::new() })
+    }
+
+    /// The best time among `peers` over that of `ours`, at each size.
+    fn ratios(&self, ours: usize, peers: &[usize]) -> Vec<f64> {
+        let best =
+            |size| peers.iter().fold(f64::MAX, |best, &peer| best.min(self.times[peer][size]));
+        (0..self.case.sizes.len()).map(|size| best(size) / self.times[ours][size]).collect()
+    }
+
+    fn ratio_row(&mut self, label: &str, ours: usize, peers: &[usize]) -> Vec<f64> {
+        let ratios = self.ratios(ours, peers);
+        self.table.row(label, ratios.iter().map(|ratio| format!("**{ratio:.2}**")));
+        ratios
+    }
+
+    /// Holds the first contender to `floors` against the best of the others.
+    fn against_the_rest(mut self, case: &str, peer: &str, floors: Floors) -> Section {
+        let ratios = self.ratio_row("**Ratio**", 0, &Vec::from_iter(1..self.times.len()));
+        self.targets.push(floors.judge(case, peer, &ratios));
+        self.section()
+    }
+
+    fn section(self) -> Section {
+        let Self { case: Case { op, ranks, .. }, table, rounds, targets, .. } = self;
+        let text = format!("`{op}` on {ranks} ranks, {}.\n\n{table}", table::rounds(rounds));
+        Section { text, targets, chart: None }
+    }
+}
+
+pub fn all_reduce(lab: &Lab, rounds: usize) -> Result<Section> {
+    let field = [OURS, SHARED, OpenMpi, Mpich, Gloo];
+    let mut race = Comparison::run(lab, rounds, TWO_RANKS, &field)?;
+    let mpis = [2, 3];
+    let ordinary = race.ratio_row("**Ratio**", 0, &mpis);
+    let shared = race.ratio_row("**Ratio, shared buffers**", 1, &mpis);
+    let large = &shared[SIZES.partition_point(|&size| size < 64 * KIB)..];
+    let label = "all-reduce, 2 ranks, shared buffers, 64 KiB and up";
+    race.targets = vec![
+        Floors::mean(2.0).and_each(1.0).judge("all-reduce, 2 ranks", FASTER_MPI, &ordinary),
+        Floors::mean(4.0).and_each(3.0).judge(label, FASTER_MPI, large),
+    ];
+    let series = [4, 2, 3, 0, 1]
+        .map(|index| Series { label: field[index].label(), speeds: race.ratios(index, &mpis) });
+    let chart = chart::draw(SIZES, &series, &super::page::hardware());
+    Ok(Section { chart: Some(chart), ..race.section() })
+}
+
+pub fn collective(lab: &Lab, rounds: usize, op: &'static str) -> Result<Section> {
+    let race = Comparison::run(lab, rounds, Case { op, ..TWO_RANKS }, &[OURS, OpenMpi, Mpich])?;
+    let name = op.replace("allgather", "all-gather").replace("alltoall", "all-to-all");
+    let label = format!("{}, 2 ranks", name.replace('_', "-"));
+    Ok(race.against_the_rest(&label, FASTER_MPI, Floors::mean(1.3)))
+}
+
+pub fn barrier(lab: &Lab, rounds: usize) -> Result<Section> {
+    let case = Case { op: "barrier", sizes: &[0], ..TWO_RANKS };
+    let race = Comparison::run(lab, rounds, case, &[OURS, OpenMpi, Mpich])?;
+    Ok(race.against_the_rest("barrier, 2 ranks", FASTER_MPI, Floors::each(1.0)))
+}
+
+pub fn ping_pong(lab: &Lab, rounds: usize) -> Result<Section> {
+    let case = Case { op: "pingpong", ..TWO_RANKS };
+    let race = Comparison::run(lab, rounds, case, &[OURS, OpenMpi, Mpich])?;
+    Ok(race.against_the_rest("ping-pong", FASTER_MPI, Floors::mean(1.0)))
+}
+
+/// MPICH never yields its core, so with more ranks than cores it would measure only the scheduler.
+pub fn crowded(lab: &Lab, rounds: usize) -> Result<Section> {
+    confine_to_two_cores()?;
+    let race = Comparison::run(lab, rounds, Case { ranks: 4, ..TWO_RANKS }, &[OURS, OpenMpi])?;
+    Ok(race.against_the_rest("all-reduce, 4 ranks on 2 cores", "Open MPI", Floors::mean(1.5)))
+}
+
+fn confine_to_two_cores() -> Result<()> {
+    use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+    let (allowed, mut two) = (sched_getaffinity(None)?, CpuSet::new());
+    (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).take(2).for_each(|cpu| two.set(cpu));
+    Ok(sched_setaffinity(None, &two)?)
+}
+
+pub fn tcp(lab: &Lab, rounds: usize) -> Result<Section> {
+    let race =
+        Comparison::run(lab, rounds, Case { over_tcp: true, ..TWO_RANKS }, &[OURS, OpenMpi])?;
+    let floors = Floors::mean(1.3).and_each(0.95);
+    Ok(race.against_the_rest("all-reduce, 2 ranks, TCP", "Open MPI over TCP", floors))
+}
+
+pub fn half_precision(lab: &Lab, rounds: usize) -> Result<Section> {
+    let field = [
+        Rankwise("f32", &[]),
+        Rankwise("bf16", &["--dtype=bf16"]),
+        Rankwise("f16", &["--dtype=f16"]),
+    ];
+    let case = Case { sizes: &[MIB, 25 * MIB, 128 * MIB], ..TWO_RANKS };
+    let mut race = Comparison::run(lab, rounds, case, &field)?;
+    for (index, dtype) in field.map(Contender::label).into_iter().enumerate().skip(1) {
+        let ratios = race.ratio_row(&format!("**Ratio, {dtype}**"), index, &[0]);
+        let label = format!("{dtype} all-reduce, 1 MiB and up");
+        race.targets.push(Floors::each(0.8).judge(&label, "f32, same bytes", &ratios));
+    }
+    Ok(race.section())
+}
+
+pub fn asynchronous(lab: &Lab, rounds: usize) -> Result<Section> {
+    let field = [Rankwise("blocking", &[]), Rankwise("start, then wait", &["--async"])];
+    let mut race = Comparison::run(lab, rounds, Case { sizes: &[KIB], ..TWO_RANKS }, &field)?;
+    let extra = race.times[1][0] - race.times[0][0];
+    race.targets.push(Target {
+        case: "start, then wait at once, 1 KiB".into(),
+        peer: "the blocking call".into(),
+        wanted: "at most 2 µs more".into(),
+        measured: format!("{extra:+.2} µs"),
+        is_met: extra <= 2.0,
+    });
+    Ok(race.section())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_target_needs_both_its_floors() {
+        let judge = |ratios: &[f64]| Floors::mean(2.0).and_each(1.0).judge("", "", ratios);
+        assert!(judge(&[1.0, 9.0]).is_met);
+        assert!(!judge(&[0.99, 9.0]).is_met);
+        assert!(!judge(&[1.0, 3.5]).is_met, "only the arithmetic mean is over 2");
+        assert_eq!(judge(&[1.0, 9.0]).measured, "mean 3.00, lowest 1.00");
+    }
+}

@@ -1,0 +1,106 @@
+//! The programs that are timed. All follow one method, and print one line of JSON for each size.
+
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use serde_json::Value;
+
+use super::table::medians;
+use crate::lab::job::{number, reports};
+use crate::lab::peers::{MPICH, OPEN_MPI, Peer, TORCH};
+use crate::lab::{Lab, peer_source};
+use crate::shell::run;
+
+/// What all contenders are asked to do.
+#[derive(Clone, Copy, Debug)]
+pub struct Case {
+    pub op: &'static str,
+    pub ranks: usize,
+    pub over_tcp: bool,
+    pub sizes: &'static [usize],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Contender {
+    /// With a label, and further arguments.
+    Rankwise(&'static str, &'static [&'static str]),
+    OpenMpi,
+    Mpich,
+    Gloo,
+}
+
+impl Contender {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Rankwise(label, _) => label,
+            Self::OpenMpi => "Open MPI",
+            Self::Mpich => "MPICH",
+            Self::Gloo => "Gloo",
+        }
+    }
+
+    fn command(self, lab: &Lab, case: Case) -> Result<Command> {
+        let ranks = case.ranks.to_string();
+        let sizes: Vec<String> = case.sizes.iter().map(usize::to_string).collect();
+        let mpirun = |peer: Peer, options: &[&str]| {
+            let (folder, program) = (peer.folder(), lab.scratch.join(peer.name));
+            let mut cc = Command::new("cc");
+            cc.arg("-O2").arg(peer_source("mpi_bench.c")).arg("-o").arg(&program);
+            cc.arg("-I").arg(folder.join("include")).arg("-L").arg(folder.join("lib"));
+            run(cc.args(["-lmpi", "-Xlinker", "-rpath", "-Xlinker"]).arg(folder.join("lib")))?;
+            let mut command = peer.command("mpirun");
+            command.envs([("FI_PROVIDER", "tcp"), ("FI_TCP_IFACE", "lo")]);
+            command.args(["-n", &ranks]).args(options).arg(program);
+            command.args([peer.name, case.op]).args(&sizes);
+            Ok(command)
+        };
+        match self {
+            Self::Rankwise(_, options) => {
+                let mut command = Command::new(lab.rankwise());
+                command.args(["bench", case.op, "--json", "-n", &ranks]).args(options);
+                command.args(["--sizes", &sizes.join(",")]);
+                command.args(case.over_tcp.then_some("--transport=tcp"));
+                Ok(command)
+            }
+            Self::OpenMpi => {
+                let layers = if case.over_tcp { "self,tcp" } else { "self,sm" };
+                let settings = [("pml", "ob1"), ("btl", layers), ("btl_tcp_if_include", "lo")];
+                let options = settings.map(|(name, value)| ["--mca", name, value]);
+                mpirun(OPEN_MPI, &[&["--oversubscribe"], options.as_flattened()].concat())
+            }
+            Self::Mpich => mpirun(MPICH, &[]),
+            Self::Gloo => {
+                let mut command = TORCH.command("torchrun");
+                command.args([
+                    "--standalone",
+                    "--local-addr=127.0.0.1",
+                    "--nproc-per-node",
+                    &ranks,
+                ]);
+                command.arg(peer_source("torch_bench.py")).args(["gloo", case.op]).args(&sizes);
+                command.env("GLOO_SOCKET_IFNAME", "lo");
+                Ok(command)
+            }
+        }
+    }
+}
+
+/// The microseconds a call that a program reported for each of `sizes`.
+pub fn times(reports: &[Value], sizes: &[usize]) -> Result<Vec<f64>> {
+    let reported = reports.iter().map(|report| report["bytes"].as_u64());
+    let asked = sizes.iter().map(|&size| Some(size as u64));
+    ensure!(reported.eq(asked), "expected a report for each of {sizes:?}, but got {reports:?}");
+    reports.iter().map(|report| number(report, "median_us")).collect()
+}
+
+/// Runs the contenders in turn, `rounds` times, so that a drift of the machine's speed hits all
+/// alike. Returns each one's median microseconds a call at each size.
+pub fn race(lab: &Lab, case: Case, field: &[Contender], rounds: usize) -> Result<Vec<Vec<f64>>> {
+    let commands = field.iter().map(|contender| contender.command(lab, case));
+    let mut commands = commands.collect::<Result<Vec<_>>>()?;
+    let medians = medians(rounds, || {
+        let turns = commands.iter_mut().map(|command| times(&reports(command)?, case.sizes));
+        Ok(turns.collect::<Result<Vec<_>>>()?.concat())
+    })?;
+    Ok(medians.chunks(case.sizes.len()).map(<[f64]>::to_vec).collect())
+}

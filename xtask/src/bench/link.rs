@@ -1,0 +1,100 @@
+//! All-reduce between network namespaces, over links of a known rate.
+
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::contender::times;
+use super::page::{Section, Target};
+use super::table::{self, MIB, Table, figure, medians};
+use crate::lab::job::{all_reports, number, reports};
+use crate::lab::network::{Family, Network, Shape};
+use crate::lab::peers::TORCH;
+use crate::lab::{Lab, peer_source};
+
+const BYTES: usize = 25 * MIB;
+const BITS_PER_SECOND: f64 = 1e9;
+/// Of a full Ethernet frame, with IPv4 and TCP's timestamps.
+const PAYLOAD_SHARE: f64 = 1448.0 / 1514.0;
+
+pub fn shaped(lab: &Lab, rounds: usize) -> Result<Section> {
+    // The link sets the pace, so rounds differ little, and each is long.
+    let rounds = rounds.div_ceil(3);
+    let network = Network::new(lab, 4, Family::V4)?;
+    network.limit_rate(BITS_PER_SECOND)?;
+
+    let headings = ["rankwise, ms", "Of the link's rate", "Gloo, ms", "Predicted, ms", "Its error"];
+    let mut table = Table::new("Hosts x ranks", headings);
+    let mut measure = |shape: Shape| {
+        let hosts = shape.len() as f64;
+        let [ours, gloo] = race(lab, &network, shape, rounds)?;
+        let predicted = predict(lab, shape)?;
+        let bits_on_a_link = 2.0 * (hosts - 1.0) / hosts * BYTES as f64 * 8.0;
+        let share = bits_on_a_link / (ours / 1e3) / BITS_PER_SECOND * 100.0;
+        let error = format!("{:+.1}%", (predicted / ours - 1.0) * 100.0);
+        let cells = [figure(ours), format!("{share:.1}%"), figure(gloo), figure(predicted), error];
+        table.row(&format!("{hosts}x{}", shape[0]), cells);
+        anyhow::Ok((share, ours / gloo))
+    };
+    let (share, _) = measure(&[1, 1, 1, 1])?;
+    let (_, of_gloo) = measure(&[2, 2])?;
+    let targets = vec![
+        Target {
+            case: "25 MiB all-reduce, 4 hosts, 1 Gbit/s".into(),
+            peer: "the link's rate".into(),
+            wanted: "at least 90%".into(),
+            measured: format!("{share:.1}%"),
+            is_met: share >= 90.0,
+        },
+        Target {
+            case: "25 MiB all-reduce, 2 hosts of 2 ranks, 1 Gbit/s".into(),
+            peer: "Gloo".into(),
+            wanted: "at most 0.75 of its time".into(),
+            measured: format!("{of_gloo:.2}"),
+            is_met: of_gloo <= 0.75,
+        },
+    ];
+    let (overlap, rounds) = (overlap(lab, &network, rounds)?, table::rounds(rounds));
+    let text = format!("A 25 MiB all-reduce at 1 Gbit/s, {rounds}.\n\n{table}\n{overlap}");
+    Ok(Section { text, targets, chart: None })
+}
+
+/// Our milliseconds a call, and Gloo's.
+fn race(lab: &Lab, network: &Network, shape: Shape, rounds: usize) -> Result<[f64; 2]> {
+    let (bytes, script) = (BYTES.to_string(), peer_source("torch_bench.py").display().to_string());
+    let millis = |ranks| anyhow::Ok(times(&all_reports(ranks)?, &[BYTES])?[0] / 1e3);
+    let medians = medians(rounds, || {
+        let ours = ["bench", "allreduce", "--json", "--sizes", &bytes];
+        let theirs = [&script, "gloo", "allreduce", &bytes];
+        let mut gloo = network.ranks(shape, "h0", TORCH.program("python"), &theirs);
+        for rank in &mut gloo {
+            rank.envs([("GLOO_SOCKET_IFNAME", "eth0"), ("OMP_NUM_THREADS", "1")]);
+        }
+        Ok([millis(network.ranks(shape, "h0", lab.rankwise(), &ours))?, millis(gloo)?])
+    })?;
+    Ok([medians[0], medians[1]])
+}
+
+/// The simulator's milliseconds.
+fn predict(lab: &Lab, shape: Shape) -> Result<f64> {
+    let mut probe = Command::new(lab.probe());
+    let gigabits = BITS_PER_SECOND * PAYLOAD_SHARE / 1e9;
+    probe.args(["predict", &BYTES.to_string(), &gigabits.to_string()]);
+    let found = reports(probe.args(shape.iter().map(usize::to_string)))?;
+    Ok(number(found.first().context("no prediction")?, "seconds")? * 1e3)
+}
+
+fn overlap(lab: &Lab, network: &Network, rounds: usize) -> Result<Table> {
+    let millis = medians(rounds, || {
+        let args = ["overlap", &BYTES.to_string()];
+        let found = all_reports(network.ranks(&[1, 1], "h0", lab.probe(), &args))?;
+        let report = found.first().context("no report")?;
+        let millis = ["reduce", "compute", "both"].map(|field| Ok(number(report, field)? * 1e3));
+        millis.into_iter().collect::<Result<Vec<_>>>()
+    })?;
+    let hidden = (millis[0] + millis[1] - millis[2]) / millis[0] * 100.0;
+    let headings = ["All-reduce, ms", "Compute, ms", "Both at once, ms", "All-reduce hidden"];
+    let mut table = Table::new("Hosts x ranks", headings);
+    table.row("2x1", millis.into_iter().map(figure).chain([format!("{hidden:.0}%")]));
+    Ok(table)
+}

@@ -1,0 +1,114 @@
+//! `cargo xtask bench`: times rankwise beside its peers, and writes `docs/performance.md`.
+
+mod chart;
+mod compare;
+mod contender;
+mod link;
+mod page;
+mod resources;
+mod table;
+
+use std::fs;
+use std::num::NonZero;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use self::page::Section;
+use crate::lab::Need::{self, Hosts, Peer, Tool};
+use crate::lab::peers::{MPICH, OPEN_MPI, TORCH};
+use crate::lab::{self, Lab, sandbox};
+use crate::shell::root;
+
+const ROUND_LIMIT: Duration = Duration::from_secs(600);
+/// Where a benchmark leaves its [`Section`], in the scratch folder.
+const SECTION_FILE: &str = "section.json";
+
+const CC: Need = Tool("cc", "gcc");
+const MPIS: &[Need] = &[CC, Peer(OPEN_MPI), Peer(MPICH)];
+
+struct Benchmark(&'static str, &'static [Need], fn(&Lab, usize) -> Result<Section>);
+
+const BENCHMARKS: &[Benchmark] = &[
+    Benchmark("allreduce", &[CC, Peer(OPEN_MPI), Peer(MPICH), Peer(TORCH)], compare::all_reduce),
+    Benchmark("broadcast", MPIS, |lab, rounds| compare::collective(lab, rounds, "broadcast")),
+    Benchmark("allgather", MPIS, |lab, rounds| compare::collective(lab, rounds, "allgather")),
+    Benchmark("reduce_scatter", MPIS, |lab, n| compare::collective(lab, n, "reduce_scatter")),
+    Benchmark("alltoall", MPIS, |lab, rounds| compare::collective(lab, rounds, "alltoall")),
+    Benchmark("barrier", MPIS, compare::barrier),
+    Benchmark("pingpong", MPIS, compare::ping_pong),
+    Benchmark("crowded", &[CC, Peer(OPEN_MPI)], compare::crowded),
+    Benchmark("tcp", &[CC, Peer(OPEN_MPI)], compare::tcp),
+    Benchmark("dtypes", &[], compare::half_precision),
+    Benchmark("async", &[], compare::asynchronous),
+    Benchmark("link", &[Hosts, Tool("tc", "iproute2"), Peer(TORCH)], link::shaped),
+    Benchmark("startup", &[], resources::startup),
+    Benchmark("memory", &[], resources::memory),
+];
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The benchmarks to run, or all.
+    names: Vec<String>,
+    /// How often each program takes its turn. Figures are medians.
+    #[arg(long, default_value = "3")]
+    rounds: NonZero<u16>,
+    /// Print the results, and leave docs/ as it is.
+    #[arg(long)]
+    no_write: bool,
+    /// Print the benchmarks' names, and run nothing.
+    #[arg(long)]
+    list: bool,
+    /// Print each command and its output.
+    #[arg(long)]
+    verbose: bool,
+}
+
+pub fn main(args: &Args) -> Result<()> {
+    let benchmarks = lab::select(BENCHMARKS, |benchmark| benchmark.0, &args.names)?;
+    if args.list {
+        benchmarks.iter().for_each(|benchmark| println!("{}", benchmark.0));
+        return Ok(());
+    }
+    let programs = lab::build("release")?;
+    let (mut targets, mut unmeasured) = (Vec::new(), Vec::new());
+    for Benchmark(name, needs, _) in benchmarks {
+        let start = Instant::now();
+        let scratch = tempfile::tempdir()?;
+        match measure(name, needs, &Lab::new(&programs, scratch.path()), args) {
+            Ok(section) => {
+                println!("## {name} (took {:.0?})\n\n{}", start.elapsed(), section.text);
+                if !args.no_write {
+                    page::write(&root().join("docs"), name, &section)?;
+                }
+                targets.extend(section.targets);
+            }
+            Err(error) => {
+                println!("## {name} was not measured: {error:#}\n");
+                unmeasured.push(*name);
+            }
+        }
+    }
+    print!("{}", page::summary("", &targets));
+    ensure!(unmeasured.is_empty(), "not measured: {}", unmeasured.join(", "));
+    Ok(())
+}
+
+fn measure(name: &str, needs: &[Need], lab: &Lab, args: &Args) -> Result<Section> {
+    if let Some(reason) = lab::obstacle(needs)? {
+        anyhow::bail!(reason);
+    }
+    let mut command = sandbox::command("benchmark", name, lab)?;
+    command.arg(format!("--rounds={}", args.rounds));
+    sandbox::supervise(&mut command, ROUND_LIMIT * args.rounds.get().into(), args.verbose)?;
+    let mut section: Section = serde_json::from_slice(&fs::read(lab.scratch.join(SECTION_FILE))?)?;
+    section.text += &format!("\n*{}*\n", page::conditions(needs)?);
+    Ok(section)
+}
+
+/// Runs a benchmark in this process.
+pub fn run_benchmark(name: &str, lab: &Lab, rounds: usize) -> Result<()> {
+    let benchmark = BENCHMARKS.iter().find(|benchmark| benchmark.0 == name);
+    let section = benchmark.context("no such benchmark")?.2(lab, rounds)?;
+    Ok(fs::write(lab.scratch.join(SECTION_FILE), serde_json::to_vec(&section)?)?)
+}

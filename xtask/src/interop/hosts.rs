@@ -1,0 +1,100 @@
+//! Jobs that span hosts, however those are addressed.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use super::expect_exercised;
+use crate::lab::Lab;
+use crate::lab::job::all_reports;
+use crate::lab::network::{Family, Network, Shape};
+
+pub const SHAPES: [Shape; 3] = [&[2, 2], &[3, 1], &[1, 1, 1, 1]];
+
+/// Starts ranks as a script would, the last one first, with further variables.
+fn exercise(
+    lab: &Lab,
+    network: &Network,
+    shape: Shape,
+    master: &str,
+    variables: &[(&str, &str)],
+) -> Result<()> {
+    let mut ranks = network.ranks(shape, master, lab.probe(), &["exercise"]);
+    ranks.iter_mut().for_each(|rank| _ = rank.envs(variables.iter().copied()));
+    expect_exercised(&all_reports(ranks.into_iter().rev())?, shape)
+}
+
+/// Runs `rankwise run` on each host.
+fn exercise_nodes(lab: &Lab, network: &Network, shape: Shape, master: &str) -> Result<()> {
+    let node = |host: usize| -> Command {
+        let mut command = network.command(host, lab.rankwise());
+        command.args(["run", "--master-addr", master, "-n", &shape[host].to_string()]);
+        command.args([format!("--nnodes={}", shape.len()), format!("--node-rank={host}")]);
+        command.arg("--").arg(lab.probe()).arg("exercise").env("RANKWISE_TOKEN", "a test's secret");
+        command
+    };
+    expect_exercised(&all_reports((0..shape.len()).rev().map(node))?, shape)
+}
+
+pub fn ipv4(lab: &Lab) -> Result<()> {
+    let network = Network::new(lab, 4, Family::V4)?;
+    for shape in SHAPES {
+        exercise(lab, &network, shape, &network.address(0), &[])?;
+    }
+    exercise(lab, &network, &[1, 2, 3], "h0", &[("RANKWISE_REPRODUCIBLE", "1")])
+}
+
+pub fn ipv6(lab: &Lab) -> Result<()> {
+    let network = Network::new(lab, 4, Family::V6)?;
+    let masters = [network.address(0), format!("[{}]", network.address(0)), "h0".into()];
+    let mut jobs = SHAPES.into_iter().zip(masters);
+    jobs.try_for_each(|(shape, master)| exercise(lab, &network, shape, &master, &[]))
+}
+
+pub fn nodes(lab: &Lab) -> Result<()> {
+    for family in [Family::V4, Family::V6] {
+        let network = Network::new(lab, 4, family)?;
+        for (shape, master) in SHAPES.into_iter().zip([&network.address(0), "h0", "h0"]) {
+            exercise_nodes(lab, &network, shape, master)?;
+        }
+    }
+    Ok(())
+}
+
+/// With a file, no connection to a store shows a rank its own address.
+pub fn file_store(lab: &Lab) -> Result<()> {
+    let file = lab.scratch.join("store").display().to_string();
+    for family in [Family::V4, Family::V6] {
+        let network = Network::new(lab, 2, family)?;
+        exercise(lab, &network, &[2, 2], "", &[("RANKWISE_STORE_FILE", &file)])?;
+    }
+    Ok(())
+}
+
+/// Each host's own name means 127.0.1.1, as on Debian, and then means nothing.
+pub fn names(lab: &Lab) -> Result<()> {
+    let network = Network::new(lab, 2, Family::V4)?;
+    let master = network.address(0);
+    network.set_names(0, "127.0.1.1 h0\n")?;
+    network.set_names(1, &format!("127.0.1.1 h1\n{master} h0\n"))?;
+    for master in ["h0", &master] {
+        exercise(lab, &network, &[2, 2], master, &[])?;
+        exercise_nodes(lab, &network, &[2, 2], master)?;
+    }
+
+    network.set_names(0, "")?;
+    network.set_names(1, &format!("{master} h0\n"))?;
+    for master in ["h0", &master] {
+        exercise(lab, &network, &[2, 2], master, &[])?;
+        exercise_nodes(lab, &network, &[2, 2], master)?;
+    }
+    Ok(())
+}
+
+/// A firewall lets connections in only to the store and to one port for each rank of a host.
+pub fn ports(lab: &Lab) -> Result<()> {
+    let network = Network::new(lab, 2, Family::V4)?;
+    let rule = "tcp flags & (syn | ack) == syn tcp dport != { 29500, 20000-20002 }";
+    network.drop_frames(&[rule.into()])?;
+    exercise(lab, &network, &[3, 1], "h0", &[("RANKWISE_PORTS", "20000-20002")])
+}

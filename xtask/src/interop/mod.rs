@@ -1,0 +1,139 @@
+//! `cargo xtask interop`: tests against outside programs, and across network namespaces.
+
+mod faults;
+mod hosts;
+mod launchers;
+mod python;
+mod scale;
+mod slurm;
+mod traffic;
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use crate::lab::Need::{self, Hosts, Peer};
+use crate::lab::network::{Shape, placement};
+use crate::lab::peers::{LINTERS, MPICH, OPEN_MPI, TORCH};
+use crate::lab::{self, Lab, sandbox};
+
+const SUITE_LIMIT: Duration = Duration::from_secs(300);
+/// Below the suite's limit, so that a stuck rank gets to say what it was waiting for.
+const RANK_TIMEOUT_SECONDS: &str = "120";
+
+const NFT: Need = Need::Tool("nft", "nftables");
+/// conda-forge's build cannot load its own plugins.
+const SLURM: Need = Need::Tool("slurmctld", "slurm-wlm");
+
+struct Suite(&'static str, &'static [Need], fn(&Lab) -> Result<()>);
+
+const SUITES: &[Suite] = &[
+    Suite("python", &[Peer(LINTERS), Peer(TORCH), Need::Tool("git", "git")], python::lint),
+    Suite("torch-store", &[Peer(TORCH)], python::stores),
+    Suite("torch-job", &[Peer(TORCH)], python::job),
+    Suite("torchrun", &[Peer(TORCH)], launchers::torchrun),
+    Suite("torchrun-restarts", &[Peer(TORCH)], launchers::torchrun_restarts),
+    Suite("torchrun-hosts", &[Peer(TORCH), Hosts], launchers::torchrun_hosts),
+    Suite("openmpi", &[Peer(OPEN_MPI)], launchers::open_mpi),
+    Suite("openmpi-hosts", &[Peer(OPEN_MPI), Hosts], launchers::open_mpi_hosts),
+    Suite("mpich", &[Peer(MPICH)], launchers::mpich),
+    Suite("mpich-hosts", &[Peer(MPICH), Hosts], launchers::mpich_hosts),
+    Suite("slurm", &[SLURM, Hosts], slurm::one_node),
+    Suite("file-store", &[], launchers::file_store),
+    Suite("hosts-ipv4", &[Hosts], hosts::ipv4),
+    Suite("hosts-ipv6", &[Hosts], hosts::ipv6),
+    Suite("hosts-nodes", &[Hosts], hosts::nodes),
+    Suite("hosts-file-store", &[Hosts], hosts::file_store),
+    Suite("hosts-names", &[Hosts], hosts::names),
+    Suite("hosts-ports", &[Hosts, NFT], hosts::ports),
+    Suite("traffic", &[Hosts], traffic::once_a_host),
+    Suite("traffic-subgroups", &[Hosts], traffic::subgroups),
+    Suite("traffic-address", &[Hosts], traffic::second_network),
+    Suite("partition-cut", &[Hosts, NFT], faults::cut_link),
+    Suite("partition-even", &[Hosts, NFT], faults::even_split),
+    Suite("partition-uneven", &[Hosts, NFT], faults::uneven_split),
+    Suite("scale-memory", &[], scale::shared_memory),
+    Suite("scale-tcp", &[], scale::tcp),
+];
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The suites to run, or all. `hosts` means every `hosts-*`.
+    names: Vec<String>,
+    /// Print the suites' names, and run nothing.
+    #[arg(long)]
+    list: bool,
+    /// Print the output of suites that pass, too.
+    #[arg(long)]
+    verbose: bool,
+}
+
+pub fn main(args: &Args) -> Result<ExitCode> {
+    let suites = lab::select(SUITES, |suite| suite.0, &args.names)?;
+    if args.list {
+        suites.iter().for_each(|suite| println!("{}", suite.0));
+        return Ok(ExitCode::SUCCESS);
+    }
+    let programs = lab::build("dev")?;
+    let (mut passed, mut failed, mut skipped) = (0, Vec::new(), 0);
+    for Suite(name, needs, _) in suites {
+        let obstacle = lab::obstacle(needs);
+        if let Ok(Some(reason)) = &obstacle {
+            println!("{name} ... skipped: {reason}");
+            skipped += 1;
+            continue;
+        }
+        let start = Instant::now();
+        match obstacle.and_then(|_| supervise(name, &programs, args.verbose)) {
+            Ok(()) => {
+                println!("{name} ... ok ({:.1?})", start.elapsed());
+                passed += 1;
+            }
+            Err(error) => {
+                println!("{name} ... FAILED: {error:#}");
+                failed.push(*name);
+            }
+        }
+    }
+    if !failed.is_empty() {
+        println!("to see all that failed: cargo xtask interop --verbose {}", failed.join(" "));
+    }
+    println!("{passed} passed, {} failed, {skipped} skipped", failed.len());
+    Ok(if failed.is_empty() && passed > 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn supervise(name: &str, programs: &Path, verbose: bool) -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let lab = Lab::new(programs, scratch.path());
+    let mut command = sandbox::command("suite", name, &lab)?;
+    command.env("RANKWISE_TIMEOUT", RANK_TIMEOUT_SECONDS);
+    sandbox::supervise(&mut command, SUITE_LIMIT, verbose)
+}
+
+/// Runs a suite in this process.
+pub fn run_suite(name: &str, lab: &Lab) -> Result<()> {
+    SUITES.iter().find(|suite| suite.0 == name).context("no such suite")?.2(lab)
+}
+
+/// Checks that each rank passed `probe exercise` once, and saw the hosts as they are.
+fn expect_exercised(reports: &[Value], shape: Shape) -> Result<()> {
+    let hosts = placement(shape);
+    let expected = hosts.iter().flat_map(|host| {
+        let hosts = &hosts;
+        host.iter().map(move |rank| {
+            let others: Vec<_> = host.iter().filter(|other| *other != rank).collect();
+            json!({"rank": rank, "hosts": hosts, "shares_memory_with": others})
+        })
+    });
+    let mut reports = reports.to_vec();
+    reports.sort_by_key(|report| report["rank"].as_u64());
+    expect(&reports.into(), &expected.collect())
+}
+
+fn expect(found: &Value, expected: &Value) -> Result<()> {
+    ensure!(found == expected, "expected {expected}\n   found {found}");
+    Ok(())
+}

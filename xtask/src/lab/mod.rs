@@ -1,0 +1,143 @@
+//! What `interop` and `bench` both need: outside programs, our own, and hosts to run them on.
+
+pub mod job;
+pub mod network;
+pub mod peers;
+pub mod sandbox;
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use self::peers::Peer;
+use crate::shell::{cargo, output, root};
+
+/// Our programs, once built, and a folder for files that are thrown away afterwards.
+#[derive(Debug, clap::Args)]
+pub struct Lab {
+    #[arg(long)]
+    programs: PathBuf,
+    #[arg(long)]
+    pub scratch: PathBuf,
+}
+
+impl Lab {
+    pub fn new(programs: &Path, scratch: &Path) -> Self {
+        Self { programs: programs.into(), scratch: scratch.into() }
+    }
+
+    /// The `rankwise` command.
+    pub fn rankwise(&self) -> PathBuf {
+        self.programs.join("rankwise")
+    }
+
+    /// The program in `xtask/probe`, which is one rank of a job.
+    pub fn probe(&self) -> PathBuf {
+        self.programs.join("probe")
+    }
+
+    /// `rankwise run`, lacking only the program.
+    pub fn run(&self, ranks: usize) -> Command {
+        let mut command = Command::new(self.rankwise());
+        command.args(["run", "-n", &ranks.to_string(), "--"]);
+        command
+    }
+}
+
+/// Builds our programs with a cargo profile, and returns their folder.
+pub fn build(profile: &str) -> Result<PathBuf> {
+    let messages = output(cargo().args(["build", "--locked", "--profile", profile]).args([
+        "--package=rankwise",
+        "--package=rankwise-probe",
+        "--message-format=json-render-diagnostics",
+    ]))?;
+    let folder = messages.lines().find_map(|line| {
+        let message: Value = serde_json::from_str(line).ok()?;
+        Some(Path::new(message["executable"].as_str()?).parent()?.to_owned())
+    });
+    folder.context("cargo built no program")
+}
+
+/// A file of `xtask/peers`.
+pub fn peer_source(name: &str) -> PathBuf {
+    root().join("xtask/peers").join(name)
+}
+
+/// Something that a suite or a benchmark cannot run without.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Need {
+    /// Installed on first use.
+    Peer(Peer),
+    /// A program on `PATH`, and the Debian package that has it.
+    Tool(&'static str, &'static str),
+    /// The right to make network namespaces.
+    Hosts,
+}
+
+/// Installs what `needs` lack, or says why this machine cannot meet them.
+pub fn obstacle(needs: &[Need]) -> Result<Option<String>> {
+    let missing = needs.iter().find_map(|need| match *need {
+        Need::Peer(peer) if !peer.is_installed() && !has_tool("micromamba") => {
+            Some(format!("micromamba is not on PATH, so {} cannot be installed", peer.name))
+        }
+        Need::Tool(tool, package) if !has_tool(tool) => {
+            Some(format!("{tool} is not on PATH; install {package}"))
+        }
+        Need::Hosts => sandbox::obstacle().map(str::to_owned),
+        _ => None,
+    });
+    for need in needs {
+        if let (Need::Peer(peer), None) = (need, &missing) {
+            peer.install()?;
+        }
+    }
+    Ok(missing)
+}
+
+fn has_tool(name: &str) -> bool {
+    let mut lookup = Command::new("sh");
+    lookup.args(["-c", "command -v \"$0\"", name]).stdout(Stdio::null());
+    lookup.status().is_ok_and(|status| status.success())
+}
+
+/// The items that `wanted` names, or all if it is empty. `torch` also names `torch-job`.
+pub fn select<'a, T>(
+    all: &'a [T],
+    name_of: fn(&T) -> &'static str,
+    wanted: &[String],
+) -> Result<Vec<&'a T>> {
+    let matches = |item: &T, wanted: &String| {
+        let rest = name_of(item).strip_prefix(wanted.as_str());
+        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
+    };
+    if let Some(unknown) = wanted.iter().find(|name| !all.iter().any(|item| matches(item, name))) {
+        let names: Vec<_> = all.iter().map(name_of).collect();
+        anyhow::bail!("nothing is named {unknown:?}; choose from {}", names.join(", "));
+    }
+    let is_wanted = |item: &&T| wanted.is_empty() || wanted.iter().any(|name| matches(item, name));
+    Ok(all.iter().filter(is_wanted).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_selects_itself_and_its_family() {
+        let all = ["torch-job", "torch-store", "torchrun"];
+        let chosen = |name: &str| select(&all, |name| name, &[name.into()]);
+        assert_eq!(chosen("torch").unwrap(), [&"torch-job", &"torch-store"]);
+        assert_eq!(chosen("torchrun").unwrap(), [&"torchrun"]);
+        assert!(chosen("tor").unwrap_err().to_string().contains("choose from torch-job, "));
+    }
+
+    #[test]
+    fn a_missing_tool_is_an_obstacle() {
+        let needs = [Need::Tool("sh", "dash"), Need::Tool("no-such-tool", "some-package")];
+        assert_eq!(obstacle(&needs[..1]).unwrap(), None);
+        let reason = obstacle(&needs).unwrap().unwrap();
+        assert_eq!(reason, "no-such-tool is not on PATH; install some-package");
+    }
+}
