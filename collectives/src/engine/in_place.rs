@@ -5,11 +5,11 @@
 //! it detaches its buffer before it returns. The old pages then never change under that peer either.
 #![allow(unsafe_code)]
 
-use std::ptr::{copy_nonoverlapping, null_mut};
+use std::ptr::null_mut;
 use std::slice;
 use std::sync::Arc;
 
-use rankwise_transport::shm::Window;
+use rankwise_transport::shm::{Window, copy};
 
 use super::direct::{Direct, LINE};
 use super::{Context, Task};
@@ -62,10 +62,9 @@ impl Direct {
 
         self.publish(context, serial << OFFSET_BITS | offset as u64);
         let result = self.attend(context).and_then(|_| {
-            let inboxes = self.arena.boxes(0).0;
-            let place = |rank| inboxes.stamp(rank)[4];
+            let place = |rank| self.arena.stamp(rank)[4];
             if context.peers().any(|peer| place(peer) >> OFFSET_BITS != serial) {
-                // Ranks with plain buffers brought data, and repeat it when they see a place.
+                // Ranks with plain buffers brought data, and start over when they see a place.
                 return Ok(false);
             }
             let offset = |rank| (place(rank) & ((1 << OFFSET_BITS) - 1)) as usize;
@@ -100,7 +99,7 @@ fn work(
     let pull = |peer: usize, start: usize, into: &mut [u8]| {
         let from = locate(peer, start, into.len())?;
         // SAFETY: the peer has lent these bytes, which nobody writes in such a collective.
-        unsafe { copy_nonoverlapping(from, into.as_mut_ptr(), into.len()) };
+        copy(unsafe { slice::from_raw_parts(from, into.len()) }, into);
         Some(())
     };
     // Folds `len` bytes at `start` of everyone's data into `into`, or else back into everyone's.

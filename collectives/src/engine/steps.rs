@@ -98,7 +98,7 @@ fn compute(
         }
         (Step::Fold { first, count, into }, Some(reducer)) if into.len > 0 => {
             let (pieces, into) = memory.pair(Span { len: first.len * count, ..first }, into);
-            reducer.fold(into, None, pieces.chunks(first.len).map(Some), pointers);
+            reducer.fold(into, pieces.chunks(first.len).map(Some), pointers);
         }
         (Step::Prepare(span), Some(reducer)) => reducer.prepare(memory.write(span)),
         (Step::Finish(span), Some(reducer)) => reducer.finish(memory.write(span)),

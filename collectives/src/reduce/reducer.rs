@@ -76,34 +76,48 @@ impl Reducer {
         unsafe { self.fold_raw(&[target, source.as_ptr()], &[target], bytes, finish) }
     }
 
-    /// Stores the finished left fold of `sources` to `target` and `copy`. A source of `None` stands
-    /// for what `target` held before.
+    /// Stores the finished left fold of `sources` to `target`. A source of `None` stands for what
+    /// `target` held before.
     #[inline]
     pub(crate) fn fold<'a>(
         &self,
         target: &mut [u8],
-        copy: Option<&mut [u8]>,
         sources: impl Iterator<Item = Option<&'a [u8]>>,
         pointers: &mut Pointers,
     ) {
         let bytes = self.checked_len(target);
         let target = target.as_mut_ptr();
-        pointers.0.clear();
+        pointers.sources.clear();
         for source in sources {
             assert_eq!(source.map_or(bytes, <[u8]>::len), bytes);
-            pointers.0.push(source.map_or(target.cast_const(), <[u8]>::as_ptr));
+            pointers.sources.push(source.map_or(target.cast_const(), <[u8]>::as_ptr));
         }
-        assert!(!pointers.0.is_empty(), "a fold needs a source");
-        let targets: &[*mut u8] = match copy {
-            Some(copy) => {
-                assert_eq!(copy.len(), bytes);
-                &[target, copy.as_mut_ptr()]
-            }
-            None => &[target],
-        };
+        assert!(!pointers.sources.is_empty(), "a fold needs a source");
         // SAFETY: every pointer is from a slice of `bytes` bytes that is borrowed for this call,
-        // and the targets' borrows are exclusive.
-        unsafe { self.fold_raw(&pointers.0, targets, bytes, true) }
+        // and the target's borrow is exclusive.
+        unsafe { self.fold_raw(&pointers.sources, &[target], bytes, true) }
+    }
+
+    /// Stores the finished left fold of `all` back to the one at index `only`, or to each of them.
+    #[inline]
+    pub(crate) fn fold_in_place<'a>(
+        &self,
+        all: impl Iterator<Item = &'a mut [u8]>,
+        only: Option<usize>,
+        pointers: &mut Pointers,
+    ) {
+        let Pointers { sources, targets } = pointers;
+        let mut bytes = None;
+        sources.clear();
+        targets.clear();
+        for (index, elements) in all.enumerate() {
+            assert_eq!(elements.len(), *bytes.get_or_insert(self.checked_len(elements)));
+            let start = elements.as_mut_ptr();
+            sources.push(start);
+            targets.extend(only.is_none_or(|only| only == index).then_some(start));
+        }
+        // SAFETY: every pointer is from an exclusive slice of `bytes` bytes.
+        unsafe { self.fold_raw(sources, targets, bytes.unwrap_or(0), true) }
     }
 
     /// Readies one rank's input for a reduction of several hops.
@@ -136,15 +150,18 @@ impl Reducer {
     }
 }
 
-/// Room for the sources of [`Reducer::fold`], kept between calls so that none allocates.
+/// Room for the operands of a fold, kept between calls so that none allocates.
 #[derive(Debug, Default)]
-pub(crate) struct Pointers(Vec<*const u8>);
+pub(crate) struct Pointers {
+    sources: Vec<*const u8>,
+    targets: Vec<*mut u8>,
+}
 
 // SAFETY: the pointers are followed only within the call that stored them.
 unsafe impl Send for Pointers {}
 
 impl Pointers {
     pub(crate) fn with_capacity(sources: usize) -> Self {
-        Self(Vec::with_capacity(sources))
+        Self { sources: Vec::with_capacity(sources), targets: Vec::with_capacity(sources) }
     }
 }

@@ -186,14 +186,20 @@ fn fold_takes_the_target_at_its_place_in_the_order() {
     let bytes = |x: f32| x.to_ne_bytes();
     let (large, mut pointers) = ([bytes(1e20), bytes(-1e20)], Pointers::with_capacity(3));
     let reducer = Reducer::new(DType::F32, Avg, 3).unwrap();
-    let (mut target, mut copy) = (bytes(6.0), [0; 4]);
+    let mut target = bytes(6.0);
 
     let last = [Some(&large[0][..]), Some(&large[1]), None];
-    reducer.fold(&mut target, Some(&mut copy), last.into_iter(), &mut pointers);
-    assert_eq!([target, copy], [bytes(2.0); 2]);
+    reducer.fold(&mut target, last.into_iter(), &mut pointers);
+    assert_eq!(target, bytes(2.0));
 
-    reducer.fold(&mut target, None, last.into_iter().rev(), &mut pointers);
+    reducer.fold(&mut target, last.into_iter().rev(), &mut pointers);
     assert_eq!(target, bytes(0.0));
+
+    for (only, expected) in [(None, [2.0; 3]), (Some(1), [1e20, 2.0, 6.0])] {
+        let mut all = [1e20, -1e20, 6.0].map(bytes);
+        reducer.fold_in_place(all.iter_mut().map(|one| &mut one[..]), only, &mut pointers);
+        assert_eq!(all, expected.map(bytes));
+    }
 }
 
 #[test]

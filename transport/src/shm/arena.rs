@@ -1,8 +1,12 @@
 //! A meeting place where all ranks of a host show each other data.
 //!
-//! Ranks go through *meetings* in lockstep. Each fills its outbox, publishes it with a stamp, waits
-//! for everyone else, and may then read all outboxes. A rank has two outboxes, used in turn: whoever
-//! publishes meeting `n + 1` has finished reading meeting `n`, so no closing barrier is needed.
+//! Ranks go through *meetings* in lockstep. Each writes what it has to show, publishes it with a
+//! stamp, waits for everyone else, and may then read what they showed. Whoever publishes meeting
+//! `n + 1` has finished reading meeting `n`, so no closing barrier is needed.
+//!
+//! What is for everyone goes in an *outbox*, of which a rank has two, used in turn. What is for one
+//! peer goes in a *slot*. A pair has two slots and swaps them at every meeting, so that a rank writes
+//! where it has just read: those cache lines are on its core already, and cross once, not twice.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -10,6 +14,7 @@ use std::slice;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::copy::{copy, take};
 use super::mapping::{Mapping, Segment};
 use super::protocol::Bell;
 use crate::sys::os;
@@ -18,6 +23,7 @@ use crate::sys::os;
 pub type Stamp = [u64; 5];
 
 // An outbox starts with one cache line: signal, stamp, then room for a tiny payload.
+const LINE: usize = 64;
 const STAMP: usize = 8;
 const TINY: usize = STAMP + size_of::<Stamp>();
 const PAYLOAD: usize = 128;
@@ -30,6 +36,7 @@ pub struct Arena {
     rank: usize,
     ranks: usize,
     capacity: usize,
+    slot_capacity: usize,
     meeting: u64,
     /// The ranks below this one are known to have reached the meeting.
     present: usize,
@@ -39,14 +46,12 @@ pub struct Arena {
 #[derive(Debug)]
 pub struct ArenaWaker(Arc<Mapping>);
 
-/// Every rank's outbox of the last meeting.
-#[derive(Clone, Copy, Debug)]
-pub struct Inboxes<'a>(&'a Arena);
-
 impl Arena {
-    /// The size of a segment for `ranks` ranks whose outboxes hold `capacity` bytes.
+    /// The size of a segment for `ranks` ranks that each show up to `capacity` bytes at a meeting.
     pub fn segment_len(ranks: usize, capacity: usize) -> usize {
-        stride(capacity).saturating_mul(ranks).saturating_mul(2).saturating_add(FIRST_OUTBOX)
+        let slots = stride(slot_capacity(ranks, capacity)).saturating_mul(ranks);
+        let each = stride(capacity).saturating_mul(2).saturating_add(slots);
+        each.saturating_mul(ranks).saturating_add(FIRST_OUTBOX)
     }
 
     /// Takes a place in a fresh segment.
@@ -62,13 +67,20 @@ impl Arena {
         capacity: usize,
     ) -> io::Result<Self> {
         let mapping = Arc::new(segment.map(0, Self::segment_len(ranks, capacity))?);
-        Ok(Self { mapping, rank, ranks, capacity, meeting: 0, present: ranks })
+        let slot_capacity = slot_capacity(ranks, capacity);
+        Ok(Self { mapping, rank, ranks, capacity, slot_capacity, meeting: 0, present: ranks })
     }
 
     /// The most bytes that an outbox holds.
     #[inline]
     pub fn capacity(&self) -> usize {
         self.capacity
+    }
+
+    /// The most bytes that a slot holds: whole cache lines, and together at most the capacity.
+    #[inline]
+    pub fn slot_capacity(&self) -> usize {
+        self.slot_capacity
     }
 
     /// A handle for interrupting this rank's sleep.
@@ -81,25 +93,83 @@ impl Arena {
         FIRST_OUTBOX + (2 * rank + (meeting & 1) as usize) * stride(self.capacity)
     }
 
+    /// Where `len` bytes lie that `from` shows at `meeting`, to one rank or to all.
     #[inline]
-    fn payload(&self, rank: usize, meeting: u64, len: usize) -> *mut u8 {
-        assert!(len <= self.capacity);
-        let within = if len <= 64 - TINY { TINY } else { PAYLOAD };
-        self.mapping.at(self.outbox_offset(rank, meeting) + within, len)
+    fn place(&self, from: usize, to: Option<usize>, meeting: u64, len: usize) -> *mut u8 {
+        assert!(self.present == self.ranks && from < self.ranks);
+        // Between two ranks, to all and to one are the same, and each takes the better way.
+        let is_tiny = len <= LINE - TINY;
+        let to = if self.ranks == 2 { (!is_tiny).then_some(from ^ 1) } else { to };
+        let offset = match to {
+            Some(to) => {
+                assert!(len <= self.slot_capacity && to < self.ranks && to != from);
+                let (row, column) = if meeting & 1 == 0 { (from, to) } else { (to, from) };
+                self.outbox_offset(self.ranks, 0)
+                    + (row * self.ranks + column) * stride(self.slot_capacity)
+            }
+            None => {
+                assert!(len <= self.capacity);
+                self.outbox_offset(from, meeting) + if is_tiny { TINY } else { PAYLOAD }
+            }
+        };
+        self.mapping.at(offset, len)
     }
 
-    /// The last meeting's outboxes, and `len` bytes of this rank's outbox for the next.
+    /// Room for `len` bytes to show at the next meeting, to one peer or to all, but not both.
     ///
     /// # Panics
     ///
-    /// If the last meeting is not complete, or `len` exceeds the capacity.
+    /// Like every access, if the last meeting is not complete or an argument is out of range.
     #[inline]
-    pub fn boxes(&mut self, len: usize) -> (Inboxes<'_>, &mut [u8]) {
-        assert!(self.present == self.ranks);
-        let start = self.payload(self.rank, self.meeting + 1, len);
-        // SAFETY: all ranks have published the last meeting, so none still reads this outbox, and
+    pub fn outgoing(&mut self, to: Option<usize>, len: usize) -> &mut [u8] {
+        // SAFETY: all ranks have published the last meeting, so none still uses these bytes, and
         // none will before `publish`, which needs this borrow to have ended.
-        (Inboxes(self), unsafe { slice::from_raw_parts_mut(start, len) })
+        unsafe { slice::from_raw_parts_mut(self.place(self.rank, to, self.meeting + 1, len), len) }
+    }
+
+    /// The `len` bytes that peer `from` showed at the last meeting, `to_all` or to this rank.
+    #[inline]
+    pub fn incoming(&self, from: usize, to_all: bool, len: usize) -> &[u8] {
+        let start = self.place(from, (!to_all).then_some(self.rank), self.meeting, len);
+        // SAFETY: the peer has published them, and nobody else writes them before this rank has
+        // entered the next meeting, which needs this borrow to have ended.
+        unsafe { slice::from_raw_parts(start, len) }
+    }
+
+    /// Copies out what is [`incoming`](Self::incoming), where no reply of the same length follows.
+    #[inline]
+    pub fn take(&mut self, from: usize, to_all: bool, into: &mut [u8]) {
+        if into.len() > LINE && (!to_all || self.ranks == 2) {
+            take(self.outgoing(Some(from), into.len()), into);
+        } else {
+            copy(self.incoming(from, to_all, into.len()), into);
+        }
+    }
+
+    /// The slots from all peers, in rank order. What is left in them goes back at the next meeting.
+    /// `len` is at least a cache line.
+    #[inline]
+    pub fn slots(&mut self, len: usize) -> impl Iterator<Item = &mut [u8]> {
+        assert!(len >= LINE);
+        let this = &*self;
+        (0..self.ranks).filter(|&peer| peer != this.rank).map(move |peer| {
+            // SAFETY: as in `outgoing`, and each peer's slot is apart from the others'.
+            unsafe {
+                slice::from_raw_parts_mut(
+                    this.place(this.rank, Some(peer), this.meeting + 1, len),
+                    len,
+                )
+            }
+        })
+    }
+
+    /// What `rank` published at the last meeting.
+    #[inline]
+    pub fn stamp(&self, rank: usize) -> Stamp {
+        assert!(self.present == self.ranks && rank < self.ranks);
+        let offset = self.outbox_offset(rank, self.meeting) + STAMP;
+        // SAFETY: aligned and in bounds, and stable as in `incoming`.
+        unsafe { self.mapping.at(offset, size_of::<Stamp>()).cast::<Stamp>().read() }
     }
 
     /// Enters the next meeting.
@@ -113,7 +183,7 @@ impl Arena {
         self.meeting += 1;
         self.present = 0;
         let outbox = self.outbox_offset(self.rank, self.meeting);
-        // SAFETY: aligned and in bounds, and nobody reads it, as in `boxes`.
+        // SAFETY: aligned and in bounds, and nobody reads it, as in `outgoing`.
         unsafe {
             self.mapping.at(outbox + STAMP, size_of::<Stamp>()).cast::<Stamp>().write(*stamp)
         };
@@ -123,6 +193,7 @@ impl Arena {
     /// Whether `rank` has entered the current meeting.
     #[inline]
     pub fn has_arrived(&self, rank: usize) -> bool {
+        assert!(rank < self.ranks);
         rank == self.rank
             || self.mapping.signal(self.outbox_offset(rank, self.meeting)).read() == self.meeting
     }
@@ -156,29 +227,15 @@ impl Arena {
     }
 }
 
-impl<'a> Inboxes<'a> {
-    /// What `rank` published with its outbox.
-    #[inline]
-    pub fn stamp(self, rank: usize) -> Stamp {
-        let offset = self.0.outbox_offset(rank, self.0.meeting) + STAMP;
-        // SAFETY: aligned and in bounds, and stable as in `bytes`.
-        unsafe { self.0.mapping.at(offset, size_of::<Stamp>()).cast::<Stamp>().read() }
-    }
-
-    /// The outbox of `rank`, which must have asked for the same `len`.
-    #[inline]
-    pub fn bytes(self, rank: usize, len: usize) -> &'a [u8] {
-        // SAFETY: the owner has published it, and writes it again only after this rank has entered
-        // the next meeting, which needs this borrow to have ended.
-        unsafe { slice::from_raw_parts(self.0.payload(rank, self.0.meeting, len), len) }
-    }
-}
-
 impl ArenaWaker {
     /// Wakes this rank, and harmlessly any other that sleeps.
     pub fn wake(&self) {
         (0..2).for_each(|meeting| wake(bell(&self.0, meeting)));
     }
+}
+
+fn slot_capacity(ranks: usize, capacity: usize) -> usize {
+    capacity / ranks.saturating_sub(1).max(1) / LINE * LINE
 }
 
 #[inline]

@@ -4,6 +4,7 @@
 //! can garble data but cannot make this process touch memory outside a mapping.
 
 mod arena;
+mod copy;
 mod mapping;
 mod protocol;
 mod ring;
@@ -11,7 +12,8 @@ mod window;
 
 use std::sync::atomic;
 
-pub use arena::{Arena, ArenaWaker, Inboxes, Stamp};
+pub use arena::{Arena, ArenaWaker, Stamp};
+pub use copy::copy;
 pub use mapping::Segment;
 pub(crate) use ring::Ring;
 pub use window::Window;

@@ -4,9 +4,9 @@
 //! cell; a short one travels inside the cell, so that flag and data cost a single cache miss.
 #![allow(unsafe_code)]
 
-use std::io;
-use std::ptr::copy_nonoverlapping;
+use std::{io, slice};
 
+use super::copy::{copy, take};
 use super::mapping::{Mapping, Segment};
 use super::protocol::Bell;
 
@@ -119,11 +119,11 @@ impl Ring {
         }
         let from_head = head.len().min(len);
         let target = self.mapping.at(self.outgoing + self.written.data_offset(len), len);
-        // SAFETY: `target` has `len` bytes that the reader has released, and `len <= wanted`.
-        unsafe {
-            copy_nonoverlapping(head.as_ptr(), target, from_head);
-            copy_nonoverlapping(body.as_ptr(), target.add(from_head), len - from_head);
-        }
+        // SAFETY: these are bytes that the reader has released.
+        let (for_head, for_body) =
+            unsafe { slice::from_raw_parts_mut(target, len) }.split_at_mut(from_head);
+        for_head.copy_from_slice(&head[..from_head]);
+        copy(&body[..for_body.len()], for_body);
         let signal = self.mapping.signal(self.outgoing + self.written.cell_offset());
         signal.publish(self.written.mark() | len as u64);
         self.written.advance(len);
@@ -145,10 +145,15 @@ impl Ring {
         let to_head = head.len().min(count);
         let offset = self.incoming + self.read.data_offset(len) + self.read_in_cell;
         let source = self.mapping.at(offset, count);
-        // SAFETY: `source` has `count` published bytes, and the targets have room for them.
-        unsafe {
-            copy_nonoverlapping(source, head.as_mut_ptr(), to_head);
-            copy_nonoverlapping(source.add(to_head), body.as_mut_ptr(), count - to_head);
+        // SAFETY: these are published bytes, which the writer leaves alone until they are released.
+        let (of_head, of_body) =
+            unsafe { slice::from_raw_parts_mut(source, count) }.split_at_mut(to_head);
+        head[..to_head].copy_from_slice(of_head);
+        let body = &mut body[..of_body.len()];
+        if len > INLINE {
+            take(of_body, body)
+        } else {
+            body.copy_from_slice(of_body)
         }
         self.read_in_cell += count;
         if self.read_in_cell == len {

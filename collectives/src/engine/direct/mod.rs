@@ -1,7 +1,7 @@
 //! Collectives among the ranks of one host, through an arena and with no schedule.
 //!
-//! Data crosses in *pieces*, one for each meeting. Where ranks need different data, an outbox is cut
-//! into a *slot* for each. Every reduction is one fold in rank order, so it rounds once.
+//! Data crosses in *pieces* that fit the arena. Every reduction is one fold in rank order, so it
+//! rounds once.
 
 mod movement;
 mod reduction;
@@ -9,7 +9,7 @@ mod reduction;
 use std::ops::Range;
 use std::sync::Weak;
 
-use rankwise_transport::shm::{Arena, Inboxes, Window};
+use rankwise_transport::shm::{Arena, Window, copy};
 
 use super::{Context, Task};
 use crate::health::{Awaited, Wait};
@@ -17,17 +17,17 @@ use crate::reduce::Pointers;
 use crate::schedule::{Collective, Parts};
 use crate::{Call, Error};
 
-/// With a core each, a piece and its two outboxes should stay in the core's own cache.
+/// With a core each, a piece and its copies should stay in the core's own cache.
 const PIECE_BYTES: usize = 64 << 10;
 /// When ranks share cores, a meeting costs a context switch, so there are fewer and larger ones.
 const CROWDED_PIECE_BYTES: usize = 256 << 10;
 const MAX_ARENA_BYTES: usize = 16 << 20;
 pub(super) const LINE: usize = 64;
 
-/// The size of an outbox, which has room for at least a cache line for each rank.
+/// What a rank shows at one meeting, with room for at least a cache line for each peer.
 pub(super) fn outbox_bytes(ranks: usize, crowded: bool) -> usize {
     let piece = if crowded { CROWDED_PIECE_BYTES } else { PIECE_BYTES };
-    (piece.min(MAX_ARENA_BYTES / 2 / ranks) / LINE).max(ranks) * LINE
+    (piece.min(MAX_ARENA_BYTES / 3 / ranks) / LINE).max(ranks) * LINE
 }
 
 #[derive(Debug)]
@@ -52,29 +52,11 @@ fn within(part: Range<usize>, piece: &Range<usize>) -> Range<usize> {
     part.end.min(part.start + piece.start)..part.end.min(part.start + piece.end)
 }
 
-/// The slots of an outbox, in which its owner has none.
-#[derive(Clone, Copy)]
-struct Slots {
-    width: usize,
-    ranks: usize,
-}
-
-impl Slots {
-    #[inline]
-    fn len(self) -> usize {
-        self.width * (self.ranks - 1)
-    }
-
-    #[inline]
-    fn range(self, owner: usize, reader: usize, len: usize) -> Range<usize> {
-        let start = (reader - usize::from(reader > owner)) * self.width;
-        start..start + len
-    }
-
-    #[inline]
-    fn read<'a>(self, inboxes: Inboxes<'a>, owner: usize, reader: usize, len: usize) -> &'a [u8] {
-        &inboxes.bytes(owner, self.len())[self.range(owner, reader, len)]
-    }
+/// Why a collective did not run to its end.
+enum Stop {
+    Failed(Error),
+    /// Some ranks brought only a place in a shared buffer to the first meeting. All start over.
+    Mixed,
 }
 
 impl Context<'_> {
@@ -96,7 +78,23 @@ impl Direct {
         if !self.windows.is_empty() && self.run_in_place(context, &mut task)? {
             return Ok(());
         }
-        let Task { collective, reducer, input, output } = task;
+        loop {
+            match self.run_staged(context, &mut task, pointers) {
+                Ok(()) => return Ok(()),
+                Err(Stop::Failed(error)) => return Err(error),
+                Err(Stop::Mixed) => {}
+            }
+        }
+    }
+
+    #[inline]
+    fn run_staged(
+        &mut self,
+        context: &Context<'_>,
+        task: &mut Task<'_>,
+        pointers: &mut Pointers,
+    ) -> Result<(), Stop> {
+        let Task { collective, reducer, input, ref mut output } = *task;
         match (collective, reducer) {
             (Collective::AllReduce { .. } | Collective::Reduce { .. }, Some(reducer)) => {
                 self.reduce(context, output, collective.root(), reducer, pointers)
@@ -134,9 +132,9 @@ impl Direct {
                 self.sleep(context, &mut wait)?;
             }
         }
-        let (inboxes, mut places) = (self.arena.boxes(0).0, 0);
+        let mut places = 0;
         for peer in context.peers() {
-            let [a, b, c, d, place] = inboxes.stamp(peer);
+            let [a, b, c, d, place] = self.arena.stamp(peer);
             if Call([a, b, c, d]) != context.call {
                 return Err(context.health.disagreement(context.call, peer, Call([a, b, c, d])));
             }
@@ -165,41 +163,23 @@ impl Direct {
         Ok(())
     }
 
-    /// Completes a meeting to which this rank brought `len` bytes, and returns what all brought.
+    /// Completes a meeting to which all should have brought data.
     #[inline]
-    fn collect(&mut self, context: &Context<'_>, len: usize) -> Result<Inboxes<'_>, Error> {
-        if self.attend(context)? {
-            self.repeat(context, len)?;
+    fn collect(&mut self, context: &Context<'_>) -> Result<(), Stop> {
+        match self.attend(context) {
+            Ok(false) => Ok(()),
+            Ok(true) => Err(Stop::Mixed),
+            Err(error) => Err(Stop::Failed(error)),
         }
-        Ok(self.arena.boxes(0).0)
-    }
-
-    /// Some ranks brought only a place in a shared buffer. They now start over with data.
-    #[cold]
-    fn repeat(&mut self, context: &Context<'_>, len: usize) -> Result<(), Error> {
-        let (inboxes, outbox) = self.arena.boxes(len);
-        outbox.copy_from_slice(inboxes.bytes(context.rank, len));
-        self.publish(context, 0);
-        self.attend(context).map(drop)
     }
 
     /// Shows everyone the same bytes.
     #[inline]
     fn show(&mut self, context: &Context<'_>, bytes: &[u8]) {
-        self.arena.boxes(bytes.len()).1.copy_from_slice(bytes);
+        if !bytes.is_empty() {
+            copy(bytes, self.arena.outgoing(None, bytes.len()));
+        }
         self.publish(context, 0);
-    }
-
-    /// Slots for parts of up to `longest` bytes, and the pieces in which those cross.
-    #[inline]
-    fn slots(
-        &self,
-        ranks: usize,
-        longest: usize,
-    ) -> (Slots, impl Iterator<Item = Range<usize>> + use<>) {
-        let fits = longest.saturating_mul(ranks - 1) <= self.arena.capacity();
-        let width = if fits { longest } else { self.arena.capacity() / (ranks - 1) / LINE * LINE };
-        (Slots { width, ranks }, pieces(longest, width))
     }
 
     /// Shows each peer its own piece of `input`.
@@ -209,13 +189,11 @@ impl Direct {
         context: &Context<'_>,
         input: &[u8],
         parts: Parts<'_>,
-        slots: Slots,
         piece: &Range<usize>,
     ) {
-        let outbox = self.arena.boxes(slots.len()).1;
         for peer in context.peers() {
             let theirs = &input[within(parts.range(peer), piece)];
-            outbox[slots.range(context.rank, peer, theirs.len())].copy_from_slice(theirs);
+            copy(theirs, self.arena.outgoing(Some(peer), theirs.len()));
         }
         self.publish(context, 0);
     }

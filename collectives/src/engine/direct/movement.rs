@@ -1,7 +1,8 @@
 //! The collectives that only move data, through an arena.
 
-use super::{Direct, pieces, within};
-use crate::Error;
+use rankwise_transport::shm::copy;
+
+use super::{Direct, Stop, pieces, within};
 use crate::engine::Context;
 use crate::schedule::Parts;
 
@@ -11,14 +12,13 @@ impl Direct {
         context: &Context<'_>,
         data: &mut [u8],
         root: usize,
-    ) -> Result<(), Error> {
+    ) -> Result<(), Stop> {
         for piece in pieces(data.len(), self.arena.capacity()) {
             let data = &mut data[piece];
-            let shown = if context.rank == root { &*data } else { &[] };
-            self.show(context, shown);
-            let inboxes = self.collect(context, shown.len())?;
-            if context.rank != root {
-                data.copy_from_slice(inboxes.bytes(root, data.len()));
+            self.show(context, if context.rank == root { data } else { &[] });
+            self.collect(context)?;
+            if context.rank != root && !data.is_empty() {
+                self.arena.take(root, true, data);
             }
         }
         Ok(())
@@ -32,23 +32,24 @@ impl Direct {
         output: &mut [u8],
         parts: Parts<'_>,
         root: Option<usize>,
-    ) -> Result<(), Error> {
+    ) -> Result<(), Stop> {
         let (own, keeps) =
             (parts.range(context.rank), root.is_none_or(|root| root == context.rank));
         for piece in pieces(parts.largest(context.size), self.arena.capacity()) {
             let (given, place) =
                 (&input[within(0..input.len(), &piece)], within(own.clone(), &piece));
             let ours = if input.len() == own.len() { given } else { &output[place.clone()] };
-            let shown = if root == Some(context.rank) { &[] } else { ours };
-            let len = shown.len();
-            self.show(context, shown);
+            self.show(context, if root == Some(context.rank) { &[] } else { ours });
             if keeps && !given.is_empty() {
-                output[place].copy_from_slice(given);
+                copy(given, &mut output[place]);
             }
-            let inboxes = self.collect(context, len)?;
+            self.collect(context)?;
             for peer in context.peers().filter(|_| keeps) {
                 let theirs = &mut output[within(parts.range(peer), &piece)];
-                theirs.copy_from_slice(inboxes.bytes(peer, theirs.len()));
+                match root {
+                    Some(_) => self.arena.take(peer, true, theirs),
+                    None => copy(self.arena.incoming(peer, true, theirs.len()), theirs),
+                }
             }
         }
         Ok(())
@@ -61,23 +62,17 @@ impl Direct {
         output: &mut [u8],
         parts: Parts<'_>,
         root: usize,
-    ) -> Result<(), Error> {
-        let (slots, pieces) = self.slots(context.size, parts.largest(context.size));
-        for piece in pieces {
+    ) -> Result<(), Stop> {
+        for piece in pieces(parts.largest(context.size), self.arena.slot_capacity()) {
             let place = within(0..output.len(), &piece);
-            let ours = &mut output[place];
             if context.rank == root {
-                self.deal(context, input, parts, slots, &piece);
-                ours.copy_from_slice(&input[within(parts.range(root), &piece)]);
-                self.collect(context, slots.len())?;
+                self.deal(context, input, parts, &piece);
+                copy(&input[within(parts.range(root), &piece)], &mut output[place]);
+                self.collect(context)?;
             } else {
                 self.publish(context, 0);
-                ours.copy_from_slice(slots.read(
-                    self.collect(context, 0)?,
-                    root,
-                    context.rank,
-                    ours.len(),
-                ));
+                self.collect(context)?;
+                self.arena.take(root, false, &mut output[place]);
             }
         }
         Ok(())
@@ -90,21 +85,22 @@ impl Direct {
         output: &mut [u8],
         send: Parts<'_>,
         receive: Parts<'_>,
-    ) -> Result<(), Error> {
+    ) -> Result<(), Stop> {
         let rank = context.rank;
         let longest = match send {
             Parts::Even(len) => len,
             Parts::Uneven(_) => self.compare_counts(context, send, receive)?,
         };
-        let (slots, pieces) = self.slots(context.size, longest);
-        for piece in pieces {
-            self.deal(context, input, send, slots, &piece);
-            output[within(receive.range(rank), &piece)]
-                .copy_from_slice(&input[within(send.range(rank), &piece)]);
-            let inboxes = self.collect(context, slots.len())?;
+        for piece in pieces(longest, self.arena.slot_capacity()) {
+            self.deal(context, input, send, &piece);
+            copy(
+                &input[within(send.range(rank), &piece)],
+                &mut output[within(receive.range(rank), &piece)],
+            );
+            self.collect(context)?;
             for peer in context.peers() {
                 let theirs = &mut output[within(receive.range(peer), &piece)];
-                theirs.copy_from_slice(slots.read(inboxes, peer, rank, theirs.len()));
+                copy(self.arena.incoming(peer, false, theirs.len()), theirs);
             }
         }
         Ok(())
@@ -116,24 +112,27 @@ impl Direct {
         context: &Context<'_>,
         send: Parts<'_>,
         receive: Parts<'_>,
-    ) -> Result<usize, Error> {
-        let Context { rank, size, .. } = *context;
-        let (len, mut longest) = (8 * (size + 1), send.largest(size));
-        let lengths = (0..size).map(|peer| send.range(peer).len()).chain([longest]);
-        for (word, length) in self.arena.boxes(len).1.as_chunks_mut().0.iter_mut().zip(lengths) {
-            *word = (length as u64).to_ne_bytes();
+    ) -> Result<usize, Stop> {
+        let ours = send.largest(context.size);
+        for peer in context.peers() {
+            let lengths = [send.range(peer).len(), ours].map(|len| (len as u64).to_ne_bytes());
+            self.arena.outgoing(Some(peer), 16).copy_from_slice(lengths.as_flattened());
         }
         self.publish(context, 0);
-        let inboxes = self.collect(context, len)?;
-        for peer in context.peers() {
-            let word =
-                |index: usize| u64::from_ne_bytes(inboxes.bytes(peer, len).as_chunks().0[index]);
+        self.collect(context)?;
+        context.peers().try_fold(ours, |longest, peer| {
+            let words = self.arena.incoming(peer, false, 16).as_chunks().0;
+            let [sent, theirs] = [words[0], words[1]].map(u64::from_ne_bytes);
             let expected = receive.range(peer).len();
-            if word(rank) != expected as u64 {
-                return Err(context.health.counts_differ(context.call, peer, word(rank), expected));
+            if sent != expected as u64 {
+                return Err(Stop::Failed(context.health.counts_differ(
+                    context.call,
+                    peer,
+                    sent,
+                    expected,
+                )));
             }
-            longest = longest.max(word(size) as usize);
-        }
-        Ok(longest)
+            Ok(longest.max(theirs as usize))
+        })
     }
 }

@@ -1,15 +1,14 @@
 //! The collectives that reduce, through an arena.
 
-use std::ops::Range;
+use rankwise_transport::shm::copy;
 
-use super::{Direct, LINE, pieces, within};
-use crate::Error;
+use super::{Direct, LINE, Stop, pieces, within};
 use crate::engine::Context;
 use crate::reduce::{Pointers, Reducer};
 use crate::schedule::Parts;
 
 /// Up to this many bytes read from peers, one meeting in which all fold everything beats two.
-const FOLD_ALL_BYTES: usize = 16 << 10;
+const FOLD_ALL_BYTES: usize = 32 << 10;
 
 impl Direct {
     /// To everyone, or to the root.
@@ -21,72 +20,59 @@ impl Direct {
         root: Option<usize>,
         reducer: &Reducer,
         pointers: &mut Pointers,
-    ) -> Result<(), Error> {
-        let keeps = root.is_none_or(|root| root == context.rank);
-        if context.size > 2 && data.len() * (context.size - 1) > FOLD_ALL_BYTES {
-            return self.fold_slices(context, data, keeps, reducer, pointers);
+    ) -> Result<(), Stop> {
+        let (Context { rank, size, .. }, len) = (*context, data.len());
+        if len * (size - 1) > FOLD_ALL_BYTES.min(self.arena.capacity()) {
+            return self.fold_slices(context, data, root, reducer, pointers);
         }
-        for piece in pieces(data.len(), self.arena.capacity()) {
-            let data = &mut data[piece];
-            let (len, shown) = (data.len(), if root == Some(context.rank) { &[] } else { &*data });
-            self.show(context, shown);
-            let inboxes = self.collect(context, shown.len())?;
-            if keeps {
-                let sources = (0..context.size)
-                    .map(|rank| (rank != context.rank).then(|| inboxes.bytes(rank, len)));
-                reducer.fold(data, None, sources, pointers);
-            }
+        self.show(context, if root == Some(rank) { &[] } else { data });
+        self.collect(context)?;
+        if root.is_none_or(|root| root == rank) {
+            let sources =
+                (0..size).map(|peer| (peer != rank).then(|| self.arena.incoming(peer, true, len)));
+            reducer.fold(data, sources, pointers);
         }
         Ok(())
     }
 
-    /// Each rank folds one slice of each piece. An outbox holds, by slice, what its owner contributes
-    /// to the others' slices of this piece, and in its own slice the result for the piece before.
+    /// Each rank is dealt one slice of each piece, and returns the result in the same slots.
+    #[inline(never)]
     fn fold_slices(
         &mut self,
         context: &Context<'_>,
         data: &mut [u8],
-        keeps: bool,
+        root: Option<usize>,
         reducer: &Reducer,
         pointers: &mut Pointers,
-    ) -> Result<(), Error> {
+    ) -> Result<(), Stop> {
         let Context { rank, size, .. } = *context;
-        let width =
-            (self.arena.capacity() / size / LINE).min(data.len().div_ceil(size * LINE)) * LINE;
-        let (len, total) = (width * size, data.len());
-        let slice = |piece: usize, owner: usize| {
-            let start = piece * len + owner * width;
-            within(0..total, &(start..start + width))
-        };
-        let slot = |owner: usize, slice: &Range<usize>| owner * width..owner * width + slice.len();
-        for piece in 0..=total.div_ceil(len) {
-            let (inboxes, outbox) = self.arena.boxes(len);
-            if piece > 0 {
-                let ours = slice(piece - 1, rank);
-                let (result, data) = (&mut outbox[slot(rank, &ours)], &mut data[ours.clone()]);
-                let theirs = (0..size).map(|peer| {
-                    (peer != rank).then(|| &inboxes.bytes(peer, len)[slot(rank, &ours)])
-                });
-                if keeps {
-                    reducer.fold(data, Some(result), theirs, pointers);
-                } else {
-                    reducer.fold(
-                        result,
-                        None,
-                        theirs.map(|theirs| theirs.or(Some(&*data))),
-                        pointers,
-                    );
-                }
-            }
-            for (peer, theirs) in context.peers().map(|peer| (peer, slice(piece, peer))) {
-                outbox[slot(peer, &theirs)].copy_from_slice(&data[theirs]);
+        for piece in pieces(data.len(), self.arena.slot_capacity() * size) {
+            let (len, data) = (piece.len(), &mut data[piece]);
+            let width = len.div_ceil(size * LINE) * LINE;
+            let slice = |owner: usize| within(0..len, &(owner * width..(owner + 1) * width));
+            for peer in context.peers() {
+                copy(
+                    &data[slice(peer)],
+                    &mut self.arena.outgoing(Some(peer), width)[..slice(peer).len()],
+                );
             }
             self.publish(context, 0);
-            let inboxes = self.collect(context, len)?;
-            for peer in context.peers().filter(|_| keeps && piece > 0) {
-                let theirs = slice(piece - 1, peer);
-                data[theirs.clone()]
-                    .copy_from_slice(&inboxes.bytes(peer, len)[slot(peer, &theirs)]);
+            self.collect(context)?;
+
+            let mut ours = Some(&mut data[slice(rank)]);
+            let mut slots = self.arena.slots(width).map(|slot| &mut slot[..slice(rank).len()]);
+            let all =
+                (0..size).filter_map(|peer| if peer == rank { ours.take() } else { slots.next() });
+            reducer.fold_in_place(all, root, pointers);
+            drop(slots);
+            self.publish(context, 0);
+            self.collect(context)?;
+
+            for peer in context.peers().filter(|_| root.is_none_or(|root| root == rank)) {
+                copy(
+                    &self.arena.incoming(peer, false, width)[..slice(peer).len()],
+                    &mut data[slice(peer)],
+                );
             }
         }
         Ok(())
@@ -100,18 +86,17 @@ impl Direct {
         parts: Parts<'_>,
         reducer: &Reducer,
         pointers: &mut Pointers,
-    ) -> Result<(), Error> {
+    ) -> Result<(), Stop> {
         let Context { rank, size, .. } = *context;
-        let (slots, pieces) = self.slots(size, parts.largest(size));
-        for piece in pieces {
-            self.deal(context, input, parts, slots, &piece);
-            let inboxes = self.collect(context, slots.len())?;
+        for piece in pieces(parts.largest(size), self.arena.slot_capacity()) {
+            self.deal(context, input, parts, &piece);
+            self.collect(context)?;
             let (ours, place) =
                 (&input[within(parts.range(rank), &piece)], within(0..output.len(), &piece));
             let source = |peer| {
-                if peer == rank { ours } else { slots.read(inboxes, peer, rank, ours.len()) }
+                if peer == rank { ours } else { self.arena.incoming(peer, false, ours.len()) }
             };
-            reducer.fold(&mut output[place], None, (0..size).map(source).map(Some), pointers);
+            reducer.fold(&mut output[place], (0..size).map(source).map(Some), pointers);
         }
         Ok(())
     }
