@@ -70,7 +70,12 @@ impl Engine {
         sleeper: Sleeper,
     ) -> Self {
         let size = health.members.len();
-        let hosts: Vec<usize> = health.members.iter().map(|&rank| job.member(rank).host).collect();
+        let mut hosts: Vec<usize> =
+            health.members.iter().map(|&rank| job.member(rank).host).collect();
+        if !job.all_share_memory(&health.members) && hosts.iter().all(|&host| host == hosts[0]) {
+            // Over TCP, ranks of one host are as far apart as hosts are.
+            hosts = (0..size).collect();
+        }
         let waker = channel.waker();
         health.on_news(move || waker.wake());
         Self {

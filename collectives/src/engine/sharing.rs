@@ -17,8 +17,7 @@ impl Engine {
     /// The group's first operation, which also waits for all its ranks.
     pub(crate) fn set_up(&mut self) -> Result<(), Error> {
         let (rank, size) = (self.rank, self.size);
-        let is_local =
-            self.health.members.iter().all(|&member| self.job.mesh.shares_memory_with(member));
+        let is_local = self.job.all_share_memory(&self.health.members);
         let wants_arena = is_local && size > 1 && self.job.options.algorithm.is_none();
         self.operate(Call::new(Kind::SetUp), |engine| {
             // Ranks may differ in what they can see of the host's limits, but must cut pieces alike.

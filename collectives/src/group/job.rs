@@ -71,6 +71,11 @@ impl Job {
         &self.mesh.control().members()[world_rank]
     }
 
+    /// Whether these world ranks, this one among them, all share memory. All get the same answer.
+    pub(crate) fn all_share_memory(&self, members: &[usize]) -> bool {
+        members.iter().all(|&member| self.mesh.shares_memory_with(member))
+    }
+
     /// How a caller's thread waits on this host.
     pub(crate) fn pace(&self) -> Pace {
         if self.mesh.is_crowded() { Pace::Polite } else { Pace::Eager }

@@ -2,6 +2,7 @@
 
 mod drive;
 mod loan;
+mod short_cut;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -133,6 +134,9 @@ impl Messages {
 
     #[allow(unsafe_code)]
     pub(crate) fn send(self: &Arc<Self>, data: View<'_>, to: usize, tag: u64) -> Result<(), Error> {
+        if self.try_send(data, to, tag) {
+            return Ok(());
+        }
         let request = Request::Send { to, tag };
         // SAFETY: `complete` neither returns nor unwinds while the loan exists.
         self.complete(request, unsafe { Loan::reading(data, request.call()) }).map(drop)
@@ -141,10 +145,13 @@ impl Messages {
     #[allow(unsafe_code)]
     pub(crate) fn recv(
         self: &Arc<Self>,
-        data: ViewMut<'_>,
+        mut data: ViewMut<'_>,
         from: Option<usize>,
         tag: u64,
     ) -> Outcome {
+        if let Some(received) = from.and_then(|from| self.try_recv(&mut data, from, tag)) {
+            return Ok(received);
+        }
         let request = Request::Receive { from, tag };
         // SAFETY: as in `send`.
         self.complete(request, unsafe { Loan::writing(data, request.call()) })

@@ -19,6 +19,9 @@ pub(super) const XOR: u8 = 6;
 /// The bytes of one vector of elements as they lie in memory.
 pub(super) type Chunk = [u8; CHUNK];
 const CHUNK: usize = 32;
+/// How far ahead sources are fetched. A kernel with much arithmetic leaves the CPU too little room
+/// to find its next misses by itself.
+const PREFETCH_BYTES: usize = 2048;
 
 /// What turns a sum into its result.
 #[derive(Clone, Copy, Debug)]
@@ -90,12 +93,22 @@ impl Pass<'_> {
         while self.bytes - self.done >= N * width {
             // SAFETY: the block lies within `bytes`, and `width` is at most a chunk.
             unsafe {
+                let ahead = self.done + PREFETCH_BYTES;
+                let prefetch = |source: *const u8| {
+                    if N > 1 && ahead < self.bytes {
+                        (0..N * width)
+                            .step_by(64)
+                            .for_each(|line| prefetch(source.wrapping_add(ahead + line)));
+                    }
+                };
+                prefetch(self.first);
                 let mut block = [L::widen([0; CHUNK]); N];
                 for (i, lanes) in block.iter_mut().enumerate() {
                     *lanes = load(self.first.add(self.done + i * width), width);
                 }
                 for source in self.rest {
                     keep_loop_rolled();
+                    prefetch(*source);
                     for (i, lanes) in block.iter_mut().enumerate() {
                         *lanes =
                             lanes.combine::<OP>(load(source.add(self.done + i * width), width));
@@ -132,6 +145,15 @@ fn keep_loop_rolled() {
     // SAFETY: there is no instruction.
     unsafe {
         std::arch::asm!("", options(nomem, nostack, preserves_flags));
+    }
+}
+
+#[inline(always)]
+fn prefetch(_address: *const u8) {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
     }
 }
 

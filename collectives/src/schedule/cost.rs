@@ -42,6 +42,8 @@ pub(crate) fn choose(collective: &Collective, topology: &Topology) -> Algorithm 
     let link = if topology.host_count() > 1 { NETWORK } else { SHARED_MEMORY };
     let model = Model { link, nodes };
     match *collective {
+        // Two nodes move the same bytes in every family, and doubling has half the rounds.
+        Collective::AllReduce { .. } if nodes.count == 2 => Algorithm::Tree,
         Collective::AllReduce { len } => cheapest([
             (Algorithm::Tree, model.doubling(len)),
             (Ring, model.all_reduce(Pattern::Ring, len)),

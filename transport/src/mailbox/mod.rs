@@ -11,6 +11,7 @@ mod peer;
 
 use std::io;
 
+use frame::{Frame, Kind};
 use matching::{Matcher, Posted};
 use peer::Peer;
 
@@ -68,6 +69,17 @@ pub enum Completion<S, R> {
     ReceiveCancelled(R),
 }
 
+/// What [`Mailbox::try_receive`] found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Attempt {
+    /// A message of this many bytes is at the start of the buffer.
+    Received(usize),
+    /// Nothing has come yet.
+    Nothing,
+    /// It takes a posted [`Mailbox::receive`] to go on.
+    Post,
+}
+
 /// Something that a mailbox needs from a peer.
 #[derive(Clone, Copy, Debug)]
 pub struct Need<'a> {
@@ -115,6 +127,7 @@ impl<S: AsRef<[u8]>, R: AsMut<[u8]>> Mailbox<S, R> {
         })
     }
 
+    #[inline]
     fn parts(&mut self, rank: usize) -> (&mut Peer<S, R>, &mut Channel, &mut Matcher<S, R>) {
         let peer = self.peers[rank].get_or_insert_with(|| {
             self.known.push(rank);
@@ -161,6 +174,30 @@ impl<S: AsRef<[u8]>, R: AsMut<[u8]>> Mailbox<S, R> {
             self.advance_peer(source, false);
         }
         Ok(ticket)
+    }
+
+    /// A short cut for [`send`](Self::send) that needs no hold on the buffer, and says if it worked.
+    #[inline]
+    pub fn try_send(&mut self, to: usize, tag: u64, label: u8, bytes: &[u8]) -> bool {
+        let (peer, channel, _) = self.parts(to);
+        let frame = Frame { kind: Kind::Eager, label, tag, len: bytes.len() as u64, id: 0 };
+        let sent = peer.write_error.is_none() && peer.outgoing.send_now(channel, to, frame, bytes);
+        self.moved += u64::from(sent);
+        sent
+    }
+
+    /// A short cut for [`receive`](Self::receive), while no other message or receive is waiting.
+    #[inline]
+    pub fn try_receive(&mut self, from: usize, tag: u64, label: u8, into: &mut [u8]) -> Attempt {
+        if self.issued != self.returned || !self.matcher.held.is_empty() {
+            return Attempt::Post;
+        }
+        let (peer, channel, matcher) = self.parts(from);
+        let attempt = peer.receive_now(channel, tag, label, into);
+        if matches!(attempt, Attempt::Received(_)) {
+            self.moved += 1 + peer.flush(channel, matcher) as u64;
+        }
+        attempt
     }
 
     /// Moves everything that can move without waiting.

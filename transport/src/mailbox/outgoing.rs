@@ -57,6 +57,45 @@ impl<S: AsRef<[u8]>> Outgoing<S> {
         }
     }
 
+    /// Writes an eager message ahead of the queue, if that is empty and the link takes some of it.
+    #[inline]
+    pub(super) fn send_now(
+        &mut self,
+        channel: &mut Channel,
+        peer: usize,
+        frame: Frame,
+        bytes: &[u8],
+    ) -> bool {
+        if self.has_frames()
+            || bytes.len() > self.limits.eager
+            || self.lacks_credit_for(bytes.len())
+        {
+            return false;
+        }
+        let (header, mut written) = (frame.encode(), 0);
+        while written < HEADER + bytes.len() {
+            // An error comes again when the queue is flushed.
+            match channel.write(
+                peer,
+                &header[HEADER.min(written)..],
+                &bytes[written.saturating_sub(HEADER)..],
+            ) {
+                Ok(0) | Err(_) if written == 0 => return false,
+                Ok(0) | Err(_) => {
+                    self.queue.push_back(Queued {
+                        frame,
+                        body: Body::Copied(bytes.to_vec()),
+                        written,
+                    });
+                    break;
+                }
+                Ok(count) => written += count,
+            }
+        }
+        self.credit -= Limits::cost(bytes.len());
+        true
+    }
+
     pub(super) fn push_frame(&mut self, frame: Frame) {
         self.push(frame, Body::None);
     }

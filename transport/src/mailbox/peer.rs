@@ -6,7 +6,7 @@ use std::io;
 use super::frame::{Frame, HEADER, Kind};
 use super::matching::{Held, Matcher, Posted};
 use super::outgoing::Outgoing;
-use super::{Completion, Envelope, Limits, MAX_PENDING};
+use super::{Attempt, Completion, Envelope, Limits, MAX_PENDING};
 use crate::mesh::Channel;
 
 /// One read takes in a header along with a short payload.
@@ -94,7 +94,8 @@ impl<S: AsRef<[u8]>, R: AsMut<[u8]>> Peer<S, R> {
         moved
     }
 
-    fn flush(&mut self, channel: &mut Channel, matcher: &mut Matcher<S, R>) -> usize {
+    #[inline]
+    pub(super) fn flush(&mut self, channel: &mut Channel, matcher: &mut Matcher<S, R>) -> usize {
         if !self.outgoing.has_frames() || self.write_error.is_some() {
             return 0;
         }
@@ -126,19 +127,62 @@ impl<S: AsRef<[u8]>, R: AsMut<[u8]>> Peer<S, R> {
             self.handle(frame, matcher)?;
             HEADER
         } else {
-            let kept = self.unread.len();
-            if kept > 0 {
-                self.ahead.copy_within(self.unread.clone(), 0);
-            }
-            self.unread = 0..kept;
-            let count = channel.read(self.rank, &mut [], &mut self.ahead[kept..])?;
-            self.unread.end += count;
-            count
+            self.read_ahead(channel)?
         };
         if let Some(arrived) = self.arriving.take_if(|it| it.filled == it.envelope.len) {
             self.finish(arrived, matcher);
         }
         Ok(count)
+    }
+
+    #[inline]
+    fn read_ahead(&mut self, channel: &mut Channel) -> io::Result<usize> {
+        let kept = self.unread.len();
+        if kept > 0 {
+            self.ahead.copy_within(self.unread.clone(), 0);
+        }
+        self.unread = 0..kept;
+        let count = channel.read(self.rank, &mut [], &mut self.ahead[kept..])?;
+        self.unread.end += count;
+        Ok(count)
+    }
+
+    /// Takes the next thing in the stream, if that is a whole short message that fits.
+    #[inline]
+    pub(super) fn receive_now(
+        &mut self,
+        channel: &mut Channel,
+        tag: u64,
+        label: u8,
+        into: &mut [u8],
+    ) -> Attempt {
+        if self.arriving.is_some() || self.read_error.is_some() || self.outgoing.has_frames() {
+            return Attempt::Post;
+        }
+        if self.unread.is_empty() {
+            match self.read_ahead(channel) {
+                Ok(0) => return Attempt::Nothing,
+                Ok(_) => {}
+                Err(error) => self.read_error = Some(error),
+            }
+        }
+        let message =
+            self.ahead[self.unread.clone()].split_first_chunk().and_then(|(header, rest)| {
+                let frame = Frame::decode(header)
+                    .filter(|it| (it.kind, it.tag, it.label) == (Kind::Eager, tag, label))?;
+                rest.get(..usize::try_from(frame.len).ok()?)
+            });
+        let is_due = |bytes: &&[u8]| {
+            bytes.len() <= into.len()
+                && self.spent + Limits::cost(bytes.len()) <= self.limits.credit
+        };
+        let Some(bytes) = message.filter(is_due) else { return Attempt::Post };
+        let len = bytes.len();
+        into[..len].copy_from_slice(bytes);
+        self.unread.start += HEADER + len;
+        self.spent += Limits::cost(len);
+        self.refund(len);
+        Attempt::Received(len)
     }
 
     fn handle(&mut self, frame: Frame, matcher: &mut Matcher<S, R>) -> io::Result<()> {

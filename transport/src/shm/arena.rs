@@ -14,7 +14,7 @@ use std::slice;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::copy::{copy, take};
+use super::copy::Destination;
 use super::mapping::{Mapping, Segment};
 use super::protocol::Bell;
 use crate::sys::os;
@@ -138,11 +138,11 @@ impl Arena {
 
     /// Copies out what is [`incoming`](Self::incoming), where no reply of the same length follows.
     #[inline]
-    pub fn take(&mut self, from: usize, to_all: bool, into: &mut [u8]) {
+    pub fn take(&mut self, from: usize, to_all: bool, into: &mut [u8], destination: Destination) {
         if into.len() > LINE && (!to_all || self.ranks == 2) {
-            take(self.outgoing(Some(from), into.len()), into);
+            destination.take(self.outgoing(Some(from), into.len()), into);
         } else {
-            copy(self.incoming(from, to_all, into.len()), into);
+            destination.copy(self.incoming(from, to_all, into.len()), into);
         }
     }
 

@@ -13,7 +13,7 @@ mod window;
 use std::sync::atomic;
 
 pub use arena::{Arena, ArenaWaker, Stamp};
-pub use copy::copy;
+pub use copy::{Destination, copy};
 pub use mapping::Segment;
 pub(crate) use ring::Ring;
 pub use window::Window;

@@ -6,7 +6,7 @@
 
 use std::{io, slice};
 
-use super::copy::{copy, take};
+use super::copy::{Destination, copy};
 use super::mapping::{Mapping, Segment};
 use super::protocol::Bell;
 
@@ -151,7 +151,7 @@ impl Ring {
         head[..to_head].copy_from_slice(of_head);
         let body = &mut body[..of_body.len()];
         if len > INLINE {
-            take(of_body, body)
+            Destination::Cache.take(of_body, body)
         } else {
             body.copy_from_slice(of_body)
         }

@@ -1,6 +1,6 @@
 //! The collectives that only move data, through an arena.
 
-use rankwise_transport::shm::copy;
+use rankwise_transport::shm::Destination;
 
 use super::{Direct, Stop, pieces, within};
 use crate::engine::Context;
@@ -13,12 +13,13 @@ impl Direct {
         data: &mut [u8],
         root: usize,
     ) -> Result<(), Stop> {
+        let destination = Destination::of_output(data.len());
         for piece in pieces(data.len(), self.arena.capacity()) {
             let data = &mut data[piece];
             self.show(context, if context.rank == root { data } else { &[] });
             self.collect(context)?;
             if context.rank != root && !data.is_empty() {
-                self.arena.take(root, true, data);
+                self.arena.take(root, true, data, destination);
             }
         }
         Ok(())
@@ -35,20 +36,21 @@ impl Direct {
     ) -> Result<(), Stop> {
         let (own, keeps) =
             (parts.range(context.rank), root.is_none_or(|root| root == context.rank));
+        let destination = Destination::of_output(output.len());
         for piece in pieces(parts.largest(context.size), self.arena.capacity()) {
             let (given, place) =
                 (&input[within(0..input.len(), &piece)], within(own.clone(), &piece));
             let ours = if input.len() == own.len() { given } else { &output[place.clone()] };
             self.show(context, if root == Some(context.rank) { &[] } else { ours });
             if keeps && !given.is_empty() {
-                copy(given, &mut output[place]);
+                destination.copy(given, &mut output[place]);
             }
             self.collect(context)?;
             for peer in context.peers().filter(|_| keeps) {
                 let theirs = &mut output[within(parts.range(peer), &piece)];
                 match root {
-                    Some(_) => self.arena.take(peer, true, theirs),
-                    None => copy(self.arena.incoming(peer, true, theirs.len()), theirs),
+                    Some(_) => self.arena.take(peer, true, theirs, destination),
+                    None => destination.copy(self.arena.incoming(peer, true, theirs.len()), theirs),
                 }
             }
         }
@@ -63,16 +65,17 @@ impl Direct {
         parts: Parts<'_>,
         root: usize,
     ) -> Result<(), Stop> {
+        let destination = Destination::of_output(output.len());
         for piece in pieces(parts.largest(context.size), self.arena.slot_capacity()) {
             let place = within(0..output.len(), &piece);
             if context.rank == root {
                 self.deal(context, input, parts, &piece);
-                copy(&input[within(parts.range(root), &piece)], &mut output[place]);
+                destination.copy(&input[within(parts.range(root), &piece)], &mut output[place]);
                 self.collect(context)?;
             } else {
                 self.publish(context, 0);
                 self.collect(context)?;
-                self.arena.take(root, false, &mut output[place]);
+                self.arena.take(root, false, &mut output[place], destination);
             }
         }
         Ok(())
@@ -91,16 +94,17 @@ impl Direct {
             Parts::Even(len) => len,
             Parts::Uneven(_) => self.compare_counts(context, send, receive)?,
         };
+        let destination = Destination::of_output(output.len());
         for piece in pieces(longest, self.arena.slot_capacity()) {
             self.deal(context, input, send, &piece);
-            copy(
+            destination.copy(
                 &input[within(send.range(rank), &piece)],
                 &mut output[within(receive.range(rank), &piece)],
             );
             self.collect(context)?;
             for peer in context.peers() {
                 let theirs = &mut output[within(receive.range(peer), &piece)];
-                copy(self.arena.incoming(peer, false, theirs.len()), theirs);
+                destination.copy(self.arena.incoming(peer, false, theirs.len()), theirs);
             }
         }
         Ok(())

@@ -1,0 +1,109 @@
+//! Copies to and from memory that another core has just used.
+#![allow(unsafe_code)]
+
+const LINE: usize = 64;
+
+/// An output this long, with the input that it comes from, does not stay in a core's share of cache.
+const STREAMED_BYTES: usize = 8 << 20;
+
+/// Where the bytes of a copy should end up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Destination {
+    /// In the cache, for use soon.
+    Cache,
+    /// In memory, which saves reading the lines that are about to be overwritten.
+    Memory,
+}
+
+impl Destination {
+    /// The best for the pieces of an output of `len` bytes.
+    #[inline]
+    pub fn of_output(len: usize) -> Self {
+        if len < STREAMED_BYTES { Self::Cache } else { Self::Memory }
+    }
+
+    /// Copies between slices of one length.
+    ///
+    /// For kilobytes the C library uses `rep movsb`, which is up to four times slower than plain
+    /// vector moves when the lines are in a distant core's cache.
+    #[inline]
+    pub fn copy(self, from: &[u8], into: &mut [u8]) {
+        #[cfg(target_arch = "x86_64")]
+        if from.len() > 1024 && is_x86_feature_detected!("avx2") {
+            // SAFETY: the CPU has AVX2.
+            return unsafe {
+                match self {
+                    Self::Cache => copy_avx2::<false>(from, into),
+                    Self::Memory => copy_avx2::<true>(from, into),
+                }
+            };
+        }
+        into.copy_from_slice(from);
+    }
+
+    /// Copies, and then spoils `from` to make its lines this core's own. The next writer then
+    /// fetches them whole, which is twice as fast as revoking lines that two cores hold.
+    #[inline]
+    pub(super) fn take(self, from: &mut [u8], into: &mut [u8]) {
+        self.copy(from, into);
+        from.iter_mut().step_by(LINE).for_each(|byte| *byte = 0);
+    }
+}
+
+/// [`Destination::copy`] to the cache.
+#[inline]
+pub fn copy(from: &[u8], into: &mut [u8]) {
+    Destination::Cache.copy(from, into);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn copy_avx2<const STREAM: bool>(from: &[u8], into: &mut [u8]) {
+    use std::arch::asm;
+    use std::arch::x86_64::{
+        _mm_sfence, _mm256_loadu_si256, _mm256_store_si256, _mm256_stream_si256,
+    };
+
+    assert_eq!(from.len(), into.len());
+    // Stores that straddle two lines are slow, so the target is aligned first.
+    let skew = into.as_ptr().addr().wrapping_neg() % LINE;
+    let ((from_head, from), (into_head, into)) = (from.split_at(skew), into.split_at_mut(skew));
+    into_head.copy_from_slice(from_head);
+    let ((from_lines, from_tail), (into_lines, into_tail)) =
+        (from.as_chunks::<LINE>(), into.as_chunks_mut::<LINE>());
+    for (from, into) in from_lines.iter().zip(into_lines) {
+        // SAFETY: both are a line long, and the target is aligned. The empty assembly keeps this
+        // from becoming `memcpy` again.
+        unsafe {
+            for half in [0, LINE / 2] {
+                let vector = _mm256_loadu_si256(from.as_ptr().add(half).cast());
+                let target = into.as_mut_ptr().add(half).cast();
+                if STREAM {
+                    _mm256_stream_si256(target, vector)
+                } else {
+                    _mm256_store_si256(target, vector)
+                }
+            }
+            asm!("", options(nostack, preserves_flags));
+        }
+    }
+    if STREAM {
+        _mm_sfence();
+    }
+    into_tail.copy_from_slice(from_tail);
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_length_and_alignment_is_copied_and_nothing_more() {
+        let source: Vec<u8> = (0..1300).map(|index| (index % 251) as u8 + 1).collect();
+        for (start, len) in (0..65).flat_map(|start| (1020..1160).map(move |len| (start, len))) {
+            let mut target = vec![0; 1300];
+            let destination = super::Destination::of_output(start << 18);
+            destination.copy(&source[3..3 + len], &mut target[start..start + len]);
+            assert_eq!(target[start..start + len], source[3..3 + len]);
+            assert_eq!(target.iter().filter(|&&byte| byte != 0).count(), len);
+        }
+    }
+}
