@@ -3,7 +3,7 @@
 //! A rank forwards a broadcast before it acts on it. So whoever hears that a rank went has already
 //! heard everything that rank knew, and survivors who exit on an error are not blamed for it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::io::ErrorKind;
 
 use mio::Token;
@@ -12,6 +12,8 @@ use super::socket::Socket;
 use super::{Departure, MAX_CONTROL_BYTES};
 
 const MAX_BACKLOG_BYTES: usize = 16 << 20;
+/// How much of what was last flooded is kept for connections that close a gap.
+const RECENT_BYTES: usize = 64 << 10;
 const HEADER: usize = 17;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +36,16 @@ struct Frame<'a> {
 }
 
 impl<'a> Frame<'a> {
+    /// `None` for a guess, which is not passed on.
+    fn of_departure(rank: usize, how: &Departure) -> Option<Self> {
+        let kind = match how {
+            Departure::Goodbye => Kind::Goodbye,
+            Departure::Died => Kind::Died,
+            Departure::Refused => return None,
+        };
+        Some(Self { kind, rank, serial: 0, payload: &[] })
+    }
+
     fn encode(&self) -> Vec<u8> {
         let (len, rank) = (self.payload.len() as u32, self.rank as u32);
         let parts: [&[u8]; 5] = [
@@ -96,6 +108,8 @@ struct Connection {
     outgoing: Vec<u8>,
     /// Whether its closing, unannounced, means that the peer died.
     ready: bool,
+    /// The kernel reports an error once, so after a write has taken it a read sees a plain close.
+    write_error: Option<ErrorKind>,
 }
 
 #[derive(Debug)]
@@ -110,9 +124,13 @@ pub(super) struct Overlay {
     serial: u64,
     seen: Vec<Seen>,
     departed: Vec<Option<Departure>>,
+    /// Peers whose connection was reset, and which are dead if they refuse a new one.
+    suspects: HashSet<usize>,
     connections: HashMap<Token, Connection>,
     /// Frames for peers whose connection is still being made.
     backlog: HashMap<usize, Vec<u8>>,
+    recent: VecDeque<Vec<u8>>,
+    recent_bytes: usize,
     /// Peers that the service thread should start dialling.
     pub(super) to_dial: Vec<usize>,
     pub(super) events: Vec<Event>,
@@ -132,8 +150,11 @@ impl Overlay {
             serial: 0,
             seen: vec![Seen::default(); size],
             departed: vec![None; size],
+            suspects: HashSet::new(),
             connections: HashMap::new(),
             backlog: HashMap::new(),
+            recent: VecDeque::new(),
+            recent_bytes: 0,
             to_dial: Vec::new(),
             events: Vec::new(),
         };
@@ -163,9 +184,27 @@ impl Overlay {
     pub(super) fn add(&mut self, token: Token, socket: Socket, peer: usize, dialled: bool) {
         let ready = Frame { kind: Kind::Ready, rank: self.rank, serial: 0, payload: &[] };
         let mut outgoing = if dialled { ready.encode() } else { Vec::new() };
+        if self.departed.iter().any(Option::is_some) {
+            // Departures may have cut the overlay in two for a while. What is repeated is ignored.
+            outgoing.extend(self.recent.iter().flatten());
+        }
         outgoing.extend(self.backlog.remove(&peer).unwrap_or_default());
-        let connection =
-            Connection { socket, peer, incoming: Vec::new(), outgoing, ready: dialled };
+        for (rank, how) in self.departed.iter().enumerate() {
+            outgoing.extend(
+                how.iter()
+                    .filter_map(|how| Frame::of_departure(rank, how))
+                    .flat_map(|it| it.encode()),
+            );
+        }
+        let connection = Connection {
+            socket,
+            peer,
+            incoming: Vec::new(),
+            outgoing,
+            ready: dialled,
+            write_error: None,
+        };
+        self.suspects.remove(&peer);
         self.connections.insert(token, connection);
         self.receive(token);
     }
@@ -201,9 +240,20 @@ impl Overlay {
         let bytes = frame.encode();
         let connected = self.connections.values_mut().map(|connection| &mut connection.outgoing);
         connected.chain(self.backlog.values_mut()).for_each(|queue| append(queue, &bytes));
+        self.recent_bytes += bytes.len();
+        self.recent.push_back(bytes);
+        while self.recent_bytes > RECENT_BYTES {
+            self.recent_bytes -= self.recent.pop_front().map_or(0, |oldest| oldest.len());
+        }
     }
 
-    pub(super) fn depart(&mut self, rank: usize, how: Departure) {
+    /// Notes that `rank` refuses connections. Only from another host can that be a firewall's doing.
+    pub(super) fn note_refusal(&mut self, rank: usize, is_local: bool) {
+        let is_proof = is_local || self.suspects.contains(&rank);
+        self.depart(rank, if is_proof { Departure::Died } else { Departure::Refused });
+    }
+
+    fn depart(&mut self, rank: usize, how: Departure) {
         // A refusal is a guess, which real news replaces.
         let known = self.departed[rank].as_ref();
         if rank == self.rank
@@ -212,9 +262,8 @@ impl Overlay {
             return;
         }
         self.backlog.remove(&rank);
-        if how != Departure::Refused {
-            let kind = if how == Departure::Died { Kind::Died } else { Kind::Goodbye };
-            self.flood(&Frame { kind, rank, serial: 0, payload: &[] });
+        if let Some(frame) = Frame::of_departure(rank, &how) {
+            self.flood(&frame);
         }
         self.departed[rank] = Some(how.clone());
         self.events.push(Event::Departure(rank, how));
@@ -241,11 +290,19 @@ impl Overlay {
                 break ErrorKind::InvalidData;
             }
         };
-        // A time-out or an unreachable host says nothing about the process.
-        let closed = matches!(error, ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset);
-        if closed && connection.ready {
-            self.depart(connection.peer, Departure::Died);
-        } else if !self.has_departed(connection.peer) {
+        match connection.write_error.unwrap_or(error) {
+            ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe if connection.ready => {
+                self.depart(connection.peer, Departure::Died);
+            }
+            // A process that dies with unread data resets its connections. But so does a live one
+            // that gave the connection up during a partition, or a router that has forgotten it.
+            ErrorKind::ConnectionReset if connection.ready => {
+                self.suspects.insert(connection.peer);
+            }
+            // A time-out or an unreachable host says nothing about the process.
+            _ => {}
+        }
+        if !self.has_departed(connection.peer) {
             self.queue(connection.peer);
         }
     }
@@ -275,13 +332,16 @@ impl Overlay {
 
     /// Writes what the sockets take. With `last`, ends each stream once it is written.
     pub(super) fn flush(&mut self, last: bool) {
-        for Connection { socket, outgoing, .. } in self.connections.values_mut() {
+        for Connection { socket, outgoing, write_error, .. } in self.connections.values_mut() {
             while !outgoing.is_empty() {
                 match socket.write(&[], outgoing) {
                     Ok(0) => break,
                     Ok(count) => drop(outgoing.drain(..count)),
                     // Reading tells what happened, after whatever the peer said first.
-                    Err(_) => outgoing.clear(),
+                    Err(error) => {
+                        write_error.get_or_insert(error.kind());
+                        outgoing.clear();
+                    }
                 }
             }
             if last && outgoing.is_empty() {

@@ -103,7 +103,8 @@ impl Link {
 
     /// Whether closing now could lose bytes that were written.
     pub(super) fn is_in_flight(&self) -> bool {
-        matches!(self, Self::Tcp(socket) if os::unacknowledged(socket.as_fd()) > 0)
+        // What is written to a connection that has been reset stays unacknowledged for good.
+        matches!(self, Self::Tcp(socket) if os::unacknowledged(socket.as_fd()) > 0 && socket.is_connected())
     }
 }
 

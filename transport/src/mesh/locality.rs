@@ -4,6 +4,7 @@ use rankwise_wire::{Encoder, WireRead};
 
 use super::socket::Socket;
 use crate::rendezvous::Member;
+use crate::shm::Segment;
 use crate::sys::{host, os};
 
 const MAX_FIELD_BYTES: usize = 1024;
@@ -24,6 +25,8 @@ impl Locality {
     /// Prepares to share memory if `share_memory` is set and the system allows it.
     pub fn new(share_memory: bool) -> Self {
         let listen = || {
+            // A sandbox may deny this, and then no link should try it.
+            Segment::create(1)?;
             let name = format!("rankwise-{:032x}", u128::from_le_bytes(host::random_bytes()?));
             let listener = os::listen_local(name.as_bytes())?;
             std::io::Result::Ok((name.into_bytes(), Socket::new(listener)))

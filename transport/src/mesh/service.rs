@@ -12,7 +12,7 @@ use super::control::{Event, Overlay};
 use super::dialler::{Dialler, Outcome};
 use super::handshake::{Exchange, Hello, Purpose, Verdict};
 use super::link::Link;
-use super::{Command, Control, Departure, Observer};
+use super::{Command, Control, Observer};
 use crate::shm::{Ring, Segment};
 use crate::sys::os;
 
@@ -134,7 +134,13 @@ impl Service {
     fn take_outcomes(&mut self) {
         for ((peer, purpose), outcome) in std::mem::take(&mut self.dialler.outcomes) {
             match (purpose, outcome) {
-                (_, Outcome::Refused) => self.overlay.depart(peer, Departure::Refused),
+                (_, Outcome::Refused) => {
+                    let members = self.control.members();
+                    self.overlay.note_refusal(
+                        peer,
+                        members[peer].host == members[self.control.rank()].host,
+                    );
+                }
                 (Purpose::Segment { serial, len, .. }, outcome) => {
                     let file = if let Outcome::Taken(exchange, _) = outcome {
                         exchange.file

@@ -81,6 +81,10 @@ impl Socket {
         })
     }
 
+    pub(super) fn is_connected(&self) -> bool {
+        net::getpeername(&self.0).is_ok()
+    }
+
     pub(super) fn end_writing(&self) {
         let _already_closed = net::shutdown(&self.0, net::Shutdown::Write);
     }
