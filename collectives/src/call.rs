@@ -131,6 +131,10 @@ impl Call {
         self.entry().1
     }
 
+    pub(crate) fn was_refused(&self) -> bool {
+        self.entry().0 == Kind::Refused
+    }
+
     pub(crate) fn is_collective(&self) -> bool {
         !matches!(self.entry().0, Kind::Send | Kind::Recv)
     }

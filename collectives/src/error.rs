@@ -132,6 +132,8 @@ pub enum ArgumentError {
     Limit { what: &'static str, limit: usize },
     #[error("the timeout must be longer than zero")]
     ZeroTimeout,
+    #[error("the group has been shrunk already")]
+    AlreadyShrunk,
 }
 
 /// What ended a group.
@@ -185,7 +187,7 @@ impl Failure {
         self.ranks[0]
     }
 
-    /// Every rank at fault. In a mismatch, those outside the largest set that agrees.
+    /// Every rank at fault. In a mismatch, those outside the largest set that agrees, or in a tie all.
     pub fn ranks(&self) -> &[usize] {
         &self.ranks
     }

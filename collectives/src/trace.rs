@@ -9,10 +9,11 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use crate::call::digest;
 use crate::{Call, Error, lock};
 
 const FLUSH_BYTES: usize = 64 << 10;
-const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
+const FLUSH_INTERVAL: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
 pub(crate) struct Trace {
@@ -26,6 +27,8 @@ struct Pending {
     file: Option<File>,
     events: String,
     flushed: Duration,
+    /// For messages and for collectives, when the last slice on each track ended, in microseconds.
+    tracks: [Vec<u128>; 2],
 }
 
 /// Wall-clock time, as only that compares between hosts.
@@ -53,7 +56,12 @@ impl Trace {
         );
         let trace = Self {
             rank,
-            pending: Mutex::new(Pending { file: Some(file), events, flushed: now() }),
+            pending: Mutex::new(Pending {
+                file: Some(file),
+                events,
+                flushed: now(),
+                tracks: Default::default(),
+            }),
         };
         trace.flush();
         Ok(trace)
@@ -62,22 +70,21 @@ impl Trace {
     /// Adds an operation of `group` that has just ended.
     pub(crate) fn add(&self, group: u64, call: Call, began: Duration, error: Option<&Error>) {
         let ended = now();
-        // Perfetto takes process 0 for the idle task, and wants thread numbers to be unique.
+        // Whole microseconds, since a reader's doubles would round finer times into overlaps.
+        let (start, end) = (began.as_micros(), ended.max(began).as_micros());
+        // Perfetto takes process 0 for the idle task.
         let process = self.rank + 1;
-        let thread =
-            crate::call::digest([process as u64, group, call.is_collective().into()]) >> 33;
-        let micros =
-            |time: Duration| format!("{}.{:03}", time.as_micros(), time.subsec_nanos() % 1000);
         let error = error
             .map_or(String::new(), |error| format!(",\"error\":{}", quoted(&error.to_string())));
         let mut pending = lock(&self.pending);
+        let thread = pending.track(process, call.is_collective(), start, end);
         let _strings_never_fail = write!(
             pending.events,
             ",\n{{\"ph\":\"X\",\"name\":\"{}\",\"pid\":{process},\"tid\":{thread},\"ts\":{},\"dur\":{},\
              \"args\":{{\"call\":\"{call}\",\"operation\":{},\"group\":\"{group:x}\"{error}}}}}",
             call.name(),
-            micros(began),
-            micros(ended.saturating_sub(began)),
+            start,
+            end - start,
             call.sequence(),
         );
         let overdue = ended.saturating_sub(pending.flushed) > FLUSH_INTERVAL;
@@ -92,6 +99,26 @@ impl Trace {
 }
 
 impl Pending {
+    /// The number of a track that is free from `start`. Perfetto drops slices that overlap on one.
+    fn track(&mut self, process: usize, is_collective: bool, start: u128, end: u128) -> u64 {
+        let tracks = &mut self.tracks[usize::from(is_collective)];
+        let index =
+            tracks.iter().position(|&busy_until| busy_until <= start).unwrap_or(tracks.len());
+        // Perfetto wants these to be unique across processes.
+        let thread = digest([process as u64, is_collective.into(), index as u64]) >> 33;
+        if index == tracks.len() {
+            tracks.push(0);
+            let name = if is_collective { "collectives" } else { "messages" };
+            let _strings_never_fail = write!(
+                self.events,
+                ",\n{{\"ph\":\"M\",\"name\":\"thread_name\",\"pid\":{process},\"tid\":{thread},\
+                 \"args\":{{\"name\":\"{name}\"}}}}",
+            );
+        }
+        tracks[index] = end;
+        thread
+    }
+
     fn flush(&mut self) {
         if let Some(file) = &mut self.file
             && !self.events.is_empty()

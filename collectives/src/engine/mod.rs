@@ -101,7 +101,7 @@ impl Engine {
         call: Call,
         body: impl FnOnce(&mut Self) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        self.call = self.health.begin(call)?;
+        self.call = self.health.begin(call).map_err(|error| self.trace_unbegun(call, error))?;
         let began = self.job.trace.is_some().then(trace::now);
         let result = body(self);
         if result.is_ok() {
@@ -111,6 +111,15 @@ impl Engine {
             trace.add(self.health.id, self.call, began, result.as_ref().err());
         }
         result
+    }
+
+    #[cold]
+    fn trace_unbegun(&self, call: Call, error: Error) -> Error {
+        if let Some(trace) = &self.job.trace {
+            let call = call.numbered(self.call.sequence() + 1);
+            trace.add(self.health.id, call, trace::now(), Some(&error));
+        }
+        error
     }
 
     /// Spends a sequence number on a call that cannot be made, so that peers who made theirs notice.

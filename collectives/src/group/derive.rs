@@ -6,7 +6,10 @@ use rankwise_devices::DType;
 
 use super::ProcessGroup;
 use crate::call::{Kind, digest};
-use crate::{ArgumentError, Call, Cause, Error};
+use crate::{ArgumentError, Call, Error};
+
+/// How often a shrink that loses nobody may fail to form its group, as when only data is blocked.
+const MAX_SHRINKS: usize = 3;
 
 impl ProcessGroup {
     /// Makes a group of `ranks`, in that order, and returns `None` on the ranks that are not listed.
@@ -54,13 +57,19 @@ impl ProcessGroup {
     /// [`Error::Excluded`] if the others went on without this rank.
     pub fn shrink(&self, patience: Duration) -> Result<Self, Error> {
         self.check_process()?;
-        self.health.confess(Cause::Aborted, "began to shrink the group");
+        self.shrink_within(patience, MAX_SHRINKS)
+    }
+
+    fn shrink_within(&self, patience: Duration, attempts: usize) -> Result<Self, Error> {
+        self.health.withdraw("began to shrink the group");
         let survivors = self.health.agree_on_survivors(patience)?;
         let group = Self::new(&self.job, digest([self.health.id]) >> 1, survivors.into())?;
         match group.set_up() {
             Ok(()) => Ok(group),
             // A survivor was lost on the way. Those who did not notice will shrink this group too.
-            Err(_) => group.shrink(patience),
+            Err(_) if group.size() < self.size() => group.shrink_within(patience, attempts),
+            Err(_) if attempts > 1 => group.shrink_within(patience, attempts - 1),
+            Err(error) => Err(error),
         }
     }
 

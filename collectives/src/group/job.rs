@@ -55,15 +55,18 @@ impl Job {
         let mesh = Mesh::start(roster, locality, registry.clone())
             .map_err(Error::system("start connecting"))?;
         let host = &mesh.control().members()[rank].host_name;
-        let trace = options
-            .trace
-            .as_deref()
-            .map(|folder| Trace::open(folder, id, rank, host))
-            .transpose()?;
-        let job = Arc::new(Self { mesh, options, trace, registry });
+        let trace = options.trace.as_deref().map(|folder| Trace::open(folder, id, rank, host));
+        let trace = trace.transpose();
+        let refusal = trace.as_ref().err().cloned();
+        let job = Arc::new(Self { mesh, options, trace: trace.unwrap_or(None), registry });
         let world = ProcessGroup::new(&job, 0, (0..size).collect())?;
-        world.set_up()?;
+        if let Some(error) = &refusal {
+            world.abort(error);
+        }
+        let formed = world.set_up();
+        // Also after a failure, or neighbours that have yet to connect would never hear of it.
         job.mesh.wait_connected(CONTROL_LIMIT);
+        refusal.map_or(formed, Err)?;
         Ok(world)
     }
 

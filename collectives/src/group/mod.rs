@@ -207,7 +207,7 @@ impl Drop for ProcessGroup {
             ));
         } else if !self.closed {
             if std::thread::panicking() {
-                self.health.confess(Cause::Aborted, "panicked");
+                self.health.withdraw("panicked");
             }
             let known = self.health.has_failed();
             if let (Err(error), false) = (self.shut_down(), known) {

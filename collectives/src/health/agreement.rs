@@ -10,7 +10,7 @@ use rankwise_transport::mesh::Departure;
 
 use super::notice::{Notice, Vote};
 use super::{Health, State};
-use crate::{Cause, Error};
+use crate::{ArgumentError, Cause, Error};
 
 /// How long a proposer waits for a quorum, and how long it leaves the turn to each lower rank.
 const PHASE: Duration = Duration::from_millis(500);
@@ -25,6 +25,8 @@ pub(super) struct Agreement {
     promised: u64,
     accepted: (u64, Vec<usize>),
     decided: Option<Vec<usize>>,
+    /// Whether this rank has acted on the decision, which makes one group only.
+    used: bool,
     /// This rank's latest ballot, and the answers to it.
     ballot: u64,
     promises: HashMap<usize, (u64, Vec<usize>)>,
@@ -110,7 +112,10 @@ impl Health {
         drop(self.wait_for(patience, |state| {
             let Agreement { volunteers, once_silent, decided, .. } = &state.agreement;
             let is_settled = |rank| {
-                volunteers.contains(rank) || once_silent.contains(rank) || state.is_gone(*rank)
+                volunteers.contains(rank)
+                    || once_silent.contains(rank)
+                    || state.is_gone(*rank)
+                    || state.has_departed(*rank)
             };
             decided.is_some()
                 || self.members.iter().all(is_settled) && self.is_quorum(state, state.volunteers())
@@ -142,10 +147,12 @@ impl Health {
         // Everyone repeats it, so that nobody hears of this rank's leaving before the decision.
         self.announce(Vote::Decided { survivors: survivors.clone() });
         self.registry.note_recovery();
-        if survivors.contains(&self.rank()) {
-            Ok(survivors)
-        } else {
+        if !survivors.contains(&self.rank()) {
             Err(Error::Excluded { survivors })
+        } else if std::mem::replace(&mut self.state().agreement.used, true) {
+            Err(ArgumentError::AlreadyShrunk.into())
+        } else {
+            Ok(survivors)
         }
     }
 

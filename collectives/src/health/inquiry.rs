@@ -3,8 +3,6 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use rankwise_transport::mesh::Departure;
-
 use super::notice::{Fault, Notice};
 use super::verdict::{self, Overdue};
 use super::{Awaited, Health, Pace, State, Wait};
@@ -113,48 +111,6 @@ impl Health {
         }
     }
 
-    /// Blames a rank that has gone, or whoever went first without closing.
-    #[cold]
-    pub(crate) fn blame_absence(&self, rank: usize, call: Call) -> Error {
-        let state = self.state();
-        let leaver = state.leavers.get(&rank);
-        let left_at = leaver.filter(|leaver| leaver.done).map(|leaver| leaver.at);
-        let casualty = state
-            .casualties()
-            .next()
-            .filter(|(.., at)| left_at.is_none_or(|left_at| *at < left_at));
-        let (rank, cause, deed) = match (casualty, leaver) {
-            (Some((rank, Departure::Died, _)), _) => (*rank, Cause::Died, "died".into()),
-            (Some((rank, Departure::Goodbye, _)), _) => (*rank, Cause::Left, "left the job".into()),
-            (Some((rank, ..)), _) => {
-                let obstacle = self.control.obstacle(*rank).unwrap_or_default();
-                (*rank, Cause::Disconnected, format!("is gone or behind a firewall ({obstacle})"))
-            }
-            (None, leaver) => {
-                (rank, Cause::Left, left_after(leaver.map_or(0, |it| it.status.begun)))
-            }
-        };
-        drop(state);
-        self.fail(
-            self.root_of(Fault::new(cause, vec![rank], format!("rank {rank} {deed}"))),
-            Some(call),
-        )
-    }
-
-    /// A rank that stops because another of its groups has failed passes that blame on.
-    fn root_of(&self, fault: Fault) -> Fault {
-        match self.registry.setback_of(fault.ranks[0], self.id) {
-            Some(root) if matches!(fault.cause, Cause::Died | Cause::Left | Cause::Late) => {
-                Fault::new(
-                    root.cause,
-                    root.ranks,
-                    format!("in another group, {}; then {}", root.account, fault.account),
-                )
-            }
-            _ => fault,
-        }
-    }
-
     /// Explains why the link to `peer` broke.
     #[cold]
     pub(crate) fn link_lost(&self, peer: usize, reason: &io::Error, call: Call) -> Error {
@@ -224,8 +180,8 @@ impl Health {
         self.fail(fault, Some(call))
     }
 
-    /// Explains why `call` has made no progress up to its deadline.
-    pub(super) fn overdue(&self, call: Call, awaited: &[usize]) -> Error {
+    /// Explains why `call` has made no progress from `since` up to its deadline.
+    pub(super) fn overdue(&self, call: Call, awaited: &[usize], since: Instant) -> Error {
         self.join_census(if call.is_collective() { call.sequence() } else { u64::MAX });
         let mut everyone: Vec<usize> = (0..self.control.members().len()).collect();
         everyone.retain(|&rank| !self.registry.has_departed(rank));
@@ -249,7 +205,10 @@ impl Health {
         }
         match casualty {
             Some(rank) => self.blame_absence(rank, call),
-            None => self.fail(self.root_of(fault), Some(call)),
+            None if fault.cause == Cause::Late => {
+                self.fail(self.root_of(fault, since..=Instant::now()), Some(call))
+            }
+            None => self.fail(fault, Some(call)),
         }
     }
 
@@ -300,12 +259,5 @@ impl Health {
             pause = pause.saturating_mul(2).min(Duration::from_millis(50));
         }
         self.inspect_calls(call)
-    }
-}
-
-fn left_after(begun: u64) -> String {
-    match begun {
-        0 | 1 => "left before any collective".into(),
-        begun => format!("left after operation {}", begun - 1),
     }
 }

@@ -4,6 +4,7 @@
 //! conclusions, and the first conclusion is broadcast so that everyone tells the same story.
 //! Ranks in this module are world ranks, unless named `peer`.
 
+mod absence;
 mod agreement;
 mod inquiry;
 mod notice;

@@ -1,6 +1,7 @@
 //! What a rank knows about its whole job, and the router of notices to its groups.
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
@@ -106,15 +107,18 @@ impl Registry {
         lock(&self.0).setbacks.clear();
     }
 
-    /// A recent failure of another group that `rank` suffered through no fault of its own.
-    pub(super) fn setback_of(&self, rank: usize, except_group: u64) -> Option<Fault> {
+    /// The failure of another of its groups that may be why `rank` stopped during `period`.
+    pub(super) fn setback_of(
+        &self,
+        rank: usize,
+        except_group: u64,
+        period: &RangeInclusive<Instant>,
+    ) -> Option<Fault> {
+        let is_recent =
+            |it: &&Setback| it.at <= *period.end() && it.at + AFTERMATH >= *period.start();
         let known = lock(&self.0);
-        let mut recent = known
-            .setbacks
-            .iter()
-            .filter(|it| it.group != except_group && it.at.elapsed() < AFTERMATH);
-        let setback =
-            recent.find(|it| it.members.contains(&rank) && !it.fault.ranks.contains(&rank));
+        let mut recent = known.setbacks.iter().filter(is_recent);
+        let setback = recent.find(|it| it.group != except_group && it.members.contains(&rank));
         setback.map(|setback| setback.fault.clone())
     }
 }

@@ -24,11 +24,17 @@ pub(super) fn mismatch(calls: impl Iterator<Item = (usize, Call)>) -> Option<Fau
                 None => camps.push((call, vec![rank])),
             }
         }
-        // The largest camp is taken to be right; of equals, the one with the lowest rank.
-        camps.sort_by_key(|(_, ranks)| std::cmp::Reverse(ranks.len()));
+        // The largest camp is taken to be right, but never one whose arguments were refused.
+        camps.sort_by_key(|(call, ranks)| (call.was_refused(), std::cmp::Reverse(ranks.len())));
         let mut culprits: Vec<usize> =
             camps[1..].iter().flat_map(|(_, ranks)| ranks).copied().collect();
         culprits.sort_unstable();
+        if let [(_, first), (call, second), ..] = &camps[..]
+            && first.len() == second.len()
+            && !call.was_refused()
+        {
+            culprits.extend(first);
+        }
         let sides =
             list(camps.iter().map(|(call, ranks)| format!("{} called {call}", Ranks(ranks))));
         (camps.len() > 1).then(|| {

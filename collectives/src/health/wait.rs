@@ -1,5 +1,6 @@
 //! How a thread waits for peers: spin, then yield, then sleep, with an eye on the group's health.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use super::Health;
@@ -17,7 +18,10 @@ const STALLED: Duration = Duration::from_millis(20);
 const FIRST_PROBE: Duration = Duration::from_millis(200);
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 const MAX_PROBED: usize = 4;
+/// A wait is logged after this long or half the deadline, and again whenever it has doubled.
 const FIRST_WARNING: Duration = Duration::from_secs(30);
+/// A sleep that overruns by more than this is taken to mean that this process was stopped.
+const OVERRUN: Duration = Duration::from_millis(200);
 
 /// How much of a core a waiter may burn to react sooner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +56,8 @@ impl Awaited {
 struct Stall {
     since: Instant,
     last_check: Instant,
+    /// What the last check allowed.
+    sleep: Duration,
     waited: Duration,
     next_probe: Duration,
     next_warning: Duration,
@@ -110,47 +116,56 @@ impl<'a> Wait<'a> {
     pub(crate) fn check(&mut self, call: Call, awaited: &[Awaited]) -> Result<Duration, Error> {
         let (health, now) = (self.health, Instant::now());
         let stall = self.stall.get_or_insert_with(|| {
-            let (next_probe, next_warning, waited) = (FIRST_PROBE, FIRST_WARNING, Duration::ZERO);
             Box::new(Stall {
                 since: now,
                 last_check: now,
-                waited,
-                next_probe,
-                next_warning,
+                sleep: Duration::ZERO,
+                waited: Duration::ZERO,
+                next_probe: FIRST_PROBE,
+                next_warning: FIRST_WARNING.min(health.timeout / 2),
                 registered: None,
             })
         });
         // Time during which this process was itself stopped does not count against its peers.
         let slept = now - std::mem::replace(&mut stall.last_check, now);
-        stall.waited += if slept > 2 * LONGEST_SLEEP { Duration::ZERO } else { slept };
+        stall.waited += slept.min(stall.sleep + OVERRUN);
         health.inspect_calls(call)?;
         let grace = health.inspect_absences(call, awaited, stall.since)?;
         if stall.waited < STALLED.min(health.timeout) {
-            return Ok(STALLED.min(grace));
+            stall.sleep = STALLED.min(grace);
+            return Ok(stall.sleep);
         }
 
         let ranks = world_ranks(health, awaited);
         stall.registered = Some(health.registry.note_wait(stall.registered, ranks.clone()));
         if stall.waited >= health.timeout {
-            return Err(health.overdue(call, &ranks));
+            return Err(health.overdue(call, &ranks, stall.since));
         }
         if stall.waited >= stall.next_probe {
             stall.next_probe = stall.waited + stall.waited.min(LONGEST_SLEEP);
             let probe = Notice::Probe { focus: call.sequence() };
-            ranks.iter().take(MAX_PROBED).for_each(|&rank| health.send(rank, &probe));
+            // Asking its neighbours too shows a mismatch while everyone still waits for a third.
+            let after = health.members.iter().cycle().skip_while(|&&rank| rank != health.rank());
+            let neighbours = after.skip(1).take(if call.is_collective() { 2 } else { 0 });
+            let probed: BTreeSet<_> = ranks.iter().take(MAX_PROBED).chain(neighbours).collect();
+            probed.into_iter().for_each(|&rank| health.send(rank, &probe));
         }
         if stall.waited >= stall.next_warning {
-            stall.next_warning *= 2;
             let obstacle = ranks.iter().find_map(|&rank| health.control.obstacle(rank));
+            let number = format!("operation {}, ", call.sequence());
             crate::warn(format_args!(
-                "rank {} has waited {} s for {} in {call:?}{}",
+                "rank {} has waited {:.1?} for {} in {}{call}{}",
                 health.rank(),
-                stall.waited.as_secs(),
+                stall.next_warning,
                 Ranks(&ranks),
+                if call.is_collective() { &number } else { "" },
                 obstacle.map_or(String::new(), |obstacle| format!(" ({obstacle})")),
             ));
+            stall.next_warning = stall.next_warning.saturating_mul(2);
         }
-        Ok((stall.next_probe.min(health.timeout) - stall.waited).min(grace))
+        let next = stall.next_probe.min(stall.next_warning).min(health.timeout);
+        stall.sleep = next.saturating_sub(stall.waited).min(grace);
+        Ok(stall.sleep)
     }
 }
 

@@ -1,0 +1,73 @@
+//! Who is to blame when a rank stops taking part, which need not be that rank.
+
+use std::ops::RangeInclusive;
+use std::time::Instant;
+
+use rankwise_transport::mesh::Departure;
+
+use super::{Fault, Health, State};
+use crate::{Call, Cause, Error};
+
+const ELSEWHERE: &str = "in another group, ";
+
+impl Health {
+    /// Blames a rank that has gone, or whoever went first without closing.
+    #[cold]
+    pub(crate) fn blame_absence(&self, rank: usize, call: Call) -> Error {
+        let state = self.state();
+        let leaver = state.leavers.get(&rank);
+        let is_earlier = |at| leaver.is_none_or(|leaver| !leaver.done || at < leaver.at);
+        let (fault, at) =
+            self.first_casualty(&state).filter(|(_, at)| is_earlier(*at)).unwrap_or_else(|| {
+                let account = match leaver.map_or(0, |leaver| leaver.status.begun) {
+                    0 | 1 => format!("rank {rank} left before any collective"),
+                    begun => format!("rank {rank} left after operation {}", begun - 1),
+                };
+                (
+                    Fault::new(Cause::Left, vec![rank], account),
+                    leaver.map_or_else(Instant::now, |it| it.at),
+                )
+            });
+        drop(state);
+        self.fail(self.root_of(fault, at..=at), Some(call))
+    }
+
+    /// Fails the group for a `deed` of this rank that is often a reaction to an earlier fault.
+    pub(crate) fn withdraw(&self, deed: &str) {
+        let casualty = self.first_casualty(&self.state());
+        let (fault, at) = casualty.unwrap_or_else(|| {
+            let rank = self.rank();
+            (Fault::new(Cause::Aborted, vec![rank], format!("rank {rank} {deed}")), Instant::now())
+        });
+        self.declare(self.root_of(fault, at..=at));
+    }
+
+    fn first_casualty(&self, state: &State) -> Option<(Fault, Instant)> {
+        let &(rank, ref how, at) = state.casualties().next()?;
+        let (cause, deed) = match how {
+            Departure::Died => (Cause::Died, "died".into()),
+            Departure::Goodbye => (Cause::Left, "left the job".into()),
+            _ => {
+                let obstacle = self.control.obstacle(rank).unwrap_or_default();
+                (Cause::Disconnected, format!("is gone or behind a firewall ({obstacle})"))
+            }
+        };
+        Some((Fault::new(cause, vec![rank], format!("rank {rank} {deed}")), at))
+    }
+
+    /// Ranks that stopped during `period` because another of their groups failed pass that blame on.
+    pub(super) fn root_of(&self, fault: Fault, period: RangeInclusive<Instant>) -> Fault {
+        let excuse = |rank: usize| {
+            let root = self.registry.setback_of(rank, self.id, &period)?;
+            (root.cause != fault.cause || !root.ranks.contains(&rank)).then_some(root)
+        };
+        let unexcused: Vec<usize> =
+            fault.ranks.iter().copied().filter(|&rank| excuse(rank).is_none()).collect();
+        if !unexcused.is_empty() {
+            return Fault { ranks: unexcused, ..fault };
+        }
+        let Some(Fault { cause, ranks, account }) = excuse(fault.ranks[0]) else { return fault };
+        let account = account.strip_prefix(ELSEWHERE).unwrap_or(&account);
+        Fault::new(cause, ranks, format!("{ELSEWHERE}{account}; then {}", fault.account))
+    }
+}
