@@ -5,6 +5,7 @@ mod interop;
 mod lab;
 mod layering;
 mod shell;
+mod soak;
 
 use std::process::ExitCode;
 
@@ -30,6 +31,8 @@ enum Task {
     Interop(interop::Args),
     /// Time rankwise beside MPI and Gloo, and write docs/performance.md.
     Bench(bench::Args),
+    /// Inject many random faults, and watch for leaks over a long run.
+    Soak(soak::Soak),
     /// What `interop` runs in a sandbox.
     #[command(hide = true)]
     Suite {
@@ -58,6 +61,7 @@ fn main() -> Result<ExitCode> {
         Task::Lint => lint()?,
         Task::Interop(args) => return interop::main(&args),
         Task::Bench(args) => bench::main(&args)?,
+        Task::Soak(soak) => soak.run()?,
         Task::Suite { name, lab } => interop::run_suite(&name, &lab)?,
         Task::Benchmark { name, lab, rounds } => bench::run_benchmark(&name, &lab, rounds)?,
     }

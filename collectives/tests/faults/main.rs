@@ -1,5 +1,21 @@
 //! What happens when ranks die, freeze, lag or disagree, shown with real processes.
+//!
+//! Unless a test says otherwise, it has four ranks and rank 2 is at fault.
 
+mod aborts;
+mod chaos;
+mod common;
+mod deaths;
+mod forks;
 mod harness;
+mod lateness;
+mod leaks;
+mod leaving;
+mod mismatches;
 #[path = "../support/processes.rs"]
 mod processes;
+mod recovery;
+mod seeing;
+mod shared_memory;
+mod start_up;
+mod strangers;
