@@ -84,6 +84,20 @@ impl fmt::Debug for Options {
 }
 
 impl Options {
+    /// The names of the variables that [`from_env`](Self::from_env) reads.
+    pub const VARIABLES: &[&str] = &[
+        "RANKWISE_ADDRESS",
+        "RANKWISE_ALGORITHM",
+        "RANKWISE_CHECK_FINITE",
+        "RANKWISE_PORTS",
+        "RANKWISE_REPRODUCIBLE",
+        "RANKWISE_STORE_FILE",
+        "RANKWISE_TIMEOUT",
+        "RANKWISE_TOKEN",
+        "RANKWISE_TRACE",
+        "RANKWISE_TRANSPORT",
+    ];
+
     /// The defaults, changed by whichever `RANKWISE_*` variables are set and not blank.
     pub fn from_env() -> Result<Self, Error> {
         Self::from_lookup(&|name| std::env::var_os(name))
@@ -221,6 +235,17 @@ mod tests {
             let message = with(name, value).unwrap_err().to_string();
             assert!(message.starts_with(&format!("{name} is {value:?}, but must be")), "{message}");
         }
+    }
+
+    #[test]
+    fn the_listed_variables_are_those_that_are_read() {
+        let read = std::cell::RefCell::new(std::collections::BTreeSet::new());
+        let note = |name: &str| {
+            read.borrow_mut().insert(name.to_owned());
+            None
+        };
+        Options::from_lookup(&note).unwrap();
+        assert_eq!(Vec::from_iter(read.into_inner()), Options::VARIABLES);
     }
 
     #[test]

@@ -12,6 +12,8 @@ use crate::schedule::{SCRATCH_BYTES, Span, Step, WINDOW};
 use crate::{Call, Error};
 
 const HEADER: usize = 40;
+/// The kernel copies from a socket half as fast again into memory that starts on a cache line.
+const SCRATCH_ALIGNMENT: usize = 4096;
 
 #[derive(Debug)]
 struct Transfer {
@@ -54,9 +56,10 @@ impl Links {
     pub(super) fn with_scratch<T>(&mut self, body: impl FnOnce(&mut Self, &mut [u8]) -> T) -> T {
         let mut scratch = std::mem::take(&mut self.scratch);
         if scratch.is_empty() {
-            scratch = vec![0; SCRATCH_BYTES];
+            scratch = vec![0; SCRATCH_BYTES + SCRATCH_ALIGNMENT];
         }
-        let result = body(self, &mut scratch);
+        let skew = scratch.as_ptr().addr().wrapping_neg() % SCRATCH_ALIGNMENT;
+        let result = body(self, &mut scratch[skew..]);
         self.scratch = scratch;
         result
     }

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rankwise_collectives::Error;
+use rankwise_collectives::{Error, Options};
 use rankwise_transport::rendezvous::RendezvousError;
 
 use super::Survey;
-use super::facts::{Facts, KNOWN_VARIABLES};
+use super::facts::Facts;
 use crate::text;
 
 pub const FIX_VARIABLE: &str = "correct that variable, or unset it";
@@ -75,8 +75,8 @@ fn check_ranks(Survey { facts, hosts, .. }: &Survey, warn: &mut impl FnMut(Strin
     };
 
     let names: BTreeSet<&String> = facts.iter().flat_map(|rank| rank.variables.keys()).collect();
-    for name in names.into_iter().filter(|name| !KNOWN_VARIABLES.contains(&name.as_str())) {
-        let fix = format!("unset it, or use one of {}", KNOWN_VARIABLES.join(", "));
+    for name in names.into_iter().filter(|name| !Options::VARIABLES.contains(&name.as_str())) {
+        let fix = format!("unset it, or use one of {}", Options::VARIABLES.join(", "));
         warn(format!("{name} is set, but rankwise has no such variable"), &fix);
     }
     let is_forced = |rank: &Facts| rank.variables.contains_key("RANKWISE_TRANSPORT");

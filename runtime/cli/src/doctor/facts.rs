@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use anyhow::Result;
-use rankwise_collectives::ProcessGroup;
+use rankwise_collectives::{Options, ProcessGroup};
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
@@ -64,21 +64,7 @@ impl Facts {
     }
 }
 
-/// The variables that rankwise reads.
-pub const KNOWN_VARIABLES: [&str; 10] = [
-    "RANKWISE_ADDRESS",
-    "RANKWISE_ALGORITHM",
-    "RANKWISE_CHECK_FINITE",
-    "RANKWISE_PORTS",
-    "RANKWISE_REPRODUCIBLE",
-    "RANKWISE_STORE_FILE",
-    "RANKWISE_TIMEOUT",
-    "RANKWISE_TOKEN",
-    "RANKWISE_TRACE",
-    "RANKWISE_TRANSPORT",
-];
-
 /// An unknown variable may be a misspelt token.
 fn is_shown(name: &str) -> bool {
-    name != "RANKWISE_TOKEN" && KNOWN_VARIABLES.contains(&name)
+    name != "RANKWISE_TOKEN" && Options::VARIABLES.contains(&name)
 }
