@@ -1,10 +1,13 @@
 //! Groups whose ranks are threads of the test.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
 use rankwise_collectives::store::MemoryStore;
 use rankwise_collectives::{Options, ProcessGroup, Transport};
+
+use crate::processes::wait_until;
 
 pub const TRANSPORTS: [Transport; 2] = [Transport::Auto, Transport::Tcp];
 
@@ -56,4 +59,38 @@ pub fn over_both(size: usize, body: impl Fn(&ProcessGroup) + Sync) {
             group.close().unwrap();
         });
     }
+}
+
+/// Lets ranks wait for each other apart from the group under test.
+#[derive(Debug, Default)]
+pub struct Gate(AtomicBool);
+
+impl Gate {
+    pub fn open(&self) {
+        self.0.store(true, Ordering::Release);
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.0.load(Ordering::Acquire)
+    }
+
+    #[track_caller]
+    pub fn wait(&self) {
+        wait_until(|| self.is_open());
+    }
+}
+
+/// [`over_both`] with gates that start shut for each transport.
+pub fn with_gates<const N: usize>(size: usize, body: impl Fn(&ProcessGroup, &[Gate; N]) + Sync) {
+    let gates = TRANSPORTS.map(|_| std::array::from_fn(|_| Gate::default()));
+    over_both(size, |group| {
+        body(group, &gates[usize::from(group.options().transport == Transport::Tcp)]);
+    });
+}
+
+/// Bytes that differ from those of another `seed`, and from themselves at any other offset.
+pub fn noise(seed: usize, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed as u64).fill(&mut bytes);
+    bytes
 }

@@ -1,9 +1,18 @@
 //! What a healthy process group does: every operation against a serial reference, and the rest of
 //! its interface.
 
+mod arguments;
+mod buffers;
+mod closing;
 mod cluster;
 mod huge;
+mod memory;
+mod messages;
 mod numbers;
 mod operations;
+mod pressure;
 #[path = "../support/processes.rs"]
 mod processes;
+mod subgroups;
+mod user_code;
+mod work;

@@ -1,0 +1,106 @@
+//! What becomes of the operations that are under way when a rank closes its group.
+
+use rankwise_collectives::{Cause, Error, ProcessGroup, ReduceOp};
+
+use crate::cluster::{Gate, TRANSPORTS, noise, options, run};
+use crate::processes::Job;
+
+const LONG: usize = 1 << 20;
+
+/// Runs two ranks that own their groups, over each transport.
+fn pair(body: impl Fn(ProcessGroup, &Gate) + Sync) {
+    for transport in TRANSPORTS {
+        let gate = Gate::default();
+        run(2, &options(transport), |group| body(group, &gate));
+    }
+}
+
+#[test]
+fn short_messages_outlive_the_process_that_sent_them() {
+    Job::new(2).run(|me| {
+        let group = ProcessGroup::from_env().unwrap();
+        if me.rank == 0 {
+            me.wait_for("sent", [1]);
+            (0..5).for_each(|tag| group.send(&noise(tag, 5_000), 1, tag as u64).unwrap());
+            group.close().unwrap();
+            return me.reach("closed");
+        }
+        // Closing a socket with unread data resets the connection.
+        group.send(&[0u8], 0, 0).unwrap();
+        me.reach("sent");
+        me.wait_for("closed", [0]);
+        let mut buffer = vec![0u8; 5_000];
+        for tag in (0..5).rev() {
+            group.recv_any(&mut buffer, tag as u64).unwrap();
+            assert!(buffer == noise(tag, 5_000));
+        }
+        group.close().unwrap();
+    });
+}
+
+#[test]
+fn close_delivers_what_was_sent_and_not_waited_for() {
+    let len = |index: usize| if index % 20 == 19 { LONG } else { 60_000 };
+    pair(|group, closing| {
+        if group.rank() == 0 {
+            (0..80).for_each(|it| drop(group.start_send(noise(it, len(it)), 1, 0)));
+            closing.open();
+        } else {
+            closing.wait();
+            let mut buffer = vec![0u8; LONG];
+            for index in 0..80 {
+                let received = group.recv(&mut buffer, 0, 0).unwrap();
+                assert!(buffer[..received.len] == noise(index, len(index)));
+            }
+        }
+        group.close().unwrap();
+    });
+}
+
+#[test]
+fn close_finishes_collectives_and_cancels_unmatched_receives() {
+    pair(|group, closed| {
+        if group.rank() == 1 {
+            (0..5).for_each(|it| group.all_reduce(&mut [it], ReduceOp::Sum).unwrap());
+            closed.wait();
+            return group.close().unwrap();
+        }
+        let receive = group.start_recv([4u8], 1, 0);
+        let sums: Vec<_> = (0..5).map(|it| group.start_all_reduce([it], ReduceOp::Sum)).collect();
+        group.close().unwrap();
+        closed.open();
+        assert!(receive.is_completed() && sums.iter().all(|sum| sum.is_completed()));
+        assert!(sums.into_iter().map(|sum| sum.wait().unwrap()[0]).eq([0, 2, 4, 6, 8]));
+        let failed = receive.wait().unwrap_err();
+        assert!(matches!(failed.error(), Error::Closed), "{failed}");
+        assert_eq!(failed.into_buffer(), Some([4]));
+    });
+}
+
+#[test]
+fn two_ranks_that_close_with_long_messages_for_each_other_do_not_hang() {
+    pair(|group, _| {
+        let send = group.start_send(noise(0, LONG), 1 - group.rank(), 0);
+        group.barrier().unwrap();
+        let error = group.close().unwrap_err();
+        assert_eq!(error.failure().unwrap().cause(), Cause::Left, "{error}");
+        assert!(send.wait().unwrap_err().into_buffer() == Some(noise(0, LONG)));
+    });
+}
+
+#[test]
+fn a_receive_that_has_been_matched_completes_before_the_close() {
+    pair(|group, _| {
+        if group.rank() == 0 {
+            let send = group.start_send(noise(0, 16 * LONG), 1, 0);
+            group.send(&[0u8], 1, 1).unwrap();
+            send.wait().unwrap();
+            group.close().unwrap();
+        } else {
+            group.recv(&mut [0u8], 0, 1).unwrap();
+            let receive = group.start_recv(vec![0u8; 16 * LONG], 0, 0);
+            group.close().unwrap();
+            assert!(receive.wait().unwrap().0 == noise(0, 16 * LONG));
+        }
+    });
+}
