@@ -14,7 +14,7 @@ use crossbeam_channel::{Receiver, Sender};
 use crate::engine::Engine;
 use crate::health::{Health, Pace, Wait};
 use crate::progress::{ProgressThread, contain};
-use crate::work::{Driver, Failed, Slot, Work};
+use crate::work::{Driver, Failed, Slot, Stage, Work};
 use crate::{Cause, Error, lock};
 
 /// Past this many queued operations, whoever starts another first runs the oldest.
@@ -42,6 +42,7 @@ struct Started<B, F> {
 
 impl<B: Send, F: FnMut(&mut Engine, &mut B) -> Result<(), Error> + Send> Job for Started<B, F> {
     fn run(&mut self, engine: &mut Engine) {
+        self.slot.stage.begun.store(true, Ordering::Relaxed);
         self.result = Some((self.body)(engine, &mut self.buffers));
     }
 
@@ -178,14 +179,15 @@ impl Queue {
 }
 
 impl Driver for Queue {
-    fn help(&self, done: &AtomicBool) {
+    fn help(&self, stage: &Stage) {
         let mut wait = Wait::new(&self.health, Pace::Polite);
-        while !done.load(Ordering::Acquire) {
+        // A later job may depend on what the waiter does next, so it must not run on this thread.
+        let run_next =
+            |guard| !stage.begun.load(Ordering::Relaxed) && self.run_next(guard, self.pace);
+        while !stage.is_done() {
             let ran = match self.engine.try_lock() {
-                Ok(guard) => self.run_next(guard, self.pace),
-                Err(TryLockError::Poisoned(poisoned)) => {
-                    self.run_next(poisoned.into_inner(), self.pace)
-                }
+                Ok(guard) => run_next(guard),
+                Err(TryLockError::Poisoned(poisoned)) => run_next(poisoned.into_inner()),
                 Err(TryLockError::WouldBlock) => false,
             };
             // Yielding gives this core to the progress thread, should it be the one at work.

@@ -56,10 +56,25 @@ impl<B> fmt::Display for Failed<B> {
 
 impl<B> std::error::Error for Failed<B> {}
 
+/// How far an operation has come.
+#[derive(Debug, Default)]
+pub(crate) struct Stage {
+    /// Set as a collective leaves the queue, and ordered by the engine's lock.
+    pub(crate) begun: AtomicBool,
+    done: AtomicBool,
+}
+
+impl Stage {
+    #[inline]
+    pub(crate) fn is_done(&self) -> bool {
+        self.done.load(Ordering::Acquire)
+    }
+}
+
 /// Whatever runs operations, as a waiter sees it.
 pub(crate) trait Driver: Send + Sync {
-    /// Lends it this thread until `done` is set, or until that would be of no use.
-    fn help(&self, done: &AtomicBool);
+    /// Lends it this thread until the operation is done, or until that would be of no use.
+    fn help(&self, stage: &Stage);
 
     /// Makes sure that it gets going now, since somebody is interested.
     fn hurry(&self);
@@ -73,7 +88,7 @@ struct Contents<T, B> {
 
 /// Where an operation leaves its outcome.
 pub(crate) struct Slot<T, B> {
-    done: AtomicBool,
+    pub(crate) stage: Stage,
     contents: Mutex<Contents<T, B>>,
     filled: Condvar,
 }
@@ -81,13 +96,13 @@ pub(crate) struct Slot<T, B> {
 impl<T, B> Slot<T, B> {
     pub(crate) fn new() -> Arc<Self> {
         let contents = Mutex::new(Contents { outcome: None, waker: None, sleepers: 0 });
-        Arc::new(Self { done: AtomicBool::new(false), contents, filled: Condvar::new() })
+        Arc::new(Self { stage: Stage::default(), contents, filled: Condvar::new() })
     }
 
     pub(crate) fn fill(&self, outcome: Result<T, Failed<B>>) {
         let mut contents = lock(&self.contents);
         contents.outcome = Some(outcome);
-        self.done.store(true, Ordering::Release);
+        self.stage.done.store(true, Ordering::Release);
         if contents.sleepers > 0 {
             self.filled.notify_all();
         }
@@ -99,8 +114,7 @@ impl<T, B> Slot<T, B> {
     fn wait(&self, limit: Duration) {
         let mut contents = lock(&self.contents);
         contents.sleepers += 1;
-        let waited =
-            self.filled.wait_timeout_while(contents, limit, |_| !self.done.load(Ordering::Relaxed));
+        let waited = self.filled.wait_timeout_while(contents, limit, |_| !self.stage.is_done());
         waited.unwrap_or_else(PoisonError::into_inner).0.sleepers -= 1;
     }
 }
@@ -122,7 +136,7 @@ impl<T, B> Work<T, B> {
     }
 
     fn is_done(&self) -> bool {
-        self.slot.done.load(Ordering::Acquire) || self.birth.is_inherited()
+        self.slot.stage.is_done() || self.birth.is_inherited()
     }
 
     fn take(&self) -> Result<T, Failed<B>> {
@@ -163,7 +177,7 @@ impl<T, B> Work<T, B> {
         if !self.is_done()
             && let Some(driver) = self.driver.upgrade()
         {
-            driver.help(&self.slot.done);
+            driver.help(&self.slot.stage);
         }
         while !self.is_done() {
             self.slot.wait(Duration::from_secs(3600));

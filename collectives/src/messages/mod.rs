@@ -18,7 +18,7 @@ use crate::group::Job;
 use crate::health::{Health, Pace};
 use crate::progress::ProgressThread;
 use crate::trace::{self, Trace};
-use crate::work::{Driver, Failed, Slot, Work};
+use crate::work::{Driver, Failed, Slot, Stage, Work};
 use crate::{ArgumentError, Call, Cause, Error, lock};
 
 /// What a receive got.
@@ -332,11 +332,10 @@ impl Messages {
 }
 
 impl Driver for Messages {
-    fn help(&self, done: &AtomicBool) {
+    fn help(&self, stage: &Stage) {
         // With nothing unattended, another thread holds the outcome and is about to hand it over.
-        let is_over = |state: &mut State| {
-            (done.load(Ordering::Acquire) || state.unattended.is_empty()).then_some(())
-        };
+        let is_over =
+            |state: &mut State| (stage.is_done() || state.unattended.is_empty()).then_some(());
         drop(self.drive(lock(&self.state), self.pace, None, is_over));
     }
 

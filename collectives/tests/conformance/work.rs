@@ -158,6 +158,27 @@ fn operations_run_in_the_order_of_their_calls_whoever_waits_for_what() {
 }
 
 #[test]
+fn a_wait_is_not_held_up_by_later_work() {
+    over_both(2, |group| {
+        // Long enough that the progress thread is woken and races the waiter for it.
+        let mut data = vec![0u8; 32 << 10];
+        for _ in 0..1_500 {
+            if group.rank() == 0 {
+                let (first, second) = (group.start_broadcast(data, 1), group.start_barrier());
+                std::thread::yield_now();
+                data = first.wait().unwrap();
+                group.send(&[0u8], 1, 0).unwrap();
+                second.wait().unwrap();
+            } else {
+                group.broadcast(&mut data, 1).unwrap();
+                group.recv(&mut [0u8], 0, 0).unwrap();
+                group.barrier().unwrap();
+            }
+        }
+    });
+}
+
+#[test]
 fn past_the_limit_of_the_queue_a_start_waits_for_room() {
     with_gates(2, |group, [full, overfull]| {
         let start = |index| group.start_all_reduce([index], ReduceOp::Sum);
