@@ -293,10 +293,13 @@ impl Messages {
     }
 
     fn serve(&self) {
-        while !self.is_stopping() {
-            let idle =
-                |state: &mut State| (!state.needs_thread() || self.is_stopping()).then_some(());
+        let idle = |state: &mut State| (!state.needs_thread() || self.is_stopping()).then_some(());
+        loop {
             drop(self.drive(lock(&self.state), Pace::Background, None, idle));
+            // Looked at last, since a destructor or a flush may have used up the wake-up.
+            if self.is_stopping() {
+                return;
+            }
             std::thread::park();
         }
     }

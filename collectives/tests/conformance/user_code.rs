@@ -218,3 +218,35 @@ fn a_buffer_may_hold_the_last_reference_to_its_group() {
         });
     }
 }
+
+/// Channels and executors park their thread, and so use up a wake-up that was meant for its loop.
+#[test]
+fn a_destructor_that_parks_the_progress_thread_does_not_hang_a_close() {
+    for is_message in [false, true] {
+        let (released, dropping) = (Gate::default(), Arc::new(Gate::default()));
+        run(2, &options(TRANSPORTS[0]), |group| {
+            if group.rank() == 1 {
+                released.wait();
+                let data = &mut [1u8; LEN];
+                return if is_message { group.send(data, 0, 0) } else { group.broadcast(data, 1) }
+                    .unwrap();
+            }
+            let signal = dropping.clone();
+            let buffer = on_drop(move |_| {
+                signal.open();
+                let (_sender, nothing) = mpsc::channel::<()>();
+                nothing.recv_timeout(Duration::from_millis(500)).unwrap_err();
+            });
+            if is_message {
+                drop(group.start_recv(buffer, 1, 0))
+            } else {
+                drop(group.start_broadcast(buffer, 1))
+            }
+            released.open();
+            dropping.wait();
+            let closing = std::thread::spawn(|| group.close());
+            wait_until(|| closing.is_finished());
+            closing.join().unwrap().unwrap();
+        });
+    }
+}
