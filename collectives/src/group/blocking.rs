@@ -244,7 +244,8 @@ impl ProcessGroup {
     /// Sends `data` to rank `to`, which may be this rank.
     ///
     /// A message of up to 64 KiB does not wait for its receive, as long as less than 1 MiB to that
-    /// rank is unreceived. Messages to one rank with one tag arrive in order.
+    /// rank is unreceived, counting 128 bytes extra for each message. Messages to one rank with one
+    /// tag arrive in order. A group holds at most 16,384 sends and receives at once.
     pub fn send<B: Buffer + ?Sized>(&self, data: &B, to: usize, tag: u64) -> Result<(), Error> {
         self.check_process()?;
         self.messages.send(data.view(), to, tag)
@@ -253,6 +254,7 @@ impl ProcessGroup {
     /// Receives the next message with `tag` from rank `from` into the start of `data`.
     ///
     /// A message that is longer than `data`, or has another dtype, gives [`Error::Unfit`] and stays.
+    /// The deadline counts from the last traffic with that rank, whatever its tag.
     pub fn recv<B: BufferMut + ?Sized>(
         &self,
         data: &mut B,

@@ -4,14 +4,15 @@
 
 use std::io;
 use std::sync::PoisonError;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rankwise_devices::DType;
 use rankwise_transport::mailbox::{Completion, Envelope, Mailbox, Ticket};
 
+use super::deadline::{Deadline, Mark};
 use super::loan::{Finish, Loan};
 use super::{Guard, Messages, Outcome, Received, State};
-use crate::health::{Awaited, Pace, Wait};
+use crate::health::{Pace, Wait};
 use crate::progress::contain;
 use crate::{Call, Cause, Error, lock};
 
@@ -30,6 +31,7 @@ impl Messages {
     ) -> (Guard<'a>, T) {
         let mut state = self.dispatch(state);
         let mut wait = Wait::new(&self.health, pace);
+        let mut deadline = Deadline::new(&self.health, pace);
         let (mut seen, mut value) = (moved(&state), None);
         loop {
             if let Some(value) = value.take().or_else(|| done(&mut state)) {
@@ -38,11 +40,8 @@ impl Messages {
             if seen != moved(&state) {
                 seen = moved(&state);
                 wait.progressed();
-                if self.health.is_alarmed() {
-                    let check = |call, awaited: &[_]| {
-                        self.health.inspect_absences(call, awaited, Instant::now())
-                    };
-                    state = self.inspect(state, call, check).0;
+                if deadline.progressed() {
+                    state = self.inspect(state, call, &mut deadline).0;
                 }
             } else {
                 drop(state);
@@ -50,8 +49,7 @@ impl Messages {
                 state = lock(&self.state);
                 if !lingered {
                     let limit;
-                    (state, limit) =
-                        self.inspect(state, call, |call, awaited| wait.check(call, awaited));
+                    (state, limit) = self.inspect(state, call, &mut deadline);
                     state = self.sleep(state, pace, limit, |state| {
                         value = done(state);
                         value.is_some() || moved(state) != seen
@@ -73,34 +71,34 @@ impl Messages {
         if self.health.has_failed() { self.shut(state) } else { self.dispatch(state) }
     }
 
-    /// Lets `check` judge what the mailbox waits for, and returns how long a sleep may last.
+    /// Judges what the mailbox waits for, and returns how long a sleep may last.
     #[cold]
     fn inspect<'a>(
         &'a self,
         state: Guard<'a>,
         call: Option<Call>,
-        check: impl FnOnce(Call, &[Awaited]) -> Result<Duration, Error>,
+        deadline: &mut Deadline<'_>,
     ) -> (Guard<'a>, Duration) {
         let Some(mailbox) = &state.mailbox else { return (state, POLL) };
         let call = call.or(state.unattended.values().next().copied()).unwrap_or(state.last_send);
-        let (mut awaited, mut broken, mut longest) = (Vec::new(), None, IDLE);
+        let mark = |peer: Option<usize>, sending| {
+            let moved = peer.map_or(mailbox.moved(), |peer| mailbox.moved_with(peer));
+            Mark { peer, sending, moved }
+        };
+        let (mut needs, mut broken, mut longest) = (Vec::new(), None, IDLE);
         for need in mailbox.needs() {
-            awaited.push(need.peer.map_or(
-                Awaited::Anyone,
-                if need.sending { Awaited::Taker } else { Awaited::Message },
-            ));
+            needs.push(mark(need.peer, need.sending));
             broken = broken
                 .or(need.peer.zip(need.broken.map(|it| io::Error::new(it.kind(), it.to_string()))));
         }
         if self.is_stopping() {
-            awaited.extend(mailbox.in_flight().map(Awaited::Taker));
+            needs.extend(mailbox.in_flight().map(|peer| mark(Some(peer), true)));
             longest = POLL;
         }
         drop(state);
         let checked = match broken {
             Some((peer, reason)) => Err(self.health.link_lost(peer, &reason, call)),
-            None if awaited.is_empty() => Ok(IDLE),
-            None => check(call, &awaited),
+            None => deadline.check(call, needs),
         };
         match checked {
             Ok(limit) => (lock(&self.state), limit.min(longest)),

@@ -1,5 +1,6 @@
 //! A group's sends and receives: how they start, and how the group is rid of them at the end.
 
+mod deadline;
 mod drive;
 mod loan;
 mod short_cut;

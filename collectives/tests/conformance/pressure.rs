@@ -94,6 +94,41 @@ fn a_receive_that_only_this_rank_could_satisfy_has_a_deadline() {
 }
 
 #[test]
+fn traffic_with_one_rank_does_not_put_off_the_deadline_of_another() {
+    let ways = TRANSPORTS.into_iter().flat_map(|it| [(it, false), (it, true)]);
+    in_parallel(ways, |(transport, blocking)| {
+        let mut options = options(transport);
+        options.timeout = Duration::from_secs(5);
+        run(3, &options, |group| {
+            let chat = |peer| {
+                wait_until(|| {
+                    group
+                        .send(&[0u8], peer, 0)
+                        .and_then(|()| group.recv(&mut [0u8], peer, 0))
+                        .is_err()
+                });
+            };
+            match group.rank() {
+                0 if blocking => std::thread::scope(|scope| {
+                    scope.spawn(|| group.recv(&mut [0u8], 2, 0).unwrap_err());
+                    chat(1);
+                }),
+                0 => {
+                    let receive = group.start_recv([0u8], 2, 0);
+                    chat(1);
+                    receive.wait().unwrap_err();
+                }
+                1 => chat(0),
+                _ => wait_until(|| group.error().is_some()),
+            }
+            let error = group.error().unwrap();
+            let failure = error.failure().unwrap();
+            assert_eq!((failure.cause(), failure.ranks()), (Cause::Late, &[2][..]), "{error}");
+        });
+    });
+}
+
+#[test]
 fn an_endless_timeout_is_allowed() {
     for transport in TRANSPORTS {
         let mut options = options(transport);

@@ -139,7 +139,9 @@ impl<S: AsRef<[u8]>, R: AsMut<[u8]>> Mailbox<S, R> {
 
     fn advance_peer(&mut self, rank: usize, curious: bool) {
         let (peer, channel, matcher) = self.parts(rank);
-        self.moved += peer.advance(channel, matcher, curious) as u64;
+        let moved = peer.advance(channel, matcher, curious) as u64;
+        peer.moved += moved;
+        self.moved += moved;
     }
 
     /// Starts a send, or gives the buffer back if [`MAX_PENDING`] are held.
@@ -182,6 +184,7 @@ impl<S: AsRef<[u8]>, R: AsMut<[u8]>> Mailbox<S, R> {
         let (peer, channel, _) = self.parts(to);
         let frame = Frame { kind: Kind::Eager, label, tag, len: bytes.len() as u64, id: 0 };
         let sent = peer.write_error.is_none() && peer.outgoing.send_now(channel, to, frame, bytes);
+        peer.moved += u64::from(sent);
         self.moved += u64::from(sent);
         sent
     }
@@ -195,7 +198,9 @@ impl<S: AsRef<[u8]>, R: AsMut<[u8]>> Mailbox<S, R> {
         let (peer, channel, matcher) = self.parts(from);
         let attempt = peer.receive_now(channel, tag, label, into);
         if matches!(attempt, Attempt::Received(_)) {
-            self.moved += 1 + peer.flush(channel, matcher) as u64;
+            let moved = 1 + peer.flush(channel, matcher) as u64;
+            peer.moved += moved;
+            self.moved += moved;
         }
         attempt
     }
@@ -219,6 +224,11 @@ impl<S: AsRef<[u8]>, R: AsMut<[u8]>> Mailbox<S, R> {
     /// A count that grows whenever bytes move.
     pub fn moved(&self) -> u64 {
         self.moved
+    }
+
+    /// A count that grows whenever bytes move to or from `peer`.
+    pub fn moved_with(&self, peer: usize) -> u64 {
+        self.peers[peer].as_ref().map_or(0, |peer| peer.moved)
     }
 
     /// Takes the next send or receive that has ended.

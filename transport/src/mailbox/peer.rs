@@ -33,6 +33,7 @@ pub(super) struct Peer<S, R> {
     pub(super) outgoing: Outgoing<S>,
     pub(super) read_error: Option<io::Error>,
     pub(super) write_error: Option<io::Error>,
+    pub(super) moved: u64,
     arriving: Option<Arriving<R>>,
     accepted: HashMap<u64, (Posted<R>, Envelope)>,
     /// Credit that the peer has spent and not got back, and the part of it that is due back.
@@ -51,6 +52,7 @@ impl<S: AsRef<[u8]>, R: AsMut<[u8]>> Peer<S, R> {
             outgoing: Outgoing::new(limits),
             read_error: None,
             write_error: None,
+            moved: 0,
             arriving: None,
             accepted: HashMap::new(),
             spent: 0,
