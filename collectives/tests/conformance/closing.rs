@@ -89,6 +89,37 @@ fn two_ranks_that_close_with_long_messages_for_each_other_do_not_hang() {
 }
 
 #[test]
+fn short_messages_that_nobody_receives_do_not_hold_up_a_close() {
+    pair(|group, _| {
+        group.send(&[1u8; 100], 1 - group.rank(), 0).unwrap();
+        group.barrier().unwrap();
+        group.close().unwrap();
+    });
+}
+
+#[test]
+fn credit_that_goes_back_to_a_closed_sender_fails_nothing() {
+    // The ninth message brings the receiver to a quarter of the credit, which it then returns.
+    let len = |index: usize| if index < 8 { 65_000 } else { 4_000 };
+    pair(|group, closed| {
+        if group.rank() == 0 {
+            (0..11).for_each(|index| group.send(&noise(index, len(index)), 1, 0).unwrap());
+            group.close().unwrap();
+            return closed.open();
+        }
+        for index in 0..11 {
+            if index == 8 {
+                closed.wait();
+            }
+            let mut buffer = vec![0u8; len(index)];
+            group.recv(&mut buffer, 0, 0).unwrap();
+            assert!(buffer == noise(index, len(index)));
+        }
+        group.close().unwrap();
+    });
+}
+
+#[test]
 fn a_receive_that_has_been_matched_completes_before_the_close() {
     pair(|group, _| {
         if group.rank() == 0 {

@@ -108,8 +108,12 @@ pub(crate) fn receive_with_file(
     Ok((got.bytes, file))
 }
 
-/// Bytes written to a TCP socket that the other host has not acknowledged.
+/// Bytes written to a TCP socket that the other host may yet acknowledge.
 pub(crate) fn unacknowledged(socket: BorrowedFd<'_>) -> usize {
+    // After a reset the count stays where it was for ever.
+    if rustix::net::getpeername(socket).is_err() {
+        return 0;
+    }
     let mut bytes: libc::c_int = 0;
     // SAFETY: TIOCOUTQ writes one int.
     let status = unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
