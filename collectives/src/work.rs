@@ -123,6 +123,36 @@ impl<T, B> Slot<T, B> {
 ///
 /// It advances whether or not anyone waits. Dropping or forgetting the handle does not cancel it,
 /// since peers depend on this rank's part; the group then drops the buffers when it is done.
+///
+/// That is why it must own them. Neither a borrow nor a second use gets past the compiler:
+///
+/// ```compile_fail,E0597
+/// # let group = rankwise_collectives::ProcessGroup::from_env().unwrap();
+/// let mut data = vec![0f32; 4];
+/// std::mem::forget(group.start_broadcast(&mut data[..], 0));
+/// ```
+///
+/// ```compile_fail,E0597
+/// # let group = rankwise_collectives::ProcessGroup::from_env().unwrap();
+/// let shared = group.shared_buffer::<f32>(4).unwrap();
+/// std::mem::forget(group.start_send(&shared[..2], 0, 0));
+/// ```
+///
+/// ```compile_fail,E0382
+/// # let group = rankwise_collectives::ProcessGroup::from_env().unwrap();
+/// let mut data = vec![0f32; 4];
+/// let work = group.start_recv(data, 0, 0);
+/// data[0] = 1.0;
+/// ```
+///
+/// Take the buffer back instead:
+///
+/// ```
+/// # let group = rankwise_collectives::ProcessGroup::from_env().unwrap();
+/// let work = group.start_broadcast(vec![0f32; 4], 0);
+/// let mut data = work.wait().unwrap();
+/// data[0] = 1.0;
+/// ```
 #[must_use = "the buffers and any error are lost unless the work is waited for"]
 pub struct Work<T, B = T> {
     slot: Arc<Slot<T, B>>,
