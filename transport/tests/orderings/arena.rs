@@ -1,0 +1,114 @@
+//! The arena's meetings. Sleeps have no time limit here, so a lost wake-up is a deadlock.
+
+use std::array;
+use std::sync::Arc;
+
+use loom::sync::atomic::{AtomicBool, Ordering};
+use loom::sync::{Condvar, Mutex};
+use loom::thread;
+
+use crate::Data;
+use crate::protocol::{Bell, Signal};
+
+/// A bell, and the kernel's queue for its word.
+#[derive(Default)]
+struct Futex {
+    bell: Bell,
+    queue: Mutex<()>,
+    woken: Condvar,
+}
+
+impl Futex {
+    fn wait(&self, value: u32) {
+        let queue = self.queue.lock().unwrap();
+        if self.bell.0.load(Ordering::Relaxed) == value {
+            drop(self.woken.wait(queue));
+        }
+    }
+
+    fn wake(&self) {
+        if self.bell.ring() {
+            drop(self.queue.lock());
+            self.woken.notify_all();
+        }
+    }
+}
+
+struct Arena<const RANKS: usize> {
+    outboxes: [[(Signal, Data); 2]; RANKS],
+    slots: [[Data; RANKS]; RANKS],
+    futexes: [Futex; 2],
+}
+
+fn turn(meeting: u64) -> usize {
+    meeting as usize % 2
+}
+
+impl<const RANKS: usize> Arena<RANKS> {
+    fn new() -> Arc<Self> {
+        Arc::new(Self {
+            outboxes: array::from_fn(|_| Default::default()),
+            slots: array::from_fn(|_| array::from_fn(|_| Data::default())),
+            futexes: Default::default(),
+        })
+    }
+
+    /// A pair swaps its two slots at every meeting.
+    fn slot(&self, from: usize, to: usize, meeting: u64) -> &Data {
+        if turn(meeting) == 0 { &self.slots[from][to] } else { &self.slots[to][from] }
+    }
+
+    /// Goes through a meeting, unless `interrupted` says to give up.
+    fn meet(&self, rank: usize, meeting: u64, interrupted: impl Fn() -> bool) {
+        let peers = (0..RANKS).filter(|&peer| peer != rank);
+        let (outbox, futex) =
+            (|rank: usize| &self.outboxes[rank][turn(meeting)], &self.futexes[turn(meeting)]);
+        let shown = |rank: usize| 10 * meeting + rank as u64;
+        peers.clone().for_each(|peer| _ = self.slot(rank, peer, meeting).replace(shown(rank)));
+        outbox(rank).1.replace(shown(rank));
+        outbox(rank).0.publish(meeting);
+
+        let mut absent = peers.clone().peekable();
+        let mut all_present = || {
+            while absent.next_if(|&peer| outbox(peer).0.read() == meeting).is_some() {}
+            absent.peek().is_none()
+        };
+        while !all_present() {
+            let value = futex.bell.listen();
+            if interrupted() {
+                return;
+            } else if !all_present() {
+                futex.wait(value);
+            }
+        }
+        futex.wake();
+
+        for peer in peers {
+            assert_eq!(outbox(peer).1.get(), shown(peer));
+            assert_eq!(self.slot(peer, rank, meeting).replace(0), shown(peer));
+        }
+    }
+}
+
+pub fn meetings<const RANKS: usize, const MEETINGS: u64>() {
+    let arena = Arena::<RANKS>::new();
+    let attend = |rank| {
+        let arena = arena.clone();
+        move || (1..=MEETINGS).for_each(|meeting| arena.meet(rank, meeting, || false))
+    };
+    (1..RANKS).for_each(|rank| drop(thread::spawn(attend(rank))));
+    attend(0)();
+}
+
+/// A rank waits for one that never comes, and another thread tells it so.
+pub fn interruption() {
+    let (arena, news) = (Arena::<2>::new(), Arc::new(AtomicBool::new(false)));
+    let waker = (arena.clone(), news.clone());
+    thread::spawn(move || {
+        // A wake-up for another rank comes first, and takes the mark that says somebody sleeps.
+        waker.0.futexes.iter().for_each(Futex::wake);
+        waker.1.store(true, Ordering::Relaxed);
+        waker.0.futexes.iter().for_each(Futex::wake);
+    });
+    arena.meet(0, 1, || news.load(Ordering::Relaxed));
+}
