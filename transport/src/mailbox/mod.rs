@@ -245,7 +245,11 @@ impl<S: AsRef<[u8]>, R: AsMut<[u8]>> Mailbox<S, R> {
         let named = self.known().flat_map(|(rank, peer)| {
             let need = |sending, broken| Need { peer: Some(rank), sending, broken };
             let (read_error, write_error) = (peer.read_error.as_ref(), peer.write_error.as_ref());
-            let receiving = self.matcher.names(rank) || peer.is_delivering();
+            // A receive from anyone outlasts a peer that has gone, but not one that talks nonsense.
+            let is_garbled = read_error.is_some_and(|it| it.kind() == io::ErrorKind::InvalidData);
+            let receiving = self.matcher.names(rank)
+                || peer.is_delivering()
+                || is_garbled && self.matcher.takes_any();
             let sending =
                 peer.outgoing.has_messages().then(|| need(true, write_error.or(read_error)));
             receiving.then(|| need(false, read_error)).into_iter().chain(sending)

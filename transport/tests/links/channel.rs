@@ -1,0 +1,151 @@
+//! Byte streams between ranks.
+
+use std::io::{self, ErrorKind};
+use std::sync::Barrier;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rankwise_transport::mesh::{Channel, Sleeper};
+use rankwise_transport::shm::{Segment, Window};
+
+use crate::support::{PATIENCE, job, noise, until};
+
+/// Repeats `step` until it moves something, sleeping as the channel's documentation says to.
+fn block(
+    (channel, sleeper): &mut (Channel, Sleeper),
+    mut step: impl FnMut(&mut Channel) -> io::Result<usize>,
+) -> io::Result<usize> {
+    loop {
+        channel.set_sleepy();
+        let count = step(channel);
+        if matches!(count, Ok(0)) {
+            let began = Instant::now();
+            sleeper.sleep(PATIENCE);
+            assert!(began.elapsed() < PATIENCE, "a wake-up was lost");
+        }
+        channel.wake_up(sleeper);
+        if !matches!(count, Ok(0)) {
+            return count;
+        }
+    }
+}
+
+fn write_all(end: &mut (Channel, Sleeper), peer: usize, mut bytes: &[u8]) {
+    while !bytes.is_empty() {
+        let (head, body) = bytes.split_at(bytes.len().min(5));
+        bytes = &bytes[block(end, |channel| channel.write(peer, head, body)).unwrap()..];
+    }
+}
+
+fn read_exact(end: &mut (Channel, Sleeper), peer: usize, len: usize) -> Vec<u8> {
+    let (mut bytes, mut filled) = (vec![0; len], 0);
+    while filled < len {
+        let (head, body) = bytes[filled..].split_at_mut((len - filled).min(7));
+        filled += block(end, |channel| channel.read(peer, head, body)).unwrap();
+    }
+    bytes
+}
+
+#[test]
+fn dials_that_cross_end_in_one_link() {
+    let (ranks, start) = (job([true, true, false]), Barrier::new(3));
+    let sharing = ranks.each_ref().map(|rank| rank.mesh.shares_memory_with(0));
+    assert_eq!(sharing, [true, true, false]);
+    thread::scope(|scope| {
+        for (index, rank) in ranks.iter().enumerate() {
+            let start = &start;
+            scope.spawn(move || {
+                for id in 0..100 {
+                    start.wait();
+                    let mut end = rank.open(id);
+                    // Each pair takes its turn at being the first that both its ranks turn to.
+                    for peer in (0..3).map(|step| (id as usize + step + 3 - index) % 3) {
+                        write_all(&mut end, peer, &[id as u8, index as u8]);
+                    }
+                    for peer in 0..3 {
+                        assert_eq!(read_exact(&mut end, peer, 2), [id as u8, peer as u8]);
+                    }
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn a_stream_longer_than_any_buffer_arrives_in_order_and_then_ends() {
+    for shares_memory in [true, false] {
+        let ([writer, reader], sent) = (job([shares_memory; 2]), noise(0, 24 << 20));
+        thread::scope(|scope| {
+            scope.spawn(|| write_all(&mut writer.open(1), 1, &sent));
+            // The writer finds no channel at first, and later a full one.
+            thread::sleep(Duration::from_millis(30));
+            let mut end = reader.open(1);
+            thread::sleep(Duration::from_millis(100));
+            assert!(read_exact(&mut end, 0, sent.len()) == sent);
+            let error = block(&mut end, |channel| channel.read(0, &mut [], &mut [0])).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::UnexpectedEof);
+        });
+    }
+}
+
+#[test]
+fn channels_number_their_peers_by_their_own_lists_and_do_not_mix() {
+    let ranks = job([true; 3]);
+    let open = |rank: usize| {
+        [(1, [2, 0]), (2, [0, 2])].map(|(id, list)| ranks[rank].mesh.open(id, list.into()).unwrap())
+    };
+    let ([mut first, mut second], [mut first_far, mut second_far]) = (open(0), open(2));
+    write_all(&mut first, 0, b"first");
+    write_all(&mut second, 1, b"other");
+    assert_eq!(read_exact(&mut second_far, 0, 5), b"other");
+    assert_eq!(read_exact(&mut first_far, 1, 5), b"first");
+}
+
+#[test]
+fn a_bad_opening_is_refused_and_an_id_is_free_once_dropped() {
+    let [rank] = job([true]);
+    let refusal =
+        |id, members: &[usize]| rank.mesh.open(id, members.into()).unwrap_err().to_string();
+    let end = rank.open(4);
+    assert_eq!(refusal(4, &[0]), "channel 4 is already open");
+    assert_eq!(refusal(5, &[0, 3]), "rank 3 is not in a job of 1");
+    drop(end);
+    assert_eq!(rank.open(4).0.size(), 1);
+}
+
+#[test]
+fn a_waker_ends_even_a_sleep_that_has_yet_to_begin() {
+    let [rank] = job([true]);
+    let ((channel, mut sleeper), began) = (rank.open(0), Instant::now());
+    channel.waker().wake();
+    sleeper.sleep(PATIENCE);
+    assert!(began.elapsed() < PATIENCE);
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_segment_reaches_only_those_who_share_memory_and_know_its_length() {
+    let ranks = job([true, true, false]);
+    let [owner, near, far] = ranks.each_ref().map(|rank| rank.open(0).0);
+    let len = Window::segment_len(2, 1).unwrap();
+    let segment = Segment::create(len).unwrap();
+    owner.offer_segment(1, Some(segment.clone()));
+    let fetch = |channel: &Channel, len| {
+        let mut answer = None;
+        channel.request_segment(0, 1, len);
+        until(|| {
+            answer = channel.take_segment(1);
+            answer.is_some()
+        });
+        answer.flatten()
+    };
+    assert!(fetch(&far, len).is_none() && fetch(&near, 2 * len).is_none());
+    let ours = Window::attach(segment, 0, 2, 1).unwrap();
+    let theirs = Window::attach(fetch(&near, len).unwrap(), 1, 2, 1).unwrap();
+    // SAFETY: both pointers are to one mapped byte, which no other thread uses.
+    let seen = unsafe {
+        ours.own().write_volatile(42);
+        theirs.peer(0, 0, 1).unwrap().read_volatile()
+    };
+    assert_eq!(seen, 42);
+}
