@@ -1,4 +1,4 @@
-//! Stores, rendezvous and tagged messages over TCP and shared memory.
+#![doc = include_str!("../README.md")]
 
 pub mod launch;
 pub mod mailbox;
