@@ -41,6 +41,8 @@ struct Leaver {
 #[derive(Debug, Default)]
 struct State {
     fault: Option<Fault>,
+    /// The first fault that this rank found, which is on its way to becoming `fault`.
+    declared: Option<Fault>,
     /// The fault as first shown to this rank's user.
     failure: Option<Arc<Failure>>,
     leavers: HashMap<usize, Leaver>,
@@ -169,6 +171,8 @@ impl Health {
         if self.has_failed() {
             return;
         }
+        // Peers may react before it shows here, and another thread must not blame them for that.
+        let fault = self.state().declared.get_or_insert(fault).clone();
         // Sent first: once the fault shows, another thread may end the process.
         self.registry.note_setback(self.id, &fault, &self.members);
         self.broadcast(&Notice::Failed { fault: fault.clone(), members: self.members.to_vec() });
