@@ -70,7 +70,7 @@ pub fn draw(sizes: &[usize], series: &[Series; 5], hardware: &str) -> String {
             if one.label.starts_with("rankwise") {
                 let label =
                     if speed < 9.95 { format!("{speed:.1}") } else { format!("{speed:.0}") };
-                let style = r#"font-size="12" font-weight="bold" text-anchor="middle""#;
+                let style = r#"font-size="11" font-weight="bold" text-anchor="middle""#;
                 svg += &text(x + bar_width / 2.0, y(speed.max(1.0)) - 5.0, style, &label);
             }
         }

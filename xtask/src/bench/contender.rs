@@ -66,7 +66,12 @@ impl Contender {
                 let layers = if case.over_tcp { "self,tcp" } else { "self,sm" };
                 let settings = [("pml", "ob1"), ("btl", layers), ("btl_tcp_if_include", "lo")];
                 let options = settings.map(|(name, value)| ["--mca", name, value]);
-                mpirun(OPEN_MPI, &[&["--oversubscribe"], options.as_flattened()].concat())
+                let mut options = [&["--oversubscribe"], options.as_flattened()].concat();
+                // It does this itself when short of cores, but may count cores that we cannot use.
+                if case.ranks > std::thread::available_parallelism()?.get() {
+                    options.extend(["--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]);
+                }
+                mpirun(OPEN_MPI, &options)
             }
             Self::Mpich => mpirun(MPICH, &[]),
             Self::Gloo => {
