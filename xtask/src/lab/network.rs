@@ -16,7 +16,7 @@ use crate::shell::output;
 
 /// Holds a host's namespaces open. Names are looked up in the host's own file alone.
 const HOLDER: &str = r#"
-    echo "$1" > /proc/sys/kernel/hostname
+    hostname "$1"
     ip link set lo up
     mount --bind "$2/$1.hosts" /etc/hosts
     if [ -e /etc/nsswitch.conf ]; then mount --bind "$2/nsswitch.conf" /etc/nsswitch.conf; fi
