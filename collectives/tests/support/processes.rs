@@ -103,7 +103,8 @@ impl Job {
     }
 
     fn start(&self, number: usize, transport: &str) -> Run {
-        let folder = tempfile::tempdir().unwrap();
+        // In memory if possible, so that a busy disk does not delay what a test times.
+        let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
         let board = Board { folder: folder.path().into(), size: self.size };
         let (port, _port) = reserve_port();
         let mut run = Run { board, ranks: Vec::new(), _folder: folder, _port };

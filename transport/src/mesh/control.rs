@@ -368,6 +368,35 @@ mod tests {
         assert_eq!(fresh, [true, true, false, true, false, true, true, false, false]);
     }
 
+    /// Rank 0 of 2, after rank 1 has closed or reset their connection.
+    fn after_hang_up(reset: bool) -> Overlay {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let ours = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let theirs = listener.accept().unwrap().0;
+        let linger = reset.then_some(std::time::Duration::ZERO);
+        rustix::net::sockopt::set_socket_linger(&theirs, linger).unwrap();
+        drop(theirs);
+        let mut overlay = Overlay::new(0, 2);
+        overlay.to_dial.clear();
+        // The socket blocks, so this reads until the end.
+        overlay.add(Token(9), Socket::new(ours.into()), 1, true);
+        overlay
+    }
+
+    #[test]
+    fn a_close_proves_a_death_but_a_reset_or_a_distant_refusal_alone_does_not() {
+        assert_eq!(after_hang_up(false).departed[1], Some(Departure::Died));
+
+        let mut overlay = after_hang_up(true);
+        assert_eq!((&overlay.departed[1], &overlay.to_dial[..]), (&None, &[1][..]));
+        overlay.note_refusal(1, false);
+        assert_eq!(overlay.departed[1], Some(Departure::Died));
+
+        let mut overlay = Overlay::new(0, 2);
+        overlay.note_refusal(1, false);
+        assert_eq!(overlay.departed[1], Some(Departure::Refused));
+    }
+
     #[test]
     fn a_damaged_frame_is_refused_incomplete_or_itself() {
         let frame = Frame { kind: Kind::Broadcast, rank: 3, serial: 9, payload: b"hello" };
