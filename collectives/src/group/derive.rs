@@ -6,6 +6,7 @@ use rankwise_devices::DType;
 
 use super::ProcessGroup;
 use crate::call::{Kind, digest};
+use crate::engine::Engine;
 use crate::{ArgumentError, Call, Error};
 
 /// How often a shrink that loses nobody may fail to form its group, as when only data is blocked.
@@ -18,14 +19,13 @@ impl ProcessGroup {
     /// is independent of this one, and may be used at the same time from another thread.
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Option<Self>, Error> {
         self.check_process()?;
-        let sequence = self.queue.run(|engine| {
+        let (id, ()) = self.conceive(0, |engine| {
             self.check_ranks(ranks).map_err(|reason| engine.refuse(reason))?;
             engine.meet(
                 Call::new(Kind::Subgroup).of(DType::U8, ranks.len()).listing(ranks.iter().copied()),
-            )?;
-            Ok(engine.sequence())
+            )
         })?;
-        ranks.contains(&self.rank).then(|| self.derive([sequence, 0], ranks)).transpose()
+        ranks.contains(&self.rank).then(|| self.derive(id, ranks)).transpose()
     }
 
     /// Makes one group of the ranks of each `colour`, ordered by `key` and then by their rank here.
@@ -33,13 +33,13 @@ impl ProcessGroup {
     /// This is a collective, and otherwise like [`subgroup`](Self::subgroup).
     pub fn split(&self, colour: u64, key: i64) -> Result<Self, Error> {
         self.check_process()?;
-        let (wishes, sequence) = self.queue.run(|engine| {
-            Ok((engine.exchange(Call::new(Kind::Split), &[colour, key as u64])?, engine.sequence()))
+        let (id, wishes) = self.conceive(colour, |engine| {
+            engine.exchange(Call::new(Kind::Split), &[colour, key as u64])
         })?;
         let mut ranks: Vec<usize> =
             (0..self.size()).filter(|rank| wishes[2 * rank] == colour).collect();
         ranks.sort_by_key(|rank| wishes[2 * rank + 1] as i64);
-        self.derive([sequence, colour], &ranks)
+        self.derive(id, &ranks)
     }
 
     /// Agrees with the other survivors of a failure on who is left, and makes a group of them.
@@ -85,9 +85,20 @@ impl ProcessGroup {
         })
     }
 
-    /// Forms the group of `ranks` that `origin` sets apart from this group's other offspring.
-    fn derive(&self, origin: [u64; 2], ranks: &[usize]) -> Result<Self, Error> {
-        let id = digest([self.health.id].into_iter().chain(origin)) >> 1;
+    /// Runs the collective that leads to a new group of `colour`, and returns that group's id.
+    fn conceive<T>(
+        &self,
+        colour: u64,
+        meet: impl FnOnce(&mut Engine) -> Result<T, Error>,
+    ) -> Result<(u64, T), Error> {
+        self.queue.run(|engine| {
+            let id = digest([self.health.id, engine.sequence() + 1, colour]) >> 1;
+            // It may have succeeded on other ranks, which then wait for this one in the new group.
+            meet(engine).map(|value| (id, value)).inspect_err(|_| self.health.fail_offspring(id))
+        })
+    }
+
+    fn derive(&self, id: u64, ranks: &[usize]) -> Result<Self, Error> {
         let group =
             Self::new(&self.job, id, ranks.iter().map(|&rank| self.world_ranks()[rank]).collect())?;
         group.set_up().map(|()| group)

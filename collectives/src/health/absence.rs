@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use rankwise_transport::mesh::Departure;
 
+use super::notice::Notice;
 use super::{Fault, Health, State};
 use crate::{Call, Cause, Error};
 
@@ -40,6 +41,13 @@ impl Health {
             (Fault::new(Cause::Aborted, vec![rank], format!("rank {rank} {deed}")), Instant::now())
         });
         self.declare(self.root_of(fault, at..=at));
+    }
+
+    /// Passes this group's fault, if it has one, to a `group` that this rank will now never join.
+    pub(crate) fn fail_offspring(&self, group: u64) {
+        let Some(fault) = self.state().fault.clone() else { return };
+        self.control.broadcast(Notice::Failed { fault, members: Vec::new() }.encode(group));
+        self.control.flush();
     }
 
     fn first_casualty(&self, state: &State) -> Option<(Fault, Instant)> {

@@ -1,6 +1,7 @@
 //! A rank ends the group on purpose, or by a panic.
 
 use std::thread::{scope, sleep};
+use std::time::Duration;
 
 use rankwise_collectives::{Cause, ProcessGroup};
 
@@ -73,5 +74,27 @@ fn a_new_group_forms_in_the_same_process() {
             world = ProcessGroup::from_env().unwrap();
         }
         sum(&world, 1000).unwrap();
+    });
+}
+
+#[test]
+fn a_group_that_fails_while_making_a_subgroup_leaves_nobody_waiting_in_it() {
+    Job::new(5).limit(LONG / 2).run(|me| {
+        let world = join(me);
+        for round in 0..60 {
+            let parent = world.split(0, 0).unwrap();
+            world.barrier().unwrap();
+            let derive = || match round % 2 {
+                0 => parent.subgroup(&[4, 3, 2, 1, 0]).map(drop),
+                _ => parent.split(me.rank as u64 % 2, 0).map(drop),
+            };
+            scope(|scope| {
+                if me.rank == 2 {
+                    scope.spawn(|| (sleep(Duration::from_micros(20 * round)), parent.abort("now")));
+                }
+                let error = std::iter::repeat_with(derive).find_map(Result::err).unwrap();
+                assert_blames(me, Err::<(), _>(error), Cause::Aborted, 2, "now");
+            });
+        }
     });
 }
