@@ -8,7 +8,8 @@ use super::notice::Notice;
 use crate::error::Ranks;
 use crate::{Call, Error};
 
-const SPIN: Duration = Duration::from_micros(30);
+/// Short, because other programs may have pushed the peer onto this very core.
+const SPIN: Duration = Duration::from_micros(5);
 /// Waking from a sleep costs tens of microseconds, which is little against this.
 const YIELD: Duration = Duration::from_millis(1);
 const SPINS_PER_CLOCK_READ: u32 = 32;
@@ -16,6 +17,8 @@ const SPINS_PER_CLOCK_READ: u32 = 32;
 /// A wait counts as stalled, and shows in a census, after this long.
 const STALLED: Duration = Duration::from_millis(20);
 const FIRST_PROBE: Duration = Duration::from_millis(200);
+/// Spreads probes over 256 turns, so that a rank which all wait for is not dialled by all at once.
+const PROBE_STAGGER: Duration = Duration::from_millis(6);
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 const MAX_PROBED: usize = 4;
 /// A wait is logged after this long or half the deadline, and again whenever it has doubled.
@@ -121,7 +124,7 @@ impl<'a> Wait<'a> {
                 last_check: now,
                 sleep: Duration::ZERO,
                 waited: Duration::ZERO,
-                next_probe: FIRST_PROBE,
+                next_probe: FIRST_PROBE + PROBE_STAGGER * (health.rank() % 256) as u32,
                 next_warning: FIRST_WARNING.min(health.timeout / 2),
                 registered: None,
             })

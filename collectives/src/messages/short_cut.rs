@@ -10,7 +10,7 @@ use crate::health::Pace;
 use crate::lock;
 
 /// How many times a receive looks for its message before it posts itself.
-const LOOKS: usize = 512;
+const LOOKS: usize = 64;
 
 impl Messages {
     /// The state, unless something calls for the full treatment.
