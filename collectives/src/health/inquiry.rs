@@ -54,12 +54,8 @@ impl Health {
             return Err(self.error(Some(call)));
         }
         let state = self.state();
-        let differs = |theirs: &Call| {
-            self.collectives.get(theirs.sequence()).is_some_and(|ours| ours != *theirs)
-        };
-        let dissent = state
-            .statuses()
-            .find_map(|(rank, status)| Some((rank, *status.calls.iter().find(|it| differs(it))?)));
+        let dissent =
+            state.statuses().find_map(|(rank, status)| Some((rank, self.dissent_in(status)?)));
         let early = state
             .leavers
             .iter()

@@ -276,14 +276,10 @@ impl Health {
     /// Files a notice. This must not use the registry, which may be locked.
     fn take_notice(&self, origin: usize, notice: Notice) {
         match notice {
-            Notice::Census { status, .. } => {
-                self.update(|state| drop(state.census.insert(origin, status)))
-            }
+            Notice::Census { status, .. } => self.take_status(origin, status, |it| &mut it.census),
             _ if !self.members.contains(&origin) => {}
             Notice::Probe { .. } => {}
-            Notice::Report(status) => {
-                self.update(|state| drop(state.reports.insert(origin, status)))
-            }
+            Notice::Report(status) => self.take_status(origin, status, |it| &mut it.reports),
             Notice::Failed { fault, .. } => self.update(|state| {
                 state.fault.get_or_insert(fault);
             }),
@@ -293,6 +289,27 @@ impl Health {
             }),
             Notice::Vote(vote) => self.take_vote(origin, vote),
         }
+    }
+
+    /// Waking one rank of an arena wakes them all, so a status that changes nothing for a waiter,
+    /// which is nearly every one, reaches only the threads that have asked.
+    fn take_status(
+        &self,
+        origin: usize,
+        status: Status,
+        file: fn(&mut State) -> &mut HashMap<usize, Status>,
+    ) {
+        let is_news = self.dissent_in(&status).is_some();
+        file(&mut self.state()).insert(origin, status);
+        if is_news { self.update(|_| ()) } else { self.changed.notify_all() }
+    }
+
+    /// The first of a peer's calls that differs from this rank's.
+    fn dissent_in(&self, status: &Status) -> Option<Call> {
+        let differs = |theirs: &Call| {
+            self.collectives.get(theirs.sequence()).is_some_and(|ours| ours != *theirs)
+        };
+        status.calls.iter().copied().find(differs)
     }
 
     fn take_departure(&self, rank: usize, how: Departure) {

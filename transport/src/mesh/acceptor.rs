@@ -14,7 +14,8 @@ use super::service::{LISTENERS, Tokens};
 use super::socket::Socket;
 use crate::sys::{host, os};
 
-/// Past this many unproven connections the oldest is dropped. A real peer dials again.
+/// Past this many unproven connections, and one more for each rank, the oldest is dropped. A real
+/// peer dials again, but if peers alone could pass the limit they would evict each other for ever.
 const MAX_UNPROVEN: usize = 128;
 const PROOF_LIMIT: Duration = Duration::from_secs(10);
 /// How soon to accept again after running out of descriptors.
@@ -33,6 +34,7 @@ pub(super) struct Acceptor {
     listeners: Vec<Socket>,
     /// Tokens only grow, so the first is the oldest.
     unproven: BTreeMap<Token, Unproven>,
+    max_unproven: usize,
     retry: Option<Instant>,
 }
 
@@ -41,13 +43,15 @@ impl Acceptor {
         registry: &Registry,
         tcp: TcpListener,
         local: Option<Socket>,
+        ranks: usize,
     ) -> io::Result<Self> {
         tcp.set_nonblocking(true)?;
         let listeners: Vec<_> = [Socket::new(tcp.into())].into_iter().chain(local).collect();
         for listener in &listeners {
             listener.register_for_reading(registry, LISTENERS)?;
         }
-        Ok(Self { listeners, unproven: BTreeMap::new(), retry: None })
+        let max_unproven = MAX_UNPROVEN + ranks;
+        Ok(Self { listeners, unproven: BTreeMap::new(), max_unproven, retry: None })
     }
 
     /// Accepts a bounded number of connections, so that a flood cannot starve the service thread.
@@ -89,7 +93,7 @@ impl Acceptor {
         socket.register(registry, token)?;
         let (exchange, deadline) = (Exchange::new(socket, is_local), Instant::now() + PROOF_LIMIT);
         self.unproven.insert(token, Unproven { exchange, transcript: None, deadline });
-        if self.unproven.len() > MAX_UNPROVEN {
+        if self.unproven.len() > self.max_unproven {
             self.unproven.pop_first();
         }
         Ok(())

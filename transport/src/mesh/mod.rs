@@ -168,8 +168,12 @@ impl Mesh {
             obstacles: Mutex::default(),
         });
         let shares_memory = survey.names.iter().map(Option::is_some).collect();
-        let acceptor =
-            acceptor::Acceptor::new(poll.registry(), listener, locality.into_listener())?;
+        let acceptor = acceptor::Acceptor::new(
+            poll.registry(),
+            listener,
+            locality.into_listener(),
+            shared.members.len(),
+        )?;
         let (settled, connected) = mpsc::channel();
         let control = Control(shared);
         let dialler = dialler::Dialler::new(survey.names);
