@@ -165,6 +165,7 @@ impl ProcessGroup {
     pub fn abort(&self, reason: impl fmt::Display) {
         if self.check_process().is_ok() {
             self.health.confess(Cause::Aborted, format_args!("aborted the group: {reason}"));
+            self.health.interrupt_shrink();
         }
     }
 

@@ -27,6 +27,8 @@ pub(super) struct Agreement {
     decided: Option<Vec<usize>>,
     /// Whether this rank has acted on the decision, which makes one group only.
     used: bool,
+    /// How often this rank has aborted the group. Each ends a shrink's wait for more members.
+    aborts: u64,
     /// This rank's latest ballot, and the answers to it.
     ballot: u64,
     promises: HashMap<usize, (u64, Vec<usize>)>,
@@ -101,13 +103,19 @@ impl Health {
         2 * ranks.filter(|&rank| !state.is_gone(rank)).count() > self.possible(state)
     }
 
+    pub(crate) fn interrupt_shrink(&self) {
+        self.update(|state| state.agreement.aborts += 1);
+    }
+
     /// Agrees with the other survivors of this failed group on their world ranks, in group order.
     /// Waits up to `patience` for members that may still come.
     pub(crate) fn agree_on_survivors(&self, patience: Duration) -> Result<Vec<usize>, Error> {
-        self.update(|state| {
+        let aborts = self.update(|state| {
             let silent = state.fault.iter().filter(|fault| fault.cause == Cause::Unresponsive);
             state.agreement.once_silent.extend(silent.flat_map(|fault| &fault.ranks));
+            state.agreement.aborts
         });
+        let is_aborted = |state: &State| state.agreement.aborts != aborts;
         self.announce(Vote::Volunteer);
         drop(self.wait_for(patience, |state| {
             let Agreement { volunteers, once_silent, decided, .. } = &state.agreement;
@@ -118,9 +126,13 @@ impl Health {
                     || state.has_departed(*rank)
             };
             decided.is_some()
+                || is_aborted(state)
                 || self.members.iter().all(is_settled) && self.is_quorum(state, state.volunteers())
         }));
         let is_decided = |state: &State| state.agreement.decided.is_some();
+        if Some(self.state()).is_some_and(|state| is_aborted(&state) && !is_decided(&state)) {
+            return Err(self.error(None));
+        }
         for _ in 0..MAX_ROUNDS {
             let turn =
                 self.state().volunteers().take_while(|&rank| rank != self.rank()).take(8).count();

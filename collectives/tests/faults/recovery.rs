@@ -178,6 +178,25 @@ fn half_of_the_ranks_are_no_majority_until_more_come() {
 }
 
 #[test]
+fn an_abort_releases_a_shrink_that_waits_for_more_ranks() {
+    Job::new(2).run(|me| {
+        let world = join(me);
+        if me.rank == 0 {
+            std::thread::scope(|scope| {
+                let shrinking = scope.spawn(|| world.shrink(Duration::MAX));
+                while !shrinking.is_finished() {
+                    std::thread::sleep(MOMENT);
+                    world.abort("enough");
+                }
+                let error = shrinking.join().unwrap().unwrap_err();
+                assert_eq!(error.failure().unwrap().cause(), Cause::Aborted);
+            });
+        }
+        me.meet("released", 0..2);
+    });
+}
+
+#[test]
 fn a_subgroup_shrinks_by_itself() {
     Job::new(4).run(|me| {
         let world = join(me);
