@@ -1,1 +1,4 @@
 #![doc = include_str!("../README.md")]
+
+#[allow(dead_code, unused_imports)]
+mod math;
