@@ -1,19 +1,42 @@
 #![doc = include_str!("../README.md")]
 
+mod allocator;
 mod buffer;
+mod device;
 mod dtype;
+mod element_type;
 mod error;
 #[allow(unsafe_code)]
 mod host;
+mod layout;
 #[allow(unsafe_code)]
 mod raw;
+mod stream;
+#[allow(unsafe_code)]
+mod sys;
+mod tensor;
 #[allow(unsafe_code)]
 mod view;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use allocator::{
+    AllocationStats, Allocator, Block, CachingAllocator, Leak, SystemAllocator, TrackingAllocator,
+};
 pub use buffer::{Buffer, BufferMut, Dynamic};
+pub use device::{Device, DeviceId};
 pub use dtype::{DType, Element};
-pub use error::Error;
+pub use element_type::{ElementType, Quantization, QuantizedKind};
+pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use host::HostBuffer;
+pub use layout::{Layout, MAX_RANK, broadcast_shapes};
 pub use raw::RawBuffer;
+pub use stream::{Event, Pending, Stream};
+pub use tensor::{Tensor, TensorMut, TensorRef};
 pub use view::{View, ViewMut};
+
+/// No caller's code runs under this crate's locks, so a poisoned one still guards sound data.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

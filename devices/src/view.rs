@@ -133,7 +133,7 @@ impl Drop for RepairOnDrop<'_, '_> {
     }
 }
 
-fn repair_bools(bytes: &mut [u8]) {
+pub(crate) fn repair_bools(bytes: &mut [u8]) {
     // Look first: valid bools are the rule, and their pages should stay clean.
     if bytes.iter().fold(0, |seen, byte| seen | byte) > 1 {
         bytes.iter_mut().for_each(|byte| *byte = (*byte).min(1));

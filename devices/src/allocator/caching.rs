@@ -1,0 +1,130 @@
+//! An allocator that reuses freed blocks.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use super::{Allocator, Block, check_alignment};
+use crate::{DeviceId, Result, lock};
+
+/// The smallest size class, and the least alignment, so that most blocks suit most requests.
+const GRAIN: usize = 64;
+
+/// Keeps freed blocks for reuse, up to a cap, beyond which the oldest go back.
+///
+/// A request that fits under the cap is rounded up by at most an eighth, so that similar sizes
+/// share blocks. When memory runs out, the cache is emptied and the request tried again.
+pub struct CachingAllocator {
+    inner: Arc<dyn Allocator>,
+    cap_bytes: usize,
+    shelves: Mutex<Shelves>,
+}
+
+#[derive(Default)]
+struct Shelves {
+    /// For each size class, blocks with the time at which they were freed, oldest first.
+    classes: BTreeMap<usize, VecDeque<(u64, Block)>>,
+    bytes: usize,
+    clock: u64,
+}
+
+impl CachingAllocator {
+    /// Takes memory from `inner`, and keeps at most `cap_bytes` of freed blocks.
+    pub fn new(inner: Arc<dyn Allocator>, cap_bytes: usize) -> Self {
+        Self { inner, cap_bytes, shelves: Mutex::default() }
+    }
+
+    /// The size of the blocks that are waiting for reuse.
+    pub fn cached_bytes(&self) -> usize {
+        lock(&self.shelves).bytes
+    }
+
+    /// Gives every waiting block back.
+    pub fn clear(&self) {
+        let shelves = std::mem::take(&mut *lock(&self.shelves));
+        shelves.classes.into_values().flatten().for_each(|(_, block)| self.inner.free(block));
+    }
+}
+
+impl Allocator for CachingAllocator {
+    fn device(&self) -> DeviceId {
+        self.inner.device()
+    }
+
+    fn allocate(&self, bytes: usize, alignment: usize) -> Result<Block> {
+        check_alignment(alignment)?;
+        let class = bytes.max(1).checked_next_multiple_of(class_step(bytes));
+        let class = class.filter(|&class| class <= self.cap_bytes);
+        if let Some(block) = class.and_then(|class| lock(&self.shelves).take(class, alignment)) {
+            return Ok(block);
+        }
+        match self.inner.allocate(class.unwrap_or(bytes), alignment.max(GRAIN)) {
+            Err(error) if error.is_out_of_memory() => {
+                self.clear();
+                self.inner.allocate(bytes, alignment)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn free(&self, block: Block) {
+        if !(GRAIN..=self.cap_bytes).contains(&block.len()) || block.device() != self.device() {
+            return self.inner.free(block);
+        }
+        let mut evicted = Vec::new();
+        let mut shelves = lock(&self.shelves);
+        while shelves.bytes > self.cap_bytes - block.len() {
+            evicted.extend(shelves.take_oldest());
+        }
+        shelves.put(block);
+        drop(shelves);
+        evicted.into_iter().for_each(|block| self.inner.free(block));
+    }
+}
+
+/// The distance between size classes near `bytes`: there are eight to each power of two.
+fn class_step(bytes: usize) -> usize {
+    (1 << bytes.max(1).ilog2() >> 3).max(GRAIN)
+}
+
+impl Shelves {
+    fn put(&mut self, block: Block) {
+        let class = block.len() - block.len() % class_step(block.len());
+        self.bytes += block.len();
+        self.clock += 1;
+        self.classes.entry(class).or_default().push_back((self.clock, block));
+    }
+
+    /// Prefers the newest block, which is likeliest to be in the processor's caches.
+    fn take(&mut self, class: usize, alignment: usize) -> Option<Block> {
+        let shelf = self.classes.get_mut(&class)?;
+        let place =
+            shelf.iter().rposition(|(_, block)| block.address().is_multiple_of(alignment))?;
+        let (_, block) = shelf.remove(place)?;
+        self.bytes -= block.len();
+        Some(block)
+    }
+
+    fn take_oldest(&mut self) -> Option<Block> {
+        let filled = self.classes.values_mut().filter(|shelf| !shelf.is_empty());
+        let (_, block) = filled.min_by_key(|shelf| shelf[0].0)?.pop_front()?;
+        self.bytes -= block.len();
+        Some(block)
+    }
+}
+
+impl Drop for CachingAllocator {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
+
+impl fmt::Debug for CachingAllocator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CachingAllocator")
+            .field("inner", &self.inner)
+            .field("cap_bytes", &self.cap_bytes)
+            .field("cached_bytes", &self.cached_bytes())
+            .finish()
+    }
+}

@@ -1,0 +1,319 @@
+//! A tensor that owns its memory, or a share of it.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::region::Region;
+use crate::{Block, Device, Element, ElementType, Error, Layout, Result, TensorMut, TensorRef};
+
+/// A cache line, and the widest vector.
+const ALIGNMENT: usize = 64;
+
+/// Elements on a device, under a [`Layout`].
+///
+/// Clones, reshapes and slices share the memory, and only a tensor that shares it with no other
+/// can be written. New memory is aligned to 64 bytes.
+#[derive(Clone)]
+pub struct Tensor {
+    storage: Arc<Storage>,
+    region: Region,
+    layout: Layout,
+}
+
+struct Storage {
+    device: Device,
+    /// Taken only on drop.
+    block: Option<Block>,
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        if let Some(block) = self.block.take() {
+            self.device.allocator().free(block);
+        }
+    }
+}
+
+impl Tensor {
+    /// A contiguous tensor whose bytes are all 0. A quantised one therefore holds the integer 0,
+    /// whatever its zero point.
+    ///
+    /// # Errors
+    /// If the shape is too large, or memory runs out.
+    pub fn zeros(
+        device: &Device,
+        element_type: impl Into<ElementType>,
+        shape: &[usize],
+    ) -> Result<Tensor> {
+        Self::allocate(device, element_type.into(), shape, true)
+    }
+
+    /// A contiguous tensor of valid but unspecified values, which saves clearing reused memory.
+    ///
+    /// # Errors
+    /// As [`zeros`](Self::zeros).
+    pub fn for_overwrite(
+        device: &Device,
+        element_type: impl Into<ElementType>,
+        shape: &[usize],
+    ) -> Result<Tensor> {
+        let element_type = element_type.into();
+        // Old bytes may not be `bool`s, and would show in the spare half of a last byte.
+        let clear = element_type.is_bool() || element_type.bits() == 4;
+        Self::allocate(device, element_type, shape, clear)
+    }
+
+    fn allocate(
+        device: &Device,
+        element_type: ElementType,
+        shape: &[usize],
+        clear: bool,
+    ) -> Result<Tensor> {
+        let layout = Layout::contiguous(shape)?;
+        let bytes = element_type.bytes(layout.len()).ok_or_else(|| {
+            Error::layout(format_args!("the shape {shape:?} of {element_type} is too large"))
+        })?;
+        let block = device.allocator().allocate(bytes, ALIGNMENT)?;
+        let suits = block.len() >= bytes
+            && block.address().is_multiple_of(ALIGNMENT)
+            && block.device() == device.id();
+        if !suits {
+            let reason = format!("the allocator gave {block:?} for an alignment of {ALIGNMENT}");
+            device.allocator().free(block);
+            return Err(Error::AllocationFailed { device: device.id(), bytes, reason });
+        }
+        let (base, is_zero) = block.touch();
+        let storage = Arc::new(Storage { device: device.clone(), block: Some(block) });
+        if clear && !is_zero {
+            device.id().require_host()?;
+            // SAFETY: the block has that many bytes of host memory, and is ours alone.
+            unsafe { base.write_bytes(0, bytes) };
+        }
+        let region = Region { base, start: 0, end: bytes, device: device.id(), element_type };
+        Ok(Self { storage, region, layout })
+    }
+
+    /// A copy of `elements`, which are in row-major order.
+    ///
+    /// # Errors
+    /// Unless they are exactly the elements of `shape`, or if memory runs out.
+    pub fn from_slice<T: Element>(
+        device: &Device,
+        elements: &[T],
+        shape: &[usize],
+    ) -> Result<Tensor> {
+        TensorRef::from_slice(elements, shape)?.to_tensor(device)
+    }
+
+    /// A copy of `bytes`, which need not be aligned: elements in row-major order, each in the
+    /// machine's byte order. Any byte but 0 is a true `bool`.
+    ///
+    /// # Errors
+    /// Unless they are exactly the elements of `shape`, or if memory runs out.
+    pub fn from_bytes(
+        device: &Device,
+        element_type: impl Into<ElementType>,
+        shape: &[usize],
+        bytes: &[u8],
+    ) -> Result<Tensor> {
+        let element_type = element_type.into();
+        if element_type.bytes(Layout::contiguous(shape)?.len()) != Some(bytes.len()) {
+            let reason = format_args!("{} bytes are not {shape:?} of {element_type}", bytes.len());
+            return Err(Error::layout(reason));
+        }
+        let mut tensor = Self::for_overwrite(device, element_type, shape)?;
+        if element_type.is_bool() {
+            tensor.as_mut()?.view_mut()?.write(|target| target.copy_from_slice(bytes));
+        } else {
+            tensor.as_mut()?.bytes_mut()?.copy_from_slice(bytes);
+        }
+        Ok(tensor)
+    }
+
+    /// The device from which its memory came.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        &self.storage.device
+    }
+
+    /// The type of the elements.
+    #[inline]
+    pub fn element_type(&self) -> ElementType {
+        self.region.element_type
+    }
+
+    /// Where the elements lie in its memory.
+    #[inline]
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// The size of each axis.
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        self.layout.shape()
+    }
+
+    /// Whether no other tensor shares its memory.
+    #[inline]
+    pub fn is_unique(&self) -> bool {
+        Arc::strong_count(&self.storage) == 1
+    }
+
+    /// Shares the memory under another layout.
+    ///
+    /// # Errors
+    /// If it reaches outside the memory.
+    pub fn with_layout(&self, layout: Layout) -> Result<Tensor> {
+        self.region.locate(&layout)?;
+        Ok(Self { layout, ..self.clone() })
+    }
+
+    /// Shares the memory as another type of the same size: to give integers a scale, for example.
+    ///
+    /// # Errors
+    /// If the sizes differ, or a byte that would be a `bool` is over 1.
+    pub fn with_element_type(&self, element_type: impl Into<ElementType>) -> Result<Tensor> {
+        let (actual, requested) = (self.element_type(), element_type.into());
+        if actual.bits() != requested.bits() {
+            return Err(Error::WrongElementType { actual, requested });
+        }
+        // Checks any `bool`s. They stay valid: writing as another type needs the only handle.
+        self.view_as(requested, self.layout)?;
+        Ok(Self { region: self.region.retyped(requested, &self.layout)?, ..self.clone() })
+    }
+
+    /// Shares the memory under [`Layout::reshape`].
+    ///
+    /// # Errors
+    /// As that does.
+    pub fn reshape(&self, shape: &[usize]) -> Result<Tensor> {
+        self.with_layout(self.layout.reshape(shape)?)
+    }
+
+    /// Shares the memory under [`Layout::permute`].
+    ///
+    /// # Errors
+    /// As that does.
+    pub fn permute(&self, axes: &[usize]) -> Result<Tensor> {
+        self.with_layout(self.layout.permute(axes)?)
+    }
+
+    /// Shares the memory under [`Layout::slice`].
+    ///
+    /// # Errors
+    /// As that does.
+    pub fn slice(&self, axis: usize, range: Range<usize>, step: usize) -> Result<Tensor> {
+        self.with_layout(self.layout.slice(axis, range, step)?)
+    }
+
+    /// Shares the memory under [`Layout::broadcast_to`].
+    ///
+    /// # Errors
+    /// As that does.
+    pub fn broadcast_to(&self, shape: &[usize]) -> Result<Tensor> {
+        self.with_layout(self.layout.broadcast_to(shape)?)
+    }
+
+    /// A clone if it is contiguous from the start of a byte, and otherwise a copy that is.
+    ///
+    /// # Errors
+    /// If memory runs out.
+    pub fn contiguous(&self) -> Result<Tensor> {
+        let inside_byte = self.element_type().bits() == 4 && self.layout.offset() % 2 == 1;
+        if self.layout.is_contiguous() && !inside_byte {
+            return Ok(self.clone());
+        }
+        self.as_ref().to_tensor(self.device())
+    }
+
+    /// A contiguous copy on `device`, which shares nothing even if that is its own device.
+    ///
+    /// # Errors
+    /// If memory runs out.
+    pub fn to_device(&self, device: &Device) -> Result<Tensor> {
+        self.as_ref().to_tensor(device)
+    }
+
+    /// Copies the elements into a vector, in row-major order.
+    ///
+    /// # Errors
+    /// As [`TensorRef::to_vec`].
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.as_ref().to_vec()
+    }
+
+    /// Borrows the elements.
+    #[inline]
+    pub fn as_ref(&self) -> TensorRef<'_> {
+        // SAFETY: the layout was located, and writing needs this handle or its end.
+        unsafe { TensorRef::new(self.region, self.layout) }
+    }
+
+    /// Borrows the elements for writing.
+    ///
+    /// # Errors
+    /// [`Error::Shared`] unless it [is unique](Self::is_unique); or if the layout is not
+    /// [writable](Layout::is_writable).
+    #[inline]
+    pub fn as_mut(&mut self) -> Result<TensorMut<'_>> {
+        self.require_unique()?;
+        // SAFETY: the layout was located, and this is the only handle.
+        unsafe { TensorMut::new(self.region, self.layout) }
+    }
+
+    /// As [`as_mut`](Self::as_mut), but first becomes a copy if it could not be written.
+    ///
+    /// # Errors
+    /// If memory runs out.
+    pub fn make_mut(&mut self) -> Result<TensorMut<'_>> {
+        if !(self.is_unique() && self.layout.is_writable()) {
+            *self = self.to_device(self.device())?;
+        }
+        self.as_mut()
+    }
+
+    /// Borrows its memory as another type and layout.
+    ///
+    /// # Errors
+    /// As [`TensorRef::view_as`].
+    #[inline]
+    pub fn view_as(
+        &self,
+        element_type: impl Into<ElementType>,
+        layout: Layout,
+    ) -> Result<TensorRef<'_>> {
+        self.as_ref().view_as(element_type, layout)
+    }
+
+    /// Borrows its memory as another type and layout, for writing.
+    ///
+    /// # Errors
+    /// [`Error::Shared`], and as [`TensorMut::view_as`].
+    #[inline]
+    pub fn view_mut_as(
+        &mut self,
+        element_type: impl Into<ElementType>,
+        layout: Layout,
+    ) -> Result<TensorMut<'_>> {
+        self.require_unique()?;
+        // SAFETY: this is the only handle.
+        unsafe { TensorMut::retyped(self.region, element_type.into(), layout) }
+    }
+
+    /// Also orders our writes after the reads of handles that other threads have dropped.
+    #[inline]
+    fn require_unique(&mut self) -> Result<()> {
+        match Arc::get_mut(&mut self.storage) {
+            Some(_) => Ok(()),
+            None => Err(Error::Shared { handles: Arc::strong_count(&self.storage).max(2) }),
+        }
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({} {:?} on {})", self.element_type(), self.layout, self.region.device)
+    }
+}
