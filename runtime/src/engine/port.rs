@@ -1,0 +1,104 @@
+//! A model's inputs and outputs, as they are declared.
+
+use std::fmt;
+use std::ops::RangeFull;
+
+use rankwise_devices::ElementType;
+
+/// The size of one axis, as far as it is known before a run.
+///
+/// It converts from a number, from a name, and from `..`, which is unknown.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Dimension {
+    /// Always this size.
+    Fixed(usize),
+    /// Any size, but the same wherever the name stands.
+    Named(String),
+    /// Any size.
+    Unknown,
+}
+
+impl Dimension {
+    /// The size, if it is fixed.
+    pub fn fixed(&self) -> Option<usize> {
+        match *self {
+            Self::Fixed(size) => Some(size),
+            _ => None,
+        }
+    }
+}
+
+impl From<usize> for Dimension {
+    fn from(size: usize) -> Self {
+        Self::Fixed(size)
+    }
+}
+
+impl From<&str> for Dimension {
+    fn from(name: &str) -> Self {
+        Self::Named(name.to_owned())
+    }
+}
+
+impl From<RangeFull> for Dimension {
+    fn from(_: RangeFull) -> Self {
+        Self::Unknown
+    }
+}
+
+impl fmt::Display for Dimension {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fixed(size) => write!(f, "{size}"),
+            Self::Named(name) => f.write_str(name),
+            Self::Unknown => f.write_str("?"),
+        }
+    }
+}
+
+/// One input or output of a model. It prints as `x: f32[batch, 4]`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Port {
+    /// Its name in the model.
+    pub name: String,
+    /// Of a quantised type only the kind counts, and not the scale or the zero point.
+    pub element_type: ElementType,
+    /// `None` if even the rank is unknown.
+    pub shape: Option<Vec<Dimension>>,
+}
+
+impl Port {
+    /// Whether a tensor of this type can be bound here.
+    ///
+    /// A quantised tensor fits a port of its kind, whatever its scale. For 8 bits, quantised and
+    /// plain integers stand in for each other, as many formats keep the scale apart from the data.
+    pub fn accepts(&self, element_type: ElementType) -> bool {
+        use rankwise_devices::{DType, QuantizedKind};
+
+        let storage = |element_type| match element_type {
+            ElementType::Quantized(quantization) => match quantization.kind() {
+                QuantizedKind::I8 => Ok(DType::I8.into()),
+                QuantizedKind::U8 => Ok(DType::U8.into()),
+                packed => Err(packed),
+            },
+            plain => Ok(plain),
+        };
+        storage(self.element_type) == storage(element_type)
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}{}", self.name, self.element_type, ShapeText(self.shape.as_deref()))
+    }
+}
+
+/// Prints as `[batch, 4]`, or as `[...]` if the rank is unknown.
+pub(crate) struct ShapeText<'a>(pub Option<&'a [Dimension]>);
+
+impl fmt::Display for ShapeText<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(shape) = self.0 else { return f.write_str("[...]") };
+        write!(f, "[{}]", shape.iter().map(Dimension::to_string).collect::<Vec<_>>().join(", "))
+    }
+}
