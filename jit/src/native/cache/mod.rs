@@ -1,0 +1,231 @@
+//! A cache on disk, shared by ranks and runs.
+
+mod entry;
+mod shelf;
+
+use std::io::ErrorKind;
+use std::path::{self, Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use shelf::{Draft, Shelf};
+
+use super::settings::{self, CachePlace};
+use super::{Error, Key, Result, WorkOptions, warn};
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+
+/// The settings of a [`Cache`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CacheOptions {
+    /// Past this size, the entries that were used least recently go. The default is 1 GiB.
+    pub max_bytes: u64,
+    /// How long to wait for another process that is building the same entry, before building it
+    /// too. The default is a minute.
+    pub max_wait: Duration,
+    /// Where the compiler works.
+    pub work: WorkOptions,
+}
+
+impl Default for CacheOptions {
+    fn default() -> Self {
+        Self { max_bytes: 1 << 30, max_wait: Duration::from_secs(60), work: WorkOptions::default() }
+    }
+}
+
+impl CacheOptions {
+    /// The defaults, changed by `RANKWISE_JIT_CACHE_SIZE` and [`WorkOptions::from_env`].
+    ///
+    /// # Errors
+    /// [`Error::Variable`].
+    pub fn from_env() -> Result<Self> {
+        let defaults = Self::default();
+        let max_bytes = settings::cache_size()?.unwrap_or(defaults.max_bytes);
+        Ok(Self { max_bytes, work: WorkOptions::from_env()?, ..defaults })
+    }
+}
+
+/// What a [`Cache`] and its clones have done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CacheStats {
+    /// Requests that an entry answered, with or without waiting for it.
+    pub hits: u64,
+    /// Requests that needed a build, whether or not that succeeded.
+    pub compilations: u64,
+    /// Entries that were built again because they were damaged or could not be trusted.
+    pub rejected: u64,
+    /// Builds whose result could not be stored.
+    pub failed_stores: u64,
+    /// Entries that were removed to stay within the limit.
+    pub evictions: u64,
+}
+
+/// Built artefacts on disk, by [`Key`]. Any number of threads and processes may share the folder,
+/// and those that want the same entry at the same time build it once.
+///
+/// A folder that is full, read-only or gone costs only speed: the artefact is built and returned,
+/// with one warning. A folder that other users can write is an error.
+#[derive(Clone, Debug)]
+pub struct Cache {
+    folder: Option<PathBuf>,
+    options: CacheOptions,
+    stats: Arc<Mutex<CacheStats>>,
+}
+
+enum Lookup {
+    Found(Vec<u8>),
+    Missing(Option<Draft>),
+}
+
+impl Cache {
+    /// The cache in `RANKWISE_JIT_CACHE`, or else in `~/.cache/rankwise/jit`. If that default
+    /// folder is refused, there is a warning and nothing is stored.
+    ///
+    /// # Errors
+    /// As [`open`](Self::open), or [`Error::Variable`].
+    pub fn from_env() -> Result<Cache> {
+        let options = CacheOptions::from_env()?;
+        match settings::cache_place() {
+            CachePlace::Off => Ok(Self::disabled(options)),
+            CachePlace::Given(folder) => Self::open(folder, options),
+            CachePlace::Default(folder) => Self::open(folder, options.clone()).or_else(|error| {
+                warn(format_args!("kernels will not be cached: {error}"));
+                Ok(Self::disabled(options))
+            }),
+        }
+    }
+
+    /// The cache in `folder`, which is made if need be.
+    ///
+    /// # Errors
+    /// [`Error::UnsafeFolder`], or [`Error::Io`] if the path cannot be that of a folder.
+    pub fn open(folder: impl AsRef<Path>, options: CacheOptions) -> Result<Cache> {
+        let folder = folder.as_ref();
+        let folder = path::absolute(folder).map_err(|error| Error::io("open", folder, error))?;
+        match Shelf::open(&folder) {
+            Err(error @ Error::UnsafeFolder { .. }) => Err(error),
+            Err(error) if error.io_kind() == Some(ErrorKind::NotADirectory) => Err(error),
+            _ => Ok(Self { folder: Some(folder), ..Self::disabled(options) }),
+        }
+    }
+
+    /// A cache that stores nothing, so that every request is a build.
+    pub fn disabled(options: CacheOptions) -> Cache {
+        Self { folder: None, options, stats: Arc::default() }
+    }
+
+    /// Its folder, unless it is disabled.
+    pub fn folder(&self) -> Option<&Path> {
+        self.folder.as_deref()
+    }
+
+    /// Its settings.
+    pub fn options(&self) -> &CacheOptions {
+        &self.options
+    }
+
+    /// What it has done so far.
+    pub fn stats(&self) -> CacheStats {
+        self.count(|_| ())
+    }
+
+    /// Removes every entry. Libraries that are loaded are not affected.
+    ///
+    /// # Errors
+    /// [`Error::UnsafeFolder`] or [`Error::Io`].
+    pub fn clear(&self) -> Result<()> {
+        self.folder().map_or(Ok(()), |folder| Shelf::open(folder)?.trim(0, None).map(drop))
+    }
+
+    /// The bytes stored under `key`, or else those that `build` returns, which are then stored.
+    /// A failed build is not remembered.
+    ///
+    /// # Errors
+    /// Whatever `build` returns, or [`Error::UnsafeFolder`].
+    pub fn get_or_build<E: From<Error>>(
+        &self,
+        key: &Key,
+        build: impl FnOnce() -> Result<Vec<u8>, E>,
+    ) -> Result<Vec<u8>, E> {
+        let draft = match self.look_up(key)? {
+            Lookup::Found(payload) => {
+                self.count(|stats| stats.hits += 1);
+                return Ok(payload);
+            }
+            Lookup::Missing(draft) => draft,
+        };
+        self.count(|stats| stats.compilations += 1);
+        let payload = build()?;
+        if let Err(error) = self.store(key, &payload, draft)
+            && self.count(|stats| stats.failed_stores += 1).failed_stores == 1
+        {
+            warn(format_args!("a kernel was not cached, and will be compiled again: {error}"));
+        }
+        Ok(payload)
+    }
+
+    /// Waits until there is an entry, or it is our turn to build it.
+    fn look_up(&self, key: &Key) -> Result<Lookup> {
+        let Some(folder) = self.folder() else { return Ok(Lookup::Missing(None)) };
+        let start = Instant::now();
+        loop {
+            // Opened anew each time, since the folder may be wiped at any moment.
+            let shelf = match Shelf::open(folder) {
+                Ok(shelf) => shelf,
+                Err(error @ Error::UnsafeFolder { .. }) => return Err(error),
+                Err(_) => return Ok(Lookup::Missing(None)),
+            };
+            let mut found = shelf.read(key);
+            if let Ok(Some(payload)) = found {
+                return Ok(Lookup::Found(payload));
+            }
+            let draft = match shelf.claim(key) {
+                Ok(None) if start.elapsed() < self.options.max_wait => {
+                    thread::sleep((start.elapsed() / 16).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
+                    continue;
+                }
+                // A frozen builder, a read-only folder, or a file system without locks.
+                Ok(None) | Err(_) => None,
+                Ok(Some(draft)) => {
+                    // The last builder may have finished since we looked.
+                    found = draft.shelf().read(key);
+                    Some(draft)
+                }
+            };
+            return Ok(match found {
+                Ok(Some(payload)) => Lookup::Found(payload),
+                Ok(None) => Lookup::Missing(draft),
+                Err(error) => {
+                    log::warn!("{error}; building it again");
+                    self.count(|stats| stats.rejected += 1);
+                    Lookup::Missing(draft)
+                }
+            });
+        }
+    }
+
+    fn store(&self, key: &Key, payload: &[u8], draft: Option<Draft>) -> Result<()> {
+        let (Some(folder), limit) = (self.folder(), self.options.max_bytes) else { return Ok(()) };
+        if shelf::footprint(payload) > limit {
+            let reason = format!("{} bytes exceed the cache's limit of {limit}", payload.len());
+            return Err(Error::io("write in", folder, std::io::Error::other(reason)));
+        }
+        let evicted = match draft.map(|draft| draft.publish(key, payload, limit)) {
+            Some(Ok(evicted)) => evicted,
+            // There was no lock to be had, or the folder was wiped during the build.
+            _ => Shelf::open(folder)?.private_draft()?.publish(key, payload, limit)?,
+        };
+        self.count(|stats| stats.evictions += evicted);
+        Ok(())
+    }
+
+    fn count(&self, change: impl FnOnce(&mut CacheStats)) -> CacheStats {
+        let mut stats = self.stats.lock().unwrap_or_else(PoisonError::into_inner);
+        change(&mut stats);
+        *stats
+    }
+}
