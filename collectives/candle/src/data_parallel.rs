@@ -1,0 +1,117 @@
+//! Gradients averaged over ranks that each train on a part of the batch.
+
+use std::fmt;
+use std::sync::PoisonError;
+
+use candle_core::Var;
+use candle_core::backprop::GradStore;
+use candle_nn::VarMap;
+use rankwise_collectives::ReduceOp;
+
+use crate::description::agree;
+use crate::variables::{Variables, buckets, entries};
+use crate::{Error, Group, Result, host};
+
+/// Keeps one model the same on all ranks while each trains it on its own data.
+pub struct DataParallel {
+    group: Group,
+    vars: Variables,
+    map: Option<VarMap>,
+}
+
+impl DataParallel {
+    /// Sets every rank's variables to rank 0's. Call it once the model is built.
+    ///
+    /// It fails on all ranks unless they have the same names, dtypes and shapes, on the CPU.
+    pub fn new(group: &Group, vars: &VarMap) -> Result<Self> {
+        Ok(Self { map: Some(vars.clone()), ..Self::from_vars(group, entries(vars))? })
+    }
+
+    /// [`new`](Self::new) for variables that are in no `VarMap`, or for a part of one, in any order.
+    pub fn from_vars<N: Into<String>>(
+        group: &Group,
+        vars: impl IntoIterator<Item = (N, Var)>,
+    ) -> Result<Self> {
+        let vars = vars.into_iter().map(|(name, var)| (name.into(), var)).collect();
+        let vars = Variables::agree_on(group, vars)?;
+        vars.broadcast(group, 0)?;
+        Ok(Self { group: group.clone(), vars, map: None })
+    }
+
+    /// Replaces each variable's gradient by its average over the ranks, the same bits on all.
+    ///
+    /// A rank that has no gradient for a variable counts as zero, and gets one. A variable that has
+    /// none on any rank stays without, so optimisers skip it. On an error, `gradients` is unchanged.
+    pub fn average(&self, gradients: &mut GradStore) -> Result<()> {
+        self.reduce(gradients, ReduceOp::Avg)
+    }
+
+    /// [`average`](Self::average) without the division: for losses that are already divided by the
+    /// size of the whole batch, as they must be when the ranks' parts are unequal.
+    pub fn sum(&self, gradients: &mut GradStore) -> Result<()> {
+        self.reduce(gradients, ReduceOp::Sum)
+    }
+
+    fn reduce(&self, gradients: &mut GradStore, op: ReduceOp) -> Result<()> {
+        let group = self.group.process_group();
+        let mut present = agree(group, self.find(gradients))?;
+        if group.size() == 1 {
+            return Ok(());
+        }
+        group.all_reduce(&mut present, ReduceOp::Or)?;
+        let used = self.vars.0.iter().zip(present).filter(|(_, present)| *present);
+        let buckets = buckets(used.map(|((_, var), _)| var));
+        // Each bucket travels while the next is packed.
+        let started = buckets
+            .iter()
+            .map(|bucket| Ok(group.start_all_reduce(bucket.pack(|var| gradients.get(var))?, op)));
+        let started = started.collect::<Result<Vec<_>>>()?;
+        let mut reduced = Vec::new();
+        for (bucket, work) in buckets.iter().zip(started) {
+            let data = work.wait().map_err(rankwise_collectives::Error::from)?;
+            reduced.extend(bucket.unpack(data)?);
+        }
+        for (var, gradient) in reduced {
+            gradients.insert(var, gradient);
+        }
+        Ok(())
+    }
+
+    /// For each variable, whether this rank has a gradient for it.
+    fn find(&self, gradients: &GradStore) -> Result<Vec<bool>> {
+        self.check_for_new_variables()?;
+        let check = |var: &Var| {
+            let Some(gradient) = gradients.get(var) else { return Ok(false) };
+            host::check_reducible(gradient)?;
+            if (gradient.dtype(), gradient.dims()) == (var.dtype(), var.dims()) {
+                return Ok(true);
+            }
+            let [is, has] =
+                [var, gradient].map(|it| format!("{} {:?}", it.dtype().as_str(), it.dims()));
+            Err(Error::Argument(format!("it is {is}, but its gradient is {has}")))
+        };
+        self.vars.0.iter().map(|(name, var)| check(var).map_err(Error::of_variable(name))).collect()
+    }
+
+    /// One that was added later would drift apart in silence.
+    fn check_for_new_variables(&self) -> Result<()> {
+        let Some(map) = &self.map else { return Ok(()) };
+        let map = map.data().lock().unwrap_or_else(PoisonError::into_inner);
+        let is_kept =
+            |(name, var): &(String, Var)| map.get(name).is_some_and(|it| it.id() == var.id());
+        if map.len() == self.vars.0.len() && self.vars.0.iter().all(is_kept) {
+            return Ok(());
+        }
+        let problem = "the VarMap has other variables than at DataParallel::new; call that again";
+        Err(Error::Argument(problem.into()))
+    }
+}
+
+impl fmt::Debug for DataParallel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DataParallel")
+            .field("group", &self.group)
+            .field("variables", &self.vars.0.len())
+            .finish_non_exhaustive()
+    }
+}
