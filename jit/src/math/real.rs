@@ -68,7 +68,7 @@ pub(crate) trait Real:
     /// `slow` is long (up to a few hundred operations), ordinary data never needs it, and it is
     /// harmless on any lane. So a generator should run it only when some lane is rare, be it for
     /// that lane or for the whole vector. It captures nothing and never calls `or_rarely` itself.
-    /// Only sine, cosine, remainder and floor division use this.
+    /// Only sine, cosine and the remainder use this.
     fn or_rarely(self, rare: Self::Mask, slow: fn(Self, Self) -> Self, a: Self, b: Self) -> Self {
         Self::select(rare, slow(a, b), self)
     }
