@@ -112,3 +112,15 @@ proptest! {
         prop_assert_eq!(buffer.view().bytes(), vec![kept; len * dtype.size()]);
     }
 }
+
+#[test]
+fn a_block_becomes_a_tensor_where_it_lies() {
+    use rankwise_devices::{Device, Tensor};
+    let device = Device::cpu();
+    let block = || device.allocator().allocate(64, 64).unwrap();
+    let (kept, short) = (block(), block());
+    let (address, too_many) = (kept.address(), short.len() + 1);
+    let tensor = Tensor::from_block(&device, kept, DType::F32, &[4, 4]).unwrap();
+    assert_eq!((tensor.as_ref().as_ptr().addr(), tensor.shape()), (address, &[4, 4][..]));
+    assert!(Tensor::from_block(&device, short, DType::U8, &[too_many]).is_err());
+}

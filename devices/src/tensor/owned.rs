@@ -94,6 +94,39 @@ impl Tensor {
         Ok(Self { storage, region, layout })
     }
 
+    /// A contiguous tensor of what `block` holds, without a copy. The block should come from the
+    /// device's allocator, to which it goes back. Any byte but 0 becomes a true `bool`.
+    ///
+    /// # Errors
+    /// If the block is too short, is not aligned to 64 bytes, or is on another device.
+    pub fn from_block(
+        device: &Device,
+        block: Block,
+        element_type: impl Into<ElementType>,
+        shape: &[usize],
+    ) -> Result<Tensor> {
+        let (element_type, base, len) = (element_type.into(), block.touch().0, block.len());
+        let (address, actual) = (block.address(), block.device());
+        let storage = Arc::new(Storage { device: device.clone(), block: Some(block) });
+        if actual != device.id() {
+            return Err(Error::WrongDevice { expected: device.id(), actual });
+        } else if !address.is_multiple_of(ALIGNMENT) {
+            return Err(Error::Misaligned { address, alignment: ALIGNMENT });
+        }
+        let layout = Layout::contiguous(shape)?;
+        let end = element_type.bytes(layout.len()).filter(|&end| end <= len).ok_or_else(|| {
+            Error::layout(format_args!("{len} bytes cannot hold {shape:?} of {element_type}"))
+        })?;
+        if element_type.is_bool() {
+            actual.require_host()?;
+            // SAFETY: the block has that many initialised bytes of host memory, and is ours alone.
+            let bytes = unsafe { std::slice::from_raw_parts_mut(base.as_ptr(), end) };
+            bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+        }
+        let region = Region { base, start: 0, end, device: actual, element_type };
+        Ok(Self { storage, region, layout })
+    }
+
     /// A copy of `elements`, which are in row-major order.
     ///
     /// # Errors
