@@ -31,6 +31,8 @@ struct Shelves {
 impl CachingAllocator {
     /// Takes memory from `inner`, and keeps at most `cap_bytes` of freed blocks.
     pub fn new(inner: Arc<dyn Allocator>, cap_bytes: usize) -> Self {
+        // A whole size class, so that a request is either rounded up or too large to keep.
+        let cap_bytes = cap_bytes - cap_bytes % class_step(cap_bytes);
         Self { inner, cap_bytes, shelves: Mutex::default() }
     }
 
