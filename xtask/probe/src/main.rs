@@ -7,6 +7,7 @@ mod exercise;
 mod faults;
 mod kernel;
 mod measure;
+mod native;
 mod store;
 
 use std::io::{self, Write};
@@ -39,6 +40,8 @@ enum Role {
     Idle { seconds: u64 },
     /// Time an all-reduce, a computation, and both at once.
     Overlap { bytes: usize },
+    /// Load a kernel that returns `value`, through the cache.
+    Load { value: i32 },
     /// Simulate an all-reduce.
     Predict { bytes: usize, gigabits: f64, ranks_on_each_host: Vec<usize> },
 }
@@ -58,6 +61,7 @@ fn main() -> Result<()> {
         Role::Memory { bytes } => measure::memory(bytes / size_of::<f32>()),
         Role::Idle { seconds } => measure::idle(Duration::from_secs(seconds)),
         Role::Overlap { bytes } => measure::overlap(bytes / size_of::<f32>()),
+        Role::Load { value } => native::load(value),
         Role::Predict { bytes, gigabits, ranks_on_each_host } => {
             measure::predict(bytes, gigabits, &ranks_on_each_host)
         }

@@ -2,6 +2,7 @@
 
 mod faults;
 mod hosts;
+mod jit;
 mod launchers;
 mod python;
 mod scale;
@@ -55,6 +56,9 @@ const SUITES: &[Suite] = &[
     Suite("partition-cut", &[Hosts, NFT], faults::cut_link),
     Suite("partition-even", &[Hosts, NFT], faults::even_split),
     Suite("partition-uneven", &[Hosts, NFT], faults::uneven_split),
+    Suite("jit-full", &[Hosts], jit::full),
+    Suite("jit-read-only", &[Hosts], jit::read_only),
+    Suite("jit-noexec", &[Hosts], jit::noexec),
     Suite("scale-memory", &[], scale::shared_memory),
     Suite("scale-tcp", &[], scale::tcp),
 ];

@@ -34,7 +34,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("runtime/debugger", &["runtime"]),
     ("runtime/cli", &["runtime/onnx", "runtime/debugger"]),
     ("xtask", &[]),
-    ("xtask/probe", &["collectives"]),
+    ("xtask/probe", &["collectives", "jit"]),
 ];
 
 /// Outside packages that only one folder may bring in.

@@ -75,7 +75,8 @@ fn check_ranks(Survey { facts, hosts, .. }: &Survey, warn: &mut impl FnMut(Strin
     };
 
     let names: BTreeSet<&String> = facts.iter().flat_map(|rank| rank.variables.keys()).collect();
-    for name in names.into_iter().filter(|name| !Options::VARIABLES.contains(&name.as_str())) {
+    let names = names.into_iter().filter(|name| !name.starts_with("RANKWISE_JIT_"));
+    for name in names.filter(|name| !Options::VARIABLES.contains(&name.as_str())) {
         let fix = format!("unset it, or use one of {}", Options::VARIABLES.join(", "));
         warn(format!("{name} is set, but rankwise has no such variable"), &fix);
     }
