@@ -6,6 +6,7 @@ usage: python jit/tools/fit.py    (needs mpmath and rustfmt)
 import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,11 @@ Number = Any  # mpmath has no types
 Function = Callable[[Number], Number]
 Point = tuple[Number, Number, Number]  # argument, target, weight
 
-GRID = 600
+GRID = 400
 REFITS = 4
 PRECISIONS = {"single": 24, "double": 53}
 LN2 = mp.log(2)
+GELU_STEP = mp.nint(2 * LN2 * 2**14) / 2**14
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,12 @@ def rounded(value: Number, bits: int) -> Number:
         return +value
 
 
-def errors(coefficients: list[Number], points: list[Point]) -> list[Number]:
-    return [weight * (mp.polyval(coefficients[::-1], x) - y) for x, y, weight in points]
+def evaluate(coefficients: list[Number], x: Number) -> Number:
+    return mp.polyval(coefficients[::-1], x)
 
 
 def worst(coefficients: list[Number], points: list[Point]) -> Number:
-    return max(map(abs, errors(coefficients, points)))
+    return max(abs(weight * (evaluate(coefficients, x) - y)) for x, y, weight in points)
 
 
 def alternation(error: list[Number], count: int) -> list[int]:
@@ -61,34 +63,44 @@ def alternation(error: list[Number], count: int) -> list[int]:
     return peaks
 
 
-def remez(points: list[Point], degree: int) -> list[Number]:
-    """Remez's exchange on a grid. Coefficients start with the constant."""
-    count = degree + 2
+def remez(points: list[Point], degree: int, poles: int = 0) -> tuple[list[Number], list[Number]]:
+    """Remez's exchange on a grid: a numerator, and a denominator that starts with 1."""
+    count = degree + poles + 2
     nodes = [int((k + 0.4) * len(points) / count) for k in range(count)]
+    below = [1]
     for _ in range(30):
         chosen = [points[node] for node in nodes]
-        rows = [
-            [x**power for power in range(degree + 1)] + [(-1) ** k / weight]
-            for k, (x, _, weight) in enumerate(chosen)
-        ]
-        coefficients = list(mp.lu_solve(rows, [y for _, y, _ in chosen]))[:-1]
-        peaks = alternation(errors(coefficients, points), count)
+        # The equations are linear once the error is multiplied by the previous denominator.
+        for _ in range(8 if poles else 1):
+            rows = [
+                [x**power for power in range(degree + 1)]
+                + [-y * x**power for power in range(1, poles + 1)]
+                + [(-1) ** k * evaluate(below, x) / weight]
+                for k, (x, y, weight) in enumerate(chosen)
+            ]
+            solution = list(mp.lu_solve(rows, [y for _, y, _ in chosen]))
+            above, below = solution[: degree + 1], [1, *solution[degree + 1 : -1]]
+        error = [weight * (evaluate(above, x) / evaluate(below, x) - y) for x, y, weight in points]
+        peaks = alternation(error, count)
         if peaks == nodes or len(peaks) < count:
             break
         nodes = peaks
-    return coefficients
+    return above, below
+
+
+def grid(low: float, high: float) -> list[Number]:
+    """Dense near the ends, as the peaks of the error are."""
+    return [low + (high - low) * (1 - mp.cospi((k + 0.5) / GRID)) / 2 for k in range(GRID)]
 
 
 def polynomial(fit: Fit, shape: tuple[float, float, int], bits: int) -> tuple[list[Number], Number]:
     """Rounds the leading coefficients one by one, and lets the others make up for each."""
     low, high, degree = shape
-    angles = (mp.pi * (k + 0.5) / GRID for k in range(GRID))
-    grid = [low + (high - low) * (1 - mp.cos(angle)) / 2 for angle in angles]
-    points = rest = [(x, fit.target(x), abs(fit.weight(x))) for x in grid]
+    points = rest = [(x, fit.target(x), abs(fit.weight(x))) for x in grid(low, high)]
     fixed: list[Number] = []
     candidates = []
     for done in range(min(REFITS, degree) + 1):
-        free = [rounded(value, bits) for value in remez(rest, degree - done)]
+        free = [rounded(value, bits) for value in remez(rest, degree - done)[0]]
         candidates.append(fixed + free)
         fixed.append(free[0])
         rest = [(x, (y - free[0]) / x, weight * abs(x)) for x, y, weight in rest]
@@ -123,9 +135,24 @@ def scaled_erfc(t: Number) -> Number:
     return (1 + 2 * x) * mp.exp(x * x) * mp.erfc(x) - 1
 
 
-def gelu_tolerance(x: Number) -> Number:
-    """Rounding the exponent costs x^2 ulp anyway. Beyond 4, accuracy is traded for degree."""
-    return 1 + x**2 + (x / 2.6) ** 8
+def gelu_ratio(x: Number) -> Number:
+    return 2**8 * mp.ncdf(-x) * 2 ** (x * x / GELU_STEP)
+
+
+def gelu_emphasis(x: Number) -> Number:
+    """Near zero the error shows in positive results too."""
+    return 1 + 2 * mp.exp(-2 * x)
+
+
+@cache
+def gelu_denominator() -> list[Number]:
+    """Rounded before the numerator is fitted, which so makes up for the rounding."""
+    points = [(x, gelu_ratio(x), gelu_emphasis(x) / gelu_ratio(x)) for x in grid(0, 14.5)]
+    return [rounded(value, 24) for value in remez(points, 4, poles=4)[1]]
+
+
+def gelu_numerator(x: Number) -> Number:
+    return gelu_ratio(x) * evaluate(gelu_denominator(), x)
 
 
 FITS = [
@@ -180,7 +207,7 @@ FITS = [
         lambda x: mp.log(mp.erfc(1 + x), 2),
         lambda x: mp.erfc(1 + x) * LN2,
         (0, 3, 6),
-        (0, 5, 15),
+        (0, 5, 17),
     ),
     Fit(
         "ERFC",
@@ -191,11 +218,19 @@ FITS = [
         (-1, 0.81, 22),
     ),
     Fit(
-        "GELU",
-        "`erfc(x / sqrt(2)) = 2^(x P(x))`",
-        lambda x: mp.log(mp.erfc(x / mp.sqrt(2)), 2) / x,
-        lambda x: x * LN2 / gelu_tolerance(x),
-        (0, 14.5, 9),
+        "GELU_POWER",
+        "`2^(32 - x / GELU_STEP) = 2^32 + x P(x)`",
+        lambda x: (2 ** (32 - x / GELU_STEP) - 2**32) / x,
+        lambda x: x / 2 ** (32 - x / GELU_STEP),
+        (-0.6932, 0.6932, 4),
+        None,
+    ),
+    Fit(
+        "GELU_NUMERATOR",
+        "`2^8 Φ(-x) = 2^(-x^2 / GELU_STEP) P(x) / GELU_DENOMINATOR(x)`",
+        gelu_numerator,
+        lambda x: gelu_emphasis(x) / gelu_numerator(x),
+        (0, 14.5, 4),
         None,
     ),
 ]
@@ -231,6 +266,7 @@ CONSTANTS: list[tuple[str, str, Callable[[int], list[Number]]]] = [
 
 
 def literal(value: Number, precision: str) -> str:
+    """Nine digits name an f32."""
     return repr(float(f"{float(value):.9g}") if precision == "single" else float(value))
 
 
@@ -262,6 +298,11 @@ def main() -> None:
     for name, about, values in CONSTANTS:
         sections.append(table(name, [about], {p: values(bits) for p, bits in PRECISIONS.items()}))
     sections += map(fitted_table, FITS)
+    for name, about, single in [
+        ("GELU_DENOMINATOR", "Goes with [`GELU_NUMERATOR`].", gelu_denominator()),
+        ("GELU_STEP", "`log(4)`, cut short so that its multiples are exact.", [GELU_STEP]),
+    ]:
+        sections.append(table(name, [about], {"single": single}))
     path = Path(__file__).resolve().parent.parent / "src/math/tables.rs"
     path.write_text("\n".join(sections))
     subprocess.run(["rustfmt", "--edition", "2024", path], check=True)

@@ -29,6 +29,27 @@ impl Table {
         }
         sum
     }
+
+    /// The same by pairs of terms. That halves the chain of dependent operations, which is what
+    /// limits a loop's speed, but rounds twice at the size of the constant term.
+    #[inline(always)]
+    pub fn paired<R: Real>(&self, x: R, square: R) -> R {
+        let count = self.values::<R>().len();
+        let pair = |first: usize| x.fma(self.get(first + 1), self.get(first));
+        let last = (count - 1) / 2;
+        let mut sum = if count % 2 == 1 { self.get(count - 1) } else { pair(count - 2) };
+        for index in (0..last).rev() {
+            sum = sum.fma(square, pair(2 * index));
+        }
+        sum
+    }
+
+    /// `addend + x^2 P(x)`.
+    #[inline(always)]
+    pub fn second_order<R: Real>(&self, x: R, addend: R) -> R {
+        let square = x * x;
+        square.fma(self.paired(x, square), addend)
+    }
 }
 
 /// A constant. The name is short so that formulas stay readable.

@@ -29,7 +29,7 @@ fn exp_within_limit<R: Real>(x: R) -> R {
     let ln_2 = LN_2.values::<R>();
     let r = n.fma(c(-2.0 * ln_2[1]), n.fma(c(-2.0 * ln_2[0]), x));
     let scale = biased.shift_left(R::FRACTION);
-    EXP.at(r).fma(r, c(1.0)).fma(r, c(1.0)) * scale * scale
+    EXP.second_order(r, r).fma(scale, scale) * scale
 }
 
 /// An exponential as `(1 + excess) * scales[0] * scales[1]`; the scales are powers of two.
@@ -50,7 +50,7 @@ impl<R: Real> Exponential<R> {
         let r = exact + rest;
         let half = biased.shift_right(1);
         Self {
-            excess: exact + (r * r).fma(EXPM1.at(r), rest),
+            excess: exact + EXPM1.second_order(r, rest),
             scales: [half.shift_left(R::FRACTION), biased.sub_bits(half).shift_left(R::FRACTION)],
         }
     }
@@ -80,7 +80,7 @@ pub(crate) fn tanh<R: Real>(x: R) -> R {
     // One part of log(2) is enough: the quotient damps the error faster than it grows.
     let r = (rounder - biased).fma(LN_2.get(0), a + a);
     let scale = biased.shift_left(R::FRACTION);
-    let m = (r * r).fma(EXPM1.at(r), r).fma(scale, scale - c(1.0));
+    let m = EXPM1.second_order(r, r).fma(scale, scale - c(1.0));
     (m / (m + c(2.0))).or_bits(x.sign_bit())
 }
 

@@ -5,7 +5,9 @@ use std::f64::consts::FRAC_1_SQRT_2;
 use super::Real;
 use super::arithmetic::{Format, Wide, c, either, two_to};
 use super::exponential::Exponential;
-use super::tables::{ERF_FAR, ERF_NEAR, ERFC, EXP2, GELU};
+use super::tables::{
+    ERF_FAR, ERF_NEAR, ERFC, EXP2, GELU_DENOMINATOR, GELU_NUMERATOR, GELU_POWER, GELU_STEP,
+};
 
 /// The error function.
 #[inline(always)]
@@ -26,7 +28,11 @@ fn tail<R: Real>(factor: R, a: R, minus_square: Wide<R>) -> R {
     let gaussian = Exponential::of(minus_square);
     let p = ERFC.at((a / (a + c(3.0))).fma(c(2.0), c(-1.0)));
     let excess = p.fma(gaussian.excess, p) + gaussian.excess;
-    gaussian.scale(factor.fma(excess, factor) / a.fma(c(2.0), c(1.0)))
+    // (1 + excess) / (1 + 2 a), refined by a remainder in which neither sum is rounded.
+    let inverse = c::<R>(0.5) / (a + c(0.5));
+    let rough = excess.fma(inverse, inverse);
+    let remainder = (a * c(-2.0)).fma(rough, c::<R>(1.0) - rough) + excess;
+    gaussian.scale(factor * remainder.fma(inverse, rough))
 }
 
 /// `1 - erf(x)`.
@@ -48,13 +54,14 @@ pub(crate) fn gelu<R: Real>(x: R) -> R {
         let deficit = tail(half, a * c(FRAC_1_SQRT_2), Wide::product(a, -half));
         return (positive_part - deficit).or_bits(x.sign_bit());
     }
-    // Networks spend their time here, so Φ is just two to the power of a polynomial. It is raised
-    // by 2^HEADROOM until the last step, so that it stays normal.
-    const HEADROOM: i32 = 40;
-    let slope = GELU.at(a);
-    let rounder = c(R::ROUNDER + f64::from(HEADROOM - 1));
-    let biased = a.fma(slope, rounder);
-    let r = a.fma(slope, rounder - biased);
-    let raised = EXP2.at(r).fma(r, c(1.0)).add_bits(biased.shift_left(R::FRACTION));
-    (a * raised).fma(-two_to::<R>(-HEADROOM), positive_part)
+    // Networks spend their time here, so Φ(-a) is a short power times a short quotient, which the
+    // processor works out side by side. The quotient also makes up for the step's being inexact.
+    let step = f64::from(GELU_STEP.single[0] as f32);
+    let rounded = (a * a).fma(c(-1.0 / step), c(R::ROUNDER));
+    let rest = a.fma(a, rounded.fma(c(step), c(-R::ROUNDER * step)));
+    // The power is 2^32 too large and the quotient 2^8, so that neither underflows early.
+    let power = GELU_POWER.at(rest).fma(rest, two_to(32));
+    let power = power.add_bits(rounded.shift_left(R::FRACTION));
+    let quotient = a * GELU_NUMERATOR.at(a) / GELU_DENOMINATOR.at(a);
+    (quotient * power).fma(-two_to::<R>(-40), positive_part)
 }

@@ -50,5 +50,5 @@ pub(crate) fn atan2<R: Real>(y: R, x: R) -> R {
     let one = c::<R>(1.0);
     let quarters = R::select(steep, one, one - one.times_sign(x));
     let signed = R::select(steep, -ratio, ratio).times_sign(x);
-    turned(quarters, signed, square * ATAN.at(square)).times_sign(y)
+    turned(quarters, signed, square * ATAN.paired(square, square * square)).times_sign(y)
 }

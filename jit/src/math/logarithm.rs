@@ -49,7 +49,7 @@ fn with_special_cases<R: Real>(x: R, logarithm: R) -> R {
 #[inline(always)]
 pub(crate) fn log<R: Real>(x: R) -> R {
     let Split { exponent, fraction: f } = Split::of(x);
-    with_special_cases(x, exponent.fma(LN_2.get(0), (f * f).fma(LOG.at(f), f)))
+    with_special_cases(x, exponent.fma(LN_2.get(0), LOG.second_order(f, f)))
 }
 
 /// `log(1 + x)`.
@@ -58,7 +58,7 @@ pub(crate) fn log1p<R: Real>(x: R) -> R {
     let sum = x + c(1.0);
     let lost = (x - (sum - c(1.0))) / sum;
     let Split { exponent, fraction: f } = Split::of_normal(sum);
-    let logarithm = exponent.fma(LN_2.get(0), f + (f * f).fma(LOG.at(f), lost));
+    let logarithm = exponent.fma(LN_2.get(0), f + LOG.second_order(f, lost));
     // Gives -0 its sign back.
     with_special_cases(sum, logarithm.or_bits(x.sign_bit()))
 }

@@ -49,25 +49,25 @@ const UNARY: [Function; 13] = [
     unary!(log1p, [1.5, 1.5], f64::ln_1p),
     unary!(sin, [1.5, 1.5], f64::sin),
     unary!(cos, [1.5, 1.5], f64::cos),
-    unary!(asin, [2.0, 2.0], f64::asin),
+    unary!(asin, [2.5, 2.5], f64::asin),
     unary!(acos, [1.5, 1.5], f64::acos),
     unary!(tanh, [3.0, 3.0], f64::tanh),
-    unary!(sigmoid, [3.5, 3.5], |x| 1.0 / (1.0 + (-x).exp())),
-    unary!(erf, [1.5, 2.5], |x| reference::erf(x)),
-    unary!(erfc, [4.0, 4.0], |x| reference::erfc(x)),
-    unary!(gelu, [12.0, 5.0], reference::gelu),
+    unary!(sigmoid, [4.0, 4.0], |x| 1.0 / (1.0 + (-x).exp())),
+    unary!(erf, [1.5, 1.5], |x| reference::erf(x)),
+    unary!(erfc, [3.0, 3.0], |x| reference::erfc(x)),
+    unary!(gelu, [5.0, 4.0], reference::gelu),
 ];
 
 const BINARY: [Function; 5] = [
     binary!(atan2, [2.0, 2.0], f64::atan2),
     binary!(pow, [1.5, 1.5], f64::powf),
-    binary!(log_sum_exp, [4.0, 4.0], reference::log_sum_exp),
+    binary!(log_sum_exp, [6.0, 6.0], reference::log_sum_exp),
     binary!(fmod, [0.0, 0.0], |x, y| x % y),
     binary!(floor_div, [0.0, 0.0], reference::floor_div),
 ];
 
-/// The bounds of `f32` gelu below each argument, in ulp.
-const GELU_TAIL: [(f64, f64); 4] = [(-8.0, 7e6), (-4.0, 6e4), (-2.0, 400.0), (-1.0, 50.0)];
+/// The bound of `f32` gelu below zero.
+const NEGATIVE_SINGLE_GELU: f64 = 9.0;
 
 /// The largest error under each bound of a function, and the arguments that gave it.
 #[derive(Default)]
@@ -81,9 +81,10 @@ impl Worst {
         };
         let at_least = if function.name == "log_sum_exp" { x.max(y).abs() } else { 0.0 };
         let error = truth.error(got, double, at_least);
-        let tail = if function.name == "gelu" && !double { &GELU_TAIL[..] } else { &[] };
-        let usual = function.bounds[usize::from(double)];
-        let bound = tail.iter().find(|(below, _)| x < *below).map_or(usual, |(_, bound)| *bound);
+        let bound = match function.name {
+            "gelu" if !double && x < 0.0 => NEGATIVE_SINGLE_GELU,
+            _ => function.bounds[usize::from(double)],
+        };
         assert!(!error.is_nan(), "{}({x:e}, {y:e}) = {got:e}, not {truth:?}", function.name);
         match self.0.iter_mut().find(|entry| entry.0 == bound) {
             Some(entry) if error > entry.1 => *entry = (bound, error, [x, y]),
@@ -138,9 +139,9 @@ fn check_doubles(batches: u64) {
     });
 }
 
-fn check_every_single(stride: usize) {
+fn check_patterns(patterns: impl Iterator<Item = u32> + Clone) {
     check(&UNARY, |function, worst| {
-        for bits in (0..=u32::MAX).step_by(stride) {
+        for bits in patterns.clone() {
             worst.judge_single(function, [f32::from_bits(bits).into(), 0.0]);
         }
     });
@@ -149,7 +150,7 @@ fn check_every_single(stride: usize) {
 #[test]
 fn singles_keep_their_bounds() {
     check_singles(2);
-    check_every_single(20_011);
+    check_patterns((0..=u32::MAX).step_by(20_011));
 }
 
 #[test]
@@ -159,15 +160,28 @@ fn doubles_keep_their_bounds() {
 
 #[test]
 #[ignore = "takes minutes in a release build"]
-fn twenty_million_samples_keep_their_bounds() {
+fn twenty_million_singles_keep_their_bounds() {
     check_singles(200);
+}
+
+#[test]
+#[ignore = "takes minutes in a release build"]
+fn twenty_million_doubles_keep_their_bounds() {
     check_doubles(200);
 }
 
 #[test]
-#[ignore = "takes half an hour in a release build"]
+#[ignore = "takes minutes in a release build"]
+fn a_dense_sweep_of_singles_keeps_its_bounds() {
+    let middle = (1.0f32 / 64.0).to_bits()..128f32.to_bits();
+    let both_signs = middle.flat_map(|bits| [bits, bits | 1 << 31]);
+    check_patterns(both_signs.chain((0..=u32::MAX).step_by(61)));
+}
+
+#[test]
+#[ignore = "takes about an hour in a release build"]
 fn every_single_keeps_its_bound() {
-    check_every_single(1);
+    check_patterns(0..=u32::MAX);
 }
 
 /// Users count on these, and an error of one ulp would pass the other tests.
