@@ -1,5 +1,18 @@
 #![doc = include_str!("../README.md")]
 
-#[allow(dead_code, unused_imports)]
+mod cpu;
+mod error;
+mod expression;
+mod jit;
+mod kernel;
+mod lower;
 mod math;
 pub mod native;
+mod shapes;
+
+pub use rankwise_devices::{DType, Layout, TensorMut, TensorRef, bf16, f16};
+
+pub use self::error::{Error, Result};
+pub use self::expression::{Expr, Op, Operand, Program, ProgramBuilder, Reduction, Scalar};
+pub use self::jit::{Jit, Options, Stats};
+pub use self::kernel::Kernel;

@@ -1,0 +1,29 @@
+//! Runs a schedule on host memory.
+//!
+//! The iteration shape is cut into tiles that fit the cache, and all stages visit a group of lines
+//! before the next is touched. Only the innermost work, a pass over a tile, is either compiled or
+//! interpreted. Strides, folds and threads are handled here for both, which is why one library
+//! serves every shape and layout, and why the two agree.
+
+mod budget;
+pub(crate) mod c;
+mod fold;
+mod geometry;
+mod interpreter;
+mod pass;
+mod pool;
+mod scratch;
+mod sweep;
+mod sys;
+mod tile;
+
+pub(crate) use self::budget::thread_budget;
+pub(crate) use self::geometry::Geometry;
+pub(crate) use self::interpreter::Interpreter;
+pub(crate) use self::pass::{Entry, Routine};
+pub(crate) use self::pool::Pool;
+pub(crate) use self::scratch::{Lease, Recycled, recycled};
+pub(crate) use self::sweep::Call;
+
+/// A routine is given rows whose length is a multiple of this.
+const GRANULE: usize = 32;

@@ -1,0 +1,111 @@
+//! Working memory that a thread keeps from call to call.
+
+use std::cell::RefCell;
+use std::ops::{Deref, DerefMut};
+use std::thread::LocalKey;
+
+use crate::{Error, Result};
+
+/// More than this is given back after the call.
+const MOST_BYTES_KEPT: usize = 64 << 20;
+const CACHE_LINE: usize = 64;
+
+/// A type whose values each thread keeps for their capacity.
+pub(crate) trait Recycled: Default + 'static {
+    const SHELF: &'static LocalKey<RefCell<Vec<Self>>>;
+
+    fn is_worth_keeping(&self) -> bool {
+        true
+    }
+}
+
+/// Implements [`Recycled`], with any methods given.
+macro_rules! recycled {
+    ($type:ty $(, $($methods:tt)*)?) => {
+        impl $crate::cpu::Recycled for $type {
+            const SHELF: &'static std::thread::LocalKey<std::cell::RefCell<Vec<Self>>> = {
+                thread_local!(static SHELF: std::cell::RefCell<Vec<$type>> = const { std::cell::RefCell::new(Vec::new()) });
+                &SHELF
+            };
+            $($($methods)*)?
+        }
+    };
+}
+pub(crate) use recycled;
+
+/// A value off this thread's shelf, with whatever its last user left in it.
+pub(crate) struct Lease<T: Recycled>(T);
+
+impl<T: Recycled> Lease<T> {
+    pub fn new() -> Self {
+        Self(T::SHELF.try_with(|shelf| shelf.borrow_mut().pop()).ok().flatten().unwrap_or_default())
+    }
+}
+
+impl<T: Recycled> Drop for Lease<T> {
+    fn drop(&mut self) {
+        if self.0.is_worth_keeping() {
+            let _ = T::SHELF.try_with(|shelf| shelf.borrow_mut().push(std::mem::take(&mut self.0)));
+        }
+    }
+}
+
+impl<T: Recycled> Deref for Lease<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T: Recycled> DerefMut for Lease<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
+    }
+}
+
+/// Initialised memory, to be cut into equal [`Buffers`].
+#[derive(Default)]
+pub(super) struct Arena(Vec<u64>);
+
+recycled!(
+    Arena,
+    fn is_worth_keeping(&self) -> bool {
+        self.0.len() <= MOST_BYTES_KEPT / 8
+    }
+);
+
+impl Arena {
+    /// For each pair, that many buffers of that many elements of any dtype. They last until the
+    /// arena is next used.
+    pub fn cut<const N: usize>(&mut self, wanted: [(usize, usize); N]) -> Result<[Buffers; N]> {
+        // The extra line keeps buffers of equal size from competing for the same cache sets.
+        let pitch = |elements: usize| (elements.div_ceil(8) + 1).saturating_mul(CACHE_LINE);
+        let sizes = wanted.map(|(count, elements)| count.saturating_mul(pitch(elements)));
+        let bytes = sizes.into_iter().fold(CACHE_LINE, usize::saturating_add);
+        if self.0.len() < bytes / 8 {
+            self.0 = Vec::new();
+            self.0.try_reserve_exact(bytes / 8).map_err(|_| Error::OutOfMemory { bytes })?;
+            self.0.resize(bytes / 8, 0);
+        }
+        let start = self.0.as_mut_ptr().cast::<u8>();
+        let mut next = start.wrapping_add(start.addr().wrapping_neg() % CACHE_LINE);
+        Ok(std::array::from_fn(|index| {
+            let first = next;
+            next = next.wrapping_add(sizes[index]);
+            Buffers { first, pitch: pitch(wanted[index].1) }
+        }))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Buffers {
+    first: *mut u8,
+    pitch: usize,
+}
+
+impl Buffers {
+    pub fn get(self, index: usize) -> *mut u8 {
+        self.first.wrapping_add(index * self.pitch)
+    }
+}
