@@ -1,5 +1,6 @@
 //! Float lanes for x86-64 with AVX2 and F16C. They give the same bits as the portable ones.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
@@ -167,9 +168,18 @@ impl Lanes for F16x16 {
         unsafe {
             let low = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0.0);
             let high = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.1.0);
-            transmute::<[__m128i; 2], Chunk>([low, high])
+            transmute::<__m256i, Chunk>(whole(_mm256_set_m128i(high, low)))
         }
     }
+}
+
+/// Keeps the compiler from storing a vector as two halves, which doubles the stores.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn whole(mut vector: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {0} */", inout(ymm_reg) vector, options(pure, nomem, nostack)) };
+    vector
 }
 
 /// The even elements, and the odd ones. Unlike halves, these come apart without a shuffle.

@@ -66,6 +66,13 @@ pub(super) unsafe fn fold<L: Lanes, const OP: u8, const SCALED: bool>(
     let mut pass = Pass { first, rest, targets, done: 0, bytes, scaling };
     // SAFETY: the caller's contract. Every width used is a whole number of elements.
     unsafe {
+        if L::ELEMENT == 2 && OP == SUM {
+            match (rest, targets) {
+                (&[second], &[one]) => pass.advance_pair::<L, OP>(second, &[one]),
+                (&[second], &[one, two]) => pass.advance_pair::<L, OP>(second, &[one, two]),
+                _ => {}
+            }
+        }
         pass.advance::<L, OP, 4>(CHUNK);
         pass.advance::<L, OP, 1>(CHUNK);
         pass.advance::<L, OP, 1>(8);
@@ -85,6 +92,20 @@ struct Pass<'a> {
 }
 
 impl Pass<'_> {
+    /// The long blocks of a fold of two sources, as straight-line code. Widening and rounding keep
+    /// the CPU so busy that the loops over sources and targets would add a sixth.
+    #[inline(always)]
+    unsafe fn advance_pair<L: Lanes, const OP: u8>(
+        &mut self,
+        second: *const u8,
+        targets: &[*mut u8],
+    ) {
+        let mut pair = Pass { rest: &[second], targets, ..*self };
+        // SAFETY: the same operands, held where the compiler can count them.
+        unsafe { pair.advance::<L, OP, 4>(CHUNK) };
+        self.done = pair.done;
+    }
+
     /// Folds blocks of `N` vectors, each filled with `width` bytes, for as long as one fits.
     ///
     /// A block is read from all sources before any of it is written, so a target may be a source.
