@@ -8,3 +8,8 @@ pub mod rendezvous;
 pub mod shm;
 pub mod store;
 mod sys;
+
+/// Locks a mutex whose data stays valid even if a holder panicked.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,7 +1,7 @@
 //! The pending sends and receives of a schedule, and the loop that moves them.
 //!
-//! The first transfer of an operation on a link starts with a header: the call, and that transfer's
-//! length. Everything else on a link is bare data, read straight into the place where it belongs.
+//! The first transfer of an operation on a link, and every long one, starts with a header: the call,
+//! and that transfer's length. Everything else is bare data, read straight into its place.
 
 use rankwise_transport::mesh::{Channel, Sleeper};
 
@@ -11,8 +11,14 @@ use crate::health::{Awaited, Wait};
 use crate::schedule::{SCRATCH_BYTES, Span, Step, WINDOW};
 use crate::{Call, Error};
 
-const HEADER: usize = 40;
-/// The kernel copies from a socket half as fast again into memory that starts on a cache line.
+/// A whole cache line. On AMD's cores the kernel's copy is ten times slower when the target lies 1 to
+/// 31 bytes further into its page than the source. Socket buffers start on a page and `malloc`'s
+/// large blocks 16 bytes into one, so a shorter header slows the sender, and none the receiver.
+const HEADER: usize = 64;
+const LONG_BYTES: usize = 16 << 10;
+/// A sleeper is woken for this much of a long transfer, not for every packet.
+const WAKING_BYTES: usize = 128 << 10;
+/// Keeps scratch memory clear of the slow copies described at [`HEADER`].
 const SCRATCH_ALIGNMENT: usize = 4096;
 
 #[derive(Debug)]
@@ -121,7 +127,8 @@ impl Links {
         }
         let ahead =
             self.pending.iter().filter(|it| it.peer == peer && it.sending == sending).count();
-        let (header, moved) = (header(call, span.len), if is_first { 0 } else { HEADER });
+        let has_header = is_first || span.len >= LONG_BYTES;
+        let (header, moved) = (header(call, span.len), if has_header { 0 } else { HEADER });
         let mut transfer = Transfer { step, peer, sending, span, header, moved, ahead };
         if sending && ahead == 0 {
             transfer.advance(&mut self.channel, context, memory)?;
@@ -170,12 +177,23 @@ impl Links {
                 if self.advance(context, memory)? {
                     wait.progressed();
                 } else {
+                    self.batch_wake_ups();
                     self.sleeper.sleep(limit);
                 }
                 self.channel.wake_up(&mut self.sleeper);
             }
         }
         Ok(())
+    }
+
+    /// Only once its header has been checked is the rest of a transfer sure to come.
+    fn batch_wake_ups(&mut self) {
+        for it in self.pending.iter().filter(|it| !it.sending && it.moved > HEADER) {
+            let rest = HEADER + it.span.len - it.moved;
+            if rest >= LONG_BYTES {
+                self.channel.wake_only_for(it.peer, rest.min(WAKING_BYTES));
+            }
+        }
     }
 
     /// Waits for something that `peer` owes and that ends a sleep on the channel when it comes.

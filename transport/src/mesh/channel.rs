@@ -9,7 +9,8 @@ use mio::{Events, Poll, Registry, Token, Waker};
 
 use super::handshake::Purpose;
 use super::link::Link;
-use super::{Command, Shared, lock};
+use super::{Command, Shared};
+use crate::lock;
 use crate::shm::Segment;
 
 const WAKER: Token = Token(usize::MAX);
@@ -78,6 +79,8 @@ pub struct Channel {
     inbox: Arc<Inbox>,
     registry: Registry,
     sleepy: bool,
+    /// The peers whose links hold back wake-ups during this sleep.
+    batching: Vec<usize>,
 }
 
 /// The half of a channel that sleeps, so that other threads can use the channel meanwhile.
@@ -110,8 +113,9 @@ impl Channel {
             _ => return Err(io::Error::other(format!("channel {id} is already open"))),
         };
         let slots = members.iter().map(|_| Slot::Unused).collect();
-        let linked = Vec::new();
-        let channel = Self { shared, id, members, slots, linked, inbox, registry, sleepy: false };
+        let (linked, batching, sleepy) = Default::default();
+        let channel =
+            Self { shared, id, members, slots, linked, inbox, registry, sleepy, batching };
         Ok((channel, Sleeper { poll, events: Events::with_capacity(64) }))
     }
 
@@ -214,9 +218,23 @@ impl Channel {
         self.sleepy = true;
     }
 
+    /// Until [`wake_up`](Self::wake_up), fewer than `bytes` from `peer` need not end a sleep. The end
+    /// of its stream still does.
+    pub fn wake_only_for(&mut self, peer: usize, bytes: usize) {
+        if let Slot::Linked(link) = &self.slots[peer] {
+            link.wake_only_for(bytes);
+            self.batching.push(peer);
+        }
+    }
+
     /// Undoes [`set_sleepy`](Self::set_sleepy), whether or not `sleeper` has slept.
     pub fn wake_up(&mut self, sleeper: &mut Sleeper) {
         self.sleepy = false;
+        for peer in self.batching.drain(..) {
+            if let Slot::Linked(link) = &self.slots[peer] {
+                link.wake_only_for(1);
+            }
+        }
         for event in &sleeper.events {
             if let Some(Slot::Linked(link)) = self.slots.get_mut(event.token().0) {
                 link.answer_doorbell();

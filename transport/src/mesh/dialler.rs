@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use mio::{Registry, Token};
 
+use super::Shared;
 use super::handshake::{Exchange, Hello, Purpose, Transcript, Verdict, same};
 use super::service::Tokens;
 use super::socket::Socket;
-use super::{Shared, lock};
+use crate::lock;
 use crate::shm::{Ring, Segment};
 use crate::sys::{host, os};
 

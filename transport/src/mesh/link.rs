@@ -88,6 +88,13 @@ impl Link {
         }
     }
 
+    /// A ring needs no such hint: it is written in large pieces, not in packets.
+    pub(super) fn wake_only_for(&self, bytes: usize) {
+        if let Self::Tcp(socket) = self {
+            os::set_low_water_mark(socket.as_fd(), bytes);
+        }
+    }
+
     /// Takes in the wake-ups that the poller reported.
     pub(super) fn answer_doorbell(&mut self) {
         if let Self::Shared { doorbell, closed, .. } = self {

@@ -14,7 +14,7 @@ mod service;
 mod socket;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 use std::{fmt, io};
@@ -24,6 +24,7 @@ pub use channel::{Channel, ChannelWaker, Sleeper};
 use handshake::Purpose;
 pub use locality::Locality;
 
+use crate::lock;
 use crate::rendezvous::{Member, Roster};
 pub use crate::sys::fork::Birth;
 
@@ -229,8 +230,4 @@ impl Drop for Mesh {
             }
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

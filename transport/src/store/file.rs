@@ -8,7 +8,8 @@ use std::{fmt, io};
 
 use super::journal::{Change, Journal};
 use super::table::Table;
-use super::{Store, StoreError, lock};
+use super::{Store, StoreError};
+use crate::lock;
 use crate::net::{Backoff, deadline_after};
 
 /// A holder needs the lock for one read and one write, so one that keeps it this long is frozen.

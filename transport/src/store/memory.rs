@@ -5,7 +5,8 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use super::table::Table;
-use super::{Store, StoreError, lock};
+use super::{Store, StoreError};
+use crate::lock;
 use crate::net::{deadline_after, time_left};
 
 /// A store in this process's memory. Clones share their contents.

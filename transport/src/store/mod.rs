@@ -140,8 +140,3 @@ macro_rules! forward_store {
 }
 
 forward_store!(&S, Box<S>, Arc<S>);
-
-/// Locks a mutex whose data stays valid even if a holder panicked.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -9,7 +9,8 @@ use rankwise_wire::{Encoder, Error as WireError, WireRead, WireWrite};
 
 use super::error::{check_entry, check_size};
 use super::protocol::{CANCELLED, KEYS_LIMIT, MAGIC, READY, op};
-use super::{CAPACITY, Route, Store, StoreError, lock};
+use super::{CAPACITY, Route, Store, StoreError};
+use crate::lock;
 use crate::net::{self, Backoff, HostPort, Timed, deadline_after, time_left};
 
 /// A store answers the greeting at once, so a program that is silent this long is something else.

@@ -55,6 +55,8 @@ pub(crate) fn unacknowledged(_: BorrowedFd<'_>) -> usize {
     0
 }
 
+pub(crate) fn set_low_water_mark(_: BorrowedFd<'_>, _: usize) {}
+
 pub(crate) fn cpu_mask() -> Vec<u8> {
     Vec::new()
 }

@@ -120,6 +120,16 @@ pub(crate) fn unacknowledged(socket: BorrowedFd<'_>) -> usize {
     if status == 0 { bytes as usize } else { 0 }
 }
 
+/// Has a poller report `socket` readable only when it holds `bytes`, or can take no more.
+pub(crate) fn set_low_water_mark(socket: BorrowedFd<'_>, bytes: usize) {
+    let mark = libc::c_int::try_from(bytes).unwrap_or(libc::c_int::MAX);
+    let (value, len) = ((&raw const mark).cast(), size_of_val(&mark) as libc::socklen_t);
+    // SAFETY: the option is one int. A socket that refuses it wakes its reader as before.
+    unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len)
+    };
+}
+
 /// The CPUs that this thread may run on, one bit each.
 pub(crate) fn cpu_mask() -> Vec<u8> {
     let Ok(set) = rustix::thread::sched_getaffinity(None) else { return Vec::new() };

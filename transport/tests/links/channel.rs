@@ -149,3 +149,30 @@ fn a_segment_reaches_only_those_who_share_memory_and_know_its_length() {
     };
     assert_eq!(seen, 42);
 }
+
+#[test]
+fn a_sleeper_that_wants_much_is_woken_by_that_and_afterwards_by_little() {
+    let ranks = job([false, false]);
+    let [mut near, mut far] = ranks.each_ref().map(|rank| rank.open(1));
+    write_all(&mut far, 0, &[0]);
+    read_exact(&mut near, 1, 1);
+    // Takes in the events of connecting.
+    near.1.sleep(Duration::ZERO);
+    near.0.wake_up(&mut near.1);
+
+    near.0.set_sleepy();
+    near.0.wake_only_for(1, 20_000);
+    write_all(&mut far, 0, &[1; 19_999]);
+    let (nap, began) = (Duration::from_millis(50), Instant::now());
+    near.1.sleep(nap);
+    assert!(began.elapsed() >= nap, "too few bytes ended the sleep");
+    write_all(&mut far, 0, &[1]);
+    near.1.sleep(PATIENCE);
+    assert!(began.elapsed() < PATIENCE, "a wake-up was lost");
+    near.0.wake_up(&mut near.1);
+    assert_eq!(read_exact(&mut near, 1, 20_000), [1; 20_000]);
+
+    write_all(&mut far, 0, &[2]);
+    near.1.sleep(PATIENCE);
+    assert!(began.elapsed() < PATIENCE, "the mark outlasted its sleep");
+}

@@ -11,9 +11,10 @@ use rankwise_wire::Fill;
 use super::SharedStop;
 use super::request::Parser;
 use super::service::{Client, Service};
+use crate::lock;
 use crate::net::time_left;
+use crate::store::CAPACITY;
 use crate::store::protocol::READY;
-use crate::store::{CAPACITY, lock};
 
 const LISTENER: Token = Token(0);
 const WAKER: Token = Token(1);

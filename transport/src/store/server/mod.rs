@@ -13,7 +13,8 @@ use std::time::{Duration, Instant};
 
 use mio::Waker;
 
-use super::{StoreError, lock};
+use super::StoreError;
+use crate::lock;
 use crate::net::{self, deadline_after};
 use event_loop::EventLoop;
 
