@@ -144,6 +144,25 @@ pub fn crowded(lab: &Lab, rounds: usize) -> Result<Section> {
     Ok(race.against_the_rest("all-reduce, 4 ranks on 2 cores", "Open MPI", Floors::mean(1.5)))
 }
 
+/// Group sizes that are no power of two, and lengths that neither they nor a vector divide.
+pub fn awkward(lab: &Lab, rounds: usize) -> Result<Section> {
+    const SIZES: &[usize] = &[4 * 251, 4 * 25_013, 4 * 1_000_003];
+    confine_to_two_cores()?;
+    let mut table =
+        Table::new("Open MPI's time over ours", SIZES.iter().map(|len| format!("{len} B")));
+    let mut ratios = Vec::new();
+    for ranks in [3, 5, 8] {
+        let case = Case { ranks, sizes: SIZES, ..TWO_RANKS };
+        let row = Comparison::run(lab, rounds, case, &[OURS, OpenMpi])?.ratios(0, &[1]);
+        table.row(&format!("{ranks} ranks"), row.iter().map(|ratio| format!("{ratio:.2}")));
+        ratios.extend(row);
+    }
+    let label = "all-reduce, 3, 5 and 8 ranks on 2 cores, odd lengths";
+    let targets = vec![Floors::each(1.0).judge(label, "Open MPI", &ratios)];
+    let text = format!("`allreduce` on 2 cores, {}.\n\n{table}", table::rounds(rounds));
+    Ok(Section { text, targets, chart: None })
+}
+
 fn confine_to_two_cores() -> Result<()> {
     use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
     let (allowed, mut two) = (sched_getaffinity(None)?, CpuSet::new());

@@ -38,6 +38,7 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark("barrier", MPIS, compare::barrier),
     Benchmark("pingpong", MPIS, compare::ping_pong),
     Benchmark("crowded", &[CC, Peer(OPEN_MPI)], compare::crowded),
+    Benchmark("awkward", &[CC, Peer(OPEN_MPI)], compare::awkward),
     Benchmark("tcp", &[CC, Peer(OPEN_MPI)], compare::tcp),
     Benchmark("dtypes", &[], compare::half_precision),
     Benchmark("async", &[], compare::asynchronous),
