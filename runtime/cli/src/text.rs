@@ -7,11 +7,11 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// "rank 3", "ranks 0-2, 5". The numbers must ascend.
+/// "rank 3", "ranks 0-2,5", as the library writes them. The numbers must ascend.
 pub fn numbered(noun: &str, numbers: &[usize]) -> String {
     let mut text = format!("{noun}{}", if numbers.len() == 1 { "" } else { "s" });
     for (index, run) in numbers.chunk_by(|a, b| a + 1 == *b).enumerate() {
-        text += if index == 0 { " " } else { ", " };
+        text += if index == 0 { " " } else { "," };
         let _ = match run {
             [first, .., last] => write!(text, "{first}-{last}"),
             _ => write!(text, "{}", run[0]),
@@ -33,6 +33,6 @@ mod tests {
     #[test]
     fn runs_of_numbers_are_shortened() {
         assert_eq!(numbered("rank", &[3]), "rank 3");
-        assert_eq!(numbered("rank", &[0, 1, 2, 5, 7, 8]), "ranks 0-2, 5, 7-8");
+        assert_eq!(numbered("rank", &[0, 1, 2, 5, 7, 8]), "ranks 0-2,5,7-8");
     }
 }

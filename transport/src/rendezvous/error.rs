@@ -122,7 +122,7 @@ impl fmt::Display for Claimant {
     }
 }
 
-/// Shows `rank 2`, or `ranks 1, 2, 5-9`.
+/// Shows `rank 2`, or `ranks 1,3,5-9`.
 struct RankList<'a>(&'a [usize]);
 
 impl fmt::Display for RankList<'_> {
@@ -130,12 +130,12 @@ impl fmt::Display for RankList<'_> {
         let runs = self.0.chunk_by(|&rank, &next| rank.checked_add(1) == Some(next));
         let runs: Vec<String> = runs
             .map(|run| match run {
-                [first, _, .., last] => format!("{first}-{last}"),
-                _ => run.iter().map(usize::to_string).collect::<Vec<_>>().join(", "),
+                [first, .., last] => format!("{first}-{last}"),
+                _ => run[0].to_string(),
             })
             .collect();
         let noun = if self.0.len() == 1 { "rank" } else { "ranks" };
-        write!(formatter, "{noun} {}", runs.join(", "))
+        write!(formatter, "{noun} {}", runs.join(","))
     }
 }
 

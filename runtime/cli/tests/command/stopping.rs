@@ -14,7 +14,7 @@ fn a_failure_stops_the_rest_and_is_reported_last() {
     job.touch("go");
     let done = job.finish().exits(3);
     let lines: Vec<_> = done.stderr.lines().collect();
-    assert_eq!(lines[..2], ["[1] why", "rankwise: stopping ranks 0, 2"]);
+    assert_eq!(lines[..2], ["[1] why", "rankwise: stopping ranks 0,2"]);
     assert!(lines[2].starts_with("rankwise: rank 1 failed first: exited with status 3 (pid "));
     assert!(all_gone(&pids));
 }
