@@ -120,6 +120,8 @@ pub enum ArgumentError {
     RankOutOfRange { role: &'static str, rank: usize, size: usize },
     #[error("rank {rank} is listed twice")]
     RankRepeated { rank: usize },
+    #[error("the caller, rank {rank}, is not among the listed ranks")]
+    RankUnlisted { rank: usize },
     #[error("{what} has {len} elements, but must have {expected}")]
     Length { what: &'static str, len: usize, expected: usize },
     #[error("{what} has {len} elements, which {size} ranks cannot share evenly")]

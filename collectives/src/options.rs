@@ -47,6 +47,10 @@ pub struct Options {
     pub ports: Option<RangeInclusive<u16>>,
     /// A file in a shared folder through which ranks meet. `RANKWISE_STORE_FILE`.
     pub store_file: Option<PathBuf>,
+    /// Asked at least ten times a second by any thread that has waited long for peers. If it says
+    /// true, the group is aborted, which ends the wait. It must not use the group. This is how a
+    /// binding to another language lets Ctrl-C through.
+    pub interrupt: Option<fn() -> bool>,
 }
 
 impl Default for Options {
@@ -62,6 +66,7 @@ impl Default for Options {
             address: None,
             ports: None,
             store_file: None,
+            interrupt: None,
         }
     }
 }
@@ -79,6 +84,7 @@ impl fmt::Debug for Options {
             .field("address", &self.address)
             .field("ports", &self.ports)
             .field("store_file", &self.store_file)
+            .field("interrupt", &self.interrupt)
             .finish()
     }
 }
@@ -123,6 +129,7 @@ impl Options {
             address: env.parse("RANKWISE_ADDRESS", "an IP address of this host", address)?,
             ports: env.parse("RANKWISE_PORTS", "a port or a range such as 40000-40100", ports)?,
             store_file: env.path("RANKWISE_STORE_FILE"),
+            interrupt: None,
         })
     }
 

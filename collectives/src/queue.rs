@@ -87,10 +87,11 @@ impl Queue {
     /// Runs `body` on this thread, after everything that is queued.
     #[inline]
     pub(crate) fn run<T>(
-        &self,
+        self: &Arc<Self>,
         body: impl FnOnce(&mut Engine) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let mut guard = lock(&self.engine);
+        let idle = self.engine.try_lock().ok().filter(|_| self.receiver.is_empty());
+        let mut guard = idle.unwrap_or_else(|| self.wait_for_turn());
         while !self.receiver.is_empty() {
             self.run_next(guard, self.pace);
             guard = lock(&self.engine);
@@ -101,6 +102,15 @@ impl Queue {
         let result = body(engine);
         std::mem::forget(on_panic);
         result
+    }
+
+    #[cold]
+    fn wait_for_turn(self: &Arc<Self>) -> MutexGuard<'_, Option<Engine>> {
+        if self.health.is_interruptible() && !self.stopping.load(Ordering::Acquire) {
+            // A wait for the lock could not be interrupted, but one for an empty job can.
+            self.start((), 0, |_, ()| Ok(())).wait_completed(None);
+        }
+        lock(&self.engine)
     }
 
     /// Runs the oldest job, and says whether there was one.
@@ -199,6 +209,10 @@ impl Driver for Queue {
 
     fn hurry(&self) {
         self.thread.unpark();
+    }
+
+    fn health(&self) -> &Arc<Health> {
+        &self.health
     }
 }
 

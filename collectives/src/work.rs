@@ -6,10 +6,11 @@ use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rankwise_transport::mesh::Birth;
 
+use crate::health::Health;
 use crate::{Error, Received, lock};
 
 /// An operation's error, with the buffers that it was given.
@@ -78,6 +79,8 @@ pub(crate) trait Driver: Send + Sync {
 
     /// Makes sure that it gets going now, since somebody is interested.
     fn hurry(&self);
+
+    fn health(&self) -> &Arc<Health>;
 }
 
 struct Contents<T, B> {
@@ -204,23 +207,40 @@ impl<T, B> Work<T, B> {
 
     /// Waits for the operation, running it on this thread if it has not started.
     pub fn wait(self) -> Result<T, Failed<B>> {
-        if !self.is_done()
-            && let Some(driver) = self.driver.upgrade()
-        {
-            driver.help(&self.slot.stage);
-        }
-        while !self.is_done() {
-            self.slot.wait(Duration::from_secs(3600));
-        }
+        self.wait_completed(None);
         self.take()
     }
 
     /// Waits up to `limit`. If that passes first, nothing fails, and the work comes back as `Err`.
     pub fn wait_timeout(self, limit: Duration) -> Result<Result<T, Failed<B>>, Self> {
-        if !self.is_completed() {
-            self.slot.wait(limit);
+        if self.wait_completed(Some(limit)) { Ok(self.take()) } else { Err(self) }
+    }
+
+    /// Waits as [`wait`](Self::wait) does, or with a limit as [`wait_timeout`](Self::wait_timeout)
+    /// does, and says whether the operation has ended. Several threads may do this at once.
+    pub fn wait_completed(&self, limit: Option<Duration>) -> bool {
+        if self.is_done() {
+            return true;
         }
-        if self.is_done() { Ok(self.take()) } else { Err(self) }
+        let driver = self.driver.upgrade();
+        match (&driver, limit) {
+            (Some(driver), None) => driver.help(&self.slot.stage),
+            (Some(driver), Some(_)) => driver.hurry(),
+            (None, _) => {}
+        }
+        if self.is_done() {
+            return true;
+        }
+        let (health, start) = (driver.map(|driver| driver.health().clone()), Instant::now());
+        let slice = health.as_ref().map_or(Duration::MAX, |health| health.longest_sleep());
+        loop {
+            let left = limit.map_or(Duration::MAX, |limit| limit.saturating_sub(start.elapsed()));
+            self.slot.wait(left.min(slice));
+            if self.is_done() || left <= slice && limit.is_some() {
+                return self.is_done();
+            }
+            health.iter().for_each(|health| _ = health.heed_interrupt());
+        }
     }
 }
 

@@ -25,7 +25,7 @@ impl ProcessGroup {
                 Call::new(Kind::Subgroup).of(DType::U8, ranks.len()).listing(ranks.iter().copied()),
             )
         })?;
-        ranks.contains(&self.rank).then(|| self.derive(id, ranks)).transpose()
+        ranks.contains(&self.rank).then(|| self.derive(id, ranks, self.timeout())).transpose()
     }
 
     /// Makes one group of the ranks of each `colour`, ordered by `key` and then by their rank here.
@@ -39,7 +39,31 @@ impl ProcessGroup {
         let mut ranks: Vec<usize> =
             (0..self.size()).filter(|rank| wishes[2 * rank] == colour).collect();
         ranks.sort_by_key(|rank| wishes[2 * rank + 1] as i64);
-        self.derive(id, &ranks)
+        self.derive(id, &ranks, self.timeout())
+    }
+
+    /// Makes a group of `ranks`, in that order, with no part for the ranks that are not listed.
+    ///
+    /// The listed ranks call this with the same list and `serial`, and never again with that pair.
+    /// It is no collective of this group, which may even have failed. `timeout` bounds the wait
+    /// for the others, and becomes the new group's.
+    pub fn subgroup_among(
+        &self,
+        ranks: &[usize],
+        serial: u64,
+        timeout: Duration,
+    ) -> Result<Self, Error> {
+        self.check_process()?;
+        self.check_ranks(ranks)?;
+        if !ranks.contains(&self.rank) {
+            return Err(ArgumentError::RankUnlisted { rank: self.rank }.into());
+        }
+        if timeout.is_zero() {
+            return Err(ArgumentError::ZeroTimeout.into());
+        }
+        // No collective is numbered 0 but the set-up, so no other subgroup has this id.
+        let name = [self.health.id, 0, serial].into_iter().chain(ranks.iter().map(|&it| it as u64));
+        self.derive(digest(name) >> 1, ranks, timeout)
     }
 
     /// Agrees with the other survivors of a failure on who is left, and makes a group of them.
@@ -63,7 +87,8 @@ impl ProcessGroup {
     fn shrink_within(&self, patience: Duration, attempts: usize) -> Result<Self, Error> {
         self.health.withdraw("began to shrink the group");
         let survivors = self.health.agree_on_survivors(patience)?;
-        let group = Self::new(&self.job, digest([self.health.id]) >> 1, survivors.into())?;
+        let group =
+            Self::new(&self.job, digest([self.health.id]) >> 1, survivors.into(), self.timeout())?;
         match group.set_up() {
             Ok(()) => Ok(group),
             // A survivor was lost on the way. Those who did not notice will shrink this group too.
@@ -98,9 +123,9 @@ impl ProcessGroup {
         })
     }
 
-    fn derive(&self, id: u64, ranks: &[usize]) -> Result<Self, Error> {
-        let group =
-            Self::new(&self.job, id, ranks.iter().map(|&rank| self.world_ranks()[rank]).collect())?;
+    fn derive(&self, id: u64, ranks: &[usize], timeout: Duration) -> Result<Self, Error> {
+        let members = ranks.iter().map(|&rank| self.world_ranks()[rank]).collect();
+        let group = Self::new(&self.job, id, members, timeout)?;
         group.set_up().map(|()| group)
     }
 }

@@ -59,7 +59,7 @@ impl Job {
         let trace = trace.transpose();
         let refusal = trace.as_ref().err().cloned();
         let job = Arc::new(Self { mesh, options, trace: trace.unwrap_or(None), registry });
-        let world = ProcessGroup::new(&job, 0, (0..size).collect())?;
+        let world = ProcessGroup::new(&job, 0, (0..size).collect(), job.options.timeout)?;
         if let Some(error) = &refusal {
             world.abort(error);
         }

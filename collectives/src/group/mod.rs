@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub(crate) use job::Job;
 use rankwise_transport::mesh::Birth;
@@ -19,7 +20,7 @@ use crate::engine::Engine;
 use crate::health::Health;
 use crate::messages::Messages;
 use crate::queue::Queue;
-use crate::{Call, Cause, Error, Options};
+use crate::{ArgumentError, Call, Cause, Error, Options};
 
 /// Processes that call the same collectives in the same order, and send each other messages.
 ///
@@ -67,12 +68,23 @@ impl ProcessGroup {
     }
 
     /// Makes this rank's end of a group of these world ranks, of which it is one.
-    fn new(job: &Arc<Job>, id: u64, members: Arc<[usize]>) -> Result<Self, Error> {
+    fn new(
+        job: &Arc<Job>,
+        id: u64,
+        members: Arc<[usize]>,
+        timeout: Duration,
+    ) -> Result<Self, Error> {
         let control = job.mesh.control().clone();
         let rank =
             members.iter().position(|&member| member == control.rank()).ok_or(Error::Closed)?;
-        let health =
-            Health::new(id, members.clone(), control, job.registry.clone(), job.options.timeout);
+        let health = Health::new(
+            id,
+            members.clone(),
+            control,
+            job.registry.clone(),
+            timeout,
+            job.options.interrupt,
+        );
         let open = |lane: u64| {
             let opened = job.mesh.open(id << 1 | lane, members.clone());
             let opened = opened.inspect_err(|error| {
@@ -114,7 +126,22 @@ impl ProcessGroup {
         &self.health.members
     }
 
-    /// The options that the group runs with.
+    /// How long an operation of this group may go without progress.
+    pub fn timeout(&self) -> Duration {
+        self.health.timeout()
+    }
+
+    /// Changes [`timeout`](Self::timeout) on this rank, also for operations under way.
+    pub fn set_timeout(&self, timeout: Duration) -> Result<(), Error> {
+        self.check_process()?;
+        if timeout.is_zero() {
+            return Err(ArgumentError::ZeroTimeout.into());
+        }
+        self.health.set_timeout(timeout);
+        Ok(())
+    }
+
+    /// The options that the job was formed with.
     pub fn options(&self) -> &Options {
         &self.job.options
     }

@@ -61,7 +61,8 @@ pub(crate) struct Health {
     pub(crate) members: Arc<[usize]>,
     control: Control,
     registry: Arc<Registry>,
-    timeout: Duration,
+    timeout: Mutex<Duration>,
+    interrupt: Option<fn() -> bool>,
     /// Set for good once there is anything in `state` that a new call must look at.
     alarm: AtomicBool,
     failed: AtomicBool,
@@ -82,13 +83,15 @@ impl Health {
         control: Control,
         registry: Arc<Registry>,
         timeout: Duration,
+        interrupt: Option<fn() -> bool>,
     ) -> Arc<Self> {
         let health = Arc::new(Self {
             id,
             members,
             control,
             registry,
-            timeout,
+            timeout: Mutex::new(timeout),
+            interrupt,
             alarm: AtomicBool::new(false),
             failed: AtomicBool::new(false),
             news: AtomicU64::new(0),
@@ -105,6 +108,14 @@ impl Health {
 
     pub(crate) fn rank(&self) -> usize {
         self.control.rank()
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        *lock(&self.timeout)
+    }
+
+    pub(crate) fn set_timeout(&self, timeout: Duration) {
+        *lock(&self.timeout) = timeout;
     }
 
     /// Adds a way to end a sleep, to be used whenever there is news.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::Health;
 use super::notice::Notice;
 use crate::error::Ranks;
-use crate::{Call, Error};
+use crate::{Call, Cause, Error};
 
 /// Short, because other programs may have pushed the peer onto this very core.
 const SPIN: Duration = Duration::from_micros(5);
@@ -20,6 +20,7 @@ const FIRST_PROBE: Duration = Duration::from_millis(200);
 /// Spreads probes over 256 turns, so that a rank which all wait for is not dialled by all at once.
 const PROBE_STAGGER: Duration = Duration::from_millis(6);
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+const INTERRUPT_POLL: Duration = Duration::from_millis(50);
 const MAX_PROBED: usize = 4;
 /// A wait is logged after this long or half the deadline, and again whenever it has doubled.
 const FIRST_WARNING: Duration = Duration::from_secs(30);
@@ -117,7 +118,7 @@ impl<'a> Wait<'a> {
     /// Fails if the wait is hopeless or overdue, and otherwise says how long to sleep at most.
     #[cold]
     pub(crate) fn check(&mut self, call: Call, awaited: &[Awaited]) -> Result<Duration, Error> {
-        let (health, now) = (self.health, Instant::now());
+        let (health, timeout, now) = (self.health, self.health.timeout(), Instant::now());
         let stall = self.stall.get_or_insert_with(|| {
             Box::new(Stall {
                 since: now,
@@ -125,7 +126,7 @@ impl<'a> Wait<'a> {
                 sleep: Duration::ZERO,
                 waited: Duration::ZERO,
                 next_probe: FIRST_PROBE + PROBE_STAGGER * (health.rank() % 256) as u32,
-                next_warning: FIRST_WARNING.min(health.timeout / 2),
+                next_warning: FIRST_WARNING.min(timeout / 2),
                 registered: None,
             })
         });
@@ -134,14 +135,17 @@ impl<'a> Wait<'a> {
         stall.waited += slept.min(stall.sleep + OVERRUN);
         health.inspect_calls(call)?;
         let grace = health.inspect_absences(call, awaited, stall.since)?;
-        if stall.waited < STALLED.min(health.timeout) {
+        if stall.waited < STALLED.min(timeout) {
             stall.sleep = STALLED.min(grace);
             return Ok(stall.sleep);
         }
 
+        if health.heed_interrupt() {
+            return Err(health.error(Some(call)));
+        }
         let ranks = world_ranks(health, awaited);
         stall.registered = Some(health.registry.note_wait(stall.registered, ranks.clone()));
-        if stall.waited >= health.timeout {
+        if stall.waited >= timeout {
             return Err(health.overdue(call, &ranks, stall.since));
         }
         if stall.waited >= stall.next_probe {
@@ -166,9 +170,30 @@ impl<'a> Wait<'a> {
             ));
             stall.next_warning = stall.next_warning.saturating_mul(2);
         }
-        let next = stall.next_probe.min(stall.next_warning).min(health.timeout);
-        stall.sleep = next.saturating_sub(stall.waited).min(grace);
+        let next = stall.next_probe.min(stall.next_warning).min(timeout);
+        stall.sleep = next.saturating_sub(stall.waited).min(grace).min(health.longest_sleep());
         Ok(stall.sleep)
+    }
+}
+
+impl Health {
+    #[inline]
+    pub(crate) fn is_interruptible(&self) -> bool {
+        self.interrupt.is_some()
+    }
+
+    /// How long a waiter may sleep before it has to [`heed_interrupt`](Self::heed_interrupt).
+    pub(crate) fn longest_sleep(&self) -> Duration {
+        if self.is_interruptible() { INTERRUPT_POLL } else { Duration::MAX }
+    }
+
+    /// Aborts the group if the user has interrupted this thread, and says whether they have.
+    pub(crate) fn heed_interrupt(&self) -> bool {
+        let is_interrupted = self.interrupt.is_some_and(|ask| ask());
+        if is_interrupted {
+            self.confess(Cause::Aborted, "was interrupted");
+        }
+        is_interrupted
     }
 }
 

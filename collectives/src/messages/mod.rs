@@ -344,4 +344,8 @@ impl Driver for Messages {
     }
 
     fn hurry(&self) {}
+
+    fn health(&self) -> &Arc<Health> {
+        &self.health
+    }
 }

@@ -6,6 +6,7 @@ mod buffers;
 mod closing;
 mod cluster;
 mod huge;
+mod interruption;
 mod memory;
 mod messages;
 mod numbers;

@@ -122,3 +122,19 @@ fn the_failure_of_a_subgroup_leaves_its_parent_working() {
         exercise(world, world, &[0, 1, 2]);
     });
 }
+
+#[test]
+fn ranks_can_form_a_group_among_themselves() {
+    over_both(4, |world| {
+        let (ranks, timeout) = ([3, 0, 2], world.timeout() / 2);
+        if world.rank() == 1 {
+            let refusal = world.subgroup_among(&ranks, 0, timeout).unwrap_err().to_string();
+            return assert_eq!(refusal, "the caller, rank 1, is not among the listed ranks");
+        }
+        for serial in 0..2 {
+            let group = world.subgroup_among(&ranks, serial, timeout).unwrap();
+            assert_eq!(group.timeout(), timeout);
+            exercise(&group, world, &ranks);
+        }
+    });
+}
