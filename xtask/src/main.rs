@@ -56,7 +56,9 @@ const EVERYTHING: [&str; 3] = ["--workspace", "--all-features", "--locked"];
 fn main() -> Result<ExitCode> {
     match Task::parse() {
         Task::Test { args } => {
-            run(cargo().arg("test").args(EVERYTHING).arg("--no-fail-fast").args(args))?;
+            // That one runs only inside Python, so `interop` tests it.
+            let crates = EVERYTHING.into_iter().chain(["--exclude=rankwise-torch"]);
+            run(cargo().arg("test").args(crates).arg("--no-fail-fast").args(args))?;
         }
         Task::Lint => lint()?,
         Task::Interop(args) => return interop::main(&args),

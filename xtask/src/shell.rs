@@ -14,15 +14,19 @@ pub fn root() -> &'static Path {
 pub fn cargo() -> Command {
     let mut command = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     command.current_dir(root());
-    // `cargo run` describes xtask's own package in these. Build scripts that watch them would
-    // be rerun on every switch between `cargo xtask` and plain cargo.
+    forget_own_package(&mut command);
+    command
+}
+
+/// `cargo run` describes xtask's own package in some variables. Build scripts that watch them would
+/// be rerun on every switch between `cargo xtask` and plain cargo.
+pub fn forget_own_package(command: &mut Command) {
     for (name, _) in std::env::vars_os() {
         let text = name.to_string_lossy();
         if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
             command.env_remove(name);
         }
     }
-    command
 }
 
 /// Shows the command, runs it, and fails if it does.

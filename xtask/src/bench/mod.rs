@@ -7,6 +7,7 @@ mod link;
 mod page;
 mod resources;
 mod table;
+mod torch;
 
 use std::fs;
 use std::num::NonZero;
@@ -27,6 +28,8 @@ const SECTION_FILE: &str = "section.json";
 const CC: Need = Tool("cc", "gcc");
 const MPIS: &[Need] = &[CC, Peer(OPEN_MPI), Peer(MPICH)];
 
+const BACKEND: &[Need] = &[Peer(TORCH), Need::Backend(torch::PROFILE)];
+
 struct Benchmark(&'static str, &'static [Need], fn(&Lab, usize) -> Result<Section>);
 
 const BENCHMARKS: &[Benchmark] = &[
@@ -43,6 +46,8 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark("dtypes", &[], compare::half_precision),
     Benchmark("async", &[], compare::asynchronous),
     Benchmark("link", &[Hosts, Tool("tc", "iproute2"), Peer(TORCH)], link::shaped),
+    Benchmark("torch-collectives", BACKEND, torch::collectives),
+    Benchmark("torch-training", BACKEND, torch::training),
     Benchmark("startup", &[], resources::startup),
     Benchmark("memory", &[], resources::memory),
 ];

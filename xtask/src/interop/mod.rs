@@ -7,6 +7,7 @@ mod launchers;
 mod python;
 mod scale;
 mod slurm;
+mod torch;
 mod traffic;
 
 use std::path::Path;
@@ -18,7 +19,7 @@ use serde_json::{Value, json};
 
 use crate::lab::Need::{self, Hosts, Peer};
 use crate::lab::network::{Shape, placement};
-use crate::lab::peers::{LINTERS, MPICH, OPEN_MPI, TORCH};
+use crate::lab::peers::{LINTERS, MPICH, NEWEST_TORCH, OLDEST_TORCH, OPEN_MPI, TORCH};
 use crate::lab::{self, Lab, sandbox};
 
 const SUITE_LIMIT: Duration = Duration::from_secs(300);
@@ -29,12 +30,25 @@ const NFT: Need = Need::Tool("nft", "nftables");
 /// conda-forge's build cannot load its own plugins.
 const SLURM: Need = Need::Tool("slurmctld", "slurm-wlm");
 
+const BACKEND: Need = Need::Backend(torch::PROFILE);
+const OLDEST: &[Need] = &[Peer(TORCH), BACKEND, Peer(OLDEST_TORCH)];
+const NEWEST: &[Need] = &[Peer(TORCH), BACKEND, Peer(NEWEST_TORCH)];
+/// Suites whose names start with this download gigabytes, so they run only when named.
+const ON_REQUEST: &str = "versions-";
+
 struct Suite(&'static str, &'static [Need], fn(&Lab) -> Result<()>);
 
 const SUITES: &[Suite] = &[
     Suite("python", &[Peer(LINTERS), Peer(TORCH), Need::Tool("git", "git")], python::lint),
     Suite("torch-store", &[Peer(TORCH)], python::stores),
     Suite("torch-job", &[Peer(TORCH)], python::job),
+    Suite("torch-backend", &[Peer(TORCH), BACKEND], |_| torch::tests(TORCH)),
+    Suite("torch-upstream", &[Peer(TORCH), BACKEND], |_| torch::upstream(TORCH, &[2])),
+    Suite("torch-upstream-subgroups", &[Peer(TORCH), BACKEND], |_| torch::upstream(TORCH, &[4, 8])),
+    Suite("torch-hosts", &[Peer(TORCH), BACKEND, Hosts], torch::hosts),
+    Suite("versions-oldest", OLDEST, |_| torch::tests(OLDEST_TORCH)),
+    Suite("versions-newest", NEWEST, |_| torch::tests(NEWEST_TORCH)),
+    Suite("versions-newest-upstream", NEWEST, |_| torch::upstream(NEWEST_TORCH, &[2])),
     Suite("torchrun", &[Peer(TORCH)], launchers::torchrun),
     Suite("torchrun-restarts", &[Peer(TORCH)], launchers::torchrun_restarts),
     Suite("torchrun-hosts", &[Peer(TORCH), Hosts], launchers::torchrun_hosts),
@@ -65,7 +79,7 @@ const SUITES: &[Suite] = &[
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The suites to run, or all. `hosts` means every `hosts-*`.
+    /// The suites to run, or all but `versions`. `hosts` means every `hosts-*`.
     names: Vec<String>,
     /// Print the suites' names, and run nothing.
     #[arg(long)]
@@ -76,11 +90,12 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<ExitCode> {
-    let suites = lab::select(SUITES, |suite| suite.0, &args.names)?;
+    let mut suites = lab::select(SUITES, |suite| suite.0, &args.names)?;
     if args.list {
         suites.iter().for_each(|suite| println!("{}", suite.0));
         return Ok(ExitCode::SUCCESS);
     }
+    suites.retain(|suite| !args.names.is_empty() || !suite.0.starts_with(ON_REQUEST));
     let programs = lab::build("dev")?;
     let (mut passed, mut failed, mut skipped) = (0, Vec::new(), 0);
     for Suite(name, needs, _) in suites {

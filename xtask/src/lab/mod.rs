@@ -1,5 +1,6 @@
 //! What `interop` and `bench` both need: outside programs, our own, and hosts to run them on.
 
+pub mod backend;
 pub mod job;
 pub mod network;
 pub mod peers;
@@ -70,6 +71,8 @@ pub fn peer_source(name: &str) -> PathBuf {
 pub enum Need {
     /// Installed on first use.
     Peer(Peer),
+    /// Our PyTorch backend, built with this cargo profile. It must follow `Peer(TORCH)`.
+    Backend(&'static str),
     /// A program on `PATH`, and the Debian package that has it.
     Tool(&'static str, &'static str),
     /// The right to make network namespaces.
@@ -89,8 +92,10 @@ pub fn obstacle(needs: &[Need]) -> Result<Option<String>> {
         _ => None,
     });
     for need in needs {
-        if let (Need::Peer(peer), None) = (need, &missing) {
-            peer.install()?;
+        match (need, &missing) {
+            (Need::Peer(peer), None) => peer.install()?,
+            (Need::Backend(profile), None) => backend::install(profile)?,
+            _ => {}
         }
     }
     Ok(missing)

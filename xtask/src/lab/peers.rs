@@ -25,6 +25,21 @@ pub const MPICH: Peer = Peer::conda("mpich", &["mpich>=5"]);
 pub const TORCH: Peer =
     Peer::conda("torch", &["python=3.13", "pytorch=2.14.*=cpu*", "numpy", "pytest", "pip"])
         .with_pypi(&["expecttest", "hypothesis"]);
+/// The ends of the range that our backend supports. Each takes about 5 GB, mostly for CUDA.
+pub const OLDEST_TORCH: Peer = Peer::conda("torch-oldest", &["python=3.11", "pip"]).with_pypi(&[
+    "torch==2.11.*",
+    "numpy",
+    "pytest",
+    "expecttest",
+    "hypothesis",
+]);
+pub const NEWEST_TORCH: Peer = Peer::conda("torch-newest", &["python=3.13", "pip"]).with_pypi(&[
+    "torch==2.16.*",
+    "numpy",
+    "pytest",
+    "expecttest",
+    "hypothesis",
+]);
 pub const LINTERS: Peer = Peer::conda("lint", &["python=3.13", "ruff", "mypy"]);
 
 impl Peer {

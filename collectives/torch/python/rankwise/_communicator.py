@@ -1,0 +1,141 @@
+"""One group's native end: running calls on it, and closing it."""
+
+import atexit
+import os
+import sys
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from . import _native
+from ._finisher import FOREVER, Finisher
+from ._operations import Call
+from ._tensors import Refusal, copy_back
+from ._work import Work
+
+_ZERO = timedelta(0)
+# How long closing waits for the callbacks of futures.
+_CALLBACK_SECONDS = 10.0
+
+_open: dict["Communicator", None] = {}
+
+
+class Communicator:
+    def __init__(self, native: _native.Group, rank: int, size: int, name: str) -> None:
+        self.native, self.rank, self.size, self.name = native, rank, size, name
+        #: Inside a coalescing block, the operations so far.
+        self.batch: list[Work] | None = None
+        self._launchers = _native.Launcher(native, False), _native.Launcher(native, True)
+        self._on_one_host = not native.spans_hosts()
+        self._finisher = Finisher()
+        self._subgroups: Counter[tuple[int, ...]] = Counter()
+        _open[self] = None
+
+    def subgroup(self, ranks: list[int], timeout: timedelta | None) -> _native.Group:
+        self._subgroups[tuple(ranks)] += 1
+        return self.native.subgroup(ranks, self._subgroups[tuple(ranks)], timeout)
+
+    def collective(
+        self,
+        title: str,
+        body: Callable[[Call], None],
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        blocking: bool,
+        timeout: timedelta,
+    ) -> Work:
+        """Runs or starts `body`. `title` and `inputs` are for the profiler."""
+        if blocking and timeout > _ZERO:
+            usual = self.native.replace_timeout(timeout)
+            try:
+                return self.collective(title, body, inputs, outputs, blocking, _ZERO)
+            finally:
+                self.native.replace_timeout(usual)
+        if blocking:
+            self._finisher.catch_up()
+        work = self._perform(title, body, inputs, outputs, blocking, is_collective=True)
+        if timeout > _ZERO:
+            work.limit = timeout
+        return work
+
+    def message(self, title: str, body: Callable[[Call], None], tensor: Tensor) -> Work:
+        return self._perform(title, body, [tensor], [tensor], False, is_collective=False)
+
+    def _perform(
+        self,
+        title: str,
+        body: Callable[[Call], None],
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        blocking: bool,
+        is_collective: bool,
+    ) -> Work:
+        ended = self._begin_event(title, inputs) if torch.autograd._profiler_enabled() else None
+        call = Call(self._launchers[blocking], self.rank, self.size, self._on_one_host)
+        try:
+            body(call)
+        except Refusal as refusal:
+            if is_collective:
+                self.native.refuse()
+            raise dist.DistBackendError(f"{title}: {refusal}") from None
+        if blocking and call.copies:
+            copy_back(call.copies)
+            call.copies.clear()
+
+        work = Work(outputs, call.pending, call.copies, self._finisher)
+        if not is_collective:
+            work.serial = None
+        if call.copies:
+            self._finisher.watch(work)
+        if ended is not None:
+            self._end_event(work, ended)
+        if self.batch is not None:
+            self.batch.append(work)
+        return work
+
+    def _begin_event(self, title: str, inputs: Sequence[Tensor]) -> Future[None]:
+        """Starts an event in PyTorch's profiler, which lasts until the future is completed."""
+        event = torch.autograd._record_function_with_args_enter(f"{self.name}:{title}", *inputs)
+        ended: Future[None] = Future()
+        torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(event, ended)
+        return ended
+
+    def _end_event(self, work: Work, ended: Future[None]) -> None:
+        # From another thread, so that the profiler files it as communication, like Gloo's events.
+        def end() -> None:
+            work.finish(FOREVER)
+            ended.set_result(None)
+
+        work.recorder = self._finisher.spawn(end)
+
+    def close(self) -> None:
+        _open.pop(self, None)
+        try:
+            failure = self.native.close()
+        finally:
+            self._finisher.stop(_CALLBACK_SECONDS)
+        # Raising would leave PyTorch's books half cleared, and a new group could not be made.
+        if failure is not None:
+            warnings.warn(f"rankwise: the group had failed: {failure}", stacklevel=2)
+
+
+@atexit.register
+def _close_all() -> None:
+    """PyTorch leaves groups open at exit, and to its peers this rank would have died."""
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    for communicator in reversed(list(_open)):
+        if uncaught is not None:
+            cause = traceback.format_exception_only(uncaught)[-1].strip()
+            communicator.native.abort(cause.encode(errors="replace").decode())
+        communicator.close()
+
+
+# A child must leave its parent's groups alone, and has none of their threads.
+os.register_at_fork(after_in_child=_open.clear)

@@ -1,0 +1,160 @@
+"""The handles of operations."""
+
+import itertools
+import threading
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from ._finisher import Finisher
+from ._native import Pending
+from ._tensors import copy_back
+
+_serials = itertools.count()
+
+
+class Work(dist.Work):
+    """An operation that is under way, or has ended. It goes on if this is dropped."""
+
+    #: What `wait` allows if it is given no timeout.
+    limit: timedelta | None = None
+    #: Whether DDP may be relying on the future.
+    is_all_reduce = False
+    #: The thread that ends its event in PyTorch's profiler.
+    recorder: threading.Thread | None = None
+    _error: BaseException | None = None
+    _source: int | None = None
+    _future: Future[list[Tensor]] | None = None
+    # What completes the future, until a thread takes on that job.
+    _promise: Future[list[Tensor]] | None = None
+
+    def __init__(
+        self,
+        outputs: Sequence[Tensor],
+        pending: Sequence[Pending],
+        copies: Sequence[tuple[Tensor, Tensor]],
+        finisher: Finisher,
+    ) -> None:
+        super().__init__()
+        self._outputs, self._pending, self._copies = outputs, pending, copies
+        self._finisher = finisher
+        self._lock = threading.RLock()
+        #: Its place among the group's collectives, which end in order. `None` for a message.
+        self.serial: int | None = next(_serials)
+
+    def finish(self, limit: timedelta | None = None) -> bool:
+        """Waits until the outputs are written or it has failed, and says whether it got there."""
+        if not (parts := self._pending):
+            return True
+        # Once the last has ended, the others are about to.
+        if not parts[-1].wait(limit) or not all(part.wait(None) for part in parts[:-1]):
+            return False
+        with self._lock:
+            if self._pending:
+                self._error = next(filter(None, (part.error() for part in parts)), None)
+                self._source = parts[0].source()
+                if self._copies and self._error is None:
+                    try:
+                        copy_back(self._copies)
+                    except RuntimeError as error:
+                        self._error = error
+                self._pending = self._copies = ()
+        return True
+
+    def complete_future(self) -> None:
+        with self._lock:
+            promise, self._promise = self._promise, None
+        if promise is None:
+            return
+        if self._error is None:
+            promise.set_result(list(self._outputs))
+        else:
+            promise.set_exception(self._error)  # type: ignore[arg-type]
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        # To PyTorch, zero and its "unset" of -1 ms both mean no limit.
+        limit = timeout if timeout and timeout > timedelta(0) else self.limit
+        if not self.finish(limit):
+            raise dist.DistBackendError(f"the wait timed out after {limit}; the operation goes on")
+        if self.recorder is not None:
+            self.recorder.join()
+        if self._future is not None:
+            self.complete_future()
+            if self._error is None and not self._future.done():
+                self._future.wait()  # Another thread is completing it.
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def is_completed(self) -> bool:
+        return all(part.is_completed() for part in self._pending) and self.finish()
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> BaseException | None:
+        return self._error if self.is_completed() else None
+
+    def result(self) -> list[Tensor]:
+        if not self.is_completed():
+            raise dist.DistBackendError("the operation has no result yet: wait for it first")
+        self.wait()
+        return list(self._outputs)
+
+    def _source_rank(self) -> int:
+        if not self.is_completed() or self._source is None:
+            raise dist.DistBackendError("only a receive that has succeeded has a source rank")
+        return self._source
+
+    source_rank = _source_rank
+
+    def get_future(self) -> Future[list[Tensor]]:
+        in_backward = torch._C._current_graph_task_id() != -1
+        with self._lock:
+            is_first = self._future is None
+            if self._future is None:
+                self._future = self._promise = Future()
+                if in_backward:
+                    # C++ takes a Python future's exception for its value, and DDP then crashes. One
+                    # that a callback raises is a real failure, though it loses its type.
+                    self._future = self._promise.then(lambda done: done.wait())
+            future = self._future
+        if is_first and self.is_completed():
+            self.complete_future()
+        elif is_first:
+            self._finisher.watch(self)
+        if is_first and in_backward and self.is_all_reduce:
+            self._wait_before_ddp()
+        return future
+
+    def _wait_before_ddp(self) -> None:
+        """DDP's own wait would change the type of an error, and be deaf to Ctrl-C."""
+        if torch._C._current_autograd_node() is None:
+            # This is one of the backward pass's final callbacks, where DDP is about to wait.
+            self.wait()
+        else:
+            engine = torch.autograd.Variable._execution_engine
+            engine.queue_callback(self.wait)  # type: ignore[arg-type]
+
+
+class Batch(dist.Work):
+    """The operations of one coalescing block."""
+
+    def __init__(self, parts: Sequence[Work]) -> None:
+        super().__init__()
+        self._parts = parts
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(part.wait(timeout) for part in self._parts)
+
+    def is_completed(self) -> bool:
+        return all(part.is_completed() for part in self._parts)
+
+    def get_future(self) -> Future[list[Tensor]]:
+        futures = [part.get_future() for part in self._parts]
+        everything = torch.futures.collect_all(futures)
+        return everything.then(lambda _: [tensor for it in futures for tensor in it.wait()])

@@ -1,0 +1,166 @@
+"""Making groups, and ending them."""
+
+import os
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import LIMIT_SECONDS, await_peer, fork, join, ranks, run, same, signal_peers
+from torch.distributed import DistBackendError
+
+JOB = Path(__file__).with_name("job.py")
+
+
+def members(group: dist.ProcessGroup | None = None) -> list[int]:
+    found = [torch.tensor(-1) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(found, torch.tensor(dist.get_rank()), group)
+    return [it.item() for it in found]
+
+
+@pytest.mark.parametrize("backend", ["rankwise", "cpu:rankwise", "gloo"])
+def test_subgroups(backend: str) -> None:
+    def body(rank: int) -> None:
+        for chosen in ([0, 2, 3], [1], [0, 2, 3], [0, 1, 2, 3]):
+            group = dist.new_group(chosen, backend="rankwise")
+            if rank in chosen:
+                assert members(group) == chosen
+                dist.destroy_process_group(group)
+        assert members(dist.new_group(backend="gloo")) == [0, 1, 2, 3]
+        if rank >= 2:
+            alone = dist.new_group([2, 3], backend="rankwise", use_local_synchronization=True)
+            assert members(alone) == [2, 3]
+
+    run(4, body, backend)
+
+
+@ranks(1)
+def test_a_group_of_one(rank: int) -> None:
+    assert members() == members(dist.new_group()) == [0]
+
+
+@pytest.mark.parametrize("kind", ["tcp", "file"])
+def test_one_store_serves_group_after_group(kind: str) -> None:
+    def body(rank: int, folder: Path) -> None:
+        store = dist.FileStore(str(folder / "store"), 3)
+        if kind == "tcp" and rank == 0:
+            server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+            store.set("port", str(server.port))
+        shared = dist.TCPStore("localhost", int(store.get("port"))) if kind == "tcp" else store
+        descriptors = []
+        for _ in range(4):
+            dist.init_process_group("rankwise", store=shared, rank=rank, world_size=3)
+            assert members(dist.new_group()) == [0, 1, 2]
+            old = dist.group.WORLD
+            old.allreduce(torch.ones(2, 2).t()).get_future().wait()
+            dist.destroy_process_group()
+            with pytest.raises(DistBackendError, match="the group was closed"):
+                old.barrier()
+            descriptors.append(len(os.listdir("/proc/self/fd")))
+        # The server's count goes with its clients, and the others wait for it to say so.
+        assert rank == 0 or len(set(descriptors)) == 1
+        store.set(f"counted {rank}", "")
+        store.wait([f"counted {peer}" for peer in range(3)])
+
+    fork(3, body)
+
+
+@pytest.mark.parametrize(
+    "backend", ["cpu:rankwise,cuda:nccl", "cuda:gloo,cpu:rankwise", "cuda:rankwise"]
+)
+def test_other_devices_are_refused(backend: str) -> None:
+    def body(rank: int, folder: Path) -> None:
+        with pytest.raises(DistBackendError, match=f'CPU alone, and cannot be part of "{backend}"'):
+            join(rank, 1, folder, backend)
+        assert not dist.is_initialized()
+
+    fork(1, body)
+
+
+def test_a_rank_that_never_joins_is_named() -> None:
+    def body(rank: int, folder: Path) -> None:
+        os.environ["RANKWISE_TIMEOUT"] = "0.3"
+        with pytest.raises(DistBackendError, match="rank 1"):
+            join(rank, 2, folder, timeout=None)
+
+    fork(1, body)
+
+
+@ranks(3)
+def test_a_rank_that_never_joins_a_subgroup_is_named(rank: int) -> None:
+    if rank == 0:
+        with pytest.raises(DistBackendError, match="rank 2 is alive but hasn't made the call"):
+            dist.new_group([0, 2], timeout=timedelta(seconds=0.3))
+        signal_peers("gave up")
+    await_peer("gave up")
+    assert members() == [0, 1, 2]
+
+
+@ranks(2)
+def test_a_forked_child_leaves_the_group_alone(rank: int) -> None:
+    loader = torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork")
+    assert torch.cat(list(loader)).tolist() == [0, 1, 2, 3]
+    if (child := os.fork()) == 0:
+        try:
+            dist.barrier()
+        except DistBackendError as error:
+            dist.destroy_process_group()
+            os._exit(0 if "forked child" in str(error) else 1)
+        os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    assert members() == [0, 1]
+
+
+def test_detailed_debugging_can_be_on() -> None:
+    def body(rank: int, folder: Path) -> None:
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        join(rank, 2, folder)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        for _ in range(2):
+            model(torch.tensor([[float(rank)]])).backward()
+        same(model.module.weight.grad, torch.ones(1, 1))
+        dist.destroy_process_group()
+
+    fork(2, body)
+
+
+@pytest.mark.parametrize("version", ["2.9.1+cpu", "2.99.0.dev1", "3.0.0"])
+def test_an_untested_pytorch_is_refused(version: str) -> None:
+    def body(rank: int, folder: Path) -> None:
+        from rankwise._versions import check_torch
+
+        torch.__version__ = version
+        with pytest.raises(ImportError, match=r"supports PyTorch 2\.\d+ to 2\.\d+, but this is"):
+            check_torch()
+
+    fork(1, body)
+
+
+def test_torchrun_restarts_a_job_that_then_exits_with_work_under_way(tmp_path: Path) -> None:
+    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    command = [sys.executable, *launch.split(), "--max-restarts", "1", JOB, "restart", tmp_path]
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=LIMIT_SECONDS, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    assert sorted(path.name for path in tmp_path.glob("done-*")) == ["done-0", "done-1"]
+    assert "rankwise:" not in done.stderr
+
+
+def test_peers_learn_of_an_uncaught_exception(tmp_path: Path) -> None:
+    jobs = [
+        subprocess.Popen(
+            [sys.executable, JOB, "raise", tmp_path],
+            env=os.environ | {"RANK": str(rank)},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(2)
+    ]
+    errors = [job.communicate(timeout=LIMIT_SECONDS)[1] for job in jobs]
+    assert [job.returncode for job in jobs] == [1, 1], errors
+    assert "DistBackendError: rank 1 aborted the group: ValueError: bad batch" in errors[0]
+    assert errors[1].endswith("ValueError: bad batch\n")

@@ -1,0 +1,52 @@
+//! The PyTorch backend, against our tests and PyTorch's own.
+
+use std::process::Command;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::expect;
+use crate::lab::job::all_reports;
+use crate::lab::network::{Family, Network};
+use crate::lab::peers::{Peer, TORCH};
+use crate::lab::{Lab, backend};
+use crate::shell::run;
+
+pub const PROFILE: &str = "dev";
+
+fn python(peer: Peer) -> Command {
+    let mut python = backend::offer(peer.command("python"), PROFILE);
+    python.current_dir(backend::source());
+    python
+}
+
+/// Our tests.
+pub fn tests(peer: Peer) -> Result<()> {
+    run(python(peer).args(["-m", "pytest", "--quiet", "-p", "no:cacheprovider"]))
+}
+
+/// PyTorch's `distributed_test.py`.
+pub fn upstream(peer: Peer, sizes: &[usize]) -> Result<()> {
+    sizes
+        .iter()
+        .try_for_each(|size| run(python(peer).arg("tests/upstream.py").arg(size.to_string())))
+}
+
+/// DDP and subgroups on two hosts, under torchrun.
+pub fn hosts(lab: &Lab) -> Result<()> {
+    let network = Network::new(lab, 2, Family::V4)?;
+    let agents = (0..2).map(|host| {
+        let mut agent = backend::offer(network.command(host, TORCH.program("torchrun")), PROFILE);
+        agent.args(["--nnodes=2", "--nproc-per-node=2", "--master-addr=h0"]);
+        agent.arg(format!("--node-rank={host}")).arg(backend::source().join("tests/job.py"));
+        agent.arg("hosts").arg(&lab.scratch);
+        agent
+    });
+    let mut found = all_reports(agents)?;
+    found.sort_by_key(|report| report["rank"].as_u64());
+    let expected = (0..4).map(|rank| {
+        let first = f64::from(rank % 2);
+        json!({"rank": rank, "gradient": 1.5, "across": [first, first + 2.0]})
+    });
+    expect(&found.into(), &expected.collect())
+}
