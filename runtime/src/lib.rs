@@ -1,4 +1,31 @@
 #![doc = include_str!("../README.md")]
 
 pub mod engine;
+mod error;
+mod gradient;
+mod graph;
 pub mod npy;
+mod outputs;
+mod plan;
+mod run;
+mod saved;
+
+pub use rankwise_collectives::{ProcessGroup, ReduceOp};
+pub use rankwise_devices::{
+    DType, Device, DeviceId, ElementType, Quantization, QuantizedKind, Tensor, TensorRef,
+};
+pub use rankwise_jit::{Jit, Op, Reduction, Scalar};
+
+pub use self::engine::Dimension;
+pub use self::error::{Error, Fault, Result};
+pub use self::graph::{
+    Collective, EngineCall, Fact, Graph, Location, Node, NodeId, Operand, Scope, Update, Value,
+    ValueId, WORLD,
+};
+pub use self::outputs::Outputs;
+pub use self::plan::Summary;
+pub use self::run::{
+    Event, Feed, Observer, Profile, ProfileEntry, Seen, Session, SessionBuilder, SessionStats,
+    Step, Stop,
+};
+pub use self::saved::{GraphFormat, GraphModel};

@@ -16,6 +16,7 @@ use std::sync::Arc;
 use rankwise_devices::{Device, Stream, Tensor, TensorMut, TensorRef};
 
 pub use self::error::EngineError;
+pub(crate) use self::port::ShapeText;
 pub use self::port::{Dimension, Port};
 
 /// A prebuilt model, which belongs to no device.

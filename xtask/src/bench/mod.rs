@@ -3,6 +3,7 @@
 mod chart;
 mod compare;
 mod contender;
+mod graph;
 mod link;
 mod page;
 mod resources;
@@ -50,6 +51,7 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark("torch-training", BACKEND, torch::training),
     Benchmark("startup", &[], resources::startup),
     Benchmark("memory", &[], resources::memory),
+    Benchmark("graph", &[CC, Peer(TORCH), Need::Example(graph::EXAMPLE)], graph::step),
 ];
 
 #[derive(Debug, clap::Args)]

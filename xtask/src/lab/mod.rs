@@ -39,6 +39,11 @@ impl Lab {
         self.programs.join("probe")
     }
 
+    /// A benchmark's [`Need::Example`].
+    pub fn example(&self, name: &str) -> PathBuf {
+        self.programs.join("examples").join(name)
+    }
+
     /// `rankwise run`, lacking only the program.
     pub fn run(&self, ranks: usize) -> Command {
         let mut command = Command::new(self.rankwise());
@@ -77,6 +82,8 @@ pub enum Need {
     Tool(&'static str, &'static str),
     /// The right to make network namespaces.
     Hosts,
+    /// An example of `rankwise-runtime`, which is built for release.
+    Example(&'static str),
 }
 
 /// Installs what `needs` lack, or says why this machine cannot meet them.
@@ -96,6 +103,10 @@ pub fn obstacle(needs: &[Need]) -> Result<Option<String>> {
             (Need::Peer(peer), None) => peer.install()?,
             (Need::Backend(profile), None) => backend::install(profile)?,
             _ => {}
+        }
+        if let (Need::Example(name), None) = (need, &missing) {
+            let build = ["build", "--locked", "--release", "--package=rankwise-runtime"];
+            output(cargo().args(build).args(["--example", name]))?;
         }
     }
     Ok(missing)

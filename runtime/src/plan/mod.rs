@@ -1,0 +1,120 @@
+//! From a function and its input shapes to a list of steps over planned memory.
+//!
+//! | Pass | Gives |
+//! |---|---|
+//! | `order` | The function's nodes, in an order that doesn't depend on shapes |
+//! | `lower` | *Items*: operations with one result each, on known layouts |
+//! | `simplify` | Fewer items: equal ones merged, dead ones dropped |
+//! | `fuse` | *Units*: the items that run together |
+//! | `steps` | Kernels, the waits for collectives, and updates in place |
+//! | `memory` | A place for every item that is stored |
+//!
+//! `verify` checks the result of each. If an engine can't tell a shape before it runs, the plan
+//! ends there, and the rest of the function gets a plan of its own afterwards.
+
+mod arena;
+mod builder;
+mod fuse;
+pub mod item;
+pub mod kernel;
+mod lower;
+pub mod memory;
+pub mod order;
+mod simplify;
+pub mod steps;
+mod summary;
+#[cfg(test)]
+mod tests;
+mod verify;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rankwise_jit::Jit;
+
+use self::item::Flow;
+use self::memory::Placement;
+use self::order::Order;
+use self::steps::Step;
+pub use self::summary::Summary;
+use crate::engine::Needs;
+use crate::graph::definition::{Definition, Function};
+use crate::{Error, Fault, Node, NodeId, Result, ValueId};
+
+/// What planning asks of a session.
+pub trait Surroundings {
+    fn jit(&self) -> &Jit;
+    /// This process's rank in a group, and the group's size.
+    fn membership(&self, group: &str) -> Result<(usize, usize), Fault>;
+    fn prepare(&mut self, engine: &Node, shapes: &[&[usize]]) -> Result<Needs, Fault>;
+}
+
+/// What to plan.
+pub struct Request<'a> {
+    pub graph: &'a Definition,
+    pub function: &'a Function,
+    pub order: &'a Order,
+    /// The place in the order from which to start.
+    pub start: usize,
+    /// The shapes of the inputs, and of what earlier plans of this run have left.
+    pub shapes: &'a BTreeMap<ValueId, Vec<usize>>,
+    pub optimize: bool,
+    /// With an observer: the nodes that it wants to see on their own.
+    pub watched: Option<&'a BTreeSet<NodeId>>,
+}
+
+impl Request<'_> {
+    /// An observer is shown each step's inputs after it has run, so none may be overwritten.
+    fn may_overwrite(&self) -> bool {
+        self.optimize && self.watched.is_none()
+    }
+}
+
+/// Verified steps. Running them relies on that for memory safety, so the fields can only be read.
+#[derive(Debug)]
+pub struct Plan {
+    flow: Flow,
+    steps: Vec<Step>,
+    placement: Placement,
+    summary: Summary,
+}
+
+impl Plan {
+    pub fn new(request: &Request<'_>, surroundings: &mut dyn Surroundings) -> Result<Self> {
+        let after = |pass, check: Result<(), String>| {
+            check.map_err(|problem| Error::Unsound { pass, problem })
+        };
+        let mut flow = lower::lower(request, surroundings)?;
+        after("lowering", verify::flow(&flow))?;
+        if request.optimize {
+            flow = simplify::merge_equal(flow);
+            after("merging equal nodes", verify::flow(&flow))?;
+            flow = simplify::drop_dead(flow);
+            after("dropping dead nodes", verify::flow(&flow))?;
+        }
+        simplify::separate_results(&mut flow)?;
+        after("separating the results", verify::flow(&flow))?;
+        let units = fuse::fuse(&flow, request.optimize);
+        after("fusion", verify::units(&flow, &units))?;
+        let mut steps = steps::steps(request, &flow, &units, surroundings.jit())?;
+        let placement = memory::place(request, &flow, &mut steps)?;
+        after("planning memory", verify::memory(&flow, &steps, &placement))?;
+        let summary = Summary::of(&flow, &steps, &placement);
+        Ok(Self { flow, steps, placement, summary })
+    }
+
+    pub fn flow(&self) -> &Flow {
+        &self.flow
+    }
+
+    pub fn steps(&self) -> &[Step] {
+        &self.steps
+    }
+
+    pub fn placement(&self) -> &Placement {
+        &self.placement
+    }
+
+    pub fn summary(&self) -> Summary {
+        self.summary
+    }
+}

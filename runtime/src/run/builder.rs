@@ -1,0 +1,121 @@
+//! How a session is set up.
+
+use std::borrow::Borrow;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use rankwise_collectives::ProcessGroup;
+use rankwise_devices::{Device, DeviceId};
+use rankwise_jit::Jit;
+
+use super::cache::Plans;
+use super::resources::{Group, Resources};
+use super::store::Store;
+use super::{Observer, Session};
+use crate::graph::definition::Definition;
+use crate::{Graph, Result, WORLD};
+
+/// The settings of a [`Session`].
+#[must_use = "the session is made by `build`"]
+pub struct SessionBuilder<'a> {
+    graph: Arc<Definition>,
+    devices: HashMap<DeviceId, Device>,
+    groups: HashMap<String, Group<'a>>,
+    jit: Option<Jit>,
+    observer: Option<Box<dyn Observer + 'a>>,
+    optimize: bool,
+    max_plans: usize,
+}
+
+impl<'a> SessionBuilder<'a> {
+    pub(super) fn new(graph: &Graph) -> Self {
+        Self {
+            graph: graph.definition(),
+            devices: HashMap::new(),
+            groups: HashMap::new(),
+            jit: None,
+            observer: None,
+            optimize: true,
+            max_plans: 64,
+        }
+    }
+
+    /// Uses this device, with its allocator and stream, for the nodes that are on its id.
+    pub fn device(mut self, device: Device) -> Self {
+        self.devices.insert(device.id(), device);
+        self
+    }
+
+    /// Gives collectives their group: a `ProcessGroup`, a reference to one, or an `Arc`.
+    pub fn world(self, group: impl Borrow<ProcessGroup> + Send + 'a) -> Self {
+        self.group(WORLD, group)
+    }
+
+    /// Gives a group to the collectives that name it.
+    pub fn group(mut self, name: &str, group: impl Borrow<ProcessGroup> + Send + 'a) -> Self {
+        self.groups.insert(name.into(), Box::new(group));
+        self
+    }
+
+    /// Makes kernels with this JIT, whose number of threads also serves matrix products. By
+    /// default, all sessions share one that is set up from the environment.
+    pub fn jit(self, jit: Jit) -> Self {
+        Self { jit: Some(jit), ..self }
+    }
+
+    /// Lets `observer` watch every run.
+    pub fn observer(self, observer: impl Observer + 'a) -> Self {
+        Self { observer: Some(Box::new(observer)), ..self }
+    }
+
+    /// With `false`, nothing is merged, dropped, fused or reused. That helps to find a bug.
+    pub fn optimize(self, optimize: bool) -> Self {
+        Self { optimize, ..self }
+    }
+
+    /// How many plans to keep: one for each function and set of input shapes. The default is 64.
+    pub fn max_plans(self, max_plans: usize) -> Self {
+        Self { max_plans, ..self }
+    }
+
+    /// Opens the graph's devices, and takes its parameters' first values.
+    pub fn build(self) -> Result<Session<'a>> {
+        let Self { graph, mut devices, groups, jit, observer, optimize, max_plans } = self;
+        for node in &graph.nodes {
+            if let Entry::Vacant(slot) = devices.entry(node.outputs[0].device) {
+                let device = Device::open(*slot.key()).map_err(|error| node.error(error))?;
+                slot.insert(device);
+            }
+        }
+        let resources = Resources::new(jit.map_or_else(shared_jit, Ok)?, groups, devices);
+        Ok(Session {
+            store: Store::new(&graph, &resources)?,
+            orders: vec![None; graph.functions.len()],
+            plans: Plans::new(max_plans),
+            graph,
+            resources,
+            optimize,
+            observer,
+            watched: Default::default(),
+            profiler: None,
+            steps: 0,
+            summary: Default::default(),
+        })
+    }
+}
+
+fn shared_jit() -> Result<Jit> {
+    static SHARED: Mutex<Option<Jit>> = Mutex::new(None);
+    match &mut *SHARED.lock().unwrap_or_else(PoisonError::into_inner) {
+        Some(jit) => Ok(jit.clone()),
+        none => Ok(none.insert(Jit::from_env()?).clone()),
+    }
+}
+
+impl fmt::Debug for SessionBuilder<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "SessionBuilder({} nodes)", self.graph.nodes.len())
+    }
+}

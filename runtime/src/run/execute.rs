@@ -1,0 +1,192 @@
+//! Takes the steps of one plan.
+
+use std::time::Instant;
+
+use rankwise_devices::{Tensor, TensorMut, TensorRef};
+use rankwise_jit::Scalar;
+
+use super::memory::Memory;
+use super::observer::{Context, Event, Observer, Seen};
+use super::profile::Profiler;
+use super::resources::Resources;
+use super::{Feed, host, matmul};
+use crate::engine::Output;
+use crate::error::require;
+use crate::graph::definition::Definition;
+use crate::graph::hosting::check_output;
+use crate::graph::infer::infer;
+use crate::graph::operation::Operation;
+use crate::plan::Plan;
+use crate::plan::item::{Action, Argument, ItemId};
+use crate::plan::order::Order;
+use crate::plan::steps::{Step, Task};
+use crate::{Error, Fact, Fault, Node, Result, ValueId};
+
+pub fn number(argument: &Argument, feeds: &[Feed<'_>]) -> Scalar {
+    match *argument {
+        Argument::Literal(number) | Argument::Planned(number) => number.scalar(),
+        Argument::Feed(place) => match feeds[place] {
+            Feed::Number(number) => number,
+            Feed::Tensor(_) => unreachable!("arranging turns a scalar's feed into a number"),
+        },
+    }
+}
+
+/// How far a run has come with its collectives.
+pub struct Progress<'a> {
+    pub order: &'a Order,
+    pub has_updates: bool,
+    pub started: usize,
+}
+
+impl Progress<'_> {
+    /// A run that fails after a collective has started can leave this rank out of step: its peers
+    /// would wait for the next collective, or make an update that it doesn't. So they are told.
+    pub fn abandon(&mut self, resources: &Resources<'_>, error: &Error) {
+        let started = std::mem::take(&mut self.started);
+        if started > 0 && (started < self.order.collectives || self.has_updates) {
+            let groups = self.order.groups.iter().filter_map(|name| resources.group(name).ok());
+            groups.filter(|group| group.error().is_none()).for_each(|group| group.abort(error));
+        }
+    }
+}
+
+pub struct Execution<'a, 's, 'o> {
+    pub graph: &'a Definition,
+    pub function: usize,
+    pub plan: &'a Plan,
+    pub feeds: &'a [Feed<'a>],
+    pub resources: &'a mut Resources<'s>,
+    pub progress: &'a mut Progress<'o>,
+    pub observer: Option<&'a mut (dyn Observer + 's)>,
+    pub profiler: Option<&'a mut Profiler>,
+    /// The outputs that an engine allocated, as their shapes were unknown.
+    pub dynamic: Vec<(ValueId, Tensor)>,
+}
+
+impl Execution<'_, '_, '_> {
+    pub fn run(&mut self, memory: &mut Memory<'_>) -> Result<()> {
+        let outcome = self.plan.steps().iter().try_for_each(|step| {
+            if self.observer.is_some() && !matches!(step.task, Task::Finish) {
+                self.show(step, memory, false)?;
+            }
+            let node = self.graph.node(self.plan.flow().items[step.item()].origin);
+            let start = self.profiler.is_some().then(Instant::now);
+            self.take(step, node, memory).map_err(|fault| node.error(fault))?;
+            if let (Some(profiler), Some(start)) = (&mut self.profiler, start) {
+                profiler.record(self.function, self.plan.flow(), step, start.elapsed());
+            }
+            if self.observer.is_some() && !matches!(step.task, Task::Start) {
+                self.show(step, memory, true)?;
+            }
+            Ok(())
+        });
+        // Before the memory waits for its loans, which an abort cuts short.
+        outcome.inspect_err(|error| self.progress.abandon(self.resources, error))
+    }
+
+    fn take(&mut self, step: &Step, node: &Node, memory: &mut Memory<'_>) -> Result<(), Fault> {
+        match (&step.task, &node.operation) {
+            (Task::Show, _) => return Ok(()),
+            (Task::Finish, _) => return Ok(memory.collect(step.item())?),
+            (Task::Start, Operation::Collective { kind, group }) => {
+                memory.lend(step, *kind, self.resources.group(group)?)?;
+                self.progress.started += 1;
+                return Ok(());
+            }
+            _ => {}
+        }
+        let (inputs, mut outputs) = memory.operands(step)?;
+        if let Task::Kernel(kernel, arguments) = &step.task {
+            let scalars = Vec::from_iter(arguments.iter().map(|it| number(it, self.feeds)));
+            return Ok(kernel.run(&inputs, &scalars, &mut outputs)?);
+        }
+        let output = &mut outputs[0];
+        match &self.plan.flow().items[step.item()].action {
+            Action::Source(_) => Ok(output.copy_from(inputs[0])?),
+            Action::Copy { windows, clear } => host::copy(&inputs, windows, *clear, output),
+            Action::Matmul => {
+                matmul::matmul(inputs[0], inputs[1], output, self.resources.jit.threads())
+            }
+            Action::Lookup => host::lookup(inputs[0], inputs[1], output),
+            Action::Scatter => host::scatter(inputs[0], inputs[1], output),
+            Action::Pick => host::pick(inputs[0], inputs[1], output),
+            Action::Positions => host::positions(output),
+            Action::Repack => host::repack(inputs[0], output),
+            Action::Engine { bound, .. } => {
+                self.engine(node, &inputs, outputs, bound.iter().map(Option::is_some))
+            }
+            action => Err(format!("{action:?} is not a step").into()),
+        }
+    }
+
+    /// `memory` is the workspace, and then the outputs that are bound.
+    fn engine(
+        &mut self,
+        node: &Node,
+        inputs: &[TensorRef<'_>],
+        memory: Vec<TensorMut<'_>>,
+        is_bound: impl Iterator<Item = bool> + Clone,
+    ) -> Result<(), Fault> {
+        let mut memory = memory.into_iter();
+        let workspace = memory.next().filter(|workspace| !workspace.layout().is_empty());
+        let mut slots = vec![None; node.outputs.len()];
+        let outputs = slots.iter_mut().zip(is_bound.clone()).filter_map(|(slot, is_bound)| {
+            if is_bound { memory.next().map(Output::Bound) } else { Some(Output::Dynamic(slot)) }
+        });
+        self.resources.run_engine(node, inputs, &mut Vec::from_iter(outputs), workspace)?;
+
+        let ports = node.model().map_or(&[][..], |model| model.outputs());
+        if is_bound.clone().all(|is_bound| is_bound) {
+            return Ok(());
+        }
+        let fact = |it: &TensorRef<'_>| Fact::fixed(it.element_type(), it.shape(), it.device());
+        let facts = infer(node, &Vec::from_iter(&Vec::from_iter(inputs.iter().map(fact))), None)?;
+        for (output, (slot, is_bound)) in slots.into_iter().zip(is_bound).enumerate() {
+            let (port, fact) = (&ports[output], &facts[output]);
+            require!(is_bound || slot.is_some(), "the engine gave nothing for {port}");
+            let Some(tensor) = slot else { continue };
+            let fits = port.accepts(tensor.element_type()) && tensor.device().id() == fact.device;
+            require!(fits, "the engine gave {tensor:?} for {port}");
+            check_output(port, fact, tensor.shape())?;
+            let tensor = tensor.contiguous()?.with_element_type(fact.element_type)?;
+            self.dynamic.push((ValueId { node: node.id, output }, tensor));
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn show(&mut self, step: &Step, memory: &Memory<'_>, has_run: bool) -> Result<()> {
+        let (Some(observer), false) = (&mut self.observer, matches!(step.task, Task::Commit))
+        else {
+            return Ok(());
+        };
+        let (graph, flow) = (self.graph, self.plan.flow());
+        let item = &flow.items[step.item()];
+        let (reads, writes) = match (&step.task, &item.action) {
+            (Task::Show, _) => (&item.inputs[..], &step.members[..]),
+            // The workspace is nobody's business.
+            (_, Action::Engine { .. }) => (&step.reads[..], &step.writes[1..]),
+            _ => (&step.reads[..], &step.writes[..]),
+        };
+        let seen = |ids: &[ItemId]| {
+            let one = |&id: &ItemId| {
+                Ok(Seen { values: &flow.items[id].values, tensor: memory.read(id)? })
+            };
+            let all: Result<Vec<_>, Fault> = ids.iter().map(one).collect();
+            all.map_err(|fault| graph.node(item.origin).error(fault))
+        };
+        let mut outputs = if has_run { seen(writes)? } else { Vec::new() };
+        if has_run && matches!(item.action, Action::Engine { .. }) {
+            let own = self.dynamic.iter().filter(|(value, _)| value.node == item.origin);
+            outputs.extend(own.map(|(value, tensor)| Seen {
+                values: std::slice::from_ref(value),
+                tensor: tensor.as_ref(),
+            }));
+        }
+        let context = Context { graph, flow, feeds: self.feeds, resources: self.resources };
+        let event = Event { context, members: &step.members, reads, inputs: seen(reads)?, outputs };
+        let verdict = if has_run { observer.after(&event) } else { observer.before(&event) };
+        verdict.map_err(Error::Stopped)
+    }
+}

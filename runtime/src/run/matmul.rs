@@ -1,0 +1,117 @@
+//! Matrix products on the CPU, which read their operands under any strides.
+
+use rankwise_devices::{DType, DeviceId, Element, Layout, TensorMut, TensorRef};
+
+use crate::Fault;
+use crate::error::require;
+
+/// The multiply-adds that make a thread worth its start: about a millisecond's.
+const WORK_PER_THREAD: usize = 1 << 25;
+
+/// `matrixmultiply`'s signature: sizes, then each matrix with its row and column strides.
+#[rustfmt::skip]
+type Gemm<T> = unsafe fn(
+    usize, usize, usize, T, *const T, isize, isize, *const T, isize, isize, T, *mut T, isize, isize,
+);
+
+pub fn matmul(
+    a: TensorRef<'_>,
+    b: TensorRef<'_>,
+    product: &mut TensorMut<'_>,
+    threads: usize,
+) -> Result<(), Fault> {
+    let fits = |x: TensorRef<'_>| {
+        x.device() == DeviceId::Cpu && x.element_type() == product.element_type()
+    };
+    require!(fits(a) && fits(b), "it can't multiply {a:?} by {b:?}");
+    match product.element_type().dtype() {
+        Some(DType::F64) => run::<f64>(matrixmultiply::dgemm, a, b, product, threads),
+        _ => run::<f32>(matrixmultiply::sgemm, a, b, product, threads),
+    }
+}
+
+fn run<T: Element + From<u8>>(
+    gemm: Gemm<T>,
+    a: TensorRef<'_>,
+    b: TensorRef<'_>,
+    product: &mut TensorMut<'_>,
+    threads: usize,
+) -> Result<(), Fault> {
+    let whole = *product.layout();
+    let (&[ref batch @ .., rows, columns], &[.., inner]) = (whole.shape(), a.shape()) else {
+        return Err(format!("it can't multiply {a:?} by {b:?}").into());
+    };
+    let elements = product.as_mut_slice::<T>()?;
+    if elements.is_empty() || inner == 0 {
+        elements.fill(0.into());
+        return Ok(());
+    }
+    let spread =
+        |x: TensorRef<'_>, last: [usize; 2]| x.layout().broadcast_to(&[batch, &last].concat());
+    let (mut left, mut right) = (spread(a, [rows, inner])?, spread(b, [inner, columns])?);
+    // Many matrices times one are a single tall product, which packs the one only once.
+    let is_shared = (0..batch.len()).all(|axis| batch[axis] == 1 || right.strides()[axis] == 0);
+    if is_shared && let Ok(tall) = left.reshape(&[elements.len() / columns, inner]) {
+        left = tall;
+        right = Layout::new(&[inner, columns], &right.strides()[batch.len()..], right.offset())?;
+    }
+    let product = Product { gemm, a: a.with_layout(left)?, b: b.with_layout(right)? };
+
+    // Each row is summed in the same order whoever computes it, so threads change no bit.
+    let threads = threads.min(elements.len().saturating_mul(inner) / WORK_PER_THREAD);
+    if threads < 2 {
+        product.compute(0, elements);
+        return Ok(());
+    }
+    let share = (elements.len() / columns).div_ceil(threads);
+    std::thread::scope(|scope| {
+        let (own, others) = elements.split_at_mut(share * columns);
+        for (index, rows) in others.chunks_mut(share * columns).enumerate() {
+            let work = move || product.compute((index + 1) * share, rows);
+            let started = std::thread::Builder::new().spawn_scoped(scope, work);
+            started.map_err(|error| format!("cannot start a thread: {error}"))?;
+        }
+        product.compute(0, own);
+        Ok(())
+    })
+}
+
+/// Host operands of `T` with the same batch axes, whose inner sizes agree and are not zero.
+#[derive(Clone, Copy)]
+struct Product<'a, T> {
+    gemm: Gemm<T>,
+    a: TensorRef<'a>,
+    b: TensorRef<'a>,
+}
+
+impl<T: Element + From<u8>> Product<'_, T> {
+    /// Fills `target` with whole rows of the result, from `row` on, counted over all batches.
+    fn compute(self, mut row: usize, mut target: &mut [T]) {
+        let (a, b) = (self.a.layout(), self.b.layout());
+        let axis = a.rank() - 2;
+        let (rows, inner, columns) = (a.shape()[axis], a.shape()[axis + 1], b.shape()[axis + 1]);
+        let stride = |layout: &Layout, at: usize| layout.strides()[axis + at] as isize;
+        while !target.is_empty() {
+            let count = (rows - row % rows).min(target.len() / columns);
+            let (mut matrix, mut left, mut right) = (row / rows, row % rows * a.strides()[axis], 0);
+            for (axis, size) in a.shape()[..axis].iter().enumerate().rev() {
+                left += matrix % size * a.strides()[axis];
+                right += matrix % size * b.strides()[axis];
+                matrix /= size;
+            }
+            let (part, rest) = target.split_at_mut(count * columns);
+            // SAFETY: the offsets and strides name elements of the two layouts, which lie in their
+            // borrows, and `part` has `count` contiguous rows.
+            #[rustfmt::skip]
+            unsafe {
+                (self.gemm)(
+                    count, inner, columns, 1.into(),
+                    self.a.as_ptr().cast::<T>().add(left), stride(a, 0), stride(a, 1),
+                    self.b.as_ptr().cast::<T>().add(right), stride(b, 0), stride(b, 1),
+                    0.into(), part.as_mut_ptr(), columns as isize, 1,
+                );
+            };
+            (row, target) = (row + count, rest);
+        }
+    }
+}

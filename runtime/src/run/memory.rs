@@ -1,0 +1,176 @@
+//! Cuts a run's few tensors into the operands of each step, and lends some to collectives.
+//!
+//! Safety rests on `plan::verify`, which every [`Plan`] has passed: taken in order, no step writes
+//! memory that it also reads or that is on loan, and each reads only what was written before.
+
+use std::collections::BTreeMap;
+use std::marker::PhantomData;
+
+use rankwise_collectives::{ProcessGroup, Work};
+use rankwise_devices::{DType, DeviceId, RawBuffer, TensorMut, TensorRef};
+
+use crate::error::require;
+use crate::plan::Plan;
+use crate::plan::item::{Item, ItemId};
+use crate::plan::memory::Block;
+use crate::plan::steps::Step;
+use crate::{Collective, Fault};
+
+/// The tensor for one of a plan's blocks. It must be contiguous.
+pub enum Binding<'a> {
+    Shared(TensorRef<'a>),
+    Exclusive(TensorMut<'a>),
+}
+
+struct Span {
+    start: *mut u8,
+    bytes: usize,
+    device: DeviceId,
+    is_bool: bool,
+}
+
+enum Loan {
+    One(Work<RawBuffer>),
+    Two(Work<(RawBuffer, RawBuffer)>),
+}
+
+/// Steps must be taken in the plan's order, and none after one has failed.
+pub struct Memory<'a> {
+    plan: &'a Plan,
+    spans: Vec<Span>,
+    loans: BTreeMap<ItemId, Loan>,
+    borrows: PhantomData<Binding<'a>>,
+}
+
+impl<'a> Memory<'a> {
+    /// Calls `run` with the memory. It cannot keep or forget it, so every loan ends in time.
+    pub fn with<T>(
+        plan: &'a Plan,
+        bindings: Vec<Binding<'a>>,
+        run: impl FnOnce(&mut Self) -> T,
+    ) -> Result<T, String> {
+        let blocks = &plan.placement().blocks;
+        require!(bindings.len() == blocks.len(), "a block has no tensor");
+        let span = |(binding, block): (Binding<'_>, &Block)| {
+            let (start, tensor) = match binding {
+                Binding::Exclusive(mut tensor) => (tensor.as_mut_ptr(), tensor.into_ref()),
+                Binding::Shared(tensor) => {
+                    require!(matches!(block, Block::Source(_)), "{block:?} can't be written");
+                    (tensor.as_ptr().cast_mut(), tensor)
+                }
+            };
+            require!(is_packed(tensor), "{tensor:?} is not contiguous");
+            let element_type = tensor.element_type();
+            let bytes = element_type.bytes(tensor.layout().len()).unwrap_or(0);
+            let is_bool = element_type == DType::Bool.into();
+            require!(!(is_bool && matches!(block, Block::Arena(..))), "an arena can't be bool");
+            Ok(Span { start, bytes, device: tensor.device(), is_bool })
+        };
+        let spans = bindings.into_iter().zip(blocks).map(span).collect::<Result<_, String>>()?;
+        Ok(run(&mut Self { plan, spans, loans: BTreeMap::new(), borrows: PhantomData }))
+    }
+
+    /// The item, with the start and length of its storage, and whether that is in an arena.
+    fn locate(&self, id: ItemId) -> Result<(&'a Item, *mut u8, usize, bool), Fault> {
+        let (flow, placement) = (self.plan.flow(), self.plan.placement());
+        let storage = flow.storage(id);
+        let (item, bytes) = (&flow.items[id], flow.items[storage].bytes());
+        let place = placement.places[storage].ok_or_else(|| "it has no memory".to_owned())?;
+        let span = &self.spans[place.block];
+        let is_arena = matches!(placement.blocks[place.block], Block::Arena(..));
+        let fits = place.offset.checked_add(bytes).is_some_and(|end| end <= span.bytes)
+            && span.device == item.device
+            && (is_arena || span.is_bool == (item.element_type == DType::Bool.into()));
+        require!(fits, "its memory doesn't fit {}{:?}", item.element_type, item.shape());
+        Ok((item, span.start.wrapping_add(place.offset), bytes, is_arena))
+    }
+
+    /// An item that the current step reads or has written.
+    pub fn read(&self, id: ItemId) -> Result<TensorRef<'_>, Fault> {
+        let (&Item { device, element_type, layout, .. }, start, bytes, _) = self.locate(id)?;
+        // SAFETY: the bytes lie in a borrowed tensor, and hold the item's elements. Writing them
+        // needs `&mut self`, and a collective only writes what no step reads until it has ended.
+        Ok(unsafe { TensorRef::from_raw_parts(device, start, bytes, element_type, layout)? })
+    }
+
+    /// What `step` reads, and what it writes.
+    pub fn operands(
+        &mut self,
+        step: &Step,
+    ) -> Result<(Vec<TensorRef<'_>>, Vec<TensorMut<'_>>), Fault> {
+        let write = |&id: &ItemId| {
+            let (&Item { device, element_type, layout, .. }, start, bytes, is_arena) =
+                self.locate(id)?;
+            let is_fresh = is_arena && step.replaces.iter().all(|&(new, _)| new != id);
+            if is_fresh && element_type == DType::Bool.into() {
+                require!(device == DeviceId::Cpu, "bools on {device} can't be cleared");
+                // SAFETY: host memory that is this step's alone. It may have held another type.
+                unsafe { start.write_bytes(0, bytes) };
+            }
+            // SAFETY: the bytes lie in an exclusively borrowed tensor, apart from the step's other
+            // operands and from every loan. Any `bool`s are valid.
+            Ok(unsafe { TensorMut::from_raw_parts(device, start, bytes, element_type, layout)? })
+        };
+        let writes = step.writes.iter().map(write).collect::<Result<_, Fault>>()?;
+        Ok((step.reads.iter().map(|&id| self.read(id)).collect::<Result<_, _>>()?, writes))
+    }
+
+    /// Starts the collective of a `Start` step.
+    pub fn lend(
+        &mut self,
+        step: &Step,
+        kind: Collective,
+        group: &ProcessGroup,
+    ) -> Result<(), Fault> {
+        let (inputs, mut outputs) = self.operands(step)?;
+        let (input, output) = (inputs.first(), &mut outputs[0]);
+        if let Some(input) = input.filter(|_| kind.has_one_buffer()) {
+            output.copy_from(*input)?;
+        }
+        let (len, dtype) = output.view().map(|view| (view.len(), view.dtype()))?;
+        // SAFETY: `view` found that many contiguous elements in host memory. No step uses them
+        // before `collect`, and dropping `self` waits for the operation too.
+        let output = unsafe { RawBuffer::new(output.as_mut_ptr(), len, dtype) };
+        let input = || {
+            let input = input.ok_or_else(|| "it has no operand".to_owned())?;
+            let len = input.view()?.len();
+            // SAFETY: as above, except that other steps may read it. The operation only reads.
+            Ok::<_, Fault>(unsafe { RawBuffer::new(input.as_ptr().cast_mut(), len, dtype) })
+        };
+        let loan = match kind {
+            Collective::AllReduce(op) => Loan::One(group.start_all_reduce(output, op)),
+            Collective::Broadcast(root) => Loan::One(group.start_broadcast(output, root)),
+            Collective::AllGather => Loan::Two(group.start_all_gather(input()?, output)),
+            Collective::AllToAll => Loan::Two(group.start_all_to_all(input()?, output)),
+            Collective::ReduceScatter(op) => {
+                Loan::Two(group.start_reduce_scatter(input()?, output, op))
+            }
+        };
+        self.loans.insert(step.item(), loan);
+        Ok(())
+    }
+
+    /// Waits for a collective.
+    pub fn collect(&mut self, id: ItemId) -> Result<(), rankwise_collectives::Error> {
+        match self.loans.remove(&id) {
+            Some(Loan::One(work)) => _ = work.wait()?,
+            Some(Loan::Two(work)) => _ = work.wait()?,
+            None => {}
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Memory<'_> {
+    fn drop(&mut self) {
+        while let Some((&id, _)) = self.loans.first_key_value() {
+            let _the_run_has_failed_already = self.collect(id);
+        }
+    }
+}
+
+/// Whether the elements follow each other from the start of a byte.
+pub fn is_packed(tensor: TensorRef<'_>) -> bool {
+    let is_inside_byte = tensor.element_type().bits() == 4 && tensor.layout().offset() % 2 == 1;
+    tensor.layout().is_contiguous() && !is_inside_byte
+}

@@ -1,0 +1,178 @@
+//! Runs a graph's functions, and keeps its parameters.
+
+mod builder;
+mod cache;
+mod execute;
+mod feed;
+mod host;
+#[allow(unsafe_code)]
+mod matmul;
+#[allow(unsafe_code)]
+mod memory;
+mod observer;
+mod parameters;
+mod profile;
+mod resources;
+mod stages;
+mod store;
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::sync::Arc;
+
+use rankwise_devices::Tensor;
+
+pub use self::builder::SessionBuilder;
+use self::cache::Plans;
+pub use self::feed::Feed;
+pub use self::observer::{Event, Observer, Seen, Step, Stop};
+use self::profile::Profiler;
+pub use self::profile::{Profile, ProfileEntry};
+use self::resources::Resources;
+use self::store::Store;
+pub(crate) use self::store::{Provided, settle};
+use crate::graph::definition::Definition;
+use crate::plan::order::Order;
+use crate::{Error, Graph, NodeId, Outputs, Result, Summary};
+
+/// A graph as it was when the session was made, with parameters, plans and memory of its own.
+///
+/// The lifetime is that of the groups and the observer, if it borrows them.
+pub struct Session<'a> {
+    graph: Arc<Definition>,
+    /// For each function that has been run.
+    orders: Vec<Option<Arc<Order>>>,
+    plans: Plans,
+    store: Store,
+    resources: Resources<'a>,
+    optimize: bool,
+    observer: Option<Box<dyn Observer + 'a>>,
+    watched: BTreeSet<NodeId>,
+    profiler: Option<Profiler>,
+    steps: u64,
+    summary: Summary,
+}
+
+/// Counts of what a session has done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SessionStats {
+    /// The runs that were started.
+    pub steps: u64,
+    /// The plans that were made.
+    pub plans_made: u64,
+    /// Those of them that are still kept.
+    pub plans_kept: usize,
+}
+
+impl<'a> Session<'a> {
+    /// A session with the default settings, and no group.
+    pub fn new(graph: &Graph) -> Result<Self> {
+        Self::builder(graph).build()
+    }
+
+    /// Starts the settings of a session.
+    pub fn builder(graph: &Graph) -> SessionBuilder<'a> {
+        SessionBuilder::new(graph)
+    }
+
+    /// Computes a function's outputs, and makes its updates.
+    ///
+    /// The first run on inputs of new shapes makes a plan. Later ones allocate no tensor memory,
+    /// because they reuse outputs that the caller has dropped.
+    ///
+    /// # Errors
+    /// A wrong feed or shape is found before anything runs, and a run that fails changes no
+    /// parameter. If it has started a collective, and has updates or more collectives to come, it
+    /// aborts its groups, so that the other ranks don't go on without this one.
+    pub fn run(&mut self, function: &str, feeds: &[(&str, Feed<'_>)]) -> Result<Outputs<Tensor>> {
+        let function = self.graph.function(function)?;
+        let results = self.step(function, feeds, Provided::default())?;
+        let function = &self.graph.functions[function];
+        let tensors = function.outputs.iter().filter_map(|value| results.get(value).cloned());
+        Ok(Outputs::new(function.output_names.clone(), tensors.collect()))
+    }
+
+    /// Plans a function for inputs of these shapes, and gives the shapes of its outputs.
+    ///
+    /// Nothing runs. Every shape is `None` if an engine can't tell one of its own beforehand.
+    pub fn prepare(
+        &mut self,
+        function: &str,
+        shapes: &[(&str, &[usize])],
+    ) -> Result<Outputs<Option<Vec<usize>>>> {
+        let index = self.graph.function(function)?;
+        let plan = self.first_plan(index, shapes)?;
+        let (flow, function) = (plan.flow(), &self.graph.functions[index]);
+        self.summary = plan.summary();
+        let shape = |output| {
+            let place = flow.results.binary_search_by_key(output, |&(value, _)| value).ok();
+            let (_, item) = flow.results[place.filter(|_| flow.resume.is_none())?];
+            Some(flow.items[item].shape().to_vec())
+        };
+        Ok(Outputs::new(
+            function.output_names.clone(),
+            function.outputs.iter().map(shape).collect(),
+        ))
+    }
+
+    /// What the last [run](Self::run) or [prepared](Self::prepare) plan consisted of.
+    pub fn summary(&self) -> Summary {
+        self.summary
+    }
+
+    /// Counts of runs and plans.
+    pub fn stats(&self) -> SessionStats {
+        SessionStats {
+            steps: self.steps,
+            plans_made: self.plans.made,
+            plans_kept: self.plans.len(),
+        }
+    }
+
+    /// Times every node from now on, starting from zero.
+    pub fn start_profile(&mut self) {
+        self.profiler = Some(Profiler::default());
+    }
+
+    /// Ends the timing, and gives what it found.
+    pub fn finish_profile(&mut self) -> Profile {
+        self.profiler.take().unwrap_or_default().report(&self.graph)
+    }
+
+    /// Changes the observer, or with `None` removes it. Nothing is watched any more.
+    pub fn set_observer(&mut self, observer: Option<Box<dyn Observer + 'a>>) {
+        self.observer = observer;
+        self.watched.clear();
+    }
+
+    fn order(&mut self, function: usize) -> Arc<Order> {
+        let new = || Arc::new(Order::new(&self.graph, &self.graph.functions[function]));
+        self.orders[function].get_or_insert_with(new).clone()
+    }
+
+    /// Tells the observer, if there is one, of the start or the end of a run.
+    fn announce(
+        &mut self,
+        function: usize,
+        order: &Order,
+        tell: impl FnOnce(&mut dyn Observer, &mut Step<'_>) -> Result<(), Stop>,
+    ) -> Result<()> {
+        let Some(observer) = &mut self.observer else { return Ok(()) };
+        let mut step = Step {
+            number: self.steps,
+            function: &self.graph.functions[function].name,
+            graph: &self.graph,
+            order: &order.nodes,
+            held: &self.store.held,
+            watched: &mut self.watched,
+        };
+        tell(&mut **observer, &mut step).map_err(Error::Stopped)
+    }
+}
+
+impl fmt::Debug for Session<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Session({} nodes, {:?})", self.graph.nodes.len(), self.stats())
+    }
+}

@@ -1,0 +1,72 @@
+//! Reading, setting, saving and loading a session's parameters.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use rankwise_devices::Tensor;
+
+use super::Session;
+use super::store::settle;
+use crate::error::choices;
+use crate::graph::definition::check_update;
+use crate::graph::node::Payload;
+use crate::saved::container::{self, Container};
+use crate::{Error, Fact, Graph, Node, Result};
+
+impl Session<'_> {
+    /// A parameter's present value. Later updates don't change the tensor: while it is held, the
+    /// next one makes a copy.
+    pub fn parameter(&self, name: &str) -> Result<Tensor> {
+        Ok(self.store.held[&self.find_parameter(name)?.id].clone())
+    }
+
+    /// Replaces a parameter's value with one of the same type and shape.
+    pub fn set_parameter(&mut self, name: &str, value: &Tensor) -> Result<()> {
+        let node = self.find_parameter(name)?;
+        let value = settle(value, self.resources.device(node.outputs[0].device))?;
+        check_update(node, &Fact::of(&value)).map_err(Error::Argument)?;
+        self.store.held.insert(node.id, value);
+        Ok(())
+    }
+
+    /// The session's graph, with the present values as its parameters' first ones.
+    pub fn to_graph(&self) -> Graph {
+        let mut definition = (*self.graph).clone();
+        for (id, tensor) in &self.store.held {
+            definition.nodes[id.0].payload = Payload::Tensor(Box::new(tensor.clone()));
+        }
+        Graph::from_definition(Arc::new(definition))
+    }
+
+    /// Writes the parameters under their names, as safetensors. The file appears whole or not at all.
+    pub fn save_weights(&self, path: impl AsRef<Path>) -> Result<()> {
+        let named = |node: &Node| (node.name(), self.store.held[&node.id].clone());
+        container::save(path.as_ref(), self.graph.parameters().map(named).collect(), None)
+    }
+
+    /// Reads every parameter from a safetensors file, which may hold other tensors too.
+    ///
+    /// # Errors
+    /// If one is missing, or has another type or shape. No parameter has changed then.
+    pub fn load_weights(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        let loaded = container::load(path.as_ref(), |bytes| {
+            let file = Container::parse(bytes)?;
+            let read = |node: &Node| {
+                let fact = &node.outputs[0];
+                Ok((node.id, file.tensor(&node.name(), fact, self.resources.device(fact.device))?))
+            };
+            self.graph.parameters().map(read).collect::<Result<HashMap<_, _>>>()
+        })?;
+        self.store.held.extend(loaded);
+        Ok(())
+    }
+
+    fn find_parameter(&self, name: &str) -> Result<&Node> {
+        self.graph.find(name).filter(|node| node.is_parameter()).ok_or_else(|| {
+            let names = Vec::from_iter(self.graph.parameters().map(Node::name));
+            let known = choices(names.iter().map(String::as_str));
+            Error::Argument(format!("no parameter is named {name:?}; there are: {known}"))
+        })
+    }
+}

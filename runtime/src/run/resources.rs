@@ -1,0 +1,102 @@
+//! What a session runs on: devices, groups, the JIT, and the engines that it has made.
+
+use std::borrow::Borrow;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use rankwise_collectives::ProcessGroup;
+use rankwise_devices::{Device, DeviceId, TensorMut, TensorRef};
+use rankwise_jit::Jit;
+
+use crate::engine::{Context, Engine, Needs, Output};
+use crate::plan::Surroundings;
+use crate::{Fault, Node, NodeId};
+
+pub type Group<'a> = Box<dyn Borrow<ProcessGroup> + Send + 'a>;
+
+pub struct Resources<'a> {
+    pub jit: Jit,
+    groups: HashMap<String, Group<'a>>,
+    // Dropped in this order, as each may use the next.
+    contexts: HashMap<NodeId, Prepared>,
+    /// By the model's address, which the graph keeps alive.
+    engines: HashMap<(usize, DeviceId), Arc<dyn Engine>>,
+    devices: HashMap<DeviceId, Device>,
+}
+
+struct Prepared {
+    context: Box<dyn Context>,
+    /// The input shapes that it was last prepared for.
+    shapes: Option<Vec<Vec<usize>>>,
+}
+
+impl<'a> Resources<'a> {
+    pub fn new(
+        jit: Jit,
+        groups: HashMap<String, Group<'a>>,
+        devices: HashMap<DeviceId, Device>,
+    ) -> Self {
+        Self { jit, groups, contexts: HashMap::new(), engines: HashMap::new(), devices }
+    }
+
+    /// The session has opened every device that its graph names.
+    pub fn device(&self, id: DeviceId) -> &Device {
+        &self.devices[&id]
+    }
+
+    pub fn group(&self, name: &str) -> Result<&ProcessGroup, Fault> {
+        let group = self.groups.get(name).map(|group| (**group).borrow());
+        group.ok_or_else(|| format!("the session was given no group named {name:?}").into())
+    }
+
+    fn context(&mut self, node: &Node) -> Result<&mut Prepared, Fault> {
+        let slot = match self.contexts.entry(node.id) {
+            Entry::Occupied(known) => return Ok(known.into_mut()),
+            Entry::Vacant(slot) => slot,
+        };
+        let model = node.model().ok_or_else(|| "it has no model".to_owned())?;
+        let device = node.outputs[0].device;
+        let engine = match self.engines.entry((Arc::as_ptr(model).addr(), device)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(slot) => slot.insert(model.engine(&self.devices[&device])?),
+        };
+        Ok(slot.insert(Prepared { context: engine.clone().context()?, shapes: None }))
+    }
+
+    /// Runs an engine node in its turn on its device's stream.
+    pub fn run_engine(
+        &mut self,
+        node: &Node,
+        inputs: &[TensorRef<'_>],
+        outputs: &mut [Output<'_>],
+        workspace: Option<TensorMut<'_>>,
+    ) -> Result<(), Fault> {
+        let shapes = inputs.iter().map(TensorRef::shape);
+        // A plan for other shapes may have been made or run since this one was.
+        if !self.context(node)?.shapes.as_ref().is_some_and(|last| last.iter().eq(shapes.clone())) {
+            self.prepare(node, &Vec::from_iter(shapes))?;
+        }
+        let stream = self.device(node.outputs[0].device).stream().clone();
+        let context = &mut self.context(node)?.context;
+        Ok(stream.run(|| context.run(inputs, outputs, workspace, &stream))??)
+    }
+}
+
+impl Surroundings for Resources<'_> {
+    fn jit(&self) -> &Jit {
+        &self.jit
+    }
+
+    fn membership(&self, group: &str) -> Result<(usize, usize), Fault> {
+        self.group(group).map(|group| (group.rank(), group.size()))
+    }
+
+    fn prepare(&mut self, engine: &Node, shapes: &[&[usize]]) -> Result<Needs, Fault> {
+        let prepared = self.context(engine)?;
+        prepared.shapes = None;
+        let needs = prepared.context.prepare(shapes)?;
+        prepared.shapes = Some(shapes.iter().map(|shape| shape.to_vec()).collect());
+        Ok(needs)
+    }
+}

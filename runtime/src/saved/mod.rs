@@ -1,0 +1,201 @@
+//! The saved form of a graph: a safetensors file, one of whose tensors is the graph as JSON.
+//!
+//! Loading builds the graph anew, node by node, through the checks that any graph passes.
+
+pub mod codec;
+pub mod container;
+mod model;
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use rankwise_devices::{DType, Device, Tensor};
+use serde::{Deserialize, Serialize};
+
+use self::container::{Container, Draft, damaged};
+pub use self::model::{GraphFormat, GraphModel};
+use crate::engine::{Format, Model};
+use crate::error::choices;
+use crate::graph::definition::{Definition, Function};
+use crate::graph::node::Payload;
+use crate::graph::operation::Operation;
+use crate::{Error, Graph, Location, Node, NodeId, Result, ValueId};
+
+const VERSION: u32 = 1;
+const GRAPH: &str = "#graph";
+/// How many graphs may lie one inside another.
+const MAX_NESTING: usize = 8;
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct GraphRecord {
+    nodes: Vec<NodeRecord>,
+    functions: Vec<FunctionRecord>,
+    /// The format of each model.
+    models: Vec<String>,
+}
+
+/// A node's number, and which of its outputs.
+type Edge = (usize, usize);
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NodeRecord {
+    op: Operation,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    inputs: Vec<Edge>,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    scope: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    model: Option<usize>,
+    at: (String, u32, u32),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct FunctionRecord {
+    name: String,
+    outputs: Vec<(String, Edge)>,
+    updates: Vec<(usize, Edge)>,
+}
+
+impl Graph {
+    /// Writes the graph, with its functions, parameters and models, into one file. The file
+    /// appears whole or not at all.
+    ///
+    /// For parameters that have been trained, see [`Session::to_graph`](crate::Session::to_graph).
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        container::save(path.as_ref(), encode(&self.definition())?, Some(VERSION))
+    }
+
+    /// What [`save`](Self::save) would write.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        to_bytes(&self.definition())
+    }
+
+    /// Reads a saved graph. `formats` load the models that it hosts, other than rankwise graphs.
+    ///
+    /// # Errors
+    /// If the file is damaged, is of another version, or has a model of another format.
+    pub fn load(path: impl AsRef<Path>, formats: &[&dyn Format]) -> Result<Self> {
+        container::load(path.as_ref(), |bytes| Self::from_bytes(bytes, formats))
+    }
+
+    /// [`load`](Self::load), from memory.
+    pub fn from_bytes(bytes: &[u8], formats: &[&dyn Format]) -> Result<Self> {
+        Ok(Self::from_definition(Arc::new(decode(bytes, formats, 0)?)))
+    }
+}
+
+fn tensor_name(node: &Node) -> String {
+    if node.is_parameter() { node.name() } else { format!("#constant{}", node.id.0) }
+}
+
+fn model_name(index: usize) -> String {
+    format!("#model{index}")
+}
+
+fn to_bytes(graph: &Definition) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let written = Draft::new(encode(graph)?, Some(VERSION))?.write(&mut bytes);
+    written.map(|()| bytes).map_err(|error| damaged(error.to_string()))
+}
+
+fn encode(graph: &Definition) -> Result<Vec<(String, Tensor)>> {
+    let host = Device::cpu();
+    let row = |bytes: &[u8]| Tensor::from_bytes(&host, DType::U8, &[bytes.len()], bytes);
+    let edge = |id: &ValueId| (id.node.0, id.output);
+    let (mut tensors, mut nodes, mut models) = (Vec::new(), Vec::new(), Vec::new());
+    let mut places = HashMap::new();
+    for node in &graph.nodes {
+        tensors.extend(node.tensor().map(|tensor| (tensor_name(node), tensor.clone())));
+        let place =
+            node.model().map(|it| *places.entry(Arc::as_ptr(it).addr()).or_insert(models.len()));
+        if let Some(model) = node.model().filter(|_| place == Some(models.len())) {
+            let bytes = model.to_bytes().map_err(|error| node.error(error))?;
+            tensors.push((model_name(models.len()), row(&bytes)?));
+            models.push(model.format().to_owned());
+        }
+        nodes.push(NodeRecord {
+            op: node.operation.clone(),
+            inputs: node.inputs.iter().map(edge).collect(),
+            scope: node.scope.to_string(),
+            name: node.label.clone(),
+            model: place,
+            at: (node.location.file.to_string(), node.location.line, node.location.column),
+        });
+    }
+    let function = |it: &Function| FunctionRecord {
+        name: it.name.clone(),
+        outputs: it.output_names.iter().cloned().zip(it.outputs.iter().map(edge)).collect(),
+        updates: it.updates.iter().map(|(parameter, value)| (parameter.0, edge(value))).collect(),
+    };
+    let functions = graph.functions.iter().map(function).collect();
+    let text = serde_json::to_vec(&GraphRecord { nodes, functions, models });
+    tensors.push((GRAPH.into(), row(&text.map_err(|error| damaged(error.to_string()))?)?));
+    Ok(tensors)
+}
+
+fn decode(bytes: &[u8], formats: &[&dyn Format], nesting: usize) -> Result<Definition> {
+    if nesting > MAX_NESTING {
+        return Err(damaged(format!("its graphs lie more than {MAX_NESTING} deep")));
+    }
+    let file = Container::parse(bytes)?;
+    file.check_stamp(VERSION)?;
+    let record: GraphRecord = serde_json::from_slice(file.bytes(GRAPH)?)
+        .map_err(|error| damaged(format!("its graph can't be read: {error}")))?;
+    let model = |(index, format): (usize, &String)| {
+        load_model(format, file.bytes(&model_name(index))?, formats, nesting)
+    };
+    let models: Vec<_> = record.models.iter().enumerate().map(model).collect::<Result<_>>()?;
+
+    let unfit = |error: Error| damaged(format!("its graph is not valid: {error}"));
+    let value = |(node, output): Edge| ValueId { node: NodeId(node), output };
+    let (host, mut graph) = (Device::cpu(), Definition::default());
+    for NodeRecord { op, inputs, scope, name, model, at: (path, line, column) } in record.nodes {
+        let mut node = Node {
+            id: NodeId(graph.nodes.len()),
+            inputs: inputs.into_iter().map(value).collect(),
+            scope: scope.into(),
+            label: name,
+            location: Location { file: path.into(), line, column },
+            ..Node::draft(op)
+        };
+        node.payload = match (&node.operation, model.and_then(|index| models.get(index))) {
+            (Operation::Parameter(fact) | Operation::Constant(fact), _) => {
+                Payload::Tensor(Box::new(file.tensor(&tensor_name(&node), fact, &host)?))
+            }
+            (Operation::Engine { .. }, Some(model)) => Payload::Model(model.clone()),
+            _ => Payload::None,
+        };
+        graph.push(node).map_err(|flaw| unfit(flaw.into()))?;
+    }
+    for FunctionRecord { name, outputs, updates } in record.functions {
+        let (names, outputs): (Vec<_>, _) =
+            outputs.into_iter().map(|it| (it.0, value(it.1))).unzip();
+        let updates = updates.into_iter().map(|(node, new)| (NodeId(node), value(new))).collect();
+        graph
+            .define(Function { name, output_names: names.into(), outputs, updates })
+            .map_err(unfit)?;
+    }
+    Ok(graph)
+}
+
+fn load_model(
+    name: &str,
+    bytes: &[u8],
+    formats: &[&dyn Format],
+    nesting: usize,
+) -> Result<Arc<dyn Model>> {
+    if name == model::FORMAT {
+        return Ok(Arc::new(GraphModel::whole(decode(bytes, formats, nesting + 1)?)?));
+    }
+    let format = formats.iter().find(|format| format.name() == name).ok_or_else(|| {
+        let known = choices(formats.iter().map(|format| format.name()).chain([model::FORMAT]));
+        damaged(format!("it hosts a model of the format {name:?}, and these were given: {known}"))
+    })?;
+    Ok(format.load(bytes)?)
+}

@@ -1,0 +1,16 @@
+//! The runtime, as its users meet it.
+
+mod building;
+mod collectives;
+mod engines;
+mod foreign_engine;
+mod fusion;
+mod gradients;
+mod observers;
+mod operations;
+#[path = "../../../collectives/tests/support/processes.rs"]
+mod processes;
+mod random;
+mod saving;
+mod sessions;
+mod support;

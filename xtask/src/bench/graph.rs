@@ -1,0 +1,52 @@
+//! A training step of the character model: as a graph, and in eager PyTorch.
+
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use super::page::{Section, Target};
+use super::table::{self, Table, figure, medians};
+use crate::lab::job::{number, reports};
+use crate::lab::peers::TORCH;
+use crate::lab::{Lab, peer_source};
+
+pub const EXAMPLE: &str = "characters";
+/// The example's own batch.
+const USUAL_BATCH: usize = 128;
+/// Each batch, with its number of steps.
+const CASES: [(usize, usize); 3] = [(16, 1000), (USUAL_BATCH, 500), (1024, 100)];
+
+fn report(command: &mut Command) -> Result<Value> {
+    reports(command)?.pop().context("the program reported nothing")
+}
+
+pub fn step(lab: &Lab, rounds: usize) -> Result<Section> {
+    let mut table = Table::new("µs a step", ["rankwise", "PyTorch eager", "Speed-up"]);
+    let mut targets = Vec::new();
+    for (batch, steps) in CASES {
+        let times = medians(rounds, || {
+            let mut ours = Command::new(lab.example(EXAMPLE));
+            ours.args(["--json".into(), format!("--batch={batch}"), format!("--steps={steps}")]);
+            let ours = report(ours.env("RANKWISE_JIT_THREADS", "1"))?;
+            let mut theirs = TORCH.command("python");
+            theirs.arg(peer_source("characters_bench.py")).arg(ours["classes"].to_string());
+            theirs.args([batch, steps].map(|it| it.to_string())).env("OMP_NUM_THREADS", "1");
+            Ok([number(&ours, "median_us")?, number(&report(&mut theirs)?, "median_us")?])
+        })?;
+        let gain = times[1] / times[0];
+        table.row(
+            &format!("Batch of {batch}"),
+            [figure(times[0]), figure(times[1]), format!("{gain:.2}×")],
+        );
+        targets.extend((batch == USUAL_BATCH).then(|| Target {
+            case: "a step of the character model, one thread".into(),
+            peer: "PyTorch eager".into(),
+            wanted: "1×".into(),
+            measured: format!("{gain:.2}×"),
+            is_met: gain >= 1.0,
+        }));
+    }
+    let text = format!("One rank with one thread, {}.\n\n{table}", table::rounds(rounds));
+    Ok(Section { text, targets, chart: None })
+}
