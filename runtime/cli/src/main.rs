@@ -3,6 +3,7 @@
 mod bench;
 mod doctor;
 mod group;
+mod infer;
 mod run;
 mod status;
 mod sys;
@@ -22,6 +23,8 @@ enum Command {
     Bench(bench::Args),
     /// Show what a job finds here, and what to change.
     Doctor(doctor::Args),
+    /// Run an ONNX model on .npy or safetensors files.
+    Infer(infer::Args),
 }
 
 fn main() -> ExitCode {
@@ -29,6 +32,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Bench(args) => bench::main(&args),
         Command::Doctor(args) => doctor::main(&args),
+        Command::Infer(args) => infer::main(&args),
     };
     outcome.unwrap_or_else(|error| status::report(&error)).into()
 }

@@ -4,10 +4,14 @@
 
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
 use std::process::{Command, ExitStatus};
 use std::{fs, io, ptr};
 
+use rustix::fs::{AtFlags, CWD};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
 
@@ -120,6 +124,38 @@ pub fn descendants(spared: &[Pid]) -> Vec<Process> {
 pub fn allowed_cores() -> Vec<usize> {
     let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
     (0..rustix::thread::CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect()
+}
+
+/// Turns a crash, such as ONNX Runtime's on an integer division that overflows, into a message and
+/// the status of a failure.
+pub fn exit_on_crash() {
+    extern "C" fn report(signal: i32) {
+        let name = signal_hook::low_level::signal_name(signal).unwrap_or("a signal");
+        for part in ["rankwise: running the model crashed with ", name, "\n"] {
+            // SAFETY: the pointer and length are a string's, and `write` may be called here.
+            unsafe { libc::write(libc::STDERR_FILENO, part.as_ptr().cast(), part.len()) };
+        }
+        signal_hook::low_level::exit(crate::status::FAILURE.into());
+    }
+    for signal in [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGABRT] {
+        // SAFETY: zeros are a valid action, and the handler neither locks nor allocates.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            action.sa_sigaction = report as extern "C" fn(i32) as usize;
+            action.sa_flags = libc::SA_ONSTACK;
+            libc::sigaction(signal, &action, ptr::null_mut());
+        }
+    }
+}
+
+/// A new file in `folder` that vanishes with this process unless it gets a name.
+pub fn nameless_file(folder: &Path) -> io::Result<fs::File> {
+    fs::File::options().write(true).custom_flags(libc::O_TMPFILE).open(folder)
+}
+
+pub fn give_name(nameless: &fs::File, path: &Path) -> io::Result<()> {
+    let handle = format!("/proc/self/fd/{}", nameless.as_raw_fd());
+    Ok(rustix::fs::linkat(CWD, handle, CWD, path, AtFlags::SYMLINK_FOLLOW)?)
 }
 
 pub fn host_name() -> String {

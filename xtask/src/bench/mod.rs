@@ -5,6 +5,7 @@ mod compare;
 mod contender;
 mod graph;
 mod link;
+mod onnx;
 mod page;
 mod resources;
 mod table;
@@ -49,6 +50,7 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark("link", &[Hosts, Tool("tc", "iproute2"), Peer(TORCH)], link::shaped),
     Benchmark("torch-collectives", BACKEND, torch::collectives),
     Benchmark("torch-training", BACKEND, torch::training),
+    Benchmark("onnx", lab::onnx::WITH_MINILM, onnx::minilm),
     Benchmark("startup", &[], resources::startup),
     Benchmark("memory", &[], resources::memory),
     Benchmark("graph", &[CC, Peer(TORCH), Need::Example(graph::EXAMPLE)], graph::step),

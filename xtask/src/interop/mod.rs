@@ -4,6 +4,7 @@ mod faults;
 mod hosts;
 mod jit;
 mod launchers;
+mod onnx;
 mod python;
 mod scale;
 mod slurm;
@@ -52,6 +53,11 @@ const SUITES: &[Suite] = &[
     Suite("torchrun", &[Peer(TORCH)], launchers::torchrun),
     Suite("torchrun-restarts", &[Peer(TORCH)], launchers::torchrun_restarts),
     Suite("torchrun-hosts", &[Peer(TORCH), Hosts], launchers::torchrun_hosts),
+    Suite("onnx-engine", onnx::TESTS, onnx::engine),
+    Suite("onnx-old", onnx::WITH_OLD, onnx::old_versions),
+    Suite("onnx-nodes", onnx::TESTS, onnx::nodes),
+    Suite("onnx-minilm", onnx::WITH_MINILM, onnx::minilm),
+    Suite("onnx-infer", lab::onnx::WITH_MINILM, onnx::infer),
     Suite("openmpi", &[Peer(OPEN_MPI)], launchers::open_mpi),
     Suite("openmpi-hosts", &[Peer(OPEN_MPI), Hosts], launchers::open_mpi_hosts),
     Suite("mpich", &[Peer(MPICH)], launchers::mpich),

@@ -3,6 +3,7 @@
 pub mod backend;
 pub mod job;
 pub mod network;
+pub mod onnx;
 pub mod peers;
 pub mod sandbox;
 
@@ -84,6 +85,17 @@ pub enum Need {
     Hosts,
     /// An example of `rankwise-runtime`, which is built for release.
     Example(&'static str),
+    /// A folder of the ONNX peer, downloaded on first use.
+    OnnxFiles(&'static str),
+    /// Targets for [`test_command`], built beforehand, as a sandbox has no network.
+    Tests(&'static [&'static str]),
+}
+
+/// `cargo test` of some targets, with the flags of `cargo xtask test`, whose build it shares.
+pub fn test_command(targets: &[&str]) -> Command {
+    let mut command = cargo();
+    command.arg("test").args(crate::EVERYTHING).args(targets);
+    command
 }
 
 /// Installs what `needs` lack, or says why this machine cannot meet them.
@@ -98,15 +110,19 @@ pub fn obstacle(needs: &[Need]) -> Result<Option<String>> {
         Need::Hosts => sandbox::obstacle().map(str::to_owned),
         _ => None,
     });
-    for need in needs {
-        match (need, &missing) {
-            (Need::Peer(peer), None) => peer.install()?,
-            (Need::Backend(profile), None) => backend::install(profile)?,
-            _ => {}
-        }
-        if let (Need::Example(name), None) = (need, &missing) {
-            let build = ["build", "--locked", "--release", "--package=rankwise-runtime"];
-            output(cargo().args(build).args(["--example", name]))?;
+    for need in needs.iter().filter(|_| missing.is_none()) {
+        match need {
+            Need::Peer(peer) => peer.install()?,
+            Need::Backend(profile) => backend::install(profile)?,
+            Need::OnnxFiles(folder) => onnx::fetch(folder)?,
+            Need::Tests(targets) => {
+                output(test_command(targets).args(["--no-run", "--quiet"]))?;
+            }
+            Need::Example(name) => {
+                let build = ["build", "--locked", "--release", "--package=rankwise-runtime"];
+                output(cargo().args(build).args(["--example", name]))?;
+            }
+            Need::Tool(..) | Need::Hosts => {}
         }
     }
     Ok(missing)

@@ -40,6 +40,13 @@ pub const NEWEST_TORCH: Peer = Peer::conda("torch-newest", &["python=3.13", "pip
     "expecttest",
     "hypothesis",
 ]);
+/// Later versions of `onnx` come without the node tests.
+pub const ONNX: Peer = Peer::conda("onnx", &["python=3.13", "pip"]).with_pypi(&[
+    "onnx==1.22.0",
+    "onnxruntime",
+    "huggingface_hub",
+    "safetensors",
+]);
 pub const LINTERS: Peer = Peer::conda("lint", &["python=3.13", "ruff", "mypy"]);
 
 impl Peer {

@@ -65,11 +65,20 @@ pub fn main(args: Args) -> Result<u8> {
 ///
 /// The subcommand gets the extra flag `--as-rank`.
 pub fn relaunch(ranks: usize) -> Result<u8> {
+    relaunch_with(ranks, Labels::Stderr)
+}
+
+/// [`relaunch`] with this command's own streams, so that a rank can draw on the terminal.
+pub fn relaunch_unlabelled(ranks: usize) -> Result<u8> {
+    relaunch_with(ranks, Labels::Neither)
+}
+
+fn relaunch_with(ranks: usize, labels: Labels) -> Result<u8> {
     let mut command = vec![std::env::current_exe()?.into_os_string()];
     command.extend(std::env::args_os().skip(1));
     command.insert(2, "--as-rank".into());
     let job = Args::local(ranks, command)?.into_job()?;
-    launch(Job { labels: Labels::Stderr, ..job })
+    launch(Job { labels, ..job })
 }
 
 fn launch(job: Job) -> Result<u8> {

@@ -1,0 +1,117 @@
+//! The model as the one node of a graph, and its types as files can hold them.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use rankwise_devices::{DType, Device, ElementType, QuantizedKind, Tensor, bf16};
+use rankwise_onnx::OnnxModel;
+use rankwise_runtime::engine::{Model, Port};
+use rankwise_runtime::{Error, Feed, Graph, Session};
+
+use super::inputs::{Input, Inputs};
+
+const FUNCTION: &str = "infer";
+
+#[derive(Debug)]
+pub struct Hosted {
+    model: Arc<OnnxModel>,
+    device: Device,
+    session: Session<'static>,
+    /// The graph's names for the inputs. A model's own may be any text.
+    names: Vec<String>,
+}
+
+impl Hosted {
+    /// Makes the engine too, so that a model which it refuses fails here.
+    pub fn new(model: Arc<OnnxModel>, inputs: &Inputs) -> Result<Self> {
+        let (graph, device) = (Graph::new(), Device::cpu());
+        let numbers = |count: usize| Vec::from_iter((0..count).map(|index| index.to_string()));
+        let (names, output_names) = (numbers(inputs.0.len()), numbers(model.outputs().len()));
+        let values = inputs.0.iter().zip(&names).map(|(input, name)| {
+            graph.input(name, input.port.element_type, input.shape().iter().map(|_| ..))
+        });
+        let (values, mut call) = (Vec::from_iter(values), graph.engine(model.clone()));
+        for port in model.outputs() {
+            if let ElementType::Quantized(bare_integers) = port.element_type {
+                call = call.quantized_output(&port.name, bare_integers);
+            }
+        }
+        let results = call.call(&Vec::from_iter(&values)).map_err(plain)?.into_vec();
+        let results = output_names.iter().map(String::as_str).zip(&results);
+        graph.define(FUNCTION, &Vec::from_iter(results), &[])?;
+        let mut session = Session::builder(&graph).device(device.clone()).build().map_err(plain)?;
+        let shapes = Vec::from_iter(inputs.0.iter().map(Input::least_shape));
+        let shapes = names.iter().map(String::as_str).zip(shapes.iter().map(Vec::as_slice));
+        session.prepare(FUNCTION, &Vec::from_iter(shapes)).map_err(plain)?;
+        Ok(Self { model, device, session, names })
+    }
+
+    pub fn model(&self) -> &OnnxModel {
+        &self.model
+    }
+
+    pub fn outputs(&self) -> &[Port] {
+        self.model.outputs()
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The outputs, each of its [`dtype_written`].
+    pub fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let feeds = self.names.iter().map(String::as_str).zip(inputs.iter().map(Feed::from));
+        let outputs = self.session.run(FUNCTION, &Vec::from_iter(feeds)).map_err(plain)?;
+        outputs.into_vec().into_iter().map(for_file).collect()
+    }
+}
+
+/// Leaves out which line of this file built the node.
+fn plain(error: Error) -> anyhow::Error {
+    match error {
+        Error::Node { fault, .. } => (*fault).into(),
+        other => other.into(),
+    }
+}
+
+/// What an input file must hold. No file has 4-bit integers, so they come as bytes.
+pub fn dtype_in_files(element_type: ElementType) -> DType {
+    match element_type {
+        ElementType::Quantized(it) if it.kind() == QuantizedKind::I4 => DType::I8,
+        other => other.stored_as().unwrap_or(DType::U8),
+    }
+}
+
+/// What an output file holds. NumPy has no bf16, and f32 holds it exactly.
+pub fn dtype_written(element_type: ElementType) -> DType {
+    Some(dtype_in_files(element_type)).filter(|&it| it != DType::BF16).unwrap_or(DType::F32)
+}
+
+pub fn from_file(tensor: Tensor, element_type: ElementType) -> Result<Tensor> {
+    let ElementType::Quantized(quantization) = element_type else { return Ok(tensor) };
+    let (kind, bytes) = (quantization.kind(), tensor.as_ref().bytes()?);
+    for &byte in bytes {
+        let value = if kind == QuantizedKind::I4 { (byte as i8).into() } else { byte.into() };
+        ensure!(kind.range().contains(&value), "it holds {value}, which does not fit 4 bits");
+    }
+    let pack = |pair: &[u8]| pair[0] & 15 | pair.get(1).map_or(0, |high| high << 4);
+    let packed: Vec<u8> = bytes.chunks(2).map(pack).collect();
+    Ok(Tensor::from_bytes(tensor.device(), element_type, tensor.shape(), &packed)?)
+}
+
+fn for_file(tensor: Tensor) -> Result<Tensor> {
+    let (device, shape, dtype) =
+        (tensor.device(), tensor.shape(), dtype_written(tensor.element_type()));
+    Ok(match tensor.element_type().dtype() {
+        Some(DType::BF16) => {
+            let wide: Vec<f32> = tensor.to_vec::<bf16>()?.into_iter().map(f32::from).collect();
+            Tensor::from_slice(device, &wide, shape)?
+        }
+        Some(_) => tensor,
+        None => {
+            let integers = tensor.dequantize()?.to_vec::<f32>()?;
+            let bytes: Vec<u8> = integers.into_iter().map(|it| it as i8 as u8).collect();
+            Tensor::from_bytes(device, dtype, shape, &bytes)?
+        }
+    })
+}

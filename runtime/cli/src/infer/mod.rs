@@ -1,0 +1,201 @@
+//! `rankwise infer`: runs an ONNX model on files, in batches that the ranks take in turn.
+
+mod batches;
+mod files;
+mod hosted;
+mod inputs;
+mod outputs;
+mod plan;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread;
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail, ensure};
+use rankwise_collectives::{Cause, ProcessGroup, ReduceOp};
+use rankwise_onnx::{OnnxModel, Options, Runtime};
+use serde_json::json;
+
+use self::hosted::Hosted;
+use self::inputs::Inputs;
+use self::outputs::{Outputs, Written};
+use self::plan::{Plan, Split, Unsplittable};
+use crate::status::{FAILURE, SUCCESS};
+use crate::{group, run, sys};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The model's .onnx file.
+    model: PathBuf,
+
+    /// Start this many local ranks. Without it, be one rank of the launcher's job.
+    #[arg(short = 'n', long, value_name = "N", value_parser = run::count)]
+    ranks: Option<usize>,
+
+    /// An input, as a .npy or safetensors file. NAME= may be left out if the model has one input,
+    /// or a safetensors file has the inputs under their names.
+    #[arg(long = "input", value_name = "NAME=FILE", num_args = 1..)]
+    inputs: Vec<OsString>,
+
+    /// The folder that gets NAME.npy for each output.
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+
+    /// Rows in one run of the model [default: 32]
+    #[arg(long, visible_alias = "batch", value_name = "ROWS")]
+    batch_size: Option<NonZero<usize>>,
+
+    /// Whether to split the inputs along their first axis.
+    #[arg(long, ignore_case = true, default_value = "auto")]
+    split: Split,
+
+    /// Threads for each rank [default: the host's cores, shared among its ranks]
+    #[arg(long, value_name = "N", value_parser = run::count)]
+    threads: Option<usize>,
+
+    /// Print the files and the time as one line of JSON.
+    #[arg(long)]
+    json: bool,
+
+    /// Marks the ranks that -n started.
+    #[arg(long, hide = true)]
+    as_rank: bool,
+}
+
+pub fn main(args: &Args) -> Result<u8> {
+    // This sets a variable, so it comes before any thread starts.
+    Runtime::load()?;
+    if let Some(ranks) = args.ranks.filter(|_| !args.as_rank) {
+        // What is wrong with the files is said once, and not by each rank.
+        let (_, inputs) = open(args, 1)?;
+        Plan::from_shapes(args, &inputs).or_else(|it| it.refuse_for(ranks).map(|_| Plan::Whole))?;
+        return run::relaunch_unlabelled(ranks);
+    }
+    sys::exit_on_crash();
+    let group = ProcessGroup::from_env()?;
+    match infer(args, &group) {
+        Ok(status) => Ok(group.close().map(|()| status)?),
+        // The rank that aborted says why, and our own launcher should blame no other.
+        Err(error) if is_abort(&error) => Ok(if args.as_rank { SUCCESS } else { FAILURE }),
+        Err(error) => {
+            group.abort(format_args!("{error:#}"));
+            Err(error)
+        }
+    }
+}
+
+fn is_abort(error: &anyhow::Error) -> bool {
+    let failure = error.downcast_ref().and_then(rankwise_collectives::Error::failure);
+    failure.is_some_and(|failure| failure.cause() == Cause::Aborted)
+}
+
+fn open(args: &Args, threads: usize) -> Result<(Arc<OnnxModel>, Inputs)> {
+    let mut options = Options::default();
+    // Many files declare shapes that are false, and nothing here has to know them beforehand.
+    (options.threads, options.trust_shapes) = (threads, false);
+    let model = OnnxModel::open(&args.model, &options);
+    let model = model.with_context(|| args.model.display().to_string())?;
+    let inputs = Inputs::open(model.declared_inputs(), args)?;
+    Ok((Arc::new(model), inputs))
+}
+
+fn set_up(args: &Args, group: &ProcessGroup) -> Result<(Hosted, Inputs, Plan)> {
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let share = (cores / (group::neighbours(group).len() + 1)).max(1);
+    let (model, mut inputs) = open(args, args.threads.unwrap_or(share))?;
+    let mut hosted =
+        Hosted::new(model, &inputs).with_context(|| args.model.display().to_string())?;
+    let mut plan = Plan::from_shapes(args, &inputs);
+    if group.rank() == 0 {
+        hosted
+            .model()
+            .outputs_left_out()
+            .iter()
+            .for_each(|it| note(&format!("{it}, and is left out")));
+        if let Ok(planned) = &plan {
+            plan = planned
+                .try_out(args, group.size(), &mut hosted, &mut inputs)?
+                .map(|()| planned.clone());
+        }
+    }
+    let plan = plan.or_else(|reason| {
+        reason.refuse_for(group.size())?;
+        if args.split != Split::Never && inputs.longest() > plan::DEFAULT_BATCH_ROWS {
+            note(&format!("{reason}; running it on the whole input"));
+        }
+        anyhow::Ok(Plan::Whole)
+    })?;
+    Ok((hosted, inputs, plan))
+}
+
+fn infer(args: &Args, group: &ProcessGroup) -> Result<u8> {
+    let ready = set_up(args, group);
+    let mut first_failed = [if ready.is_ok() { u64::MAX } else { group.rank() as u64 }];
+    group.all_reduce(&mut first_failed, ReduceOp::Min)?;
+    if ![u64::MAX, group.rank() as u64].contains(&first_failed[0]) {
+        // Ends with that rank's abort, so that its message is out before the job is stopped.
+        group.barrier()?;
+        return Ok(FAILURE);
+    }
+    let (mut hosted, mut inputs, plan) = ready?;
+    let mut first = plan.fingerprint();
+    group.broadcast(&mut first, 0)?;
+    ensure!(
+        first == plan.fingerprint(),
+        "rank {} has other inputs or batches than rank 0",
+        group.rank()
+    );
+    if group.rank() != 0 {
+        batches::contribute(&plan, group, &mut hosted, &mut inputs)?;
+        // The job has succeeded only once the files are there.
+        group.barrier()?;
+        return Ok(SUCCESS);
+    }
+
+    let start = Instant::now();
+    let mut collect = |plan: &Plan| {
+        let mut outputs = Outputs::create(&args.out, hosted.outputs())?;
+        batches::collect(plan, group, &mut hosted, &mut inputs, &mut outputs).map(|()| outputs)
+    };
+    let outputs = collect(&plan).or_else(|error| match error.downcast::<Unsplittable>() {
+        Ok(reason) if args.split == Split::Auto && plan.is_optional() => {
+            reason.refuse_for(group.size())?;
+            note(&format!("{reason}; running it on the whole input"));
+            collect(&Plan::Whole)
+        }
+        Ok(reason) => bail!(reason),
+        Err(error) => Err(error),
+    })?;
+    let seconds = start.elapsed().as_secs_f64();
+    let written = outputs.commit()?;
+    group.barrier()?;
+    report(args, group, &written, seconds)?;
+    Ok(SUCCESS)
+}
+
+fn note(text: &str) {
+    let _nowhere_else_to_say_it = io::stderr().write_all(format!("rankwise: {text}\n").as_bytes());
+}
+
+fn report(args: &Args, group: &ProcessGroup, written: &[Written], seconds: f64) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    if args.json {
+        let describe = |Written { name, path, dtype, shape }: &Written| {
+            let (file, dtype) = (path.to_string_lossy(), dtype.to_string());
+            json!({"name": name, "file": file, "dtype": dtype, "shape": shape})
+        };
+        let outputs: Vec<_> = written.iter().map(describe).collect();
+        return writeln!(
+            out,
+            "{}",
+            json!({"ranks": group.size(), "seconds": seconds, "outputs": outputs})
+        );
+    }
+    written.iter().try_for_each(|Written { name, path, dtype, shape }| {
+        writeln!(out, "{}: {dtype}{shape:?} in {}", name.escape_debug(), path.display())
+    })
+}

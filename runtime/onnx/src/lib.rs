@@ -1,0 +1,15 @@
+#![doc = include_str!("../README.md")]
+
+mod engine;
+mod file;
+mod model;
+#[allow(unsafe_code)]
+mod ort;
+mod search;
+mod types;
+
+pub use model::{OnnxFormat, OnnxModel, Options};
+pub use ort::Runtime;
+use rankwise_runtime::engine::EngineError;
+
+type Result<T, E = EngineError> = std::result::Result<T, E>;

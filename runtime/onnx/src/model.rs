@@ -1,0 +1,259 @@
+//! An ONNX file, before it belongs to a device.
+
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+use std::path::{self, Path, PathBuf};
+use std::sync::Arc;
+use std::{fmt, fs};
+
+use rankwise_devices::{Device, DeviceId};
+use rankwise_runtime::engine::{Dimension, Engine, EngineError, Format, Model, Port};
+use tempfile::TempDir;
+
+use crate::engine::OnnxEngine;
+use crate::file::outline::{Declared, Kind, Outline};
+use crate::file::{bundle, external, invalid};
+use crate::ort::{Session, Source};
+use crate::{Result, types};
+
+const FORMAT: &str = "onnx";
+/// The most that Protocol Buffers can hold.
+const MAX_MODEL_BYTES: u64 = i32::MAX as u64;
+
+/// How a model is run.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The threads of one run, the caller's included. The default, 0, means one for each core.
+    pub threads: usize,
+    /// Whether the shapes that the file declares for its outputs, and the names of its axes, are
+    /// true. By default they are taken to be, and outputs go straight into the graph's memory.
+    /// Without it, each output's shape is unknown until it has been computed.
+    pub trust_shapes: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { threads: 0, trust_shapes: true }
+    }
+}
+
+/// A model in the ONNX format, which ONNX Runtime runs on the CPU.
+///
+/// Opening one reads its ports. The library is loaded, and checks the rest, when an engine is made.
+pub struct OnnxModel {
+    bytes: Vec<u8>,
+    external: Option<External>,
+    options: Options,
+    inputs: Vec<Port>,
+    outputs: Vec<Port>,
+    /// Where each of `outputs` is among the file's.
+    places: Vec<usize>,
+    declared_inputs: Vec<Port>,
+    left_out: Vec<String>,
+    operators: BTreeSet<String>,
+}
+
+/// Weights in files beside the model.
+#[derive(Debug)]
+struct External {
+    model: PathBuf,
+    locations: BTreeSet<String>,
+    _unpacked: Option<TempDir>,
+}
+
+impl OnnxModel {
+    /// Reads the model at `path`. Files with its weights must be in its folder or below.
+    ///
+    /// # Errors
+    /// If a file is missing or is no model, or an input is not a tensor of numbers.
+    pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
+        Self::read(path.as_ref(), None, options)
+    }
+
+    /// Takes a model that has its weights inside, or what [`Model::to_bytes`] gave.
+    ///
+    /// # Errors
+    /// As [`open`](Self::open).
+    pub fn from_bytes(bytes: impl Into<Vec<u8>>, options: &Options) -> Result<Self> {
+        let bytes = bytes.into();
+        if bundle::is_bundle(&bytes) {
+            return Self::unpack(&bytes, options);
+        }
+        match external::locations(&bytes)?.first() {
+            Some(file) => {
+                Err(invalid(format!("its weights are in {file:?}, so open it by its path")))
+            }
+            None => Self::new(bytes, None, options),
+        }
+    }
+
+    /// The inputs with the names of their axes, even without [`Options::trust_shapes`].
+    pub fn declared_inputs(&self) -> &[Port] {
+        &self.declared_inputs
+    }
+
+    /// What each output is that [`Model::outputs`] lacks because it is not a tensor of numbers.
+    pub fn outputs_left_out(&self) -> &[String] {
+        &self.left_out
+    }
+
+    /// The kinds of node in the main graph, such as `MatMul`, in alphabetical order.
+    pub fn operators(&self) -> impl Iterator<Item = &str> {
+        self.operators.iter().map(String::as_str)
+    }
+
+    fn unpack(bytes: &[u8], options: &Options) -> Result<Self> {
+        let (folder, model) = bundle::unpack(bytes)?;
+        Self::read(&model, Some(folder), options)
+    }
+
+    fn read(path: &Path, _unpacked: Option<TempDir>, options: &Options) -> Result<Self> {
+        let unreadable = |error| invalid(format!("{path:?}: {error}"));
+        if fs::metadata(path).map_err(unreadable)?.len() > MAX_MODEL_BYTES {
+            return Err(invalid("it is over 2 GiB, which no ONNX file is"));
+        }
+        let (bytes, model) =
+            (fs::read(path).map_err(unreadable)?, path::absolute(path).map_err(unreadable)?);
+        if bytes.starts_with(b"version https://git-lfs") {
+            return Err(invalid("it is a Git LFS pointer; fetch the file with `git lfs pull`"));
+        }
+        let locations = external::locations(&bytes)?;
+        locations.iter().try_for_each(|location| external::resolve(&model, location).map(drop))?;
+        let external = (!locations.is_empty()).then_some(External { model, locations, _unpacked });
+        Self::new(bytes, external, options)
+    }
+
+    fn new(bytes: Vec<u8>, external: Option<External>, options: &Options) -> Result<Self> {
+        let Outline { inputs, outputs: mut declared, operators } = Outline::read(&bytes)?;
+        if declared.iter().any(|output| output.kind == Kind::Undeclared) {
+            let inferred =
+                Session::new(source(&bytes, external.as_ref()), &Device::cpu(), 1)?.outputs()?;
+            for (output, inferred) in declared.iter_mut().zip(inferred) {
+                output.kind = inferred.map_or(Kind::Other("no tensor"), |it| Kind::Tensor(it.0));
+            }
+        }
+        let refuse = |what| {
+            EngineError::Unsupported(format!("{what}, but only tensors of numbers can be bound"))
+        };
+        let declared_inputs = inputs.iter().map(|input| port("input", input).map_err(refuse));
+        let declared_inputs = declared_inputs.collect::<Result<Vec<_>>>()?;
+        let (mut outputs, mut places, mut left_out) = (Vec::new(), Vec::new(), Vec::new());
+        for (place, output) in declared.iter().enumerate() {
+            match port("output", output) {
+                Ok(port) => {
+                    outputs.push(port);
+                    places.push(place);
+                }
+                Err(what) => left_out.push(what),
+            }
+        }
+        if outputs.is_empty() {
+            return Err(refuse(left_out.join(", ")));
+        }
+        let mut inputs = declared_inputs.clone();
+        if !options.trust_shapes {
+            let axes = inputs.iter_mut().flat_map(|input| input.shape.iter_mut().flatten());
+            axes.filter(|axis| axis.fixed().is_none()).for_each(|axis| *axis = Dimension::Unknown);
+            outputs.iter_mut().for_each(|output| output.shape = None);
+        }
+        let options = options.clone();
+        Ok(Self {
+            bytes,
+            external,
+            options,
+            inputs,
+            outputs,
+            places,
+            declared_inputs,
+            left_out,
+            operators,
+        })
+    }
+}
+
+fn source<'a>(bytes: &'a [u8], external: Option<&'a External>) -> Source<'a> {
+    external.map_or(Source::Bytes(bytes), |external| Source::File(&external.model))
+}
+
+/// The port, or else what it is instead.
+fn port(role: &str, Declared { name, kind, shape }: &Declared) -> Result<Port, String> {
+    let element_type = match *kind {
+        Kind::Tensor(code) => {
+            types::element_type(code).ok_or_else(|| types::describe_foreign(code))
+        }
+        Kind::Other(what) => Err(what.into()),
+        Kind::Undeclared => Err("of no type".into()),
+    };
+    let element_type = element_type.map_err(|what| format!("the {role} {name:?} is {what}"))?;
+    Ok(Port { name: name.clone(), element_type, shape: shape.clone() })
+}
+
+impl Model for OnnxModel {
+    fn format(&self) -> &str {
+        FORMAT
+    }
+
+    fn to_bytes(&self) -> Result<Cow<'_, [u8]>> {
+        Ok(match &self.external {
+            Some(it) => bundle::pack(&self.bytes, &it.model, &it.locations)?.into(),
+            None => self.bytes.as_slice().into(),
+        })
+    }
+
+    fn inputs(&self) -> &[Port] {
+        &self.inputs
+    }
+
+    fn outputs(&self) -> &[Port] {
+        &self.outputs
+    }
+
+    fn engine(&self, device: &Device) -> Result<Arc<dyn Engine>> {
+        if device.id() != DeviceId::Cpu {
+            let id = device.id();
+            return Err(EngineError::Unsupported(format!(
+                "ONNX models run on the CPU, not on {id}"
+            )));
+        }
+        let source = source(&self.bytes, self.external.as_ref());
+        let session = Session::new(source, device, self.options.threads)?;
+        let (inferred, mut outputs) = (session.outputs()?, self.outputs.clone());
+        for (output, &place) in outputs.iter_mut().zip(&self.places) {
+            if let Some(Some((_, shape))) = inferred.get(place)
+                && self.options.trust_shapes
+                && !shape.is_empty()
+            {
+                output.shape = Some(shape.clone());
+            }
+        }
+        Ok(Arc::new(OnnxEngine::new(session, &self.inputs, &outputs)))
+    }
+}
+
+impl fmt::Debug for OnnxModel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("OnnxModel")
+            .field("inputs", &self.inputs)
+            .field("outputs", &self.outputs)
+            .field("external", &self.external)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Lets a saved graph bring back its ONNX models, with these options.
+#[derive(Clone, Debug, Default)]
+pub struct OnnxFormat(pub Options);
+
+impl Format for OnnxFormat {
+    fn name(&self) -> &str {
+        FORMAT
+    }
+
+    fn load(&self, bytes: &[u8]) -> Result<Arc<dyn Model>> {
+        Ok(Arc::new(match bundle::is_bundle(bytes) {
+            true => OnnxModel::unpack(bytes, &self.0)?,
+            false => OnnxModel::from_bytes(bytes, &self.0)?,
+        }))
+    }
+}

@@ -1,0 +1,10 @@
+//! ONNX Runtime's C interface, made safe. All of the crate's `unsafe` is here.
+
+mod allocator;
+mod api;
+mod runtime;
+mod session;
+mod value;
+
+pub use runtime::Runtime;
+pub(crate) use session::{Session, Source};

@@ -1,0 +1,166 @@
+//! A model that the library has made ready to run.
+
+use std::ffi::{CStr, CString, c_int};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::{Arc, PoisonError};
+use std::{fmt, ptr};
+
+use rankwise_devices::{DType, Device, Tensor, TensorMut, TensorRef};
+use rankwise_runtime::engine::EngineError;
+
+use super::allocator::Bridge;
+use super::api::{Object, Owned, Text};
+use super::{Runtime, value};
+use crate::Result;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Source<'a> {
+    Bytes(&'a [u8]),
+    /// For a model with weights in files beside it.
+    File(&'a Path),
+}
+
+pub(crate) struct Session {
+    runtime: &'static Runtime,
+    /// Released before the bridge, through which it frees its weights.
+    session: Owned,
+    /// An `Arc` only so that the library may keep a pointer to it.
+    bridge: Arc<Bridge>,
+}
+
+// SAFETY: a session may be run from several threads at once, and released from any.
+unsafe impl Send for Session {}
+// SAFETY: as above.
+unsafe impl Sync for Session {}
+
+impl Session {
+    /// With 0 threads, the library chooses.
+    pub(crate) fn new(source: Source<'_>, device: &Device, threads: usize) -> Result<Self> {
+        let runtime = Runtime::load()?;
+        let bridge = Arc::new(Bridge::new(runtime, device.clone()));
+        let session = create(runtime, &bridge, source, threads);
+        let session =
+            session.map_err(|message| explain(&bridge, EngineError::InvalidModel(message)))?;
+        Ok(Self { runtime, session, bridge })
+    }
+
+    /// Each output's type and shape as the library has inferred them, or `None` if it is no tensor.
+    /// An unknown rank comes back as 0.
+    pub(crate) fn outputs(&self) -> Result<Vec<Option<value::TensorType>>> {
+        let (api, session) = (&self.runtime.api, self.session.0);
+        // SAFETY: the index is below the count, and the tensor's part is borrowed from `info`.
+        let output = |index| unsafe {
+            let info = api.make(api.release_type_info, |out| {
+                (api.session_get_output_type_info)(session, index, out)
+            })?;
+            let tensor =
+                api.get(ptr::null_mut(), |out| (api.cast_type_info_to_tensor_info)(info.0, out))?;
+            (!tensor.is_null()).then(|| value::describe(api, tensor)).transpose()
+        };
+        // SAFETY: a plain query.
+        let count = unsafe { api.get(0, |out| (api.session_get_output_count)(session, out)) };
+        count.and_then(|count| (0..count).map(output).collect()).map_err(EngineError::InvalidModel)
+    }
+
+    /// Writes each output into its memory, and returns in order those that have none.
+    pub(crate) fn run(
+        &self,
+        inputs: &[(&CStr, TensorRef<'_>)],
+        outputs: &mut [(&CStr, Option<TensorMut<'_>>)],
+    ) -> Result<Vec<Tensor>> {
+        let (runtime, api) = (self.runtime, &self.runtime.api);
+        // SAFETY: the values end with this call, and the library never writes an input.
+        let wrap_input =
+            |(_, it): &(_, TensorRef)| unsafe { value::wrap(runtime, *it, it.as_ptr().cast_mut()) };
+        let given = inputs.iter().map(wrap_input).collect::<Result<Vec<_>>>()?;
+        let wrap_output = |(_, memory): &mut (_, Option<TensorMut>)| match memory {
+            Some(tensor) => {
+                let start = tensor.as_mut_ptr();
+                // SAFETY: the memory is borrowed for writing until this call ends.
+                unsafe { value::wrap(runtime, tensor.as_ref(), start) }
+            }
+            None => Ok(Owned(ptr::null_mut(), api.release_value)),
+        };
+        let bound = outputs.iter_mut().map(wrap_output).collect::<Result<Vec<_>>>()?;
+
+        let input_names: Vec<Text> = inputs.iter().map(|input| input.0.as_ptr()).collect();
+        let output_names: Vec<Text> = outputs.iter().map(|output| output.0.as_ptr()).collect();
+        let objects = |values: &[Owned]| values.iter().map(|it| it.0).collect::<Vec<Object>>();
+        let (arguments, mut results) = (objects(&given), objects(&bound));
+        // SAFETY: each list is as long as its count. The library checks names, types and shapes.
+        let outcome = unsafe {
+            api.check((api.run)(
+                self.session.0,
+                ptr::null_mut(),
+                input_names.as_ptr(),
+                arguments.as_ptr(),
+                arguments.len(),
+                output_names.as_ptr(),
+                results.len(),
+                results.as_mut_ptr(),
+            ))
+        };
+        let made = results.into_iter().zip(&bound).filter(|(_, bound)| bound.0.is_null());
+        let made: Vec<Owned> = made.map(|(it, _)| Owned(it, api.release_value)).collect();
+        // A model may put any byte into a bool, and a write through a view mends that.
+        for tensor in outputs.iter_mut().filter_map(|output| output.1.as_mut()) {
+            if tensor.element_type() == DType::Bool.into() {
+                tensor.view_mut()?.write(|_| ());
+            }
+        }
+        outcome.map_err(|message| explain(&self.bridge, EngineError::Failed(message)))?;
+        // SAFETY: the run succeeded, so each is a value. `given` and `bound` are still held.
+        made.into_iter().map(|it| unsafe { value::adopt(api, &self.bridge, it) }).collect()
+    }
+}
+
+fn create(
+    runtime: &Runtime,
+    bridge: &Bridge,
+    source: Source<'_>,
+    threads: usize,
+) -> Result<Owned, String> {
+    let (api, threads) = (&runtime.api, c_int::try_from(threads).unwrap_or(c_int::MAX));
+    let path = match source {
+        Source::File(path) => {
+            CString::new(path.as_os_str().as_bytes()).map_err(|it| it.to_string())?
+        }
+        Source::Bytes(_) => CString::default(),
+    };
+    // SAFETY: the calls are as the header declares them. The session keeps the allocator that was
+    // registered when it was made, and the caller keeps that alive for as long.
+    unsafe {
+        let options =
+            api.make(api.release_session_options, |out| (api.create_session_options)(out))?;
+        api.check((api.set_intra_op_num_threads)(options.0, threads))?;
+        api.check((api.disable_cpu_mem_arena)(options.0))?;
+        let (key, on) = (c"session.use_env_allocators".as_ptr(), c"1".as_ptr());
+        api.check((api.add_session_config_entry)(options.0, key, on))?;
+
+        let environment = runtime.environment.lock().unwrap_or_else(PoisonError::into_inner);
+        api.check((api.register_allocator)(*environment, ptr::from_ref(bridge).cast_mut().cast()))?;
+        let session = api.make(api.release_session, |out| match source {
+            Source::File(_) => (api.create_session)(*environment, path.as_ptr(), options.0, out),
+            Source::Bytes(it) => {
+                (api.create_session_from_array)(*environment, it.as_ptr(), it.len(), options.0, out)
+            }
+        });
+        api.check((api.unregister_allocator)(*environment, runtime.host_memory))?;
+        session
+    }
+}
+
+/// The allocator's own error says more than the library's `std::bad_alloc`.
+fn explain(bridge: &Bridge, error: EngineError) -> EngineError {
+    bridge
+        .take_refusal()
+        .filter(|_| error.to_string().contains("bad_alloc"))
+        .map_or(error, EngineError::Device)
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a session of {:?}", self.runtime)
+    }
+}

@@ -1,0 +1,82 @@
+//! MiniLM under `rankwise infer`, beside Python's onnxruntime.
+
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::page::{Section, Target};
+use super::table::{self, Table, figure, medians};
+use crate::lab::Lab;
+use crate::lab::job::{number, reports};
+use crate::lab::onnx::{MINILM, library, python};
+use crate::lab::peers::ONNX;
+
+const ROWS: usize = 256;
+const TOKENS: usize = 64;
+const BATCH_ROWS: usize = 16;
+const INPUTS: [&str; 3] = ["input_ids", "attention_mask", "token_type_ids"];
+
+pub fn minilm(lab: &Lab, rounds: usize) -> Result<Section> {
+    let script = |action| {
+        let mut command = python("onnx_bench.py");
+        command.arg(action).arg(&lab.scratch);
+        command
+    };
+    reports(script("inputs").args([ROWS, TOKENS].map(|it| it.to_string())))?;
+    let headings = ["Python", "1 rank", "2 ranks", "1 rank / Python", "1 rank / 2 ranks"];
+    let (mut table, mut targets) = (Table::new("ms a batch", headings), Vec::new());
+    let (batch_rows, mut version) = (BATCH_ROWS.to_string(), String::new());
+    for name in ["model.onnx", "model_quantized.onnx"] {
+        let model = ONNX.folder().join(MINILM).join("onnx").join(name);
+        let ours = |ranks: &str| {
+            let mut command = Command::new(lab.rankwise());
+            command
+                .current_dir(&lab.scratch)
+                .env("ORT_DYLIB_PATH", library())
+                .arg("infer")
+                .arg(&model);
+            command.args([
+                "-n",
+                ranks,
+                "--threads=1",
+                "--batch-size",
+                &batch_rows,
+                "--out=out",
+                "--json",
+            ]);
+            command.args(INPUTS.map(|name| format!("--input={name}={name}.npy")));
+            number(&reports(&mut command)?.pop().context("no report")?, "seconds")
+        };
+        let figures = medians(rounds, || {
+            let report =
+                reports(script("time").arg(&model).arg(&batch_rows))?.pop().context("no report")?;
+            version = report["version"].as_str().unwrap_or_default().to_owned();
+            let (theirs, one, two) = (number(&report, "seconds")?, ours("1")?, ours("2")?);
+            Ok([theirs, one, two, one / theirs, one / two])
+        })?;
+        let millis =
+            figures[..3].iter().map(|seconds| figure(seconds * 1e3 / (ROWS / BATCH_ROWS) as f64));
+        let (overhead, speedup) = (figures[3], figures[4]);
+        table.row(&format!("`{name}`"), millis.chain([format!("{overhead:.3}"), figure(speedup)]));
+        targets.push(Target {
+            case: format!("MiniLM `{name}`, time"),
+            peer: "Python's onnxruntime".into(),
+            wanted: "at most 1.03 times".into(),
+            measured: format!("{overhead:.3}"),
+            is_met: overhead <= 1.03,
+        });
+        targets.push(Target {
+            case: format!("MiniLM `{name}`, 2 ranks"),
+            peer: "1 rank".into(),
+            wanted: "1.7".into(),
+            measured: figure(speedup),
+            is_met: speedup >= 1.7,
+        });
+    }
+    let text = format!(
+        "{ROWS} rows of {TOKENS} tokens in batches of {BATCH_ROWS}, one thread a process, ONNX Runtime \
+         {version}; {}.\n\n{table}",
+        table::rounds(rounds)
+    );
+    Ok(Section { text, targets, chart: None })
+}
