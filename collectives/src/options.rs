@@ -51,6 +51,9 @@ pub struct Options {
     /// true, the group is aborted, which ends the wait. It must not use the group. This is how a
     /// binding to another language lets Ctrl-C through.
     pub interrupt: Option<fn() -> bool>,
+    /// Lets a receive that was started stand for any time. Its deadline then counts only during a
+    /// wait with no limit of its own. The sender's death still ends it.
+    pub standing_receives: bool,
 }
 
 impl Default for Options {
@@ -67,6 +70,7 @@ impl Default for Options {
             ports: None,
             store_file: None,
             interrupt: None,
+            standing_receives: false,
         }
     }
 }
@@ -85,6 +89,7 @@ impl fmt::Debug for Options {
             .field("ports", &self.ports)
             .field("store_file", &self.store_file)
             .field("interrupt", &self.interrupt)
+            .field("standing_receives", &self.standing_receives)
             .finish()
     }
 }
@@ -130,6 +135,7 @@ impl Options {
             ports: env.parse("RANKWISE_PORTS", "a port or a range such as 40000-40100", ports)?,
             store_file: env.path("RANKWISE_STORE_FILE"),
             interrupt: None,
+            standing_receives: false,
         })
     }
 

@@ -77,14 +77,8 @@ impl ProcessGroup {
         let control = job.mesh.control().clone();
         let rank =
             members.iter().position(|&member| member == control.rank()).ok_or(Error::Closed)?;
-        let health = Health::new(
-            id,
-            members.clone(),
-            control,
-            job.registry.clone(),
-            timeout,
-            job.options.interrupt,
-        );
+        let health =
+            Health::new(id, members.clone(), control, job.registry.clone(), timeout, &job.options);
         let open = |lane: u64| {
             let opened = job.mesh.open(id << 1 | lane, members.clone());
             let opened = opened.inspect_err(|error| {
@@ -138,6 +132,16 @@ impl ProcessGroup {
             return Err(ArgumentError::ZeroTimeout.into());
         }
         self.health.set_timeout(timeout);
+        Ok(())
+    }
+
+    /// Gives collectives a timeout that messages don't have, or with `None` takes it away.
+    pub fn set_collective_timeout(&self, timeout: Option<Duration>) -> Result<(), Error> {
+        self.check_process()?;
+        if timeout.is_some_and(|timeout| timeout.is_zero()) {
+            return Err(ArgumentError::ZeroTimeout.into());
+        }
+        self.health.set_collective_timeout(timeout);
         Ok(())
     }
 

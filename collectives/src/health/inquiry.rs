@@ -191,7 +191,7 @@ impl Health {
             |rank: &usize| !state.leavers.contains_key(rank) && !state.has_departed(*rank);
         let members: Vec<usize> = self.members.iter().copied().filter(present).collect();
         let mut fault = verdict::mismatch(self.known_calls(&state)).unwrap_or_else(|| {
-            let (witness, waited, census) = (self.rank(), self.timeout(), &state.census);
+            let (witness, waited, census) = (self.rank(), self.timeout_of(call), &state.census);
             Overdue { witness, call, waited, awaited, members: &members, census }.verdict()
         });
         let casualty = state.casualties().next().map(|(rank, ..)| *rank);

@@ -27,7 +27,7 @@ use record::Record;
 pub(crate) use registry::Registry;
 pub(crate) use wait::{Awaited, Pace, Wait};
 
-use crate::{Call, Cause, Error, Failure, lock};
+use crate::{Call, Cause, Error, Failure, Options, lock};
 
 const HISTORY_CALLS: u64 = 32;
 
@@ -62,7 +62,10 @@ pub(crate) struct Health {
     control: Control,
     registry: Arc<Registry>,
     timeout: Mutex<Duration>,
+    /// Takes the place of `timeout` for collectives.
+    collective_timeout: Mutex<Option<Duration>>,
     interrupt: Option<fn() -> bool>,
+    standing_receives: bool,
     /// Set for good once there is anything in `state` that a new call must look at.
     alarm: AtomicBool,
     failed: AtomicBool,
@@ -83,7 +86,7 @@ impl Health {
         control: Control,
         registry: Arc<Registry>,
         timeout: Duration,
-        interrupt: Option<fn() -> bool>,
+        options: &Options,
     ) -> Arc<Self> {
         let health = Arc::new(Self {
             id,
@@ -91,7 +94,9 @@ impl Health {
             control,
             registry,
             timeout: Mutex::new(timeout),
-            interrupt,
+            collective_timeout: Mutex::new(None),
+            interrupt: options.interrupt,
+            standing_receives: options.standing_receives,
             alarm: AtomicBool::new(false),
             failed: AtomicBool::new(false),
             news: AtomicU64::new(0),
@@ -116,6 +121,15 @@ impl Health {
 
     pub(crate) fn set_timeout(&self, timeout: Duration) {
         *lock(&self.timeout) = timeout;
+    }
+
+    pub(crate) fn set_collective_timeout(&self, timeout: Option<Duration>) {
+        *lock(&self.collective_timeout) = timeout;
+    }
+
+    fn timeout_of(&self, call: Call) -> Duration {
+        let special = lock(&self.collective_timeout).filter(|_| call.is_collective());
+        special.unwrap_or_else(|| self.timeout())
     }
 
     /// Adds a way to end a sleep, to be used whenever there is news.

@@ -118,7 +118,12 @@ impl<'a> Wait<'a> {
     /// Fails if the wait is hopeless or overdue, and otherwise says how long to sleep at most.
     #[cold]
     pub(crate) fn check(&mut self, call: Call, awaited: &[Awaited]) -> Result<Duration, Error> {
-        let (health, timeout, now) = (self.health, self.health.timeout(), Instant::now());
+        let (health, now) = (self.health, Instant::now());
+        let is_standing = health.standing_receives
+            && self.pace == Pace::Background
+            && !call.is_collective()
+            && !awaited.iter().any(|it| matches!(it, Awaited::Taker(_)));
+        let timeout = if is_standing { Duration::MAX } else { health.timeout_of(call) };
         let stall = self.stall.get_or_insert_with(|| {
             Box::new(Stall {
                 since: now,
@@ -126,7 +131,7 @@ impl<'a> Wait<'a> {
                 sleep: Duration::ZERO,
                 waited: Duration::ZERO,
                 next_probe: FIRST_PROBE + PROBE_STAGGER * (health.rank() % 256) as u32,
-                next_warning: FIRST_WARNING.min(timeout / 2),
+                next_warning: if is_standing { timeout } else { FIRST_WARNING.min(timeout / 2) },
                 registered: None,
             })
         });

@@ -104,6 +104,7 @@ impl Group {
             let mut options = Options::from_env()?;
             options.timeout = timeout.unwrap_or(options.timeout);
             options.interrupt = Some(signals::is_interrupted);
+            options.standing_receives = true;
             ProcessGroup::from_store(&store, rank, size, options)
         })
     }
@@ -125,12 +126,17 @@ impl Group {
         Ok(self.group()?.hosts().len() > 1)
     }
 
-    /// Returns the timeout that it had.
-    fn replace_timeout(&self, timeout: Duration) -> PyResult<Duration> {
-        let group = self.group()?;
-        let old = group.timeout();
-        group.set_timeout(timeout).map_err(|error| self.identity.exception(&error))?;
-        Ok(old)
+    fn timeout(&self) -> PyResult<Duration> {
+        Ok(self.group()?.timeout())
+    }
+
+    fn set_timeout(&self, timeout: Duration) -> PyResult<()> {
+        self.group()?.set_timeout(timeout).map_err(|error| self.identity.exception(&error))
+    }
+
+    fn set_collective_timeout(&self, timeout: Option<Duration>) -> PyResult<()> {
+        let result = self.group()?.set_collective_timeout(timeout);
+        result.map_err(|error| self.identity.exception(&error))
     }
 
     fn shared_memory(&self, py: Python<'_>, bytes: usize) -> PyResult<SharedMemory> {

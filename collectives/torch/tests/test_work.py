@@ -1,6 +1,7 @@
 """Messages, and the handles of operations under way."""
 
 import threading
+import time
 from datetime import timedelta
 
 import pytest
@@ -63,6 +64,31 @@ def test_a_message_that_does_not_fit_stays(rank: int) -> None:
     with pytest.raises(DistBackendError, match="is f32 x 4, but the buffer is f32 x 3"):
         dist.recv(torch.zeros(3), 1)
     assert dist.recv(torch.zeros(4), 1) == 1
+
+
+@ranks(2)
+def test_a_receives_deadline_counts_only_while_someone_waits(rank: int) -> None:
+    world = dist.group.WORLD
+    standing = dist.irecv(torch.zeros(1), 1 - rank)
+    dist.barrier()
+    world.set_timeout(timedelta(seconds=0.2))
+    time.sleep(1)
+    assert not standing.is_completed()
+    signal_peers(f"slept {rank}")
+    await_peer(f"slept {1 - rank}")
+    with pytest.raises(DistBackendError, match="the timeout has passed"):
+        standing.wait()
+
+
+@ranks(2)
+def test_one_calls_timeout_leaves_messages_alone(rank: int) -> None:
+    world, data = dist.group.WORLD, torch.zeros(1 << 20)
+    if rank == 0:
+        sending = dist.isend(data, 1)
+    time.sleep(2.5 + 0.2 * rank)
+    world.monitored_barrier(timedelta(seconds=2))
+    assert world._get_sequence_number_for_group() == 1
+    sending.wait() if rank == 0 else dist.recv(data, 0)
 
 
 @ranks(2)

@@ -30,6 +30,7 @@ _open: dict["Communicator", None] = {}
 class Communicator:
     def __init__(self, native: _native.Group, rank: int, size: int, name: str) -> None:
         self.native, self.rank, self.size, self.name = native, rank, size, name
+        self.collectives = 0
         #: Inside a coalescing block, the operations so far.
         self.batch: list[Work] | None = None
         self._launchers = _native.Launcher(native, False), _native.Launcher(native, True)
@@ -53,11 +54,12 @@ class Communicator:
     ) -> Work:
         """Runs or starts `body`. `title` and `inputs` are for the profiler."""
         if blocking and timeout > _ZERO:
-            usual = self.native.replace_timeout(timeout)
+            self.native.set_collective_timeout(timeout)
             try:
                 return self.collective(title, body, inputs, outputs, blocking, _ZERO)
             finally:
-                self.native.replace_timeout(usual)
+                self.native.set_collective_timeout(None)
+        self.collectives += 1
         if blocking:
             self._finisher.catch_up()
         work = self._perform(title, body, inputs, outputs, blocking, is_collective=True)

@@ -21,7 +21,7 @@ class Backend(Methods, c10d.Backend):
 
     @property
     def options(self) -> c10d.Backend.Options:
-        return c10d.Backend.Options(NAME)
+        return c10d.Backend.Options(NAME, self.communicator.native.timeout())
 
 
 # Reading one of these crashes unless it is overridden, and each release of PyTorch has more.

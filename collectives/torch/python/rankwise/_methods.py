@@ -242,7 +242,10 @@ class Methods:
         return Batch(parts or [])
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self.communicator.native.replace_timeout(max(timeout, _SHORTEST_TIMEOUT))
+        self.communicator.native.set_timeout(max(timeout, _SHORTEST_TIMEOUT))
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.communicator.collectives
 
     def shutdown(self) -> None:
         self.communicator.close()
