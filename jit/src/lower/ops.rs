@@ -86,7 +86,8 @@ fn compute(op: Op, dtype: DType, [a, b, c, d]: [Value; 4]) -> Value {
         Op::Erf => math!(erf(a)),
         Op::Erfc => math!(erfc(a)),
         Op::Gelu => math!(gelu(a)),
-        Op::Silu => a * math!(sigmoid(a)),
+        // The sigmoid is zero long before this, and an infinity times that would be NaN.
+        Op::Silu => a.number(-1e4).binary(Primitive::Greater, a) * math!(sigmoid(a)),
         Op::HSwish => h_swish(a),
         Op::Not => !a,
         Op::Add => a + b,

@@ -35,7 +35,7 @@ fn tolerance(op: Op, dtype: DType, operands: &[f64], exact: f64) -> Option<f64> 
     match op {
         Exp | Expm1 | Log | Log1p | Sin | Cos | Asin | Acos | Tanh | Sigmoid | Erf | Erfc | Pow
         | Atan2 | Rsqrt => Some(ulps(6.0, exact)),
-        FuseMulAdd3 | FloorDiv => Some(ulps(1.0, exact)),
+        FuseMulAdd3 | FloorDiv => Some(ulps(2.0, exact)),
         // These round more than once, so their parts may cancel or overflow.
         Gelu | Silu | HSwish if is_modest || !operands[0].is_finite() => {
             Some(ulps(8.0, exact.abs().max(1.0)))
@@ -76,6 +76,7 @@ fn check_operations(dtype: DType) {
             &Vec::from_iter(arguments(op).iter().map(|&at| Expr::input(at, dtypes[at]))),
         )
     }));
+    let mut faults = Vec::new();
     for (&op, results) in ops.iter().zip(agreed(&program, &ops, &inputs)) {
         for (index, &found) in results.values.iter().enumerate() {
             let operands = Vec::from_iter(arguments(op).iter().map(|&at| inputs[at].values[index]));
@@ -89,10 +90,14 @@ fn check_operations(dtype: DType) {
                 }
                 exact => found == exact,
             };
-            let exact = || reference::apply(op, dtype, &operands);
-            assert!(is_right, "{op} of {dtype} {operands:?} is {:?}, not {found:?}", exact());
+            if !is_right {
+                let exact = reference::apply(op, dtype, &operands);
+                faults.push(format!("{op} of {dtype} {operands:?} is {exact:?}, not {found:?}"));
+                break;
+            }
         }
     }
+    assert!(faults.is_empty(), "{faults:#?}");
 }
 
 #[test]

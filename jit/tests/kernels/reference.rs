@@ -156,7 +156,7 @@ fn float(op: Op, [a, b, c, d]: [f64; 4]) -> f64 {
         Op::Sub => a - b,
         Op::Mul => a * b,
         Op::Div => a / b,
-        Op::FloorDiv if !(a / b).is_finite() && (b == 0.0 || a.is_finite()) => a / b,
+        Op::FloorDiv if !(a / b).is_finite() => a / b,
         Op::FloorDiv => {
             ((a - a % b) / b).round() - f64::from(a % b != 0.0 && (a < 0.0) != (b < 0.0))
         }

@@ -19,8 +19,8 @@ use clap::Parser;
 enum Command {
     /// Start a program as the ranks of a job.
     Run(run::Args),
-    /// Check a collective operation, then time it.
-    Bench(bench::Args),
+    /// Check a collective operation or the fused kernels, then time them.
+    Bench(bench::Command),
     /// Show what a job finds here, and what to change.
     Doctor(doctor::Args),
     /// Run an ONNX model on .npy or safetensors files.

@@ -3,6 +3,7 @@
 mod chart;
 mod compare;
 mod contender;
+mod fusion;
 mod graph;
 mod link;
 mod onnx;
@@ -54,6 +55,7 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark("startup", &[], resources::startup),
     Benchmark("memory", &[], resources::memory),
     Benchmark("graph", &[CC, Peer(TORCH), Need::Example(graph::EXAMPLE)], graph::step),
+    Benchmark("fusion", &[CC, Tool("g++", "g++"), Peer(TORCH)], fusion::kernels),
 ];
 
 #[derive(Debug, clap::Args)]

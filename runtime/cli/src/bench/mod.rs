@@ -3,6 +3,7 @@
 mod buffer;
 mod case;
 mod check;
+mod fusion;
 mod pattern;
 mod report;
 mod size;
@@ -20,6 +21,23 @@ use crate::run;
 use crate::status::{SUCCESS, Usage};
 
 const DEFAULT_SIZES: [usize; 6] = [8, 1 << 10, 64 << 10, 1 << 20, 25 << 20, 128 << 20];
+
+#[derive(Debug, clap::Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+#[command(disable_help_subcommand = true)]
+pub struct Command {
+    #[command(flatten)]
+    collective: Option<Args>,
+
+    #[command(subcommand)]
+    other: Option<Other>,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Other {
+    /// Check four of the JIT's fused kernels, then time them.
+    Fusion(fusion::Args),
+}
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -66,7 +84,15 @@ enum TransportArg {
     Tcp,
 }
 
-pub fn main(args: &Args) -> Result<u8> {
+pub fn main(command: &Command) -> Result<u8> {
+    match (&command.other, &command.collective) {
+        (Some(Other::Fusion(args)), _) => fusion::main(args),
+        (None, Some(args)) => collective(args),
+        (None, None) => bail!(Usage("name an operation, or fusion".into())),
+    }
+}
+
+fn collective(args: &Args) -> Result<u8> {
     if args.asynchronous && args.op != Op::AllReduce {
         bail!(Usage(format!("--async is for allreduce, not {}", args.op)));
     }

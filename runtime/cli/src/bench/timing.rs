@@ -6,8 +6,8 @@ use std::time::Instant;
 use rankwise_collectives::{Error, ProcessGroup, ReduceOp};
 
 const WARM_UP_CALLS: usize = 4;
-const BATCHES: usize = 7;
-const BATCH_SECONDS: f64 = 0.03;
+pub const BATCHES: usize = 7;
+pub const BATCH_SECONDS: f64 = 0.03;
 /// A call that does nothing can take less time than the clock resolves.
 const SHORTEST_CALL_SECONDS: f64 = 1e-9;
 

@@ -110,3 +110,21 @@ fn bad_usage_is_status_2() {
         assert_eq!(finish(&mut rankwise(arguments)).exits(2).complains(complaint).stdout, "");
     }
 }
+
+#[test]
+fn fusion_checks_and_times_four_kernels() {
+    let rows = rows("fusion --elements 3000");
+    let cases = Vec::from_iter(rows.iter().map(|row| row["case"].as_str().unwrap()));
+    assert_eq!(cases, ["mul_add", "bias_gelu", "softmax", "adam"]);
+    for row in &rows {
+        assert!(row["peer"] == "rankwise" && row["elements"] == 3000, "{row}");
+        assert!(["first_call_us", "median_us"].iter().all(|it| row[it].as_f64() > Some(0.0)));
+    }
+    finish(rankwise("bench fusion --elements 1").env("RANKWISE_JIT_INTERPRET", "1"))
+        .exits(0)
+        .prints("first call (us)")
+        .prints("  bias_gelu  ");
+    for wrong in ["fusion --elements 0", "fusion --threads 0", "fusion -n 2", ""] {
+        finish(&mut rankwise(&format!("bench {wrong}"))).exits(2);
+    }
+}
