@@ -112,7 +112,7 @@ impl Kernel {
         let Loaded { program, schedule, routines, arguments, cost, pool, .. } = &*self.0;
         let shape = self.check(inputs, outputs)?;
         let mut lease = Lease::<Arguments>::new();
-        let Arguments { scalars: bits, geometry } = &mut *lease;
+        let Arguments { scalars: bits, geometry } = lease.get();
 
         count("scalars", program.scalars.len(), scalars.len())?;
         bits.clear();
@@ -128,21 +128,14 @@ impl Kernel {
         geometry.begin(arguments.len() + outputs.len(), shape.lengths().len());
         for (position, (tensor, output)) in outputs.iter_mut().zip(&program.outputs).enumerate() {
             let (first, size) = (tensor.as_mut_ptr(), program.nodes[output.node].dtype.size());
-            let is_fresh = output.updates.is_none() && !output.is_reduced;
             for index in output.updates.into_iter().chain([arguments.len() + position]) {
-                geometry.set(index, first, size, tensor.layout(), is_fresh);
+                geometry.set(index, first, size, tensor.layout());
             }
         }
         for (index, (argument, dtype)) in arguments.iter().zip(&program.inputs).enumerate() {
             if let (&Argument::Input(position), Some(dtype)) = (argument, dtype) {
                 let tensor = &inputs[position];
-                geometry.set(
-                    index,
-                    tensor.as_ptr().cast_mut(),
-                    dtype.size(),
-                    tensor.layout(),
-                    false,
-                );
+                geometry.set(index, tensor.as_ptr().cast_mut(), dtype.size(), tensor.layout());
             }
         }
         geometry.arrange(shape.lengths(), shape.axis, schedule.sweeps());

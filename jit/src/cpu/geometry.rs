@@ -28,13 +28,11 @@ const GROUP_ELEMENTS: usize = 1 << 16;
 
 /// A tensor, broadcast to the iteration shape. Strides are in bytes.
 #[derive(Clone, Copy)]
-pub(super) struct Strided {
-    pub first: *mut u8,
-    pub size: usize,
+struct Strided {
+    first: *mut u8,
+    size: usize,
     /// By dimension of the iteration shape, and then a spare one of length 1.
     strides: [usize; MAX_RANK + 1],
-    /// Whether it is an output that is not also read.
-    pub is_fresh: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -47,7 +45,7 @@ const SPARE: Dimension = Dimension { index: MAX_RANK, length: 1 };
 
 #[derive(Default)]
 pub(crate) struct Geometry {
-    pub(super) tensors: Vec<Strided>,
+    tensors: Vec<Strided>,
     rank: usize,
     outer: Vec<Dimension>,
     axis_index: usize,
@@ -77,21 +75,13 @@ impl Geometry {
         let strides = [0; MAX_RANK + 1];
         self.rank = rank;
         self.tensors.clear();
-        self.tensors
-            .resize(tensors, Strided { first: null_mut(), size: 0, strides, is_fresh: false });
+        self.tensors.resize(tensors, Strided { first: null_mut(), size: 0, strides });
     }
 
     /// `size` is that of an element, and the layout broadcasts to the iteration shape.
-    pub fn set(
-        &mut self,
-        index: usize,
-        first: *mut u8,
-        size: usize,
-        layout: &Layout,
-        is_fresh: bool,
-    ) {
+    pub fn set(&mut self, index: usize, first: *mut u8, size: usize, layout: &Layout) {
         let (tensor, rank) = (&mut self.tensors[index], self.rank);
-        (tensor.first, tensor.size, tensor.is_fresh) = (first, size, is_fresh);
+        (tensor.first, tensor.size) = (first, size);
         let strides = &mut tensor.strides;
         let own = layout.shape().iter().zip(layout.strides());
         for (stride, (&length, &own)) in strides[rank - layout.rank()..].iter_mut().zip(own) {
@@ -209,6 +199,7 @@ impl Geometry {
     }
 
     /// A tensor's first element in a group, with its strides by line and along the axis.
+    #[inline(always)]
     pub(super) fn locate(&self, tensor: usize, group: Group) -> Tile {
         let Strided { first, strides, .. } = &self.tensors[tensor];
         let (mut offset, mut rest) = (group.first_line * strides[self.line_index], group.outer);

@@ -70,7 +70,7 @@ impl Interpreter {
     /// As for [`Routine::call`](super::Routine::call).
     pub(super) unsafe fn run(&self, tiles: &[Tile], scalars: &[u64], rows: usize, columns: usize) {
         let mut registers = Lease::<Registers>::new();
-        let registers = &mut registers.0;
+        let registers = &mut registers.get().0;
         registers.resize_with(registers.len().max(self.registers), || vec![0; STRIP]);
         for (row, column) in
             (0..rows).flat_map(|row| (0..columns).step_by(STRIP).map(move |at| (row, at)))

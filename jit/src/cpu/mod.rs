@@ -7,23 +7,24 @@
 
 mod budget;
 pub(crate) mod c;
+mod call;
 mod fold;
 mod geometry;
 mod interpreter;
 mod pass;
 mod pool;
 mod scratch;
-mod sweep;
 mod sys;
 mod tile;
+mod worker;
 
 pub(crate) use self::budget::thread_budget;
+pub(crate) use self::call::Call;
 pub(crate) use self::geometry::Geometry;
 pub(crate) use self::interpreter::Interpreter;
 pub(crate) use self::pass::{Entry, Routine};
 pub(crate) use self::pool::Pool;
 pub(crate) use self::scratch::{Lease, Recycled, recycled};
-pub(crate) use self::sweep::Call;
 
 /// A routine is given rows whose length is a multiple of this.
 const GRANULE: usize = 32;

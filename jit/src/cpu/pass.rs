@@ -55,11 +55,18 @@ impl Stager<'_> {
     ) {
         // Short ragged rows are laid end to end, so that there is only one tail.
         let joins = rows > 1 && columns % GRANULE != 0 && columns < LONG_ROW;
+        let fits = |operand: &Operand, tile: &Tile| {
+            (tile.column == operand.dtype.size() || tile.column == 0 && !operand.is_written)
+                && (!joins || tile.row == columns * tile.column)
+        };
+        if columns % GRANULE == 0 && operands.iter().zip(tiles).all(|(it, tile)| fits(it, tile)) {
+            // SAFETY: the tiles are as a routine wants them.
+            return unsafe { routine.call(tiles, self.scalars, rows, columns) };
+        }
         self.usable.clear();
         for (index, (operand, &tile)) in operands.iter().zip(tiles).enumerate() {
             let size = operand.dtype.size();
-            let fits = tile.column == size || tile.column == 0 && !operand.is_written;
-            if fits && (!joins || tile.row == columns * tile.column) {
+            if fits(operand, &tile) {
                 self.usable.push(tile);
                 continue;
             }

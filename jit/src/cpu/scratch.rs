@@ -1,7 +1,6 @@
 //! Working memory that a thread keeps from call to call.
 
 use std::cell::RefCell;
-use std::ops::{Deref, DerefMut};
 use std::thread::LocalKey;
 
 use crate::{Error, Result};
@@ -12,7 +11,7 @@ const CACHE_LINE: usize = 64;
 
 /// A type whose values each thread keeps for their capacity.
 pub(crate) trait Recycled: Default + 'static {
-    const SHELF: &'static LocalKey<RefCell<Vec<Self>>>;
+    const SHELF: &'static LocalKey<RefCell<Vec<Box<Self>>>>;
 
     fn is_worth_keeping(&self) -> bool {
         true
@@ -23,8 +22,8 @@ pub(crate) trait Recycled: Default + 'static {
 macro_rules! recycled {
     ($type:ty $(, $($methods:tt)*)?) => {
         impl $crate::cpu::Recycled for $type {
-            const SHELF: &'static std::thread::LocalKey<std::cell::RefCell<Vec<Self>>> = {
-                thread_local!(static SHELF: std::cell::RefCell<Vec<$type>> = const { std::cell::RefCell::new(Vec::new()) });
+            const SHELF: &'static std::thread::LocalKey<std::cell::RefCell<Vec<Box<Self>>>> = {
+                thread_local!(static SHELF: std::cell::RefCell<Vec<Box<$type>>> = const { std::cell::RefCell::new(Vec::new()) });
                 &SHELF
             };
             $($($methods)*)?
@@ -34,33 +33,24 @@ macro_rules! recycled {
 pub(crate) use recycled;
 
 /// A value off this thread's shelf, with whatever its last user left in it.
-pub(crate) struct Lease<T: Recycled>(T);
+pub(crate) struct Lease<T: Recycled>(Option<Box<T>>);
 
 impl<T: Recycled> Lease<T> {
     pub fn new() -> Self {
-        Self(T::SHELF.try_with(|shelf| shelf.borrow_mut().pop()).ok().flatten().unwrap_or_default())
+        let kept = T::SHELF.try_with(|shelf| shelf.borrow_mut().pop());
+        Self(Some(kept.ok().flatten().unwrap_or_default()))
+    }
+
+    pub fn get(&mut self) -> &mut T {
+        self.0.get_or_insert_default()
     }
 }
 
 impl<T: Recycled> Drop for Lease<T> {
     fn drop(&mut self) {
-        if self.0.is_worth_keeping() {
-            let _ = T::SHELF.try_with(|shelf| shelf.borrow_mut().push(std::mem::take(&mut self.0)));
+        if let Some(value) = self.0.take().filter(|value| value.is_worth_keeping()) {
+            let _ = T::SHELF.try_with(|shelf| shelf.borrow_mut().push(value));
         }
-    }
-}
-
-impl<T: Recycled> Deref for Lease<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.0
-    }
-}
-
-impl<T: Recycled> DerefMut for Lease<T> {
-    fn deref_mut(&mut self) -> &mut T {
-        &mut self.0
     }
 }
 
@@ -78,6 +68,7 @@ recycled!(
 impl Arena {
     /// For each pair, that many buffers of that many elements of any dtype. They last until the
     /// arena is next used.
+    #[inline]
     pub fn cut<const N: usize>(&mut self, wanted: [(usize, usize); N]) -> Result<[Buffers; N]> {
         // The extra line keeps buffers of equal size from competing for the same cache sets.
         let pitch = |elements: usize| (elements.div_ceil(8) + 1).saturating_mul(CACHE_LINE);

@@ -1,9 +1,6 @@
 //! What depends on the processor or on Linux.
 #![allow(unsafe_code)]
 
-/// Whether compiled kernels can write past the cache.
-pub const CAN_STREAM: bool = cfg!(target_arch = "x86_64");
-
 /// Runs `work`, which must be inlined to gain anything, with the best instructions at hand.
 #[inline(always)]
 pub fn vectorised(work: impl FnOnce()) {
@@ -17,15 +14,6 @@ pub fn vectorised(work: impl FnOnce()) {
         return unsafe { with_avx2(work) };
     }
     work();
-}
-
-/// Orders this thread's writes past the cache before whatever it does next.
-pub fn finish_streaming() {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has SSE.
-    unsafe {
-        std::arch::x86_64::_mm_sfence();
-    }
 }
 
 /// How many cores this thread may run on, and how many it and the parent process may between them.

@@ -9,13 +9,11 @@ pub(crate) struct Tile {
     /// The strides, in bytes.
     pub row: usize,
     pub column: usize,
-    /// Whether to write past the cache. Every row is then aligned to 16 bytes.
-    pub streams: bool,
 }
 
 impl Tile {
     pub fn new(first: *mut u8, row: usize, column: usize) -> Self {
-        Self { first, row, column, streams: false }
+        Self { first, row, column }
     }
 
     /// Rows of `columns` elements of `size` bytes, with no gaps.

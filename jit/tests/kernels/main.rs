@@ -34,6 +34,6 @@ static INTERPRETED: LazyLock<Jit> = LazyLock::new(|| jit(|options| options.inter
 static PLAIN: LazyLock<Jit> = LazyLock::new(|| {
     let cpu = if cfg!(target_arch = "x86_64") { "-march=x86-64" } else { "-march=armv8-a" };
     let checks = "-fsanitize=signed-integer-overflow,shift,alignment";
-    let compiler = compiler().flags([cpu, checks, "-fsanitize-undefined-trap-on-error", "-O1"]);
+    let compiler = compiler().flags([cpu, checks, "-fsanitize-undefined-trap-on-error"]);
     jit(|options| options.compiler = Some(compiler))
 });

@@ -247,7 +247,7 @@ fn float_kernels_have_no_scalar_arithmetic() {
         std::fs::write(&path, INTERPRETED.kernel(&program(dtype)).unwrap().source()).unwrap();
         let mut command = std::process::Command::new(crate::compiler().program());
         let output =
-            command.args(["-O2", "-march=haswell", "-S", "-o", "-"]).arg(path).output().unwrap();
+            command.args(["-O1", "-march=haswell", "-S", "-o", "-"]).arg(path).output().unwrap();
         let assembly = String::from_utf8(output.stdout).unwrap();
         let names = Vec::from_iter(
             assembly.lines().filter_map(|line| line.strip_prefix('\t')?.split_whitespace().next()),

@@ -12,8 +12,17 @@ use crate::lower::{Body, Pass, Primitive};
 const PRELUDE: &str = include_str!("prelude.h");
 
 /// They come last, so that they hold whatever `CC` says.
-pub(crate) const FLAGS: [&str; 6] =
-    ["-fno-fast-math", "-ffp-contract=off", "-fno-math-errno", "-fno-tree-ter", "-w", "-lm"];
+pub(crate) const FLAGS: [&str; 7] = [
+    // Where the prelude names every instruction, more optimisation only takes longer.
+    if cfg!(target_arch = "x86_64") { "-O1" } else { "-O2" },
+    // GCC needs this to clear the upper halves of the vector registers before it returns.
+    "-fexpensive-optimizations",
+    "-fno-fast-math",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-w",
+    "-lm",
+];
 
 /// The function for the pass at this index, which is an [`Entry`](super::Entry).
 pub(crate) fn entry_name(pass: usize) -> String {
@@ -54,8 +63,7 @@ fn slow_function(printer: &Printer<'_>, number: usize) -> String {
     format!(
         "\nstatic __attribute__((noinline)) {vector} {}_slow_{number}({vector} a, {vector} b) {{\n  \
          {vector} result;\n  \
-         char *p0 = (char *)&a, *p1 = (char *)&b, *p2 = (char *)&result;\n  \
-         const _Bool streams2 = 0;\n{}  return result;\n}}\n",
+         char *p0 = (char *)&a, *p1 = (char *)&b, *p2 = (char *)&result;\n{}  return result;\n}}\n",
         printer.name,
         String::from_iter(statements),
     )
@@ -80,9 +88,7 @@ fn pass_function(printer: &Printer<'_>, pass: &Pass) -> String {
         once += &format!("  const size step{k} = tiles[{k}].column * {copies} * LANES_{kind};\n");
         each_row += &format!("    char *p{k} = tiles[{k}].first + row * tiles[{k}].row;\n");
         advance += &format!(" p{k} += step{k};");
-        if operand.is_written {
-            once += &format!("  const _Bool streams{k} = tiles[{k}].streams;\n");
-        } else {
+        if !operand.is_written {
             // An element that repeats is read from a buffer, so one loop serves both cases.
             let targets = String::from_iter((0..copies).map(|copy| format!("same{k}[{copy}] = ")));
             each_row += &format!(

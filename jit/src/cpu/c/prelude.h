@@ -13,7 +13,7 @@ typedef __UINT64_TYPE__ u64;
 typedef __SIZE_TYPE__ size;
 typedef float f32;
 typedef double f64;
-typedef struct { char *first; size row, column; _Bool streams; } tile;
+typedef struct { char *first; size row, column; } tile;
 
 #if defined __AVX2__ && defined __FMA__ && defined __F16C__
 #define AVX2 1
@@ -113,21 +113,3 @@ FLOATS(f32n, u32n, f, "ps") FLOATS(f32w, u32w, f, "ps") FLOATS(f64w, u64w, , "pd
   } \
   HALVES(K)
 SMALL(n) SMALL(w)
-
-/* Writes past the cache if it may. `at` is then aligned to 16 bytes. */
-typedef long long quad __attribute__((vector_size(16), may_alias));
-#if defined __x86_64__ && defined __clang__
-#define STREAM(at, value) __builtin_nontemporal_store(value, at)
-#elif defined __x86_64__
-#define STREAM(at, value) __builtin_ia32_movntdq(at, value)
-#else
-#define STREAM(at, value) (*(at) = (value))
-#endif
-#define WHOLE(U) \
-  INLINE void store_##U(char *at, U a, _Bool streams) { \
-    union { U whole; quad parts[2]; } value = {a}; \
-    if (!streams || sizeof a < 16) { *(U##_at *)at = a; return; } \
-    STREAM((quad *)at, value.parts[0]); \
-    if (sizeof a > 16) STREAM((quad *)at + 1, value.parts[1]); \
-  }
-WHOLE(u32n) WHOLE(u32w) WHOLE(u64w)

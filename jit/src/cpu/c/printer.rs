@@ -56,7 +56,7 @@ impl<'a> Printer<'a> {
                 return match dtype.size() {
                     _ if dtype == DType::F16 => format!("store_f16{kind}({at}, {a});"),
                     size @ (1 | 2) => format!("store_u{}{kind}({at}, ({bits}){a});", 8 * size),
-                    _ => format!("store_{bits}({at}, ({bits}){a}, streams{operand});"),
+                    _ => format!("*({vector}_at *)({at}) = {a};"),
                 };
             }
             Primitive::Load(operand, dtype) if dtype.size() < 4 => {
