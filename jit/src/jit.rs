@@ -24,9 +24,10 @@ pub struct Options {
     pub threads: Option<usize>,
     /// Interpret every program. The results are the same.
     pub interpret: bool,
-    /// The default is [`Compiler::from_env`], or the interpreter if that finds none.
+    /// The default is [`Compiler::from_env`], or the interpreter if that finds none. Like `CC`, it
+    /// is trusted to produce what the source says.
     pub compiler: Option<Compiler>,
-    /// The default is [`Cache::from_env`].
+    /// The default is [`Cache::from_env`]. Its entries are trusted to be what the compiler made.
     pub cache: Option<Cache>,
 }
 

@@ -52,7 +52,8 @@ impl Kernel {
         native: Option<&(Compiler, Cache)>,
         pool: Arc<Pool>,
     ) -> Result<Self> {
-        // SAFETY: the generated source runs nothing when it is loaded or unloaded.
+        // SAFETY: the generated source runs nothing when it is loaded or unloaded. The compiler
+        // and the cache are trusted, as `Options` says.
         let load = |(compiler, cache): &(_, Cache)| unsafe {
             cache.load(compiler, &cpu::c::source(&schedule.passes))
         };

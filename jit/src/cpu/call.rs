@@ -67,7 +67,8 @@ impl Call<'_> {
 
     pub(super) fn carried_sizes(&self) -> [(usize, usize); 2] {
         let Geometry { group, axis, .. } = *self.geometry;
-        [(self.schedule.lines, group.next_multiple_of(GRANULE)), (self.schedule.kept, group * axis)]
+        let words = (group * axis).div_ceil(if self.schedule.keeps_wide { 1 } else { 2 });
+        [(self.schedule.lines, group.next_multiple_of(GRANULE)), (self.schedule.kept, words)]
     }
 
     fn run_groups(&self, groups: Range<usize>) -> Result<()> {

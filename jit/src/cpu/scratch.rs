@@ -66,7 +66,7 @@ recycled!(
 );
 
 impl Arena {
-    /// For each pair, that many buffers of that many elements of any dtype. They last until the
+    /// For each pair, that many buffers of that many 64-bit words. They last until the
     /// arena is next used.
     #[inline]
     pub fn cut<const N: usize>(&mut self, wanted: [(usize, usize); N]) -> Result<[Buffers; N]> {

@@ -35,9 +35,11 @@ impl Scalar {
         };
         // Rounding to odd first keeps the second rounding from going the wrong way.
         let odd = || {
-            let beyond = u32::from(f64::from(single).abs() > double.abs());
-            let inexact = u32::from(f64::from(single) != double);
-            f32::from_bits((single.to_bits() - beyond) | inexact)
+            let (beyond, inexact) = match whole.filter(|_| !matches!(self, Self::Float(_))) {
+                Some(whole) => ((single as i128).abs() > whole.abs(), single as i128 != whole),
+                None => (f64::from(single).abs() > double.abs(), f64::from(single) != double),
+            };
+            f32::from_bits((single.to_bits() - u32::from(beyond)) | u32::from(inexact))
         };
         let single = match dtype {
             DType::F64 => return Ok(double.to_bits()),

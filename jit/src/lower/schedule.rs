@@ -72,6 +72,8 @@ pub(crate) struct Schedule {
     pub lines: usize,
     pub kept: usize,
     pub passing: usize,
+    /// Whether any kept value has 64 bits.
+    pub keeps_wide: bool,
 }
 
 impl Schedule {
@@ -161,6 +163,7 @@ impl<'a> Scheduler<'a> {
                 }
                 if *self.swept[index].get_or_insert(stage) < stage && costs[index] >= WORTH_KEEPING
                 {
+                    self.schedule.keeps_wide |= Lane::of(node.dtype).is_wide();
                     let kept = &mut self.schedule.kept;
                     self.homes[index].get_or_insert_with(|| Place::Kept(next(kept)));
                 } else {

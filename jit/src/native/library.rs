@@ -149,7 +149,7 @@ impl Library {
             unsafe { Handle::open(Some(self.path.as_os_str()), RTLD_NOW | libc::RTLD_NOLOAD) }
                 .is_ok();
         if stays {
-            log::warn!("{:?} stays mapped after it was unloaded", self.path);
+            warn(format_args!("{:?} stays mapped after it was unloaded", self.path));
             mem::forget(self.memory.take());
         }
         let path = self.path.clone();

@@ -6,7 +6,8 @@
 //! let template = Template::new("int scale(int x) { return ${factor} * x; }");
 //! let source = template.render(&[("factor", &3)])?;
 //! let compiler = Compiler::from_env(Language::C)?;
-//! # let folder = tempfile::tempdir().unwrap();
+//! # let parent = tempfile::tempdir().unwrap();
+//! # let folder = parent.path().join("cache");
 //! let cache = Cache::open(&folder, Default::default())?; // or Cache::from_env()
 //!
 //! // SAFETY: the source runs nothing when it is loaded, and `scale` has this type.

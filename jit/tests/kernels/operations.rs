@@ -166,6 +166,7 @@ fn constants_and_scalars_round_as_casts_do() {
     for dtype in DType::ALL {
         let mut values = edges(dtype);
         values.extend(doubles.map(Float).into_iter().filter(|_| dtype.is_float()));
+        values.extend(Some(Whole((1 << 60) + (1 << 52) + 1)).filter(|_| dtype.is_float()));
         let constants = values.iter().map(|value| Expr::constant(value.scalar(), dtype));
         let program = program(constants.chain((0..values.len()).map(|at| Expr::scalar(at, dtype))));
         let scalars = &Vec::from_iter(values.iter().map(|value| value.scalar()));

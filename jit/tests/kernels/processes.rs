@@ -105,7 +105,8 @@ fn without_a_compiler_there_is_one_warning_and_the_interpreter() {
 #[test]
 fn a_new_process_finds_the_kernel_in_the_cache() {
     let folder = tempfile::tempdir().unwrap();
-    let cache = [("RANKWISE_JIT_CACHE", folder.path().to_str().unwrap())];
+    let path = folder.path().join("cache");
+    let cache = [("RANKWISE_JIT_CACHE", path.to_str().unwrap())];
     assert_eq!(child("report", &cache).matches("compilations: 1").count(), 1);
     assert_eq!(child("report", &cache).matches("compilations: 0, cache_hits: 1").count(), 2);
 }

@@ -76,9 +76,9 @@ pub fn kernels(lab: &Lab, rounds: usize) -> Result<Section> {
 /// The first call with an empty cache and with a full one, and a call on a single element.
 fn starts(lab: &Lab, rounds: usize, rows: &[Value], targets: &mut Vec<Target>) -> Result<Table> {
     let figures = medians(rounds, || {
-        let cache = tempfile::tempdir()?;
-        let process =
-            || reports(ours(lab, "1").arg("--cached").env("RANKWISE_JIT_CACHE", cache.path()));
+        let folder = tempfile::tempdir()?;
+        let cache = folder.path().join("cache");
+        let process = || reports(ours(lab, "1").arg("--cached").env("RANKWISE_JIT_CACHE", &cache));
         let (cold, warm) = (process()?, process()?);
         let wanted = [(&cold, "first_call_us"), (&warm, "first_call_us"), (&warm, "median_us")];
         let of_case =

@@ -21,7 +21,8 @@ pub(crate) const FLAGS: [&str; 7] = [
     "-ffp-contract=off",
     "-fno-math-errno",
     "-w",
-    "-lm",
+    // Plain `-lm` needs glibc's development files, which a compiler can be installed without.
+    if cfg!(target_env = "gnu") { "-l:libm.so.6" } else { "-lm" },
 ];
 
 /// The function for the pass at this index, which is an [`Entry`](super::Entry).

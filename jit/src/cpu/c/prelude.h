@@ -14,6 +14,7 @@ typedef __SIZE_TYPE__ size;
 typedef float f32;
 typedef double f64;
 typedef struct { char *first; size row, column; } tile;
+_Static_assert(sizeof(tile) == 3 * sizeof(size), "the library passes three words");
 
 #if defined __AVX2__ && defined __FMA__ && defined __F16C__
 #define AVX2 1
