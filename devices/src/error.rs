@@ -143,6 +143,9 @@ pub enum Error {
     /// A task waited for work that is behind it on its own stream.
     #[error("a task waited for later work on its own stream, which would never end")]
     Deadlock,
+    /// A child process waited for a task that had not ended when it was forked.
+    #[error("the task was submitted before this process was forked, and runs only in its parent")]
+    Forked,
     /// The system would not start a stream's thread.
     #[error("cannot start the stream's thread: {reason}")]
     NoThread {

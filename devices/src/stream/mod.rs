@@ -130,10 +130,10 @@ impl<T> Pending<T> {
     ///
     /// # Errors
     /// [`Error::TaskPanicked`]; [`Error::NoThread`] if it could not be run; [`Error::Deadlock`] if
-    /// the caller is an earlier task of the same stream.
+    /// the caller is an earlier task of the same stream; [`Error::Forked`].
     pub fn wait(self) -> Result<T> {
         self.done.synchronize()?;
-        let outcome = lock(&self.outcome).take().unwrap_or(Err(Error::Deadlock));
+        let outcome = lock(&self.outcome).take().unwrap_or(Err(Error::Forked));
         if outcome.is_err() {
             self.done.queue.forget_failure(self.number);
         }

@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
+use std::{mem, process};
 
 use crate::{Error, Result, lock};
 
@@ -38,6 +39,8 @@ struct State {
     submitted: u64,
     failures: Vec<Failure>,
     has_thread: bool,
+    /// The process that last used the stream.
+    process: u32,
     /// Counted because a notification is a system call even if no one waits.
     sleepers: usize,
 }
@@ -67,6 +70,18 @@ impl State {
         if self.is_held_here() { self.ended } else { self.issued }
     }
 
+    /// A forked child has none of the other threads, so their turns would never end.
+    fn leave_to_parent(&mut self) {
+        // Their destructors are the parent's to run.
+        mem::forget(mem::take(&mut self.tasks));
+        (self.has_thread, self.sleepers) = (false, 0);
+        if self.is_held_here() {
+            self.issued = self.ended + 1;
+        } else {
+            (self.ended, self.holder) = (self.issued, None);
+        }
+    }
+
     fn keep_failure(&mut self, number: u64, outcome: Result<()>) {
         if let Err(error) = outcome
             && self.failures.len() < MAX_KEPT_FAILURES
@@ -77,9 +92,17 @@ impl State {
 }
 
 impl Queue {
+    fn state(&self) -> MutexGuard<'_, State> {
+        let (mut state, process) = (lock(&self.state), process::id());
+        if mem::replace(&mut state.process, process) != process {
+            state.leave_to_parent();
+        }
+        state
+    }
+
     /// Returns the task's number and, unless it was refused, the position at which it has ended.
     pub(super) fn submit(self: &Arc<Self>, task: Task) -> Result<(u64, u64), (u64, Error)> {
-        let mut state = lock(&self.state);
+        let mut state = self.state();
         let nested = state.is_held_here();
         state = self.sleep_while(state, |state| !nested && state.tasks.len() >= MAX_WAITING_TASKS);
         let number = state.submitted;
@@ -87,7 +110,7 @@ impl Queue {
         if nested {
             drop(state);
             let outcome = catch(task).flatten();
-            lock(&self.state).keep_failure(number, outcome);
+            self.state().keep_failure(number, outcome);
             return Ok((number, 0));
         }
         if !state.has_thread {
@@ -110,7 +133,7 @@ impl Queue {
     }
 
     pub(super) fn run<T>(&self, task: impl FnOnce() -> T) -> Result<T> {
-        let mut state = lock(&self.state);
+        let mut state = self.state();
         if state.is_held_here() {
             drop(state);
             return catch(task);
@@ -119,7 +142,7 @@ impl Queue {
         state.issued += 1;
         self.sleep_while(state, |state| state.ended < turn).holder = Some(this_thread());
         let outcome = catch(task);
-        let mut state = lock(&self.state);
+        let mut state = self.state();
         self.end_turn(&mut state);
         if state.thread_is_due() {
             self.due.notify_one();
@@ -128,15 +151,15 @@ impl Queue {
     }
 
     pub(super) fn position(&self) -> u64 {
-        lock(&self.state).position()
+        self.state().position()
     }
 
     pub(super) fn has_reached(&self, position: u64) -> bool {
-        lock(&self.state).ended >= position
+        self.state().ended >= position
     }
 
     pub(super) fn wait_for(&self, position: u64) -> Result<()> {
-        let state = lock(&self.state);
+        let state = self.state();
         if state.ended < position && state.is_held_here() {
             return Err(Error::Deadlock);
         }
@@ -145,7 +168,7 @@ impl Queue {
     }
 
     pub(super) fn synchronize(&self) -> Result<()> {
-        let state = lock(&self.state);
+        let state = self.state();
         let (position, submitted) = (state.position(), state.submitted);
         let mut state = self.sleep_while(state, |state| state.ended < position);
         // With nothing later under way, a later number is that of a task within a task.
@@ -155,11 +178,11 @@ impl Queue {
     }
 
     pub(super) fn forget_failure(&self, number: u64) {
-        lock(&self.state).failures.retain(|failure| failure.number != number);
+        self.state().failures.retain(|failure| failure.number != number);
     }
 
     fn serve(&self) {
-        let mut state = lock(&self.state);
+        let mut state = self.state();
         loop {
             let waited = self.due.wait_timeout_while(state, IDLE, |state| !state.thread_is_due());
             state = waited.unwrap_or_else(PoisonError::into_inner).0;
@@ -170,7 +193,7 @@ impl Queue {
                 drop(state);
                 // The outer catch is for a result that nobody wants and whose drop panics.
                 let outcome = catch(task).flatten();
-                state = lock(&self.state);
+                state = self.state();
                 state.keep_failure(number, outcome);
                 self.end_turn(&mut state);
             } else if state.tasks.is_empty() {

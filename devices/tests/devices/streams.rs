@@ -131,3 +131,29 @@ fn a_full_queue_makes_the_caller_wait() {
     drop(gate);
     assert_eq!(late.join().unwrap().wait(), Ok(1));
 }
+
+#[test]
+#[allow(unsafe_code)]
+fn a_forked_child_gets_a_thread_and_leaves_unfinished_work_to_its_parent() {
+    let stream = stream();
+    let (started, has_started) = mpsc::channel();
+    let (gate, closed) = mpsc::channel::<()>();
+    stream.enqueue(move || (started.send(()), closed.recv()));
+    let unfinished = stream.enqueue(|| 1);
+    has_started.recv().unwrap();
+    let mut status = -1;
+    // SAFETY: the child uses only the allocator and this stream, whose thread holds no lock of it.
+    unsafe {
+        match libc::fork() {
+            0 => {
+                libc::alarm(60);
+                let found = (unfinished.wait(), stream.enqueue(|| 2).wait(), stream.run(|| 3));
+                libc::_exit(i32::from(found != (Err(Error::Forked), Ok(2), Ok(3))));
+            }
+            child => libc::waitpid(child, &mut status, 0),
+        };
+    }
+    assert_eq!(status, 0);
+    drop(gate);
+    assert_eq!(unfinished.wait(), Ok(1));
+}
