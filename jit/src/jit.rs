@@ -10,7 +10,8 @@ use crate::native::{self, Cache, Compiler, Language, warn};
 use crate::{Error, Kernel, Program, Result};
 
 /// Past this many, kernels that nobody else holds are unloaded.
-const MOST_REMEMBERED: usize = 1024;
+/// Well under the usual limit on descriptors: a kernel that was loaded from memory holds one.
+const MOST_REMEMBERED: usize = 256;
 /// A compiler's time grows faster than a function's length. This much takes it some seconds.
 const MOST_PRIMITIVES_COMPILED: usize = 8192;
 const MOST_THREADS: usize = 1024;
