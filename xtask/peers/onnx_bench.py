@@ -30,7 +30,7 @@ def time_batches(folder: Path, model: str, batch_rows: int) -> None:
         session.run(None, {name: array[start : start + rows] for name, array in inputs.items()})
 
     # The same warm-up as the command's trial.
-    for rows in (3, 1, 1):
+    for rows in (3, 1, 1, 1, 1):
         run(0, rows)
     began = time.perf_counter()
     for start in range(0, len(inputs[NAMES[0]]), batch_rows):

@@ -110,7 +110,10 @@ impl OnnxModel {
 
     fn read(path: &Path, _unpacked: Option<TempDir>, options: &Options) -> Result<Self> {
         let unreadable = |error| invalid(format!("{path:?}: {error}"));
-        if fs::metadata(path).map_err(unreadable)?.len() > MAX_MODEL_BYTES {
+        let metadata = fs::metadata(path).map_err(unreadable)?;
+        if !metadata.is_file() {
+            return Err(invalid("it is not a regular file"));
+        } else if metadata.len() > MAX_MODEL_BYTES {
             return Err(invalid("it is over 2 GiB, which no ONNX file is"));
         }
         let (bytes, model) =

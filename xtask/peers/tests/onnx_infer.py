@@ -185,7 +185,7 @@ class Infer(unittest.TestCase):
         assert_array_equal(outputs()["y"], earlier)
 
     def test_a_model_that_cannot_be_split_runs_on_one_rank_and_is_refused_on_several(self) -> None:
-        mask = np.arange(101) < 90
+        mask = np.arange(101) != 70
         total = "y = ReduceMean <keepdims = 0> (x)"
         for ports, body, arrays, wanted, reason in [
             ("float[101, 4] x", "y = Neg(x)", {}, -X, "no input has a first axis of free length"),
@@ -210,6 +210,19 @@ class Infer(unittest.TestCase):
             inputs = prepare(f"({ports}) => (float[] y) {{ {body} }}", x=X, **arrays)
             assert_allclose(self.infer(*inputs)["y"], wanted, atol=1e-5, strict=True)
             self.fails(reason, *inputs, "-n2")
+
+    def test_the_trial_sees_rows_that_trade_places_or_share_a_scale(self) -> None:
+        fading = np.linspace(255, 1, 101, dtype=np.float32)
+        flip = "<int64[1] b = {-1}, int64[1] e = {-999}, int64[1] a = {0}>"
+        for body, wanted in [
+            (flip + "{ y = Slice(x, b, e, a, b) }", fading[::-1]),
+            ("{ m = ReduceMax(x)  y = Div(x, m) }", fading / 255),
+        ]:
+            inputs = prepare(f"(float[n] x) => (float[n] y) {body}", x=fading)
+            assert_allclose(self.infer(*inputs)["y"], wanted, rtol=1e-6)
+            self.fails("depends on the other rows", *inputs, "-n2")
+        inputs = prepare(LOOK_UP, x=np.full(3_000_000, 9))
+        self.fails("if it needs them all, pass --split never", *inputs)
 
     def test_splitting_can_be_asked_for(self) -> None:
         inputs = prepare(NEGATE.replace("[n,", "[1,"), x=X)

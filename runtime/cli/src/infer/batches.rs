@@ -22,7 +22,7 @@ fn run(
     hosted: &mut Hosted,
     inputs: &mut Inputs,
 ) -> Result<Vec<Tensor>> {
-    let batch = inputs.read(&batches.is_split, rows.clone(), hosted.device())?;
+    let batch = inputs.read(&batches.is_split, std::slice::from_ref(&rows), hosted.device())?;
     hosted.run(&batch).with_context(|| format!("rows {} to {}", rows.start, rows.end - 1))
 }
 
@@ -37,7 +37,7 @@ pub fn collect(
     let batches = match plan {
         Plan::Batches(batches) if batches.each().nth(1).is_some() => batches,
         _ => {
-            let whole = inputs.read(&[], 0..0, hosted.device())?;
+            let whole = inputs.read(&[], &[], hosted.device())?;
             return outputs.write_whole(&hosted.run(&whole)?);
         }
     };

@@ -92,15 +92,22 @@ impl Inputs {
         self.0.iter().filter_map(|input| input.shape().first().copied()).max().unwrap_or(0)
     }
 
+    /// The size of all elements.
+    pub fn bytes(&self) -> usize {
+        let bytes =
+            |it: &Input| it.shape().iter().product::<usize>() * it.reader.header().dtype.size();
+        self.0.iter().map(bytes).sum()
+    }
+
     /// These rows of the inputs that `is_split` marks, and all of the others.
     pub fn read(
         &mut self,
         is_split: &[bool],
-        rows: Range<usize>,
+        rows: &[Range<usize>],
         device: &Device,
     ) -> Result<Vec<Tensor>> {
         let read = |(index, input): (usize, &mut Input)| {
-            let rows = (is_split.get(index) == Some(&true)).then(|| rows.clone());
+            let rows = (is_split.get(index) == Some(&true)).then_some(rows);
             input.read(rows, device).with_context(|| input.path.display().to_string())
         };
         self.0.iter_mut().enumerate().map(read).collect()
@@ -147,11 +154,20 @@ impl Input {
         }
     }
 
-    fn read(&mut self, rows: Option<Range<usize>>, device: &Device) -> Result<Tensor> {
+    fn read(&mut self, rows: Option<&[Range<usize>]>, device: &Device) -> Result<Tensor> {
         let element_type = self.port.element_type;
         match (rows, &self.whole) {
-            (Some(rows), _) => {
-                hosted::from_file(self.reader.read_rows(rows, device)?, element_type)
+            (Some([rows]), _) => {
+                hosted::from_file(self.reader.read_rows(rows.clone(), device)?, element_type)
+            }
+            (Some(runs), _) => {
+                let (mut shape, mut bytes) = (self.shape().to_vec(), Vec::new());
+                shape[0] = runs.iter().map(Range::len).sum();
+                for rows in runs {
+                    bytes.extend(self.reader.read_rows(rows.clone(), device)?.as_ref().bytes()?);
+                }
+                let dtype = self.reader.header().dtype;
+                hosted::from_file(Tensor::from_bytes(device, dtype, &shape, &bytes)?, element_type)
             }
             (None, Some(whole)) => Ok(whole.clone()),
             (None, None) => {

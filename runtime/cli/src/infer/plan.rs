@@ -4,15 +4,15 @@ use std::fmt;
 use std::ops::Range;
 
 use anyhow::Result;
-use rankwise_devices::{DType, Tensor, bf16, f16};
+use rankwise_devices::{DType, Tensor, f16};
 
 use super::Args;
 use super::hosted::Hosted;
 use super::inputs::{Input, Inputs};
 
 pub const DEFAULT_BATCH_ROWS: usize = 32;
-/// The trial's row has a neighbour on either side.
-const TRIAL_ROWS: usize = 3;
+/// If the trial fails, the data may be at fault, so only this much is then tried whole.
+const MAX_RETRIED_BYTES: usize = 16 << 20;
 /// How far rounding, even in half precision, may move a row, as a share of its length.
 const ROUNDING: f64 = 0.02;
 
@@ -113,7 +113,7 @@ impl Plan {
         }
     }
 
-    /// Runs a row among its neighbours and alone. Shapes can't tell whether rows affect each other.
+    /// Runs three rows together and alone. Shapes can't tell whether rows affect each other.
     pub fn try_out(
         &self,
         args: &Args,
@@ -126,38 +126,53 @@ impl Plan {
         if args.split == Split::Always || batches.is_fixed || is_one_run {
             return Ok(Ok(()));
         }
-        let rows = batches.rows.min(TRIAL_ROWS);
-        let together = inputs.read(&batches.is_split, 0..rows, hosted.device())?;
-        let alone = inputs.read(&batches.is_split, rows / 2..rows / 2 + 1, hosted.device())?;
-        Ok(compare(hosted, rows, &together, &alone)
-            .map_err(|error| Unsplittable(format!("{error:#}"))))
+        let mut rows = vec![0, batches.rows / 2, batches.rows - 1];
+        rows.dedup();
+        let rows = Vec::from_iter(rows.into_iter().map(|row| row..row + 1));
+        // All together, each alone, and the first again to see whether the model is random.
+        let mut results = Vec::new();
+        for rows in [&rows[..]].into_iter().chain(rows.chunks(1)).chain([&rows[..1]]) {
+            let batch = inputs.read(&batches.is_split, rows, hosted.device())?;
+            match hosted.run(&batch) {
+                Ok(outputs) => results.push(outputs),
+                Err(error) if inputs.bytes() <= MAX_RETRIED_BYTES => {
+                    return Ok(Err(Unsplittable(format!("it fails on a few rows: {error:#}"))));
+                }
+                Err(error) => anyhow::bail!(
+                    "the model fails on a few rows: {error:#} (if it needs them all, pass --split never)"
+                ),
+            }
+        }
+        Ok(compare(hosted, &results).map_err(|error| Unsplittable(format!("{error:#}"))))
     }
 }
 
-fn compare(hosted: &mut Hosted, rows: usize, together: &[Tensor], alone: &[Tensor]) -> Result<()> {
-    let mut run = |inputs| anyhow::Context::context(hosted.run(inputs), "it fails on a few rows");
-    let (together, again, alone) = (run(together)?, run(alone)?, run(alone)?);
+fn compare(hosted: &Hosted, results: &[Vec<Tensor>]) -> Result<()> {
+    let [together, alone @ .., again] = results else { return Ok(()) };
     // Such a model scales each batch by its own range, which is noise that its user has accepted.
     let is_noisy = hosted.model().operators().any(|it| it.starts_with("DynamicQuantize"));
     for (index, port) in hosted.outputs().iter().enumerate() {
-        let (name, together, alone) = (&port.name, &together[index], &alone[index]);
-        let (many, one) = (together.shape(), alone.shape());
-        anyhow::ensure!(
-            many.first() == Some(&rows) && one.first() == Some(&1) && many[1..] == one[1..],
-            "the output {name:?} has the shape {many:?} for {rows} rows, and {one:?} for one"
-        );
-        let is_random = differ(alone, &again[index])?;
-        anyhow::ensure!(
-            is_noisy
-                || is_random
-                || !differ(alone, &together.slice(0, rows / 2..rows / 2 + 1, 1)?)?,
-            "a row of the output {name:?} depends on the other rows (--split always overrides this)"
-        );
+        let (name, together, rows) = (&port.name, &together[index], alone.len());
+        let is_random = differ(&alone[0][index], &again[index])?;
+        for (row, alone) in alone.iter().map(|outputs| &outputs[index]).enumerate() {
+            let (many, one) = (together.shape(), alone.shape());
+            anyhow::ensure!(
+                many.first() == Some(&rows) && one.first() == Some(&1) && many[1..] == one[1..],
+                "the output {name:?} has the shape {many:?} for {rows} rows, and {one:?} for one"
+            );
+            anyhow::ensure!(
+                is_noisy || is_random || !differ(alone, &together.slice(0, row..row + 1, 1)?)?,
+                "a row of the output {name:?} depends on the other rows (--split always overrides this)"
+            );
+        }
     }
     Ok(())
 }
 
 fn differ(a: &Tensor, b: &Tensor) -> Result<bool> {
+    if !a.element_type().dtype().is_some_and(DType::is_float) {
+        return Ok(a.contiguous()?.as_ref().bytes()? != b.contiguous()?.as_ref().bytes()?);
+    }
     let (mut distance, mut length) = (0.0, 1e-8);
     for (a, b) in numbers(a)?.into_iter().zip(numbers(b)?) {
         if a.is_finite() && b.is_finite() {
@@ -170,19 +185,10 @@ fn differ(a: &Tensor, b: &Tensor) -> Result<bool> {
     Ok(distance > ROUNDING.powi(2) * length)
 }
 
-fn numbers(tensor: &Tensor) -> Result<Vec<f64>> {
-    macro_rules! convert {
-        ($($dtype:ident $type:ty => $convert:expr),*) => {
-            match tensor.element_type().dtype() {
-                $(Some(DType::$dtype) => tensor.to_vec::<$type>()?.into_iter().map($convert).collect(),)*
-                _ => anyhow::bail!("cannot compare {}", tensor.element_type()),
-            }
-        };
-    }
-    Ok(convert!(
-        F16 f16 => f64::from, BF16 bf16 => f64::from, F32 f32 => f64::from, F64 f64 => f64::from,
-        I8 i8 => f64::from, I16 i16 => f64::from, I32 i32 => f64::from, I64 i64 => |it| it as f64,
-        U8 u8 => f64::from, U16 u16 => f64::from, U32 u32 => f64::from, U64 u64 => |it| it as f64,
-        Bool bool => f64::from
-    ))
+fn numbers(floats: &Tensor) -> Result<Vec<f64>> {
+    Ok(match floats.element_type().dtype() {
+        Some(DType::F16) => floats.to_vec::<f16>()?.into_iter().map(f64::from).collect(),
+        Some(DType::F32) => floats.to_vec::<f32>()?.into_iter().map(f64::from).collect(),
+        _ => floats.to_vec()?,
+    })
 }

@@ -61,6 +61,7 @@ fn what_is_no_usable_model_is_named() {
     );
     let nested = (0..40).fold(Vec::new(), |graph, _| field(1, field(5, field(6, graph))));
     assert_fails(from(&field(7, nested)), "nest more than");
+    assert_fails(open("/dev/null"), "not a regular file");
     assert_fails(open("/no/such/model.onnx"), "No such file");
 }
 
