@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use candle_core::Tensor;
 use candle_core::shape::Dim;
@@ -18,17 +19,17 @@ use crate::{Error, Result};
 /// gradient, but for those of the [tensor-parallel](#tensor-parallelism) methods. Ranks compare
 /// dtypes and shapes first, so that a difference is an error on all of them.
 #[derive(Clone, Debug)]
-pub struct Group(Arc<ProcessGroup>);
+pub struct Group(Arc<ProcessGroup>, Arc<AtomicU64>);
 
 impl From<ProcessGroup> for Group {
     fn from(group: ProcessGroup) -> Self {
-        Self(Arc::new(group))
+        Arc::new(group).into()
     }
 }
 
 impl From<Arc<ProcessGroup>> for Group {
     fn from(group: Arc<ProcessGroup>) -> Self {
-        Self(group)
+        Self(group, Arc::default())
     }
 }
 
@@ -41,6 +42,10 @@ impl Group {
     /// The group beneath, for slices, subgroups and asynchronous work.
     pub fn process_group(&self) -> &ProcessGroup {
         &self.0
+    }
+
+    pub(crate) fn count_fan_out(&self) -> u64 {
+        self.1.fetch_add(1, Ordering::Relaxed)
     }
 
     /// This process's rank in the group.

@@ -7,7 +7,7 @@ use candle_core::{CpuStorage, CustomOp1, Layout, Shape, Tensor};
 use rankwise_collectives::ReduceOp;
 
 use crate::host::Flat;
-use crate::{Group, Result};
+use crate::{Error, Group, Result};
 
 /// # Tensor parallelism
 ///
@@ -17,8 +17,17 @@ impl Group {
     /// Marks a replicated tensor as the input of work that differs by rank. The value stays, and
     /// the backward pass sums its gradient over the ranks.
     pub fn fan_out(&self, tensor: &Tensor) -> Result<Tensor> {
-        let group = self.clone();
+        let (group, number) = (self.clone(), self.count_fan_out());
         attach(tensor, Flat::copy_of(tensor)?, tensor.shape(), move |gradient| {
+            // candle's order follows each rank's own graph, and gradients may have equal shapes.
+            let mut numbers = vec![0; group.size()];
+            group.process_group().all_gather(&[number], &mut numbers)?;
+            if let Some(rank) = numbers.iter().position(|&other| other != numbers[0]) {
+                return Err(Error::Mismatch(format!(
+                    "rank {rank}'s backward pass came to another fan_out than rank 0's; \
+                     all ranks must use every fan_out, in the same order"
+                )));
+            }
             group.all_reduce(gradient, ReduceOp::Sum)
         })
     }

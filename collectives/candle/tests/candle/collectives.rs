@@ -167,6 +167,19 @@ fn joined_shards_pass_each_rank_its_part_of_the_gradient() {
 }
 
 #[test]
+fn fan_outs_that_ranks_use_in_different_orders_are_refused() {
+    on_ranks(2, |world| {
+        let fan_out = |seed| {
+            world.fan_out(&Var::from_tensor(&pattern(seed, &[2], DType::F32)?)?.into_inner())
+        };
+        let both = [fan_out(0)?, fan_out(1)?];
+        let error = (&both[world.rank()] + &both[1 - world.rank()])?.backward().unwrap_err();
+        assert!(error.to_string().contains("came to another fan_out"), "{error}");
+        Ok(())
+    });
+}
+
+#[test]
 fn a_dead_rank_is_named() {
     Job::new(3).run(|rank| {
         let world = Group::from_env().unwrap();
