@@ -15,6 +15,8 @@ const MOST_REMEMBERED: usize = 256;
 /// A compiler's time grows faster than a function's length. This much takes it some seconds.
 const MOST_PRIMITIVES_COMPILED: usize = 8192;
 const MOST_THREADS: usize = 1024;
+const INTERPRET: &str = "RANKWISE_JIT_INTERPRET";
+const THREADS: &str = "RANKWISE_JIT_THREADS";
 
 /// The settings of a [`Jit`].
 #[derive(Clone, Debug, Default)]
@@ -33,6 +35,9 @@ pub struct Options {
 }
 
 impl Options {
+    /// The variables that [`from_env`](Self::from_env) reads. See also [`native::VARIABLES`].
+    pub const VARIABLES: &[&str] = &[INTERPRET, THREADS];
+
     /// The defaults, changed by `RANKWISE_JIT_THREADS` and `RANKWISE_JIT_INTERPRET`.
     pub fn from_env() -> Result<Self> {
         let count = |text: &str| text.parse().ok().map(NonZero::<usize>::get);
@@ -42,8 +47,8 @@ impl Options {
             _ => None,
         };
         Ok(Self {
-            threads: variable("RANKWISE_JIT_THREADS", "a positive whole number", count)?,
-            interpret: variable("RANKWISE_JIT_INTERPRET", "1 or 0", flag)?.unwrap_or(false),
+            threads: variable(THREADS, "a positive whole number", count)?,
+            interpret: variable(INTERPRET, "1 or 0", flag)?.unwrap_or(false),
             ..Self::default()
         })
     }

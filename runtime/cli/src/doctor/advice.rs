@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rankwise_collectives::{Error, Options};
+use rankwise_collectives::Error;
 use rankwise_transport::rendezvous::RendezvousError;
 
 use super::Survey;
-use super::facts::Facts;
+use super::facts::{Facts, known_variables};
 use crate::text;
 
 pub const FIX_VARIABLE: &str = "correct that variable, or unset it";
@@ -75,9 +75,9 @@ fn check_ranks(Survey { facts, hosts, .. }: &Survey, warn: &mut impl FnMut(Strin
     };
 
     let names: BTreeSet<&String> = facts.iter().flat_map(|rank| rank.variables.keys()).collect();
-    let names = names.into_iter().filter(|name| !name.starts_with("RANKWISE_JIT_"));
-    for name in names.filter(|name| !Options::VARIABLES.contains(&name.as_str())) {
-        let fix = format!("unset it, or use one of {}", Options::VARIABLES.join(", "));
+    let known = known_variables();
+    for name in names.into_iter().filter(|name| !known.contains(&name.as_str())) {
+        let fix = format!("unset it, or use one of {}", known.join(", "));
         warn(format!("{name} is set, but rankwise has no such variable"), &fix);
     }
     let is_forced = |rank: &Facts| rank.variables.contains_key("RANKWISE_TRANSPORT");

@@ -64,7 +64,11 @@ impl Facts {
     }
 }
 
+pub fn known_variables() -> Vec<&'static str> {
+    [Options::VARIABLES, rankwise_jit::Options::VARIABLES, rankwise_jit::native::VARIABLES].concat()
+}
+
 /// An unknown variable may be a misspelt token.
 fn is_shown(name: &str) -> bool {
-    name != "RANKWISE_TOKEN" && Options::VARIABLES.contains(&name)
+    name != "RANKWISE_TOKEN" && known_variables().contains(&name)
 }

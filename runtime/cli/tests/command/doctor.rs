@@ -44,6 +44,9 @@ fn doubtful_settings_get_warnings() {
         .prints("fix: unset RANKWISE_TRANSPORT")
         .prints("RANKWISE_TOKN=(hidden)")
         .prints("warning: RANKWISE_TOKN is set");
+    let jit = [("RANKWISE_JIT_THREADS", "3"), ("RANKWISE_JIT_CACH", "off")];
+    let done = finish(rankwise("doctor").envs(jit)).prints("warning: RANKWISE_JIT_CACH is set");
+    assert!(!done.stdout.contains("RANKWISE_JIT_THREADS is set"));
     finish(rankwise("doctor").env("SLURM_NTASKS", "4").env("SLURM_PROCID", "0"))
         .exits(0)
         .prints("fix: start it with srun");
