@@ -55,11 +55,7 @@ const EVERYTHING: [&str; 3] = ["--workspace", "--all-features", "--locked"];
 
 fn main() -> Result<ExitCode> {
     match Task::parse() {
-        Task::Test { args } => {
-            // That one runs only inside Python, so `interop` tests it.
-            let crates = EVERYTHING.into_iter().chain(["--exclude=rankwise-torch"]);
-            run(cargo().arg("test").args(crates).arg("--no-fail-fast").args(args))?;
-        }
+        Task::Test { args } => run(lab::test_command(&[]).arg("--no-fail-fast").args(args))?,
         Task::Lint => lint()?,
         Task::Interop(args) => return interop::main(&args),
         Task::Bench(args) => bench::main(&args)?,

@@ -91,10 +91,11 @@ pub enum Need {
     Tests(&'static [&'static str]),
 }
 
-/// `cargo test` of some targets, with the flags of `cargo xtask test`, whose build it shares.
+/// `cargo test` of some targets, or all. One choice of packages lets every use share one build.
 pub fn test_command(targets: &[&str]) -> Command {
     let mut command = cargo();
-    command.arg("test").args(crate::EVERYTHING).args(targets);
+    // That one runs only inside Python, so `interop` tests it.
+    command.arg("test").args(crate::EVERYTHING).arg("--exclude=rankwise-torch").args(targets);
     command
 }
 
