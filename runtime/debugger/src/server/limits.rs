@@ -1,4 +1,4 @@
-//! The bounds on all that the server holds or waits for. docs/command.md lists them.
+//! The bounds on all that the server holds or waits for. docs/debug.md lists them.
 
 use std::time::Duration;
 
