@@ -1,7 +1,8 @@
-//! Blocking TCP with deadlines: listen, connect, accept, and `host:port` parsing.
+//! Blocking TCP with deadlines: listen, connect, accept, `host:port` parsing, and who a peer is.
 
 mod deadline;
 mod host_port;
+mod user;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
@@ -15,6 +16,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 pub use deadline::deadline_after;
 pub(crate) use deadline::{Backoff, Timed, time_left};
 pub use host_port::HostPort;
+pub use user::{Peer, identify_peer};
 
 /// One try at one address. A longer one would let a dead address use up the others' time.
 const CONNECT_TRY: Duration = Duration::from_secs(4);

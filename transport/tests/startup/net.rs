@@ -66,3 +66,26 @@ fn a_port_range_skips_taken_ports() {
     assert_eq!(error.io_kind(), Some(ErrorKind::AddrInUse));
     assert!(net::listen_in(ip, port..=u16::MAX).unwrap().local_addr().unwrap().port() > port);
 }
+
+#[test]
+fn a_peer_is_this_user_until_it_closes_or_resets() {
+    let listener = net::listen("[::]:0".parse().unwrap()).unwrap();
+    let bound = listener.local_addr().unwrap();
+    let has_ipv6 = std::net::TcpListener::bind("[::1]:0").is_ok();
+    for host in ["127.0.0.1", "127.0.1.1", "::1"].into_iter().take(2 + usize::from(has_ipv6)) {
+        for linger in [None, Some(Duration::ZERO)] {
+            let client = std::net::TcpStream::connect((host, bound.port())).unwrap();
+            let (stream, peer) = net::accept(&listener, deadline_after(LONG)).unwrap();
+            let local = stream.local_addr().unwrap();
+            assert_eq!(net::identify_peer(local, peer).unwrap(), net::Peer::SameUser);
+            rustix::net::sockopt::set_socket_linger(&client, linger).unwrap();
+            drop(client);
+            // The kernel lists a closed socket as root's. Another test's fork may hold it briefly.
+            let deadline = deadline_after(LONG);
+            while net::identify_peer(local, peer).unwrap() != net::Peer::Gone {
+                assert!(std::time::Instant::now() < deadline);
+                std::thread::sleep(SHORT);
+            }
+        }
+    }
+}
