@@ -5,11 +5,13 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use rankwise_settings::{Variable, debugger};
+
 use crate::Brake;
 pub use crate::health::Claim;
 
 /// These do nothing unless the program attaches a debugger, which this crate can't do.
-const REQUESTS: [&str; 2] = ["RANKWISE_DEBUGGER", "RANKWISE_WATCH"];
+const REQUESTS: [Variable; 2] = [debugger::SERVER, debugger::WATCH];
 /// A program may load a model between joining its job and attaching.
 const GRACE: Duration = Duration::from_secs(30);
 
@@ -52,19 +54,9 @@ pub(crate) fn warn_later_if_unattached() {
     }
 }
 
-fn open_request() -> Option<&'static str> {
-    let is_set = |name: &&str| {
-        std::env::var_os(name).is_some_and(|it| unless_off(&it.to_string_lossy()).is_some())
-    };
+fn open_request() -> Option<Variable> {
+    let is_set = |variable: &Variable| variable.read().unless_off().os_str().is_some();
     REQUESTS.into_iter().filter(|_| !IS_SETTLED.load(Ordering::Relaxed)).find(is_set)
-}
-
-/// What one of those variables asks for, without the quotes that an environment file leaves in.
-pub fn unless_off(text: &str) -> Option<&str> {
-    let text = text.trim().trim_matches(['"', '\'']).trim();
-    let is_off =
-        ["", "0", "off", "no", "none", "false"].iter().any(|it| text.eq_ignore_ascii_case(it));
-    (!is_off).then_some(text)
 }
 
 /// Logs what a user must not miss, on standard error if the program has no logger.

@@ -1,13 +1,17 @@
-//! A group's options, and the one place that reads `RANKWISE_*` variables.
+//! A group's options, and their variables.
 
-use std::ffi::OsString;
 use std::fmt;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use rankwise_settings::{Place, Value, Variable, group};
+
 use crate::{Algorithm, Error};
+
+/// Where `RANKWISE_TRACE=1` puts the timeline.
+const USUAL_TRACE: &str = "rankwise-trace";
 
 /// What carries data between ranks of one host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -24,8 +28,8 @@ pub enum Transport {
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Options {
-    /// How long start-up may take, and an operation may go without progress. `RANKWISE_TIMEOUT`,
-    /// in seconds; 10 minutes by default.
+    /// How long start-up may take, and an operation may go without progress. `RANKWISE_TIMEOUT`;
+    /// 10 minutes by default.
     pub timeout: Duration,
     /// `RANKWISE_TRANSPORT`: `auto` or `tcp`.
     pub transport: Transport,
@@ -101,47 +105,38 @@ impl fmt::Debug for Options {
 
 impl Options {
     /// The names of the variables that [`from_env`](Self::from_env) reads.
-    pub const VARIABLES: &[&str] = &[
-        "RANKWISE_ADDRESS",
-        "RANKWISE_ALGORITHM",
-        "RANKWISE_CHECK_FINITE",
-        "RANKWISE_NCCL",
-        "RANKWISE_PORTS",
-        "RANKWISE_REPRODUCIBLE",
-        "RANKWISE_STORE_FILE",
-        "RANKWISE_TIMEOUT",
-        "RANKWISE_TOKEN",
-        "RANKWISE_TRACE",
-        "RANKWISE_TRANSPORT",
-    ];
+    pub const VARIABLES: &[&str] = group::NAMES;
 
     /// The defaults, changed by whichever `RANKWISE_*` variables are set and not blank.
     pub fn from_env() -> Result<Self, Error> {
-        Self::from_lookup(&|name| std::env::var_os(name))
+        Ok(Self::from_lookup(&Variable::read)?)
     }
 
-    fn from_lookup(lookup: &dyn Fn(&str) -> Option<OsString>) -> Result<Self, Error> {
-        let env = Env(lookup);
+    fn from_lookup(read: &dyn Fn(Variable) -> Value) -> Result<Self, rankwise_settings::Error> {
         let defaults = Self::default();
-        let nccl = env.parse("RANKWISE_NCCL", "1 or 0", flag)?.unwrap_or(defaults.nccl);
-        let flag = |name| Ok::<_, Error>(env.parse(name, "1 or 0", flag)?.unwrap_or(false));
+        let chosen = |variable| read(variable).unless_off();
         let families = "auto, tree, halving, ring or pairwise";
+        let store_file = read(group::STORE_FILE);
         Ok(Self {
-            timeout: env
-                .parse("RANKWISE_TIMEOUT", "a positive number of seconds", seconds)?
-                .unwrap_or(defaults.timeout),
-            transport: env
-                .parse("RANKWISE_TRANSPORT", "auto or tcp", transport)?
-                .unwrap_or_default(),
-            reproducible: flag("RANKWISE_REPRODUCIBLE")?,
-            algorithm: env.parse("RANKWISE_ALGORITHM", families, algorithm)?.flatten(),
-            check_finite: flag("RANKWISE_CHECK_FINITE")?,
-            nccl,
-            trace: env.path("RANKWISE_TRACE"),
-            token: env.text("RANKWISE_TOKEN"),
-            address: env.parse("RANKWISE_ADDRESS", "an IP address of this host", address)?,
-            ports: env.parse("RANKWISE_PORTS", "a port or a range such as 40000-40100", ports)?,
-            store_file: env.path("RANKWISE_STORE_FILE"),
+            timeout: read(group::TIMEOUT).time_limit()?.unwrap_or(defaults.timeout),
+            transport: read(group::TRANSPORT).parse("auto or tcp", transport)?.unwrap_or_default(),
+            reproducible: read(group::REPRODUCIBLE).switch()?.unwrap_or(defaults.reproducible),
+            algorithm: chosen(group::ALGORITHM).parse(families, algorithm)?.flatten(),
+            check_finite: read(group::CHECK_FINITE).switch()?.unwrap_or(defaults.check_finite),
+            nccl: read(group::NCCL).switch()?.unwrap_or(defaults.nccl),
+            trace: match read(group::TRACE).place() {
+                None | Some(Place::Off) => None,
+                Some(Place::Usual) => Some(USUAL_TRACE.into()),
+                Some(Place::At(folder)) => Some(folder),
+            },
+            token: read(group::TOKEN).text(),
+            address: chosen(group::ADDRESS).parse("an IP address of this host", address)?,
+            ports: chosen(group::PORTS).parse("a port or a range such as 40000-40100", ports)?,
+            store_file: match store_file.place() {
+                None | Some(Place::Off) => None,
+                Some(Place::Usual) => return Err(store_file.refuse("the path of a file")),
+                Some(Place::At(file)) => Some(file),
+            },
             interrupt: None,
             standing_receives: false,
         })
@@ -164,42 +159,10 @@ impl Options {
     }
 }
 
-struct Env<'a>(&'a dyn Fn(&str) -> Option<OsString>);
-
-impl Env<'_> {
-    fn text(&self, name: &str) -> Option<String> {
-        Some(self.0(name)?.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty())
+impl From<rankwise_settings::Error> for Error {
+    fn from(error: rankwise_settings::Error) -> Self {
+        Self::Variable { name: error.name, value: error.value, expected: error.expected }
     }
-
-    fn path(&self, name: &str) -> Option<PathBuf> {
-        let trimmed = self.text(name)?;
-        self.0(name).map(|raw| if raw.to_str().is_some() { trimmed.into() } else { raw.into() })
-    }
-
-    fn parse<T>(
-        &self,
-        name: &'static str,
-        expected: &'static str,
-        parse: fn(&str) -> Option<T>,
-    ) -> Result<Option<T>, Error> {
-        let parsed = |value: String| {
-            parse(&value.to_lowercase()).ok_or(Error::Variable { name, value, expected })
-        };
-        self.text(name).map(parsed).transpose()
-    }
-}
-
-fn flag(text: &str) -> Option<bool> {
-    match text {
-        "1" | "true" | "yes" | "on" => Some(true),
-        "0" | "false" | "no" | "off" => Some(false),
-        _ => None,
-    }
-}
-
-fn seconds(text: &str) -> Option<Duration> {
-    let seconds = text.strip_suffix('s').unwrap_or(text).trim_end().parse().ok()?;
-    Duration::try_from_secs_f64(seconds).ok().filter(|timeout| !timeout.is_zero())
 }
 
 fn transport(text: &str) -> Option<Transport> {
@@ -229,12 +192,13 @@ mod tests {
     use super::*;
 
     fn with(name: &str, value: &str) -> Result<Options, Error> {
-        Options::from_lookup(&|asked| (asked == name).then(|| value.into()))
+        Ok(Options::from_lookup(&|it| it.holding(if it.name() == name { value } else { "" }))?)
     }
 
     #[test]
     fn values_are_read_as_people_type_them() {
         assert_eq!(with("RANKWISE_TIMEOUT", " 1.5s\r").unwrap().timeout.as_millis(), 1500);
+        assert_eq!(with("RANKWISE_TIMEOUT", "5m").unwrap().timeout.as_secs(), 300);
         assert_eq!(with("RANKWISE_TIMEOUT", " ").unwrap().timeout.as_secs(), 600);
         assert_eq!(with("RANKWISE_TRANSPORT", "TCP").unwrap().transport, Transport::Tcp);
         assert_eq!(with("RANKWISE_ALGORITHM", "Ring").unwrap().algorithm, Some(Algorithm::Ring));
@@ -246,10 +210,22 @@ mod tests {
     }
 
     #[test]
+    fn a_switch_turns_off_what_takes_a_path_an_address_or_a_time() {
+        for off in ["0", "false"] {
+            for name in ["TRACE", "STORE_FILE", "ADDRESS", "PORTS", "ALGORITHM"] {
+                let options = with(&format!("RANKWISE_{name}"), off).unwrap();
+                assert_eq!(format!("{options:?}"), format!("{:?}", Options::default()));
+            }
+            assert_eq!(with("RANKWISE_TIMEOUT", off).unwrap().timeout, rankwise_settings::NO_LIMIT);
+        }
+        assert_eq!(with("RANKWISE_TRACE", "1").unwrap().trace, Some("rankwise-trace".into()));
+    }
+
+    #[test]
     fn a_bad_value_is_named() {
         for (name, value) in [
-            ("RANKWISE_TIMEOUT", "10ms"),
-            ("RANKWISE_TIMEOUT", "0"),
+            ("RANKWISE_TIMEOUT", "soon"),
+            ("RANKWISE_STORE_FILE", "true"),
             ("RANKWISE_TIMEOUT", "-1"),
             ("RANKWISE_TIMEOUT", "nan"),
             ("RANKWISE_TRANSPORT", "rdma"),
@@ -267,9 +243,9 @@ mod tests {
     #[test]
     fn the_listed_variables_are_those_that_are_read() {
         let read = std::cell::RefCell::new(std::collections::BTreeSet::new());
-        let note = |name: &str| {
-            read.borrow_mut().insert(name.to_owned());
-            None
+        let note = |variable: Variable| {
+            read.borrow_mut().insert(variable.name());
+            variable.holding("")
         };
         Options::from_lookup(&note).unwrap();
         assert_eq!(Vec::from_iter(read.into_inner()), Options::VARIABLES);

@@ -5,6 +5,7 @@ use std::num::NonZero;
 use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError};
 
 use rankwise_devices::DeviceId;
+use rankwise_settings::jit;
 
 use crate::cpu::{self, Pool};
 use crate::native::{self, Cache, Compiler, Language, warn};
@@ -14,8 +15,6 @@ use crate::{Error, Kernel, Program, Result};
 /// Well under the usual limit on descriptors: a kernel that was loaded from memory holds one.
 const MOST_REMEMBERED: usize = 256;
 const MOST_THREADS: usize = 1024;
-const INTERPRET: &str = "RANKWISE_JIT_INTERPRET";
-const THREADS: &str = "RANKWISE_JIT_THREADS";
 
 /// The settings of a [`Jit`].
 #[derive(Clone, Debug, Default)]
@@ -35,22 +34,19 @@ pub struct Options {
 
 impl Options {
     /// Every `RANKWISE_*` variable that this crate reads.
-    pub const VARIABLES: &[&str] = &[
-        INTERPRET,
-        THREADS,
-        native::CACHE,
-        native::CACHE_SIZE,
-        native::KEEP,
-        native::TIMEOUT,
-        native::WORK,
-    ];
+    pub const VARIABLES: &[&str] = jit::NAMES;
 
     /// The defaults, changed by `RANKWISE_JIT_THREADS` and `RANKWISE_JIT_INTERPRET`.
     pub fn from_env() -> Result<Self> {
         let count = |text: &str| text.parse().ok().map(NonZero::<usize>::get);
+        let threads = jit::THREADS.read().parse("a positive whole number", count);
         Ok(Self {
-            threads: native::parse(THREADS, "a positive whole number", count)?,
-            interpret: native::parse(INTERPRET, "1 or 0", native::flag)?.unwrap_or(false),
+            threads: threads.map_err(native::Error::from)?,
+            interpret: jit::INTERPRET
+                .read()
+                .switch()
+                .map_err(native::Error::from)?
+                .unwrap_or(false),
             ..Self::default()
         })
     }

@@ -1,6 +1,8 @@
 //! Development tasks for the rankwise workspace.
 
 mod bench;
+#[cfg(test)]
+mod configuration;
 mod gpu_bundle;
 mod interop;
 mod lab;

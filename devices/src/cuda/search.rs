@@ -3,15 +3,16 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-pub(super) const FOLDERS: &str = "RANKWISE_CUDA_LIBRARIES";
+pub(super) use rankwise_settings::cuda::LIBRARIES as FOLDERS;
 
 /// The `RANKWISE_*` variables that this module reads.
-pub const VARIABLES: &[&str] = &[FOLDERS];
+pub const VARIABLES: &[&str] = rankwise_settings::cuda::NAMES;
 
 /// Those that the user named, which come before the loader's own.
 pub(super) fn chosen_folders() -> Vec<PathBuf> {
-    let list = env::var_os(FOLDERS).unwrap_or_default();
-    env::split_paths(&list).filter(|folder| !folder.as_os_str().is_empty()).collect()
+    let list = FOLDERS.read().unless_off();
+    let folders = env::split_paths(list.os_str().unwrap_or_default());
+    folders.filter(|it| !it.as_os_str().is_empty()).map(rankwise_settings::expand_home).collect()
 }
 
 /// Those of toolkits, and of pip's `nvidia-*` packages in the likely Python environments.

@@ -6,7 +6,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
 use std::{env, fs};
 
-use super::{Key, settings};
+use rankwise_settings::expand_home;
+
+use super::Key;
 
 /// Programs that pose as a compiler under its name, and run the next of that name on `PATH`.
 const STAND_INS: [&str; 5] = ["ccache", "sccache", "distcc", "icecc", "buildcache"];
@@ -27,12 +29,12 @@ impl Invocation {
         let text = text.as_bytes().trim_ascii();
         let split = |text| {
             let words = shlex::bytes::split(text)?.into_iter().map(OsString::from_vec);
-            Some(words.map(|word| settings::expand_home(word).into_os_string()).collect::<Vec<_>>())
+            Some(words.map(|word| expand_home(word).into_os_string()).collect::<Vec<_>>())
         };
         let ends =
             (1..=text.len()).rev().filter(|&end| text.get(end).is_none_or(|&next| next == b' '));
         for (name, rest) in ends.map(|end| text.split_at(end)) {
-            let program = find(&settings::expand_home(OsStr::from_bytes(name))).next();
+            let program = find(&expand_home(OsStr::from_bytes(name))).next();
             if let (Some(program), Some(arguments)) = (program, split(rest)) {
                 return Ok(Self::new(program, arguments));
             }

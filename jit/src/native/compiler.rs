@@ -101,7 +101,8 @@ impl Compiler {
                 },
             ),
         };
-        let timeout = settings::timeout()?.unwrap_or(DEFAULT_TIMEOUT);
+        let timeout =
+            rankwise_settings::jit::TIMEOUT.read().time_limit()?.unwrap_or(DEFAULT_TIMEOUT);
         Ok(Self::found(language, found)?.timeout(timeout))
     }
 

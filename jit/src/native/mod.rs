@@ -42,7 +42,6 @@ pub use error::{Error, Result};
 pub use key::Key;
 pub use library::{Library, Symbol};
 pub use names::unique_name;
-pub(crate) use settings::{CACHE, CACHE_SIZE, KEEP, TIMEOUT, WORK, flag, parse};
 pub use template::Template;
 pub use work_folder::{WorkFolder, WorkOptions};
 

@@ -6,6 +6,8 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process;
 
+use rankwise_settings::{Place, jit};
+
 use super::{Error, Result, settings, trust, unique_name};
 
 /// Where private work folders are made, and whether they stay.
@@ -25,7 +27,11 @@ impl WorkOptions {
     /// # Errors
     /// [`Error::Variable`].
     pub fn from_env() -> Result<Self> {
-        Ok(Self { parent: settings::work(), keep: settings::keep()? })
+        let parent = match jit::WORK.read().place() {
+            Some(Place::At(parent)) => Some(parent),
+            None | Some(Place::Off | Place::Usual) => None,
+        };
+        Ok(Self { parent, keep: jit::KEEP.read().switch()?.unwrap_or(false) })
     }
 
     /// Runs `work` in a new folder, and again in the next place if that one has no room.

@@ -167,6 +167,27 @@ fn the_variables_are_honoured() {
 }
 
 #[test]
+fn a_switch_names_no_folder() {
+    for (value, entries) in [("1", 1), ("true", 1), ("0", 0), ("false", 0)] {
+        let root = scratch();
+        let root = root.path();
+        let variables = [("RANKWISE_JIT_CACHE", value), ("RANKWISE_JIT_WORK", value)];
+        assert_says(run(kernel(root).envs(variables)), "result 42");
+        assert!(!root.join(value).exists());
+        assert_eq!(files(&root.join(".cache/rankwise/jit/v1"), ".entry").len(), entries);
+    }
+}
+
+#[test]
+fn a_misspelt_variable_gets_one_warning() {
+    let root = scratch();
+    let output = run(kernel(root.path()).env("RANKWISE_JIT_CACH", "s3cret"));
+    assert_eq!(output.matches("RANKWISE_JIT_CACH is set").count(), 1, "{output}");
+    assert_says(&output, "the nearest is RANKWISE_JIT_CACHE\n");
+    assert!(!output.contains("s3cret"));
+}
+
+#[test]
 fn bad_variables_are_named() {
     let root = scratch();
     for (name, value, expected) in [

@@ -1,16 +1,14 @@
 //! `rankwise debug`: the debugger's server and its page.
 
-use std::env;
 use std::io::{self, ErrorKind, Write};
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Result, anyhow};
 use rankwise_debugger::server::{Error, Options, Server};
+use rankwise_settings::debugger::TOKEN;
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::status::Usage;
-
-const TOKEN: &str = "RANKWISE_DEBUGGER_TOKEN";
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -25,7 +23,7 @@ pub struct Args {
     #[arg(long, value_name = "IP", default_value_t = Options::default().address)]
     address: IpAddr,
     /// The most memory for tensors, such as 4G. One tensor may take a quarter.
-    #[arg(long, value_name = "BYTES", default_value = "1G", value_parser = crate::bench::size::parse)]
+    #[arg(long, value_name = "BYTES", default_value = "1G", value_parser = rankwise_settings::size)]
     tensor_memory: usize,
 }
 
@@ -33,8 +31,7 @@ pub fn main(args: &Args) -> Result<u8> {
     let mut options = Options::default();
     (options.address, options.port, options.http_port) = (args.address, args.port, args.http_port);
     options.tensor_memory = args.tensor_memory;
-    let token = env::var_os(TOKEN).map(|token| token.to_string_lossy().trim().to_owned());
-    options.token = token.filter(|token| !token.is_empty());
+    options.token = TOKEN.read().text();
     // Each rank takes a descriptor.
     let mut files = getrlimit(Resource::Nofile);
     files.current = files.maximum;

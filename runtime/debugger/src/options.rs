@@ -1,19 +1,18 @@
 //! A debugger's settings, and the one place that reads their variables.
 
-use std::ffi::OsString;
 use std::fmt;
 use std::net::Ipv6Addr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rankwise_collectives::debugging::{self, unless_off};
+use rankwise_collectives::debugging;
+use rankwise_settings::Place;
+use rankwise_settings::debugger::{NAMES, SERVER, TOKEN, WATCH, WATCH_DIR};
 
 use crate::Error;
 
-pub(crate) const SERVER: &str = "RANKWISE_DEBUGGER";
-const TOKEN: &str = "RANKWISE_DEBUGGER_TOKEN";
-pub(crate) const WATCH: &str = "RANKWISE_WATCH";
-const FOLDER: &str = "RANKWISE_WATCH_DIR";
+/// Where `rankwise debug` takes jobs unless it is told otherwise, as MindInsight does.
+pub(crate) const USUAL_PORT: u16 = 50051;
 
 /// What a [`Debugger`](crate::Debugger) does. By default, nothing.
 #[derive(Clone)]
@@ -29,7 +28,8 @@ pub struct Options {
     pub hold_limit: usize,
     /// Conditions that stop the job with no server, such as `nan` or `max>1e4@layer1`.
     pub watch: Option<String>,
-    /// Where a watch that is hit leaves its dump. The default is `rankwise-watch`.
+    /// Where a watch that is hit leaves its dump. The default is `rankwise-watch`, and an empty
+    /// path means no dump.
     pub folder: PathBuf,
     /// The most bytes of tensors in a dump. The default is 256 MiB.
     pub dump_limit: usize,
@@ -55,7 +55,7 @@ impl Default for Options {
 
 impl Options {
     /// The names of the variables that [`from_env`](Self::from_env) reads.
-    pub const VARIABLES: &[&str] = &[SERVER, TOKEN, WATCH, FOLDER];
+    pub const VARIABLES: &[&str] = NAMES;
 
     /// The defaults, changed by whichever of those are set and not blank.
     ///
@@ -63,16 +63,16 @@ impl Options {
     /// If one can't be understood.
     pub fn from_env() -> Result<Self, Error> {
         debugging::note_attached();
-        let raw =
-            |name| std::env::var_os(name).filter(|it| !it.to_string_lossy().trim().is_empty());
-        let text = |name| raw(name).map(|it| it.to_string_lossy().trim().to_owned());
-        let path = |raw: OsString| raw.to_str().map_or((&raw).into(), |it| it.trim().into());
         let defaults = Self::default();
         let options = Self {
-            server: text(SERVER),
-            token: text(TOKEN),
-            watch: text(WATCH),
-            folder: raw(FOLDER).map_or(defaults.folder.clone(), path),
+            server: SERVER.read().text(),
+            token: TOKEN.read().text(),
+            watch: WATCH.read().text(),
+            folder: match WATCH_DIR.read().place() {
+                None | Some(Place::Usual) => defaults.folder.clone(),
+                Some(Place::Off) => PathBuf::new(),
+                Some(Place::At(folder)) => folder,
+            },
             ..defaults
         };
         options.address().and(options.rules())?;
@@ -80,28 +80,31 @@ impl Options {
     }
 
     pub(crate) fn rules(&self) -> Result<Vec<crate::watch::Rule>, Error> {
-        let Some(text) = &self.watch else { return Ok(Vec::new()) };
-        let rules = unless_off(text).map_or(Ok(Vec::new()), crate::watch::parse);
-        rules.map_err(|problem| Error::Variable { name: WATCH, value: text.clone(), problem })
+        let value = WATCH.holding(self.watch.as_deref().unwrap_or_default()).unless_off();
+        let Some(text) = value.text() else { return Ok(Vec::new()) };
+        let rules = crate::watch::parse(&text);
+        rules.map_err(|problem| Error::Variable { name: WATCH.name(), value: text, problem })
     }
 
     /// The server as `HOST:PORT`.
     pub(crate) fn address(&self) -> Result<Option<String>, Error> {
-        let Some(text) = &self.server else { return Ok(None) };
-        let wrong = || Error::Variable {
-            name: SERVER,
-            value: text.clone(),
-            problem: "must be HOST:PORT, such as 127.0.0.1:50051 or [::1]:50051".into(),
-        };
-        unless_off(text).map(|text| address(text).ok_or_else(wrong)).transpose()
+        let value = SERVER.holding(self.server.as_deref().unwrap_or_default()).unless_off();
+        if value.is_on() {
+            return Ok(Some(format!("127.0.0.1:{USUAL_PORT}")));
+        }
+        let found = value.parse("HOST:PORT, such as 127.0.0.1:50051 or [::1]:50051", address);
+        found.map_err(|error| Error::Variable {
+            name: error.name,
+            problem: format!("must be {}", error.expected),
+            value: error.value,
+        })
     }
 }
 
 fn address(text: &str) -> Option<String> {
-    let text = text.to_ascii_lowercase();
     let bare = ["http://", "grpc://", "tcp://"].iter().find_map(|it| text.strip_prefix(it));
-    let bare = bare.unwrap_or(&text).trim_end_matches('/');
-    // A small number alone is more likely meant as "yes" than as a port.
+    let bare = bare.unwrap_or(text).trim_end_matches('/');
+    // A small number alone is more likely meant as a level than as a port.
     let (host, port, least) = bare.rsplit_once(':').map_or(("", bare, 1024), |it| (it.0, it.1, 1));
     let (host, port) = (host.trim(), port.trim().parse::<u16>().ok().filter(|&it| it >= least)?);
     let is_host = match host.strip_prefix('[') {
@@ -130,7 +133,8 @@ mod tests {
 
     #[test]
     fn an_address_may_be_typed_in_many_ways() {
-        let forms = ["127.0.0.1:50051\r\n", "\"50051\"", ":50051", "HTTP://127.0.0.1:50051/"];
+        let forms =
+            ["1", "True", "127.0.0.1:50051\r\n", "\"50051\"", ":50051", "HTTP://127.0.0.1:50051/"];
         for text in forms {
             assert_eq!(read(text).unwrap().as_deref(), Some("127.0.0.1:50051"), "{text}");
         }
@@ -141,9 +145,7 @@ mod tests {
 
     #[test]
     fn anything_else_is_refused_with_its_value() {
-        for text in
-            ["1", "on", "node3", "::1:80", "a:0", "a:70000", "https://a:1", "a:1/b", "a b:1"]
-        {
+        for text in ["2", "node3", "::1:80", "a:0", "a:70000", "https://a:1", "a:1/b", "a b:1"] {
             let error = read(text).unwrap_err().to_string();
             assert!(error.starts_with(&format!("RANKWISE_DEBUGGER is {text:?}, but must be HOST")));
         }

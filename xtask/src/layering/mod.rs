@@ -4,6 +4,7 @@
 //! wire <- transport <- collectives <- runtime <- onnx, debugger <- cli
 //!         devices   <- collectives <- torch, candle
 //!         devices   <- jit         <- runtime
+//! settings <- transport, devices
 //! ```
 //!
 //! A crate may use whatever its arrows lead to, in any number of steps. Crates are known by their
@@ -23,8 +24,9 @@ use self::graph::Graph;
 /// Every crate's folder, with the folders directly beneath it.
 const LAYERS: &[(&str, &[&str])] = &[
     ("wire", &[]),
-    ("devices", &[]),
-    ("transport", &["wire"]),
+    ("wire/settings", &[]),
+    ("devices", &["wire/settings"]),
+    ("transport", &["wire", "wire/settings"]),
     ("collectives", &["transport", "devices"]),
     ("collectives/torch", &["collectives"]),
     ("collectives/candle", &["collectives"]),
@@ -33,7 +35,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("runtime/onnx", &["runtime"]),
     ("runtime/debugger", &["runtime"]),
     ("runtime/cli", &["runtime/onnx", "runtime/debugger"]),
-    ("xtask", &[]),
+    ("xtask", &["wire/settings"]),
     (HARNESS, &[]),
     ("xtask/probe", &["collectives", "jit"]),
 ];

@@ -9,10 +9,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use rankwise_settings::{Place, jit};
 use shelf::{Draft, Shelf};
 
-use super::settings::{self, CachePlace};
-use super::{Error, Key, Result, WorkOptions, warn};
+use super::{Error, Key, Result, WorkOptions, settings, warn};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
@@ -43,7 +43,7 @@ impl CacheOptions {
     /// [`Error::Variable`].
     pub fn from_env() -> Result<Self> {
         let defaults = Self::default();
-        let max_bytes = settings::cache_size()?.unwrap_or(defaults.max_bytes);
+        let max_bytes = jit::CACHE_SIZE.read().size()?.map_or(defaults.max_bytes, |it| it as u64);
         Ok(Self { max_bytes, work: WorkOptions::from_env()?, ..defaults })
     }
 }
@@ -89,10 +89,10 @@ impl Cache {
     /// As [`open`](Self::open), or [`Error::Variable`].
     pub fn from_env() -> Result<Cache> {
         let options = CacheOptions::from_env()?;
-        match settings::cache_place() {
-            CachePlace::Off => Ok(Self::disabled(options)),
-            CachePlace::Given(folder) => Self::open(folder, options),
-            CachePlace::Default(folder) => Self::open(folder, options.clone()).or_else(|error| {
+        match jit::CACHE.read().place().unwrap_or(Place::Usual) {
+            Place::Off => Ok(Self::disabled(options)),
+            Place::At(folder) => Self::open(folder, options),
+            Place::Usual => Self::open(settings::usual_cache(), options.clone()).or_else(|error| {
                 warn(format_args!("kernels will not be cached: {error}"));
                 Ok(Self::disabled(options))
             }),

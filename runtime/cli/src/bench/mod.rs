@@ -6,7 +6,6 @@ mod check;
 mod fusion;
 mod pattern;
 mod report;
-pub mod size;
 mod timing;
 
 use anyhow::{Context, Result, bail};
@@ -52,7 +51,7 @@ pub struct Args {
     ranks: Option<usize>,
 
     /// Bytes in a rank's largest buffer; K, M and G are powers of 1024 [default: 8,1K,64K,1M,25M,128M]
-    #[arg(long, value_delimiter = ',', value_parser = size::parse)]
+    #[arg(long, value_delimiter = ',', value_parser = rankwise_settings::size)]
     sizes: Vec<usize>,
 
     /// The element type: f16, bf16, f32, f64, i8 to i64, u8 to u64, or bool.

@@ -6,7 +6,7 @@ use rankwise_collectives::Error;
 use rankwise_transport::rendezvous::RendezvousError;
 
 use super::Survey;
-use super::facts::{Facts, known_variables};
+use super::facts::Facts;
 use crate::text;
 
 pub const FIX_VARIABLE: &str = "correct that variable, or unset it";
@@ -76,9 +76,8 @@ fn check_ranks(Survey { facts, hosts, .. }: &Survey, warn: &mut impl FnMut(Strin
     };
 
     let names: BTreeSet<&String> = facts.iter().flat_map(|rank| rank.variables.keys()).collect();
-    let known = known_variables();
-    for name in names.into_iter().filter(|name| !known.contains(&name.as_str())) {
-        let fix = format!("unset it, or use one of {}", known.join(", "));
+    for name in names.into_iter().filter(|name| !rankwise_settings::names().any(|it| it == *name)) {
+        let fix = format!("unset it, or use {}", rankwise_settings::nearest(name));
         warn(format!("{name} is set, but rankwise has no such variable"), &fix);
     }
     let is_forced = |rank: &Facts| rank.variables.contains_key("RANKWISE_TRANSPORT");

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use anyhow::Result;
-use rankwise_collectives::{Options, ProcessGroup};
+use rankwise_collectives::ProcessGroup;
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
-use super::gpus::{self, Gpus};
+use super::gpus::Gpus;
 use crate::{group, sys};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -34,7 +34,7 @@ impl Facts {
         let cores = sys::allowed_cores();
         let usable = std::thread::available_parallelism().ok().map(usize::from);
         let variables = std::env::vars_os().filter_map(|(name, value)| {
-            let name = name.into_string().ok().filter(|name| name.starts_with("RANKWISE_"))?;
+            let name = name.into_string().ok().filter(|name| rankwise_settings::is_ours(name))?;
             let value = value.to_string_lossy();
             let shown = if is_shown(&name) { value.trim() } else { "(hidden)" };
             (!value.trim().is_empty()).then(|| (name, shown.to_owned()))
@@ -67,17 +67,7 @@ impl Facts {
     }
 }
 
-pub fn known_variables() -> Vec<&'static str> {
-    [
-        Options::VARIABLES,
-        rankwise_jit::Options::VARIABLES,
-        rankwise_debugger::Options::VARIABLES,
-        gpus::VARIABLES,
-    ]
-    .concat()
-}
-
 /// An unknown variable may be a misspelt token.
 fn is_shown(name: &str) -> bool {
-    !name.ends_with("_TOKEN") && known_variables().contains(&name)
+    !name.ends_with("_TOKEN") && rankwise_settings::names().any(|known| known == name)
 }

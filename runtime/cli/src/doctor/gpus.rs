@@ -10,11 +10,6 @@ pub struct Gpus {
     pub problems: Vec<String>,
 }
 
-#[cfg(feature = "cuda")]
-pub use rankwise_devices::cuda::VARIABLES;
-#[cfg(not(feature = "cuda"))]
-pub const VARIABLES: &[&str] = &[];
-
 impl Gpus {
     fn none(why: impl std::fmt::Display) -> Self {
         Self { lines: vec![("gpu".into(), format!("none: {why}"))], problems: Vec::new() }

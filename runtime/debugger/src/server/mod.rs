@@ -64,7 +64,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             address: Ipv4Addr::LOCALHOST.into(),
-            port: 50051,
+            port: crate::options::USUAL_PORT,
             http_port: 8051,
             token: None,
             tensor_memory: 1 << 30,

@@ -18,6 +18,10 @@ type Failure = Box<dyn std::error::Error>;
 
 /// `values` has one for each of the finding's tensors. A failure is noted in the finding.
 pub(super) fn save(finding: &mut Finding, values: &[Option<Tensor>], home: &Path, limit: usize) {
+    if home.as_os_str().is_empty() {
+        finding.unsaved = Some("dumps are turned off".into());
+        return;
+    }
     let outcome = new_folder(finding, home).and_then(|folder| {
         finding.folder = Some(folder.clone());
         fill(&folder, finding, values, limit)

@@ -30,7 +30,7 @@ impl Rule {
 }
 
 pub(crate) fn parse(text: &str) -> Result<Vec<Rule>, String> {
-    if ["1", "on", "yes", "true"].iter().any(|it| text.eq_ignore_ascii_case(it)) {
+    if rankwise_settings::switch(text) == Ok(true) {
         return parse("nan");
     }
     let items = text.split([',', ';', '\n']).map(str::trim).filter(|item| !item.is_empty());

@@ -14,7 +14,6 @@ use rankwise_jit::native::{Cache, CacheOptions};
 use rankwise_jit::{Jit, Options};
 
 use self::case::{Case, Tensors};
-use super::size;
 use super::timing::{BATCH_SECONDS, BATCHES};
 use crate::status::SUCCESS;
 
@@ -42,7 +41,8 @@ pub struct Args {
 }
 
 fn elements(text: &str) -> Result<usize, String> {
-    Some(size::parse(text)?).filter(|&count| count > 0).ok_or("expected at least 1".into())
+    let count = rankwise_settings::size(text).map_err(|error| error.to_string())?;
+    Some(count).filter(|&count| count > 0).ok_or("expected at least 1".into())
 }
 
 pub fn main(args: &Args) -> Result<u8> {

@@ -1,0 +1,12 @@
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+mod parse;
+mod spelling;
+mod table;
+mod value;
+
+pub use parse::{Expected, NO_LIMIT, duration, expand_home, size, switch, time_limit};
+pub use spelling::{is_ours, nearest};
+pub use table::{cuda, debugger, group, jit, names};
+pub use value::{Error, Place, Value, Variable};

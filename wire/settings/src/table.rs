@@ -1,0 +1,60 @@
+//! Every `RANKWISE_*` variable. Each also has a row in docs/configuration.md.
+
+macro_rules! table {
+    ($($(#[$about:meta])* $section:ident { $($item:ident = $name:literal,)* })*) => {
+        $($(#[$about])*
+        pub mod $section {
+            $(#[doc = concat!("`", $name, "`.")]
+            pub const $item: crate::Variable = crate::Variable($name);)*
+
+            /// The names of these variables.
+            pub const NAMES: &[&str] = &[$($name),*];
+        })*
+
+        /// The names of all variables.
+        pub fn names() -> impl Iterator<Item = &'static str> {
+            [$($section::NAMES),*].into_iter().flatten().copied()
+        }
+    };
+}
+
+table! {
+    /// The options of a process group.
+    group {
+        ADDRESS = "RANKWISE_ADDRESS",
+        ALGORITHM = "RANKWISE_ALGORITHM",
+        CHECK_FINITE = "RANKWISE_CHECK_FINITE",
+        NCCL = "RANKWISE_NCCL",
+        PORTS = "RANKWISE_PORTS",
+        REPRODUCIBLE = "RANKWISE_REPRODUCIBLE",
+        STORE_FILE = "RANKWISE_STORE_FILE",
+        TIMEOUT = "RANKWISE_TIMEOUT",
+        TOKEN = "RANKWISE_TOKEN",
+        TRACE = "RANKWISE_TRACE",
+        TRANSPORT = "RANKWISE_TRANSPORT",
+    }
+
+    /// The JIT's variables.
+    jit {
+        CACHE = "RANKWISE_JIT_CACHE",
+        CACHE_SIZE = "RANKWISE_JIT_CACHE_SIZE",
+        INTERPRET = "RANKWISE_JIT_INTERPRET",
+        KEEP = "RANKWISE_JIT_KEEP",
+        THREADS = "RANKWISE_JIT_THREADS",
+        TIMEOUT = "RANKWISE_JIT_TIMEOUT",
+        WORK = "RANKWISE_JIT_WORK",
+    }
+
+    /// The variables of GPUs.
+    cuda {
+        LIBRARIES = "RANKWISE_CUDA_LIBRARIES",
+    }
+
+    /// The debugger's variables.
+    debugger {
+        SERVER = "RANKWISE_DEBUGGER",
+        TOKEN = "RANKWISE_DEBUGGER_TOKEN",
+        WATCH = "RANKWISE_WATCH",
+        WATCH_DIR = "RANKWISE_WATCH_DIR",
+    }
+}
