@@ -41,6 +41,8 @@ const OLDEST: &[Need] = &[Peer(TORCH), BACKEND, Peer(OLDEST_TORCH)];
 const NEWEST: &[Need] = &[Peer(TORCH), BACKEND, Peer(NEWEST_TORCH)];
 /// Suites whose names start with this download gigabytes, so they run only when named.
 const ON_REQUEST: &str = "versions-";
+/// In CI, a skip of any other suite is a failure.
+const EXPECTED_SKIPS: &[&str] = &["slurm"];
 
 struct Suite(&'static str, &'static [Need], fn(&Lab) -> Result<()>);
 
@@ -117,9 +119,10 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     }
     suites.retain(|suite| !args.names.is_empty() || !suite.0.starts_with(ON_REQUEST));
     let programs = lab::build("dev")?;
+    let is_ci = is_ci(&std::env::var("CI").unwrap_or_default());
     let (mut passed, mut failed, mut skipped) = (0, Vec::new(), 0);
     for Suite(name, needs, _) in suites {
-        let obstacle = lab::obstacle(needs);
+        let obstacle = lab::obstacle(needs).and_then(|reason| allow_skip(name, reason, is_ci));
         if let Ok(Some(reason)) = &obstacle {
             println!("{name} ... skipped: {reason}");
             skipped += 1;
@@ -142,6 +145,18 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     }
     println!("{passed} passed, {} failed, {skipped} skipped", failed.len());
     Ok(if failed.is_empty() && passed > 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn is_ci(variable: &str) -> bool {
+    !variable.is_empty() && rankwise_settings::switch(variable) != Ok(false)
+}
+
+/// Passes on the reason for skipping a suite, unless the suite has to run.
+fn allow_skip(name: &str, reason: Option<String>, is_ci: bool) -> Result<Option<String>> {
+    if let Some(reason) = &reason {
+        ensure!(!is_ci || EXPECTED_SKIPS.contains(&name), "CI must not skip it, but {reason}");
+    }
+    Ok(reason)
 }
 
 fn supervise(name: &str, programs: &Path, verbose: bool) -> Result<()> {
@@ -175,4 +190,22 @@ fn expect_exercised(reports: &[Value], shape: Shape) -> Result<()> {
 fn expect(found: &Value, expected: &Value) -> Result<()> {
     ensure!(found == expected, "expected {expected}\n   found {found}");
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn in_ci_only_an_expected_skip_passes() {
+        let skip = |name, variable| allow_skip(name, Some("no tool".into()), is_ci(variable));
+        for variable in ["true", "1", "woodpecker"] {
+            let error = skip("mpich", variable).unwrap_err();
+            assert_eq!(error.to_string(), "CI must not skip it, but no tool");
+            assert!(skip("slurm", variable).unwrap().is_some());
+        }
+        assert!(["", "false"].iter().all(|variable| skip("mpich", variable).unwrap().is_some()));
+        assert_eq!(allow_skip("mpich", None, true).unwrap(), None);
+        assert!(EXPECTED_SKIPS.iter().all(|name| SUITES.iter().any(|suite| suite.0 == *name)));
+    }
 }
