@@ -50,8 +50,33 @@ const KINDS: [(Kind, &str); 17] = [
 // The second word is `root << 32 | form << 24 | reduce op << 16 | dtype << 8 | kind`.
 const UNEVEN: u64 = 1 << 24;
 const COALESCED: u64 = 2 << 24;
+const HAS_PURPOSE: u64 = 4 << 24;
 const ON_DEVICE: u64 = 1 << 31;
 const ANY_SOURCE: u64 = u32::MAX as u64;
+
+/// The name of the call that a collective is made for, in 96 bits: 20 digits of base 27.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Purpose(u128);
+
+impl Purpose {
+    const LETTERS: &[u8; 27] = b"_abcdefghijklmnopqrstuvwxyz";
+    const MAX_LEN: usize = 20;
+
+    pub(crate) fn new(name: &str) -> Self {
+        let digit = |byte: u8| Self::LETTERS.iter().position(|it| it.eq_ignore_ascii_case(&byte));
+        let digits = name.bytes().take(Self::MAX_LEN).map(|byte| digit(byte).unwrap_or(0));
+        Self(digits.rev().fold(0, |number, digit| number * 27 + digit as u128))
+    }
+}
+
+impl fmt::Display for Purpose {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rests = std::iter::successors(Some(self.0), |rest| Some(rest / 27));
+        rests
+            .take_while(|&rest| rest > 0)
+            .try_for_each(|rest| write!(f, "{}", char::from(Self::LETTERS[(rest % 27) as usize])))
+    }
+}
 
 /// One call of an operation: what every rank of a collective must agree on.
 ///
@@ -123,6 +148,22 @@ impl Call {
         self.with(1, ON_DEVICE)
     }
 
+    /// The purpose takes the place of the root and the digest, and a digest of all that of the count.
+    #[cold]
+    pub(crate) fn made_for(self, Purpose(name): Purpose) -> Self {
+        if self.was_refused() {
+            return self;
+        }
+        let [sequence, description, count, rest] = self.0;
+        let marked = u64::from(description as u32) | HAS_PURPOSE | ((name >> 64) as u64) << 32;
+        Self([sequence, marked, digest([description, count, rest]), name as u64])
+    }
+
+    fn purpose(&self) -> Option<Purpose> {
+        let name = u128::from(self.0[1] >> 32) << 64 | u128::from(self.0[3]);
+        (self.0[1] & HAS_PURPOSE != 0).then_some(Purpose(name))
+    }
+
     pub(crate) fn is_on_device(&self) -> bool {
         self.0[1] & ON_DEVICE != 0
     }
@@ -164,7 +205,9 @@ impl Call {
 
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.is_on_device() {
+        if let Some(purpose) = self.purpose() {
+            return write!(f, "{purpose}()");
+        } else if self.is_on_device() {
             return write!(f, "{} on a device", self.with(1, ON_DEVICE));
         }
         let [_, description, count, digest] = self.0;
@@ -262,5 +305,24 @@ mod tests {
         }
         let uneven = |counts| of(Kind::AllGather).uneven(counts).to_string();
         assert_ne!(uneven(&[3, 5]), uneven(&[5, 3]));
+    }
+
+    #[test]
+    fn a_purpose_is_printed_in_place_of_the_call_and_hides_no_difference() {
+        let made = |name, count, root| {
+            let call = Call::new(Kind::Broadcast).of(DType::U8, count).rooted(root);
+            call.made_for(Purpose::new(name)).numbered(7)
+        };
+        let longest = "z".repeat(20);
+        for (name, shown) in [
+            ("save_checkpoint", "save_checkpoint"),
+            ("Save \"it\" now", "save__it__now"),
+            (&"z".repeat(21), &longest),
+        ] {
+            assert_eq!(format!("{:?}", made(name, 1, 3)), format!("#7 {shown}()"));
+        }
+        for other in [made("b", 1, 0), made("a", 2, 0), made("a", 1, 1)] {
+            assert_ne!(made("a", 1, 0), other);
+        }
     }
 }

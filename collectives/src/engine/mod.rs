@@ -20,7 +20,7 @@ use direct::Direct;
 use links::Links;
 use rankwise_transport::mesh::{Channel, Sleeper};
 
-use crate::call::Kind;
+use crate::call::{Kind, Purpose};
 use crate::group::Job;
 use crate::health::{Health, Pace};
 use crate::reduce::{Pointers, Reducer};
@@ -56,6 +56,7 @@ pub(crate) struct Engine {
     size: usize,
     /// Set by whoever takes the engine.
     pub(crate) pace: Pace,
+    pub(crate) purpose: Option<Purpose>,
     call: Call,
     topology: Topology,
     links: Links,
@@ -91,6 +92,7 @@ impl Engine {
             health,
             rank,
             size,
+            purpose: None,
             call: Call::new(Kind::SetUp),
             topology: Topology::new(&hosts),
             links: Links::new(channel, sleeper),
@@ -110,6 +112,7 @@ impl Engine {
         call: Call,
         body: impl FnOnce(&mut Self) -> Result<T, Error>,
     ) -> Result<T, Error> {
+        let call = self.purpose.map_or(call, |purpose| call.made_for(purpose));
         self.call = self.health.begin(call).map_err(|error| self.trace_unbegun(call, error))?;
         let began = self.job.trace.is_some().then(trace::now);
         let result = body(self);

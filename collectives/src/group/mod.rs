@@ -4,6 +4,7 @@ mod blocking;
 mod derive;
 mod device;
 mod job;
+mod purpose;
 mod start;
 mod update;
 

@@ -35,8 +35,12 @@ pub(super) fn mismatch(calls: impl Iterator<Item = (usize, Call)>) -> Option<Fau
         {
             culprits.extend(first);
         }
-        let sides =
-            list(camps.iter().map(|(call, ranks)| format!("{} called {call}", Ranks(ranks))));
+        let sides = list(camps.iter().map(|(call, ranks)| {
+            // A call that is made for another prints without its arguments.
+            let looks_alike = *call != camps[0].0 && call.to_string() == camps[0].0.to_string();
+            let remark = if looks_alike { " on other data" } else { "" };
+            format!("{} called {call}{remark}", Ranks(ranks))
+        }));
         (camps.len() > 1).then(|| {
             Fault::new(Cause::Mismatch, culprits, format!("operation {sequence}: {sides}"))
         })
