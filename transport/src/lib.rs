@@ -5,6 +5,7 @@ pub mod mailbox;
 pub mod mesh;
 pub mod net;
 pub mod rendezvous;
+pub mod report;
 // What the docs hide serves rankwise's other crates, and may change in any release.
 #[doc(hidden)]
 pub mod shm;

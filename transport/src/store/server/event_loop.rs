@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::io::{self, Write};
+use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use mio::net::{TcpListener, TcpStream};
@@ -64,6 +65,7 @@ pub(super) struct EventLoop {
     poll: Poll,
     stop: SharedStop,
     listener: Option<TcpListener>,
+    adopted: Receiver<std::net::TcpStream>,
     accept_at: Option<Instant>,
     service: Service,
     connections: HashMap<Client, Connection>,
@@ -76,18 +78,22 @@ pub(super) struct EventLoop {
 
 impl EventLoop {
     pub(super) fn new(
-        listener: std::net::TcpListener,
+        listener: Option<std::net::TcpListener>,
+        adopted: Receiver<std::net::TcpStream>,
         stop: SharedStop,
     ) -> io::Result<(Self, Waker)> {
-        listener.set_nonblocking(true)?;
-        let mut listener = TcpListener::from_std(listener);
+        listener.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
+        let mut listener = listener.map(TcpListener::from_std);
         let poll = Poll::new()?;
-        poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
+        if let Some(listener) = &mut listener {
+            poll.registry().register(listener, LISTENER, Interest::READABLE)?;
+        }
         let waker = Waker::new(poll.registry(), WAKER)?;
         let event_loop = Self {
             poll,
             stop,
-            listener: Some(listener),
+            listener,
+            adopted,
             accept_at: None,
             service: Service::default(),
             connections: HashMap::new(),
@@ -127,6 +133,11 @@ impl EventLoop {
                     LISTENER => self.accept_at = Some(Instant::now()),
                     WAKER => {}
                     Token(client) => _ = self.runnable.insert(client),
+                }
+            }
+            while let Ok(stream) = self.adopted.try_recv() {
+                if stream.set_nonblocking(true).is_ok() {
+                    self.admit(TcpStream::from_std(stream));
                 }
             }
             for client in std::mem::take(&mut self.runnable) {

@@ -6,8 +6,8 @@ mod request;
 mod service;
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
-use std::sync::{Arc, Mutex};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -44,6 +44,7 @@ type SharedStop = Arc<Mutex<Option<Stop>>>;
 pub struct StoreServer {
     address: SocketAddr,
     stop: SharedStop,
+    adopted: mpsc::Sender<TcpStream>,
     waker: Waker,
     thread: Option<JoinHandle<()>>,
 }
@@ -56,13 +57,33 @@ impl StoreServer {
 
     /// Starts serving an empty store on a listener that is already bound.
     pub fn serve(listener: TcpListener) -> Result<Self, StoreError> {
+        Self::start(listener.local_addr(), Some(listener))
+    }
+
+    /// Starts serving an empty store to the connections that it is given to [`adopt`](Self::adopt).
+    /// The caller listens on `address`, and decides who may use the store.
+    pub fn behind(address: SocketAddr) -> Result<Self, StoreError> {
+        Self::start(Ok(address), None)
+    }
+
+    /// Serves a connection that the caller has accepted, and from which it has read nothing.
+    pub fn adopt(&self, stream: TcpStream) {
+        // Either failure means that the server has stopped, which closes the connection.
+        let _ = self.adopted.send(stream);
+        let _ = self.waker.wake();
+    }
+
+    fn start(
+        address: io::Result<SocketAddr>,
+        listener: Option<TcpListener>,
+    ) -> Result<Self, StoreError> {
         let start = || {
-            let address = listener.local_addr()?;
-            let stop = SharedStop::default();
-            let (event_loop, waker) = EventLoop::new(listener, stop.clone())?;
+            let (address, stop) = (address?, SharedStop::default());
+            let (adopted, arrivals) = mpsc::channel();
+            let (event_loop, waker) = EventLoop::new(listener, arrivals, stop.clone())?;
             let builder = thread::Builder::new().name("rankwise-store".into());
             let thread = Some(builder.spawn(|| event_loop.run())?);
-            Ok(Self { address, stop, waker, thread })
+            Ok(Self { address, stop, adopted, waker, thread })
         };
         start()
             .map_err(|error: io::Error| StoreError::Other(format!("cannot start serving: {error}")))
