@@ -39,7 +39,7 @@ enum Way {
     Apart,
     /// `all_reduce_update`, with the same kernel.
     Together,
-    /// A graph with `optimizer::Adam`, which the runtime rewrites.
+    /// A graph with `optimizer::Adam`, and `shard_updates`.
     Graph,
 }
 
@@ -93,7 +93,7 @@ fn with_a_graph(args: &Args, world: &ProcessGroup) -> Result<(f64, f32)> {
 
     let mut gradients = Tensor::zeros(&cpu, DType::F32, &[len])?;
     fill(gradients.as_mut()?.into_slice()?, world);
-    let mut session = Session::builder(&graph).world(world).build()?;
+    let mut session = Session::builder(&graph).world(world).shard_updates(true).build()?;
     let feeds = feeds! { "gradients" => &gradients, "rate" => RATE };
     let median = time(args, world, |_| Ok(session.run("step", &feeds).map(drop)?))?;
     let weights = session.parameter("weights")?;

@@ -1,7 +1,9 @@
 //! What can go wrong, and where.
 
-use std::io;
 use std::path::PathBuf;
+use std::{fmt, io};
+
+use rankwise_collectives::Failure;
 
 use crate::Location;
 use crate::engine::EngineError;
@@ -26,10 +28,13 @@ pub enum Error {
     /// A call's own arguments are wrong: an unknown name, say, or a missing feed.
     #[error("{0}")]
     Argument(String),
-    /// A parameter can't be used: this rank has only a shard of it, or a failed run has left it partly
-    /// updated.
+    /// A parameter can't be used: this rank has only a shard of it, or a failure has left it partly
+    /// updated or incomplete.
     #[error("{0}")]
     Unavailable(String),
+    /// Ranks that should hold one model have different parameters.
+    #[error(transparent)]
+    Diverged(Box<Divergence>),
     /// The bytes are not a saved graph or weights that this release can read.
     #[error("{0}")]
     Format(String),
@@ -76,7 +81,37 @@ impl Error {
             _ => None,
         }
     }
+
+    /// Which rank ended a group and how, if that is the reason for this error.
+    pub fn failure(&self) -> Option<&Failure> {
+        match (self, self.fault()) {
+            (Self::Collective(error), _) | (_, Some(Fault::Collective(error))) => error.failure(),
+            (Self::Diverged(divergence), _) => divergence.cause.as_ref()?.failure(),
+            _ => None,
+        }
+    }
 }
+
+/// Which parameters differ, and on which ranks.
+#[derive(Debug)]
+pub struct Divergence {
+    /// Their names.
+    pub parameters: Vec<String>,
+    /// The world ranks outside the largest set that agrees. If some ranks did not come to compare,
+    /// this rank alone.
+    pub ranks: Vec<usize>,
+    pub(crate) account: String,
+    pub(crate) cause: Option<rankwise_collectives::Error>,
+}
+
+impl fmt::Display for Divergence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names = choices(self.parameters.iter().map(String::as_str));
+        write!(f, "the ranks differ in: {names}; {}", self.account)
+    }
+}
+
+impl std::error::Error for Divergence {}
 
 /// What is wrong with one node.
 #[derive(Debug, thiserror::Error)]

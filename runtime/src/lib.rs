@@ -20,7 +20,7 @@ pub use rankwise_jit::{Jit, Op, Reduction, Scalar};
 pub use {rankwise_collectives as collectives, rankwise_devices as devices, rankwise_jit as jit};
 
 pub use self::engine::Dimension;
-pub use self::error::{Error, Fault, Result};
+pub use self::error::{Divergence, Error, Fault, Result};
 pub use self::graph::{
     Collective, EngineCall, Fact, Graph, Location, Node, NodeId, Operand, Scope, Update, Value,
     ValueId, WORLD,

@@ -19,13 +19,27 @@
 //! ```
 //!
 //! The state of a weight `NAME` is in new parameters under `optimizer/NAME/`, which a second call for
-//! the same weight shares. `f16` and `bf16` weights have `f32` state, and are rounded once a step.
+//! the same weight shares. `f16` and `bf16` weights have `f32` state. It includes the `remainder` that
+//! rounding leaves of each step, so that steps too small for the weight's type still add up.
 
 use std::borrow::Borrow;
 
 use rankwise_devices::{DType, Device, DeviceId, Tensor};
 
 use crate::{Error, Location, Operand, Result, Update, Value};
+
+const SCOPE: &str = "optimizer/";
+const REMAINDER: &str = "remainder";
+
+/// The name of the weight whose state has this name, if it is state.
+pub(crate) fn weight_of(name: &str) -> Option<&str> {
+    Some(name.strip_prefix(SCOPE)?.rsplit_once('/')?.0)
+}
+
+/// Whether a file may lack the parameter of this name, which is then zero: its weight is exact.
+pub(crate) fn is_remainder(name: &str) -> bool {
+    weight_of(name).is_some() && name.rsplit('/').next() == Some(REMAINDER)
+}
 
 /// Stochastic gradient descent. With momentum, its state is `momentum`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -226,6 +240,23 @@ impl Step {
         Ok(new)
     }
 
+    /// Descends from the `narrow` weight with its remainder, which is what `f32` would have held.
+    fn rounded(
+        &mut self,
+        narrow: &Value,
+        descend: impl Fn(&mut Self) -> Result<Value>,
+    ) -> Result<Value> {
+        let own = narrow.dtype_or_default();
+        let remainder = self.state(REMAINDER, self.dtype, &self.shape)?;
+        let exact = &self.weight + &remainder;
+        // A weight that was set from outside may be smaller than the last one's remainder.
+        self.weight = exact.cast(own).eq(narrow).select(&exact, &self.weight);
+        let next = descend(self)?;
+        let rounded = next.cast(own);
+        self.updates.push(remainder.assign(&(next - rounded.cast(self.dtype))));
+        Ok(rounded)
+    }
+
     /// The number of this step, from 1.
     fn count(&mut self) -> Result<Value> {
         let old = self.state("steps", DType::I64, &[])?;
@@ -266,7 +297,7 @@ fn for_each_weight(
         }
         let own = weight.dtype_or_default();
         let dtype = if own == DType::F64 { own } else { DType::F32 };
-        let scope = format!("optimizer/{name}");
+        let scope = format!("{SCOPE}{name}");
         let _scope = graph.enter(scope.clone(), Some(caller.clone()));
         let mut step = Step {
             dtype,
@@ -277,7 +308,7 @@ fn for_each_weight(
             scope,
             updates: Vec::new(),
         };
-        let next = cast(&descend(&mut step)?, own);
+        let next = if own == dtype { descend(&mut step)? } else { step.rounded(weight, &descend)? };
         next.id()?;
         updates.push(weight.assign(&next));
         updates.append(&mut step.updates);

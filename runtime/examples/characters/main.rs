@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use rankwise_runtime::{ProcessGroup, Session, TensorRef, feeds};
+use rankwise_runtime::{ProcessGroup, Session, TensorRef, WORLD, feeds};
 
 use crate::text::{CONTEXT, Context, Text};
 
@@ -36,6 +36,9 @@ struct Args {
     /// The size of a step.
     #[arg(long, default_value_t = 0.1)]
     learning_rate: f32,
+    /// Let each rank update a shard of the weights, and keep only that shard of the momentum.
+    #[arg(long)]
+    shard: bool,
     /// Print the time that each node took.
     #[arg(long)]
     profile: bool,
@@ -56,7 +59,7 @@ fn main() -> Result<()> {
     let world = ProcessGroup::from_env()?;
     // Each rank draws weights of its own, and rank 0's win.
     let graph = model::graph(text.alphabet_size(), world.rank() as u64)?;
-    let mut session = Session::builder(&graph).world(&world).build()?;
+    let mut session = Session::builder(&graph).world(&world).shard_updates(args.shard).build()?;
     if args.profile {
         session.start_profile();
     }
@@ -81,7 +84,7 @@ fn train(
 ) -> Result<Vec<(f32, Duration)>> {
     match args.checkpoint.as_ref().filter(|path| path.exists()) {
         Some(path) => session.load_checkpoint(path)?,
-        None => _ = session.run("synchronize", &[])?,
+        None => session.broadcast_parameters(WORLD, 0)?,
     }
     let done = session.parameter("steps")?.to_vec::<u64>()?[0];
     let (mut steps, first, last) = (Vec::new(), done + 1, done.saturating_add(args.steps));
@@ -127,7 +130,7 @@ fn report(
     args: &Args,
 ) -> Result<()> {
     if let Some(path) = &args.save {
-        session.to_graph()?.save(path)?;
+        session.save(path)?;
     }
     if args.profile {
         println!("\n{}", session.finish_profile());

@@ -13,7 +13,7 @@ const EMBEDDING: usize = 16;
 const HIDDEN: usize = 128;
 const MOMENTUM: f64 = 0.9;
 
-/// A graph with the functions `synchronize`, `train` and `predict`.
+/// A graph with the functions `train` and `predict`.
 pub fn graph(alphabet_size: usize, seed: u64) -> Result<Graph> {
     let (graph, cpu) = (Graph::new(), Device::cpu());
     let mut random = fastrand::Rng::with_seed(seed);
@@ -38,16 +38,13 @@ pub fn graph(alphabet_size: usize, seed: u64) -> Result<Graph> {
     graph.define("predict", &[("probabilities", &x.softmax(-1))], &[])?;
 
     let weights = graph.parameters();
-    let from_first_rank = Vec::from_iter(weights.iter().map(|it| it.assign(&it.broadcast_from(0))));
-    graph.define("synchronize", &[], &from_first_rank)?;
-
     // The ranks' losses and gradients add up to those of the whole batch, however it is shared.
     let next = graph.input("next", DType::U32, ["batch"]);
     let loss = x.cross_entropy(&next).sum_all() / graph.scalar("batch_size", DType::F32);
     let learning_rate = graph.scalar("learning_rate", DType::F32);
     let gradients = loss.gradients(&weights)?;
     let gradients = Vec::from_iter(gradients.iter().map(|it| it.all_reduce(ReduceOp::Sum)));
-    // The session runs each all-reduce and its update as one, and shards the momentum.
+    // With `--shard`, the session runs each all-reduce and its update as one, and shards the momentum.
     let updates = Sgd::new().momentum(MOMENTUM).updates(&weights, &gradients, &learning_rate)?;
     // A checkpoint then knows which batch comes next.
     let steps = graph.parameter("steps", Tensor::zeros(&cpu, DType::U64, &[])?);

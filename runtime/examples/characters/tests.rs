@@ -30,11 +30,12 @@ fn be_a_rank(me: &Rank) {
     let args = Args::parse_from(["characters", "--steps=60", "--batch=64"]);
     let (world, text) = (ProcessGroup::from_env().unwrap(), Text::load(None).unwrap());
     let graph = model::graph(text.alphabet_size(), world.rank() as u64).unwrap();
-    let mut session = Session::builder(&graph).world(&world).build().unwrap();
+    let builder = Session::builder(&graph).world(&world);
+    let mut session = builder.shard_updates(world.size() == 3).build().unwrap();
     let steps = train(&mut session, &world, &text, &args).unwrap();
     let summary = session.summary();
     assert_eq!((summary.products, summary.collectives, summary.copies), (9, 8, 0));
-    let sharded = if world.size() > 1 { 7 } else { 0 };
+    let sharded = if world.size() == 3 { 7 } else { 0 };
     assert_eq!((summary.sharded_updates, summary.kernels), (sharded, 21 - sharded));
 
     let prediction = predict(&mut session, text.batch(1, 0)[0].context).unwrap();
@@ -58,7 +59,8 @@ fn a_job_resumes_on_another_number_of_ranks() {
                 Args::parse_from(["characters", "--batch=8", &format!("--steps={steps}"), &file]);
             let (world, text) = (ProcessGroup::from_env().unwrap(), Text::load(None).unwrap());
             let graph = model::graph(text.alphabet_size(), world.rank() as u64).unwrap();
-            let mut session = Session::builder(&graph).world(&world).build().unwrap();
+            let builder = Session::builder(&graph).world(&world);
+            let mut session = builder.shard_updates(ranks == 3).build().unwrap();
             let steps = train(&mut session, &world, &text, &args).unwrap();
             me.post(
                 format!("losses-{}", me.rank),

@@ -63,10 +63,13 @@ impl fmt::Display for Dimension {
 pub struct Port {
     /// Its name in the model.
     pub name: String,
-    /// Of a quantised type only the kind counts, and not the scale or the zero point.
+    /// Of a quantised type only the kind counts, unless the model [fixes the scale](Self::fixes_scale).
     pub element_type: ElementType,
     /// `None` if even the rank is unknown.
     pub shape: Option<Vec<Dimension>>,
+    /// Whether the model computes with the scale and zero point of `element_type`, so that a
+    /// quantised value with others is refused. [`new`](Self::new) gives `false`.
+    pub fixes_scale: bool,
 }
 
 impl Port {
@@ -76,10 +79,16 @@ impl Port {
         element_type: impl Into<ElementType>,
         shape: Option<Vec<Dimension>>,
     ) -> Self {
-        Self { name: name.into(), element_type: element_type.into(), shape }
+        Self { name: name.into(), element_type: element_type.into(), shape, fixes_scale: false }
     }
 
-    /// Whether a tensor of this type can be bound here.
+    /// Whether the model and a value of this type take the same integers for different numbers.
+    pub(crate) fn misreads(&self, element_type: ElementType) -> bool {
+        let are_quantized = self.element_type.dtype().is_none() && element_type.dtype().is_none();
+        self.fixes_scale && are_quantized && self.element_type != element_type
+    }
+
+    /// Whether a tensor of this type is stored as the port's is.
     ///
     /// A quantised tensor fits a port of its kind, whatever its scale. For 8 bits, quantised and
     /// plain integers stand in for each other, as many formats keep the scale apart from the data.

@@ -46,7 +46,8 @@ impl EngineCall {
         Self { device: Some(device), ..self }
     }
 
-    /// Gives an output's scale and zero point, which every quantised output needs.
+    /// Gives an output's scale and zero point, which a quantised output needs unless the model
+    /// [fixes them](Port::fixes_scale).
     pub fn quantized_output(mut self, name: &str, quantization: Quantization) -> Self {
         self.scales.push((name.into(), quantization));
         self
@@ -56,7 +57,7 @@ impl EngineCall {
     #[track_caller]
     pub fn call(&self, inputs: &[&Value]) -> Result<Outputs<Value>> {
         let ports = self.model.outputs();
-        let outputs = match self.output_types() {
+        let outputs = match self.check_scales(inputs).and_then(|()| self.output_types()) {
             Ok(outputs) => outputs,
             Err(reason) => return Err(self.refuse(reason)),
         };
@@ -80,6 +81,14 @@ impl EngineCall {
         }
     }
 
+    fn check_scales(&self, inputs: &[&Value]) -> Result<(), String> {
+        for (port, input) in self.model.inputs().iter().zip(inputs) {
+            let Ok(fact) = input.fact() else { continue };
+            require!(!port.misreads(fact.element_type), "the model takes {port}, not {fact}");
+        }
+        Ok(())
+    }
+
     fn output_types(&self) -> Result<Vec<ElementType>, String> {
         let ports = self.model.outputs();
         for (name, _) in &self.scales {
@@ -89,7 +98,11 @@ impl EngineCall {
         let choose = |port: &Port| {
             let given = self.scales.iter().rfind(|(name, _)| *name == port.name);
             match (given, port.element_type) {
+                (Some(&(_, given)), _) if port.misreads(given.into()) => {
+                    Err(format!("the model gives {port}, not {given}"))
+                }
                 (Some(&(_, quantization)), _) => Ok(ElementType::Quantized(quantization)),
+                (None, own) if port.fixes_scale => Ok(own),
                 (None, plain @ ElementType::Plain(_)) => Ok(plain),
                 (None, _) => Err(format!(
                     "the output {:?} is quantised; give its scale with quantized_output",

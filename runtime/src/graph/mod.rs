@@ -8,6 +8,7 @@ pub(crate) mod infer;
 mod layers;
 pub(crate) mod node;
 pub(crate) mod operation;
+pub(crate) mod outdated;
 mod rearrange;
 pub(crate) mod shapes;
 mod value;
@@ -26,6 +27,7 @@ pub use self::node::{Fact, Location, Node, NodeId, ValueId};
 use self::node::{Flaw, Payload};
 pub use self::operation::Collective;
 use self::operation::{Number, Operation};
+use self::outdated::Outdated;
 pub use self::value::{Update, Value};
 use crate::engine::Dimension;
 use crate::{Error, Result};
@@ -62,6 +64,7 @@ pub struct Graph {
 struct State {
     /// Shared with sessions, and copied if the graph grows while they live.
     definition: Arc<Definition>,
+    outdated: Outdated,
     scope: Arc<str>,
     /// Stands in for the caller while gradients are built.
     location: Option<Location>,
@@ -96,7 +99,15 @@ impl Graph {
     /// A copy with every node on `device`, wherever each was built. A session copies the parameters
     /// and constants there. So one saved graph serves the CPU, and each rank's GPU.
     pub fn to_device(&self, device: DeviceId) -> Self {
-        Self { device, ..Self::from_definition(Arc::new(self.definition().on(device))) }
+        let copy = Self::from_definition(Arc::new(self.definition().on(device)));
+        copy.lock().outdated = self.outdated();
+        Self { device, ..copy }
+    }
+
+    /// A copy that can be saved or hosted with its parameters' first values, though a session has
+    /// changed them. [`Session::to_graph`](crate::Session::to_graph) gives one with the session's.
+    pub fn untrained(&self) -> Self {
+        Self { device: self.device, ..Self::from_definition(self.definition()) }
     }
 
     /// The device that [`on`](Self::on) gave.
@@ -225,6 +236,10 @@ impl Graph {
     /// Adding a node while this is held copies the whole graph.
     pub(crate) fn definition(&self) -> Arc<Definition> {
         self.lock().definition.clone()
+    }
+
+    pub(crate) fn outdated(&self) -> Outdated {
+        self.lock().outdated.clone()
     }
 
     pub(crate) fn value_of(&self, id: ValueId) -> Value {

@@ -28,6 +28,7 @@ pub mod steps;
 mod summary;
 #[cfg(test)]
 mod tests;
+pub mod uniform;
 pub mod update;
 mod verify;
 

@@ -9,9 +9,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use rankwise_collectives::ReduceOp;
 use rankwise_devices::{DType, DeviceId};
 
+use super::uniform::{self, levels};
 use crate::graph::definition::{Definition, Function};
 use crate::graph::operation::{Collective, Operation};
-use crate::{Node, NodeId, ValueId};
+use crate::{Node, NodeId, ValueId, optimizer};
 
 /// An all-reduce, and the update that is its only reader.
 #[derive(Clone, Debug)]
@@ -93,12 +94,6 @@ fn as_all_reduce(node: &Node) -> Option<(ReduceOp, &str)> {
     }
 }
 
-/// Whether its result is the same on all ranks of `group`, whatever its operand.
-fn levels(node: &Node, group: &str) -> bool {
-    use Collective::{AllGather, AllReduce, Broadcast};
-    matches!(&node.operation, Operation::Collective { kind: AllReduce(_) | Broadcast(_) | AllGather, group: own } if own == group)
-}
-
 fn is_elementwise(node: &Node) -> bool {
     match node.operation {
         Operation::Elementwise(_) | Operation::Cast(_) => true,
@@ -119,7 +114,7 @@ struct Finder<'a> {
 
 impl<'a> Finder<'a> {
     fn new(graph: &'a Definition, group: &str) -> Self {
-        let (mut origins, mut is_uniform) = (Vec::<Option<NodeId>>::new(), Vec::<bool>::new());
+        let mut origins = Vec::<Option<NodeId>>::new();
         for node in &graph.nodes {
             let mut alike = node
                 .inputs
@@ -130,15 +125,8 @@ impl<'a> Finder<'a> {
                 None if is_elementwise(node) => alike.find_map(|input| origins[input.node.0]),
                 None => None,
             });
-            use Operation::{Collective, Engine, Input, Rank, Ranks};
-            is_uniform.push(match &node.operation {
-                Collective { .. } => levels(node, group),
-                Ranks(own, _) => own == group,
-                Input(_) | Rank(..) | Engine { .. } => false,
-                _ => node.inputs.iter().all(|input| is_uniform[input.node.0]),
-            });
         }
-        Self { graph, origins, is_uniform }
+        Self { graph, origins, is_uniform: uniform::nodes(graph, group, |_| true) }
     }
 
     fn candidates(&self, function: &Function) -> Vec<ShardedUpdate> {
@@ -148,13 +136,31 @@ impl<'a> Finder<'a> {
                 targets.entry(all_reduce).or_default().push((parameter, value));
             }
         }
-        targets.into_iter().filter_map(|(id, targets)| self.candidate(id, targets)).collect()
+        let feeds_gradient = self.graph.ancestors(targets.keys().map(|&id| id.into()));
+        let candidate = |(all_reduce, mut targets): (_, Vec<_>)| {
+            let weight = self.weight(&targets, &feeds_gradient)?;
+            targets[..=weight].rotate_right(1);
+            self.candidate(all_reduce, targets)
+        };
+        targets.into_iter().filter_map(candidate).collect()
+    }
+
+    /// Of several targets, the one that gradients are made from, or else the one that is not named as
+    /// state. The update itself can't tell: a weight feeds its average as a momentum feeds a weight.
+    fn weight(&self, targets: &[(NodeId, ValueId)], feeds_gradient: &[bool]) -> Option<usize> {
+        let only = |suits: &dyn Fn(NodeId) -> bool| {
+            let mut places = (0..targets.len()).filter(|&place| suits(targets[place].0));
+            places.next().filter(|_| places.next().is_none())
+        };
+        only(&|_| true)
+            .or_else(|| only(&|id| feeds_gradient[id.0]))
+            .or_else(|| only(&|id| optimizer::weight_of(&self.graph.node(id).name()).is_none()))
     }
 
     fn candidate(
         &self,
         all_reduce: NodeId,
-        mut targets: Vec<(NodeId, ValueId)>,
+        targets: Vec<(NodeId, ValueId)>,
     ) -> Option<ShardedUpdate> {
         let graph = self.graph;
         let shape = graph.fact(all_reduce.into()).fixed_shape().filter(|it| !it.contains(&0))?;
@@ -175,9 +181,6 @@ impl<'a> Finder<'a> {
                 return None;
             }
         }
-        // A parameter that the update goes on to use, as it does a momentum, is likelier state.
-        let is_used = |value| body.iter().any(|&id| graph.node(id).inputs.contains(&value));
-        targets.sort_by_key(|&(parameter, value)| (is_used(value), parameter));
         let is_number =
             |id: NodeId| graph.fact(id.into()).dtype().is_ok_and(|it| it != DType::Bool);
         let suits = !body.is_empty() && targets.iter().all(|it| is_number(it.0));
@@ -187,7 +190,7 @@ impl<'a> Finder<'a> {
     }
 }
 
-/// Chooses each update's weight, and drops those whose gradient or state is needed whole.
+/// Drops the updates whose gradient or state is needed whole.
 fn weed(graph: &Definition, all: &mut [Vec<ShardedUpdate>]) {
     let mut is_whole = vec![false; graph.nodes.len()];
     for (function, updates) in graph.functions.iter().zip(&mut *all) {
@@ -195,10 +198,7 @@ fn weed(graph: &Definition, all: &mut [Vec<ShardedUpdate>]) {
         updates.retain(|update| !is_needed[update.all_reduce.0]);
         is_whole.iter_mut().zip(is_needed).for_each(|(is_whole, is_needed)| *is_whole |= is_needed);
     }
-    for update in all.iter_mut().flatten() {
-        update.targets.sort_by_key(|(parameter, _)| !is_whole[parameter.0]);
-        is_whole[update.targets[0].0.0] = true;
-    }
+    all.iter().flatten().for_each(|update| is_whole[update.targets[0].0.0] = true);
     for updates in all {
         updates.retain(|update| update.state().all(|state| !is_whole[state.0]));
     }

@@ -1,8 +1,8 @@
 //! How a session is set up.
 
 use std::borrow::Borrow;
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -11,17 +11,21 @@ use rankwise_devices::{Device, DeviceId};
 use rankwise_jit::Jit;
 
 use super::cache::Plans;
+use super::replicas::Replicas;
 use super::resources::{Group, Resources};
 use super::sharding::Sharding;
 use super::store::Store;
 use super::{Observer, Session};
 use crate::graph::definition::Definition;
-use crate::{Graph, Result, WORLD};
+use crate::graph::outdated::Outdated;
+use crate::{Graph, Node, NodeId, Result, WORLD, optimizer};
 
 /// The settings of a [`Session`].
 #[must_use = "the session is made by `build`"]
 pub struct SessionBuilder<'a> {
     graph: Arc<Definition>,
+    outdated: Outdated,
+    may_differ: BTreeMap<String, BTreeSet<NodeId>>,
     devices: HashMap<DeviceId, Device>,
     groups: HashMap<String, Group<'a>>,
     jit: Option<Jit>,
@@ -36,12 +40,14 @@ impl<'a> SessionBuilder<'a> {
     pub(super) fn new(graph: &Graph) -> Self {
         Self {
             graph: graph.definition(),
+            outdated: graph.outdated(),
+            may_differ: BTreeMap::new(),
             devices: HashMap::new(),
             groups: HashMap::new(),
             jit: None,
             observer: None,
             optimize: true,
-            shard_updates: true,
+            shard_updates: false,
             allow_tf32: false,
             max_plans: 64,
         }
@@ -64,6 +70,20 @@ impl<'a> SessionBuilder<'a> {
         self
     }
 
+    /// Lets the ranks of the group of this name differ in the parameters whose names `accepts` takes,
+    /// and in those parameters' optimiser state, as where a model is split over the ranks.
+    ///
+    /// Any other difference is [`Error::Diverged`](crate::Error::Diverged). All ranks choose alike.
+    pub fn may_differ(mut self, group: &str, accepts: impl Fn(&str) -> bool) -> Self {
+        let is_named = |node: &&Node| {
+            let name = node.name();
+            accepts(&name) || optimizer::weight_of(&name).is_some_and(&accepts)
+        };
+        let named = self.graph.parameters().filter(is_named).map(Node::id);
+        self.may_differ.entry(group.into()).or_default().extend(named);
+        self
+    }
+
     /// Makes kernels with this JIT, whose number of threads also serves matrix products. By
     /// default, all sessions share one that is set up from the environment.
     pub fn jit(self, jit: Jit) -> Self {
@@ -81,7 +101,10 @@ impl<'a> SessionBuilder<'a> {
     }
 
     /// Whether an all-reduce that only feeds an elementwise update runs as one operation with it, in
-    /// which each rank updates a shard, and keeps only that shard of the state. The default is `true`.
+    /// which each rank updates a shard, and keeps only that shard of the state. The default is `false`.
+    ///
+    /// That saves time and memory, but a rank that dies takes its shard with it, and can leave the
+    /// others' weights partly updated. The job then goes on from its last checkpoint.
     ///
     /// This changes the collectives, so all ranks must choose alike, and [`optimize`](Self::optimize)
     /// has no say in it.
@@ -125,6 +148,9 @@ impl<'a> SessionBuilder<'a> {
         Ok(Session {
             store: Store::new(&graph, &resources, &sharding)?,
             sharding,
+            replicas: Replicas::new(&graph, &resources, self.may_differ)?,
+            age: Default::default(),
+            outdated: self.outdated,
             orders: vec![None; graph.functions.len()],
             plans: Plans::new(max_plans),
             graph,

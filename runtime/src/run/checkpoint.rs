@@ -5,17 +5,19 @@ use std::io;
 use std::ops::Range;
 use std::path::Path;
 
-use rankwise_collectives::{ProcessGroup, ReduceOp, shard};
+use rankwise_collectives::{ProcessGroup, shard};
 use rankwise_devices::Tensor;
 
 use super::Session;
 use super::sharding::{CHUNK, for_each_chunk, len};
-use crate::error::choices;
 use crate::saved::checkpoint::{Reader, Writer};
 use crate::{Error, Fault, Node, Result};
 
 /// How much of the writer's error the other ranks are told.
 const MAX_REASON_BYTES: usize = 512;
+
+const CALL: &str = "save_checkpoint";
+const ADVICE: &str = "a checkpoint holds one value of each parameter, so save a file of weights for each rank, or use save_checkpoint_allowing";
 
 /// The file, on the rank that writes it. After an error, that rank still takes what the others send.
 struct Sink(Option<io::Result<Writer>>);
@@ -52,10 +54,19 @@ impl Session<'_> {
         may_differ: impl Fn(&str) -> bool,
     ) -> Result<()> {
         self.check_intact()?;
-        let (path, group) = (path.as_ref(), self.replicas().ok());
-        if let Some(group) = group.filter(|group| group.size() > 1) {
-            self.check_replicas(group, &may_differ)?;
-        }
+        let path = path.as_ref();
+        let Ok(group) = self.update_group() else { return self.write_checkpoint(None, path) };
+        group.on_behalf_of(CALL, || {
+            self.check_path(group, path)?;
+            if group.size() > 1 {
+                let counts = |node: &Node| !may_differ(&node.name());
+                self.require_equal(group, self.graph.parameters(), counts, ADVICE)?;
+            }
+            self.write_checkpoint(Some(group), path)
+        })
+    }
+
+    fn write_checkpoint(&self, group: Option<&ProcessGroup>, path: &Path) -> Result<()> {
         let mut parameters = Vec::from_iter(self.graph.parameters());
         // The widest first, so that each is aligned for readers that map the file.
         parameters.sort_by_key(|node| Reverse(node.outputs[0].element_type.bits()));
@@ -81,30 +92,25 @@ impl Session<'_> {
         outcome.map_err(|error| Error::File { action: "write", path: path.into(), error })
     }
 
-    fn check_replicas(
-        &self,
-        group: &ProcessGroup,
-        may_differ: &dyn Fn(&str) -> bool,
-    ) -> Result<()> {
-        let mut extremes = Vec::new();
-        for node in self.graph.parameters() {
-            let mut hasher = crc32fast::Hasher::new();
-            if !(self.sharding.is_cut(node.id) || may_differ(&node.name())) {
-                for_each_chunk(&self.store.held[&node.id], |bytes| hasher.update(bytes))?;
+    /// Where the model is split over another group, its parts must not overwrite each other.
+    fn check_path(&self, replicas: &ProcessGroup, path: &Path) -> Result<()> {
+        let place = crc32fast::hash(path.as_os_str().as_encoded_bytes());
+        let (ours, mut rival) = ([place.into(), replicas.world_ranks()[0] as u64], None);
+        for (name, ledger) in &self.replicas.groups {
+            if *name != self.sharding.group && !ledger.may_differ.is_empty() {
+                let group = self.resources.given_group(name)?;
+                let mut all = vec![[0u64; 2]; group.size()];
+                group.on_behalf_of(CALL, || group.all_gather(&ours[..], all.as_flattened_mut()))?;
+                rival = rival.or(all.into_iter().find(|it| it[0] == ours[0] && it[1] != ours[1]));
             }
-            let digest = hasher.finalize();
-            extremes.push([digest, !digest]);
         }
-        group.all_reduce(extremes.as_flattened_mut(), ReduceOp::Max)?;
-        let differing = self.graph.parameters().zip(extremes).filter(|(_, it)| it[0] != !it[1]);
-        let names = Vec::from_iter(differing.map(|(node, _)| node.name()));
-        if names.is_empty() {
-            return Ok(());
-        }
-        Err(Error::Argument(format!(
-            "a checkpoint holds one value of each parameter, but the ranks differ in: {}; save a file of weights for each rank, or use save_checkpoint_allowing",
-            choices(names.iter().map(String::as_str))
-        )))
+        rival.map_or(Ok(()), |[_, rank]| {
+            Err(Error::Argument(format!(
+                "ranks {} and {rank} would write different parts of the model to {}; give each group of replicas a path of its own",
+                ours[1],
+                path.display()
+            )))
+        })
     }
 
     fn collect_state(
@@ -141,13 +147,13 @@ impl Session<'_> {
     /// this rank's shard. Each rank reads the file by itself.
     ///
     /// # Errors
-    /// If the file is damaged or of another version, or a parameter is missing or has another type or
-    /// shape. No parameter has changed then.
+    /// If the file is damaged or of another version, or a parameter is missing or has another type,
+    /// scale or shape. No parameter has changed then.
     pub fn load_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let loaded = Reader::with(path.as_ref(), |file| {
             let read = |node: &Node| {
                 let group =
-                    self.replicas().ok().filter(|_| self.sharding.state.contains_key(&node.id));
+                    self.update_group().ok().filter(|_| self.sharding.state.contains_key(&node.id));
                 let elements = group.map(|group| group.shard(len(node)));
                 Ok((
                     node.id,
@@ -156,11 +162,7 @@ impl Session<'_> {
             };
             self.graph.parameters().map(read).collect::<Result<Vec<_>>>()
         })?;
-        for (id, tensor) in loaded {
-            self.store.held.insert(id, tensor);
-            self.sharding.replaced(id, true);
-        }
-        Ok(())
+        self.replace(loaded, true)
     }
 }
 

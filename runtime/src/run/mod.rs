@@ -4,6 +4,7 @@ mod builder;
 mod cache;
 mod checkpoint;
 mod checks;
+mod compare;
 mod execute;
 mod feed;
 #[cfg_attr(not(feature = "cuda"), path = "gpu/absent.rs")]
@@ -17,6 +18,8 @@ mod observer;
 mod parameters;
 mod profile;
 mod recording;
+mod recovery;
+mod replicas;
 mod resources;
 mod sharding;
 mod stages;
@@ -38,12 +41,15 @@ pub use self::observer::{Event, Observer, Seen, Step, Stop};
 use self::profile::Profiler;
 pub use self::profile::{Profile, ProfileEntry};
 pub use self::recording::Recording;
+use self::recovery::Age;
+use self::replicas::Replicas;
 use self::resources::Resources;
 pub(crate) use self::resources::in_turn;
 use self::sharding::Sharding;
 use self::store::Store;
 pub(crate) use self::store::{Provided, settle};
 use crate::graph::definition::Definition;
+use crate::graph::outdated::Outdated;
 use crate::plan::order::Order;
 use crate::{Error, Graph, Node, NodeId, Outputs, Result, Summary};
 
@@ -57,6 +63,9 @@ pub struct Session<'a> {
     plans: Plans,
     store: Store,
     sharding: Sharding,
+    replicas: Replicas,
+    age: Age,
+    outdated: Outdated,
     resources: Resources<'a>,
     optimize: bool,
     observer: Option<Box<dyn Observer + 'a>>,
@@ -102,6 +111,9 @@ impl<'a> Session<'a> {
     /// parameter, unless its [sharded updates](SessionBuilder::shard_updates) had begun: it is then
     /// [`Error::Unavailable`] to use them. If it has started a collective, and has updates or more
     /// collectives to come, it aborts its groups, so that the other ranks don't go on without this one.
+    ///
+    /// [`Error::Diverged`] if it has collectives, and the ranks were given different values of a
+    /// parameter that it reads.
     pub fn run(&mut self, function: &str, feeds: &[(&str, Feed<'_>)]) -> Result<Outputs<Tensor>> {
         if self.steps == 0 {
             debugging::warn_if_unattached();

@@ -1,6 +1,6 @@
 //! Reading, setting, saving and loading a session's parameters.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,9 +11,8 @@ use super::store::settle;
 use crate::error::choices;
 use crate::graph::definition::check_update;
 use crate::graph::node::Payload;
-use crate::saved::container::Container;
 use crate::saved::file;
-use crate::{Error, Fact, Graph, Node, Result};
+use crate::{Error, Fact, Graph, Node, NodeId, Result, saved};
 
 impl Session<'_> {
     /// A parameter's present value. Later updates don't change the tensor: while it is held, the
@@ -31,10 +30,31 @@ impl Session<'_> {
         let node = self.find_parameter(name)?;
         let value = settle(value, self.resources.device(node.outputs[0].device))?;
         check_update(node, &Fact::of(&value)).map_err(Error::Argument)?;
-        let id = node.id;
-        self.store.held.insert(id, value);
-        self.sharding.replaced(id, false);
+        self.replace(vec![(node.id, value)], false)
+    }
+
+    /// Gives parameters values from outside. With `are_cut`, those of sharded state are shards.
+    pub(super) fn replace(&mut self, values: Vec<(NodeId, Tensor)>, are_cut: bool) -> Result<()> {
+        // Sharded state has no whole value to hold a new one against, and each update compares it.
+        for (id, new) in values.iter().filter(|it| !self.sharding.state.contains_key(&it.0)) {
+            self.replicas.replace(*id, &self.store.held[id], new)?;
+        }
+        self.outdated.add(values.iter().map(|&(id, _)| self.graph.node(id)));
+        for (id, tensor) in values {
+            self.store.held.insert(id, tensor);
+            self.sharding.replaced(id, are_cut);
+            self.age.note_change();
+        }
         Ok(())
+    }
+
+    /// Writes the graph with the present parameters, for [`Graph::load`]. The file appears whole or
+    /// not at all. It needs no other rank, and no living group.
+    ///
+    /// # Errors
+    /// If it can't be written, and as [`parameter`](Self::parameter).
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.to_graph()?.save(path)
     }
 
     /// The session's graph, with the present values as its parameters' first ones.
@@ -58,7 +78,7 @@ impl Session<'_> {
         self.save_some_weights(path, self.graph.parameters().map(Node::name))
     }
 
-    /// [`save_weights`](Self::save_weights) for these parameters alone. Without an optimiser's state
+    /// [`save_weights`](Self::save_weights) for these parameters alone. Without sharded state
     /// among them, one rank can do it by itself, also after the group has failed.
     pub fn save_some_weights(
         &self,
@@ -73,7 +93,7 @@ impl Session<'_> {
     /// Reads every parameter from a safetensors file, which may hold other tensors too.
     ///
     /// # Errors
-    /// If one is missing, or has another type or shape. No parameter has changed then.
+    /// If one is missing, or has another type, scale or shape. No parameter has changed then.
     pub fn load_weights(&mut self, path: impl AsRef<Path>) -> Result<()> {
         self.load_some_weights(path, Vec::from_iter(self.graph.parameters().map(Node::name)))
     }
@@ -86,15 +106,13 @@ impl Session<'_> {
     ) -> Result<()> {
         let nodes = self.find_parameters(names)?;
         let loaded = file::load(path.as_ref(), |bytes| {
-            let file = Container::parse(bytes)?;
+            let file = saved::weights(bytes)?;
             let read = |node: &Node| {
-                Ok((node.id, file.tensor(&node.name(), &node.outputs[0], self.home(node))?))
+                Ok((node.id, file.parameter(&node.name(), &node.outputs[0], self.home(node))?))
             };
-            nodes.into_iter().map(read).collect::<Result<HashMap<_, _>>>()
+            nodes.into_iter().map(read).collect()
         })?;
-        loaded.keys().for_each(|&id| self.sharding.replaced(id, false));
-        self.store.held.extend(loaded);
-        Ok(())
+        self.replace(loaded, false)
     }
 
     /// Each once, in the graph's order.

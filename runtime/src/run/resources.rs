@@ -13,7 +13,7 @@ use super::gpu::Gpu;
 use crate::engine::{Context, Engine, Needs, Output};
 use crate::graph::definition::Definition;
 use crate::plan::{Plan, Surroundings};
-use crate::{Fault, Node, NodeId, Result};
+use crate::{Error, Fault, Node, NodeId, Result};
 
 pub type Group<'a> = Box<dyn Borrow<ProcessGroup> + Send + 'a>;
 
@@ -67,6 +67,21 @@ impl<'a> Resources<'a> {
     pub fn group(&self, name: &str) -> Result<&ProcessGroup, Fault> {
         let group = self.groups.get(name).map(|group| (**group).borrow());
         group.ok_or_else(|| format!("the session was given no group named {name:?}").into())
+    }
+
+    /// [`group`](Self::group), for a name that is a call's argument.
+    pub fn given_group(&self, name: &str) -> Result<&ProcessGroup> {
+        self.group(name).map_err(|fault| Error::Argument(fault.to_string()))
+    }
+
+    pub fn replace_group(&mut self, name: &str, group: Group<'a>) -> Result<()> {
+        self.given_group(name)?;
+        self.groups.insert(name.into(), group);
+        Ok(())
+    }
+
+    pub fn named_groups(&self) -> impl Iterator<Item = (&str, &ProcessGroup)> {
+        self.groups.iter().map(|(name, group)| (name.as_str(), (**group).borrow()))
     }
 
     pub fn groups(&self) -> impl Iterator<Item = &ProcessGroup> {

@@ -36,7 +36,7 @@ pub struct Sharding {
     trusted: BTreeSet<NodeId>,
     /// The function and the digest of a run that got past the comparison, until it has succeeded.
     compared: Option<(usize, u32)>,
-    /// The parameters that a failed run has left partly updated.
+    /// The parameters that a failure has left partly updated or incomplete.
     torn: BTreeSet<NodeId>,
 }
 
@@ -66,6 +66,21 @@ impl Sharding {
         self.state.get(&parameter) == Some(&true)
     }
 
+    /// Whether this rank has all of every parameter.
+    pub fn is_whole(&self) -> bool {
+        self.torn.is_empty() && !self.state.values().any(|&is_cut| is_cut)
+    }
+
+    /// Notes that the group of this name has new members, for whom the old shards are of no use.
+    pub fn regroup(&mut self, name: &str) {
+        if name == self.group {
+            self.torn.extend(self.state.iter().filter(|it| *it.1).map(|it| it.0));
+            self.state.values_mut().for_each(|is_cut| *is_cut = false);
+            self.trusted.clear();
+            self.compared = None;
+        }
+    }
+
     /// Notes that a parameter has been given a value from outside: a shard, or else the whole.
     pub fn replaced(&mut self, parameter: NodeId, is_cut: bool) {
         self.state.entry(parameter).and_modify(|it| *it = is_cut);
@@ -78,10 +93,14 @@ impl Session<'_> {
     /// Gives this rank the whole of every parameter that it holds a shard of, until the next sharded
     /// update. Every rank must call it. It does nothing if the session shards no state.
     pub fn gather_state(&mut self) -> Result<()> {
+        self.gather_state_for("gather_state")
+    }
+
+    fn gather_state_for(&mut self, call: &str) -> Result<()> {
         self.check_intact()?;
         for id in Vec::from_iter(self.sharding.state.keys().copied()) {
             let node = self.graph.node(id);
-            let whole = self.gather(node).map_err(|fault| node.error(fault))?;
+            let whole = self.gather(node, call).map_err(|fault| node.error(fault))?;
             if self.sharding.state.insert(id, false) == Some(true) {
                 self.store.held.insert(id, whole);
             }
@@ -96,13 +115,13 @@ impl Session<'_> {
         self.check_untorn(node)?;
         let held = flat(&self.store.held[&node.id])?.contiguous()?;
         let range = match self.sharding.is_cut(node.id) {
-            true => self.replicas().map_err(|it| node.error(it))?.shard(len(node)),
+            true => self.update_group().map_err(|it| node.error(it))?.shard(len(node)),
             false => 0..len(node),
         };
         Ok((range, held))
     }
 
-    pub(super) fn replicas(&self) -> Result<&ProcessGroup, Fault> {
+    pub(super) fn update_group(&self) -> Result<&ProcessGroup, Fault> {
         self.resources.group(&self.sharding.group)
     }
 
@@ -111,21 +130,24 @@ impl Session<'_> {
         let held = &self.store.held[&node.id];
         match self.sharding.is_cut(node.id) {
             true => Ok(held.clone()),
-            false => Ok(flat(held)?.slice(0, self.replicas()?.shard(len(node)), 1)?),
+            false => Ok(flat(held)?.slice(0, self.update_group()?.shard(len(node)), 1)?),
         }
     }
 
-    fn gather(&self, node: &Node) -> Result<Tensor, Fault> {
-        let (group, ours) = (self.replicas()?, self.own_shard(node)?.contiguous()?);
+    fn gather(&self, node: &Node, call: &str) -> Result<Tensor, Fault> {
+        let (group, ours) = (self.update_group()?, self.own_shard(node)?.contiguous()?);
         let count = |rank| rankwise_collectives::shard(len(node), rank, group.size()).len();
         let counts = Vec::from_iter((0..group.size()).map(count));
         let shape = node.outputs[0].fixed_shape().unwrap_or_default();
         let mut whole = Tensor::for_overwrite(self.home(node), ours.element_type(), &shape)?;
-        group.all_gather_uneven(
-            &ours.as_ref().view()?,
-            &mut whole.as_mut()?.view_mut()?,
-            &counts,
-        )?;
+        group.on_behalf_of(call, || {
+            let (ours, whole) = (ours.as_ref(), &mut whole.as_mut()?);
+            Ok::<_, Fault>(group.all_gather_uneven(
+                &ours.view()?,
+                &mut whole.view_mut()?,
+                &counts,
+            )?)
+        })?;
         Ok(whole)
     }
 
@@ -155,7 +177,7 @@ impl Session<'_> {
         }
         let names = Vec::from_iter(self.sharding.torn.iter().map(|&id| self.graph.node(id).name()));
         Err(Error::Unavailable(format!(
-            "a run failed in the middle of its updates, so load a checkpoint; these are partly updated: {}",
+            "load a checkpoint, since a failure has left these partly updated or incomplete: {}",
             choices(names.iter().map(String::as_str))
         )))
     }
@@ -168,6 +190,7 @@ impl Session<'_> {
         feeds: &[Feed<'_>],
     ) -> Result<()> {
         self.check_intact()?;
+        self.compare_parameters(function, order)?;
         let Some(first) = order.updates.first() else { return Ok(()) };
         let graph = self.graph.clone();
         let failed = |fault| graph.node(first.all_reduce).error(fault);
@@ -181,7 +204,8 @@ impl Session<'_> {
             // Trust can be one-sided, after a rank has been given the value that it had.
             self.sharding.trusted.clear();
             if !self.ranks_agree(function, order, feeds).map_err(failed)? {
-                return self.stop_sharding();
+                self.stop_sharding()?;
+                return self.compare_parameters(function, order);
             }
         }
         let digest = self.digest(function, order, feeds).map_err(failed)?.0;
@@ -247,7 +271,8 @@ impl Session<'_> {
         // An observer that wants to see the updates makes this rank differ from any other.
         let is_unwilling = self.observer.as_ref().is_some_and(|it| !it.allows_sharding());
         let mut extremes = if is_unwilling { [u32::MAX; 2] } else { [digest, !digest] };
-        self.replicas()?.all_reduce(&mut extremes, ReduceOp::Max)?;
+        let group = self.update_group()?;
+        group.on_behalf_of("run", || group.all_reduce(&mut extremes, ReduceOp::Max))?;
         let agree = extremes[0] == !extremes[1];
         self.sharding.trusted.extend(checked.into_iter().filter(|_| agree));
         Ok(agree)
@@ -257,12 +282,14 @@ impl Session<'_> {
         log::warn!(
             "updates are no longer sharded: the ranks differ in what they read, or an observer objects"
         );
-        self.gather_state()?;
+        self.gather_state_for("run")?;
         for node in self.sharding.state.keys().map(|&id| self.graph.node(id)) {
             let packed = settle(&self.store.held[&node.id], self.home(node));
             self.store.held.insert(node.id, packed.map_err(|error| node.error(error))?);
         }
         let group = std::mem::take(&mut self.sharding.group);
+        // State that was replaced is what they may differ in.
+        self.replicas.doubt(&group, self.sharding.state.keys().copied());
         self.sharding = Sharding { group, ..Sharding::default() };
         self.orders.fill(None);
         self.plans.clear();

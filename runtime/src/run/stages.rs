@@ -48,10 +48,26 @@ impl Session<'_> {
             .inspect_err(|error| progress.abandon(&self.resources, error));
         let error = outcome.as_ref().err();
         self.after_run(function, error.is_some(), progress.written.load(Ordering::Relaxed));
+        if error.is_none() {
+            self.note_success(function, &order);
+        }
         let verdict = self.announce(function, &order, |it, step| it.step_ended(step, error));
         match outcome {
             Err(stop @ Error::Stopped(_)) => Err(stop),
             outcome => verdict.and(outcome),
+        }
+    }
+
+    fn note_success(&mut self, function: usize, order: &Order) {
+        let updates = &self.graph.functions[function].updates;
+        match (updates.len(), order.collectives) {
+            (0, _) => {}
+            (_, 0) => self.age.note_change(),
+            _ => self.age.note_step(),
+        }
+        if !self.replicas.is_steady(function) {
+            self.replicas.has_run(&self.graph, function, order);
+            self.outdated.add(updates.iter().map(|&(id, _)| self.graph.node(id)));
         }
     }
 

@@ -13,16 +13,18 @@ use safetensors::tensor::TensorInfo;
 
 use super::container::{self, Header, damaged};
 use super::file::{self, Unfinished};
+use super::scales::Scales;
 use crate::{Error, Fact, Node, Result};
 
-const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// In the metadata: `VERSION CHECKSUM`.
-const STAMP: &str = "rankwise.checkpoint";
+pub const STAMP: &str = "rankwise.checkpoint";
 
 /// A file that appears under its name only once it is [finished](Self::finish).
 pub struct Writer {
     file: Unfinished,
     tensors: Vec<(String, TensorInfo)>,
+    scales: Option<(String, String)>,
     checksum: crc32fast::Hasher,
 }
 
@@ -35,8 +37,10 @@ impl Writer {
             end = info.data_offsets.1;
             tensors.push((node.name(), info));
         }
+        let facts = parameters.iter().map(|node| (node.name(), node.outputs[0].clone()));
+        let scales = Scales::metadata(facts.collect()).map_err(io::Error::other)?;
         let mut writer =
-            Self { file: Unfinished::beside(path)?, tensors, checksum: Default::default() };
+            Self { file: Unfinished::beside(path)?, tensors, scales, checksum: Default::default() };
         writer.write_header()?;
         Ok(writer)
     }
@@ -44,8 +48,9 @@ impl Writer {
     /// It has one length, whatever the checksum.
     fn write_header(&mut self) -> io::Result<()> {
         let stamp = format!("{VERSION} {:08x}", self.checksum.clone().finalize());
-        let stamp = HashMap::from([(STAMP.into(), stamp)]);
-        let header = container::encode_header(Some(stamp), self.tensors.clone());
+        let mut metadata = HashMap::from([(STAMP.into(), stamp)]);
+        metadata.extend(self.scales.clone());
+        let header = container::encode_header(Some(metadata), self.tensors.clone());
         self.file.writer.rewind()?;
         self.file.writer.write_all(&header.map_err(io::Error::other)?)
     }
@@ -106,6 +111,10 @@ impl<'a> Reader<'a> {
         elements: Option<Range<usize>>,
         device: &Device,
     ) -> Result<Tensor> {
+        if self.header.omits(name) {
+            let shape = elements.map(|it| vec![it.len()]).or_else(|| fact.fixed_shape());
+            return Ok(Tensor::zeros(device, fact.element_type, &shape.unwrap_or_default())?);
+        }
         let (mut place, mut shape) = self.header.locate(name, fact)?;
         if let Some(elements) = elements {
             let size = fact.dtype().map_err(damaged)?.size();

@@ -8,17 +8,21 @@ use rankwise_devices::{DType, Device, ElementType, Tensor};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use crate::{Error, Fact, Result};
+use super::scales::Scales;
+use crate::{Error, Fact, Result, optimizer};
 
 const _: () = assert!(cfg!(target_endian = "little"), "safetensors are little-endian");
 
 /// The limit that other readers have.
 const MAX_HEADER_BYTES: usize = 100_000_000;
 /// In the metadata: `VERSION CHECKSUM` for a graph.
-const STAMP: &str = "rankwise.graph";
+pub const STAMP: &str = "rankwise.graph";
 
 /// A file's list of tensors, which has been checked against its length.
-pub struct Header(Metadata);
+pub struct Header {
+    tensors: Metadata,
+    scales: Option<Scales>,
+}
 
 fn not_safetensors(why: impl std::fmt::Display) -> Error {
     damaged(format!("not a safetensors file: {why}"))
@@ -44,27 +48,28 @@ impl Header {
                 "it lists {listed} bytes of tensors, and has {present}"
             )));
         }
-        Ok(Self(header))
+        Ok(Self { scales: Scales::read(header.metadata().as_ref())?, tensors: header })
     }
 
-    /// The checksum in the stamp under `key`, which must be of this version.
+    fn metadata(&self, key: &str) -> Option<&str> {
+        Some(self.tensors.metadata().as_ref()?.get(key)?)
+    }
+
+    /// The checksum in the stamp under `key`, which must be of this version or an earlier one.
     pub fn stamp(&self, key: &str, version: u32, if_missing: &str) -> Result<&str> {
-        let stamp = self.0.metadata().as_ref().and_then(|metadata| metadata.get(key));
-        let stamp = stamp.ok_or_else(|| damaged(if_missing.into()))?;
-        let (found, checksum) = stamp.split_once(' ').unwrap_or((stamp, ""));
-        if found != version.to_string() {
-            return Err(damaged(format!(
-                "it has version {found:.20}; this release reads {version}"
-            )));
-        }
-        Ok(checksum)
+        after_version(self.metadata(key).ok_or_else(|| damaged(if_missing.into()))?, version)
+    }
+
+    /// Whether the tensor of this name is left out because it is zero.
+    pub fn omits(&self, name: &str) -> bool {
+        optimizer::is_remainder(name) && self.tensors.info(name).is_none()
     }
 
     fn entry(&self, name: &str) -> Result<(&TensorInfo, Range<usize>)> {
         let is_inside = |it: &&TensorInfo| {
-            it.data_offsets.0 <= it.data_offsets.1 && it.data_offsets.1 <= self.0.data_len()
+            it.data_offsets.0 <= it.data_offsets.1 && it.data_offsets.1 <= self.tensors.data_len()
         };
-        let info = self.0.info(name).filter(is_inside);
+        let info = self.tensors.info(name).filter(is_inside);
         let info = info.ok_or_else(|| damaged(format!("it has no tensor named {name:?}")))?;
         Ok((info, info.data_offsets.0..info.data_offsets.1))
     }
@@ -79,8 +84,19 @@ impl Header {
         let shape = fact.fixed_shape().filter(fits).ok_or_else(|| {
             damaged(format!("its {name} is {:?}{:?}, and not {fact}", info.dtype, info.shape))
         })?;
+        self.scales.as_ref().map_or(Ok(()), |scales| scales.check(name, fact))?;
         Ok((place, shape))
     }
+}
+
+/// What follows the version in a value of the metadata, if this release reads that version.
+pub fn after_version(value: &str, latest: u32) -> Result<&str> {
+    let (found, rest) = value.split_once(' ').unwrap_or((value, ""));
+    if (1..=latest).any(|version| found == version.to_string()) {
+        return Ok(rest);
+    }
+    let known = if latest == 1 { "1".into() } else { format!("1 to {latest}") };
+    Err(damaged(format!("it has version {found:.20}; this release reads {known}")))
 }
 
 pub fn check_sum(stamped: &str, computed: u32) -> Result<()> {
@@ -100,10 +116,17 @@ impl<'a> Container<'a> {
         Ok(Self { header: Header::parse(bytes, data.len() as u64)?, data })
     }
 
-    /// Checks that it is an undamaged graph of this version.
-    pub fn check_stamp(&self, version: u32) -> Result<()> {
-        let stamped = self.header.stamp(STAMP, version, "it holds tensors, but no graph")?;
-        check_sum(stamped, crc32fast::hash(self.data))
+    pub fn has_stamp(&self, key: &str) -> bool {
+        self.header.metadata(key).is_some()
+    }
+
+    /// Checks that it has this [stamp](Header::stamp), and is undamaged.
+    pub fn check_stamp(&self, key: &str, version: u32, if_missing: &str) -> Result<()> {
+        check_sum(self.header.stamp(key, version, if_missing)?, crc32fast::hash(self.data))
+    }
+
+    pub fn set_scales(&mut self, scales: Scales) {
+        self.header.scales = Some(scales);
     }
 
     pub fn bytes(&self, name: &str) -> Result<&'a [u8]> {
@@ -114,6 +137,14 @@ impl<'a> Container<'a> {
     pub fn tensor(&self, name: &str, fact: &Fact, device: &Device) -> Result<Tensor> {
         let (place, shape) = self.header.locate(name, fact)?;
         Ok(Tensor::from_bytes(device, fact.element_type, &shape, &self.data[place])?)
+    }
+
+    /// [`tensor`](Self::tensor) for a session's parameter, which the file may [omit](Header::omits).
+    pub fn parameter(&self, name: &str, fact: &Fact, device: &Device) -> Result<Tensor> {
+        match fact.fixed_shape().filter(|_| self.header.omits(name)) {
+            Some(shape) => Ok(Tensor::zeros(device, fact.element_type, &shape)?),
+            None => self.tensor(name, fact, device),
+        }
     }
 }
 
@@ -179,6 +210,7 @@ impl Draft {
     pub fn new(mut named: Vec<(String, Tensor)>, version: Option<u32>) -> Result<Self> {
         // The widest first, so that each is aligned for readers that map the file.
         named.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.element_type().bits()));
+        let facts = Vec::from_iter(named.iter().map(|(name, it)| (name.clone(), Fact::of(it))));
         let (mut infos, mut tensors, mut end) = (Vec::new(), Vec::new(), 0);
         let mut checksum = crc32fast::Hasher::new();
         let host = Device::cpu();
@@ -192,9 +224,12 @@ impl Draft {
             }
             tensors.push(tensor);
         }
-        let checksum = checksum.finalize();
-        let stamp = |version| HashMap::from([(STAMP.into(), format!("{version} {checksum:08x}"))]);
-        Ok(Self { header: encode_header(version.map(stamp), infos)?, tensors })
+        let metadata = match version {
+            // A graph has its parameters' types in its text.
+            Some(version) => Some((STAMP.into(), format!("{version} {:08x}", checksum.finalize()))),
+            None => Scales::metadata(facts)?,
+        };
+        Ok(Self { header: encode_header(metadata.map(|it| HashMap::from([it])), infos)?, tensors })
     }
 
     pub fn write(&self, to: &mut impl Write) -> io::Result<()> {

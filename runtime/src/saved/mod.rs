@@ -7,6 +7,7 @@ pub mod codec;
 pub mod container;
 pub mod file;
 mod model;
+mod scales;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use self::container::{Container, Draft, damaged};
 pub use self::model::{GraphFormat, GraphModel};
+use self::scales::Scales;
 use crate::engine::{Format, Model};
 use crate::error::choices;
 use crate::graph::definition::{Definition, Function};
@@ -68,13 +70,17 @@ impl Graph {
     /// Writes the graph, with its functions, parameters and models, into one file. The file
     /// appears whole or not at all.
     ///
-    /// For parameters that have been trained, see [`Session::to_graph`](crate::Session::to_graph).
+    /// # Errors
+    /// If a session has changed a parameter, since the graph holds only the first values. Use
+    /// [`Session::save`](crate::Session::save), or save the [`untrained`](Self::untrained) graph.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.outdated().check(&self.definition(), "session.save")?;
         file::save(path.as_ref(), encode(&self.definition())?, Some(VERSION))
     }
 
     /// What [`save`](Self::save) would write.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        self.outdated().check(&self.definition(), "session.to_graph()")?;
         to_bytes(&self.definition())
     }
 
@@ -141,14 +147,35 @@ fn encode(graph: &Definition) -> Result<Vec<(String, Tensor)>> {
     Ok(tensors)
 }
 
+fn read_record(file: &Container<'_>) -> Result<GraphRecord> {
+    file.check_stamp(container::STAMP, VERSION, "it holds tensors, but no graph")?;
+    serde_json::from_slice(file.bytes(GRAPH)?)
+        .map_err(|error| damaged(format!("its graph can't be read: {error}")))
+}
+
+/// Opens any safetensors file for its weights. A graph or a checkpoint is checked as it is when loaded.
+pub fn weights(bytes: &[u8]) -> Result<Container<'_>> {
+    let mut file = Container::parse(bytes)?;
+    if file.has_stamp(checkpoint::STAMP) {
+        file.check_stamp(checkpoint::STAMP, checkpoint::VERSION, "")?;
+    } else if file.has_stamp(container::STAMP) {
+        let parameter = |record: NodeRecord| {
+            let Operation::Parameter(fact) = record.op.clone() else { return None };
+            let (scope, label) = (record.scope.into(), record.name);
+            Some((Node { scope, label, ..Node::draft(record.op) }.name(), fact))
+        };
+        let parameters = read_record(&file)?.nodes.into_iter().filter_map(parameter);
+        file.set_scales(Scales::of(parameters));
+    }
+    Ok(file)
+}
+
 fn decode(bytes: &[u8], formats: &[&dyn Format], nesting: usize) -> Result<Definition> {
     if nesting > MAX_NESTING {
         return Err(damaged(format!("its graphs lie more than {MAX_NESTING} deep")));
     }
     let file = Container::parse(bytes)?;
-    file.check_stamp(VERSION)?;
-    let record: GraphRecord = serde_json::from_slice(file.bytes(GRAPH)?)
-        .map_err(|error| damaged(format!("its graph can't be read: {error}")))?;
+    let record = read_record(&file)?;
     let model = |(index, format): (usize, &String)| {
         load_model(format, file.bytes(&model_name(index))?, formats, nesting)
     };

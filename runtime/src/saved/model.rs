@@ -54,10 +54,13 @@ impl GraphModel {
     /// Takes what `function` needs from `graph`, with its parameters frozen.
     ///
     /// # Errors
-    /// If the function updates parameters or has collectives.
+    /// If the function updates parameters or has collectives, or a session has changed a parameter
+    /// that it reads. Then take the graph from [`Session::to_graph`], or [`Graph::untrained`].
     pub fn new(graph: &Graph, function: &str) -> Result<Self> {
-        let graph = graph.definition();
-        Self::of_only_function(graph.extract(&graph.functions[graph.function(function)?])?)
+        let whole = graph.definition();
+        let model =
+            Self::of_only_function(whole.extract(&whole.functions[whole.function(function)?])?)?;
+        graph.outdated().check(&model.graph, "session.to_graph()").map(|()| model)
     }
 
     /// Makes its kernels with this JIT, and not with the one that sessions share by default.
@@ -86,6 +89,7 @@ impl GraphModel {
             name: name.clone(),
             element_type: fact.element_type,
             shape: fact.shape.clone(),
+            fixes_scale: true,
         };
         let feeds = Order::new(&graph, function).feeds;
         let inputs = feeds.iter().map(|(id, name)| port(name, graph.fact((*id).into()))).collect();
@@ -166,7 +170,7 @@ fn check_count(what: &str, given: usize, ports: &[Port]) -> Result<(), EngineErr
 /// The type that the graph inside has for a tensor that is bound to `port`.
 fn inner_type(port: &Port, bound: ElementType) -> Result<ElementType, EngineError> {
     let wrong = || EngineError::Argument(format!("the model has {port}, not {bound}"));
-    port.accepts(bound).then_some(port.element_type).ok_or_else(wrong)
+    (port.accepts(bound) && !port.misreads(bound)).then_some(port.element_type).ok_or_else(wrong)
 }
 
 impl Context for GraphContext {

@@ -25,11 +25,11 @@ fn graph(shape: &[usize]) -> Graph {
 /// Loads `from`, takes some steps, and saves `to`. Gives the file.
 fn resume(graph: &Graph, size: usize, from: Option<&Path>, steps: usize, to: &Path) -> Vec<u8> {
     let files = ranks(size, |world| {
-        let mut session = builder(graph).world(world).build().unwrap();
+        let mut session = builder(graph).world(world).shard_updates(size != 5).build().unwrap();
         from.inspect(|from| session.load_checkpoint(from).unwrap());
         for _ in 0..steps {
             session.run("train", &[]).unwrap();
-            assert_eq!(session.summary().sharded_updates, if size > 1 { 2 } else { 0 });
+            assert_eq!(session.summary().sharded_updates, if size % 5 > 1 { 2 } else { 0 });
         }
         session.save_checkpoint(to).unwrap();
         fs::read(to).unwrap()
@@ -60,7 +60,7 @@ fn state_that_is_longer_than_a_chunk_keeps_its_order() {
     let (graph, folder) = (graph(&[1_100_003]), tempfile::tempdir().unwrap());
     let (path, mean) = (folder.path().join("file"), counting(&[1_100_003]));
     ranks(3, |world| {
-        let mut session = builder(&graph).world(world).build().unwrap();
+        let mut session = builder(&graph).world(world).shard_updates(true).build().unwrap();
         session.set_parameter("optimizer/w/mean", &mean).unwrap();
         session.save_checkpoint(&path).unwrap();
     });
@@ -111,8 +111,8 @@ fn a_file_that_does_not_fit_is_refused_and_changes_nothing() {
         [&SAMPLE[..at], new.as_bytes(), &SAMPLE[at + old.len()..]].concat()
     };
     assert_says(
-        refusal(&with("checkpoint\":\"1", "checkpoint\":\"2")),
-        "version 2; this release reads 1",
+        refusal(&with("checkpoint\":\"1", "checkpoint\":\"3")),
+        "version 3; this release reads 1 to 2",
     );
     assert_says(refusal(&with("rankwise.check", "somebody.check")), "is no checkpoint");
     assert_says(refusal(&with("\"flags\"", "\"frogs\"")), "no tensor named \"flags\"");
@@ -176,9 +176,13 @@ mod gpu {
         rankwise_harness::Job::new(2).only("auto").run(|me| {
             let (world, graph) = (ProcessGroup::from_env().unwrap(), graph(&[2, 2]));
             let path = me.path("checkpoint");
-            let mut on_cpu =
-                Session::builder(&graph).jit(interpreter()).world(&world).build().unwrap();
-            let mut on_gpu = builder(&graph).world(&world).build().unwrap();
+            let mut on_cpu = Session::builder(&graph)
+                .jit(interpreter())
+                .world(&world)
+                .shard_updates(true)
+                .build()
+                .unwrap();
+            let mut on_gpu = builder(&graph).world(&world).shard_updates(true).build().unwrap();
             on_cpu.run("train", &[]).unwrap();
             on_cpu.save_checkpoint(&path).unwrap();
             on_gpu.load_checkpoint(&path).unwrap();

@@ -96,7 +96,9 @@ fn ranks_agree_on_the_order_whatever_their_shapes_and_settings() {
             alone.run("train", &feeds!["x" => &whole, "rate" => 0.1]).unwrap();
             tracker.stats().allocations
         });
-        assert_eq!(allocations, [allocations[0]; 5]);
+        // An observed run makes new parameters beside the old, which takes a second set.
+        let steady = &allocations[usize::from(me.rank == 2)..];
+        assert!(steady.iter().all(|count| *count == steady[0]), "{allocations:?}");
         assert_close(&weights(&together), &weights(&alone), 1e-5);
         assert_eq!(together.summary().collectives, 6);
     });
@@ -153,8 +155,7 @@ fn collectives_overlap_the_backward_pass() {
 pub fn a_rank_that_fails_between_collectives_is_named_and_no_parameter_changes() {
     Job::new(2).run(|me| {
         let world = ProcessGroup::from_env().unwrap();
-        let mut session =
-            builder(&data_parallel(8)).world(&world).shard_updates(false).build().unwrap();
+        let mut session = builder(&data_parallel(8)).world(&world).build().unwrap();
         let before = weights(&session);
         if me.rank == 1 {
             let stop = |node: &Node, _| {

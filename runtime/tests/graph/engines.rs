@@ -191,7 +191,10 @@ pub fn a_head_trains_on_a_frozen_model_that_came_from_a_trained_graph() {
     trainer.run("train", &feeds!["x" => &x, "rate" => 0.5]).unwrap();
     let direct = trainer.run("features", &feeds!["x" => &x, "gain" => 0.5]).unwrap();
     assert_says(GraphModel::new(&inner, "train").unwrap_err(), "as it has updates");
-    assert_says(GraphFormat.load(&inner.to_bytes().unwrap()).unwrap_err(), "has: train, features");
+    assert_says(
+        GraphFormat.load(&inner.untrained().to_bytes().unwrap()).unwrap_err(),
+        "has: train, features",
+    );
     let model =
         GraphModel::new(&trainer.to_graph().unwrap(), "features").unwrap().with_jit(interpreter());
     assert_eq!(
@@ -214,4 +217,20 @@ pub fn a_head_trains_on_a_frozen_model_that_came_from_a_trained_graph() {
     let losses = [(); 50]
         .map(|()| floats(&session.run("train", &feeds!["x" => &x, "rate" => 0.2]).unwrap()[0])[0]);
     assert!(losses[49] < losses[0] / 4.0, "{losses:?}");
+}
+
+#[test]
+fn a_hosted_graph_keeps_its_scales() {
+    let (inner, halves) = (Graph::new(), Quantization::new(QuantizedKind::I8, 0.5, 0).unwrap());
+    let y = inner.input("x", eighths(), [2]).dequantize().quantize(halves);
+    inner.define("main", &[("y", &y)], &[]).unwrap();
+    let model = Arc::new(GraphModel::new(&inner, "main").unwrap().with_jit(interpreter()));
+
+    let graph = Graph::new();
+    let (call, x) = (graph.engine(model), graph.constant(counting(&[2])));
+    let (right, wrong) = (x.quantize(eighths()), x.quantize(halves));
+    assert_says(call.call(&[&wrong]).unwrap_err(), "the model takes x: qi8(scale 0.125");
+    let misread = call.clone().quantized_output("y", eighths()).call(&[&right]);
+    assert_says(misread.unwrap_err(), "the model gives y: qi8(scale 0.5");
+    assert_eq!(floats(&compute(&call.call(&[&right]).unwrap()["y"].dequantize(), &[])), [0.0, 1.0]);
 }

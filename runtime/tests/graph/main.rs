@@ -13,6 +13,8 @@ mod observers;
 mod operations;
 mod optimizers;
 mod random;
+mod recovery;
+mod replicas;
 mod saving;
 mod sessions;
 mod sharding;

@@ -42,7 +42,8 @@ fn they_take_pytorchs_steps_alone_and_sharded() {
             graph.define("read", &[("w", &w.cast(DType::F64))], &[]).unwrap();
             for size in [1, 2] {
                 ranks(size, |world| {
-                    let mut session = builder(&graph).world(world).build().unwrap();
+                    let mut session =
+                        builder(&graph).world(world).shard_updates(true).build().unwrap();
                     for step in 1..=25 {
                         session
                             .run("train", &feeds!["rate" => 0.1 / f64::from(step).sqrt()])
@@ -69,8 +70,8 @@ fn half_weights_have_wide_state_which_two_functions_share() {
         graph.define(name, &[], &updates.unwrap()).unwrap();
     }
     let describe = |it: &Value| format!("{} {}", it.name().unwrap(), it.fact().unwrap());
-    let state =
-        ["mean f32[2]", "square f32[2]", "steps i64[]"].map(|it| format!("optimizer/layer/w/{it}"));
+    let state = ["remainder f32[2]", "mean f32[2]", "square f32[2]", "steps i64[]"]
+        .map(|it| format!("optimizer/layer/w/{it}"));
     assert_eq!(Vec::from_iter(graph.parameters().iter().map(describe))[1..], state);
 
     let mut session = session(&graph);
@@ -103,4 +104,58 @@ fn wrong_settings_and_operands_are_errors() {
         (Adam::new().updates(&[&w], &[&stranger], &rate), "belongs to another graph"),
     ];
     cases.into_iter().for_each(|(outcome, words)| assert_says(outcome.unwrap_err(), words));
+}
+
+/// A session that steps `w` down a slope of 1, in steps that are too small for half precision.
+fn small_steps<'a>(case: &str, dtype: DType, world: &'a ProcessGroup) -> Session<'a> {
+    let graph = Graph::new();
+    let w = graph.parameter("w", in_type(&[1.0, 256.0], dtype));
+    let gradient = graph.constant(in_type(&[1.0; 2], dtype)).all_reduce(ReduceOp::Avg);
+    let updates = updates(case, &[&w], &[gradient], &graph.literal(1e-4, DType::F32));
+    graph.define("train", &[], &updates.unwrap()).unwrap();
+    builder(&graph).world(world).shard_updates(true).build().unwrap()
+}
+
+fn in_type(numbers: &[f32], dtype: DType) -> Tensor {
+    compute(&Graph::new().constant(tensor(numbers, &[numbers.len()])).cast(dtype), &[])
+}
+
+#[test]
+fn half_weights_are_those_of_f32_rounded_however_small_the_steps() {
+    for (case, size) in [("sgd", 1), ("nesterov", 2), ("adam", 2), ("adamw", 1)] {
+        ranks(size, |world| {
+            let [wide, halves @ ..] = [DType::F32, DType::F16, DType::BF16].map(|dtype| {
+                let mut session = small_steps(case, dtype, world);
+                (0..100).for_each(|_| drop(session.run("train", &[]).unwrap()));
+                assert_eq!(session.summary().sharded_updates, size - 1);
+                (dtype, session.parameter("w").unwrap())
+            });
+            assert!(floats(&wide.1)[0] < 0.991);
+            for (dtype, half) in halves {
+                assert_eq!(bytes(&half), bytes(&in_type(&floats(&wide.1), dtype)), "{case}");
+            }
+        });
+    }
+}
+
+#[test]
+fn a_remainder_does_not_outlive_its_weight_and_a_file_may_lack_it() {
+    let (world, folder) = (alone(), tempfile::tempdir().unwrap());
+    let (mut session, path) = (small_steps("sgd", DType::BF16, &world), folder.path().join("file"));
+    let remainder = |it: &Session<'_>| floats(&it.parameter("optimizer/w/remainder").unwrap());
+    (0..10).for_each(|_| drop(session.run("train", &[]).unwrap()));
+    assert_close(&remainder(&session), &[-1e-3; 2], 1e-4);
+    session.set_parameter("w", &in_type(&[0.0; 2], DType::BF16)).unwrap();
+    session.run("train", &[]).unwrap();
+    assert_eq!(bytes(&session.parameter("w").unwrap()), bytes(&in_type(&[-1e-4; 2], DType::BF16)));
+
+    let plain = Graph::new();
+    let _w = plain.parameter("w", in_type(&[3.0; 2], DType::BF16));
+    builder(&plain).build().unwrap().save_checkpoint(&path).unwrap();
+    for as_weights in [true, false] {
+        session.run("train", &[]).unwrap();
+        if as_weights { session.load_weights(&path) } else { session.load_checkpoint(&path) }
+            .unwrap();
+        assert_eq!(remainder(&session), [0.0; 2]);
+    }
 }

@@ -60,10 +60,10 @@ fn train(graph: &Graph) -> Result<[f32; 2]> {
 #[test]
 pub fn the_committed_sample_loads_and_trains() {
     let loaded = Graph::from_bytes(SAMPLE, &[]).unwrap();
+    assert_eq!(loaded.to_bytes().unwrap(), SAMPLE);
     let losses = train(&loaded).unwrap();
     assert_eq!(losses, train(&sampler()).unwrap());
     assert!(losses[1] < losses[0], "{losses:?}");
-    assert_eq!(loaded.to_bytes().unwrap(), SAMPLE);
 }
 
 #[test]
@@ -256,5 +256,106 @@ proptest! {
         *json.pointer_mut(target).unwrap() = new;
         let outcome = Graph::from_bytes(&forge(1, json.to_string().as_bytes()), &[]).and_then(|it| train(&it));
         prop_assert!(!matches!(outcome, Err(Error::Unsound { .. })), "{outcome:?}");
+    }
+}
+
+#[test]
+fn first_values_are_never_saved_or_hosted_in_place_of_trained_ones() {
+    let (graph, folder) = (Graph::new(), tempfile::tempdir().unwrap());
+    let [w, frozen] = ["w", "frozen"].map(|name| graph.parameter(name, counting(&[2])));
+    graph.define("train", &[], &[w.assign(&(&w + 1.0))]).unwrap();
+    graph.define("read", &[("w", &w)], &[]).unwrap();
+    graph.define("other", &[("frozen", &frozen)], &[]).unwrap();
+    let path = folder.path().join("file");
+    let saved = || floats(&session(&Graph::load(&path, &[]).unwrap()).parameter("w").unwrap());
+
+    let mut trainer = session(&graph.to_device(DeviceId::Cpu));
+    trainer.run("read", &[]).unwrap();
+    graph.save(&path).unwrap();
+    trainer.run("train", &[]).unwrap();
+    trainer.save(&path).unwrap();
+    for error in
+        [graph.save(&path).err(), graph.to_bytes().err(), GraphModel::new(&graph, "read").err()]
+    {
+        assert_says(
+            error.unwrap(),
+            "a session has changed these parameters since: w; use session.",
+        );
+    }
+    assert_eq!(saved(), [1.0, 2.0]);
+    GraphModel::new(&graph, "other").unwrap();
+    trainer.set_parameter("frozen", &random(&[2], 0)).unwrap();
+    assert_says(GraphModel::new(&graph, "other").unwrap_err(), "since: frozen;");
+    graph.untrained().save(&path).unwrap();
+    assert_eq!(saved(), [0.0, 1.0]);
+}
+
+fn quantized(kind: QuantizedKind, scale: f32, zero_point: i32, shape: &[usize]) -> Tensor {
+    counting(shape).quantize(Quantization::new(kind, scale, zero_point).unwrap()).unwrap()
+}
+
+/// What the samples with scales were saved from.
+fn with_scales() -> [(&'static str, Tensor); 3] {
+    [
+        ("a", quantized(QuantizedKind::I8, 0.1, 0, &[2, 3])),
+        ("b", quantized(QuantizedKind::U4, 0.5, 1, &[2, 3])),
+        ("c", tensor(&[7i8; 6], &[2, 3])),
+    ]
+}
+
+#[test]
+fn integers_are_never_loaded_under_another_scale() {
+    let folder = tempfile::tempdir().unwrap();
+    let files = ["weights", "checkpoint", "graph", "sample weights", "sample checkpoint"];
+    let [weights, checkpoint, graph, sample_weights, sample_checkpoint] =
+        files.map(|name| folder.path().join(name));
+    let source = with_parameters(&with_scales());
+    source.save_weights(&weights).unwrap();
+    source.save_checkpoint(&checkpoint).unwrap();
+    source.save(&graph).unwrap();
+    fs::write(&sample_weights, include_bytes!("samples/version-1.weights")).unwrap();
+    fs::write(&sample_checkpoint, include_bytes!("samples/version-2.checkpoint")).unwrap();
+
+    let wrong = [
+        (0, quantized(QuantizedKind::I8, 0.2, 0, &[2, 3]), "its a is qi8(scale 0.1, zero point 0)"),
+        (0, quantized(QuantizedKind::I8, 0.1, 1, &[2, 3]), "and not qi8(scale 0.1, zero point 1)"),
+        (0, tensor(&[0i8; 6], &[2, 3]), "and not i8[2, 3]"),
+        (1, quantized(QuantizedKind::I4, 0.5, 1, &[2, 3]), "its b is qu4"),
+        (1, quantized(QuantizedKind::U4, 0.5, 1, &[3, 2]), "[2, 3], and not"),
+        (2, quantized(QuantizedKind::I8, 0.1, 0, &[2, 3]), "its c is plain integers"),
+    ];
+    for name in files {
+        let load = |tensors: &[(&str, Tensor)]| {
+            let (mut session, path) = (with_parameters(tensors), folder.path().join(name));
+            let mut outcomes = vec![session.load_weights(&path)];
+            outcomes.extend(name.ends_with("checkpoint").then(|| session.load_checkpoint(&path)));
+            (session, outcomes)
+        };
+        let zeros = |it: Tensor| Tensor::zeros(it.device(), it.element_type(), it.shape()).unwrap();
+        let (mut session, outcomes) = load(&with_scales().map(|it| (it.0, zeros(it.1))));
+        outcomes.into_iter().for_each(Result::unwrap);
+        assert_eq!(
+            all_parameters(&mut session),
+            with_scales().map(|it| (it.0.into(), bytes(&it.1).1))
+        );
+        for (place, tensor, reason) in &wrong {
+            let mut tensors = with_scales();
+            tensors[*place].1 = tensor.clone();
+            load(&tensors).1.into_iter().for_each(|it| assert_says(it.unwrap_err(), reason));
+        }
+    }
+
+    // A file that names no scales is taken at the graph's word.
+    let view = TensorView::new(Dtype::I8, vec![2, 3], &[20; 6]).unwrap();
+    fs::write(&weights, safetensors::serialize([("a", view)], None).unwrap()).unwrap();
+    let mut session = with_parameters(&with_scales()[..1]);
+    session.load_weights(&weights).unwrap();
+    assert_eq!(floats(&session.parameter("a").unwrap().dequantize().unwrap()), [2.0; 6]);
+
+    for path in [checkpoint, graph] {
+        let mut damaged = fs::read(&path).unwrap();
+        *damaged.last_mut().unwrap() ^= 1;
+        fs::write(&path, damaged).unwrap();
+        assert_says(session.load_weights(&path).unwrap_err(), "its checksum is wrong");
     }
 }

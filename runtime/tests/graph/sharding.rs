@@ -27,6 +27,10 @@ fn train(session: &mut Session<'_>, world: &ProcessGroup, rate: f32) -> Result<V
     Ok(floats(&session.run("train", &feeds!["x" => &x, "rate" => rate])?["loss"]))
 }
 
+fn sharding<'a>(graph: &Graph) -> SessionBuilder<'a> {
+    builder(graph).shard_updates(true)
+}
+
 /// Sessions with and without the rewrite.
 fn both<'a>(graph: &Graph, world: &'a ProcessGroup) -> [Session<'a>; 2] {
     [true, false].map(|it| builder(graph).world(world).shard_updates(it).build().unwrap())
@@ -40,8 +44,8 @@ fn it_gives_the_bits_of_the_graph_as_written() {
         (options.transport, options.reproducible) = (transport, true);
         ranks_with(size, &options, |world| {
             let jit = if size == 2 { jit(false, 1) } else { interpreter() };
-            let mut sharded = builder(&graph).world(world).jit(jit).build().unwrap();
-            let mut plain = builder(&graph).world(world).shard_updates(false).build().unwrap();
+            let mut sharded = sharding(&graph).world(world).jit(jit).build().unwrap();
+            let mut plain = builder(&graph).world(world).build().unwrap();
             for round in 0..2 {
                 for rate in [0.1, 0.05] {
                     let loss = train(&mut sharded, world, rate).unwrap();
@@ -61,7 +65,8 @@ fn long_weights_keep_those_bits_in_every_piece() {
     // Each of three shards is longer than a piece, for either dtype.
     const LEN: usize = 800_003;
     let graph = Graph::new();
-    let [w, m] = [("w", 1), ("m", 2)].map(|it| graph.parameter(it.0, random(&[LEN], it.1)));
+    let [w, m] = [("w", 1), ("optimizer/w/momentum", 2)]
+        .map(|it| graph.parameter(it.0, random(&[LEN], it.1)));
     let half = graph.parameter("half", tensor(&vec![bf16::ONE; LEN], &[LEN]));
     let (g, rate) = (graph.input("g", DType::F32, [LEN]), graph.literal(0.1, DType::F32));
     let mask = graph.constant(random(&[LEN], 3)).gt(0.0);
@@ -93,6 +98,25 @@ fn momentum(w: &Value, m: &Value, g: &Value) -> Vec<Update> {
     vec![m.assign(&faster), w.assign(&(w - faster * 0.1))]
 }
 
+fn with_average(w: &Value, g: &Value) -> (Value, Vec<Update>) {
+    let (average, next) = (w.graph().parameter("average", counting(&[3, 5])), w - g * 0.1);
+    let updates = vec![average.assign(&(&average * 0.9 + &next * 0.1)), w.assign(&next)];
+    (average, updates)
+}
+
+#[test]
+fn the_weight_stays_whole_beside_its_average() {
+    let graph = Graph::new();
+    let w = graph.parameter("w", counting(&[3, 5]));
+    graph.define("train", &[], &with_average(&w, &w.sin().all_reduce(ReduceOp::Sum)).1).unwrap();
+    ranks(2, |world| {
+        let mut session = sharding(&graph).world(world).build().unwrap();
+        session.run("train", &[]).unwrap();
+        let is_whole = ["w", "average"].map(|name| session.parameter(name).is_ok());
+        assert_eq!(is_whole, [true, false]);
+    });
+}
+
 #[test]
 fn hand_written_updates_are_rewritten_only_where_that_is_safe() {
     fn only(graph: &Graph, update: Update) -> Result<()> {
@@ -109,12 +133,12 @@ fn hand_written_updates_are_rewritten_only_where_that_is_safe() {
         graph.define("train", &[], &momentum(w, m, g))?;
         graph.define("other", outputs, updates)
     }
-    let cases: [(&str, usize, Writer); 20] = [
+    let cases: [(&str, usize, Writer); 22] = [
         ("momentum", 1, |graph, w, m, g| graph.define("train", &[], &momentum(w, m, g))),
         ("a weight that is not read", 1, |graph, w, _, g| only(graph, w.assign(&g.sign()))),
-        ("half precision", 1, |graph, w, _, g| {
+        ("half precision", 1, |graph, w, _, _| {
             let half = graph.parameter("half", tensor(&[bf16::ONE; 15], &[3, 5]));
-            let next = w - g * 0.1;
+            let next = w - (graph.value("g")? * half.cast(DType::F32)).all_reduce(ReduceOp::Sum);
             graph.define(
                 "train",
                 &[("half", &half)],
@@ -146,6 +170,14 @@ fn hand_written_updates_are_rewritten_only_where_that_is_safe() {
         }),
         ("another function that sets the weight", 1, |graph, w, m, g| {
             and(graph, &[], &[w.assign(&(w * 2.0))], w, m, g)
+        }),
+        ("an average of a weight that nothing else reads", 0, |graph, w, _, g| {
+            graph.define("train", &[], &with_average(w, g).1)
+        }),
+        ("another function that reads only that average", 0, |graph, w, _, g| {
+            let (average, updates) = with_average(w, g);
+            graph.define("train", &[], &updates)?;
+            graph.define("other", &[("average", &average)], &[])
         }),
         ("no update to speak of", 0, |graph, w, _, g| only(graph, w.assign(g))),
         ("the gradient as an output", 0, |graph, w, m, g| {
@@ -179,8 +211,8 @@ fn hand_written_updates_are_rewritten_only_where_that_is_safe() {
         let gradient = random(&[3, 5], 10 + world.rank() as u64);
         for (case, expected, write) in cases {
             let graph = Graph::new();
-            let [m, w] =
-                [("m", 1), ("w", 2)].map(|it| graph.parameter(it.0, random(&[3, 5], it.1)));
+            let [m, w] = [("optimizer/w/momentum", 1), ("w", 2)]
+                .map(|it| graph.parameter(it.0, random(&[3, 5], it.1)));
             let g = graph.input("g", DType::F32, [3, 5]).all_reduce(ReduceOp::Sum);
             write(&graph, &w, &m, &g).unwrap();
             let [sharded, plain] = both(&graph, world).map(|mut session| {
@@ -208,7 +240,10 @@ fn ranks_that_differ_go_back_to_the_graph_as_written() {
         for (case, step) in
             ["rate", "weight", "the same weight"].into_iter().flat_map(|it| [(it, 0), (it, 2)])
         {
-            let [sharded, plain] = both(&graph, world).map(|mut session| {
+            let [sharded, plain] = [true, false].map(|shard| {
+                let builder = builder(&graph).world(world).shard_updates(shard);
+                let differs = |name: &str| name == bias && case == "weight";
+                let mut session = builder.may_differ(WORLD, differs).build().unwrap();
                 for now in 0..4 {
                     let differs = is_odd && now == step;
                     match case {
@@ -230,13 +265,23 @@ fn ranks_that_differ_go_back_to_the_graph_as_written() {
 }
 
 #[test]
+fn ranks_that_were_given_different_state_are_told() {
+    let graph = with_adam();
+    ranks(2, |world| {
+        let mut session = sharding(&graph).world(world).build().unwrap();
+        train(&mut session, world, 0.1).unwrap();
+        session.set_parameter(MEAN, &random(&[5, 5], world.rank() as u64)).unwrap();
+        assert_says(train(&mut session, world, 0.1).unwrap_err(), &format!("differ in: {MEAN};"));
+    });
+}
+
+#[test]
 fn ranks_that_choose_differently_are_told() {
     let graph = with_adam();
     ranks(3, |world| {
         let builder = builder(&graph).world(world).shard_updates(world.rank() != 2);
         let error = train(&mut builder.build().unwrap(), world, 0.1).unwrap_err();
-        let Some(Fault::Collective(cause)) = error.fault() else { panic!("{error}") };
-        assert_eq!(cause.failure().map(|it| (it.cause(), it.rank())), Some((Cause::Mismatch, 2)));
+        assert_eq!(error.failure().map(|it| (it.cause(), it.rank())), Some((Cause::Mismatch, 2)));
     });
 }
 
@@ -251,7 +296,7 @@ fn a_rank_holds_only_its_share_of_the_state() {
     let (folder, gradient) = (tempfile::tempdir().unwrap(), counting(&[LEN]));
     ranks(3, |world| {
         let (device, tracker) = tracked_device();
-        let mut session = builder(&graph).world(world).device(device).build().unwrap();
+        let mut session = sharding(&graph).world(world).device(device).build().unwrap();
         let allocations = [(); 3].map(|()| {
             session.run("train", &feeds!["g" => &gradient]).unwrap();
             tracker.stats().allocations
@@ -344,7 +389,7 @@ fn an_observer_sees_whose_gradient_was_not_finite() {
     let graph = with_adam();
     ranks(3, |world| {
         let mut observer = Finiteness::default();
-        let mut session = builder(&graph).world(world).observer(&mut observer).build().unwrap();
+        let mut session = sharding(&graph).world(world).observer(&mut observer).build().unwrap();
         let x = tensor(&[if world.rank() == 1 { f32::NAN } else { 1.0 }; 5], &[1, 5]);
         session.run("train", &feeds!["x" => &x, "rate" => 0.1]).unwrap();
         drop(session);
@@ -357,7 +402,7 @@ fn a_run_that_its_observer_stops_has_changed_nothing() {
     let graph = with_adam();
     ranks(2, |world| {
         let observer = Finiteness { stops_after: Some(2), ..Finiteness::default() };
-        let mut session = builder(&graph).world(world).observer(observer).build().unwrap();
+        let mut session = sharding(&graph).world(world).observer(observer).build().unwrap();
         assert_says(train(&mut session, world, 0.1).unwrap_err(), "stop");
         for node in graph.nodes().iter().filter(|node| node.is_parameter()) {
             let (range, now) = session.parameter_shard(&node.name()).unwrap();
@@ -376,7 +421,7 @@ fn a_bad_feed_is_refused_before_any_update_and_can_be_fed_again() {
     let next = &w - (&w + 1.0).all_reduce(ReduceOp::Sum);
     graph.define("train", &[("picked", &picked)], &[w.assign(&next)]).unwrap();
     ranks(2, |world| {
-        let mut session = builder(&graph).world(world).build().unwrap();
+        let mut session = sharding(&graph).world(world).build().unwrap();
         let mut run = |id: u8| session.run("train", &feeds!["id" => &tensor(&[id], &[1])]);
         if world.rank() == 1 {
             assert_says(run(9).unwrap_err(), "index 9");
@@ -395,7 +440,7 @@ fn a_retry_with_other_numbers_is_compared_again() {
     graph.define("train", &[], &[w.assign(&next)]).unwrap();
     for all_fail in [true, false] {
         ranks(2, |world| {
-            let mut session = builder(&graph).world(world).build().unwrap();
+            let mut session = sharding(&graph).world(world).build().unwrap();
             let mut run = |id: u8, rate: usize| {
                 session
                     .run("train", &feeds!["ids" => &tensor(&[id; 2], &[2]), "rate" => rate as f32])
@@ -435,7 +480,7 @@ fn a_death_in_mid_step_leaves_no_torn_parameter_in_use() {
             let world = std::sync::Arc::new(ProcessGroup::from_env().unwrap());
             let (graph, folder) = (with_adam(), tempfile::tempdir().unwrap());
             let path = folder.path().join("checkpoint");
-            let mut session = builder(&graph).world(world.clone()).build().unwrap();
+            let mut session = sharding(&graph).world(world.clone()).build().unwrap();
             train(&mut session, &world, 0.1).unwrap();
             session.save_checkpoint(&path).unwrap();
             let before = bytes(&session.parameter("layer1/bias").unwrap());

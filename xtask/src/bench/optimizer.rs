@@ -16,7 +16,7 @@ const STEPS: usize = 15;
 
 /// Each row, with the example's arguments. Gloo's has none.
 const WAYS: [(&str, &[&str]); 6] = [
-    ("**A graph, as the runtime rewrites it**", &["graph"]),
+    ("**A graph with `shard_updates`**", &["graph"]),
     ("`all_reduce_update`", &["together"]),
     ("`all_reduce`, then one kernel", &["apart"]),
     ("Gloo, then `Adam(fused=True)`", &[]),

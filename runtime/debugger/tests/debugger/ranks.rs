@@ -154,7 +154,8 @@ fn a_nan_made_by_the_optimiser_is_not_hidden_in_a_sharded_update() {
         graph
             .define("f", &[], &[w.assign(&(&w - (&gradient / gradient.abs()).named("sign")))])
             .unwrap();
-        let mut session = Session::builder(&graph).world(world).build().unwrap();
+        let mut session =
+            Session::builder(&graph).world(world).shard_updates(true).build().unwrap();
         attach(&mut session).unwrap();
         let error = session.run("f", &feeds! { "x" => &row(&[0.0, 1.0]) }).unwrap_err();
         assert_eq!(finding(&error).node, "sign");

@@ -1,0 +1,217 @@
+//! Sees to it that the ranks of a group train one model.
+//!
+//! Runs keep equal parameters equal, so only a value from outside is in doubt: a first value, or one
+//! that was set or loaded. The next run that reads it and has collectives in the group compares it.
+//!
+//! All ranks must decide alike whether to compare, and can't ask each other at no cost. So a value
+//! is in doubt only if it is not the one that all ranks had. If one rank then compares and another
+//! doesn't, they do differ, and the mismatch is no false alarm.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rankwise_collectives::{Cause, ProcessGroup};
+use rankwise_devices::Tensor;
+
+use super::Session;
+use super::compare::{checksum, differing};
+use super::resources::Resources;
+use crate::graph::definition::Definition;
+use crate::graph::operation::Operation;
+use crate::plan::order::Order;
+use crate::plan::uniform;
+use crate::{Divergence, Error, Node, NodeId, Result};
+
+const ADVICE: &str = "give all ranks the same, call broadcast_parameters, or name them in SessionBuilder::may_differ";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Doubt {
+    /// On every rank, since they have not compared it.
+    New,
+    /// It has replaced a value that all ranks had, with this checksum.
+    Replaced(u32),
+}
+
+/// What this rank knows of the other ranks of one group.
+#[derive(Debug, Default)]
+pub struct Ledger {
+    pub may_differ: BTreeSet<NodeId>,
+    /// Those, and the parameters that differ by design once they have been updated.
+    pub local: BTreeSet<NodeId>,
+    doubts: BTreeMap<NodeId, Doubt>,
+    /// Whether any run could compare.
+    is_shared: bool,
+}
+
+#[derive(Debug)]
+pub struct Replicas {
+    pub groups: BTreeMap<String, Ledger>,
+    /// For each function, whether it has run since a parameter last came into doubt.
+    is_steady: Vec<bool>,
+}
+
+impl Replicas {
+    pub fn new(
+        graph: &Definition,
+        resources: &Resources<'_>,
+        mut may_differ: BTreeMap<String, BTreeSet<NodeId>>,
+    ) -> Result<Self> {
+        let mut all =
+            Self { groups: BTreeMap::new(), is_steady: vec![false; graph.functions.len()] };
+        for (name, group) in resources.named_groups() {
+            let may_differ = may_differ.remove(name).unwrap_or_default();
+            let local = uniform::local_parameters(graph, name, may_differ.clone());
+            let doubted = graph.parameters().map(Node::id).filter(|id| !may_differ.contains(id));
+            let doubts = doubted.map(|id| (id, Doubt::New)).collect();
+            let ledger = Ledger { may_differ, local, doubts, is_shared: false };
+            all.groups.insert(name.into(), ledger);
+            all.regroup(graph, name, group);
+        }
+        may_differ.keys().try_for_each(|name| resources.given_group(name).map(drop))?;
+        Ok(all)
+    }
+
+    /// Notes that the group of this name has new members.
+    pub fn regroup(&mut self, graph: &Definition, name: &str, group: &ProcessGroup) {
+        let uses = |it: &Node| matches!(&it.operation, Operation::Collective { group, .. } if group == name);
+        if let Some(ledger) = self.groups.get_mut(name) {
+            ledger.is_shared = group.size() > 1 && graph.nodes.iter().any(uses);
+        }
+        self.doubt(name, graph.parameters().map(Node::id));
+    }
+
+    /// Has these parameters compared again. Every rank of the group must call it.
+    pub fn doubt(&mut self, group: &str, parameters: impl IntoIterator<Item = NodeId>) {
+        if let Some(Ledger { local, doubts, .. }) = self.groups.get_mut(group) {
+            let shared = parameters.into_iter().filter(|id| !local.contains(id));
+            doubts.extend(shared.map(|id| (id, Doubt::New)));
+        }
+        self.is_steady.fill(false);
+    }
+
+    /// Notes that all ranks of the group have the same values.
+    pub fn trust(&mut self, group: &str) {
+        self.groups.get_mut(group).into_iter().for_each(|ledger| ledger.doubts.clear());
+    }
+
+    /// Notes that a parameter is about to be given a value from outside.
+    pub fn replace(&mut self, id: NodeId, old: &Tensor, new: &Tensor) -> Result<()> {
+        let ledgers = self.groups.values_mut();
+        for ledger in ledgers.filter(|it| it.is_shared && !it.local.contains(&id)) {
+            let shared = match ledger.doubts.get(&id) {
+                Some(Doubt::New) => continue,
+                Some(&Doubt::Replaced(shared)) => shared,
+                None => checksum(old)?,
+            };
+            if checksum(new)? == shared {
+                ledger.doubts.remove(&id);
+            } else {
+                ledger.doubts.insert(id, Doubt::Replaced(shared));
+                self.is_steady.fill(false);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn is_steady(&self, function: usize) -> bool {
+        self.is_steady[function]
+    }
+
+    /// Notes that a function which was not steady has succeeded.
+    pub fn has_run(&mut self, graph: &Definition, function: usize, order: &Order) {
+        let levelled = order.groups.iter().flat_map(|name| levelled(graph, function, name));
+        let levelled = BTreeSet::from_iter(levelled);
+        for (name, ledger) in &mut self.groups {
+            for (id, _) in &graph.functions[function].updates {
+                // Only the ranks that replaced it would compare it in a further group.
+                let is_one_sided = ledger.doubts.get(id) != Some(&Doubt::New);
+                if order.groups.contains(name)
+                    || ledger.local.contains(id)
+                    || is_one_sided && levelled.contains(id)
+                {
+                    ledger.doubts.remove(id);
+                }
+            }
+        }
+        self.is_steady[function] = true;
+    }
+}
+
+/// The parameters that a function makes equal on all ranks whatever they were, as by a broadcast.
+fn levelled(graph: &Definition, function: usize, group: &str) -> Vec<NodeId> {
+    let is_uniform = uniform::nodes(graph, group, |_| false);
+    let updates = graph.functions[function].updates.iter();
+    updates.filter(|(_, value)| is_uniform[value.node.0]).map(|it| it.0).collect()
+}
+
+impl Session<'_> {
+    /// Compares what the function reads and is in doubt, in each group in which it has collectives.
+    pub(super) fn compare_parameters(&mut self, function: usize, order: &Order) -> Result<()> {
+        if self.replicas.is_steady(function) || order.groups.is_empty() {
+            return Ok(());
+        }
+        let mut is_read = self.graph.ancestors(self.graph.functions[function].roots());
+        let levelled = order.groups.iter().flat_map(|name| levelled(&self.graph, function, name));
+        levelled.for_each(|id| is_read[id.0] = false);
+        for name in &order.groups {
+            let ledger = self.replicas.groups.get(name).filter(|it| it.is_shared);
+            let Some(ledger) = ledger.filter(|it| it.doubts.keys().any(|id| is_read[id.0])) else {
+                continue;
+            };
+            let group = self.resources.given_group(name)?;
+            let compare = || self.compare_in(group, ledger, &is_read);
+            if let Err(error) = group.on_behalf_of("compare_parameters", compare) {
+                // The ranks of the function's other groups would wait for this one.
+                let others = order.groups.iter().filter(|&other| other != name);
+                let others = others.filter_map(|other| self.resources.group(other).ok());
+                others.filter(|it| it.error().is_none()).for_each(|it| it.abort(&error));
+                return Err(self.explain(error, group, ledger, &is_read));
+            }
+            if let Some(ledger) = self.replicas.groups.get_mut(name) {
+                ledger.doubts.retain(|id, _| !is_read[id.0]);
+            }
+        }
+        Ok(())
+    }
+
+    fn compare_in(&self, group: &ProcessGroup, ledger: &Ledger, is_read: &[bool]) -> Result<()> {
+        let is_doubted = |node: &Node| ledger.doubts.contains_key(&node.id);
+        let counts = |node: &Node| {
+            is_read[node.id.0] && (is_doubted(node) || !ledger.local.contains(&node.id))
+        };
+        // What is not in doubt is read only if it is on another rank.
+        let suspects = differing(group, self.graph.parameters(), |node| {
+            if !counts(node) || self.sharding.is_cut(node.id) {
+                return Ok(None);
+            }
+            Ok(Some(if is_doubted(node) { checksum(&self.store.held[&node.id])? } else { 0 }))
+        })?;
+        if suspects.is_empty() {
+            return Ok(());
+        }
+        self.require_equal(group, suspects.iter().map(|it| it.0), counts, ADVICE)
+    }
+
+    /// Ranks that have replaced nothing don't compare, which shows as a mismatch.
+    fn explain(
+        &self,
+        error: Error,
+        group: &ProcessGroup,
+        ledger: &Ledger,
+        is_read: &[bool],
+    ) -> Error {
+        let replaced = ledger.doubts.iter().filter(|(id, it)| is_read[id.0] && **it != Doubt::New);
+        let parameters = Vec::from_iter(replaced.map(|(&id, _)| self.graph.node(id).name()));
+        let is_mismatch = error.failure().is_some_and(|it| it.cause() == Cause::Mismatch);
+        match error {
+            Error::Collective(cause) if is_mismatch && !parameters.is_empty() => {
+                let rank = group.world_ranks()[group.rank()];
+                let account = format!(
+                    "rank {rank} was given new values, which not every rank came to compare ({cause}); {ADVICE}"
+                );
+                let (ranks, cause) = (vec![rank], Some(cause));
+                Error::Diverged(Box::new(Divergence { parameters, ranks, account, cause }))
+            }
+            error => error,
+        }
+    }
+}
