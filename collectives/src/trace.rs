@@ -5,9 +5,12 @@
 use std::fmt::Write as _;
 use std::fs::{self, File};
 use std::io::{self, Write as _};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use rankwise_transport::limits::check_file_size;
 
 use crate::call::digest;
 use crate::{Call, Error, lock};
@@ -46,7 +49,7 @@ impl Trace {
         let path = folder.join(format!("rankwise-{:08x}.json", u128::from_le_bytes(job) as u32));
         let open = || {
             fs::create_dir_all(folder)
-                .and_then(|()| File::options().create(true).append(true).open(&path))
+                .and_then(|()| File::options().create(true).append(true).mode(0o600).open(&path))
         };
         let file = open().map_err(Error::system(format!("write the trace {}", path.display())))?;
         let name = quoted(&format!("rank {rank} on {host}"));
@@ -142,11 +145,16 @@ fn append(file: &mut File, events: &str) -> io::Result<()> {
         }
         _ => true,
     });
-    let written = match file.metadata()?.len() {
+    let len = file.metadata()?.len();
+    let written = check_file_size(len + events.len() as u64).and_then(|()| match len {
         0 => file.write_all(format!("[{}", &events[1..]).as_bytes()),
         _ => file.write_all(events.as_bytes()),
-    };
+    });
     if locked {
+        if written.is_err() {
+            // Half an event, as a full disk leaves, would make the rest unreadable.
+            let _nothing_more_to_try = file.set_len(len);
+        }
         let _released_on_close = file.unlock();
     }
     written

@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 pub mod launch;
+pub mod limits;
 pub mod mailbox;
 pub mod mesh;
 pub mod net;

@@ -109,6 +109,7 @@ impl Journal {
         let bytes = bytes.value([length, !length]).bytes(&body).value(checksum(&body)).as_bytes();
         let end = self.end + bytes.len();
         check_size("its size in bytes", end, FILE_LIMIT).map_err(io::Error::other)?;
+        crate::limits::check_file_size(end as u64)?;
         if file.metadata()?.len() > self.end as u64 {
             file.set_len(self.end as u64)?;
         }
