@@ -152,7 +152,7 @@ pub enum Cause {
     Died,
     /// A rank closed the group while others still needed it.
     Left,
-    /// At the deadline a rank did not answer: it is frozen, or the network to it is cut.
+    /// A rank's host has stopped answering, or at the deadline the rank itself did not answer.
     Unresponsive,
     /// At the deadline a rank was alive but had not made the call, or its stream had not come to it.
     Late,

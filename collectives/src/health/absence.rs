@@ -7,6 +7,7 @@ use rankwise_transport::mesh::Departure;
 
 use super::notice::Notice;
 use super::{Fault, Health, State};
+use crate::error::Ranks;
 use crate::{Call, Cause, Error};
 
 const ELSEWHERE: &str = "in another group, ";
@@ -53,6 +54,7 @@ impl Health {
     fn first_casualty(&self, state: &State) -> Option<(Fault, Instant)> {
         let &(rank, ref how, at) = state.casualties().next()?;
         let (cause, deed) = match how {
+            Departure::Silent => return Some((self.lost_host(rank), at)),
             Departure::Died => (Cause::Died, "died".into()),
             Departure::Goodbye => (Cause::Left, "left the job".into()),
             _ => {
@@ -61,6 +63,25 @@ impl Health {
             }
         };
         Some((Fault::new(cause, vec![rank], format!("rank {rank} {deed}")), at))
+    }
+
+    /// Blames every member on the host of `rank`.
+    fn lost_host(&self, rank: usize) -> Fault {
+        let job = self.control.members();
+        let mut ranks = self.members.to_vec();
+        ranks.retain(|&member| job[member].host == job[rank].host);
+        ranks.sort_unstable();
+        let (name, who) = (&job[rank].host_name, Ranks(&ranks));
+        let account =
+            format!("host {name}, with {who}, has stopped answering: it is down or cut off");
+        Fault::new(Cause::Unresponsive, ranks, account)
+    }
+
+    /// Forgets that the host of `rank` was silent. A group that has failed of it stays failed.
+    pub(super) fn take_comeback(&self, rank: usize) {
+        if self.members.contains(&rank) {
+            self.update(|state| state.departures.retain(|(departed, ..)| *departed != rank));
+        }
     }
 
     /// Ranks that stopped during `period` because another of their groups failed pass that blame on.

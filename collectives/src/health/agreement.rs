@@ -68,7 +68,7 @@ impl Agreement {
 impl State {
     fn is_gone(&self, rank: usize) -> bool {
         let proven = |(departed, how, _): &(usize, Departure, Instant)| {
-            *departed == rank && *how != Departure::Refused
+            *departed == rank && matches!(how, Departure::Died | Departure::Goodbye)
         };
         self.leavers.contains_key(&rank) || self.departures.iter().any(proven)
     }
@@ -113,6 +113,8 @@ impl Health {
         let aborts = self.update(|state| {
             let silent = state.fault.iter().filter(|fault| fault.cause == Cause::Unresponsive);
             state.agreement.once_silent.extend(silent.flat_map(|fault| &fault.ranks));
+            let cut_off = state.departures.iter().filter(|(_, how, _)| *how == Departure::Silent);
+            state.agreement.once_silent.extend(cut_off.map(|(rank, ..)| *rank));
             state.agreement.aborts
         });
         let is_aborted = |state: &State| state.agreement.aborts != aborts;

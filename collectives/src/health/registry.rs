@@ -196,4 +196,9 @@ impl Observer for Registry {
             .filter_map(Weak::upgrade)
             .for_each(|health| health.take_departure(rank, how.clone()));
     }
+
+    fn comeback(&self, rank: usize) {
+        lock(&self.0).departures.retain(|(departed, _)| *departed != rank);
+        self.groups().iter().for_each(|health| health.take_comeback(rank));
+    }
 }

@@ -155,6 +155,11 @@ impl<'a> Wait<'a> {
         if health.heed_interrupt() {
             return Err(health.error(Some(call)));
         }
+        if health.control.is_out_of_descriptors() {
+            let deed = "cannot connect to its peers: too many open files (raise ulimit -n)";
+            health.confess(Cause::Aborted, deed);
+            return Err(health.error(Some(call)));
+        }
         let ranks = world_ranks(health, awaited);
         stall.registered = Some(health.registry.note_wait(stall.registered, ranks.clone()));
         if stall.waited >= timeout {

@@ -12,6 +12,7 @@ mod harness;
 mod lateness;
 mod leaks;
 mod leaving;
+mod limits;
 #[path = "../support/mirror.rs"]
 mod mirror;
 mod mismatches;

@@ -39,24 +39,19 @@ fn junk_and_silence_on_a_ranks_own_ports_change_nothing() {
         assert!(address.ip().is_loopback());
         let names = own_sockets("unix", 6).into_iter().filter_map(|row| row.get(7).cloned());
         let name = names.filter_map(|name| Some(name.strip_prefix('@')?.to_owned())).next();
-        assert_eq!(name.is_none(), me.is_tcp);
-        let local = name.map(|name| SocketAddr::from_abstract_name(name).unwrap());
+        let local = SocketAddr::from_abstract_name(name.unwrap()).unwrap();
 
         let mut random = fastrand::Rng::with_seed(me.rank as u64);
         let noise: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(4096).collect();
-        let almost = [&b"rankwis\x01"[..], &noise].concat();
+        let almost = [&b"rankwis\x02"[..], &noise].concat();
         let get = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n";
         let mut open: Vec<Box<dyn Write>> = Vec::new();
         // More silent connections than a rank keeps.
         for junk in [&noise[..], &almost, &[0xff; 200], get].into_iter().chain([&[][..]; 100]) {
             open.push(Box::new(TcpStream::connect(address).unwrap()));
             open.last_mut().unwrap().write_all(junk).unwrap();
-            if let Some(local) = &local {
-                open.push(Box::new(UnixStream::connect_addr(local).unwrap()));
-                open.last_mut().unwrap().write_all(junk).unwrap();
-            } else {
-                open.push(Box::new(TcpStream::connect(address).unwrap()));
-            }
+            open.push(Box::new(UnixStream::connect_addr(&local).unwrap()));
+            open.last_mut().unwrap().write_all(junk).unwrap();
         }
         let mut stranger = TcpStream::connect(address).unwrap();
         stranger.write_all(&almost).unwrap();

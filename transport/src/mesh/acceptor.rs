@@ -12,6 +12,7 @@ use super::Shared;
 use super::handshake::{Exchange, Hello, Transcript, same};
 use super::service::{LISTENERS, Tokens};
 use super::socket::Socket;
+use crate::limits;
 use crate::sys::{host, os};
 
 /// Past this many unproven connections, and one more for each rank, the oldest is dropped. A real
@@ -36,6 +37,8 @@ pub(super) struct Acceptor {
     unproven: BTreeMap<Token, Unproven>,
     max_unproven: usize,
     retry: Option<Instant>,
+    /// Whether a connection waits for a descriptor.
+    is_short: bool,
 }
 
 impl Acceptor {
@@ -51,11 +54,27 @@ impl Acceptor {
             listener.register_for_reading(registry, LISTENERS)?;
         }
         let max_unproven = MAX_UNPROVEN + ranks;
-        Ok(Self { listeners, unproven: BTreeMap::new(), max_unproven, retry: None })
+        Ok(Self {
+            listeners,
+            unproven: BTreeMap::new(),
+            max_unproven,
+            retry: None,
+            is_short: false,
+        })
+    }
+
+    pub(super) fn is_short_of_descriptors(&self) -> bool {
+        self.is_short
+    }
+
+    /// Whether it holds descriptors that will soon be free or put to use.
+    pub(super) fn has_unproven(&self) -> bool {
+        !self.unproven.is_empty()
     }
 
     /// Accepts a bounded number of connections, so that a flood cannot starve the service thread.
     pub(super) fn accept(&mut self, registry: &Registry, tokens: &mut Tokens) {
+        let was_short = std::mem::take(&mut self.is_short);
         self.retry = None;
         for index in 0..self.listeners.len() {
             let more =
@@ -66,8 +85,14 @@ impl Acceptor {
                         true
                     }
                     Err(error) => {
-                        if error.kind() != ErrorKind::WouldBlock {
-                            log::warn!("cannot accept a connection: {error}");
+                        // A lack of descriptors is reported even if nobody waits.
+                        if error.kind() != ErrorKind::WouldBlock
+                            && self.listeners[index].is_readable()
+                        {
+                            if !was_short {
+                                log::warn!("cannot accept a connection: {error}");
+                            }
+                            self.is_short |= limits::is_out_of_descriptors(&error);
                             self.retry = Some(Instant::now() + RETRY);
                         }
                         false

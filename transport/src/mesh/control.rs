@@ -5,80 +5,18 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io::ErrorKind;
+use std::time::Instant;
 
 use mio::Token;
 
-use super::socket::Socket;
+use super::frame::{Frame, HEADER, Kind};
+use super::presence::Presence;
+use super::socket::{Ending, Socket};
 use super::{Departure, MAX_CONTROL_BYTES};
 
 const MAX_BACKLOG_BYTES: usize = 16 << 20;
 /// How much of what was last flooded is kept for connections that close a gap.
 const RECENT_BYTES: usize = 64 << 10;
-const HEADER: usize = 17;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Kind {
-    /// The dialler's first frame: from now on it will say goodbye before it closes.
-    Ready,
-    Direct,
-    Broadcast,
-    Goodbye,
-    Died,
-}
-
-/// `rank` is the origin, except that for `Died` it is the rank that died.
-#[derive(Debug, PartialEq)]
-struct Frame<'a> {
-    kind: Kind,
-    rank: usize,
-    serial: u64,
-    payload: &'a [u8],
-}
-
-impl<'a> Frame<'a> {
-    /// `None` for a guess, which is not passed on.
-    fn of_departure(rank: usize, how: &Departure) -> Option<Self> {
-        let kind = match how {
-            Departure::Goodbye => Kind::Goodbye,
-            Departure::Died => Kind::Died,
-            Departure::Refused => return None,
-        };
-        Some(Self { kind, rank, serial: 0, payload: &[] })
-    }
-
-    fn encode(&self) -> Vec<u8> {
-        let (len, rank) = (self.payload.len() as u32, self.rank as u32);
-        let parts: [&[u8]; 5] = [
-            &len.to_le_bytes(),
-            &rank.to_le_bytes(),
-            &self.serial.to_le_bytes(),
-            &[self.kind as u8],
-            self.payload,
-        ];
-        parts.concat()
-    }
-
-    /// The first frame of `bytes` if all of it has come, or `Err` if it is malformed.
-    fn decode(mut bytes: &'a [u8], ranks: usize) -> Result<Option<Self>, ()> {
-        use rankwise_wire::WireRead;
-        let (Ok([len, rank]), Ok(serial), Ok(kind)) =
-            (bytes.recv_value::<[u32; 2]>(), bytes.recv_value(), bytes.recv_value::<u8>())
-        else {
-            return Ok(None);
-        };
-        let kinds = [Kind::Ready, Kind::Direct, Kind::Broadcast, Kind::Goodbye, Kind::Died];
-        let kind = *kinds.get(usize::from(kind)).ok_or(())?;
-        if len as usize > MAX_CONTROL_BYTES || rank as usize >= ranks {
-            return Err(());
-        }
-        Ok(bytes.get(..len as usize).map(|payload| Self {
-            kind,
-            rank: rank as usize,
-            serial,
-            payload,
-        }))
-    }
-}
 
 /// Which of an origin's last 128 broadcasts have been seen.
 #[derive(Clone, Copy, Debug, Default)]
@@ -116,6 +54,7 @@ struct Connection {
 pub(super) enum Event {
     Message(usize, Vec<u8>),
     Departure(usize, Departure),
+    Return(usize),
 }
 
 #[derive(Debug)]
@@ -124,8 +63,11 @@ pub(super) struct Overlay {
     serial: u64,
     seen: Vec<Seen>,
     departed: Vec<Option<Departure>>,
-    /// Peers whose connection was reset, and which are dead if they refuse a new one.
-    suspects: HashSet<usize>,
+    presence: Presence,
+    /// Peers whose connection ended without telling why.
+    broken: HashSet<usize>,
+    /// Peers that have closed a tripwire. They are dead, but may have last words under way.
+    closed: HashSet<usize>,
     connections: HashMap<Token, Connection>,
     /// Frames for peers whose connection is still being made.
     backlog: HashMap<usize, Vec<u8>>,
@@ -133,35 +75,52 @@ pub(super) struct Overlay {
     recent_bytes: usize,
     /// Peers that the service thread should start dialling.
     pub(super) to_dial: Vec<usize>,
+    /// Peers that have become neighbours, and so need a tripwire.
+    pub(super) to_watch: Vec<usize>,
     pub(super) events: Vec<Event>,
 }
 
-/// The ranks that `rank` dials: a ring with chords, so that paths are short and many.
-fn chords(rank: usize, size: usize) -> HashSet<usize> {
+/// How far each rank reaches along the ring. Chords make paths short and many.
+fn steps(size: usize) -> impl Iterator<Item = usize> {
     let steps = std::iter::successors(Some(4usize), |step| step.checked_mul(4));
-    let steps = [1, 2].into_iter().chain(steps).take_while(|&step| step < size);
-    steps.map(|step| (rank + step) % size).collect()
+    [1, 2].into_iter().chain(steps).take_while(move |&step| step < size)
+}
+
+/// The ranks that `rank` dials.
+fn chords(rank: usize, size: usize) -> HashSet<usize> {
+    steps(size).map(|step| (rank + step) % size).collect()
+}
+
+/// The ranks that `rank` dials or is dialled by.
+pub(super) fn neighbours(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+    steps(size).flat_map(move |step| [(rank + step) % size, (rank + size - step) % size])
 }
 
 impl Overlay {
-    pub(super) fn new(rank: usize, size: usize) -> Self {
+    /// `hosts` has the host of each rank.
+    pub(super) fn new(rank: usize, hosts: Vec<usize>) -> Self {
+        let size = hosts.len();
         let mut overlay = Self {
             rank,
             serial: 0,
             seen: vec![Seen::default(); size],
             departed: vec![None; size],
-            suspects: HashSet::new(),
+            presence: Presence::new(rank, hosts),
+            broken: HashSet::new(),
+            closed: HashSet::new(),
             connections: HashMap::new(),
             backlog: HashMap::new(),
             recent: VecDeque::new(),
             recent_bytes: 0,
             to_dial: Vec::new(),
+            to_watch: Vec::new(),
             events: Vec::new(),
         };
         for peer in chords(rank, size) {
             // Where two ranks would dial each other, the higher only waits.
             if rank < peer || !chords(peer, size).contains(&rank) {
                 overlay.to_dial.push(peer);
+                overlay.to_watch.push(peer);
             }
             overlay.backlog.insert(peer, Vec::new());
         }
@@ -182,9 +141,12 @@ impl Overlay {
     }
 
     pub(super) fn add(&mut self, token: Token, socket: Socket, peer: usize, dialled: bool) {
-        let ready = Frame { kind: Kind::Ready, rank: self.rank, serial: 0, payload: &[] };
+        let ready = Frame::bare(Kind::Ready, self.rank, 0);
         let mut outgoing = if dialled { ready.encode() } else { Vec::new() };
-        if self.departed.iter().any(Option::is_some) {
+        for (host, standing) in self.presence.standings() {
+            outgoing.extend(Frame::bare(Kind::Presence, host, standing).encode());
+        }
+        if self.departed.iter().any(Option::is_some) || self.presence.standings().next().is_some() {
             // Departures may have cut the overlay in two for a while. What is repeated is ignored.
             outgoing.extend(self.recent.iter().flatten());
         }
@@ -204,7 +166,7 @@ impl Overlay {
             ready: dialled,
             write_error: None,
         };
-        self.suspects.remove(&peer);
+        self.broken.remove(&peer);
         self.connections.insert(token, connection);
         self.receive(token);
     }
@@ -233,7 +195,7 @@ impl Overlay {
     }
 
     pub(super) fn say_goodbye(&mut self) {
-        self.flood(&Frame { kind: Kind::Goodbye, rank: self.rank, serial: 0, payload: &[] });
+        self.flood(&Frame::bare(Kind::Goodbye, self.rank, 0));
     }
 
     fn flood(&mut self, frame: &Frame<'_>) {
@@ -247,13 +209,72 @@ impl Overlay {
         }
     }
 
-    /// Notes that `rank` refuses connections. Only from another host can that be a firewall's doing.
-    pub(super) fn note_refusal(&mut self, rank: usize, is_local: bool) {
-        let is_proof = is_local || self.suspects.contains(&rank);
-        self.depart(rank, if is_proof { Departure::Died } else { Departure::Refused });
+    /// Notes that `rank` refuses connections, which by itself may be a firewall's doing.
+    pub(super) fn note_refusal(&mut self, rank: usize) {
+        let is_dead = self.closed.contains(&rank);
+        self.depart(rank, if is_dead { Departure::Died } else { Departure::Refused });
     }
 
-    fn depart(&mut self, rank: usize, how: Departure) {
+    pub(super) fn note_tripwire(&mut self, peer: usize) {
+        self.presence.gain_tripwire(peer);
+        self.spread_presence();
+    }
+
+    pub(super) fn note_tripwire_end(&mut self, peer: usize, ending: Ending) {
+        self.presence.lose_tripwire(peer);
+        match ending {
+            Ending::Closed => {
+                self.closed.insert(peer);
+                if self.broken.contains(&peer) || self.has_departed(peer) {
+                    self.depart(peer, Departure::Died);
+                }
+            }
+            Ending::Silent => self.note_silence(peer),
+            Ending::Reset => {}
+        }
+        if ending != Ending::Silent && !self.has_departed(peer) {
+            let ready = Frame::bare(Kind::Ready, self.rank, 0).encode();
+            let queue = self.queue(peer);
+            if ending == Ending::Reset {
+                // An idle connection learns that its host has restarted only when it sends.
+                append(queue, &ready);
+            }
+        }
+        if ending != Ending::Closed {
+            self.to_watch.push(peer);
+        }
+    }
+
+    /// Notes that the host of `peer` has not answered this rank for the whole limit.
+    pub(super) fn note_silence(&mut self, peer: usize) {
+        self.presence.accuse(peer, Instant::now());
+        self.spread_presence();
+    }
+
+    /// Gives up the hosts that nobody has vouched for, and returns when to be called again.
+    pub(super) fn tick(&mut self) -> Option<Instant> {
+        let due = self.presence.tick(Instant::now());
+        self.spread_presence();
+        due
+    }
+
+    fn spread_presence(&mut self) {
+        for (host, standing) in std::mem::take(&mut self.presence.news) {
+            self.flood(&Frame::bare(Kind::Presence, host, standing));
+        }
+        for (rank, is_silent) in std::mem::take(&mut self.presence.changes) {
+            if self.has_departed(rank) {
+                continue;
+            }
+            self.events.push(match is_silent {
+                true => Event::Departure(rank, Departure::Silent),
+                false => Event::Return(rank),
+            });
+            self.close_ring();
+        }
+    }
+
+    pub(super) fn depart(&mut self, rank: usize, how: Departure) {
         // A refusal is a guess, which real news replaces.
         let known = self.departed[rank].as_ref();
         if rank == self.rank
@@ -267,11 +288,17 @@ impl Overlay {
         }
         self.departed[rank] = Some(how.clone());
         self.events.push(Event::Departure(rank, how));
-        // Keeping the ring closed keeps those who remain connected, however many go.
+        self.close_ring();
+    }
+
+    /// Keeps those who remain connected, however many go.
+    fn close_ring(&mut self) {
         let size = self.departed.len();
         let mut after = (1..size).map(|step| (self.rank + step) % size);
-        if let Some(successor) = after.find(|&peer| !self.has_departed(peer)) {
+        let is_there = |&peer: &usize| !self.has_departed(peer) && !self.presence.is_silent(peer);
+        if let Some(successor) = after.find(is_there) {
             self.queue(successor);
+            self.to_watch.push(successor);
         }
     }
 
@@ -290,18 +317,13 @@ impl Overlay {
                 break ErrorKind::InvalidData;
             }
         };
-        match connection.write_error.unwrap_or(error) {
-            ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe if connection.ready => {
-                self.depart(connection.peer, Departure::Died);
-            }
-            // A process that dies with unread data resets its connections. But so does a live one
-            // that gave the connection up during a partition, or a router that has forgotten it.
-            ErrorKind::ConnectionReset if connection.ready => {
-                self.suspects.insert(connection.peer);
-            }
-            // A time-out or an unreachable host says nothing about the process.
-            _ => {}
+        // A process that dies with unread data resets its connections. But so does a firewall, or
+        // a router that has forgotten them, so then only the tripwire can tell.
+        let is_closed = Ending::of(connection.write_error.unwrap_or(error)) == Ending::Closed;
+        if is_closed && connection.ready || self.closed.contains(&connection.peer) {
+            self.depart(connection.peer, Departure::Died);
         }
+        self.broken.insert(connection.peer);
         if !self.has_departed(connection.peer) {
             self.queue(connection.peer);
         }
@@ -324,6 +346,10 @@ impl Overlay {
                 }
                 Kind::Goodbye => self.depart(frame.rank, Departure::Goodbye),
                 Kind::Died => self.depart(frame.rank, Departure::Died),
+                Kind::Presence => {
+                    self.presence.hear(frame.rank, frame.serial, Instant::now());
+                    self.spread_presence();
+                }
             }
         }
         connection.incoming.drain(..used);
@@ -376,40 +402,36 @@ mod tests {
         let linger = reset.then_some(std::time::Duration::ZERO);
         rustix::net::sockopt::set_socket_linger(&theirs, linger).unwrap();
         drop(theirs);
-        let mut overlay = Overlay::new(0, 2);
+        let mut overlay = Overlay::new(0, vec![0, 1]);
         overlay.to_dial.clear();
+        overlay.note_tripwire(1);
         // The socket blocks, so this reads until the end.
         overlay.add(Token(9), Socket::new(ours.into()), 1, true);
         overlay
     }
 
     #[test]
-    fn a_close_proves_a_death_but_a_reset_or_a_distant_refusal_alone_does_not() {
+    fn a_close_proves_a_death_but_resets_and_refusals_do_not() {
         assert_eq!(after_hang_up(false).departed[1], Some(Departure::Died));
 
         let mut overlay = after_hang_up(true);
         assert_eq!((&overlay.departed[1], &overlay.to_dial[..]), (&None, &[1][..]));
-        overlay.note_refusal(1, false);
-        assert_eq!(overlay.departed[1], Some(Departure::Died));
-
-        let mut overlay = Overlay::new(0, 2);
-        overlay.note_refusal(1, false);
+        overlay.note_tripwire_end(1, Ending::Reset);
+        overlay.note_refusal(1);
         assert_eq!(overlay.departed[1], Some(Departure::Refused));
     }
 
     #[test]
-    fn a_damaged_frame_is_refused_incomplete_or_itself() {
-        let frame = Frame { kind: Kind::Broadcast, rank: 3, serial: 9, payload: b"hello" };
-        assert_eq!(Frame::decode(&frame.encode(), 4), Ok(Some(Frame { ..frame })));
-        let mut random = fastrand::Rng::with_seed(3);
-        for _ in 0..20_000 {
-            let mut bytes = frame.encode();
-            let index = random.usize(..bytes.len());
-            bytes[index] = random.u8(..);
-            bytes.truncate(random.usize(..2 * bytes.len()));
-            if let Ok(Some(decoded)) = Frame::decode(&bytes, 4) {
-                assert!(decoded.rank < 4 && bytes.starts_with(&decoded.encode()));
-            }
-        }
+    fn a_closed_tripwire_proves_a_death_once_no_last_words_can_come() {
+        let mut overlay = after_hang_up(true);
+        overlay.note_tripwire_end(1, Ending::Closed);
+        assert_eq!(overlay.departed[1], Some(Departure::Died));
+
+        let mut overlay = Overlay::new(0, vec![0, 1]);
+        overlay.note_tripwire(1);
+        overlay.note_tripwire_end(1, Ending::Closed);
+        assert_eq!(overlay.departed[1], None);
+        overlay.note_refusal(1);
+        assert_eq!(overlay.departed[1], Some(Departure::Died));
     }
 }

@@ -11,9 +11,10 @@ use super::Shared;
 use super::handshake::{Exchange, Hello, Purpose, Transcript, Verdict, same};
 use super::service::Tokens;
 use super::socket::Socket;
-use crate::lock;
+use super::tripwire::SILENCE_LIMIT;
 use crate::shm::{Ring, Segment};
 use crate::sys::{host, os};
+use crate::{limits, lock};
 
 /// How long an address may take to answer before the next is tried. Doubles with each round.
 const FIRST_ANSWER_LIMIT: Duration = Duration::from_secs(1);
@@ -21,6 +22,8 @@ const FIRST_PAUSE: Duration = Duration::from_micros(250);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// Refusals count only after this long, which lets a goodbye that is under way arrive first.
 const REFUSAL_GRACE: Duration = Duration::from_millis(200);
+/// The most that one attempt adds to a host's silence. It takes longer only if this process was stopped.
+const LONGEST_UNANSWERED: Duration = Duration::from_secs(3);
 
 type Key = (usize, Purpose);
 
@@ -31,6 +34,10 @@ pub(super) enum Outcome {
     /// The peer has no segment for this rank.
     NoSegment,
     Refused,
+    /// The peer's local socket is no more, which no firewall can bring about.
+    Gone,
+    /// The peer's host has not answered a tripwire's dial for the whole limit. The dial goes on.
+    Silent,
 }
 
 #[derive(Debug)]
@@ -60,11 +67,15 @@ struct Dial {
     rounds: u32,
     refusals: usize,
     refused_since: Option<Instant>,
+    /// For how long attempts had gone unanswered when the last one failed, and when that was.
+    unanswered: (Duration, Instant),
+    is_short_of_descriptors: bool,
 }
 
 #[derive(Debug)]
 pub(super) struct Dialler {
     local_names: Vec<Option<Vec<u8>>>,
+    shares_memory: Vec<bool>,
     /// The address of each peer that last worked.
     proven_routes: Vec<usize>,
     dials: HashMap<Key, Dial>,
@@ -73,14 +84,30 @@ pub(super) struct Dialler {
 }
 
 impl Dialler {
-    pub(super) fn new(local_names: Vec<Option<Vec<u8>>>) -> Self {
+    pub(super) fn new(local_names: Vec<Option<Vec<u8>>>, shares_memory: Vec<bool>) -> Self {
         let proven_routes = vec![0; local_names.len()];
         let (dials, keys) = Default::default();
-        Self { local_names, proven_routes, dials, keys, outcomes: Vec::new() }
+        Self { local_names, shares_memory, proven_routes, dials, keys, outcomes: Vec::new() }
+    }
+
+    /// Whether `peer` has a socket on this host.
+    pub(super) fn is_local(&self, peer: usize) -> bool {
+        self.local_names[peer].is_some()
+    }
+
+    /// Whether a channel waits for a descriptor.
+    pub(super) fn is_short_of_descriptors(&self) -> bool {
+        let mut dials = self.dials.iter();
+        dials
+            .any(|((_, purpose), dial)| dial.is_short_of_descriptors && purpose.channel().is_some())
     }
 
     pub(super) fn dial(&mut self, key @ (peer, purpose): Key) {
-        let local = purpose != Purpose::Control && self.local_names[peer].is_some();
+        let local = match purpose {
+            Purpose::Control => false,
+            Purpose::Tripwire => self.is_local(peer),
+            Purpose::Link(_) | Purpose::Segment { .. } => self.shares_memory[peer],
+        };
         if !local && matches!(purpose, Purpose::Segment { .. }) {
             return self.outcomes.push((key, Outcome::NoSegment));
         }
@@ -92,6 +119,8 @@ impl Dialler {
             rounds: 0,
             refusals: 0,
             refused_since: None,
+            unanswered: (Duration::ZERO, Instant::now()),
+            is_short_of_descriptors: false,
         });
     }
 
@@ -153,15 +182,23 @@ impl Dialler {
             }
         };
         let is_local = dial.route.is_none();
-        if is_local && !os::peer_is_same_user(socket.as_fd()) {
+        let is_tripwire = purpose == Purpose::Tripwire;
+        if is_local && !is_tripwire && !os::peer_is_same_user(socket.as_fd()) {
             return Err(io::Error::other("the rank belongs to another user"));
+        }
+        if is_tripwire && !is_local {
+            os::probe_host(socket.as_fd(), SILENCE_LIMIT)?;
+            os::limit_retransmission(socket.as_fd(), Some(SILENCE_LIMIT))?;
         }
         socket.register(registry, token)?;
         let (from, to) = (shared.rank as u32, peer as u32);
         let hello = Hello { job: shared.job, from, to, purpose, nonce: host::random_bytes()? };
         let exchange = Exchange::new(socket, is_local);
         dial.attempt = Some(Attempt { token, exchange, hello, stage: Stage::Connecting });
-        dial.due = Some(Instant::now() + FIRST_ANSWER_LIMIT * (1 << dial.rounds.min(5)));
+        // A tripwire's attempts are the probes of its host, so they stay frequent.
+        let doublings = dial.rounds.min(if is_tripwire { 1 } else { 5 });
+        dial.due = Some(Instant::now() + FIRST_ANSWER_LIMIT * (1 << doublings));
+        dial.is_short_of_descriptors = false;
         self.keys.insert(token, key);
         Ok(())
     }
@@ -171,7 +208,14 @@ impl Dialler {
         let Some(&key) = self.keys.get(&token) else { return };
         let Some(dial) = self.dials.get_mut(&key) else { return };
         let Some(attempt) = &mut dial.attempt else { return };
-        match attempt.advance(shared) {
+        let step = attempt.advance(shared);
+        if key.1 == Purpose::Tripwire && !matches!(attempt.stage, Stage::Connecting) {
+            // From here the kernel keeps watch, for as long as a frozen peer takes to reply.
+            let has_given_up = step.as_ref().is_err_and(is_silence);
+            dial.unanswered.0 = if has_given_up { SILENCE_LIMIT } else { Duration::ZERO };
+            dial.due = None;
+        }
+        match step {
             Ok(None) if dial.has_proved() => dial.due = None,
             Ok(None) => {}
             Ok(Some(Verdict::NotNow)) => {
@@ -211,6 +255,13 @@ impl Dialler {
             ) {
                 return;
             }
+            if purpose == Purpose::Tripwire {
+                let is_gone = error.kind() == ConnectionRefused;
+                self.cancel(key);
+                return self
+                    .outcomes
+                    .push((key, if is_gone { Outcome::Gone } else { Outcome::Refused }));
+            }
             log::debug!("cannot share memory with rank {peer}: {error}");
             dial.route = Some(self.proven_routes[peer]);
             if matches!(purpose, Purpose::Segment { .. }) {
@@ -219,6 +270,10 @@ impl Dialler {
             }
             return;
         };
+        dial.is_short_of_descriptors = limits::is_out_of_descriptors(error);
+        if purpose == Purpose::Tripwire && dial.tally_silence(error) {
+            self.outcomes.push((key, Outcome::Silent));
+        }
         let addresses = &shared.members[peer].addresses;
         if let Some(address) = addresses.get(route) {
             lock(&shared.obstacles).insert(peer, format!("connecting to {address}: {error}"));
@@ -239,9 +294,18 @@ impl Dialler {
     }
 }
 
+/// Whether `error` means that nothing came back from the host.
+fn is_silence(error: &io::Error) -> bool {
+    use ErrorKind::*;
+    matches!(
+        error.kind(),
+        TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown | PermissionDenied
+    ) || error.raw_os_error() == Some(libc::EHOSTDOWN)
+}
+
 fn is_wanted((peer, purpose): Key, shared: &Shared) -> bool {
     match purpose {
-        Purpose::Control => true,
+        Purpose::Control | Purpose::Tripwire => true,
         Purpose::Link(_) => {
             shared.inbox(purpose).is_some_and(|inbox| !inbox.contents().linked.contains(&peer))
         }
@@ -252,6 +316,17 @@ fn is_wanted((peer, purpose): Key, shared: &Shared) -> bool {
 impl Dial {
     fn has_proved(&self) -> bool {
         matches!(self.attempt, Some(Attempt { stage: Stage::Proved(_), .. }))
+    }
+
+    /// Counts an attempt that failed, and says whether that completes a silence.
+    fn tally_silence(&mut self, error: &io::Error) -> bool {
+        let (mut silence, since) = self.unanswered;
+        if is_silence(error) {
+            silence += since.elapsed().min(LONGEST_UNANSWERED);
+        }
+        let is_complete = silence >= SILENCE_LIMIT;
+        self.unanswered = (if is_complete { Duration::ZERO } else { silence }, Instant::now());
+        is_complete
     }
 
     fn pause(&mut self, keys: &mut HashMap<Token, Key>) {

@@ -16,7 +16,7 @@ use rankwise_wire::{Encoder, WireRead};
 use super::socket::Socket;
 
 /// The last byte is the version of the handshake, the control frames and the link layouts.
-const MAGIC: [u8; 8] = *b"rankwis\x01";
+const MAGIC: [u8; 8] = *b"rankwis\x02";
 const FRAME: usize = 80;
 
 pub(super) type Frame = [u8; FRAME];
@@ -27,12 +27,13 @@ pub(super) enum Purpose {
     Control,
     Link(u64),
     Segment { channel: u64, serial: u64, len: u64 },
+    Tripwire,
 }
 
 impl Purpose {
     pub(super) fn channel(self) -> Option<u64> {
         match self {
-            Self::Control => None,
+            Self::Control | Self::Tripwire => None,
             Self::Link(channel) | Self::Segment { channel, .. } => Some(channel),
         }
     }
@@ -53,6 +54,7 @@ impl Hello {
             Purpose::Control => [0; 4],
             Purpose::Link(channel) => [1, channel, 0, 0],
             Purpose::Segment { channel, serial, len } => [2, channel, serial, len],
+            Purpose::Tripwire => [3, 0, 0, 0],
         };
         let mut encoder = Encoder::new();
         encoder.bytes(&MAGIC).bytes(&self.job).value(self.from).value(self.to);
@@ -68,6 +70,7 @@ impl Hello {
             [0, 0, 0, 0] => Purpose::Control,
             [1, channel, 0, 0] => Purpose::Link(channel),
             [2, channel, serial, len] => Purpose::Segment { channel, serial, len },
+            [3, 0, 0, 0] => Purpose::Tripwire,
             _ => return None,
         };
         Some(Self { job, from, to, purpose, nonce: rest.recv_value().ok()? })

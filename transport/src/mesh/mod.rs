@@ -7,13 +7,17 @@ mod acceptor;
 mod channel;
 mod control;
 mod dialler;
+mod frame;
 mod handshake;
 mod link;
 mod locality;
+mod presence;
 mod service;
 mod socket;
+mod tripwire;
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -42,6 +46,9 @@ pub enum Departure {
     Died,
     /// All its addresses keep refusing connections. A firewall can do that too, so this is no proof.
     Refused,
+    /// Its host has answered no rank's probes for 20 s. It may only be cut off, so this is no
+    /// proof, and it may [come back](Observer::comeback).
+    Silent,
 }
 
 /// Receives what arrives on the control channel. It runs on the service thread and must not block.
@@ -51,6 +58,9 @@ pub trait Observer: Send + Sync + 'static {
 
     /// A rank has gone. What it broadcast before has been delivered.
     fn departure(&self, rank: usize, how: Departure);
+
+    /// The host of a rank that was [`Departure::Silent`] answers again.
+    fn comeback(&self, _rank: usize) {}
 }
 
 #[derive(Debug)]
@@ -75,6 +85,7 @@ struct Shared {
     inboxes: Mutex<HashMap<u64, Arc<Inbox>>>,
     /// Why the last attempt to reach a rank failed, until one succeeds.
     obstacles: Mutex<HashMap<usize, String>>,
+    is_out_of_descriptors: AtomicBool,
 }
 
 impl Shared {
@@ -134,6 +145,11 @@ impl Control {
     pub fn obstacle(&self, rank: usize) -> Option<String> {
         lock(&self.0.obstacles).get(&rank).cloned()
     }
+
+    /// Whether this process has for some seconds had no file descriptor for a link that is wanted.
+    pub fn is_out_of_descriptors(&self) -> bool {
+        self.0.is_out_of_descriptors.load(Ordering::Relaxed)
+    }
 }
 
 /// One rank's connections. Dropping it says goodbye to the others.
@@ -168,8 +184,9 @@ impl Mesh {
             waker: mio::Waker::new(poll.registry(), service::WAKER)?,
             inboxes: Mutex::default(),
             obstacles: Mutex::default(),
+            is_out_of_descriptors: AtomicBool::new(false),
         });
-        let shares_memory = survey.names.iter().map(Option::is_some).collect();
+        let shares_memory = survey.shares_memory.clone();
         let acceptor = acceptor::Acceptor::new(
             poll.registry(),
             listener,
@@ -178,7 +195,7 @@ impl Mesh {
         )?;
         let (settled, connected) = mpsc::channel();
         let control = Control(shared);
-        let dialler = dialler::Dialler::new(survey.names);
+        let dialler = dialler::Dialler::new(survey.names, survey.shares_memory);
         let service = service::Service::new(control.clone(), poll, acceptor, dialler, observer);
         let thread = std::thread::Builder::new().name("rankwise-mesh".into());
         let service = Some(thread.spawn(move || service.run(&queue, settled))?);

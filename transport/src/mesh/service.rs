@@ -2,17 +2,19 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use mio::{Events, Poll, Token};
 
 use super::acceptor::Acceptor;
-use super::control::{Event, Overlay};
+use super::control::{Event, Overlay, neighbours};
 use super::dialler::{Dialler, Outcome};
 use super::handshake::{Exchange, Hello, Purpose, Verdict};
 use super::link::Link;
-use super::{Command, Control, Observer};
+use super::tripwire::{SILENCE_LIMIT, Tripwires};
+use super::{Command, Control, Departure, Observer};
 use crate::shm::{Ring, Segment};
 use crate::sys::os;
 
@@ -23,6 +25,8 @@ pub(super) const LISTENERS: Token = Token(1);
 const GOODBYE_LIMIT: Duration = Duration::from_secs(1);
 /// How long to wait for a neighbour to dial before dialling it, to learn whether it is there.
 const NEIGHBOUR_PATIENCE: Duration = Duration::from_millis(250);
+/// How long a lack of descriptors may last, in case another part of the process frees some.
+const SHORTAGE_LIMIT: Duration = Duration::from_secs(3);
 
 /// Hands out tokens that are never used twice, so that a stale event finds nothing.
 #[derive(Debug)]
@@ -42,6 +46,8 @@ pub(super) struct Service {
     acceptor: Acceptor,
     dialler: Dialler,
     overlay: Overlay,
+    tripwires: Tripwires,
+    short_since: Option<Instant>,
     observer: Arc<dyn Observer>,
 }
 
@@ -53,8 +59,12 @@ impl Service {
         dialler: Dialler,
         observer: Arc<dyn Observer>,
     ) -> Self {
-        let overlay = Overlay::new(control.rank(), control.members().len());
-        Self { control, poll, tokens: Tokens(LISTENERS.0), acceptor, dialler, overlay, observer }
+        let (rank, members) = (control.rank(), control.members());
+        let overlay = Overlay::new(rank, members.iter().map(|member| member.host).collect());
+        let distant = neighbours(rank, members.len()).filter(|&peer| !dialler.is_local(peer));
+        let tripwires = Tripwires::new(distant.collect());
+        let (tokens, short_since) = (Tokens(LISTENERS.0), None);
+        Self { control, poll, tokens, acceptor, dialler, overlay, tripwires, short_since, observer }
     }
 
     /// Serves until told to stop. `connecting` is dropped once no neighbour is missing.
@@ -76,10 +86,14 @@ impl Service {
             }
             if roll_call.take_if(|due| *due <= Instant::now()).is_some() {
                 self.overlay.to_dial = self.overlay.missing().collect();
+                self.overlay.to_watch.extend(&self.tripwires.missing);
             }
             let due = self.settle().into_iter().chain(roll_call).min();
             drop(flushes);
-            connecting.take_if(|_| self.overlay.missing().next().is_none());
+            self.tally_shortage();
+            connecting.take_if(|_| {
+                self.overlay.missing().next().is_none() && self.tripwires.missing.is_empty()
+            });
 
             let limit = due.map(|due| due.saturating_duration_since(Instant::now()));
             let _only_interrupted = self.poll.poll(&mut events, limit);
@@ -87,11 +101,24 @@ impl Service {
         }
     }
 
+    fn tally_shortage(&mut self) {
+        let is_short =
+            self.dialler.is_short_of_descriptors() || self.acceptor.is_short_of_descriptors();
+        // Strangers' connections must not be what ends a job.
+        let counts = is_short && !self.acceptor.has_unproven();
+        self.short_since = counts.then(|| self.short_since.unwrap_or_else(Instant::now));
+        let has_lasted = self.short_since.is_some_and(|since| since.elapsed() >= SHORTAGE_LIMIT);
+        self.control.0.is_out_of_descriptors.store(has_lasted, Ordering::Relaxed);
+    }
+
     fn handle(&mut self, token: Token) {
         if token == LISTENERS {
             return self.acceptor.accept(self.poll.registry(), &mut self.tokens);
         }
         self.overlay.receive(token);
+        if let Some((peer, ending)) = self.tripwires.inspect(token) {
+            self.overlay.note_tripwire_end(peer, ending);
+        }
         self.dialler.advance(token, &self.control.0);
         self.take_outcomes();
         if let Some((hello, exchange)) = self.acceptor.advance(token, &self.control.0)
@@ -109,10 +136,18 @@ impl Service {
                     self.dialler.dial((peer, Purpose::Control));
                 }
             }
+            for peer in std::mem::take(&mut self.overlay.to_watch) {
+                let is_watched = self.dialler.is_local(peer) || self.tripwires.reaches(peer);
+                if !is_watched && !self.overlay.has_departed(peer) {
+                    self.dialler.dial((peer, Purpose::Tripwire));
+                }
+            }
             let registry = self.poll.registry();
             let dials = self.dialler.tick(&self.control.0, registry, &mut self.tokens);
             let accepts = self.acceptor.tick(registry, &mut self.tokens);
+            let has_outcomes = !self.dialler.outcomes.is_empty();
             self.take_outcomes();
+            let hearings = self.overlay.tick();
             self.overlay.flush(false);
             for event in std::mem::take(&mut self.overlay.events) {
                 match event {
@@ -120,13 +155,19 @@ impl Service {
                         self.observer.message(&self.control, origin, &bytes)
                     }
                     Event::Departure(rank, how) => {
-                        self.dialler.forget(rank);
+                        // A silent host is still dialled, to learn when it is back.
+                        if how != Departure::Silent {
+                            self.dialler.forget(rank);
+                        }
+                        self.tripwires.missing.remove(&rank);
                         self.observer.departure(rank, how);
                     }
+                    Event::Return(rank) => self.observer.comeback(rank),
                 }
             }
-            if self.overlay.to_dial.is_empty() {
-                return dials.into_iter().chain(accepts).min();
+            if !has_outcomes && self.overlay.to_dial.is_empty() && self.overlay.to_watch.is_empty()
+            {
+                return dials.into_iter().chain(accepts).chain(hearings).min();
             }
         }
     }
@@ -134,13 +175,20 @@ impl Service {
     fn take_outcomes(&mut self) {
         for ((peer, purpose), outcome) in std::mem::take(&mut self.dialler.outcomes) {
             match (purpose, outcome) {
-                (_, Outcome::Refused) => {
-                    let members = self.control.members();
-                    self.overlay.note_refusal(
-                        peer,
-                        members[peer].host == members[self.control.rank()].host,
-                    );
+                (_, Outcome::Gone) => self.overlay.depart(peer, Departure::Died),
+                (_, Outcome::Silent) => self.overlay.note_silence(peer),
+                // Whether the peer is there is for its other connections to show.
+                (Purpose::Tripwire, Outcome::Refused) if !self.dialler.is_local(peer) => {
+                    self.tripwires.missing.remove(&peer);
                 }
+                (Purpose::Tripwire, Outcome::Refused) => self.overlay.note_refusal(peer),
+                // On this host, the peer's local socket tells a death from a firewall.
+                (_, Outcome::Refused)
+                    if self.dialler.is_local(peer) && !self.tripwires.reaches(peer) =>
+                {
+                    self.dialler.dial((peer, Purpose::Tripwire));
+                }
+                (_, Outcome::Refused) => self.overlay.note_refusal(peer),
                 (Purpose::Segment { serial, len, .. }, outcome) => {
                     let file = if let Outcome::Taken(exchange, _) = outcome {
                         exchange.file
@@ -156,6 +204,9 @@ impl Service {
                     if let Err(error) = self.establish(peer, purpose, exchange, ring, true) {
                         log::warn!("lost a new connection to rank {peer}: {error}");
                     }
+                    if purpose == Purpose::Tripwire && self.dialler.is_local(peer) {
+                        self.overlay.note_refusal(peer);
+                    }
                 }
                 (_, Outcome::NoSegment) => {}
             }
@@ -170,7 +221,7 @@ impl Service {
             |exchange: &Exchange, verdict: Verdict| exchange.reply(&verdict.encode(), None);
         let mut ring = None;
         match (purpose, self.control.0.inbox(purpose)) {
-            (Purpose::Control, _) => {}
+            (Purpose::Control | Purpose::Tripwire, _) => {}
             (_, None) => return refuse(&exchange, Verdict::NotNow),
             (Purpose::Segment { serial, .. }, Some(inbox)) => {
                 return match &inbox.contents().offered {
@@ -200,8 +251,10 @@ impl Service {
             }
         }
         exchange.reply(&Verdict::Taken.encode(), None)?;
-        // A control dial of ours that the peer may have taken is kept: closing it would be alarming.
-        if purpose != Purpose::Control || !self.dialler.has_proved(key) {
+        // Closing a dial of ours that the peer may have taken would look like a death, unless it is
+        // a link's. And one of a local tripwire is a question that still needs its answer.
+        let is_question = purpose == Purpose::Tripwire && exchange.is_local;
+        if purpose.channel().is_some() || !(self.dialler.has_proved(key) || is_question) {
             self.dialler.cancel(key);
         }
         self.establish(peer, purpose, exchange, ring, false)
@@ -211,7 +264,7 @@ impl Service {
         &mut self,
         peer: usize,
         purpose: Purpose,
-        Exchange { socket, .. }: Exchange,
+        Exchange { socket, is_local, .. }: Exchange,
         ring: Option<Ring>,
         dialled: bool,
     ) -> io::Result<()> {
@@ -220,6 +273,17 @@ impl Service {
             let token = self.tokens.next();
             socket.register(self.poll.registry(), token)?;
             self.overlay.add(token, socket, peer, dialled);
+        } else if purpose == Purpose::Tripwire {
+            if !is_local {
+                os::probe_host(socket.as_fd(), SILENCE_LIMIT)?;
+                // The acceptor's verdict is still in flight. The dialler's probes are counted, not
+                // timed, so it doesn't run out of them while all hosts are suspended.
+                os::limit_retransmission(socket.as_fd(), (!dialled).then_some(SILENCE_LIMIT))?;
+            }
+            let token = self.tokens.next();
+            socket.register_for_reading(self.poll.registry(), token)?;
+            self.tripwires.add(token, socket, peer);
+            self.overlay.note_tripwire(peer);
         } else if let Some(inbox) = self.control.0.inbox(purpose) {
             let link = match ring {
                 Some(ring) => Link::Shared { ring, doorbell: socket, closed: false },

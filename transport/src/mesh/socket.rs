@@ -6,9 +6,32 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{self, RecvFlags};
 
 use crate::sys::{fork, os};
+
+/// How a connection that was open came to its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Ending {
+    /// By its other end, in good order.
+    Closed,
+    /// By anything on its path.
+    Reset,
+    /// The kernel gave up waiting for an answer.
+    Silent,
+}
+
+impl Ending {
+    pub(super) fn of(error: ErrorKind) -> Self {
+        match error {
+            ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe => Self::Closed,
+            ErrorKind::ConnectionReset | ErrorKind::ConnectionAborted => Self::Reset,
+            // A time-out is reported as the last ICMP error, if there was one.
+            _ => Self::Silent,
+        }
+    }
+}
 
 /// Reads and writes return 0 when they would block; the end of the stream is an error.
 #[derive(Debug)]
@@ -83,6 +106,12 @@ impl Socket {
 
     pub(super) fn is_connected(&self) -> bool {
         net::getpeername(&self.0).is_ok()
+    }
+
+    /// For a listener: whether a connection waits.
+    pub(super) fn is_readable(&self) -> bool {
+        let mut sockets = [PollFd::new(&self.0, PollFlags::IN)];
+        rustix::event::poll(&mut sockets, Some(&Timespec::default())) == Ok(1)
     }
 
     pub(super) fn end_writing(&self) {

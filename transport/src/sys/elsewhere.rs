@@ -55,6 +55,14 @@ pub(crate) fn unacknowledged(_: BorrowedFd<'_>) -> usize {
     0
 }
 
+pub(crate) fn probe_host(socket: BorrowedFd<'_>, _: Duration) -> io::Result<()> {
+    Ok(rustix::net::sockopt::set_socket_keepalive(socket, true)?)
+}
+
+pub(crate) fn limit_retransmission(_: BorrowedFd<'_>, _: Option<Duration>) -> io::Result<()> {
+    Ok(())
+}
+
 pub(crate) fn set_low_water_mark(_: BorrowedFd<'_>, _: usize) {}
 
 pub(crate) fn cpu_mask() -> Vec<u8> {

@@ -10,12 +10,13 @@ use std::time::Duration;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt,
 };
 use rustix::thread::{CpuSet, futex};
 
 /// Makes a memory file that can never shrink, so that touching a mapping of it cannot fault.
 pub(crate) fn create_sealed(len: usize) -> io::Result<OwnedFd> {
+    crate::limits::check_file_size(len as u64)?;
     let file = fs::memfd_create("rankwise", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     fs::ftruncate(&file, len as u64)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
@@ -118,6 +119,24 @@ pub(crate) fn unacknowledged(socket: BorrowedFd<'_>) -> usize {
     // SAFETY: TIOCOUTQ writes one int.
     let status = unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
     if status == 0 { bytes as usize } else { 0 }
+}
+
+/// Has the kernel probe the other host of an idle connection, and end the connection when that host
+/// has answered no probe for `limit`.
+pub(crate) fn probe_host(socket: BorrowedFd<'_>, limit: Duration) -> io::Result<()> {
+    const IDLE: Duration = Duration::from_secs(2);
+    sockopt::set_tcp_keepidle(socket, IDLE)?;
+    sockopt::set_tcp_keepintvl(socket, Duration::from_secs(1))?;
+    sockopt::set_tcp_keepcnt(socket, limit.saturating_sub(IDLE).as_secs() as u32)?;
+    Ok(sockopt::set_socket_keepalive(socket, true)?)
+}
+
+/// Has the kernel end a connection whose data has gone unacknowledged for `limit`.
+pub(crate) fn limit_retransmission(
+    socket: BorrowedFd<'_>,
+    limit: Option<Duration>,
+) -> io::Result<()> {
+    Ok(sockopt::set_tcp_user_timeout(socket, limit.map_or(0, |limit| limit.as_millis() as u32))?)
 }
 
 /// Has a poller report `socket` readable only when it holds `bytes`, or can take no more.

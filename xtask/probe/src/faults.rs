@@ -10,8 +10,8 @@ use serde_json::json;
 
 use crate::{checked, exercise, report, told_to_proceed};
 
-/// How long a shrink waits for ranks that may still come.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// More elements than the buffers of a connection hold.
+const LONG: usize = 8 << 20;
 
 fn die() -> Result<()> {
     Ok(kill_process(getpid(), Signal::KILL)?)
@@ -46,25 +46,42 @@ pub fn restarts() -> Result<()> {
     bail!("attempt {attempt} outlived a rank's death")
 }
 
-pub fn partition(timeout: Duration) -> Result<()> {
+pub fn endure() -> Result<()> {
+    let world = ProcessGroup::from_env()?;
+    report(json!({"ready": world.rank()}))?;
+    while told_to_proceed()? {
+        checked::all_reduce(&world, LONG)?;
+        report(json!({"reduced": true}))?;
+    }
+    Ok(())
+}
+
+fn report_failure(error: &Error, start: Instant) -> Result<()> {
+    let failure = error.failure().with_context(|| format!("no failure of the group: {error}"))?;
+    let (cause, seconds) = (format!("{:?}", failure.cause()), start.elapsed().as_secs_f64());
+    let error = error.to_string();
+    report(json!({"cause": cause, "ranks": failure.ranks(), "seconds": seconds, "error": error}))
+}
+
+pub fn partition(timeout: Duration, patience: Duration) -> Result<()> {
     let mut options = Options::from_env()?;
     options.timeout = timeout;
-    let world = ProcessGroup::from_env_with(options)?;
+    let start = Instant::now();
+    let world = match ProcessGroup::from_env_with(options) {
+        Ok(world) => world,
+        Err(error) => return report_failure(&error, start),
+    };
     checked::all_reduce(&world, 1001)?;
     report(json!({"ready": world.rank()}))?;
 
     told_to_proceed()?;
     let start = Instant::now();
     let error = world.all_reduce(&mut [1.0f32; 1001], ReduceOp::Sum).err();
-    let error = error.context("an all-reduce crossed the partition")?;
-    eprintln!("rank {}: {error}", world.rank());
-    let failure = error.failure().context("that is no failure of the group")?;
-    let (cause, seconds) = (format!("{:?}", failure.cause()), start.elapsed().as_secs_f64());
-    report(json!({"cause": cause, "ranks": failure.ranks(), "seconds": seconds}))?;
+    report_failure(&error.context("an all-reduce crossed the partition")?, start)?;
 
     let mut smaller = None;
     while told_to_proceed()? {
-        report(match smaller.take().map_or_else(|| world.shrink(PATIENCE), Ok) {
+        report(match smaller.take().map_or_else(|| world.shrink(patience), Ok) {
             Ok(group) => {
                 checked::all_reduce(&group, 100_001)?;
                 json!({"went_on_with": smaller.insert(group).world_ranks()})

@@ -23,7 +23,14 @@ enum Role {
     /// Under torchrun: die during set-up, then after it, and at the third attempt exercise.
     Restarts,
     /// Take one step for each line of input: fail an all-reduce, then shrink the group.
-    Partition { timeout_seconds: u64 },
+    Partition {
+        timeout_seconds: u64,
+        /// How long a shrink waits for ranks that may still come.
+        #[arg(default_value_t = 2)]
+        patience_seconds: u64,
+    },
+    /// Run a long all-reduce for each line of input.
+    Endure,
     /// Count the bytes on this host's interfaces during each operation.
     Traffic { bytes: usize },
     /// Count sockets before and after the first operations.
@@ -50,9 +57,11 @@ fn main() -> Result<()> {
     match Role::parse() {
         Role::Exercise => exercise::everything(),
         Role::Restarts => faults::restarts(),
-        Role::Partition { timeout_seconds } => {
-            faults::partition(Duration::from_secs(timeout_seconds))
-        }
+        Role::Partition { timeout_seconds, patience_seconds } => faults::partition(
+            Duration::from_secs(timeout_seconds),
+            Duration::from_secs(patience_seconds),
+        ),
+        Role::Endure => faults::endure(),
         Role::Traffic { bytes } => exercise::traffic(bytes / size_of::<f32>()),
         Role::Scale => exercise::scale(),
         Role::StoreServer => store::server(),
