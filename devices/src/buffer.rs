@@ -12,27 +12,31 @@ pub trait Buffer {
     /// The element's Rust type, or [`Dynamic`]. It lets a signature demand that two buffers agree.
     type Element;
 
-    /// Borrows the elements. It is empty unless [`on_stream`](Self::on_stream) gives `None`.
+    /// Borrows the elements. The view is [unusable](View::check) if the host cannot read them.
     fn view(&self) -> View<'_>;
 
     /// `None` for elements that the host can read now. Otherwise where they lie, or why they cannot
-    /// be used at all, as those of a strided or quantised tensor. A wrapper must pass this on.
+    /// be used at all, as those of a strided or quantised tensor.
+    ///
+    /// By default, elements that the host cannot read are refused. A wrapper that is to work on a
+    /// GPU passes this call on to its tensor.
     #[inline]
     fn on_stream(&self) -> Option<Result<StreamView<'_>>> {
-        None
+        self.view().check().err().map(Err)
     }
 }
 
 /// A [`Buffer`] that can also be written.
 pub trait BufferMut: Buffer {
-    /// Borrows the elements for writing. It is empty unless
-    /// [`on_stream_mut`](Self::on_stream_mut) gives `None`.
+    /// Borrows the elements for writing. The view is [unusable](ViewMut::check) if the host cannot
+    /// write them.
     fn view_mut(&mut self) -> ViewMut<'_>;
 
     /// [`on_stream`](Buffer::on_stream) for writing.
     #[inline]
     fn on_stream_mut(&mut self) -> Option<Result<StreamView<'_>>> {
-        Self::on_stream(self)
+        let refusal = self.view_mut().check().err();
+        Self::on_stream(self).or(refusal.map(Err))
     }
 }
 
@@ -108,7 +112,7 @@ impl Buffer for ViewMut<'_> {
 
     #[inline]
     fn view(&self) -> View<'_> {
-        View::new(self.bytes(), self.dtype())
+        self.shared()
     }
 }
 

@@ -158,6 +158,13 @@ pub enum Error {
         /// How many tensors use the memory.
         handles: usize,
     },
+    /// A [`View`](crate::View) or [`ViewMut`](crate::ViewMut) stands for elements that the host
+    /// cannot borrow.
+    #[error("the tensor has no view on the host: {reason}")]
+    UnusableView {
+        /// What is in the way.
+        reason: &'static str,
+    },
     /// A task on a stream panicked.
     #[error("a task on the stream panicked: {message}")]
     TaskPanicked {

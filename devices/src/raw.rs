@@ -2,6 +2,7 @@
 
 use std::{ptr, slice};
 
+use crate::view::Unusable;
 use crate::{Buffer, BufferMut, DType, Dynamic, Result, Stream, StreamView, View, ViewMut};
 
 /// A pointer, a length and a dtype. Dropping it frees nothing.
@@ -50,8 +51,9 @@ impl RawBuffer {
     }
 
     #[inline]
-    fn host_part(&self) -> (*mut u8, usize) {
-        if self.stream.is_some() { (ptr::dangling_mut(), 0) } else { (self.start, self.bytes) }
+    fn unusable(&self) -> Option<Unusable> {
+        let len = self.dtype.count(self.bytes);
+        self.stream.is_some().then_some(Unusable { len, reason: Unusable::ON_A_STREAM })
     }
 }
 
@@ -60,9 +62,11 @@ impl Buffer for RawBuffer {
 
     #[inline]
     fn view(&self) -> View<'_> {
-        let (start, bytes) = self.host_part();
+        if let Some(why) = self.unusable() {
+            return View::unusable(why, self.dtype);
+        }
         // SAFETY: the contract of `new`; an empty buffer's pointer was made non-null there.
-        View::new(unsafe { slice::from_raw_parts(start, bytes) }, self.dtype)
+        View::new(unsafe { slice::from_raw_parts(self.start, self.bytes) }, self.dtype)
     }
 
     #[inline]
@@ -75,9 +79,11 @@ impl Buffer for RawBuffer {
 impl BufferMut for RawBuffer {
     #[inline]
     fn view_mut(&mut self) -> ViewMut<'_> {
-        let (start, bytes) = self.host_part();
+        if let Some(why) = self.unusable() {
+            return ViewMut::unusable(why, self.dtype);
+        }
         // SAFETY: as in `view`, and the contract of `new` makes this borrow exclusive.
-        ViewMut::new(unsafe { slice::from_raw_parts_mut(start, bytes) }, self.dtype)
+        ViewMut::new(unsafe { slice::from_raw_parts_mut(self.start, self.bytes) }, self.dtype)
     }
 
     #[inline]

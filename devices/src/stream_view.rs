@@ -2,8 +2,7 @@
 
 use std::marker::PhantomData;
 
-use crate::{Buffer, BufferMut, DType, Dynamic, Error, Result, Stream};
-use crate::{Tensor, TensorMut, TensorRef, View, ViewMut};
+use crate::{DType, Error, Result, Stream, TensorMut, TensorRef};
 
 /// A borrow of contiguous elements whose contents a stream orders, as a GPU's are.
 ///
@@ -29,8 +28,8 @@ impl<'a> StreamView<'a> {
         Self { is_writable: true, ..self }
     }
 
-    /// `None` if the tensor has a [`View`].
-    fn of(tensor: TensorRef<'a>) -> Option<Result<Self>> {
+    /// `None` if the tensor has a [`View`](crate::View).
+    pub(crate) fn of(tensor: TensorRef<'a>) -> Option<Result<Self>> {
         tensor.view().is_err().then(|| {
             let (dtype, start) = (tensor.packed_dtype()?, tensor.as_ptr().cast_mut());
             let stream = tensor.stream().ok_or(Error::NoStream { device: tensor.device() })?;
@@ -38,7 +37,7 @@ impl<'a> StreamView<'a> {
         })
     }
 
-    fn of_mut(tensor: TensorMut<'a>) -> Option<Result<Self>> {
+    pub(crate) fn of_mut(tensor: TensorMut<'a>) -> Option<Result<Self>> {
         Self::of(tensor.into_ref()).map(|view| view.map(Self::writable))
     }
 
@@ -70,64 +69,5 @@ impl<'a> StreamView<'a> {
     /// The same for writing, if the borrow is exclusive.
     pub fn as_mut_ptr(&mut self) -> Option<*mut u8> {
         self.is_writable.then_some(self.start)
-    }
-}
-
-fn view_of(tensor: TensorRef<'_>) -> View<'_> {
-    tensor.view().unwrap_or(View::new(&[], DType::U8))
-}
-
-fn nothing<'a>() -> ViewMut<'a> {
-    ViewMut::new(&mut [], DType::U8)
-}
-
-macro_rules! tensors {
-    ($($tensor:ty: |$this:ident| $borrow:expr;)*) => {$(
-        impl Buffer for $tensor {
-            type Element = Dynamic;
-
-            #[inline]
-            fn view(&self) -> View<'_> {
-                let $this = self;
-                view_of($borrow)
-            }
-
-            #[inline]
-            fn on_stream(&self) -> Option<Result<StreamView<'_>>> {
-                let $this = self;
-                StreamView::of($borrow)
-            }
-        }
-    )*};
-}
-
-tensors! {
-    Tensor: |tensor| tensor.as_ref();
-    TensorRef<'_>: |tensor| *tensor;
-    TensorMut<'_>: |tensor| tensor.as_ref();
-}
-
-impl BufferMut for TensorMut<'_> {
-    #[inline]
-    fn view_mut(&mut self) -> ViewMut<'_> {
-        self.reborrow().into_view().unwrap_or(nothing())
-    }
-
-    #[inline]
-    fn on_stream_mut(&mut self) -> Option<Result<StreamView<'_>>> {
-        StreamView::of_mut(self.reborrow())
-    }
-}
-
-/// It can be written only while it [is unique](Tensor::is_unique).
-impl BufferMut for Tensor {
-    #[inline]
-    fn view_mut(&mut self) -> ViewMut<'_> {
-        self.as_mut().and_then(TensorMut::into_view).unwrap_or(nothing())
-    }
-
-    #[inline]
-    fn on_stream_mut(&mut self) -> Option<Result<StreamView<'_>>> {
-        self.as_mut().map_or_else(|error| Some(Err(error)), StreamView::of_mut)
     }
 }

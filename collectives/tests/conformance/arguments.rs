@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use rankwise_collectives::ReduceOp::{Avg, ScaledSum, Sum, Xor};
 use rankwise_collectives::store::MemoryStore;
-use rankwise_collectives::{DType, Error, HostBuffer, ProcessGroup, Transport};
+use rankwise_collectives::{ArgumentError, DType, Error, HostBuffer, ProcessGroup, Transport};
+use rankwise_devices::{Buffer, BufferMut, Device, RawBuffer, Tensor, View, ViewMut};
 
 use crate::cluster::{options, over_both};
 
@@ -113,4 +114,67 @@ fn a_group_that_cannot_be_is_refused_at_once() {
     options.timeout = Duration::ZERO;
     let error = ProcessGroup::from_store(&store, 0, 2, options).unwrap_err();
     assert_eq!(error.to_string(), "the timeout must be longer than zero");
+}
+
+/// A user's own buffer, written as the documentation shows.
+struct Wrapper<B>(B);
+
+impl<B: Buffer> Buffer for Wrapper<B> {
+    type Element = B::Element;
+
+    fn view(&self) -> View<'_> {
+        self.0.view()
+    }
+}
+
+impl<B: BufferMut> BufferMut for Wrapper<B> {
+    fn view_mut(&mut self) -> ViewMut<'_> {
+        self.0.view_mut()
+    }
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_view_of_what_the_host_cannot_borrow() {
+    let device = Device::cpu();
+    let matrix = || Tensor::from_slice(&device, &[1.0f32, 2.0, 3.0, 4.0], &[2, 2]).unwrap();
+    let refusal = |reason| {
+        let error = rankwise_devices::Error::UnusableView { reason };
+        ArgumentError::Tensor { reason: error.to_string() }.to_string()
+    };
+    let is_shared = refusal("its memory has other handles; drop them, or call `make_mut`");
+    let is_strided = refusal("it is not contiguous");
+    let is_on_a_stream = refusal(
+        "it is on a GPU or a stream; pass the tensor itself, or implement `on_stream` and \
+         `on_stream_mut` for its wrapper",
+    );
+    over_both(3, |g| {
+        let original = matrix();
+        let shared = || Wrapper(original.clone());
+        let strided = || Wrapper(matrix().permute(&[1, 0]).unwrap());
+        let mut memory = [1.0f32; 4];
+        let start = memory.as_mut_ptr().cast();
+        // SAFETY: four elements, which nothing else uses.
+        let on_stream = || unsafe { RawBuffer::on(device.stream().clone(), start, 4, DType::F32) };
+        let all = &mut host(DType::F32, 12);
+        refused! { g:
+            g.all_reduce(&mut original.clone().view_mut(), Sum) => is_shared,
+            g.all_reduce(&mut shared(), Sum) => is_shared,
+            g.start_all_reduce(shared(), Sum).wait() => is_shared,
+            g.all_reduce_coalesced(&mut [Wrapper(matrix()), shared()], Sum) => is_shared,
+            g.all_reduce_update(&matrix(), &mut shared(), Sum, |_| Ok(())) => is_shared,
+            g.recv(&mut shared(), 0, 0) => is_shared,
+            g.start_recv(shared(), 0, 0).wait() => is_shared,
+            g.broadcast(&mut strided(), 0) => is_strided,
+            g.all_gather(&strided(), all) => is_strided,
+            g.all_gather(&strided().0.view(), all) => is_strided,
+            g.send(&strided(), 0, 0) => is_strided,
+            g.start_send(strided(), 0, 0).wait() => is_strided,
+            g.all_reduce(&mut Wrapper(on_stream()), Sum) => is_on_a_stream,
+            g.all_gather(&on_stream().view(), all) => is_on_a_stream,
+        }
+        // Other handles stand in the way of writing alone.
+        g.all_gather(&shared(), all).unwrap();
+        assert_eq!(all.as_slice::<f32>().unwrap(), [1.0, 2.0, 3.0, 4.0].repeat(3));
+    });
 }

@@ -8,6 +8,7 @@ use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
 use rankwise_collectives::{Buffer, BufferMut, Cause, Error, ReduceOp, View, ViewMut};
+use rankwise_devices::StreamView;
 
 use crate::cluster::{Gate, TRANSPORTS, options, over_both, run, with_gates};
 use rankwise_harness::wait_until;
@@ -43,6 +44,11 @@ impl BufferMut for Hooked {
     fn view_mut(&mut self) -> ViewMut<'_> {
         (self.on_view)();
         self.data.view_mut()
+    }
+
+    /// Without this, the call that starts the work would be the first to view the buffer.
+    fn on_stream_mut(&mut self) -> Option<rankwise_devices::Result<StreamView<'_>>> {
+        None
     }
 }
 

@@ -1,5 +1,6 @@
 //! Tensors: owned, borrowed, and borrowed for writing.
 
+mod buffer;
 mod copy;
 #[allow(unsafe_code)]
 mod exclusive;

@@ -124,3 +124,18 @@ fn a_block_becomes_a_tensor_where_it_lies() {
     assert_eq!((tensor.as_ref().as_ptr().addr(), tensor.shape()), (address, &[4, 4][..]));
     assert!(Tensor::from_block(&device, short, DType::U8, &[too_many]).is_err());
 }
+
+#[test]
+fn an_unusable_view_keeps_its_length_and_lends_no_bytes() {
+    use rankwise_devices::{Device, Tensor};
+    let mut tensor = Tensor::from_slice(&Device::cpu(), &[1.0f32; 6], &[2, 3]).unwrap();
+    let other = tensor.clone();
+    assert_eq!(tensor.view().check(), Ok(()));
+    let mut view = tensor.view_mut();
+    assert_eq!((view.dtype(), view.len(), view.is_empty()), (DType::F32, 6, false));
+    assert!(view.check().unwrap_err().to_string().contains("other handles"));
+    let write = std::panic::AssertUnwindSafe(|| view.write(|bytes| bytes.fill(0)));
+    assert!(std::panic::catch_unwind(write).is_err());
+    drop(other);
+    assert_eq!(tensor.view_mut().check(), Ok(()));
+}
