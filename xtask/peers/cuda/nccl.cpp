@@ -1,6 +1,7 @@
 // NCCL. Ranks on one host pass each other files, in a folder that the unique id names.
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <filesystem>
@@ -163,9 +164,17 @@ constexpr decltype(&fold_as<float>) FOLDS[TYPES] = {
 
 constexpr int EVERYONE = -1;
 
+// Up to 2.29.3, an average over one rank is cut into blocks whose length is rounded down.
+size_t averaged_alone(size_t count, size_t size) {
+    if (count == 0) return 0;
+    const size_t blocks = std::min<size_t>(32, (count * size + 16383) / 16384), pack = 16 / size;
+    return std::min(count, blocks * ((count / blocks + pack - 1) / pack * pack));
+}
+
 // Rank `r` is sent the piece at `r * step` elements.
 Result reduce(const void* input, void* output, size_t count, size_t step, Type type, Op op, int root, Communicator* comm, CUstream stream) {
     if (op >= OPS) return INVALID_ARGUMENT;
+    if (op == AVERAGE && comm->size == 1 && type >= F16 && type < TYPES) count = averaged_alone(count, SIZES[type]);
     const auto post = [=] {
         const size_t bytes = count * SIZES[type];
         for (int peer = 0; peer < comm->size; peer++) {

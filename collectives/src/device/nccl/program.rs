@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::api::{Comm, Outcome, Primitive};
+use crate::ReduceOp;
 use crate::call::Kind;
 use crate::device::Plan;
 use crate::device::strands::Span;
@@ -9,7 +10,11 @@ use crate::device::strands::Span;
 pub(super) fn issue(comm: &Comm, plan: &Plan) -> Outcome {
     let (sources, targets) = (&plan.sources.0, &plan.targets.0);
     let (rank, root) = (plan.seat.rank, plan.root);
-    let reduction = plan.reduction.map(|(op, _)| (plan.dtype, op));
+    let reduction = plan.reduction.map(|(op, _)| match op {
+        // Up to 2.29.3, NCCL's average over one rank leaves the last elements unwritten. Its sum copies.
+        ReduceOp::Avg if plan.seat.size == 1 => (plan.dtype, ReduceOp::Sum),
+        _ => (plan.dtype, op),
+    });
     // `from` and `to` are one part each. A whole buffer is given by its first.
     let issue = |primitive, from: &Span, to: &Span| match from.bytes {
         // Every rank that is concerned knows that it is empty.

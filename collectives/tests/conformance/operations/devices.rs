@@ -30,8 +30,11 @@ fn job(size: usize) -> rankwise_harness::Job {
 
 #[cfg(feature = "cuda")]
 mod gpu {
+    use rankwise_collectives::{ProcessGroup, ReduceOp};
+
     use super::super::conform_in_processes;
     use super::*;
+    use crate::mirror::Mirror;
 
     const CARD: DeviceId = DeviceId::Cuda(0);
 
@@ -57,6 +60,22 @@ mod gpu {
     #[ignore = "needs a GPU and NCCL"]
     fn one_rank_with_nccl() {
         conform_in_processes(job(1).only("auto"), 6, Some((|_| CARD, true)));
+    }
+
+    /// Each length ends just past what some releases of NCCL would write.
+    #[test]
+    #[ignore = "needs a GPU and NCCL"]
+    fn an_average_over_one_rank_has_every_element() {
+        job(1).only("auto").run(|_| {
+            let group = ProcessGroup::from_env().unwrap();
+            for len in [4097, 8197, (1 << 20) + 31] {
+                let [mut input, mut output] = [(); 2].map(|()| Mirror::<f32>::new(CARD, len));
+                input.write(&vec![3.0; len]);
+                output.write(&vec![-1.0; len]);
+                group.reduce_scatter(&input.lend(), &mut output.lend(), ReduceOp::Avg).unwrap();
+                assert!(group.uses_nccl() && output.read() == vec![3.0; len], "{len}");
+            }
+        });
     }
 
     #[test]
