@@ -24,7 +24,7 @@ use crate::call::{Kind, Purpose};
 use crate::group::Job;
 use crate::health::{Health, Pace};
 use crate::reduce::{Pointers, Reducer};
-use crate::schedule::{self, Collective, Topology};
+use crate::schedule::{Collective, Topology};
 use crate::{ArgumentError, Call, Cause, DType, Error, ReduceOp, trace};
 
 /// What every part of an operation needs to know about it.
@@ -165,9 +165,7 @@ impl Engine {
             return self.all_agree(true).map(drop);
         }
         let forced = self.job.options.forced_algorithm();
-        let algorithm =
-            forced.unwrap_or_else(|| schedule::choose(&task.collective, &self.topology));
-        steps::run(&context, task, algorithm, &self.topology, &mut self.links, &mut self.pointers)
+        steps::run(&context, task, forced, &self.topology, &mut self.links, &mut self.pointers)
     }
 
     /// Waits for all ranks, and says whether all of them passed true.

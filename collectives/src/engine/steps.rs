@@ -2,8 +2,8 @@
 
 use super::links::Links;
 use super::{Context, Task};
-use crate::reduce::{Pointers, Reducer};
-use crate::schedule::{self, Collective, Space, Span, Step, Topology};
+use crate::reduce::{self, Pointers, Reducer};
+use crate::schedule::{self, Collective, Elements, Space, Span, Step, Topology};
 use crate::{Algorithm, Error};
 
 /// The three spaces that steps refer to.
@@ -51,7 +51,7 @@ impl Memory<'_> {
 pub(super) fn run(
     context: &Context<'_>,
     Task { collective, reducer, input, output }: Task<'_>,
-    algorithm: Algorithm,
+    forced: Option<Algorithm>,
     topology: &Topology,
     links: &mut Links,
     pointers: &mut Pointers,
@@ -59,11 +59,16 @@ pub(super) fn run(
     if let (Collective::AllGather { parts }, false) = (collective, input.is_empty()) {
         output[parts.range(context.rank)].copy_from_slice(input);
     }
+    let wide = reducer.and_then(Reducer::widened);
+    let elements = reducer
+        .map_or(Elements::BYTES, |it| Elements { size: it.element_size(), widen: wide.is_some() });
+    let algorithm = forced.unwrap_or_else(|| schedule::choose(&collective, topology, elements));
+    // A rank that is alone finishes its elements as they are.
+    let of_sums = wide.as_ref().filter(|_| context.size > 1).or(reducer);
     links.with_scratch(|links, scratch| {
         let memory = &mut Memory { input, output, scratch };
-        let element_size = reducer.map_or(1, Reducer::element_size);
         let mut result = Ok(());
-        schedule::emit(&collective, algorithm, topology, context.rank, element_size, &mut |step| {
+        schedule::emit(&collective, algorithm, topology, context.rank, elements, &mut |step| {
             if result.is_ok() {
                 result = links.clear_way(context, memory, &step).and_then(|()| match step {
                     Step::Send { to: peer, from: span }
@@ -71,7 +76,7 @@ pub(super) fn run(
                         links.post(context, memory, step, peer, span)
                     }
                     local => {
-                        compute(local, memory, reducer, pointers);
+                        compute(local, memory, reducer.zip(of_sums), pointers);
                         Ok(())
                     }
                 });
@@ -81,27 +86,35 @@ pub(super) fn run(
     })
 }
 
+/// `reducers` are those of the elements, and of their partial sums.
 fn compute(
     step: Step,
     memory: &mut Memory<'_>,
-    reducer: Option<&Reducer>,
+    reducers: Option<(&Reducer, &Reducer)>,
     pointers: &mut Pointers,
 ) {
-    match (step, reducer) {
+    match (step, reducers) {
         (Step::Copy { from, into }, _) => {
             let (from, into) = memory.pair(from, into);
             into.copy_from_slice(from);
         }
-        (Step::Reduce { from, into }, Some(reducer)) => {
+        (Step::Reduce { from, into }, Some((_, of_sums))) => {
             let (from, into) = memory.pair(from, into);
-            reducer.combine(into, from, false);
+            of_sums.combine(into, from, false);
         }
-        (Step::Fold { first, count, into }, Some(reducer)) if into.len > 0 => {
+        (Step::Finish(span), Some((_, of_sums))) => of_sums.finish(memory.write(span)),
+        (Step::Fold { first, count, into }, Some((reducer, _))) if into.len > 0 => {
             let (pieces, into) = memory.pair(Span { len: first.len * count, ..first }, into);
             reducer.fold(into, pieces.chunks(first.len).map(Some), pointers);
         }
-        (Step::Prepare(span), Some(reducer)) => reducer.prepare(memory.write(span)),
-        (Step::Finish(span), Some(reducer)) => reducer.finish(memory.write(span)),
+        (Step::Widen { from, into }, Some((reducer, _))) => {
+            let (from, into) = memory.pair(from, into);
+            reduce::widen(reducer.dtype(), from, into);
+        }
+        (Step::Narrow { from, into }, Some((reducer, _))) => {
+            let (from, into) = memory.pair(from, into);
+            reduce::narrow(reducer.dtype(), from, into);
+        }
         _ => {}
     }
 }

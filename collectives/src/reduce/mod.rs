@@ -6,6 +6,7 @@
 #[cfg(target_arch = "x86_64")]
 #[allow(unsafe_code)]
 mod avx2;
+mod convert;
 #[allow(unsafe_code)]
 mod kernel;
 mod op;
@@ -17,5 +18,6 @@ mod reducer;
 #[allow(unsafe_code)]
 mod tests;
 
+pub(crate) use convert::{narrow, widen};
 pub use op::ReduceOp;
 pub(crate) use reducer::{Pointers, Reducer};

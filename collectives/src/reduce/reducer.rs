@@ -11,9 +11,8 @@ pub(crate) struct Reducer {
     kernels: Kernels,
     scaling: Scaling,
     dtype: DType,
-    /// Whether a multi-hop reduction scales its inputs rather than its result. Partial sums travel
-    /// as `f16`, which overflows at 65,504, even when the average would be far from that.
-    scales_first: bool,
+    op: ReduceOp,
+    ranks: usize,
 }
 
 impl Reducer {
@@ -33,13 +32,25 @@ impl Reducer {
             }
             _ => Scaling::Divide(ranks.max(1) as u64),
         };
-        let shrinks = op == ReduceOp::Avg || op.scale().is_some_and(|scale| scale.abs() < 1.0);
-        Self { kernels, scaling, dtype, scales_first: dtype == DType::F16 && shrinks }
+        Self { kernels, scaling, dtype, op, ranks }
+    }
+
+    #[inline]
+    pub(crate) fn dtype(&self) -> DType {
+        self.dtype
     }
 
     #[inline]
     pub(crate) fn element_size(&self) -> usize {
         self.dtype.size()
+    }
+
+    /// The same reduction of `f32`, if partial results would lose something in this dtype.
+    #[inline]
+    pub(crate) fn widened(&self) -> Option<Self> {
+        let is_exact = matches!(self.op, ReduceOp::Min | ReduceOp::Max);
+        let widens = matches!(self.dtype, DType::F16 | DType::BF16) && !is_exact;
+        widens.then(|| Self::new(DType::F32, self.op, self.ranks)).flatten()
     }
 
     /// Stores the left fold of `sources` to every target, averaged or scaled if `finish`.
@@ -65,8 +76,7 @@ impl Reducer {
         unsafe { kernel(sources, targets, bytes, &self.scaling) }
     }
 
-    /// `target = target op source`, averaged or scaled if `finish`, which must be false for inputs
-    /// that went through [`prepare`](Self::prepare).
+    /// `target = target op source`, averaged or scaled if `finish`.
     #[inline]
     pub(crate) fn combine(&self, target: &mut [u8], source: &[u8], finish: bool) {
         let bytes = self.checked_len(target);
@@ -120,27 +130,15 @@ impl Reducer {
         unsafe { self.fold_raw(sources, targets, bytes.unwrap_or(0), true) }
     }
 
-    /// Readies one rank's input for a reduction of several hops.
-    #[inline]
-    pub(crate) fn prepare(&self, elements: &mut [u8]) {
-        if self.scales_first {
-            self.scale(elements);
-        }
-    }
-
-    /// Completes the combination of all ranks' [`prepare`](Self::prepare)d inputs.
+    /// Averages or scales a sum over all ranks.
     #[inline]
     pub(crate) fn finish(&self, elements: &mut [u8]) {
-        if self.kernels.scaled.is_some() && !self.scales_first {
-            self.scale(elements);
+        if self.kernels.scaled.is_some() {
+            let bytes = self.checked_len(elements);
+            let start = elements.as_mut_ptr();
+            // SAFETY: one exclusive slice is both source and target.
+            unsafe { self.fold_raw(&[start], &[start], bytes, true) }
         }
-    }
-
-    fn scale(&self, elements: &mut [u8]) {
-        let bytes = self.checked_len(elements);
-        let start = elements.as_mut_ptr();
-        // SAFETY: one exclusive slice is both source and target.
-        unsafe { self.fold_raw(&[start], &[start], bytes, true) }
     }
 
     #[inline]

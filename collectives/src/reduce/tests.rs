@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use rankwise_devices::{Buffer, DType, bf16, f16};
+use rankwise_devices::{DType, bf16, f16};
 
 use super::ReduceOp::{self, *};
 use super::kernel::Kernels;
@@ -203,22 +203,32 @@ fn fold_takes_the_target_at_its_place_in_the_order() {
 }
 
 #[test]
-fn several_hops_scale_once_and_do_not_overflow_f16() {
-    fn two_hops<B: Buffer + PartialEq>(op: ReduceOp, input: B, expected: B) {
-        let reducer = Reducer::new(input.view().dtype(), op, 2).unwrap();
-        let mut sum = input.view().bytes().to_vec();
-        reducer.prepare(&mut sum);
-        let other = sum.clone();
-        reducer.combine(&mut sum, &other, false);
-        reducer.finish(&mut sum);
-        assert_eq!(sum, expected.view().bytes(), "{op}");
+fn widening_is_exact_and_narrowing_rounds_as_a_fold_does() {
+    let every: Vec<u8> = (0..=u16::MAX).flat_map(u16::to_ne_bytes).collect();
+    // An odd offset and count, so that nothing is aligned and the last block is short.
+    let mut shuffled = every.as_chunks::<2>().0.to_vec();
+    fastrand::Rng::with_seed(1).shuffle(&mut shuffled);
+    let (first, second) = (&every[2..], &shuffled.as_flattened()[1..][..every.len() - 2]);
+    for (dtype, op) in [DType::F16, DType::BF16]
+        .into_iter()
+        .flat_map(|dtype| [Sum, Avg, ScaledSum(-0.3), Product].map(|op| (dtype, op)))
+    {
+        let reducer = Reducer::new(dtype, op, 3).unwrap();
+        let mut folded = first.to_vec();
+        reducer.combine(&mut folded, second, true);
+
+        let [mut sums, theirs] = [first, second].map(|narrow| {
+            let mut wide = vec![0; 2 * narrow.len()];
+            super::widen(dtype, narrow, &mut wide);
+            wide
+        });
+        let wide = reducer.widened().unwrap();
+        wide.combine(&mut sums, &theirs, false);
+        wide.finish(&mut sums);
+        let mut rounded = vec![0; first.len()];
+        super::narrow(dtype, &sums, &mut rounded);
+        assert!(rounded == folded, "{op} of {dtype}");
     }
-    let half = |x: f32| [f16::from_f32(x)];
-    two_hops(Avg, half(60_000.0), half(60_000.0));
-    two_hops(ScaledSum(-0.25), half(60_000.0), half(-30_000.0));
-    two_hops(ScaledSum(4.0), half(3.0), half(24.0));
-    two_hops(Avg, [3i32], [3]);
-    two_hops(Sum, [3f32], [6.0]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use super::Span;
 use super::circulant::{Circle, Pattern, Window};
 use super::cut::Cut;
 use super::emitter::{Emitter, pipeline};
-use super::tuning::{lane, segment_count};
+use super::tuning::{SLOT_BYTES, lane, segment_count};
 
 /// In each round, pairs of nodes swap and combine everything. They agree on the result because the
 /// operations are commutative. Each node beyond the largest power of two has a proxy below it,
@@ -21,28 +21,29 @@ pub(super) fn doubling(e: &mut Emitter, len: usize) {
     let (swapped, rounds) = (edge + swaps, swaps + 2 * edge);
     pipeline(segments, rounds, |segment, round| {
         let data = Span::output(cut.share(segment));
-        let slot = Span::scratch(lane(segment), data.len);
+        let slot = e.room(lane(segment), data.len);
+        let sums = e.sums_of(data, lane(segment) + SLOT_BYTES);
         if round == 0 {
-            e.load(data);
+            e.load(data, sums);
         }
         if node >= core {
             if round == 0 {
-                e.send(node - core, data);
+                e.send(node - core, sums);
             } else if round == swapped {
                 e.receive(node - core, data);
             }
         } else {
             let guest_arrived = round == edge && guest.is_some();
             if guest_arrived || (edge + 1..=swapped).contains(&round) {
-                e.reduce(slot, data);
+                e.reduce(slot, sums);
             }
             if round == swapped {
-                e.finish(data);
+                e.finish(sums, data);
             }
             match guest {
                 _ if (edge..swapped).contains(&round) => {
                     let partner = node ^ (1 << (round - edge));
-                    e.send(partner, data);
+                    e.send(partner, sums);
                     e.receive(partner, slot);
                 }
                 Some(guest) if round == 0 => e.receive(guest, slot),
@@ -59,34 +60,47 @@ pub(super) fn doubling(e: &mut Emitter, len: usize) {
 /// Each block is reduced on one node and then copied to the others, so all have the same bits.
 pub(super) fn circulant(e: &mut Emitter, pattern: Pattern, len: usize) {
     let circle = Circle::new(e, pattern);
-    let segments = segment_count(len, pattern.segment_bytes(e.piece, e.nodes.count));
+    let segments = segment_count(len, pattern.segment_bytes(e.piece, e.nodes.count, e.growth));
     let cut = Cut::new(0..len, segments, e.element_size);
 
     pipeline(segments, 2 * circle.rounds, |segment, round| {
         let blocks = Cut::new(cut.share(segment), e.nodes.count, e.element_size);
         let spans = |window| circle.ranges(window).map(|nodes| Span::output(blocks.shares(nodes)));
-        let slots = |window| {
+        let sums = |e: &Emitter, window: Window| {
+            let before = || spans(window.before()).iter().map(|span| span.len).sum();
+            let start = pattern.sums_start(e, segment, window, before);
+            let [first, second] = spans(window);
+            let first = e.sums_of(first, start);
+            [first, e.sums_of(second, start + first.len)]
+        };
+        let slots = |e: &Emitter, window| {
             let [first, second] = spans(window).map(|span| span.len);
-            [Span::scratch(lane(segment), first), Span::scratch(lane(segment) + first, second)]
+            let first = e.room(pattern.slot_start(segment), first);
+            [first, e.room(first.range().end, second)]
+        };
+        let load = |e: &mut Emitter, window| {
+            for (span, sums) in spans(window).into_iter().zip(sums(e, window)) {
+                e.load(span, sums);
+            }
         };
 
         if (1..=circle.rounds).contains(&round) {
             let received = circle.scatter_round(round - 1).received;
-            for (slot, span) in slots(received).into_iter().zip(spans(received)) {
-                e.reduce(slot, span);
+            for (slot, sums) in slots(e, received).into_iter().zip(sums(e, received)) {
+                e.reduce(slot, sums);
             }
         }
         let Some(round) = round.checked_sub(circle.rounds) else {
             let next = circle.scatter_round(round);
             if round == 0 {
-                spans(next.sent).into_iter().for_each(|span| e.load(span));
+                load(e, next.sent);
             }
-            e.exchange((next.to, spans(next.sent)), (next.from, slots(next.received)));
-            spans(next.fresh).into_iter().for_each(|span| e.load(span));
+            e.exchange((next.to, sums(e, next.sent)), (next.from, slots(e, next.received)));
+            load(e, next.fresh);
             return;
         };
         if round == 0 {
-            e.finish(spans(Window::OWN)[0]);
+            e.finish(sums(e, Window::OWN)[0], spans(Window::OWN)[0]);
         }
         if round < circle.rounds {
             let next = circle.gather_round(round);

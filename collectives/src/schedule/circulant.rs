@@ -5,10 +5,11 @@
 
 use std::ops::Range;
 
+use super::Parts;
 use super::cut::Cut;
 use super::emitter::Emitter;
 use super::topology::Nodes;
-use super::{Parts, tuning};
+use super::tuning::{self, LANE_BYTES, SLOT_BYTES, lane};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Pattern {
@@ -26,12 +27,34 @@ impl Pattern {
         }
     }
 
-    /// The most bytes in a segment of blocks that are equally long.
-    pub(super) fn segment_bytes(self, piece: usize, nodes: usize) -> usize {
+    /// The most bytes in a segment of blocks that are equally long, if its sums are `growth` times that.
+    pub(super) fn segment_bytes(self, piece: usize, nodes: usize, growth: usize) -> usize {
         match self {
             Self::Ring => piece * nodes,
-            Self::Halving => tuning::halving_segment_bytes(piece, nodes),
+            Self::Halving => tuning::halving_segment_bytes(piece, nodes, growth),
         }
+    }
+
+    /// Where a window's sums start, if they lie in scratch memory. `before` gives the bytes of the
+    /// blocks between the emitting node's and the window.
+    pub(super) fn sums_start(
+        self,
+        e: &Emitter,
+        segment: usize,
+        window: Window,
+        before: impl FnOnce() -> usize,
+    ) -> usize {
+        lane(segment)
+            + match self {
+                // One block is summed while the one before it is still being sent.
+                Self::Ring => window.offset % 2 * SLOT_BYTES,
+                Self::Halving => before() * e.growth,
+            }
+    }
+
+    /// Where another node's sums arrive.
+    pub(super) fn slot_start(self, segment: usize) -> usize {
+        lane(segment) + if self == Self::Ring { 2 * SLOT_BYTES } else { LANE_BYTES / 2 }
     }
 }
 

@@ -93,3 +93,23 @@ impl Collective<'_> {
         }
     }
 }
+
+/// What a schedule needs to know of an operation's elements.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Elements {
+    /// 1, 2, 4 or 8 bytes.
+    pub(crate) size: usize,
+    /// Whether they are 16-bit floats that accumulate in `f32`.
+    pub(crate) widen: bool,
+}
+
+impl Elements {
+    /// Those of an operation that reduces nothing.
+    pub(crate) const BYTES: Self = Self { size: 1, widen: false };
+
+    /// How many times longer a partial sum is than an element.
+    #[inline]
+    pub(crate) fn growth(self) -> usize {
+        1 + usize::from(self.widen)
+    }
+}

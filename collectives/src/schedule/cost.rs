@@ -7,8 +7,8 @@
 use super::circulant::Pattern;
 use super::topology::Nodes;
 use super::tree::Tree;
-use super::tuning::{PIECE_BYTES, segment_count, tree_piece_bytes};
-use super::{Algorithm, Collective, Parts, Topology};
+use super::tuning::{PIECE_BYTES, fold_piece_bytes, folds_whole, segment_count, tree_piece_bytes};
+use super::{Algorithm, Collective, Elements, Parts, Topology};
 
 /// The cost of moving data, in seconds.
 #[derive(Clone, Copy)]
@@ -33,26 +33,38 @@ const CONTENTION: f64 = 1.15;
 
 /// Pairwise exchange connects every pair, so it is chosen for small groups only.
 const MAX_PAIRWISE_RANKS: usize = 8;
+/// It sends no sums, which is worth more connections where those would be wide.
+const MAX_WIDE_PAIRWISE_RANKS: usize = 64;
 
 /// The family with the least estimated time.
-pub(crate) fn choose(collective: &Collective, topology: &Topology) -> Algorithm {
+pub(crate) fn choose(
+    collective: &Collective,
+    topology: &Topology,
+    elements: Elements,
+) -> Algorithm {
     use Algorithm::{Halving, Pairwise, Ring};
 
     let nodes = Nodes::new(topology, true, None);
     let link = if topology.host_count() > 1 { NETWORK } else { SHARED_MEMORY };
-    let model = Model { link, nodes };
+    let model = Model { link, nodes, growth: elements.growth() };
     match *collective {
         // Two nodes move the same bytes in every family, and doubling has half the rounds.
-        Collective::AllReduce { .. } if nodes.count == 2 => Algorithm::Tree,
+        Collective::AllReduce { .. } if nodes.count == 2 && !elements.widen => Algorithm::Tree,
         Collective::AllReduce { len } => cheapest([
             (Algorithm::Tree, model.doubling(len)),
             (Ring, model.all_reduce(Pattern::Ring, len)),
             (Halving, model.all_reduce(Pattern::Halving, len)),
+            (Pairwise, model.fold(len)),
         ]),
-        Collective::Broadcast { len, .. } | Collective::Reduce { len, .. } => cheapest(
-            [Algorithm::Tree, Ring, Halving]
-                .map(|family| (family, model.tree(Tree::of(family), len))),
-        ),
+        Collective::Broadcast { len, .. } | Collective::Reduce { len, .. } => {
+            let along = |family| (family, model.tree(Tree::of(family), len));
+            cheapest([
+                along(Algorithm::Tree),
+                along(Ring),
+                along(Halving),
+                (Pairwise, model.fold(len)),
+            ])
+        }
         Collective::AllGather { parts } | Collective::ReduceScatter { parts } => cheapest([
             (Pairwise, model.pairwise(parts)),
             (Ring, model.parts(Pattern::Ring, parts)),
@@ -65,18 +77,20 @@ pub(crate) fn choose(collective: &Collective, topology: &Topology) -> Algorithm 
 }
 
 /// The earlier of equals wins.
-fn cheapest([first, rest @ ..]: [(Algorithm, f64); 3]) -> Algorithm {
-    rest.into_iter().fold(first, |best, next| if next.1 < best.1 { next } else { best }).0
+fn cheapest<const N: usize>(times: [(Algorithm, f64); N]) -> Algorithm {
+    times.into_iter().fold(times[0], |best, next| if next.1 < best.1 { next } else { best }).0
 }
 
 struct Model<'a> {
     link: LinkCost,
     nodes: Nodes<'a>,
+    /// How many times longer a sum is than an element.
+    growth: usize,
 }
 
 impl Model<'_> {
     fn doubling(&self, len: usize) -> f64 {
-        let nodes = self.nodes.count;
+        let (nodes, len) = (self.nodes.count, len * self.growth);
         let rounds = nodes.ilog2() as usize + if nodes.is_power_of_two() { 0 } else { 2 };
         let per_byte = self.link.per_byte * self.contention() + MEMORY_PER_BYTE;
         self.rounds(rounds, segment_count(len, PIECE_BYTES)) + rounds as f64 * len as f64 * per_byte
@@ -84,15 +98,19 @@ impl Model<'_> {
 
     fn all_reduce(&self, pattern: Pattern, len: usize) -> f64 {
         let nodes = self.nodes.count;
-        let segments = segment_count(len, pattern.segment_bytes(PIECE_BYTES, nodes));
+        let segments =
+            segment_count(len * self.growth, pattern.segment_bytes(PIECE_BYTES, nodes, 1));
         let moved = len as f64 * (1.0 - 1.0 / nodes as f64);
-        2.0 * self.circulant(pattern, segments, moved) + moved * MEMORY_PER_BYTE
+        let sums = moved * self.growth as f64;
+        self.circulant(pattern, segments, sums)
+            + self.circulant(pattern, segments, moved)
+            + sums * MEMORY_PER_BYTE
     }
 
     fn parts(&self, pattern: Pattern, parts: Parts) -> f64 {
         let (ranks, nodes) = (self.nodes.ranks, self.nodes.count);
-        let total = parts.total(ranks);
-        let block = (parts.largest(ranks) * self.nodes.widest()).min(total);
+        let total = parts.total(ranks) * self.growth;
+        let block = (parts.largest(ranks) * self.growth * self.nodes.widest()).min(total);
         // A ring carries every block over each link once. Halving may send one in every round.
         let moved = total as f64 * (1.0 - 1.0 / nodes as f64);
         let moved = match pattern {
@@ -104,15 +122,31 @@ impl Model<'_> {
 
     fn pairwise(&self, parts: Parts) -> f64 {
         let ranks = self.nodes.ranks;
-        if ranks > MAX_PAIRWISE_RANKS || self.nodes.count < ranks {
+        let most = if self.growth > 1 { MAX_WIDE_PAIRWISE_RANKS } else { MAX_PAIRWISE_RANKS };
+        if ranks > most || self.nodes.count < ranks {
             return f64::INFINITY;
         }
         let bytes = parts.largest(ranks) as f64 * self.link.per_byte * self.contention();
         self.link.latency + (ranks - 1) as f64 * (self.link.per_message + bytes)
     }
 
+    /// A pairwise all-reduce or reduce, which is worth its connections only in place of wide sums.
+    fn fold(&self, len: usize) -> f64 {
+        let ranks = self.nodes.ranks;
+        if self.growth == 1 {
+            f64::INFINITY
+        } else if folds_whole(PIECE_BYTES, len, ranks) {
+            self.pairwise(Parts::Even(len))
+        } else {
+            let segments = segment_count(len, fold_piece_bytes(PIECE_BYTES, ranks) * ranks);
+            let further_messages = (segments - 1) * (ranks - 1);
+            2.0 * (self.pairwise(Parts::Even(len.div_ceil(ranks)))
+                + further_messages as f64 * self.link.per_message)
+        }
+    }
+
     fn tree(&self, tree: Tree, len: usize) -> f64 {
-        let nodes = self.nodes.count;
+        let (nodes, len) = (self.nodes.count, len * self.growth);
         let pieces = len.div_ceil(tree_piece_bytes(PIECE_BYTES, len, tree.lag(nodes))).max(1);
         let per_piece = self.link.per_message + len as f64 / pieces as f64 * self.link.per_byte;
         (pieces * tree.fanout(nodes) + tree.lag(nodes)) as f64 * per_piece

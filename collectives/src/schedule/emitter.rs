@@ -9,7 +9,7 @@
 use super::topology::{Nodes, Team};
 use super::tree::Tree;
 use super::tuning::SPARE_SLOT;
-use super::{Span, Step};
+use super::{Elements, Span, Step};
 
 pub(super) struct Emitter<'a> {
     sink: &'a mut dyn FnMut(Step),
@@ -18,6 +18,9 @@ pub(super) struct Emitter<'a> {
     pub(super) rank: usize,
     pub(super) node: usize,
     pub(super) element_size: usize,
+    /// How many times longer a sum is than an element.
+    pub(super) growth: usize,
+    /// The bytes of elements whose sums fill a message.
     pub(super) piece: usize,
 }
 
@@ -25,12 +28,13 @@ impl<'a> Emitter<'a> {
     pub(super) fn new(
         nodes: Nodes<'a>,
         rank: usize,
-        element_size: usize,
+        elements: Elements,
         piece: usize,
         sink: &'a mut dyn FnMut(Step),
     ) -> Self {
         let (team, node) = (nodes.team_of(rank), nodes.node_of(rank));
-        Self { sink, nodes, team, rank, node, element_size, piece }
+        let (element_size, growth) = (elements.size, elements.growth());
+        Self { sink, nodes, team, rank, node, element_size, growth, piece: piece / growth }
     }
 
     /// Emits a step even if it has no bytes.
@@ -90,19 +94,48 @@ impl<'a> Emitter<'a> {
         }
     }
 
-    /// The leader finishes a reduction.
-    pub(super) fn finish(&mut self, span: Span) {
+    /// Room in scratch memory, from `start` on, for the sums of `len` bytes of elements.
+    pub(super) fn room(&self, start: usize, len: usize) -> Span {
+        Span::scratch(start, len * self.growth)
+    }
+
+    /// Where the sums of `data` lie, if it may be overwritten: in it, or else from `start` on.
+    pub(super) fn sums_of(&self, data: Span, start: usize) -> Span {
+        if self.growth == 1 { data } else { self.room(start, data.len) }
+    }
+
+    /// The leader completes a reduction. Its result is in `into`, which may be `sums` itself.
+    pub(super) fn finish(&mut self, sums: Span, into: Span) {
         if self.leads() {
-            self.step(Step::Finish(span));
+            self.step(Step::Finish(sums));
+            if sums != into {
+                self.step(Step::Narrow { from: sums, into });
+            }
         }
     }
 
-    /// Turns each rank's contribution in `span` into the node's, on the leader. The followers'
-    /// spans are overwritten too.
-    pub(super) fn load(&mut self, span: Span) {
+    /// Starts `sums` with this rank's contribution, unless that is there already.
+    pub(super) fn begin(&mut self, from: Span, sums: Span) {
+        if self.growth > 1 {
+            self.step(Step::Widen { from, into: sums });
+        } else if from != sums {
+            self.step(Step::Copy { from, into: sums });
+        }
+    }
+
+    /// [`begin`](Self::begin), and then [`collect`](Self::collect).
+    pub(super) fn load(&mut self, from: Span, sums: Span) {
+        self.begin(from, sums);
+        self.collect(sums);
+    }
+
+    /// Turns each rank's `sums` into the node's, on the leader. The followers' are overwritten too.
+    pub(super) fn collect(&mut self, sums: Span) {
         let team = self.team;
-        for piece in span.pieces(self.piece) {
-            self.always(Step::Prepare(piece));
+        if team.size() == 1 {
+            return;
+        }
+        for piece in sums.pieces(self.piece * self.growth) {
             let slot = Span::scratch(SPARE_SLOT, piece.len);
             for child in Tree::Binomial.children(team.me, team.size()) {
                 self.always(Step::Receive { from: team.rank(child), into: slot });

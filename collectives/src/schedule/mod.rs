@@ -7,6 +7,8 @@
 //! - A *segment* is the stretch of data that one run of an algorithm handles. Two segments are
 //!   under way at a time, each in its *lane* of scratch memory.
 //! - A *block* is one node's share of a segment, and a *piece* is what one message carries.
+//! - *Sums* are partial results of a reduction. Those of 16-bit floats are kept and sent as `f32`,
+//!   and so lie in scratch memory even where others lie in the output.
 //!
 //! No schedule deadlocks, even unbuffered, because its transfers fall into groups on whose order
 //! all ranks agree. A rank emits its groups in that order, has at most one send and one receive in
@@ -29,7 +31,7 @@ mod tree;
 pub(crate) mod tuning;
 
 pub use algorithm::{Algorithm, UnknownAlgorithm};
-pub(crate) use collective::{Collective, Parts};
+pub(crate) use collective::{Collective, Elements, Parts};
 pub(crate) use cost::choose;
 pub(crate) use step::{Space, Span, Step};
 pub(crate) use topology::Topology;
@@ -43,17 +45,17 @@ use tree::Tree;
 /// Gives `sink` the steps of `rank`, in order. It allocates nothing.
 ///
 /// The group has at most [`MAX_RANKS`] ranks, roots are in range, and lengths are multiples of
-/// `element_size`, which is 1, 2, 4 or 8.
+/// an element's size.
 #[inline]
 pub(crate) fn emit(
     collective: &Collective,
     algorithm: Algorithm,
     topology: &Topology,
     rank: usize,
-    element_size: usize,
+    elements: Elements,
     sink: &mut dyn FnMut(Step),
 ) {
-    emit_in_pieces(collective, algorithm, topology, rank, element_size, tuning::PIECE_BYTES, sink);
+    emit_in_pieces(collective, algorithm, topology, rank, elements, tuning::PIECE_BYTES, sink);
 }
 
 /// [`emit`] with another piece size, so that short tensors can exercise the pipelines. It is a
@@ -63,33 +65,30 @@ pub(crate) fn emit_in_pieces(
     algorithm: Algorithm,
     topology: &Topology,
     rank: usize,
-    element_size: usize,
+    elements: Elements,
     piece: usize,
     sink: &mut dyn FnMut(Step),
 ) {
     debug_assert!(topology.size() <= MAX_RANKS && tuning::is_valid_piece(piece));
-    let pairwise = algorithm == Algorithm::Pairwise;
+    let pairwise = algorithm == Algorithm::Pairwise || topology.size() == 1;
     let nodes = Nodes::new(topology, !pairwise, collective.root());
-    let e = &mut Emitter::new(nodes, rank, element_size, piece, sink);
+    // A fold accumulates in registers, so it needs no wide sums.
+    let elements = Elements { widen: elements.widen && !pairwise, ..elements };
+    let e = &mut Emitter::new(nodes, rank, elements, piece, sink);
     let pattern = if algorithm == Algorithm::Ring { Pattern::Ring } else { Pattern::Halving };
-    let alone = topology.size() == 1;
 
     match *collective {
-        Collective::AllReduce { len } | Collective::Reduce { len, .. } if alone => {
-            e.load(Span::output(0..len));
-            e.finish(Span::output(0..len));
+        Collective::AllReduce { len } if pairwise => pairwise::reduce(e, len, None),
+        Collective::AllReduce { len } if algorithm == Algorithm::Tree => {
+            all_reduce::doubling(e, len);
         }
-        Collective::AllReduce { len } => match algorithm {
-            Algorithm::Tree => all_reduce::doubling(e, len),
-            Algorithm::Halving | Algorithm::Ring => all_reduce::circulant(e, pattern, len),
-            Algorithm::Pairwise => pairwise::reduce(e, len, None),
-        },
+        Collective::AllReduce { len } => all_reduce::circulant(e, pattern, len),
         Collective::Reduce { len, root } if pairwise => pairwise::reduce(e, len, Some(root)),
         Collective::Reduce { len, root } => rooted::reduce(e, Tree::of(algorithm), len, root),
         Collective::Broadcast { len, root } => rooted::broadcast(e, Tree::of(algorithm), len, root),
-        Collective::AllGather { parts } if pairwise || alone => pairwise::all_gather(e, parts),
+        Collective::AllGather { parts } if pairwise => pairwise::all_gather(e, parts),
         Collective::AllGather { parts } => all_gather::emit(e, pattern, parts),
-        Collective::ReduceScatter { parts } if pairwise || alone => {
+        Collective::ReduceScatter { parts } if pairwise => {
             pairwise::reduce_scatter(e, parts);
         }
         Collective::ReduceScatter { parts } => reduce_scatter::emit(e, pattern, parts),

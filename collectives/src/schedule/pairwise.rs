@@ -19,7 +19,9 @@ fn shifts(e: &Emitter) -> impl Iterator<Item = (usize, usize)> + use<> {
 pub(super) fn reduce(e: &mut Emitter, len: usize, root: Option<usize>) {
     let (me, ranks) = (e.rank, e.nodes.ranks);
     let wants = |rank: usize| root.is_none_or(|root| root == rank);
-    if folds_whole(e.piece, len, ranks) {
+    if ranks == 1 {
+        return e.step(Step::Finish(Span::output(0..len)));
+    } else if folds_whole(e.piece, len, ranks) {
         let block = |rank| Span::output(0..if wants(rank) { len } else { 0 });
         swap_blocks(e, 0, block);
         return fold(e, 0, block(me));

@@ -1,10 +1,10 @@
 //! Broadcast and reduce: pieces that flow down or up a tree of nodes.
 
+use super::Span;
 use super::cut::Cut;
 use super::emitter::Emitter;
 use super::tree::Tree;
 use super::tuning::{SLOT_BYTES, lane, tree_piece_bytes};
-use super::{Span, Step};
 
 /// A node's place in a tree whose vertex 0 is the root's node, and the pieces that pass through it.
 struct Flow {
@@ -60,33 +60,29 @@ pub(super) fn broadcast(e: &mut Emitter, tree: Tree, len: usize, root: usize) {
 pub(super) fn reduce(e: &mut Emitter, tree: Tree, len: usize, root: usize) {
     let flow = Flow::new(e, tree, len, root);
     // Arrivals take turns in two slots, so that one is on its way while another is reduced.
-    let slot = |arrival: usize, index| Span::scratch(lane(arrival), flow.piece(index).len);
+    let slot = |e: &Emitter, arrival: usize, index| e.room(lane(arrival), flow.piece(index).len);
     let children = flow.children().count();
     let mut arrivals = (0..flow.pieces)
         .flat_map(|index| flow.children().map(move |child| (index, child)))
         .enumerate();
     let mut expect_next = |e: &mut Emitter| {
         if let Some((arrival, (index, child))) = arrivals.next() {
-            e.receive(child, slot(arrival, index));
+            e.receive(child, slot(e, arrival, index));
         }
     };
 
     expect_next(e);
     for index in 0..flow.pieces {
-        let mut sum = flow.piece(index);
-        if e.rank != root {
-            let from = sum;
-            sum = Span::scratch(lane(index) + SLOT_BYTES, from.len);
-            e.step(Step::Copy { from, into: sum });
-        }
-        e.load(sum);
+        let (data, start) = (flow.piece(index), lane(index) + SLOT_BYTES);
+        let sum = if e.rank == root { e.sums_of(data, start) } else { e.room(start, data.len) };
+        e.load(data, sum);
         for arrival in index * children..(index + 1) * children {
             expect_next(e);
-            e.reduce(slot(arrival, index), sum);
+            e.reduce(slot(e, arrival, index), sum);
         }
         match flow.parent() {
             Some(parent) => e.send(parent, sum),
-            None => e.finish(sum),
+            None => e.finish(sum, data),
         }
     }
 }

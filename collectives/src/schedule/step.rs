@@ -77,22 +77,30 @@ pub(crate) enum Step {
         from: Span,
         into: Span,
     },
-    /// `into = into op from`, not finished. The spans are disjoint.
+    /// `into = into op from` on partial sums, not finished. The spans are disjoint.
     Reduce {
         from: Span,
         into: Span,
     },
-    /// The finished left fold of `count` unprepared pieces, which lie back to back in scratch from
+    /// The finished left fold of `count` ranks' pieces, which lie back to back in scratch from
     /// `first` on, and apart from `into`.
     Fold {
         first: Span,
         count: usize,
         into: Span,
     },
-    /// Readies this rank's contribution for `Reduce` steps.
-    Prepare(Span),
-    /// Completes the combination of all ranks' prepared contributions.
+    /// Averages or scales a sum over all ranks.
     Finish(Span),
+    /// Turns 16-bit floats into partial sums in `f32`, which take twice the bytes.
+    Widen {
+        from: Span,
+        into: Span,
+    },
+    /// Rounds finished sums to 16 bits.
+    Narrow {
+        from: Span,
+        into: Span,
+    },
 }
 
 impl Step {
@@ -113,11 +121,13 @@ impl Step {
     #[inline]
     pub(crate) fn reads(&self) -> Option<Span> {
         match *self {
-            Step::Send { from, .. } | Step::Copy { from, .. } | Step::Reduce { from, .. } => {
-                Some(from)
-            }
+            Step::Send { from, .. }
+            | Step::Copy { from, .. }
+            | Step::Reduce { from, .. }
+            | Step::Widen { from, .. }
+            | Step::Narrow { from, .. } => Some(from),
             Step::Fold { first, count, .. } => Some(Span { len: first.len * count, ..first }),
-            Step::Receive { .. } | Step::Prepare(_) | Step::Finish(_) => None,
+            Step::Receive { .. } | Step::Finish(_) => None,
         }
     }
 
@@ -129,7 +139,8 @@ impl Step {
             | Step::Copy { into, .. }
             | Step::Reduce { into, .. }
             | Step::Fold { into, .. }
-            | Step::Prepare(into)
+            | Step::Widen { into, .. }
+            | Step::Narrow { into, .. }
             | Step::Finish(into) => Some(into),
         }
     }

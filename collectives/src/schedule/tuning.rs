@@ -53,8 +53,8 @@ pub(super) fn segment_count(len: usize, limit: usize) -> usize {
     if len <= limit / 2 { 1 } else { len.div_ceil(limit).next_multiple_of(2) }
 }
 
-pub(super) fn halving_segment_bytes(piece: usize, nodes: usize) -> usize {
-    (piece * nodes.min(HALVING_SEGMENT_PIECES)).min(MAX_HALVING_SEGMENT_BYTES)
+pub(super) fn halving_segment_bytes(piece: usize, nodes: usize, growth: usize) -> usize {
+    (piece * nodes.min(HALVING_SEGMENT_PIECES)).min(MAX_HALVING_SEGMENT_BYTES / growth)
 }
 
 /// The piece for a tree that takes `lag` pieces' time to fill. Small pieces fill it sooner but

@@ -22,7 +22,7 @@ pub(super) fn run(
     schedule: Schedule,
 ) -> Result<Report, Failure> {
     let ranks: Vec<Rank> = (0..plan.ranks).map(|rank| Rank::new(plan.buffers(rank))).collect();
-    let memory = |rank: usize| Memory::new(rank, &ranks[rank].buffers, simulation.element_size);
+    let memory = |rank: usize| Memory::new(rank, &ranks[rank].buffers, simulation.elements());
     let checked = if simulation.check_results { plan.ranks } else { 0 };
     let mut engine = Engine {
         simulation,
@@ -201,7 +201,7 @@ impl Engine<'_> {
                 self.serve((from, rank))?;
             }
             _ => {
-                // Preparing and finishing take no time, as for a plain sum.
+                // Finishing takes no time, as for a plain sum.
                 computed = step.reads().map_or(0, |span| span.len);
                 if let Some(memory) = self.memories.get_mut(rank) {
                     memory.compute(&step).map_err(bad)?;

@@ -5,32 +5,41 @@ use std::ops::Range;
 
 use super::Failure;
 use super::operation::{Buffers, Plan};
-use crate::schedule::{Collective, SCRATCH_BYTES, Space, Span, Step};
+use crate::schedule::{Collective, Elements, SCRATCH_BYTES, Space, Span, Step};
 
 /// Stands for one element.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Value {
-    /// Right only if every contribution was prepared and added once, and the total finished once.
+    /// Right only if every contribution was added once, and the total finished once.
     sum: u32,
     /// Equal only for sums with the same brackets, as a float's bits would be.
     rounding: u32,
+    width: Width,
+}
+
+/// A wide sum takes the place of two elements.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Width {
+    Whole,
+    LowHalf,
+    HighHalf,
 }
 
 impl Value {
-    const UNSET: Self = Self { sum: 0, rounding: 0 };
+    const UNSET: Self = Self { sum: 0, rounding: 0, width: Width::Whole };
 
     fn own(rank: usize, element: usize) -> Self {
         let bits = mix(mix(rank as u64) ^ element as u64);
-        Self { sum: bits as u32, rounding: (bits >> 32) as u32 }
+        Self { sum: bits as u32, rounding: (bits >> 32) as u32, width: Width::Whole }
     }
 
     fn add(self, other: Self) -> Self {
         let rounding = mix(u64::from(self.rounding) + u64::from(other.rounding)) as u32;
-        Self { sum: self.sum.wrapping_add(other.sum), rounding }
+        Self { sum: self.sum.wrapping_add(other.sum), rounding, ..self }
     }
 
-    fn prepare(self) -> Self {
-        Self { sum: self.sum.wrapping_mul(0x9e37_79b5), ..self }
+    fn widen(self) -> [Self; 2] {
+        [Width::LowHalf, Width::HighHalf].map(|width| Self { width, ..self })
     }
 
     fn finish(self) -> Self {
@@ -38,7 +47,7 @@ impl Value {
     }
 
     fn fold(values: impl Iterator<Item = Self>) -> Self {
-        values.reduce(Self::add).unwrap_or(Self::UNSET).prepare().finish()
+        values.reduce(Self::add).unwrap_or(Self::UNSET).finish()
     }
 }
 
@@ -80,6 +89,10 @@ pub(super) fn check_step(
             | Step::Fold { first: from, into, .. },
             _,
         ) if from.len != into.len => Err("its spans differ in length"),
+        (
+            Step::Widen { from: narrow, into: wide } | Step::Narrow { from: wide, into: narrow },
+            _,
+        ) if wide.len != 2 * narrow.len => Err("its wide span is not twice the other"),
         (Step::Fold { first, .. }, _) if first.space != Space::Scratch => {
             Err("it folds outside scratch")
         }
@@ -97,6 +110,7 @@ const PAGE: usize = 32;
 pub(super) struct Memory {
     rank: usize,
     element_size: usize,
+    widens: bool,
     output: Vec<Value>,
     scratch: HashMap<usize, [Value; PAGE]>,
 }
@@ -105,7 +119,7 @@ impl Memory {
     pub(super) fn new(
         rank: usize,
         buffers: &Buffers,
-        element_size: usize,
+        Elements { size: element_size, widen: widens }: Elements,
     ) -> Result<Self, Failure> {
         let (len, mut output) = (buffers.output_len / element_size, Vec::new());
         let too_long = |_| Failure::Invalid(format!("no memory to check {len} elements a rank"));
@@ -116,7 +130,7 @@ impl Memory {
                 false => Value::UNSET,
             },
         ));
-        Ok(Self { rank, element_size, output, scratch: HashMap::new() })
+        Ok(Self { rank, element_size, widens, output, scratch: HashMap::new() })
     }
 
     /// Carries out a step other than a transfer.
@@ -124,8 +138,11 @@ impl Memory {
         let (into, values): (Span, Vec<Value>) = match *step {
             Step::Copy { from, into } => (into, self.read(from)?),
             Step::Reduce { from, into } => {
-                let pairs = self.read(into)?.into_iter().zip(self.read(from)?);
-                (into, pairs.map(|(a, b)| a.add(b)).collect())
+                let (ours, theirs) = (self.read(into)?, self.read(from)?);
+                if self.widens {
+                    narrowed(&ours).and(narrowed(&theirs))?;
+                }
+                (into, ours.into_iter().zip(theirs).map(|(a, b)| a.add(b)).collect())
             }
             Step::Fold { first, count, into } => {
                 let all = self.read(Span { len: first.len * count, ..first })?;
@@ -133,9 +150,11 @@ impl Memory {
                 let fold = |start| Value::fold(all[start..].iter().copied().step_by(len));
                 (into, (0..len).map(fold).collect())
             }
-            Step::Prepare(span) => {
-                (span, self.read(span)?.into_iter().map(Value::prepare).collect())
+            Step::Widen { from, into } if from.space != Space::Scratch => {
+                (into, self.read(from)?.into_iter().flat_map(Value::widen).collect())
             }
+            Step::Widen { .. } => return Err("it widens what may have been rounded"),
+            Step::Narrow { from, into } => (into, narrowed(&self.read(from)?)?),
             Step::Finish(span) => (span, self.read(span)?.into_iter().map(Value::finish).collect()),
             Step::Send { .. } | Step::Receive { .. } => return Ok(()),
         };
@@ -179,6 +198,14 @@ impl Memory {
     }
 }
 
+fn narrowed(wide: &[Value]) -> Result<Vec<Value>, &'static str> {
+    let whole = |halves: &[Value]| {
+        let whole = Value { width: Width::Whole, ..halves[0] };
+        (*halves == whole.widen()).then_some(whole).ok_or("it needs wide sums")
+    };
+    wide.chunks(2).map(whole).collect()
+}
+
 /// The pages that `elements` touch, and the range within each.
 fn pages(elements: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
     (elements.start / PAGE..elements.end.div_ceil(PAGE)).map(move |page| {
@@ -206,7 +233,7 @@ pub(super) fn check_outputs(
                     Some(owner) => Value::own(owner, source),
                     None => *sums.entry(source).or_insert_with(fold),
                 };
-                let problem = if actual.sum != expected.sum {
+                let problem = if (actual.sum, actual.width) != (expected.sum, expected.width) {
                     "the value is wrong"
                 } else if in_rank_order && actual != expected {
                     "it was not summed in rank order"

@@ -28,7 +28,7 @@ pub use network::Link;
 pub use operation::Operation;
 
 use crate::Algorithm;
-use crate::schedule::{self, Step, Topology, cost, tuning};
+use crate::schedule::{self, Elements, Step, Topology, cost, tuning};
 use operation::Plan;
 
 /// An operation, and the cluster that it runs on. Start from [`new`](Self::new) and set fields.
@@ -43,6 +43,9 @@ pub struct Simulation {
     pub algorithm: Option<Algorithm>,
     /// 1, 2, 4 (the default) or 8 bytes.
     pub element_size: usize,
+    /// Whether the elements are `f16` or `bf16`, whose partial sums travel as `f32`. It needs an
+    /// `element_size` of 2.
+    pub half_precision: bool,
     /// The usual length of a message: a multiple of 8, at most 512 KiB. By default, the library's.
     pub piece_bytes: usize,
     /// Each host's full-duplex link to a switch that is never the bottleneck.
@@ -57,7 +60,7 @@ pub struct Simulation {
     pub max_delay: Duration,
     /// Decides the random delays.
     pub seed: u64,
-    /// Whether to carry values and check the results, as by default. That takes 8 bytes of memory
+    /// Whether to carry values and check the results, as by default. That takes 12 bytes of memory
     /// for each element on each rank, so turn it off to time long tensors on many ranks.
     pub check_results: bool,
 }
@@ -128,6 +131,7 @@ impl Simulation {
             operation,
             algorithm: None,
             element_size: 4,
+            half_precision: false,
             piece_bytes: tuning::PIECE_BYTES,
             network: Link::assumed(cost::NETWORK),
             shared_memory: Link::assumed(cost::SHARED_MEMORY),
@@ -146,13 +150,28 @@ impl Simulation {
     /// See [`Failure`].
     pub fn run(&self) -> Result<Report, Failure> {
         let (plan, topology) = self.plan()?;
-        let choose = || schedule::choose(&plan.collective(0), &topology);
+        let elements = self.elements();
+        let choose = || schedule::choose(&plan.collective(0), &topology, elements);
         let algorithm = self.algorithm.unwrap_or_else(choose);
         engine::run(self, &plan, &topology, algorithm, &|rank, sink| {
-            let (collective, size) = (plan.collective(rank), self.element_size);
-            let piece = self.piece_bytes;
-            schedule::emit_in_pieces(&collective, algorithm, &topology, rank, size, piece, sink);
+            let (collective, piece) = (plan.collective(rank), self.piece_bytes);
+            schedule::emit_in_pieces(
+                &collective,
+                algorithm,
+                &topology,
+                rank,
+                elements,
+                piece,
+                sink,
+            );
         })
+    }
+
+    fn elements(&self) -> Elements {
+        use Operation::{AllReduce, Reduce, ReduceScatter};
+        let reduces =
+            matches!(self.operation, AllReduce { .. } | Reduce { .. } | ReduceScatter { .. });
+        Elements { size: self.element_size, widen: self.half_precision && reduces }
     }
 
     fn plan(&self) -> Result<(Plan<'_>, Topology), Failure> {
@@ -162,6 +181,9 @@ impl Simulation {
             format!("{ranks} ranks is not from 1 to {most_ranks}")
         })?;
         require([1, 2, 4, 8].contains(&size), || format!("no element has {size} bytes"))?;
+        require(!self.half_precision || size == 2, || {
+            format!("half precision has 2 bytes, not {size}")
+        })?;
         require(tuning::is_valid_piece(piece), || {
             format!("a piece of {piece} bytes is not a multiple of 8 from 8 to {largest_piece}")
         })?;

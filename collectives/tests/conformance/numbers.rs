@@ -1,6 +1,9 @@
 //! Rounding, overflow, NaN, and which results have the same bits.
 
-use rankwise_collectives::{Algorithm, Element, Options, ReduceOp, Transport, bf16, f16};
+use std::fmt::Debug;
+
+use rankwise_collectives::{Algorithm, Element, Options, Piece, ProcessGroup, ReduceOp};
+use rankwise_collectives::{Transport, bf16, f16};
 
 use crate::cluster::{TRANSPORTS, options, run};
 
@@ -72,35 +75,66 @@ fn an_f16_sum_is_rounded_once() {
     rounds_once(f16::from_f32, f16::to_f32);
 }
 
+/// Checks every reduction of one value from each rank, at a short and a long length.
+fn reduces_to<T: Element + PartialEq + Debug>(
+    group: &ProcessGroup,
+    op: ReduceOp,
+    inputs: &[T],
+    expected: T,
+) {
+    let (rank, size) = (group.rank(), group.size());
+    for len in [size, size * 20_001] {
+        let input = vec![inputs[rank]; len];
+        let (mut all, mut rooted, mut updated) = (input.clone(), input.clone(), input.clone());
+        let mut part = input[..len / size].to_vec();
+        group.all_reduce(&mut all, op).unwrap();
+        group.reduce(&mut rooted, op, 1).unwrap();
+        group.reduce_scatter(&input, &mut part, op).unwrap();
+        let keep = |piece: Piece<'_, T, T>| {
+            let (reduced, weights) = piece.into_slices();
+            weights.copy_from_slice(reduced);
+            Ok(())
+        };
+        group.all_reduce_update(&input, &mut updated, op, keep).unwrap();
+        let rooted = &rooted[..if rank == 1 { len } else { 0 }];
+        let off = [&all, rooted, &part, &updated].map(|it| it.iter().find(|&it| *it != expected));
+        assert_eq!(off, [None; 4], "{op} of {inputs:?} x {len} with {:?}", group.options());
+    }
+}
+
 #[test]
-fn an_f16_average_does_not_overflow_where_the_sum_would() {
-    for (options, size) in every_way().iter().flat_map(|it| [(it, 3), (it, 4), (it, 7)]) {
-        run(size, options, |group| {
-            // Where each hop rounds, the last few numbers can still round up to infinity.
-            let is_direct = options.transport == Transport::Auto && options.algorithm.is_none();
-            let most = if is_direct || options.reproducible { 65_504.0 } else { 65_000.0 };
-            for (len, value) in [(size, 60_000.0), (size * 20_000, -60_000.0), (size, most)] {
-                let input = vec![f16::from_f32(value); len];
-                let (mut all, mut rooted) = (input.clone(), input.clone());
-                let mut part = vec![f16::ZERO; len / size];
-                group.all_reduce(&mut all, ReduceOp::Avg).unwrap();
-                group.reduce(&mut rooted, ReduceOp::Avg, 1).unwrap();
-                group.reduce_scatter(&input, &mut part, ReduceOp::Avg).unwrap();
-                let is_off = |it: &&f16| (it.to_f32() / value - 1.0).abs() > 0.004;
-                let off = all.iter().chain(&rooted).chain(&part).find(is_off);
-                assert_eq!(off, None, "{size} times {value} with {options:?}");
+fn half_precision_keeps_all_that_f32_would() {
+    use ReduceOp::{Avg, Product, ScaledSum, Sum};
+    for options in every_way() {
+        run(3, &options, |group| {
+            for (op, inputs, expected) in [
+                (Avg, [6e-8; 3], 6e-8),
+                (Avg, [65_504.0; 3], 65_504.0),
+                (Sum, [60_000.0, 60_000.0, -60_000.0], 60_000.0),
+                (ScaledSum(0.25), [60_000.0; 3], 45_000.0),
+                (Product, [1024.0, 1024.0, 1.0 / 1024.0], 1024.0),
+            ] {
+                reduces_to(&group, op, &inputs.map(f16::from_f32), f16::from_f32(expected));
             }
+            reduces_to(&group, Sum, &[256.0, 1.0, 1.0].map(bf16::from_f32), bf16::from_f32(258.0));
         });
     }
 }
 
 #[test]
+fn the_error_of_half_precision_does_not_grow_with_the_ranks() {
+    // Sums of these are exact in f32 in any order, and few of them in bf16.
+    let inputs: Vec<bf16> =
+        (0..13).map(|rank| bf16::from_f32(129.0 + 10.0 * rank as f32)).collect();
+    let expected = bf16::from_f32(inputs.iter().map(|it| it.to_f32()).sum());
+    for options in every_way().iter().filter(|it| it.transport == Transport::Tcp) {
+        run(inputs.len(), options, |group| reduces_to(&group, ReduceOp::Sum, &inputs, expected));
+    }
+}
+
+#[test]
 fn min_and_max_keep_a_nan_from_any_rank() {
-    fn check<T: Element>(
-        group: &rankwise_collectives::ProcessGroup,
-        narrow: fn(f32) -> T,
-        is_nan: fn(T) -> bool,
-    ) {
+    fn check<T: Element>(group: &ProcessGroup, narrow: fn(f32) -> T, is_nan: fn(T) -> bool) {
         // Each rank has a NaN in one of every five elements, and nobody in the fifth.
         let value = |index: usize| if index % 5 == group.rank() { f32::NAN } else { index as f32 };
         for (len, op) in

@@ -3,13 +3,15 @@
 //! `len` is that of the largest buffer, and parts round down. The root is the last rank.
 
 use anyhow::{Result, bail};
-use rankwise_collectives::{ProcessGroup, ReduceOp};
+use rankwise_collectives::{ProcessGroup, ReduceOp, bf16, f16};
 
 pub type Operation = fn(&ProcessGroup, usize) -> Result<()>;
 
-pub const ALL: [(&str, Operation); 11] = [
+pub const ALL: [(&str, Operation); 13] = [
     ("all_reduce", all_reduce),
     ("all_reduce_shared", all_reduce_shared),
+    ("all_reduce_bf16", all_reduce_bf16),
+    ("reduce_scatter_f16", reduce_scatter_f16),
     ("all_reduce_update", all_reduce_update),
     ("broadcast", broadcast),
     ("reduce", reduce),
@@ -60,6 +62,24 @@ pub fn all_reduce(group: &ProcessGroup, len: usize) -> Result<()> {
     let mut data = own(group, len);
     group.all_reduce(&mut data, ReduceOp::Sum)?;
     check(&data, sum(group))
+}
+
+/// Each value fits a bf16, and few of the sums do.
+fn all_reduce_bf16(group: &ProcessGroup, len: usize) -> Result<()> {
+    let value = |rank: usize, index: usize| ((rank * 67 + index) % PERIOD) as f32;
+    let mut data = Vec::from_iter((0..len).map(|at| bf16::from_f32(value(group.rank(), at))));
+    group.all_reduce(&mut data, ReduceOp::Sum)?;
+    let sum = |index| (0..group.size()).map(|rank| value(rank, index)).sum();
+    check(&Vec::from_iter(data.into_iter().map(bf16::to_f32)), |at| bf16::from_f32(sum(at)).into())
+}
+
+/// The sum of any two of the large values overflows an f16, and any share of a small one vanishes.
+fn reduce_scatter_f16(group: &ProcessGroup, len: usize) -> Result<()> {
+    let value = |index: usize| if index % 2 == 0 { f16::MAX } else { f16::from_bits(1) };
+    let mut part = vec![f16::ZERO; len / group.size()];
+    let input = Vec::from_iter((0..part.len()).map(value)).repeat(group.size());
+    group.reduce_scatter(&input, &mut part, ReduceOp::Avg)?;
+    check(&Vec::from_iter(part.into_iter().map(f16::to_f32)), |index| value(index).into())
 }
 
 fn all_reduce_shared(group: &ProcessGroup, len: usize) -> Result<()> {

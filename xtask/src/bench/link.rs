@@ -29,8 +29,7 @@ pub fn shaped(lab: &Lab, rounds: usize) -> Result<Section> {
         let hosts = shape.len() as f64;
         let [ours, gloo] = race(lab, &network, shape, rounds)?;
         let predicted = predict(lab, shape)?;
-        let bits_on_a_link = 2.0 * (hosts - 1.0) / hosts * BYTES as f64 * 8.0;
-        let share = bits_on_a_link / (ours / 1e3) / BITS_PER_SECOND * 100.0;
+        let share = share_of_link(shape, ours);
         let error = format!("{:+.1}%", (predicted / ours - 1.0) * 100.0);
         let cells = [figure(ours), format!("{share:.1}%"), figure(gloo), figure(predicted), error];
         table.row(&format!("{hosts}x{}", shape[0]), cells);
@@ -38,7 +37,15 @@ pub fn shaped(lab: &Lab, rounds: usize) -> Result<Section> {
     };
     let (share, _) = measure(&[1, 1, 1, 1])?;
     let (_, of_gloo) = measure(&[2, 2])?;
+    let (halves, half_share) = half_precision(lab, &network, rounds)?;
     let targets = vec![
+        Target {
+            case: "25 MiB bf16 all-reduce, 4 hosts, 1 Gbit/s".into(),
+            peer: "the link's rate".into(),
+            wanted: "at least 90%".into(),
+            measured: format!("{half_share:.1}%"),
+            is_met: half_share >= 90.0,
+        },
         Target {
             case: "25 MiB all-reduce, 4 hosts, 1 Gbit/s".into(),
             peer: "the link's rate".into(),
@@ -55,14 +62,41 @@ pub fn shaped(lab: &Lab, rounds: usize) -> Result<Section> {
         },
     ];
     let (overlap, rounds) = (overlap(lab, &network, rounds)?, table::rounds(rounds));
-    let text = format!("A 25 MiB all-reduce at 1 Gbit/s, {rounds}.\n\n{table}\n{overlap}");
+    let text =
+        format!("A 25 MiB all-reduce at 1 Gbit/s, {rounds}.\n\n{table}\n{halves}\n{overlap}");
     Ok(Section { text, targets, chart: None })
+}
+
+/// The percentage of the link's rate that the least possible payload takes in `millis`.
+fn share_of_link(shape: Shape, millis: f64) -> f64 {
+    let hosts = shape.len() as f64;
+    let bits = 2.0 * (hosts - 1.0) / hosts * BYTES as f64 * 8.0;
+    bits / (millis / 1e3) / BITS_PER_SECOND * 100.0
+}
+
+fn millis(ranks: Vec<Command>) -> Result<f64> {
+    Ok(times(&all_reports(ranks)?, &[BYTES])?[0] / 1e3)
+}
+
+/// A table of bf16, and its share of the link on four hosts.
+fn half_precision(lab: &Lab, network: &Network, rounds: usize) -> Result<(Table, f64)> {
+    let shapes: [Shape; 3] = [&[1, 1, 1, 1], &[1, 1], &[2, 2]];
+    let args = ["bench", "allreduce", "--json", "--dtype", "bf16", "--sizes", &BYTES.to_string()];
+    let times = medians(rounds, || {
+        let time = |shape: &Shape| millis(network.ranks(shape, "h0", lab.rankwise(), &args));
+        shapes.iter().map(time).collect::<Result<Vec<_>>>()
+    })?;
+    let mut table = Table::new("Hosts x ranks", ["bf16, ms", "Of the link's rate"]);
+    for (shape, &time) in shapes.into_iter().zip(&times) {
+        let cells = [figure(time), format!("{:.1}%", share_of_link(shape, time))];
+        table.row(&format!("{}x{}", shape.len(), shape[0]), cells);
+    }
+    Ok((table, share_of_link(shapes[0], times[0])))
 }
 
 /// Our milliseconds a call, and Gloo's.
 fn race(lab: &Lab, network: &Network, shape: Shape, rounds: usize) -> Result<[f64; 2]> {
     let (bytes, script) = (BYTES.to_string(), peer_source("torch_bench.py").display().to_string());
-    let millis = |ranks| anyhow::Ok(times(&all_reports(ranks)?, &[BYTES])?[0] / 1e3);
     let medians = medians(rounds, || {
         let ours = ["bench", "allreduce", "--json", "--sizes", &bytes];
         let theirs = [&script, "gloo", "allreduce", &bytes];

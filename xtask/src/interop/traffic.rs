@@ -88,6 +88,9 @@ pub fn once_a_host(lab: &Lab) -> Result<()> {
             counts.expect("all_reduce_update", SENT, |_| 2.0 * (hosts - 1.0) / hosts)?;
         }
         counts.expect_shared_memory("all_reduce_update")?;
+        // Half the bytes of f32, except that the sums of a host's ranks travel as f32.
+        let of_f32 = if shape.iter().all(|&ranks| ranks == 1) { 0.5 } else { 0.75 };
+        counts.expect("all_reduce_bf16", SENT, |_| of_f32 * 2.0 * (hosts - 1.0) / hosts)?;
         for (operation, counter, expected) in [
             ("broadcast", RECEIVED, &unless_root as &dyn Fn(usize) -> f64),
             ("reduce", SENT, &unless_root),

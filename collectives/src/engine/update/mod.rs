@@ -218,7 +218,6 @@ fn update_alone(
         let ours = &gradients[shards.gradients(0, &window)];
         let reduced = &mut reduced[..ours.len()];
         reduced.copy_from_slice(ours);
-        reducer.prepare(reduced);
         reducer.finish(reduced);
         updater.apply(health, &window, reduced, weights)
     })

@@ -19,7 +19,15 @@ fn tampered(
     engine::run(simulation, &plan, &topology, algorithm, &|rank, sink| {
         let mut steps = Vec::new();
         let collective = plan.collective(rank);
-        schedule::emit(&collective, algorithm, &topology, rank, 4, &mut |step| steps.push(step));
+        let sink_of_steps = &mut |step| steps.push(step);
+        schedule::emit(
+            &collective,
+            algorithm,
+            &topology,
+            rank,
+            simulation.elements(),
+            sink_of_steps,
+        );
         tamper(rank, &mut steps);
         steps.into_iter().for_each(sink);
     })
@@ -63,14 +71,26 @@ fn a_receive_over_a_pending_send_deadlocks() {
 
 #[test]
 fn dropping_or_repeating_any_step_is_noticed() {
+    drop_and_repeat_steps(4, false);
+    drop_and_repeat_steps(2, true);
+}
+
+fn drop_and_repeat_steps(element_size: usize, half_precision: bool) {
     let mut simulation = Simulation::new(vec![0, 1, 0, 2], Operation::AllReduce { len: LEN });
+    (simulation.element_size, simulation.half_precision) = (element_size, half_precision);
     simulation.buffer_bytes = 1 << 20;
     let (plan, topology) = simulation.plan().unwrap();
     for algorithm in [Algorithm::Tree, Algorithm::Halving, Algorithm::Ring] {
-        let mut count = 0;
-        schedule::emit(&plan.collective(0), algorithm, &topology, 0, 4, &mut |_| count += 1);
-        assert!(count > 5);
-        for (index, copies) in (0..count).flat_map(|index| [(index, 0), (index, 2)]) {
+        let (mut all, elements) = (Vec::new(), simulation.elements());
+        schedule::emit(&plan.collective(0), algorithm, &topology, 0, elements, &mut |it| {
+            all.push(it)
+        });
+        assert!(all.len() > 5);
+        for (index, copies) in (0..all.len()).flat_map(|index| [(index, 0), (index, 2)]) {
+            // A conversion gives the same twice.
+            if copies == 2 && matches!(all[index], Step::Widen { .. } | Step::Narrow { .. }) {
+                continue;
+            }
             let outcome = tampered(&simulation, algorithm, |rank, steps| {
                 if rank == 0 {
                     steps.splice(index..=index, vec![steps[index]; copies]);
@@ -89,7 +109,7 @@ fn sums_in_the_wrong_order_are_noticed() {
         let slot = |peer: usize| Span::scratch(peer % 3 * LEN, LEN);
         let into = Span::output(0..LEN);
         steps.extend([1, 2].map(|shift| Step::Reduce { from: slot(rank + shift), into }));
-        steps.extend([Step::Prepare(into), Step::Finish(into)]);
+        steps.push(Step::Finish(into));
     };
     let simulation = all_reduce(3);
     assert_fails(tampered(&simulation, Algorithm::Pairwise, own_first), "not summed in rank order");
@@ -98,10 +118,31 @@ fn sums_in_the_wrong_order_are_noticed() {
         let (plan, topology) = simulation.plan().unwrap();
         steps.clear();
         let sink = &mut |step| steps.push(step);
-        schedule::emit(&plan.collective(rank), Algorithm::Pairwise, &topology, rank, 4, sink);
+        schedule::emit(
+            &plan.collective(rank),
+            Algorithm::Pairwise,
+            &topology,
+            rank,
+            simulation.elements(),
+            sink,
+        );
         own_first(rank, steps);
     });
     assert_fails(outcome, "another order than on rank 0");
+}
+
+#[test]
+fn a_sum_that_stays_narrow_is_noticed() {
+    let simulation = Simulation { element_size: 2, half_precision: true, ..all_reduce(2) };
+    let (data, slot) = (Span::output(0..LEN), Span::scratch(0, LEN));
+    let outcome = tampered(&simulation, Algorithm::Tree, |rank, steps| {
+        *steps = vec![
+            Step::Send { to: 1 - rank, from: data },
+            Step::Receive { from: 1 - rank, into: slot },
+            Step::Reduce { from: slot, into: data },
+        ];
+    });
+    assert_fails(outcome, "it needs wide sums");
 }
 
 #[test]

@@ -68,17 +68,48 @@ fn the_chosen_family_is_near_the_best() {
     let shapes = [(2, 1), (3, 1), (4, 1), (7, 1), (16, 1), (40, 1), (1, 2), (1, 5), (2, 2), (6, 4)];
     for hosts in shapes.map(|(hosts, each)| grid(hosts, each)) {
         for len in [8, 4 * KIB, 64 * KIB, MIB, 16 * MIB] {
-            for operation in shaped_operations(hosts.len(), len) {
+            let operations = shaped_operations(hosts.len(), len);
+            for (operation, (element_size, half_precision)) in
+                operations.iter().flat_map(|it| [(it, (4, false)), (it, (2, true))])
+            {
                 let time = |algorithm| {
-                    let simulation = timing(&hosts, &operation, algorithm);
+                    let simulation = timing(&hosts, operation, algorithm);
+                    let simulation = Simulation { element_size, half_precision, ..simulation };
                     passes(&Simulation { buffer_bytes: SOCKET_BUFFER, ..simulation }).time
                 };
                 // Pairwise exchange is left out for the connections that it costs.
                 let rivals = [Algorithm::Tree, Algorithm::Halving, Algorithm::Ring];
                 let best = rivals.map(|family| time(Some(family))).into_iter().min().unwrap();
                 let ratio = time(None).div_duration_f64(best);
-                assert!(ratio < 1.25, "{ratio:.2} times the best for {operation:?} on {hosts:?}");
+                assert!(
+                    ratio < 1.25,
+                    "{ratio:.2} times the best for {operation:?} of {element_size} bytes each on {hosts:?}"
+                );
             }
         }
+    }
+}
+
+#[test]
+fn half_precision_is_widened_on_the_network_only_for_sums_of_several_ranks() {
+    let len = 24 * MIB;
+    // With a rank on each host, nothing wide is sent. Otherwise a reduce-scatter's bytes double.
+    for (hosts, growth) in [
+        (grid(2, 1), 1.0),
+        (grid(4, 1), 1.0),
+        (grid(64, 1), 1.0),
+        (grid(2, 2), 1.5),
+        (grid(4, 8), 1.5),
+    ] {
+        let simulation = timing(&hosts, &Operation::AllReduce { len }, None);
+        let simulation = Simulation { buffer_bytes: SOCKET_BUFFER, ..simulation };
+        let network = Link::gigabits(1.0);
+        let report =
+            passes(&Simulation { element_size: 2, half_precision: true, network, ..simulation });
+        let count = report.sent_bytes.len() as f64;
+        let bytes = growth * 2.0 * (count - 1.0) / count * len as f64;
+        assert!(report.sent_bytes.iter().all(|&it| (it as f64 / bytes - 1.0).abs() < 1e-3));
+        let efficiency = bytes / network.bytes_per_second / report.time.as_secs_f64();
+        assert!((0.95..1.0).contains(&efficiency), "{efficiency} on {hosts:?}");
     }
 }

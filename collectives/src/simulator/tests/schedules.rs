@@ -11,6 +11,10 @@ use crate::schedule::tuning::MAX_PIECE_BYTES;
 use crate::schedule::{self, MAX_RANKS, SCRATCH_BYTES, Space, Step, WINDOW};
 use crate::simulator::{Operation, Simulation};
 
+/// Sizes, and whether the elements are 16-bit floats.
+const ELEMENTS: &[(usize, bool)] =
+    &[(1, false), (2, false), (2, true), (2, true), (4, false), (8, false)];
+
 fn placements() -> impl Strategy<Value = Vec<usize>> {
     prop_oneof![
         3 => (1..7usize, 1..5usize).prop_map(|(hosts, each)| grid(hosts, each)),
@@ -49,7 +53,7 @@ fn every_operation(ranks: usize, element_size: usize, seed: u64) -> Vec<Operatio
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 200,
+        cases: 300,
         rng_seed: RngSeed::Fixed(4),
         failure_persistence: None,
         ..ProptestConfig::default()
@@ -58,7 +62,7 @@ proptest! {
     #[test]
     fn every_family_is_right_on_every_placement(
         hosts in placements(),
-        element_size in prop::sample::select(&[1usize, 2, 4, 8][..]),
+        (element_size, half_precision) in prop::sample::select(ELEMENTS),
         piece_bytes in prop::sample::select(&[8usize, 24, 64, 256, 4096][..]),
         buffer_bytes in prop::sample::select(&[0usize, 0, 100, MIB][..]),
         seed: u64,
@@ -68,6 +72,7 @@ proptest! {
                 passes(&Simulation {
                     algorithm,
                     element_size,
+                    half_precision,
                     piece_bytes,
                     buffer_bytes,
                     seed,
@@ -95,7 +100,11 @@ fn the_largest_pieces_do_not_collide_in_scratch() {
         {
             let simulation = timing(&hosts, operation, Some(algorithm));
             let piece_bytes = MAX_PIECE_BYTES;
-            passes(&Simulation { element_size: 8, piece_bytes, check_results: true, ..simulation });
+            let simulation = Simulation { piece_bytes, check_results: true, ..simulation };
+            passes(&Simulation { element_size: 8, ..simulation.clone() });
+            if hosts.len() > 3 && algorithm != Algorithm::Pairwise {
+                passes(&Simulation { element_size: 2, half_precision: true, ..simulation });
+            }
         }
     }
 }
@@ -105,8 +114,12 @@ fn scratch_is_bounded_in_the_largest_group() {
     const { assert!(SCRATCH_BYTES <= 8 * MIB) };
     for hosts in [grid(MAX_RANKS, 1), grid(2, MAX_RANKS / 2)] {
         // One element more than divides evenly, in every part.
-        for operation in shaped_operations(MAX_RANKS, MAX_RANKS * 40) {
-            let simulation = Simulation { element_size: 8, ..timing(&hosts, &operation, None) };
+        let operations = shaped_operations(MAX_RANKS, MAX_RANKS * 40);
+        for (operation, (element_size, half_precision)) in
+            operations.iter().flat_map(|it| [(it, (8, false)), (it, (2, true))])
+        {
+            let simulation =
+                Simulation { element_size, half_precision, ..timing(&hosts, operation, None) };
             let (plan, topology) = simulation.plan().unwrap();
             for &algorithm in Algorithm::ALL {
                 let sink = &mut |step: Step| {
@@ -120,7 +133,7 @@ fn scratch_is_bounded_in_the_largest_group() {
                     algorithm,
                     &topology,
                     0,
-                    8,
+                    simulation.elements(),
                     MAX_PIECE_BYTES,
                     sink,
                 );
