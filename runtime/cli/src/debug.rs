@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Result, anyhow};
 use rankwise_debugger::server::{Error, Options, Server};
-use rankwise_settings::debugger::TOKEN;
+use rankwise_settings::debugger::{SERVER, TOKEN};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::status::Usage;
@@ -18,7 +18,7 @@ pub struct Args {
     /// The port of the page. 0 takes a free one.
     #[arg(long, value_name = "PORT", default_value_t = Options::default().http_port)]
     http_port: u16,
-    /// The IP address to listen on. Beyond loopback, jobs and the page need a token, which is
+    /// The IP address to listen on. Beyond loopback, your own jobs need the token too, which is
     /// RANKWISE_DEBUGGER_TOKEN or else a new one.
     #[arg(long, value_name = "IP", default_value_t = Options::default().address)]
     address: IpAddr,
@@ -46,12 +46,10 @@ pub fn main(args: &Args) -> Result<u8> {
         _ => error.into(),
     })?;
     let (page, jobs) = (reachable(server.page_address()), reachable(server.job_address()));
-    let (fragment, variable) = match server.token() {
-        Some(token) => (format!("#token={token}"), format!(" {TOKEN}={token}")),
-        None => Default::default(),
-    };
-    let lines =
-        format!("page: http://{page}/{fragment}\njobs: RANKWISE_DEBUGGER={jobs}{variable}\n");
+    let token = server.token();
+    let variable =
+        if server.admits_own_user() { String::new() } else { format!(" {TOKEN}={token}") };
+    let lines = format!("page: http://{page}/#token={token}\njobs: {SERVER}={jobs}{variable}\n");
     io::stdout().write_all(lines.as_bytes())?;
     server.serve()
 }

@@ -10,6 +10,7 @@ mod numbers;
 mod options;
 mod origin;
 mod probe;
+mod proof;
 mod proto;
 #[cfg(feature = "server")]
 pub mod server;

@@ -1,6 +1,7 @@
 //! `cargo xtask interop`: tests against outside programs, and across network namespaces.
 
 mod cuda_model;
+mod debugger;
 mod faults;
 mod hosts;
 mod jit;
@@ -69,6 +70,7 @@ const SUITES: &[Suite] = &[
     Suite("onnx-infer", lab::onnx::WITH_MINILM, onnx::infer),
     Suite("page-lint", &[Peer(lab::peers::PAGE_LINTERS)], page::lint),
     Suite("page-browser", page::NEEDS, page::browser),
+    Suite("debugger-users", debugger::NEEDS, debugger::users),
     Suite("mindinsight", mindinsight::NEEDS, mindinsight::session),
     Suite("openmpi", &[Peer(OPEN_MPI)], launchers::open_mpi),
     Suite("openmpi-hosts", &[Peer(OPEN_MPI), Hosts], launchers::open_mpi_hosts),

@@ -93,6 +93,8 @@ pub enum Need {
     Tool(&'static str, &'static str),
     /// The right to make network namespaces.
     Hosts,
+    /// The right to act as other users.
+    Root,
     /// An example of the runtime or the debugger, which is built for release.
     Example(&'static str),
     /// Examples of any crate, which are built as they are for the tests.
@@ -121,6 +123,9 @@ pub fn obstacle(needs: &[Need]) -> Result<Option<String>> {
             Some(format!("{tool} is not on PATH; install {package}"))
         }
         Need::Hosts => sandbox::obstacle().map(str::to_owned),
+        Need::Root if !rustix::process::geteuid().is_root() => {
+            Some("only root can act as two users".into())
+        }
         _ => None,
     });
     for need in needs.iter().filter(|_| missing.is_none()) {
@@ -144,7 +149,7 @@ pub fn obstacle(needs: &[Need]) -> Result<Option<String>> {
                         .args(["--package=rankwise-runtime", "--package=rankwise-debugger"]),
                 )?;
             }
-            Need::Tool(..) | Need::Hosts => {}
+            Need::Tool(..) | Need::Hosts | Need::Root => {}
         }
     }
     Ok(missing)

@@ -12,7 +12,9 @@ fn it_prints_where_it_listens_and_serves_its_page_from_any_folder() {
     let debugger = Running::start(&mut rankwise(FREE_PORTS));
     debugger.wait_for("stdout", "\n", 2);
     let printed = debugger.read("stdout");
-    let (page, jobs) = printed.trim().split_once("/\njobs: RANKWISE_DEBUGGER=").unwrap();
+    let (page, jobs) = printed.trim().split_once("\njobs: RANKWISE_DEBUGGER=").unwrap();
+    let (page, token) = page.split_once("/#token=").unwrap();
+    assert_eq!(token.len(), 32);
     assert!(jobs.starts_with("127.0.0.1:") && TcpStream::connect(jobs).is_ok());
     let mut stream = TcpStream::connect(page.strip_prefix("page: http://").unwrap()).unwrap();
     stream.write_all(b"GET / HTTP/1.0\r\nHost: localhost\r\n\r\n").unwrap();

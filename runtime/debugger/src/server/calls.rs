@@ -9,6 +9,8 @@ use std::time::Duration;
 use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use rankwise_settings::debugger::TOKEN;
+use rankwise_transport::net::{Peer, identify_peer};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout, timeout_at};
 use tonic::codegen::Service;
@@ -17,6 +19,7 @@ use tonic::{Request, Response, Status, Streaming};
 use super::hub::Hub;
 use super::job::{Job, Presence, Seat};
 use super::{limits, uploads};
+use crate::proof;
 use crate::proto::event_listener_server::{EventListener, EventListenerServer};
 use crate::proto::event_reply::{self, Cmd};
 use crate::proto::{
@@ -33,16 +36,27 @@ pub async fn serve(hub: Arc<Hub>, stream: TcpStream) {
     let caller = Arc::new(Caller { hub: hub.clone(), seat: OnceLock::new() });
     let server = EventListenerServer::from_arc(caller.clone());
     let has_called = AtomicBool::new(false);
+    let peer = stream.peer_addr().ok();
+    let is_trusted = hub.admits_own_user && is_own_user(&stream);
     let service = service_fn(|request: hyper::Request<_>| {
-        let is_admitted = hub.token.as_ref().is_none_or(|token| token.is_in(request.headers()));
-        has_called.fetch_or(is_admitted, Ordering::Relaxed);
-        let call = is_admitted.then(|| server.clone().call(request));
+        let call = if request.uri().path() == proof::PATH {
+            let answer =
+                peer.and_then(|it| proof::answer(hub.token.as_str(), request.headers(), it));
+            let mut reply = Status::ok("").into_http();
+            reply.headers_mut().extend(answer.unwrap_or_default());
+            Err(reply)
+        } else if is_trusted || hub.token.is_in(request.headers()) {
+            has_called.store(true, Ordering::Relaxed);
+            Ok(server.clone().call(request))
+        } else {
+            let advice = format!("set {TOKEN} to the token in the link that the debugger printed");
+            Err(Status::unauthenticated(advice).into_http())
+        };
         async move {
-            let Some(call) = call else {
-                let advice = "set RANKWISE_DEBUGGER_TOKEN to the token that the debugger printed";
-                return Ok::<_, Infallible>(Status::unauthenticated(advice).into_http());
-            };
-            call.await
+            match call {
+                Ok(call) => call.await,
+                Err(answer) => Ok::<_, Infallible>(answer),
+            }
         }
     });
     let mut builder = http2::Builder::new(TokioExecutor::new());
@@ -59,6 +73,11 @@ pub async fn serve(hub: Arc<Hub>, stream: TcpStream) {
     if let Some(&seat) = caller.seat.get() {
         hub.change(|job| job.leave(seat, Presence::Lost, ""));
     }
+}
+
+fn is_own_user(stream: &TcpStream) -> bool {
+    let ask = || identify_peer(stream.local_addr()?, stream.peer_addr()?);
+    matches!(ask(), Ok(Peer::SameUser))
 }
 
 struct Caller {

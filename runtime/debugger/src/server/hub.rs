@@ -11,7 +11,9 @@ use super::token::Token;
 use crate::lock;
 
 pub struct Hub {
-    pub token: Option<Token>,
+    pub token: Token,
+    /// Whether jobs of the user that the server runs as need no token.
+    pub admits_own_user: bool,
     pub job_address: SocketAddr,
     pub uploads: Semaphore,
     /// Rises whenever the page has something new to show.
@@ -20,9 +22,15 @@ pub struct Hub {
 }
 
 impl Hub {
-    pub fn new(token: Option<Token>, job_address: SocketAddr, tensor_memory: usize) -> Self {
+    pub fn new(
+        token: Token,
+        admits_own_user: bool,
+        job_address: SocketAddr,
+        tensor_memory: usize,
+    ) -> Self {
         Self {
             token,
+            admits_own_user,
             job_address,
             uploads: Semaphore::new(limits::UPLOADS),
             version: watch::Sender::new(1),

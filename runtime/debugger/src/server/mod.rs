@@ -4,7 +4,8 @@
 //! use rankwise_debugger::server::{Options, Server};
 //!
 //! let server = Server::bind(&Options::default())?;
-//! println!("RANKWISE_DEBUGGER={} {}", server.job_address(), server.page_address());
+//! println!("RANKWISE_DEBUGGER={}", server.job_address());
+//! println!("http://{}/#token={}", server.page_address(), server.token());
 //! server.serve();
 //! # Ok::<(), rankwise_debugger::server::Error>(())
 //! ```
@@ -27,6 +28,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use rankwise_transport::net::{Peer, identify_peer};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{self, Runtime};
 use tokio::sync::Semaphore;
@@ -44,20 +46,27 @@ pub struct Options {
     pub port: u16,
     /// The port of the page, or 0 for a free one. The default is 8051.
     pub http_port: u16,
-    /// What jobs and the page must present. Beyond loopback, one is made if there is none.
+    /// What jobs and the page must present. If there is none, one is made, and on loopback the
+    /// jobs of this user may then do without it.
     pub token: Option<String>,
     /// The most bytes of tensors to hold, a quarter of which one may take. The default is 1 GiB.
     pub tensor_memory: usize,
 }
 
 impl Options {
-    fn required_token(&self) -> Result<Option<Token>, Error> {
-        Ok(match &self.token {
-            Some(text) => Some(Token::new(text).ok_or(Error::Token)?),
-            None if self.address.is_loopback() => None,
-            None => Some(Token::random().map_err(Error::System)?),
-        })
+    fn admits_own_user(&self) -> bool {
+        self.token.is_none() && self.address.is_loopback() && can_tell_users(self.address)
     }
+}
+
+/// Some sandboxes' kernels don't say whose a socket is.
+fn can_tell_users(address: IpAddr) -> bool {
+    let ask = || {
+        let listener = std::net::TcpListener::bind((address, 0))?;
+        let client = std::net::TcpStream::connect(listener.local_addr()?)?;
+        identify_peer(client.peer_addr()?, client.local_addr()?)
+    };
+    matches!(ask(), Ok(Peer::SameUser))
 }
 
 impl Default for Options {
@@ -114,7 +123,10 @@ pub struct Server {
 impl Server {
     /// Opens the ports. Connections wait there until [`serve`](Self::serve).
     pub fn bind(options: &Options) -> Result<Self, Error> {
-        let token = options.required_token()?;
+        let token = match &options.token {
+            Some(text) => Token::new(text).ok_or(Error::Token)?,
+            None => Token::random().map_err(Error::System)?,
+        };
         let mut builder = runtime::Builder::new_current_thread();
         builder.enable_all().max_blocking_threads(limits::WORKERS);
         let runtime = builder.build().map_err(Error::System)?;
@@ -131,7 +143,8 @@ impl Server {
             listener.map_err(|source| Error::Listen { address, source })
         };
         let (jobs, pages) = (listen(options.port)?, listen(options.http_port)?);
-        let hub = Arc::new(Hub::new(token, jobs.1, options.tensor_memory));
+        let hub =
+            Arc::new(Hub::new(token, options.admits_own_user(), jobs.1, options.tensor_memory));
         Ok(Self { jobs, pages, hub, runtime })
     }
 
@@ -140,14 +153,19 @@ impl Server {
         self.jobs.1
     }
 
-    /// Where the page is. With a token, open `http://ADDRESS/#token=TOKEN`.
+    /// Where the page is. Open `http://ADDRESS/#token=TOKEN`.
     pub fn page_address(&self) -> SocketAddr {
         self.pages.1
     }
 
-    /// The token that it asks for, if any.
-    pub fn token(&self) -> Option<&str> {
-        self.hub.token.as_ref().map(Token::as_str)
+    /// The token that it asks for.
+    pub fn token(&self) -> &str {
+        self.hub.token.as_str()
+    }
+
+    /// Whether the jobs of the user that this process runs as need no token.
+    pub fn admits_own_user(&self) -> bool {
+        self.hub.admits_own_user
     }
 
     /// Serves jobs and pages on this thread, until the process ends.

@@ -3,7 +3,8 @@
 use std::io;
 
 use hmac_sha256::Hash;
-use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::proof;
 
 pub struct Token(String);
 
@@ -15,9 +16,7 @@ impl Token {
     }
 
     pub fn random() -> io::Result<Self> {
-        let mut bytes = [0; 16];
-        getrandom(&mut bytes, GetRandomFlags::empty())?;
-        Ok(Self(format!("{:032x}", u128::from_le_bytes(bytes))))
+        proof::random().map(Self)
     }
 
     pub fn as_str(&self) -> &str {

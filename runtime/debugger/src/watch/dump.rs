@@ -1,7 +1,8 @@
 //! Writes a finding's tensors and report into a new folder.
 
-use std::fs::{self, File};
-use std::io::{self, BufWriter};
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{self, Path, PathBuf};
 
 use rankwise_devices::{Tensor, TensorRef};
@@ -51,7 +52,7 @@ fn new_folder(finding: &Finding, home: &Path) -> Result<PathBuf, Failure> {
     for number in (1..=MAX_DUMPS).filter(|_| dumps < MAX_DUMPS) {
         let name = if number == 1 { name.clone() } else { format!("{name}-{number}") };
         let folder = path::absolute(home.join(name))?;
-        match fs::create_dir(&folder) {
+        match DirBuilder::new().mode(0o700).create(&folder) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             made => return Ok(made.map(|()| folder)?),
         }
@@ -79,12 +80,18 @@ fn fill(
     }
     // Last, so that a folder with a report is whole. It doesn't say where it is: it may be moved.
     let report = serde_json::to_string_pretty(&finding.without_folder())? + "\n";
-    Ok(fs::write(folder.join(REPORT), report)?)
+    Ok(create_private(&folder.join(REPORT))?.write_all(report.as_bytes())?)
+}
+
+/// A dump holds weights and training data, and is often left in a folder that others can read.
+fn create_private(path: &Path) -> io::Result<File> {
+    File::options().write(true).create_new(true).mode(0o600).open(path)
 }
 
 fn write_npy(path: &Path, tensor: TensorRef<'_>) -> Result<(), npy::Error> {
     let dtype = dtype_of(tensor.element_type(), false);
-    let mut writer = npy::Writer::new(BufWriter::new(File::create(path)?), dtype, tensor.shape())?;
+    let mut writer =
+        npy::Writer::new(BufWriter::new(create_private(path)?), dtype, tensor.shape())?;
     for_each_piece(tensor, false, 4 << 20, |piece| writer.write(piece))?;
     writer.finish().map(drop)
 }

@@ -1,6 +1,7 @@
 //! What a watch leaves on disk.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use rankwise_debugger::{Debugger, Finding};
@@ -29,6 +30,25 @@ fn a_dump_reads_back_as_its_finding_and_another_version_is_refused() {
     let later = fs::read_to_string(&report).unwrap().replace("\"version\": 1", "\"version\": 2");
     fs::write(report, later).unwrap();
     assert_says(Finding::load(&folder).unwrap_err(), "its version is 2, and this release reads 1");
+}
+
+#[test]
+fn only_its_user_can_read_a_dump() {
+    let mut job = Watched::new("nan", |_, x| x.log());
+    job.run(&[-1.0]).unwrap();
+    let folder = job.dumps.path().join("step-1-rank-0");
+    let files = Vec::from_iter(fs::read_dir(&folder).unwrap().map(|it| it.unwrap().path()));
+    assert_eq!(files.len(), 2);
+    for path in files.iter().chain([&folder]) {
+        assert_eq!(fs::metadata(path).unwrap().permissions().mode() & 0o77, 0, "{path:?}");
+    }
+}
+
+#[test]
+fn an_empty_folder_turns_dumps_off() {
+    let mut job = Watched::new("nan", |_, x| x.log());
+    Debugger::new(options("nan", "")).unwrap().attach(&mut job.session);
+    assert_says(job.run(&[-1.0]).unwrap(), "there is no dump: dumps are turned off");
 }
 
 #[test]

@@ -36,6 +36,7 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
 pub struct Page {
     pub address: SocketAddr,
     pub jobs: SocketAddr,
+    pub token: &'static str,
 }
 
 impl Page {
@@ -45,7 +46,8 @@ impl Page {
 
     pub fn with(options: Options) -> Self {
         let server = Server::bind(&Options { port: 0, http_port: 0, ..options }).unwrap();
-        let page = Self { address: server.page_address(), jobs: server.job_address() };
+        let token = server.token().to_owned().leak();
+        let page = Self { address: server.page_address(), jobs: server.job_address(), token };
         thread::spawn(|| server.serve());
         page
     }
@@ -67,7 +69,10 @@ impl Page {
 
     pub fn bytes(self, call: &str, body: &Value) -> Result<Vec<u8>, String> {
         let head = "HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json";
-        match self.send(&format!("POST /api/{call} {head}"), &body.to_string()) {
+        match self.send(
+            &format!("POST /api/{call} {head}\r\nAuthorization: Bearer {}", self.token),
+            &body.to_string(),
+        ) {
             (200, _, body) => Ok(body),
             (.., reason) => Err(String::from_utf8(reason).unwrap()),
         }

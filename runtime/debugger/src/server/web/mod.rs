@@ -69,13 +69,14 @@ pub async fn serve(hub: Arc<Hub>, stream: TcpStream) {
 
 async fn answer(hub: &Hub, request: Request<Incoming>) -> Result<Payload, Refusal> {
     let (head, body) = request.into_parts();
-    access::check_site(&head.headers, hub.token.is_some())?;
+    access::check_site(&head.headers)?;
     let refusal = |status, reason: &str| Refusal(status, reason.into());
     let Some(call) = head.uri.path().strip_prefix("/api/") else {
         let file = files::find(head.uri.path());
         return file.ok_or_else(|| refusal(StatusCode::NOT_FOUND, "there is no such file"));
     };
-    if hub.token.as_ref().is_some_and(|token| !token.is_in(&head.headers)) {
+    // Whose the socket is proves nothing here: a tunnel is its user's, whoever is at its other end.
+    if !hub.token.is_in(&head.headers) {
         let advice = "this debugger needs its token: open the whole link that it printed";
         return Err(refusal(StatusCode::UNAUTHORIZED, advice));
     }
