@@ -41,11 +41,11 @@ impl Options {
         let count = |text: &str| text.parse().ok().map(NonZero::<usize>::get);
         let threads = jit::THREADS.read().parse("a positive whole number", count);
         Ok(Self {
-            threads: threads.map_err(native::Error::from)?,
+            threads: threads.map_err(native::Error::variable)?,
             interpret: jit::INTERPRET
                 .read()
                 .switch()
-                .map_err(native::Error::from)?
+                .map_err(native::Error::variable)?
                 .unwrap_or(false),
             ..Self::default()
         })

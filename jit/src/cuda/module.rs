@@ -9,7 +9,7 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 use rankwise_devices::cuda::{Card, Current, Library, check, stream_from_raw};
 use rankwise_devices::{DeviceId, Stream};
 
-use super::nvrtc::Nvrtc;
+use super::nvrtc::{Nvrtc, includes};
 use crate::native::{Cache, Key};
 use crate::{Error, Jit, Result};
 
@@ -45,7 +45,8 @@ impl Module {
     /// Compiles `source` for a GPU through the [`Jit`]'s cache, and loads it unless the process has
     /// done so before. Loading may wait for the work that the GPU has been given.
     ///
-    /// The source is C++17 with no headers. Arithmetic is not contracted, and keeps denormals.
+    /// The source is C++17. No header comes with it, and one that includes any is compiled every
+    /// time. Arithmetic is not contracted, and keeps denormals.
     ///
     /// # Errors
     /// [`Error::Nvrtc`], with the compiler's log; [`Error::Device`] if the GPU or NVRTC is missing.
@@ -61,6 +62,7 @@ impl Module {
         let nvrtc = Nvrtc::new(Card::get(device)?.compute_capability())?;
         let key = nvrtc.key(source)?;
         let cubin = nvrtc.cubin(cache, &key, source)?;
+        let key = if includes(source) { key.with(&cubin) } else { key };
         if let Some(&module) = loaded().get(&(device, key)) {
             return Ok(module);
         }

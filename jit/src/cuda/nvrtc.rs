@@ -7,7 +7,7 @@ use std::thread;
 
 use rankwise_devices::cuda::Library;
 
-use crate::native::{Cache, Key, WorkFolder};
+use crate::native::{Built, Cache, Key, WorkFolder};
 use crate::{Error, Result};
 
 /// Arithmetic is IEEE 754's, as the source has it: not contracted, and with denormals.
@@ -58,13 +58,14 @@ impl Nvrtc {
 
     /// Machine code, which unlike PTX needs no compiler in the driver.
     pub fn cubin(&self, cache: &Cache, key: &Key, source: &str) -> Result<Vec<u8>> {
-        cache.get_or_build(key, || {
+        let unfit = includes(source).then_some("NVRTC does not say which headers it reads");
+        cache.get_or_rebuild(key, &|_| unfit.is_none(), || {
             let work = &cache.options().work;
             let kept = work.keep.then(|| WorkFolder::new(work)).transpose()?;
             kept.as_ref().map(|folder| folder.write("kernel.cu", source)).transpose()?;
             let cubin = self.compile(source)?.read(c"nvrtcGetCUBINSize", c"nvrtcGetCUBIN")?;
             kept.map(|folder| folder.write("kernel.cubin", &cubin)).transpose()?;
-            Ok(cubin)
+            Ok(Built { payload: cubin, unfit })
         })
     }
 
@@ -113,6 +114,11 @@ impl Nvrtc {
     fn error(&self, reason: String, log: String) -> Error {
         Error::Nvrtc { architecture: self.architecture.clone(), reason, log }
     }
+}
+
+/// Whether `source` may read a header, which NVRTC would look for in the current folder.
+pub(super) fn includes(source: &str) -> bool {
+    source.lines().filter_map(|line| line.split_once('#')).any(|(_, rest)| rest.contains("include"))
 }
 
 fn on_large_stack(bytes: usize, run: impl FnOnce() -> c_int + Send) -> std::io::Result<c_int> {

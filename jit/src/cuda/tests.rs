@@ -254,6 +254,20 @@ mod nvrtc {
 
     #[test]
     #[ignore = "needs NVRTC"]
+    fn a_changed_header_changes_the_cubin() {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = Cache::open(folder.path().join("cache"), CacheOptions::default()).unwrap();
+        let (header, nvrtc) = (folder.path().join("n.h"), Nvrtc::new(ARCHITECTURES[0]).unwrap());
+        let source = format!("#include {header:?}\n__global__ void f(int *to) {{ *to = N; }}");
+        let [first, second, third] = [1, 2, 1].map(|value| {
+            std::fs::write(&header, format!("#define N {value}\n")).unwrap();
+            nvrtc.cubin(&cache, &nvrtc.key(&source).unwrap(), &source).unwrap()
+        });
+        assert!(first != second && first == third);
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC"]
     fn cubins_are_cached_by_architecture_and_a_fault_has_the_log() {
         let folder = tempfile::tempdir().unwrap();
         let (mut options, work) = (CacheOptions::default(), folder.path().join("work"));

@@ -75,7 +75,7 @@ impl Invocation {
 }
 
 /// Every program that `name` could mean, the one that a shell would choose first.
-fn find(name: &Path) -> impl Iterator<Item = PathBuf> {
+pub(super) fn find(name: &Path) -> impl Iterator<Item = PathBuf> {
     let candidates = if name.as_os_str().as_bytes().contains(&b'/') {
         vec![name.to_owned()]
     } else {

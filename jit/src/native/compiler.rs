@@ -4,10 +4,11 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 use std::{env, fmt, fs};
 
 use super::command::Invocation;
+use super::inputs::{self, Inputs, Report};
 use super::{Error, Key, Result, WorkFolder, process, settings, sys, unique_name};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
@@ -15,15 +16,23 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 const DEFAULT_FLAGS: [&str; 4] = ["-O2", "-fPIC", "-pipe", "-ffp-contract=off"];
 /// Calls within a library must reach its own functions, even if libc has some of the same name.
 const LINK_FLAGS: [&str; 2] = ["-shared", "-Wl,-Bsymbolic-functions"];
-/// The variables by which compilers find their parts, headers and libraries.
-const SEARCH_PATHS: [&str; 6] = [
+/// The variables by which compilers find their parts, headers and libraries, or get further flags.
+const VARIABLES: [&str; 12] = [
     "CPATH",
     "C_INCLUDE_PATH",
     "CPLUS_INCLUDE_PATH",
     "LIBRARY_PATH",
     "COMPILER_PATH",
     "GCC_EXEC_PREFIX",
+    "LD_RUN_PATH",
+    "SOURCE_DATE_EPOCH",
+    "CCC_OVERRIDE_OPTIONS",
+    "NIX_CFLAGS_COMPILE",
+    "NIX_CFLAGS_LINK",
+    "NIX_LDFLAGS",
 ];
+
+type Traced = (Vec<u8>, Result<Inputs, &'static str>);
 
 /// A language that a [`Compiler`] takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,7 +81,7 @@ pub struct Object<'folder> {
 }
 
 impl Object<'_> {
-    /// The file. Its name is derived from the source, the compiler and the flags.
+    /// The file. Its name is a digest of its contents.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -101,8 +110,11 @@ impl Compiler {
                 },
             ),
         };
-        let timeout =
-            rankwise_settings::jit::TIMEOUT.read().time_limit()?.unwrap_or(DEFAULT_TIMEOUT);
+        let timeout = rankwise_settings::jit::TIMEOUT
+            .read()
+            .time_limit()
+            .map_err(Error::variable)?
+            .unwrap_or(DEFAULT_TIMEOUT);
         Ok(Self::found(language, found)?.timeout(timeout))
     }
 
@@ -152,11 +164,12 @@ impl Compiler {
         &self.invocation.program
     }
 
-    /// Covers `source`, the flags, the compiler's files, its search paths, the C library's version
-    /// and the processor's features, but not the contents of headers. No process is started.
+    /// Covers `source`, the flags, the compiler's files, its variables, the C library's version and
+    /// the processor's features. [`Cache::load`](super::Cache::load) also checks the headers and
+    /// libraries. No process is started.
     pub fn key(&self, source: &str) -> Key {
         let key = Key::new(self.language.extension()).with(sys::host()).with(self.invocation.key());
-        let paths = SEARCH_PATHS.map(|name| env::var_os(name).unwrap_or_default());
+        let paths = VARIABLES.map(|name| env::var_os(name).unwrap_or_default());
         let words = paths.iter().chain(&self.flags).map(|word| word.as_bytes());
         words.fold(key.with(LINK_FLAGS.join(" ")).with(source), Key::with)
     }
@@ -170,29 +183,24 @@ impl Compiler {
         folder: &'folder WorkFolder,
         source: &str,
     ) -> Result<Object<'folder>> {
-        let (stem, input) = self.write_source(folder, source)?;
         let mut command = self.command(folder);
-        command.arg("-c").arg(input).args(&self.flags);
-        let path = self.produce(command, folder, folder.file(&format!("{stem}.o"))?)?;
+        command.arg("-c").arg(self.write_source(folder, source)?).args(&self.flags);
+        let (path, _) = self.produce(command, folder, |digest| format!("{digest}.o"))?;
         Ok(Object { path, folder: std::marker::PhantomData })
     }
 
     /// Links objects into a library for [`Library::open`](super::Library::open), and returns its
     /// path. If any of them is C++, so must this compiler be.
     ///
-    /// The file is called `name` plus a digest of the objects, since the loader would take
+    /// The file is called `name` plus a digest of its contents, since the loader would take
     /// another library at a path that it has open for the old one.
     ///
     /// # Errors
     /// As [`compile`](Self::compile), or [`Error::BadName`].
     pub fn link(&self, folder: &WorkFolder, name: &str, objects: &[Object<'_>]) -> Result<PathBuf> {
         folder.file(name)?;
-        let mut key = self.key("");
-        for Object { path, .. } in objects {
-            key = key.with(fs::read(path).map_err(|error| Error::io("read", path, error))?);
-        }
-        let target = folder.file(&format!("{name}-{}.so", key.short()))?;
-        self.produce(self.link_command(folder, objects.iter().map(Object::path)), folder, target)
+        let command = self.link_command(folder, objects.iter().map(Object::path));
+        Ok(self.produce(command, folder, |digest| format!("{name}-{digest}.so"))?.0)
     }
 
     /// Compiles and links `source` in one run, and returns the library's path.
@@ -200,15 +208,53 @@ impl Compiler {
     /// # Errors
     /// As [`compile`](Self::compile).
     pub fn build(&self, folder: &WorkFolder, source: &str) -> Result<PathBuf> {
-        let (_, input) = self.write_source(folder, source)?;
-        let target = folder.file(&format!("{}.so", unique_name("library")))?;
-        self.produce(self.link_command(folder, [input.as_path()]), folder, target)
+        let command = self.link_command(folder, [self.write_source(folder, source)?.as_path()]);
+        Ok(self.produce(command, folder, |_| format!("{}.so", unique_name("library")))?.0)
     }
 
-    fn write_source(&self, folder: &WorkFolder, source: &str) -> Result<(String, PathBuf)> {
-        let stem = self.key(source).short();
-        let path = folder.write(&format!("{stem}.{}", self.language.extension()), source)?;
-        Ok((stem, path))
+    pub(super) fn build_image(&self, folder: &WorkFolder, source: &str) -> Result<Vec<u8>> {
+        read(&self.build(folder, source)?)
+    }
+
+    /// The bytes of the library, and the inputs that it was made from or why they aren't known.
+    pub(super) fn build_traced(&self, folder: &WorkFolder, source: &str) -> Result<Traced> {
+        let (image, inputs) = self.trace(folder, source)?;
+        let Some(first) = inputs.as_ref().ok().filter(|inputs| !inputs.are_settled()) else {
+            return Ok((image, inputs));
+        };
+        // A file may have changed after the compiler read it. If it is the same before and after
+        // a second build, that one has read it as it is.
+        let (image, second) = self.trace(folder, source)?;
+        let changing = "a file that it reads keeps changing";
+        Ok((image, second.and_then(|it| if it.agree_with(first) { Ok(it) } else { Err(changing) })))
+    }
+
+    fn trace(&self, folder: &WorkFolder, source: &str) -> Result<Traced> {
+        let (start, input, rule) =
+            (SystemTime::now(), self.write_source(folder, source)?, folder.draft());
+        let mut command = self.link_command(folder, [input.as_path()]);
+        command.args(Report::flags(&rule));
+        let (library, output) = match self.produce(command, folder, |it| format!("{it}.so")) {
+            // Without those flags the message is legible, and a compiler that refused them works.
+            Err(error @ Error::Compile { .. }) if !error.is_disk_full() => {
+                (self.build(folder, source)?, None)
+            }
+            built => built?,
+        };
+        // The key covers the files that the command itself names, such as a wrapper's script.
+        let arguments = self.invocation.arguments.iter().filter(|it| !Path::new(it).is_file());
+        let words = arguments.chain(&self.flags).map(|it| it.as_bytes());
+        let report = Report {
+            source: &input,
+            words: words.collect(),
+            output: &output.unwrap_or_default(),
+            rule: &fs::read(rule).unwrap_or_default(),
+        };
+        Ok((read(&library)?, inputs::searched(&report).map(|paths| Inputs::observe(paths, start))))
+    }
+
+    fn write_source(&self, folder: &WorkFolder, source: &str) -> Result<PathBuf> {
+        folder.write(&format!("{}.{}", self.key(source).short(), self.language.extension()), source)
     }
 
     fn command(&self, folder: &WorkFolder) -> Command {
@@ -231,22 +277,30 @@ impl Compiler {
         command
     }
 
-    /// Others may share the folder, so `target` appears only when it is whole.
+    /// Returns the result, which is named from its digest, and what the compiler printed. Others
+    /// may share the folder, so the file appears only when it is whole.
     fn produce(
         &self,
         mut command: Command,
         folder: &WorkFolder,
-        target: PathBuf,
-    ) -> Result<PathBuf> {
+        name: impl FnOnce(String) -> String,
+    ) -> Result<(PathBuf, Option<Vec<u8>>)> {
         let draft = folder.draft();
         command.arg("-o").arg(&draft);
-        let outcome = process::run(command, self.timeout).and_then(|()| {
-            let renamed = fs::rename(&draft, &target);
-            renamed.map_err(|error| Error::io("take the compiler's result from", &draft, error))
+        let outcome = process::run(command, self.timeout).and_then(|output| {
+            let refuse = |error| Error::io("take the compiler's result from", &draft, error);
+            let digest = Key::new("result").with(fs::read(&draft).map_err(refuse)?);
+            let target = folder.file(&name(digest.short()))?;
+            fs::rename(&draft, &target).map_err(refuse)?;
+            Ok((target, output))
         });
         if outcome.is_err() {
             let _ = fs::remove_file(draft);
         }
-        outcome.map(|()| target)
+        outcome
     }
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    fs::read(path).map_err(|error| Error::io("read", path, error))
 }

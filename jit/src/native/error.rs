@@ -107,6 +107,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Not a `From`, which would keep callers of `get_or_build` from inferring their error's type.
+    pub(crate) fn variable(error: rankwise_settings::Error) -> Self {
+        Self::Variable { name: error.name, value: error.value, expected: error.expected }
+    }
+
     pub(super) fn io(action: &'static str, path: &Path, error: impl Into<io::Error>) -> Self {
         let error = error.into();
         Self::Io { action, path: path.to_owned(), kind: error.kind(), reason: error.to_string() }

@@ -12,6 +12,8 @@ use std::{fmt, mem};
 
 use libloading::os::unix::{Library as Handle, RTLD_LOCAL, RTLD_NOW};
 
+use super::cache::Built;
+use super::inputs::{self, Inputs};
 use super::{Cache, Compiler, Error, Result, WorkOptions, sys, warn};
 
 /// A shared library in this process. Its symbols are private to it, and all that it needs from
@@ -88,7 +90,9 @@ impl Library {
     unsafe fn open_as_named(path: PathBuf) -> Result<Library> {
         // SAFETY: the caller's promise. Binding now makes a missing symbol an error here, where
         // lazy binding would end the process at the first call.
-        match unsafe { Handle::open(Some(path.as_os_str()), RTLD_NOW | RTLD_LOCAL) } {
+        let open = || unsafe { Handle::open(Some(path.as_os_str()), RTLD_NOW | RTLD_LOCAL) };
+        // With `-ffast-math`, GCC before 13 adds an initialiser that turns denormals off.
+        match sys::keeping_float_mode(open) {
             Ok(handle) => Ok(Self { handle: Some(handle), path, memory: None }),
             Err(error) => {
                 let cause =
@@ -171,8 +175,8 @@ impl Drop for Library {
 }
 
 impl Cache {
-    /// Loads the library that `compiler` makes of `source`. A miss takes one run of the compiler,
-    /// and a hit starts no process.
+    /// Loads the library that `compiler` makes of `source`. A hit starts no process. It is a miss
+    /// if a header or a library has changed, or if another would be found in its place.
     ///
     /// What is loaded is a private copy of checked bytes, so nothing that later happens to the
     /// cache can harm it.
@@ -182,17 +186,26 @@ impl Cache {
     ///
     /// # Safety
     /// The source's initialisers run now and its finalisers when the library is unloaded; both
-    /// must be sound. Nothing else may have been stored under [`Compiler::key`].
+    /// must be sound. Nothing else may have been stored under a key made from [`Compiler::key`].
     pub unsafe fn load(&self, compiler: &Compiler, source: &str) -> Result<Library> {
         let work = &self.options().work;
-        let image = self.get_or_build(&compiler.key(source), || {
+        let key = compiler.key(source).with(inputs::FORMAT);
+        let is_current = |entry: &[u8]| Inputs::decode(entry).is_some_and(|it| it.0.are_current());
+        let entry = self.get_or_rebuild(&key, &is_current, || {
             work.attempt(|folder| {
-                let path = compiler.build(&folder, source)?;
-                fs::read(&path).map_err(|error| Error::io("read", &path, error))
+                let folder = folder.swept();
+                let (image, inputs) = if self.folder().is_some() {
+                    compiler.build_traced(&folder, source)?
+                } else {
+                    (compiler.build_image(&folder, source)?, Ok(Inputs::default()))
+                };
+                let unfit = inputs.as_ref().err().copied();
+                Ok(Built { payload: inputs.unwrap_or_default().encode(&image), unfit })
             })
         })?;
+        let image = Inputs::decode(&entry).map_or(&[][..], |(_, image)| image);
         // SAFETY: these are the compiler's bytes, and the caller vouches for the source.
-        unsafe { Library::from_bytes(&image, work) }
+        unsafe { Library::from_bytes(image, work) }
     }
 }
 

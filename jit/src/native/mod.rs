@@ -24,7 +24,9 @@ mod cache;
 mod command;
 mod compiler;
 mod error;
+mod inputs;
 mod key;
+mod leftovers;
 #[allow(unsafe_code)]
 mod library;
 mod names;
@@ -36,6 +38,8 @@ mod template;
 mod trust;
 mod work_folder;
 
+#[cfg(feature = "cuda")]
+pub(crate) use cache::Built;
 pub use cache::{Cache, CacheOptions, CacheStats};
 pub use compiler::{Compiler, Language, Object};
 pub use error::{Error, Result};

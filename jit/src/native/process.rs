@@ -12,11 +12,14 @@ use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::{Error, Result};
 
-const MAX_OUTPUT_BYTES: usize = 64 << 10;
+const MAX_OUTPUT_BYTES: usize = 16 << 20;
+/// In an error or the log.
+const MAX_SHOWN_BYTES: usize = 64 << 10;
 /// How often to look for the compiler's end while something else keeps its output open.
 const PATIENCE: Duration = Duration::from_millis(20);
 
-pub(super) fn run(mut command: Command, limit: Duration) -> Result<()> {
+/// Returns what the command printed, unless that was too much to keep.
+pub(super) fn run(mut command: Command, limit: Duration) -> Result<Option<Vec<u8>>> {
     let (shown, program) = (show(&command), command.get_program().to_owned());
     let refuse = |error| Error::io("run", Path::new(&program), error);
     log::debug!("running {shown}");
@@ -30,14 +33,16 @@ pub(super) fn run(mut command: Command, limit: Duration) -> Result<()> {
 
     let mut output = Output { reader: Some(reader), bytes: Vec::new(), is_cut: false };
     let status = supervise(&mut child, &mut output, limit).map_err(refuse)?;
-    let cut = if output.is_cut { "\n[the rest is left out]" } else { "" };
-    let output = String::from_utf8_lossy(output.bytes.trim_ascii_end()).into_owned() + cut;
+    let Output { bytes, is_cut, .. } = output;
+    let start = &bytes[..bytes.len().min(MAX_SHOWN_BYTES)];
+    let cut = if start.len() < bytes.len() { "\n[the rest is left out]" } else { "" };
+    let output = String::from_utf8_lossy(start.trim_ascii_end()).into_owned() + cut;
     match status {
         Some(status) if status.success() => {
             if !output.is_empty() {
                 log::debug!("the compiler said: {output}");
             }
-            Ok(())
+            Ok((!is_cut).then_some(bytes))
         }
         Some(status) => Err(Error::Compile { command: shown, status, output }),
         None => Err(Error::Timeout { command: shown, limit, output }),

@@ -5,8 +5,6 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use super::Error;
-
 /// Another program's variable without surrounding space, unless that is blank. Quotes stay, since
 /// they mean something in `CC`.
 pub(super) fn variable(name: &str) -> Option<OsString> {
@@ -20,11 +18,5 @@ pub(super) fn usual_cache() -> PathBuf {
     match bases.find(|base| base.is_absolute() && base != Path::new("/.cache")) {
         Some(base) => base.join("rankwise/jit"),
         None => env::temp_dir().join(format!("rankwise-jit-{}", super::trust::user())),
-    }
-}
-
-impl From<rankwise_settings::Error> for Error {
-    fn from(error: rankwise_settings::Error) -> Self {
-        Self::Variable { name: error.name, value: error.value, expected: error.expected }
     }
 }

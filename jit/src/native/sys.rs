@@ -84,6 +84,29 @@ fn processor() -> Vec<u8> {
     bytes
 }
 
+/// Has `run` called when the process exits, or this code is unloaded.
+pub(super) fn at_exit(run: extern "C" fn()) {
+    // SAFETY: `run` is a safe function, and it can't unwind.
+    unsafe { libc::atexit(run) };
+}
+
+/// Runs `work`, and then puts this thread's floating-point mode back as it was.
+pub(super) fn keeping_float_mode<T>(work: impl FnOnce() -> T) -> T {
+    unsafe extern "C" {
+        fn fegetenv(mode: *mut u128) -> libc::c_int;
+        fn fesetenv(mode: *const u128) -> libc::c_int;
+    }
+    let mut mode = [0; 8];
+    // SAFETY: `mode` is larger and more aligned than any platform's `fenv_t`.
+    let is_saved = unsafe { fegetenv(mode.as_mut_ptr()) } == 0;
+    let result = work();
+    if is_saved {
+        // SAFETY: this is the mode that the thread had, as `fegetenv` wrote it.
+        unsafe { fesetenv(mode.as_ptr()) };
+    }
+    result
+}
+
 /// Whether `path` is on a file system from which no code may run.
 pub(super) fn is_noexec(path: &Path) -> bool {
     rustix::fs::statvfs(path).is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::NOEXEC))

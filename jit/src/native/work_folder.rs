@@ -1,13 +1,15 @@
 //! A folder for sources, objects and libraries.
 
 use std::fs::{self, DirBuilder, File};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::process;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rankwise_settings::{Place, jit};
 
+use super::leftovers::{self, Temporary};
 use super::{Error, Result, settings, trust, unique_name};
 
 /// Where private work folders are made, and whether they stay.
@@ -31,7 +33,10 @@ impl WorkOptions {
             Some(Place::At(parent)) => Some(parent),
             None | Some(Place::Off | Place::Usual) => None,
         };
-        Ok(Self { parent, keep: jit::KEEP.read().switch()?.unwrap_or(false) })
+        Ok(Self {
+            parent,
+            keep: jit::KEEP.read().switch().map_err(Error::variable)?.unwrap_or(false),
+        })
     }
 
     /// Runs `work` in a new folder, and again in the next place if that one has no room.
@@ -62,8 +67,7 @@ impl WorkOptions {
 pub struct WorkFolder {
     /// Absolute, so that no compiler takes a file's path for a flag.
     path: PathBuf,
-    /// The process that removes it on drop. A forked child must not.
-    remover: Option<u32>,
+    temporary: Option<Temporary>,
 }
 
 impl WorkFolder {
@@ -83,12 +87,12 @@ impl WorkFolder {
         Self::new(&WorkOptions::from_env()?)
     }
 
-    /// A new private folder, which is removed on drop unless it is to be kept.
+    /// A new private folder, which is removed on drop or at exit, unless it is to be kept.
     ///
     /// # Errors
     /// [`Error::Io`], or [`Error::UnsafeFolder`] if another user could replace it.
     pub fn new(options: &WorkOptions) -> Result<WorkFolder> {
-        options.attempt(Ok)
+        options.attempt(|folder| Ok(folder.swept()))
     }
 
     /// The folder at `path`, which is made if need be. Several processes may share it, so neither
@@ -101,24 +105,39 @@ impl WorkFolder {
         let metadata = fs::metadata(&path).map_err(|error| Error::io("inspect", &path, error))?;
         trust::check_folder(&path, &metadata)?;
         trust::check_route(&path)?;
-        Ok(Self { path, remover: None })
+        Ok(Self { path, temporary: None })
     }
 
     fn inside(parent: &Path, keep: bool) -> Result<WorkFolder> {
         let refuse = |error| Error::io("make a folder in", parent, error);
         let real = fs::canonicalize(parent).map_err(refuse)?;
         trust::check_route(&real)?;
-        let path = real.join(unique_name("rankwise_jit"));
+        let path = real.join(unique_name(leftovers::PREFIX));
         DirBuilder::new().mode(0o700).create(&path).map_err(refuse)?;
         if keep {
             log::info!("keeping {path:?}");
         }
-        Ok(Self { path, remover: (!keep).then(process::id) })
+        Ok(Self { temporary: (!keep).then(|| Temporary::new(&path)), path })
+    }
+
+    /// Removes what killed processes left beside it. That lists the parent, which may be large, so
+    /// a process does it once, and not for a hit in the cache.
+    pub(super) fn swept(self) -> Self {
+        static LAST: AtomicU64 = AtomicU64::new(0);
+        if let Some(parent) = self.path.parent() {
+            let id = BuildHasherDefault::<DefaultHasher>::new().hash_one(parent);
+            if LAST.swap(id, Ordering::Relaxed) != id {
+                leftovers::sweep(parent);
+            }
+        }
+        self
     }
 
     /// Leaves the folder and its files in place on drop.
     pub fn keep(&mut self) {
-        self.remover = None;
+        if let Some(temporary) = self.temporary.take() {
+            temporary.keep();
+        }
     }
 
     /// The folder's absolute path.
@@ -168,16 +187,6 @@ impl WorkFolder {
     /// A path for a file that will be renamed when it is whole.
     pub(super) fn draft(&self) -> PathBuf {
         self.path.join(unique_name("draft"))
-    }
-}
-
-impl Drop for WorkFolder {
-    fn drop(&mut self) {
-        if self.remover == Some(process::id())
-            && let Err(error) = fs::remove_dir_all(&self.path)
-        {
-            log::debug!("{}", Error::io("remove", &self.path, error));
-        }
     }
 }
 

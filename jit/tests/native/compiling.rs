@@ -71,6 +71,13 @@ fn a_library_calls_its_own_functions_and_the_maths_library() {
 }
 
 #[test]
+fn loading_fast_math_leaves_the_threads_denormals_alone() {
+    let folder = WorkFolder::temporary().unwrap();
+    let _library = open(c().flags(["-ffast-math"]).build(&folder, ANSWER).unwrap()).unwrap();
+    assert_ne!((std::hint::black_box(f32::MIN_POSITIVE) / 2.0).to_bits(), 0);
+}
+
+#[test]
 fn unloading_tells_whether_the_library_left() {
     let folder = WorkFolder::temporary().unwrap();
     for (flags, leaves) in [(&[][..], true), (&["-Wl,-z,nodelete"], false)] {

@@ -3,6 +3,7 @@
 
 mod cache;
 mod compiling;
+mod inputs;
 mod processes;
 
 use std::fs;

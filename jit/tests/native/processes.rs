@@ -1,11 +1,11 @@
 //! The cache and the variables, across processes. Each job is this test program, started again.
 
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::{env, fs};
 
-use rankwise_jit::native::{Cache, Compiler, Error, Key, Language};
+use rankwise_jit::native::{Cache, Compiler, Error, Key, Language, WorkFolder};
 
 use crate::{ANSWER, answer, assert_says, c, files, scratch, scripted, wait_until};
 
@@ -18,6 +18,11 @@ fn perform(job: &str) -> Result<String, Error> {
         println!("ready");
         // SAFETY: the source runs nothing when loaded.
         answer(&unsafe { cache.load(&compiler, ANSWER)? }) as usize
+    } else if job == "exit" {
+        let mut folders = [WorkFolder::from_env()?, WorkFolder::from_env()?];
+        folders[1].write("kept", "")?;
+        folders[1].keep();
+        std::process::exit(0)
     } else {
         cache
             .get_or_build(&Key::new(job), || Ok(vec![1; 1 << 20]))?
@@ -114,6 +119,42 @@ fn a_waiter_takes_over_from_a_builder_that_is_killed() {
     fs::remove_file(root.join("hold")).unwrap();
     assert_says(finish(waiter), "result 42, built 1");
     assert!(files(&root.join(".cache/rankwise/jit/v1"), ".draft").is_empty());
+}
+
+fn work_folders(root: &Path) -> Vec<PathBuf> {
+    let is_work = |path: &PathBuf| path.to_string_lossy().contains("/rankwise_jit_");
+    files(root, "").into_iter().filter(is_work).collect()
+}
+
+#[test]
+fn a_work_folder_that_is_never_dropped_goes_at_exit_unless_it_is_kept() {
+    let root = scratch();
+    run(&mut job(root.path(), "exit", ""));
+    let left = work_folders(root.path());
+    assert!(left.len() == 1 && left[0].join("kept").exists(), "{left:?}");
+}
+
+#[test]
+fn a_killed_builders_folder_goes_with_the_next_build_but_no_live_or_kept_one() {
+    let root = scratch();
+    let (root, compiler) = (root.path(), counting(root.path()));
+    run(&mut job(root, "exit", ""));
+    fs::write(root.join("hold"), "").unwrap();
+    let start = |count| {
+        let child = kernel(root).env("CC", &compiler).env("RANKWISE_JIT_CACHE", "off").spawn();
+        wait_until(|| runs(root) == count);
+        child.unwrap()
+    };
+    let living = start(1);
+    let before = work_folders(root);
+    let mut killed = start(2);
+    killed.kill().unwrap();
+    killed.wait().unwrap();
+    assert_eq!((before.len(), work_folders(root).len()), (2, 3));
+    assert_says(run(&mut kernel(root)), "result 42, built 1");
+    assert!(work_folders(root).len() == 2 && before.iter().all(|folder| folder.exists()));
+    fs::remove_file(root.join("hold")).unwrap();
+    assert_says(finish(living), "result 42");
 }
 
 #[test]

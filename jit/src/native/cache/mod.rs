@@ -43,7 +43,11 @@ impl CacheOptions {
     /// [`Error::Variable`].
     pub fn from_env() -> Result<Self> {
         let defaults = Self::default();
-        let max_bytes = jit::CACHE_SIZE.read().size()?.map_or(defaults.max_bytes, |it| it as u64);
+        let max_bytes = jit::CACHE_SIZE
+            .read()
+            .size()
+            .map_err(Error::variable)?
+            .map_or(defaults.max_bytes, |it| it as u64);
         Ok(Self { max_bytes, work: WorkOptions::from_env()?, ..defaults })
     }
 }
@@ -74,6 +78,12 @@ pub struct Cache {
     folder: Option<PathBuf>,
     options: CacheOptions,
     stats: Arc<Mutex<CacheStats>>,
+}
+
+pub(crate) struct Built {
+    pub payload: Vec<u8>,
+    /// Why it must not be stored: nothing could tell when it is out of date.
+    pub unfit: Option<&'static str>,
 }
 
 enum Lookup {
@@ -151,7 +161,17 @@ impl Cache {
         key: &Key,
         build: impl FnOnce() -> Result<Vec<u8>, E>,
     ) -> Result<Vec<u8>, E> {
-        let draft = match self.look_up(key)? {
+        self.get_or_rebuild(key, &|_| true, || Ok(Built { payload: build()?, unfit: None }))
+    }
+
+    /// As [`get_or_build`](Self::get_or_build), but an entry that is not current is replaced.
+    pub(crate) fn get_or_rebuild<E: From<Error>>(
+        &self,
+        key: &Key,
+        is_current: &dyn Fn(&[u8]) -> bool,
+        build: impl FnOnce() -> Result<Built, E>,
+    ) -> Result<Vec<u8>, E> {
+        let draft = match self.look_up(key, is_current)? {
             Lookup::Found(payload) => {
                 self.count(|stats| stats.hits += 1);
                 return Ok(payload);
@@ -159,8 +179,12 @@ impl Cache {
             Lookup::Missing(draft) => draft,
         };
         self.count(|stats| stats.compilations += 1);
-        let payload = build()?;
-        if let Err(error) = self.store(key, &payload, draft)
+        let Built { payload, unfit } = build()?;
+        let failure = match unfit {
+            Some(reason) => self.folder().map(|_| reason.to_owned()),
+            None => self.store(key, &payload, draft).err().map(|error| error.to_string()),
+        };
+        if let Some(error) = failure
             && self.count(|stats| stats.failed_stores += 1).failed_stores == 1
         {
             warn(format_args!("a kernel was not cached, and will be compiled again: {error}"));
@@ -169,8 +193,9 @@ impl Cache {
     }
 
     /// Waits until there is an entry, or it is our turn to build it.
-    fn look_up(&self, key: &Key) -> Result<Lookup> {
+    fn look_up(&self, key: &Key, is_current: &dyn Fn(&[u8]) -> bool) -> Result<Lookup> {
         let Some(folder) = self.folder() else { return Ok(Lookup::Missing(None)) };
+        let read = |shelf: &Shelf| Ok::<_, Error>(shelf.read(key)?.filter(|it| is_current(it)));
         let start = Instant::now();
         loop {
             // Opened anew each time, since the folder may be wiped at any moment.
@@ -179,7 +204,7 @@ impl Cache {
                 Err(error @ Error::UnsafeFolder { .. }) => return Err(error),
                 Err(_) => return Ok(Lookup::Missing(None)),
             };
-            let mut found = shelf.read(key);
+            let mut found = read(&shelf);
             if let Ok(Some(payload)) = found {
                 return Ok(Lookup::Found(payload));
             }
@@ -192,7 +217,7 @@ impl Cache {
                 Ok(None) | Err(_) => None,
                 Ok(Some(draft)) => {
                     // The last builder may have finished since we looked.
-                    found = draft.shelf().read(key);
+                    found = read(draft.shelf());
                     Some(draft)
                 }
             };
