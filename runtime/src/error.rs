@@ -32,7 +32,7 @@ pub enum Error {
     /// updated or incomplete.
     #[error("{0}")]
     Unavailable(String),
-    /// Ranks that should hold one model have different parameters.
+    /// Ranks that should hold one model have different parameters, or would update them differently.
     #[error(transparent)]
     Diverged(Box<Divergence>),
     /// The bytes are not a saved graph or weights that this release can read.
@@ -92,11 +92,11 @@ impl Error {
     }
 }
 
-/// Which parameters differ, and on which ranks.
+/// Which values differ, and on which ranks.
 #[derive(Debug)]
 pub struct Divergence {
-    /// Their names.
-    pub parameters: Vec<String>,
+    /// The names of the parameters, or of the scalars and constants that their updates read.
+    pub names: Vec<String>,
     /// The world ranks outside the largest set that agrees. If some ranks did not come to compare,
     /// this rank alone.
     pub ranks: Vec<usize>,
@@ -106,7 +106,7 @@ pub struct Divergence {
 
 impl fmt::Display for Divergence {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names = choices(self.parameters.iter().map(String::as_str));
+        let names = choices(self.names.iter().map(String::as_str));
         write!(f, "the ranks differ in: {names}; {}", self.account)
     }
 }

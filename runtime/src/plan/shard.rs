@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rankwise_collectives::ReduceOp;
 use rankwise_devices::{DType, DeviceId};
 
-use super::uniform::{self, levels};
+use super::uniform;
 use crate::graph::definition::{Definition, Function};
 use crate::graph::operation::{Collective, Operation};
 use crate::{Node, NodeId, ValueId, optimizer};
@@ -47,18 +47,9 @@ pub fn roots(graph: &Definition, function: &Function, updates: &[ShardedUpdate])
 
 /// The sources that must be equal on all ranks for `updates` to give what the graph says.
 pub fn premises(graph: &Definition, group: &str, updates: &[ShardedUpdate]) -> Vec<NodeId> {
-    let mut is_read = vec![false; graph.nodes.len()];
-    for update in updates {
-        update.targets.iter().for_each(|(parameter, _)| is_read[parameter.0] = true);
-        update.operands.iter().for_each(|operand| is_read[operand.node.0] = true);
-    }
-    for node in graph.nodes.iter().rev() {
-        if is_read[node.id.0] && !levels(node, group) {
-            node.inputs.iter().for_each(|input| is_read[input.node.0] = true);
-        }
-    }
-    let is_premise = |node: &&Node| is_read[node.id.0] && node.operation.source().is_some();
-    graph.nodes.iter().filter(is_premise).map(Node::id).collect()
+    let targets = updates.iter().flat_map(|it| &it.targets).map(|&(parameter, _)| parameter);
+    let operands = updates.iter().flat_map(|it| &it.operands).map(|operand| operand.node);
+    uniform::sources(graph, group, targets.chain(operands))
 }
 
 /// The group, and each function's updates. Those of only one group are rewritten: the first that has any.

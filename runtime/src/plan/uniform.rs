@@ -7,7 +7,7 @@ use crate::graph::operation::{Collective, Operation};
 use crate::{Node, NodeId};
 
 /// Whether its result is the same on all ranks of `group`, whatever its operand.
-pub fn levels(node: &Node, group: &str) -> bool {
+fn levels(node: &Node, group: &str) -> bool {
     use Collective::{AllGather, AllReduce, Broadcast};
     matches!(&node.operation, Operation::Collective { kind: AllReduce(_) | Broadcast(_) | AllGather, group: own } if own == group)
 }
@@ -43,4 +43,21 @@ pub fn local_parameters(
             return local;
         }
     }
+}
+
+/// The sources that `roots` are made from, other than through a collective that [`levels`] them.
+pub fn sources(
+    graph: &Definition,
+    group: &str,
+    roots: impl IntoIterator<Item = NodeId>,
+) -> Vec<NodeId> {
+    let mut is_read = vec![false; graph.nodes.len()];
+    roots.into_iter().for_each(|root| is_read[root.0] = true);
+    for node in graph.nodes.iter().rev() {
+        if is_read[node.id.0] && !levels(node, group) {
+            node.inputs.iter().for_each(|input| is_read[input.node.0] = true);
+        }
+    }
+    let is_source = |node: &&Node| is_read[node.id.0] && node.operation.source().is_some();
+    graph.nodes.iter().filter(is_source).map(Node::id).collect()
 }

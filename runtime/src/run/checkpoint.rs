@@ -9,6 +9,7 @@ use rankwise_collectives::{ProcessGroup, shard};
 use rankwise_devices::Tensor;
 
 use super::Session;
+use super::compare::require_equal;
 use super::sharding::{CHUNK, for_each_chunk, len};
 use crate::saved::checkpoint::{Reader, Writer};
 use crate::{Error, Fault, Node, Result};
@@ -59,8 +60,8 @@ impl Session<'_> {
         group.on_behalf_of(CALL, || {
             self.check_path(group, path)?;
             if group.size() > 1 {
-                let counts = |node: &Node| !may_differ(&node.name());
-                self.require_equal(group, self.graph.parameters(), counts, ADVICE)?;
+                let digest = |node: &Node| self.checksum_if(!may_differ(&node.name()), node);
+                require_equal(group, self.graph.parameters(), digest, ADVICE)?;
             }
             self.write_checkpoint(Some(group), path)
         })

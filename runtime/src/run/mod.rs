@@ -21,6 +21,7 @@ mod recording;
 mod recovery;
 mod replicas;
 mod resources;
+mod scalars;
 mod sharding;
 mod stages;
 mod store;
@@ -113,7 +114,7 @@ impl<'a> Session<'a> {
     /// collectives to come, it aborts its groups, so that the other ranks don't go on without this one.
     ///
     /// [`Error::Diverged`] if it has collectives, and the ranks were given different values of a
-    /// parameter that it reads.
+    /// parameter that it reads, or of a scalar by which it updates one.
     pub fn run(&mut self, function: &str, feeds: &[(&str, Feed<'_>)]) -> Result<Outputs<Tensor>> {
         if self.steps == 0 {
             debugging::warn_if_unattached();

@@ -9,17 +9,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rankwise_collectives::{Cause, ProcessGroup};
+use rankwise_collectives::ProcessGroup;
 use rankwise_devices::Tensor;
 
 use super::Session;
-use super::compare::{checksum, differing};
+use super::compare::{checksum, differing, require_equal};
 use super::resources::Resources;
+use super::scalars::Scalars;
 use crate::graph::definition::Definition;
 use crate::graph::operation::Operation;
 use crate::plan::order::Order;
 use crate::plan::uniform;
-use crate::{Divergence, Error, Node, NodeId, Result};
+use crate::{Node, NodeId, Result};
 
 const ADVICE: &str = "give all ranks the same, call broadcast_parameters, or name them in SessionBuilder::may_differ";
 
@@ -38,8 +39,10 @@ pub struct Ledger {
     /// Those, and the parameters that differ by design once they have been updated.
     pub local: BTreeSet<NodeId>,
     doubts: BTreeMap<NodeId, Doubt>,
+    /// For each function that has run.
+    pub scalars: BTreeMap<usize, Scalars>,
     /// Whether any run could compare.
-    is_shared: bool,
+    pub is_shared: bool,
 }
 
 #[derive(Debug)]
@@ -62,7 +65,7 @@ impl Replicas {
             let local = uniform::local_parameters(graph, name, may_differ.clone());
             let doubted = graph.parameters().map(Node::id).filter(|id| !may_differ.contains(id));
             let doubts = doubted.map(|id| (id, Doubt::New)).collect();
-            let ledger = Ledger { may_differ, local, doubts, is_shared: false };
+            let ledger = Ledger { may_differ, local, doubts, ..Ledger::default() };
             all.groups.insert(name.into(), ledger);
             all.regroup(graph, name, group);
         }
@@ -75,6 +78,7 @@ impl Replicas {
         let uses = |it: &Node| matches!(&it.operation, Operation::Collective { group, .. } if group == name);
         if let Some(ledger) = self.groups.get_mut(name) {
             ledger.is_shared = group.size() > 1 && graph.nodes.iter().any(uses);
+            ledger.scalars.clear();
         }
         self.doubt(name, graph.parameters().map(Node::id));
     }
@@ -157,15 +161,12 @@ impl Session<'_> {
             let Some(ledger) = ledger.filter(|it| it.doubts.keys().any(|id| is_read[id.0])) else {
                 continue;
             };
-            let group = self.resources.given_group(name)?;
-            let compare = || self.compare_in(group, ledger, &is_read);
-            if let Err(error) = group.on_behalf_of("compare_parameters", compare) {
-                // The ranks of the function's other groups would wait for this one.
-                let others = order.groups.iter().filter(|&other| other != name);
-                let others = others.filter_map(|other| self.resources.group(other).ok());
-                others.filter(|it| it.error().is_none()).for_each(|it| it.abort(&error));
-                return Err(self.explain(error, group, ledger, &is_read));
-            }
+            let compare = |group: &ProcessGroup| self.compare_in(group, ledger, &is_read);
+            let replaced = || {
+                let doubts = ledger.doubts.iter().filter(|(id, _)| is_read[id.0]);
+                doubts.filter(|(_, doubt)| **doubt != Doubt::New).map(|it| *it.0).collect()
+            };
+            self.compare_for_run("compare_parameters", order, name, compare, replaced, ADVICE)?;
             if let Some(ledger) = self.replicas.groups.get_mut(name) {
                 ledger.doubts.retain(|id, _| !is_read[id.0]);
             }
@@ -188,30 +189,7 @@ impl Session<'_> {
         if suspects.is_empty() {
             return Ok(());
         }
-        self.require_equal(group, suspects.iter().map(|it| it.0), counts, ADVICE)
-    }
-
-    /// Ranks that have replaced nothing don't compare, which shows as a mismatch.
-    fn explain(
-        &self,
-        error: Error,
-        group: &ProcessGroup,
-        ledger: &Ledger,
-        is_read: &[bool],
-    ) -> Error {
-        let replaced = ledger.doubts.iter().filter(|(id, it)| is_read[id.0] && **it != Doubt::New);
-        let parameters = Vec::from_iter(replaced.map(|(&id, _)| self.graph.node(id).name()));
-        let is_mismatch = error.failure().is_some_and(|it| it.cause() == Cause::Mismatch);
-        match error {
-            Error::Collective(cause) if is_mismatch && !parameters.is_empty() => {
-                let rank = group.world_ranks()[group.rank()];
-                let account = format!(
-                    "rank {rank} was given new values, which not every rank came to compare ({cause}); {ADVICE}"
-                );
-                let (ranks, cause) = (vec![rank], Some(cause));
-                Error::Diverged(Box::new(Divergence { parameters, ranks, account, cause }))
-            }
-            error => error,
-        }
+        let digest = |node: &Node| self.checksum_if(counts(node), node);
+        require_equal(group, suspects.iter().map(|it| it.0), digest, ADVICE)
     }
 }

@@ -191,6 +191,7 @@ impl Session<'_> {
     ) -> Result<()> {
         self.check_intact()?;
         self.compare_parameters(function, order)?;
+        self.compare_scalars(function, order, feeds)?;
         let Some(first) = order.updates.first() else { return Ok(()) };
         let graph = self.graph.clone();
         let failed = |fault| graph.node(first.all_reduce).error(fault);

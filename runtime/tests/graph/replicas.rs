@@ -30,7 +30,7 @@ fn run(session: &mut Session<'_>, function: &str, world: &ProcessGroup) -> Resul
 #[track_caller]
 fn divergence(outcome: Result<()>) -> (Vec<String>, Vec<usize>) {
     let Err(Error::Diverged(it)) = outcome else { panic!("{outcome:?}") };
-    (it.parameters, it.ranks)
+    (it.names, it.ranks)
 }
 
 fn weight(session: &Session<'_>) -> Vec<f32> {
@@ -117,7 +117,7 @@ fn a_steady_step_compares_nothing_and_a_rank_can_try_other_weights_alone() {
     ranks(2, |world| {
         let mut session = builder(&graph(0, WORLD)).world(world).build().unwrap();
         let path = folder.path().join("file");
-        for comparisons in [1, 0, 0] {
+        for comparisons in [2, 0, 0] {
             let before = calls(world);
             if world.rank() == 0 {
                 session.save_weights(&path).unwrap();
@@ -132,6 +132,40 @@ fn a_steady_step_compares_nothing_and_a_rank_can_try_other_weights_alone() {
         session.save_checkpoint_allowing(&path, |name| name == "total").unwrap();
         session.load_checkpoint(&path).unwrap();
         run(&mut session, "train", world).unwrap();
+    });
+}
+
+#[test]
+fn ranks_update_by_the_same_numbers_and_compare_only_new_ones() {
+    let with_decay = |decay: f64| {
+        let graph = Graph::new();
+        let w = graph.parameter("w", counting(&[2]));
+        let [rate, share] = ["rate", "share"].map(|name| graph.scalar(name, DType::F32));
+        let next = &w * decay - rate * (&w * share).all_reduce(ReduceOp::Sum);
+        graph.define("train", &[], &[w.assign(&next)]).unwrap();
+        graph
+    };
+    ranks(3, |world| {
+        let (share, odd) = (world.rank() as f64, f64::from(world.rank() == 2));
+        let train = |session: &mut Session<'_>, rate: f64| {
+            session.run("train", &feeds!["rate" => rate, "share" => share]).map(drop)
+        };
+        let mut session = builder(&with_decay(1.0 - odd / 8.0)).world(world).build().unwrap();
+        assert_says(train(&mut session, 0.1).unwrap_err(), "the ranks differ in: literal#");
+
+        let mut session = builder(&with_decay(1.0)).world(world).build().unwrap();
+        assert_eq!(divergence(train(&mut session, 0.1 + odd)), (vec!["rate".into()], vec![2]));
+        for (rate, comparisons) in [(0.1, 1), (0.1, 0), (0.2, 1), (0.2, 0)] {
+            let before = calls(world);
+            train(&mut session, rate).unwrap();
+            assert_eq!(calls(world) - before, 1 + comparisons);
+        }
+        let before = weight(&session);
+        world.barrier().unwrap();
+        let error = train(&mut session, 0.2 + odd).unwrap_err();
+        assert_says(&error, "rank 2 called compare_scalars()");
+        assert_eq!(error.to_string().starts_with("the ranks differ in: rate;"), world.rank() == 2);
+        assert_eq!(weight(&session), before);
     });
 }
 

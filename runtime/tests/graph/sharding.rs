@@ -242,7 +242,7 @@ fn ranks_that_differ_go_back_to_the_graph_as_written() {
         {
             let [sharded, plain] = [true, false].map(|shard| {
                 let builder = builder(&graph).world(world).shard_updates(shard);
-                let differs = |name: &str| name == bias && case == "weight";
+                let differs = |name: &str| case == "rate" || name == bias && case == "weight";
                 let mut session = builder.may_differ(WORLD, differs).build().unwrap();
                 for now in 0..4 {
                     let differs = is_odd && now == step;
@@ -440,7 +440,8 @@ fn a_retry_with_other_numbers_is_compared_again() {
     graph.define("train", &[], &[w.assign(&next)]).unwrap();
     for all_fail in [true, false] {
         ranks(2, |world| {
-            let mut session = sharding(&graph).world(world).build().unwrap();
+            let builder = sharding(&graph).world(world).may_differ(WORLD, |_| true);
+            let mut session = builder.build().unwrap();
             let mut run = |id: u8, rate: usize| {
                 session
                     .run("train", &feeds!["ids" => &tensor(&[id; 2], &[2]), "rate" => rate as f32])
