@@ -33,10 +33,11 @@ impl Value {
     #[track_caller]
     pub fn reduce_all(&self, reduction: Reduction) -> Self {
         // Flattening first would keep a whole temporary out of the kernel that makes it.
-        let is_half = matches!(self.dtype_or_default(), DType::F16 | DType::BF16);
         let flat = match self.rank() {
             Some(1) => self.clone(),
-            Some(2..) if !is_half => self.reduce(reduction, -1).reshape([Dimension::Unknown]),
+            Some(2..) if !self.is_half() => {
+                self.reduce(reduction, -1).reshape([Dimension::Unknown])
+            }
             _ => self.reshape([Dimension::Unknown]),
         };
         flat.reduce(reduction, 0).squeeze(0)
@@ -81,15 +82,17 @@ impl Value {
     /// Probabilities along `axis`, from these logits.
     #[track_caller]
     pub fn softmax(&self, axis: isize) -> Self {
-        let powers = (self - self.peak(axis)).exp();
-        &powers / powers.reduce(Reduction::Sum, axis)
+        let wide = self.widened();
+        let powers = (&wide - wide.peak(axis)).exp();
+        self.narrow(&powers / powers.reduce(Reduction::Sum, axis))
     }
 
     /// The logarithm of [`softmax`](Self::softmax), which doesn't underflow.
     #[track_caller]
     pub fn log_softmax(&self, axis: isize) -> Self {
-        let shifted = self - self.peak(axis);
-        &shifted - shifted.exp().reduce(Reduction::Sum, axis).log()
+        let wide = self.widened();
+        let shifted = &wide - wide.peak(axis);
+        self.narrow(&shifted - shifted.exp().reduce(Reduction::Sum, axis).log())
     }
 
     /// Each example's loss, from logits along the last axis and the right class of each.
@@ -97,9 +100,26 @@ impl Value {
     /// A class out of range fails the run.
     #[track_caller]
     pub fn cross_entropy(&self, classes: &Self) -> Self {
-        let (right, peak) = (self.pick(classes).unsqueeze(-1), self.peak(-1));
-        let total = (self - &peak).exp().reduce(Reduction::Sum, -1);
-        (peak - right + total.log()).squeeze(-1)
+        let (right, wide) = (self.pick(classes).unsqueeze(-1).widened(), self.widened());
+        let peak = wide.peak(-1);
+        let total = (wide - &peak).exp().reduce(Reduction::Sum, -1);
+        self.narrow(peak - right + total.log()).squeeze(-1)
+    }
+
+    fn is_half(&self) -> bool {
+        matches!(self.dtype_or_default(), DType::F16 | DType::BF16)
+    }
+
+    /// Half precision as `f32`, since a layer's squares and sums may overflow where its result doesn't.
+    #[track_caller]
+    fn widened(&self) -> Self {
+        if self.is_half() { self.cast(DType::F32) } else { self.clone() }
+    }
+
+    /// What was computed from the [`widened`](Self::widened) value, in this one's dtype.
+    #[track_caller]
+    fn narrow(&self, wide: Self) -> Self {
+        if self.is_half() { wide.cast(self.dtype_or_default()) } else { wide }
     }
 
     /// What to subtract to keep exponentials finite. It cancels out, so it has no gradient.
@@ -111,9 +131,10 @@ impl Value {
     /// Gives each row along the last axis mean 0 and variance 1, and then a scale and a bias.
     #[track_caller]
     pub fn layer_norm(&self, scale: &Self, bias: &Self, epsilon: f64) -> Self {
-        let centred = self - self.reduce(Reduction::Mean, -1);
+        let wide = self.widened();
+        let centred = &wide - wide.reduce(Reduction::Mean, -1);
         let variance = (&centred * &centred).reduce(Reduction::Mean, -1);
-        centred * (variance + epsilon).rsqrt() * scale + bias
+        self.narrow(centred * (variance + epsilon).rsqrt()) * scale + bias
     }
 
     /// The nearest quantised value to each of these floats. No gradient flows through it.

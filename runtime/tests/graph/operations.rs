@@ -185,3 +185,19 @@ pub fn quantising_in_a_graph_is_quantising_a_tensor() {
         assert_says(stored.tanh().id().unwrap_err(), "dequantize it first");
     }
 }
+
+#[test]
+fn layers_of_f16_do_not_overflow_on_the_way() {
+    let graph = Graph::new();
+    let half =
+        |numbers: &[f32]| graph.constant(tensor(numbers, &[1, numbers.len()])).cast(DType::F16);
+    let first = |value: Value| {
+        assert_eq!(value.fact().unwrap().element_type, DType::F16.into());
+        floats(&compute(&value.cast(DType::F32), &[]))[0]
+    };
+    assert_eq!(first(half(&[300.0, -300.0]).layer_norm(&half(&[2.0]), &half(&[1.0]), 1e-5)), 3.0);
+    let (logits, class) = (half(&vec![0.0; 1 << 16]), graph.constant(tensor(&[0u8], &[1])));
+    assert_eq!(first(logits.softmax(-1)), 1.0 / 65536.0);
+    let losses = [-first(logits.log_softmax(-1)), first(logits.cross_entropy(&class))];
+    assert_close(&losses, &[65536f32.ln(); 2], 1e-3);
+}
