@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod clues;
 pub mod launch;
 pub mod limits;
 pub mod mailbox;

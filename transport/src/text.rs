@@ -10,6 +10,11 @@ pub fn numbered(noun: &str, numbers: &[usize]) -> String {
     format!("{noun}{} {}", if numbers.len() == 1 { "" } else { "s" }, runs.join(","))
 }
 
+/// The whole characters among the first `limit` bytes.
+pub(crate) fn shortened(text: &str, limit: usize) -> &str {
+    &text[..(0..=limit).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0)]
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -4,19 +4,34 @@ use std::path::Path;
 
 use rankwise_wire::Port;
 
-use super::{Launch, LaunchError, Launcher, Messenger, StoreLocation, slurm};
+use super::{Launch, LaunchError, Launcher, Messenger, StoreLocation, kubeflow, messenger, slurm};
 use crate::net::HostPort;
 
 /// PyTorch's default.
-const DEFAULT_PORT: u16 = 29500;
-const SET_MASTER: &str = "give every rank MASTER_ADDR and MASTER_PORT (rank 0's host, and a free \
-                          port on it), or a store file";
+pub(super) const DEFAULT_PORT: u16 = 29500;
 
-pub(super) struct Variables<'a>(pub(super) &'a dyn Fn(&str) -> Option<String>);
+type Reader = fn(&Variables) -> Result<Option<Launch>, LaunchError>;
 
-impl Variables<'_> {
+/// The launchers that torchrun may run under, innermost first.
+const OUTER: [Reader; 5] = [open_mpi, mpich, pmix, slurm::detect, kubeflow::detect];
+
+pub(super) struct Variables<'a> {
+    lookup: &'a dyn Fn(&str) -> Option<String>,
+    pmix_sizes: fn() -> Result<[usize; 2], String>,
+}
+
+impl<'a> Variables<'a> {
+    pub(super) const OF_PROCESS: Self = Self {
+        lookup: &|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()),
+        pmix_sizes: messenger::pmix_sizes,
+    };
+
+    pub(super) fn given(lookup: &'a dyn Fn(&str) -> Option<String>) -> Self {
+        Self { lookup, pmix_sizes: || Err("the variables are not this process's".into()) }
+    }
+
     pub(super) fn text(&self, name: &str) -> Option<String> {
-        self.0(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+        (self.lookup)(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
     }
 
     pub(super) fn parsed<T>(
@@ -33,15 +48,37 @@ impl Variables<'_> {
         self.parsed(name, "a whole number", |value| value.parse().ok())
     }
 
-    pub(super) fn master_port(&self) -> Result<Option<u16>, LaunchError> {
+    pub(super) fn port(&self, name: &'static str) -> Result<Option<u16>, LaunchError> {
         let parse = |value: &str| value.parse().ok().map(Port::get).filter(|&port| port != 0);
-        self.parsed("MASTER_PORT", "a port from 1 to 65535", parse)
+        self.parsed(name, "a port from 1 to 65535", parse)
+    }
+
+    pub(super) fn address(
+        &self,
+        name: &'static str,
+        port: u16,
+    ) -> Result<Option<HostPort>, LaunchError> {
+        let expected = "a host name or IP address, with no port";
+        self.parsed(name, expected, |value| HostPort::new(value, port).ok())
     }
 
     pub(super) fn master(&self, default_port: u16) -> Result<Option<HostPort>, LaunchError> {
-        let port = self.master_port()?.unwrap_or(default_port);
-        let expected = "a host name or IP address, with no port";
-        self.parsed("MASTER_ADDR", expected, |value| HostPort::new(value, port).ok())
+        self.address("MASTER_ADDR", self.port("MASTER_PORT")?.unwrap_or(default_port))
+    }
+
+    /// Running alone would hide the mistake, with every process taking itself for rank 0.
+    pub(super) fn refuse_lone(
+        &self,
+        rank: &'static str,
+        size: &'static str,
+    ) -> Result<(), LaunchError> {
+        match (self.text(rank), self.text(size)) {
+            (Some(_), None) => Err(LaunchError::MissingVariable { present: rank, absent: size }),
+            (None, Some(count)) if count != "1" => {
+                Err(LaunchError::MissingVariable { present: size, absent: rank })
+            }
+            _ => Ok(()),
+        }
     }
 
     /// A launch with no store yet, if the first two variables are set.
@@ -54,37 +91,46 @@ impl Variables<'_> {
         if self.text(rank).is_none() || self.text(size).is_none() {
             return Ok(None);
         }
+        let rank = self.number(rank)?.unwrap_or_default();
+        let size = self.number(size)?.unwrap_or_default();
         Ok(Some(Launch {
-            launcher,
-            rank: self.number(rank)?.unwrap_or_default(),
-            size: self.number(size)?.unwrap_or_default(),
             local_rank: self.number(local_rank)?,
             local_size: local_size.map(|name| self.number(name)).transpose()?.flatten(),
-            store: StoreLocation::Unknown { advice: SET_MASTER },
-            job: None,
+            ..Launch::new(launcher, rank, size)
         }))
     }
 }
 
 /// The innermost launcher wins: torchrun often runs under mpirun, and both under Slurm.
 pub(super) fn detect(variables: &Variables) -> Result<Option<Launch>, LaunchError> {
-    for read in [torch, open_mpi, mpich, slurm::detect] {
+    if let Some(launch) = torch(variables)? {
+        // An image or a profile may have left these, and nothing says that they are the innermost.
+        if (launch.launcher, launch.size) == (Launcher::Variables, 1)
+            && let Some(Launch { launcher, size: size @ 2.., .. }) = outer(variables)
+        {
+            return Err(LaunchError::Contradiction { launcher, size });
+        }
+        return Ok(Some(launch));
+    }
+    for read in OUTER {
         if let Some(launch) = read(variables)? {
             return Ok(Some(launch));
         }
     }
-    // Running alone would hide the mistake, with every process taking itself for rank 0.
-    for (present, absent) in [("RANK", "WORLD_SIZE"), ("WORLD_SIZE", "RANK")] {
-        let alone = present == "WORLD_SIZE" && variables.text(present).as_deref() == Some("1");
-        if variables.text(present).is_some() && !alone {
-            return Err(LaunchError::MissingVariable { present, absent });
-        }
-    }
+    variables.refuse_lone("RANK", "WORLD_SIZE")?;
+    variables.refuse_lone("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")?;
+    variables.refuse_lone("PMI_RANK", "PMI_SIZE")?;
     Ok(None)
 }
 
+/// The launcher around whatever set `RANK` and `WORLD_SIZE`, if one can be made out.
+pub(super) fn outer(variables: &Variables) -> Option<Launch> {
+    OUTER.into_iter().find_map(|read| read(variables).ok()?)
+}
+
 fn torch(variables: &Variables) -> Result<Option<Launch>, LaunchError> {
-    let launcher = match variables.text("TORCHELASTIC_RUN_ID") {
+    let run = variables.text("TORCHELASTIC_RUN_ID");
+    let launcher = match &run {
         Some(id) if id.starts_with("rankwise") => Launcher::RankwiseRun,
         Some(_) => Launcher::Torchrun,
         None => Launcher::Variables,
@@ -93,6 +139,8 @@ fn torch(variables: &Variables) -> Result<Option<Launch>, LaunchError> {
     let Some(mut launch) = variables.launch(launcher, names, Some("LOCAL_WORLD_SIZE"))? else {
         return Ok(None);
     };
+    // That is what torchrun calls a job that has no `--rdzv-id`.
+    launch.job = run.filter(|id| id != "none");
     if let Some(address) = variables.master(DEFAULT_PORT)? {
         launch.store = match variables.text("TORCHELASTIC_USE_AGENT_STORE").as_deref() {
             Some("True") => StoreLocation::Launcher(address),
@@ -105,12 +153,27 @@ fn torch(variables: &Variables) -> Result<Option<Launch>, LaunchError> {
 fn open_mpi(variables: &Variables) -> Result<Option<Launch>, LaunchError> {
     let names = ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"];
     let local_size = Some("OMPI_COMM_WORLD_LOCAL_SIZE");
-    let Some(mut launch) = variables.launch(Launcher::OpenMpi, names, local_size)? else {
+    let launch = variables.launch(Launcher::OpenMpi, names, local_size)?;
+    launch.map(|launch| with_pmix_store(variables, launch)).transpose()
+}
+
+fn pmix(variables: &Variables) -> Result<Option<Launch>, LaunchError> {
+    // `srun --mpi=pmix` sets PMIX_RANK too, but only prterun sets this.
+    if variables.text("PRTE_LAUNCHED").is_none() && slurm::in_step(variables) {
         return Ok(None);
-    };
+    }
+    let Some(rank) = variables.number("PMIX_RANK")? else { return Ok(None) };
+    let [size, local_size] = (variables.pmix_sizes)().map_err(LaunchError::NoSize)?;
+    let launch = Launch { local_size: Some(local_size), ..Launch::new(Launcher::Pmix, rank, size) };
+    with_pmix_store(variables, launch).map(Some)
+}
+
+fn with_pmix_store(variables: &Variables, mut launch: Launch) -> Result<Launch, LaunchError> {
     launch.job = variables.text("PMIX_NAMESPACE");
-    // mpirun makes this folder for the job and removes it afterwards.
-    let folder = variables.text("PMIX_SERVER_TMPDIR").filter(|_| launch.is_on_one_host());
+    // mpirun and prterun make this folder for the job and remove it afterwards.
+    let is_prte = launch.launcher == Launcher::OpenMpi || variables.text("PRTE_LAUNCHED").is_some();
+    let folder =
+        variables.text("PMIX_SERVER_TMPDIR").filter(|_| is_prte && launch.is_on_one_host());
     if let Some(address) = variables.master(DEFAULT_PORT)? {
         launch.store = StoreLocation::RankZero(address);
     } else if let Some(job) = &launch.job {
@@ -120,7 +183,7 @@ fn open_mpi(variables: &Variables) -> Result<Option<Launch>, LaunchError> {
             None => StoreLocation::Announced(Messenger::Pmix),
         };
     }
-    Ok(Some(launch))
+    Ok(launch)
 }
 
 fn mpich(variables: &Variables) -> Result<Option<Launch>, LaunchError> {

@@ -1,16 +1,20 @@
 //! Works out, from a launcher's variables, which rank this process is and where the store is.
 
 mod detect;
+mod identity;
+mod kubeflow;
+mod messenger;
 mod pmi;
 mod slurm;
 
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::mpsc;
-use std::time::Instant;
 
-use crate::net::{HostPort, time_left};
-use crate::sys;
+pub(crate) use identity::Identity;
+pub use messenger::Messenger;
+
+use crate::net::HostPort;
+use detect::Variables;
 
 /// What started this process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +32,10 @@ pub enum Launcher {
     Mpich,
     /// Slurm's `srun`.
     Slurm,
+    /// `prterun`, or another launcher that describes the job through PMIx alone.
+    Pmix,
+    /// Kubeflow, whose `PET_*` variables ask for one process on each node.
+    Kubeflow,
 }
 
 impl fmt::Display for Launcher {
@@ -39,6 +47,8 @@ impl fmt::Display for Launcher {
             Self::OpenMpi => "Open MPI",
             Self::Mpich => "MPICH",
             Self::Slurm => "srun",
+            Self::Pmix => "a PMIx launcher",
+            Self::Kubeflow => "Kubeflow",
         })
     }
 }
@@ -74,49 +84,6 @@ impl fmt::Display for StoreLocation {
     }
 }
 
-/// A launcher's service for passing a few bytes between ranks.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Messenger {
-    /// PMI-1, on this inherited descriptor.
-    Pmi(i32),
-    /// PMIx, through the launcher's own library.
-    Pmix,
-}
-
-impl fmt::Display for Messenger {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(if *self == Self::Pmix { "PMIx" } else { "PMI" })
-    }
-}
-
-impl Messenger {
-    /// Passes rank 0's `text` to all ranks, each of which must call this, and only once.
-    pub(crate) fn broadcast(
-        &self,
-        text: Option<String>,
-        deadline: Instant,
-    ) -> Result<String, LaunchError> {
-        let outcome = match self {
-            Self::Pmi(descriptor) => sys::launcher::inherited_socket(*descriptor)
-                .and_then(|socket| pmi::broadcast(&socket.into(), text, deadline)),
-            Self::Pmix => pmix_broadcast(text, deadline),
-        };
-        outcome.map_err(|error| match error.kind() {
-            std::io::ErrorKind::TimedOut => LaunchError::MessengerTimeout(self.clone()),
-            _ => LaunchError::Messenger { messenger: self.clone(), reason: error.to_string() },
-        })
-    }
-}
-
-/// PMIx's calls block without limit, so they run on a thread that can be left behind.
-fn pmix_broadcast(text: Option<String>, deadline: Instant) -> std::io::Result<String> {
-    let (sender, receiver) = mpsc::channel();
-    let builder = std::thread::Builder::new().name("rankwise-pmix".into());
-    builder.spawn(move || sender.send(sys::launcher::pmix_broadcast(text.as_deref())))?;
-    receiver.recv_timeout(time_left(deadline)).map_err(|_| std::io::ErrorKind::TimedOut)?
-}
-
 /// This process's place in a job, as its launcher describes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -138,9 +105,18 @@ pub struct Launch {
 }
 
 impl Launch {
+    fn new(launcher: Launcher, rank: usize, size: usize) -> Self {
+        let advice = "give every rank MASTER_ADDR and MASTER_PORT (rank 0's host, and a free port \
+                      on it), or a store file";
+        let store = StoreLocation::Unknown { advice };
+        Self { launcher, rank, size, local_rank: None, local_size: None, store, job: None }
+    }
+
     /// Reads this process's environment. `None` means that no launcher started it.
+    ///
+    /// Under a launcher that sets `PMIX_RANK` and no size, this asks PMIx for the size.
     pub fn detect() -> Result<Option<Self>, LaunchError> {
-        Self::detect_from(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
+        detect::detect(&Variables::OF_PROCESS)
     }
 
     /// Like [`detect`](Self::detect), for the variables that `lookup` gives. White space around a
@@ -160,7 +136,7 @@ impl Launch {
     pub fn detect_from(
         lookup: impl Fn(&str) -> Option<String>,
     ) -> Result<Option<Self>, LaunchError> {
-        detect::detect(&detect::Variables(&lookup))
+        detect::detect(&Variables::given(&lookup))
     }
 
     /// Whether the launcher says that all ranks are on this host.
@@ -191,6 +167,33 @@ pub enum LaunchError {
         /// The other.
         absent: &'static str,
     },
+    /// `RANK` and `WORLD_SIZE` describe a job of one, inside a launcher that started several.
+    #[error(
+        "WORLD_SIZE is 1, but {launcher} started {size} processes. Unset RANK and WORLD_SIZE to \
+         make them one job, or that launcher's variables to run each alone"
+    )]
+    Contradiction {
+        /// The launcher.
+        launcher: Launcher,
+        /// Its number of ranks.
+        size: usize,
+    },
+    /// Kubeflow's variables ask for what only torchrun can do.
+    #[error(
+        "{name} is {value:?}, but this process was not started by torchrun, which reads that. \
+         Start it with `torchrun --no-python`, or set RANK and WORLD_SIZE"
+    )]
+    NeedsTorchrun {
+        /// The variable.
+        name: &'static str,
+        /// Its value.
+        value: String,
+    },
+    /// Only PMIx knows the size of the job, and it cannot be asked.
+    #[error(
+        "PMIX_RANK is set, but PMIx does not tell the job's size: {0}. Set RANK and WORLD_SIZE"
+    )]
+    NoSize(String),
     /// The ranks have no way to meet.
     #[error("cannot find the other ranks: {advice}")]
     NoStore {
@@ -209,6 +212,9 @@ pub enum LaunchError {
         reason: String,
     },
     /// Some rank never asked the launcher for rank 0's address.
-    #[error("not every rank joined in time, and {0} cannot say which are missing")]
+    #[error(
+        "not every rank joined in time, or only some have a token, and {0} cannot say which are \
+         missing"
+    )]
     MessengerTimeout(Messenger),
 }

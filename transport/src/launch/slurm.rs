@@ -16,6 +16,10 @@ pub(super) fn in_step(variables: &Variables) -> bool {
     step.is_some_and(|step| step < FIRST_SPECIAL_STEP)
 }
 
+pub(super) fn is_heterogeneous(variables: &Variables) -> bool {
+    variables.text("SLURM_HET_SIZE").is_some()
+}
+
 pub(super) fn detect(variables: &Variables) -> Result<Option<Launch>, LaunchError> {
     if !in_step(variables) {
         return Ok(None);
@@ -23,7 +27,9 @@ pub(super) fn detect(variables: &Variables) -> Result<Option<Launch>, LaunchErro
     let has_step_size = variables.text("SLURM_STEP_NUM_TASKS").is_some();
     let size = if has_step_size { "SLURM_STEP_NUM_TASKS" } else { "SLURM_NTASKS" };
     let names = ["SLURM_PROCID", size, "SLURM_LOCALID"];
-    let Some(mut launch) = variables.launch(Launcher::Slurm, names, None)? else { return Ok(None) };
+    let Some(mut launch) = variables.launch(Launcher::Slurm, names, None)? else {
+        return variables.refuse_lone("SLURM_PROCID", "SLURM_STEP_NUM_TASKS").map(|()| None);
+    };
     if let Some(node) = variables.number("SLURM_NODEID")? {
         let counts = variables.text("SLURM_STEP_TASKS_PER_NODE");
         launch.local_size = counts.and_then(|counts| tasks_on_node(&counts, node));
@@ -34,7 +40,7 @@ pub(super) fn detect(variables: &Variables) -> Result<Option<Launch>, LaunchErro
     launch.job = Some(format!("slurm-{job}.{step}"));
     // Neighbouring jobs, and the steps of one job, get different ports.
     let own_port = FIRST_PORT + ((job % PORT_COUNT * 67 + step) % PORT_COUNT) as u16;
-    let port = variables.master_port()?.unwrap_or(own_port);
+    let port = variables.port("MASTER_PORT")?.unwrap_or(own_port);
     let address = match variables.master(port)? {
         Some(address) => Some(address),
         None if launch.is_on_one_host() => HostPort::new("127.0.0.1", port).ok(),

@@ -27,6 +27,16 @@ pub enum Peer {
     Elsewhere,
 }
 
+/// Which users of this host are let in. It says nothing about other hosts, and has no effect on
+/// a system that cannot [identify a peer](identify_peer).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Users {
+    /// The one that this process runs as.
+    Own,
+    /// All of them.
+    All,
+}
+
 /// Asks the kernel who made the accepted connection that has these two ends.
 ///
 /// The error is of the kind `Unsupported` on a system that cannot tell.
@@ -95,6 +105,12 @@ impl Sockets {
             None if self.lists_anything()? => Ok(Peer::Gone),
             None => Err(io::ErrorKind::Unsupported.into()),
         }
+    }
+
+    /// The other user of this host, if any, whose listener a connection from `local` has reached.
+    pub(crate) fn other_listener(&self, local: SocketAddr, server: SocketAddr) -> Option<u32> {
+        let entry = is_on_this_host(local, server).then(|| self.listener(server))?.ok()??;
+        entry.user.filter(|&user| user != own_user())
     }
 
     fn listener(&self, address: SocketAddr) -> io::Result<Option<Entry>> {

@@ -152,22 +152,35 @@ impl<'a> Attempt<'a> {
         ids: Vec<Id>,
         verdict: &Verdict,
     ) -> Result<bool, StoreError> {
-        let sealed = self.seal_verdict(ids, verdict);
+        let sealed = self.seal_verdict(b"verdict", ids, verdict);
         Ok(self.store.compare_set(&self.verdict_key(round), b"", &sealed)? == sealed)
     }
 
     /// Publishes a failure, in place of whatever either round had.
     pub(super) fn overrule(&self, ids: Vec<Id>, verdict: &Verdict) -> Result<(), StoreError> {
-        let sealed = self.seal_verdict(ids, verdict);
+        let sealed = self.seal_verdict(b"verdict", ids, verdict);
         self.store.set(&self.verdict_key(Round::Offers), &sealed)?;
         self.store.set(&self.verdict_key(Round::Claims), &sealed)
     }
 
+    /// Publishes the error that a timeout would give now. `refused` are those turned away.
+    pub(super) fn post_outlook(&self, refused: Vec<Id>, error: &Verdict) -> Result<(), StoreError> {
+        self.store.set(&self.key("outlook"), &self.seal_verdict(b"outlook", refused, error))
+    }
+
+    pub(super) fn outlook(&self) -> Result<Published, StoreError> {
+        self.read(b"outlook", &self.key("outlook"))
+    }
+
     pub(super) fn verdict(&self, round: Round) -> Result<Published, StoreError> {
-        Ok(match self.store.get(&self.verdict_key(round))? {
+        self.read(b"verdict", &self.verdict_key(round))
+    }
+
+    fn read(&self, purpose: &[u8], key: &str) -> Result<Published, StoreError> {
+        Ok(match self.store.get(key)? {
             None => Published::Nothing,
             Some(bytes) if bytes == ABANDONED => Published::Abandoned,
-            Some(bytes) => (self.unseal(b"verdict", &mut Fields::new(&bytes)))
+            Some(bytes) => (self.unseal(purpose, &mut Fields::new(&bytes)))
                 .map_or(Published::Foreign, Published::Sealed),
         })
     }
@@ -196,8 +209,8 @@ impl<'a> Attempt<'a> {
         mac
     }
 
-    fn seal_verdict(&self, ids: Vec<Id>, verdict: &Verdict) -> Vec<u8> {
-        self.seal(b"verdict", &Envelope { version: VERSION, rank: 0, ids, body: verdict.encode() })
+    fn seal_verdict(&self, purpose: &[u8], ids: Vec<Id>, verdict: &Verdict) -> Vec<u8> {
+        self.seal(purpose, &Envelope { version: VERSION, rank: 0, ids, body: verdict.encode() })
     }
 
     fn seal(&self, purpose: &[u8], envelope: &Envelope) -> Vec<u8> {

@@ -1,7 +1,9 @@
 //! Finds or serves the store that a launcher implies, and meets the other ranks there.
 
 use std::io::ErrorKind;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -9,9 +11,9 @@ use super::address::{self, Dialler, EVERYWHERE, LOOPBACK};
 use super::leader::LINGER;
 use super::participant::Participant;
 use super::record::Offer;
-use super::{Config, RendezvousError, Roster, from_store};
+use super::{Config, RendezvousError, Roster, from_store, secret};
 use crate::launch::{Launch, LaunchError, Messenger, StoreLocation};
-use crate::net::{Backoff, HostPort, deadline_after};
+use crate::net::{self, Backoff, HostPort, Users, deadline_after, own_user};
 use crate::store::{FileStore, MemoryStore, PrefixStore, StoreError, StoreServer, TcpStore};
 use crate::sys::host;
 
@@ -19,6 +21,11 @@ use crate::sys::host;
 const DRAIN_TIME: Duration = Duration::from_secs(3);
 /// How long rank 0 waits for a port that is taken by something that does not answer as a store.
 const PORT_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Keeps a launcher's job apart from groups that its program forms in the same store.
+const PREFIX: &str = "job";
+/// File systems that map or squash users show these as a file's owner.
+const ROOT_AND_NOBODY: [u32; 2] = [0, 65534];
 
 /// Forms the job that this process's launcher describes. With no launcher, that is a job of one.
 ///
@@ -32,26 +39,42 @@ pub fn from_env(config: &Config) -> Result<Roster, RendezvousError> {
 
 /// Like [`from_env`], for a launch that has been detected already.
 pub fn from_launch(launch: &Launch, config: &Config) -> Result<Roster, RendezvousError> {
-    let prefix = launch.job.as_deref().unwrap_or("job");
-    let in_file =
-        |me: &Participant, path| me.meet(&PrefixStore::new(prefix, FileStore::open(path)?));
-    Participant::new(launch.rank, launch.size, config)?.run(|me| {
+    Participant::new(launch.rank, launch.size, config, Some(launch))?.run(|me| {
         if let Some(path) = &config.store_file {
-            return in_file(me, path);
+            return meet_in_file(me, path);
         }
         let venue = match &launch.store {
-            StoreLocation::File(path) => return in_file(me, path),
+            StoreLocation::File(path) => return meet_in_file(me, path),
             StoreLocation::Unknown { advice } => return Err(LaunchError::NoStore { advice }.into()),
             StoreLocation::Launcher(address) => Venue::at(vec![address.clone()], false),
             StoreLocation::RankZero(address) => {
-                let mut venue = Venue::at(vec![address.clone()], true);
-                venue.bind = (launch.rank == 0).then(|| bind_address(address, launch));
-                venue
+                secret::share_through_pmix(me)?;
+                let bind = (launch.rank == 0).then(|| bind_address(address, launch));
+                if bind.is_some_and(|bind| bind.ip().is_loopback()) && !launch.is_on_one_host() {
+                    me.vigil.clues.add(format!(
+                        "other hosts cannot reach the store: it is on loopback, since rank 0's \
+                         MASTER_ADDR is {}",
+                        address.host()
+                    ));
+                }
+                Venue { bind, ..Venue::at(vec![address.clone()], true) }
             }
             StoreLocation::Announced(messenger) => Venue::announced(me, launch, messenger)?,
         };
-        venue.meet(me, prefix)
+        venue.meet(me)
     })
+}
+
+fn meet_in_file(me: &Participant, path: &Path) -> Result<Roster, RendezvousError> {
+    let store = FileStore::open(path);
+    if let Ok(user) = path.metadata().map(|file| file.uid())
+        && (me.rules().users == Users::Own && user != own_user())
+        && !ROOT_AND_NOBODY.contains(&user)
+    {
+        let reason = format!("it belongs to user {user}, and this job has no token");
+        return Err(StoreError::File { path: path.into(), reason }.into());
+    }
+    me.meet(&PrefixStore::new(PREFIX, store?))
 }
 
 /// The narrowest address on which rank 0 can serve all who were told `address`.
@@ -79,39 +102,42 @@ impl Venue {
         Self { addresses, served_by_rank_zero, bind: None, server: None }
     }
 
-    /// Rank 0 serves on a free port, and the launcher tells the others where.
+    /// Rank 0 serves on a free port, and the launcher tells the others where, and a secret.
     fn announced(
         me: &Participant,
         launch: &Launch,
         messenger: &Messenger,
     ) -> Result<Self, RendezvousError> {
         // A launcher takes one such exchange, so later jobs of this process use the same place.
-        static FIRST: Mutex<Option<(Vec<HostPort>, Option<SocketAddr>)>> = Mutex::new(None);
+        static FIRST: Mutex<Option<(Notice, Option<SocketAddr>)>> = Mutex::new(None);
         let mut first = crate::lock(&FIRST);
-        if let Some((addresses, bind)) = first.clone() {
-            return Ok(Self { bind, ..Self::at(addresses, true) });
-        }
-        let ip = address::choose(me.config.address, None, !launch.is_on_one_host());
-        let server = (launch.rank == 0).then(|| serve_on_free_port(ip, me.config)).transpose()?;
-        let bind = server.as_ref().map(StoreServer::local_addr);
-        let own_notice = bind.map(address::offer).transpose()?.map(|offer| write_notice(&offer));
-        let notice = messenger.broadcast(own_notice, me.deadline)?;
-        let (offer, same_host) = read_notice(&notice).ok_or_else(|| {
-            RendezvousError::System(format!(
-                "the launcher passed on {notice:?} as rank 0's address"
-            ))
-        })?;
-        let addresses = Dialler::new(None, true).addresses(&offer, same_host);
-        let addresses: Vec<HostPort> = addresses.into_iter().map(HostPort::from).collect();
-        *first = Some((addresses.clone(), bind));
-        Ok(Self { bind, server, ..Self::at(addresses, true) })
+        let mut server = None;
+        let (notice, bind) = match first.clone() {
+            Some(first) => first,
+            None => {
+                let mut text = String::new();
+                if launch.rank == 0 {
+                    let ip = address::choose(me.config.address, None, !launch.is_on_one_host());
+                    let listener = net::listen_in(ip, me.config.ports.clone().unwrap_or(0..=0))?;
+                    let bound = server.insert(serve_on(listener, me)?).local_addr();
+                    text = Notice::write(&secret::make()?, &address::offer(bound)?);
+                }
+                let text = secret::broadcast(me, messenger, "rankwise-store", text)?;
+                let notice = Notice::read(&text).ok_or_else(|| {
+                    RendezvousError::System("the launcher garbled rank 0's address".into())
+                })?;
+                first.insert((notice, server.as_ref().map(StoreServer::local_addr))).clone()
+            }
+        };
+        me.use_secret(notice.secret);
+        Ok(Self { bind, server, ..Self::at(notice.addresses, true) })
     }
 
-    fn meet(mut self, me: &Participant, prefix: &str) -> Result<Roster, RendezvousError> {
+    fn meet(mut self, me: &Participant) -> Result<Roster, RendezvousError> {
         let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(500));
         let outcome = loop {
             let store = match self.open(me) {
-                Ok(store) => PrefixStore::new(prefix, store),
+                Ok(store) => PrefixStore::new(PREFIX, store),
                 Err(error) => break Err(error),
             };
             match me.meet(&store) {
@@ -138,18 +164,11 @@ impl Venue {
     }
 
     fn open(&mut self, me: &Participant) -> Result<TcpStore, RendezvousError> {
-        let Some(bind) = self.bind else {
-            return self.connect(me, me.deadline).map_err(|error| match error {
-                StoreError::Net(cause) if self.served_by_rank_zero => {
-                    me.no_leader(cause.to_string())
-                }
-                error => error.into(),
-            });
-        };
+        let Some(bind) = self.bind else { return self.await_server(me) };
         let give_up = me.deadline.min(deadline_after(PORT_PATIENCE));
         let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(200));
         loop {
-            let server = match self.server.take().map_or_else(|| serve(bind), Ok) {
+            let server = match self.server.take().map_or_else(|| serve(bind, me), Ok) {
                 Ok(server) => self.server.insert(server),
                 // Perhaps by a store: an earlier one of this job, PyTorch's, or another rank 0's.
                 Err(taken) if has_kind(&taken, ErrorKind::AddrInUse) => {
@@ -168,19 +187,46 @@ impl Venue {
             if own.ip().is_unspecified() {
                 own.set_ip(LOOPBACK);
             }
-            return Ok(TcpStore::connect_by(&own.into(), give_up, me.config.timeout)?);
+            let store = TcpStore::connect_by(&own.into(), give_up, me.config.timeout, Users::All);
+            return store.map_err(|error| {
+                let error = me.vigil.clues.after(&error.to_string());
+                RendezvousError::System(format!("rank 0 cannot reach its own store: {error}"))
+            });
+        }
+    }
+
+    fn await_server(&self, me: &Participant) -> Result<TcpStore, RendezvousError> {
+        loop {
+            let error = match self.connect(me, me.deadline.min(me.vigil.next_report())) {
+                Err(error @ (StoreError::Net(_) | StoreError::Disconnected { .. })) => error,
+                outcome => return Ok(outcome?),
+            };
+            if Instant::now() >= me.deadline {
+                let blames_rank_zero = self.served_by_rank_zero;
+                return Err(if blames_rank_zero {
+                    me.no_leader(&error.to_string())
+                } else {
+                    error.into()
+                });
+            }
+            if self.served_by_rank_zero {
+                me.report_if_due(&me.no_leader(&error.to_string()));
+            } else if me.vigil.is_report_due() {
+                me.vigil.report("its launcher", &error.to_string());
+            }
         }
     }
 
     fn connect(&self, me: &Participant, deadline: Instant) -> Result<TcpStore, StoreError> {
+        let (patience, users) = (me.config.timeout, me.rules().users);
         if let [address] = &self.addresses[..] {
-            return TcpStore::connect_by(address, deadline, me.config.timeout);
+            return TcpStore::connect_by(address, deadline, patience, users);
         }
         let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(500));
         loop {
             let mut best_error = None;
             for address in &self.addresses {
-                match TcpStore::connect_by(address, Instant::now(), me.config.timeout) {
+                match TcpStore::connect_by(address, Instant::now(), patience, users) {
                     Ok(store) => return Ok(store),
                     Err(error) => _ = best_error.get_or_insert(error),
                 }
@@ -196,34 +242,46 @@ fn has_kind(error: &StoreError, kind: ErrorKind) -> bool {
     matches!(error, StoreError::Net(error) if error.io_kind() == Some(kind))
 }
 
-fn serve(address: SocketAddr) -> Result<StoreServer, StoreError> {
-    StoreServer::bind(address).or_else(|error| {
+fn serve(address: SocketAddr, me: &Participant) -> Result<StoreServer, StoreError> {
+    let listener = net::listen(address).or_else(|error| {
         // The others may know this host by a forwarded address that no interface has.
-        if has_kind(&error, ErrorKind::AddrNotAvailable) && !address.ip().is_loopback() {
-            return StoreServer::bind(SocketAddr::new(EVERYWHERE, address.port()));
+        if error.io_kind() == Some(ErrorKind::AddrNotAvailable) && !address.ip().is_loopback() {
+            return net::listen(SocketAddr::new(EVERYWHERE, address.port()));
         }
         Err(error)
-    })
+    });
+    serve_on(listener?, me)
 }
 
-fn serve_on_free_port(ip: IpAddr, config: &Config) -> Result<StoreServer, StoreError> {
-    StoreServer::serve(crate::net::listen_in(ip, config.ports.clone().unwrap_or(0..=0))?)
+fn serve_on(listener: TcpListener, me: &Participant) -> Result<StoreServer, StoreError> {
+    StoreServer::serve_to(listener, me.rules().users, me.vigil.clues.clone())
 }
 
-/// `identity,everywhere,port,ip,...`, with no space or equals sign, which PMI cannot carry.
-fn write_notice(offer: &Offer) -> String {
-    let mut parts = vec![own_identity(), offer.everywhere.to_string(), offer.port.to_string()];
-    parts.extend(offer.ips.iter().map(IpAddr::to_string));
-    parts.join(",")
+/// What rank 0 announces through the launcher.
+#[derive(Clone)]
+struct Notice {
+    secret: String,
+    /// Where this rank should look for the store, best first.
+    addresses: Vec<HostPort>,
 }
 
-/// The offer, and whether it is from this host.
-fn read_notice(notice: &str) -> Option<(Offer, bool)> {
-    let mut parts = notice.split(',');
-    let same_host = parts.next()? == own_identity();
-    let (everywhere, port) = (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?);
-    let ips = parts.map(|ip| ip.parse().ok()).collect::<Option<_>>()?;
-    Some((Offer { port, ips, everywhere, beside_store: false }, same_host))
+impl Notice {
+    /// `secret,identity,everywhere,port,ip,...`, with no space or equals sign, which PMI cannot carry.
+    fn write(secret: &str, offer: &Offer) -> String {
+        let Offer { everywhere, port, ips, .. } = offer;
+        let ips = Vec::from_iter(ips.iter().map(IpAddr::to_string)).join(",");
+        format!("{secret},{},{everywhere},{port},{ips}", own_identity())
+    }
+
+    fn read(text: &str) -> Option<Self> {
+        let mut parts = text.split(',');
+        let (secret, same_host) = (parts.next()?.to_owned(), parts.next()? == own_identity());
+        let (everywhere, port) = (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?);
+        let ips = parts.map(|ip| ip.parse().ok()).collect::<Option<_>>()?;
+        let offer = Offer { port, ips, everywhere, beside_store: false };
+        let addresses = Dialler::new(None, true).addresses(&offer, same_host);
+        Some(Self { secret, addresses: addresses.into_iter().map(HostPort::from).collect() })
+    }
 }
 
 fn own_identity() -> String {

@@ -126,7 +126,7 @@ impl fmt::Display for Claimant {
     }
 }
 
-struct Hint<'a>(&'a str);
+pub(super) struct Hint<'a>(pub(super) &'a str);
 
 impl fmt::Display for Hint<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {

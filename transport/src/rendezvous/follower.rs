@@ -1,5 +1,6 @@
 //! The other ranks' side: posts entries, and waits for a verdict with its own id.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use super::attempt::{Attempt, Envelope, Published};
@@ -7,7 +8,7 @@ use super::participant::Participant;
 use super::record::{Entry, Round, VERSION, Verdict};
 use super::{Claimant, RendezvousError, Roster, address};
 use crate::net::{Backoff, deadline_after};
-use crate::store::{Route, Store};
+use crate::store::Store;
 
 /// Time beyond the deadline for a rank that is known to be there: for the leader to say who is
 /// missing, and for the second round.
@@ -18,31 +19,44 @@ fn waits() -> Backoff {
     Backoff::new(Duration::from_millis(50), Duration::from_secs(1))
 }
 
-pub(super) fn follow(me: &Participant, store: &dyn Store) -> Result<Roster, RendezvousError> {
+/// `keys` is the job's part of `store`.
+pub(super) fn follow(
+    me: &Participant,
+    keys: &dyn Store,
+    store: &dyn Store,
+) -> Result<Roster, RendezvousError> {
     let mut waits = waits();
     loop {
-        if let Some(attempt) = Attempt::latest(store, me.token())? {
-            if let Some(roster) = (Follower { me, attempt }).take_part(store.route())? {
+        if let Some(attempt) = Attempt::latest(keys, me.secret())? {
+            let follower = Follower { me, attempt, store, is_refused: Cell::new(false) };
+            if let Some(roster) = follower.take_part()? {
                 return Ok(roster);
             }
             if Instant::now() < me.deadline + GRACE {
                 continue;
             }
         }
-        let Some(pause) = waits.next(me.deadline) else { return Err(me.no_leader(String::new())) };
-        Attempt::wait_for_any(store, pause)?;
+        let pause = waits.next(me.deadline);
+        if pause.is_none() || me.vigil.is_look_due() {
+            me.look_around(store);
+        }
+        let Some(pause) = pause else { return Err(me.no_leader("")) };
+        me.report_if_due(&me.no_leader(""));
+        Attempt::wait_for_any(keys, me.vigil.limit(pause))?;
     }
 }
 
 struct Follower<'a> {
     me: &'a Participant<'a>,
     attempt: Attempt<'a>,
+    store: &'a dyn Store,
+    is_refused: Cell<bool>,
 }
 
 impl Follower<'_> {
     /// Returns `None` if the attempt was replaced.
-    fn take_part(&self, route: Option<Route>) -> Result<Option<Roster>, RendezvousError> {
-        let Self { me, attempt } = *self;
+    fn take_part(&self) -> Result<Option<Roster>, RendezvousError> {
+        let (me, attempt, route) = (self.me, self.attempt, self.store.route());
         let (rank, size) = (me.rank(), me.claim.size);
         self.post(Entry::Claim(me.claim.clone()))?;
         let members = match self.await_verdict(Round::Claims, me.deadline)? {
@@ -56,7 +70,7 @@ impl Follower<'_> {
         match self.await_verdict(Round::Offers, me.deadline.max(deadline_after(GRACE)))? {
             None => Ok(None),
             Some(Verdict::Offers(offers)) if offers.len() == size && offers[rank] == offer => {
-                Ok(Some(me.roster(attempt, members, &offers, route, listener)))
+                me.roster(attempt, members, &offers, route, listener).map(Some)
             }
             Some(_) => Err(unreadable("it does not list every rank's present address")),
         }
@@ -92,19 +106,46 @@ impl Follower<'_> {
             }
             let Some(pause) = waits.next(deadline) else {
                 if out_of_time {
-                    return Err(self.me.no_leader(self.explain(&published)));
+                    self.me.look_around(self.store);
+                    self.read_outlook()?;
+                    return Err(self.me.no_leader(&self.explain(&published)));
                 }
                 // Only a live leader knows who is missing: the log may be that of a dead attempt.
                 self.post(Entry::OutOfTime(round, self.me.config.timeout))?;
                 (out_of_time, deadline) = (true, deadline_after(GRACE));
                 continue;
             };
+            self.keep_vigil(&published)?;
+            let pause = self.me.vigil.limit(pause);
             match published {
                 Published::Nothing => _ = self.attempt.wait_for_verdict(round, pause)?,
                 _ if told_replaced => std::thread::sleep(pause),
                 _ => told_replaced = self.attempt.wait_until_replaced(pause)?,
             }
         }
+    }
+
+    fn keep_vigil(&self, published: &Published) -> Result<(), RendezvousError> {
+        let vigil = &self.me.vigil;
+        if vigil.is_look_due() || vigil.is_report_due() {
+            self.me.look_around(self.store);
+            let outlook = self.read_outlook()?.filter(|_| matches!(published, Published::Nothing));
+            let own = || self.me.no_leader(&self.explain(published));
+            self.me.report_if_due(&outlook.unwrap_or_else(own));
+        }
+        Ok(())
+    }
+
+    /// Whom the leader waits for, if it has seated this rank. A refusal is kept as a clue.
+    fn read_outlook(&self) -> Result<Option<RendezvousError>, RendezvousError> {
+        let Published::Sealed(envelope) = self.attempt.outlook()? else { return Ok(None) };
+        let Err(outlook) = self.open(&envelope) else { return Ok(None) };
+        let RendezvousError::Missing { ranks, hint, .. } = &outlook else { return Ok(None) };
+        if envelope.ids.contains(&self.me.id) {
+            self.is_refused.set(true);
+            self.me.vigil.clues.add(hint.clone());
+        }
+        Ok((!self.is_refused.get() && !ranks.contains(&self.me.rank())).then_some(outlook))
     }
 
     fn open(&self, envelope: &Envelope) -> Result<Verdict, RendezvousError> {
@@ -138,8 +179,9 @@ impl Follower<'_> {
         let envelope = match published {
             Published::Sealed(envelope) => envelope,
             Published::Foreign => return "the last rank 0 to come has a different token".into(),
+            _ if self.is_refused.get() => return String::new(),
             Published::Nothing | Published::Abandoned => {
-                return "the last rank 0 to come died, froze or has a different token".into();
+                return "the last rank 0 to come has not answered".into();
             }
         };
         let holder = match self.open(envelope) {

@@ -9,10 +9,13 @@ use super::record::{Entry, Round, Verdict};
 use super::roll::Roll;
 use super::{RendezvousError, Roster, address};
 use crate::net::{deadline_after, time_left};
-use crate::store::{Route, StoreError};
+use crate::store::{Store, StoreError};
+use crate::text::numbered;
 
 /// The longest wait between looks at the store, in case a rank died between its entry and the bell.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// How often the followers are told who is missing, while that changes.
+const OUTLOOK_EVERY: Duration = Duration::from_millis(250);
 /// After a conflict, how long to wait for each further rank, so that it hears the cause too.
 pub(super) const LINGER: Duration = Duration::from_secs(5);
 /// The same, once there are as many processes as ranks.
@@ -22,10 +25,18 @@ const SHORT_LINGER: Duration = Duration::from_millis(500);
 pub(super) fn lead(
     me: &Participant,
     attempt: Attempt,
-    route: Option<Route>,
+    store: &dyn Store,
 ) -> Result<Option<Roster>, RendezvousError> {
-    let mut leader = Leader { me, attempt, roll: Roll::new(me.id, &me.claim), log_offset: 0 };
-    leader.form(route).inspect_err(|error| {
+    let mut leader = Leader {
+        me,
+        attempt,
+        store,
+        roll: Roll::new(me.id, &me.claim, me.rules()),
+        log_offset: 0,
+        outlook: String::new(),
+        next_outlook: deadline_after(OUTLOOK_EVERY),
+    };
+    leader.form().inspect_err(|error| {
         if let Err(error) = leader.announce(error) {
             log::debug!("cannot tell the other ranks why the rendezvous failed: {error}");
         }
@@ -35,12 +46,18 @@ pub(super) fn lead(
 struct Leader<'a> {
     me: &'a Participant<'a>,
     attempt: Attempt<'a>,
+    /// The whole store, of which the attempt has the job's part.
+    store: &'a dyn Store,
     roll: Roll,
     log_offset: usize,
+    /// The last that was posted.
+    outlook: String,
+    next_outlook: Instant,
 }
 
 impl Leader<'_> {
-    fn form(&mut self, route: Option<Route>) -> Result<Option<Roster>, RendezvousError> {
+    fn form(&mut self) -> Result<Option<Roster>, RendezvousError> {
+        let route = self.store.route();
         if !self.gather(Round::Claims, self.me.deadline)? {
             return Ok(None);
         }
@@ -59,7 +76,20 @@ impl Leader<'_> {
         if !self.publish(Round::Offers, Verdict::Offers(offers.clone()))? {
             return Ok(None);
         }
-        Ok(Some(self.me.roster(self.attempt, members, &offers, route, listener)))
+        self.warn_of_other_commands();
+        self.me.roster(self.attempt, members, &offers, route, listener).map(Some)
+    }
+
+    /// Where nothing tells two jobs apart, this is the only sign that they have mixed.
+    fn warn_of_other_commands(&self) {
+        let ranks = self.roll.other_commands();
+        if self.me.identity.is_bare && self.me.config.token.is_none() && !ranks.is_empty() {
+            (self.me.config.warn)(format_args!(
+                "the command line of {} is not that of rank 0, so two jobs may have mixed. Give \
+                 each job a RANKWISE_JOB of its own",
+                numbered("rank", &ranks)
+            ));
+        }
     }
 
     fn publish(&self, round: Round, verdict: Verdict) -> Result<bool, StoreError> {
@@ -81,10 +111,31 @@ impl Leader<'_> {
             let left = time_left(deadline);
             let own_timeout = left.is_zero().then_some(self.me.config.timeout);
             if let Some(timeout) = self.roll.out_of_time(round).or(own_timeout) {
-                return Err(self.roll.timeout_error(round, timeout));
+                self.me.look_around(self.store);
+                return Err(self.roll.timeout_error(round, timeout, &self.me.vigil.clues));
             }
-            self.attempt.wait_for_bell(left.min(LOOK_EVERY))?;
+            let pause = self.tell(round)?;
+            self.attempt.wait_for_bell(self.me.vigil.limit(left.min(pause)))?;
         }
+    }
+
+    /// Keeps the user and the followers told who is missing. Returns when to do so again.
+    fn tell(&mut self, round: Round) -> Result<Duration, StoreError> {
+        let vigil = &self.me.vigil;
+        if vigil.is_look_due() {
+            self.me.look_around(self.store);
+        }
+        if Instant::now() < self.next_outlook && !vigil.is_report_due() {
+            return Ok(time_left(self.next_outlook));
+        }
+        let outlook = self.roll.timeout_error(round, self.me.config.timeout, &vigil.clues);
+        self.me.report_if_due(&outlook);
+        let summary = format!("{outlook} {}", self.roll.refused.len());
+        if summary != self.outlook {
+            self.attempt.post_outlook(self.roll.refused.clone(), &Verdict::Failed(outlook))?;
+            (self.outlook, self.next_outlook) = (summary, deadline_after(OUTLOOK_EVERY));
+        }
+        Ok(LOOK_EVERY)
     }
 
     /// Reads what is new in the log. Returns false if the attempt was replaced.

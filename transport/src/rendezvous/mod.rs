@@ -7,6 +7,10 @@
 //!
 //! A store may hold any number of old attempts. A follower believes only a verdict that names its
 //! own random id, and otherwise waits for the next attempt.
+//!
+//! Jobs with different names or secrets have different keys, so they share a store undisturbed.
+//! Among ranks with the same keys, the leader turns away those of another scheduler's job and,
+//! where there is no token, those of another user of its host.
 
 mod address;
 mod attempt;
@@ -17,8 +21,11 @@ mod leader;
 mod participant;
 mod record;
 mod roll;
+mod secret;
 #[cfg(test)]
 mod tests;
+mod vigil;
+mod visitors;
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, TcpListener};
@@ -29,6 +36,8 @@ use std::time::Duration;
 pub use env::{from_env, from_launch};
 pub use error::{Claimant, RendezvousError};
 
+use crate::launch::Launch;
+use crate::net::Users;
 use crate::store::{Store, StoreServer};
 use participant::Participant;
 
@@ -45,8 +54,11 @@ pub struct Config {
     /// How long to wait for the other ranks: 10 minutes by default. When one rank's time runs
     /// out, the rendezvous fails on all.
     pub timeout: Duration,
-    /// A secret of the job. Records that do not prove knowledge of it are ignored.
+    /// A secret of the job. Records that do not prove knowledge of it are ignored. Without one,
+    /// a launcher that can pass on a random secret does so, and a host's ranks must have one user.
     pub token: Option<String>,
+    /// The job's name, in place of the ids that its launcher and its scheduler give it.
+    pub job: Option<String>,
     /// The address to listen on and advertise if the job spans hosts.
     pub address: Option<IpAddr>,
     /// The ports to choose from, in place of any free one.
@@ -57,6 +69,9 @@ pub struct Config {
     pub settings: String,
     /// Bytes that every rank gets as this rank's [`Member::attachment`]. They are not secret.
     pub attachment: Vec<u8>,
+    /// Is told what the user should know, such as whom this rank has awaited for 30 s or half the
+    /// timeout. By default it logs a warning.
+    pub warn: fn(fmt::Arguments<'_>),
 }
 
 impl Default for Config {
@@ -64,11 +79,13 @@ impl Default for Config {
         Self {
             timeout: Duration::from_secs(600),
             token: None,
+            job: None,
             address: None,
             ports: None,
             store_file: None,
             settings: String::new(),
             attachment: Vec::new(),
+            warn: |message| log::warn!("{message}"),
         }
     }
 }
@@ -78,12 +95,13 @@ impl fmt::Debug for Config {
         (formatter.debug_struct("Config"))
             .field("timeout", &self.timeout)
             .field("token", &self.token.as_ref().map(|_| "<hidden>"))
+            .field("job", &self.job)
             .field("address", &self.address)
             .field("ports", &self.ports)
             .field("store_file", &self.store_file)
             .field("settings", &self.settings)
             .field("attachment", &self.attachment)
-            .finish()
+            .finish_non_exhaustive()
     }
 }
 
@@ -98,6 +116,8 @@ pub struct Member {
     pub host: usize,
     /// Its process id.
     pub pid: u32,
+    /// The id of the user that it runs as.
+    pub user: u32,
     /// Where the rank that holds this value should dial it, best first.
     pub addresses: Vec<SocketAddr>,
     /// Its [`Config::attachment`].
@@ -113,8 +133,11 @@ pub struct Roster {
     pub members: Vec<Member>,
     /// The attempt's random name, which is the same on all ranks.
     pub job: [u8; 16],
-    /// A key for proving membership of this attempt. It is secret only if there is a token.
+    /// A key for proving membership of this attempt. Without a token or a launcher's secret,
+    /// whoever can read the store can work it out.
     pub key: [u8; 32],
+    /// The users of this host with whom connections may be made.
+    pub users: Users,
     /// The blocking listener on which the others will dial this rank.
     pub listener: TcpListener,
     /// The store's server, if this rank started it. Keep it until all ranks are connected, since
@@ -138,11 +161,21 @@ impl fmt::Debug for Roster {
 ///
 /// The store may be used again afterwards, whether this succeeded, failed or was killed. Jobs
 /// that form at the same time need a [`PrefixStore`](crate::store::PrefixStore) each.
+///
+/// If this process's launcher started `size` ranks, they are taken to be the group, and the
+/// launcher's name and secret for them apply. To join ranks of several launches, give
+/// them all one [`Config::job`].
 pub fn from_store(
     store: &dyn Store,
     rank: usize,
     size: usize,
     config: &Config,
 ) -> Result<Roster, RendezvousError> {
-    Participant::new(rank, size, config)?.run(|participant| participant.meet(store))
+    let launch = (size > 1 && config.job.is_none()).then(|| Launch::detect().ok()?).flatten();
+    Participant::new(rank, size, config, launch.as_ref())?.run(|me| {
+        if store.route().is_some() {
+            secret::share_through_pmix(me)?;
+        }
+        me.meet(store)
+    })
 }

@@ -1,16 +1,25 @@
 //! One rank's part in a rendezvous, whether it leads or follows.
 
+use std::cell::OnceCell;
 use std::hash::{BuildHasher, RandomState};
 use std::net::TcpListener;
 use std::time::{Duration, Instant};
 
+use hmac_sha256::{HMAC, Hash};
+use rankwise_wire::Encoder;
+
 use super::attempt::Attempt;
 use super::record::{Claim, Id, Offer};
+use super::roll::Rules;
+use super::vigil::Vigil;
+use super::visitors::Visitor;
 use super::{Claimant, Config, MAX_FIELD_BYTES, MAX_RANKS, Member, RendezvousError, Roster};
 use super::{address, follower, leader};
-use crate::net::deadline_after;
-use crate::store::{MemoryStore, Route, Store};
+use crate::launch::{Identity, Launch};
+use crate::net::{Users, deadline_after, own_user};
+use crate::store::{MemoryStore, PrefixStore, Route, Store};
 use crate::sys::host;
+use crate::text::numbered;
 
 /// How long a rank that is out of range tries to tell the others, before it reports the error.
 const NOTICE_TIME: Duration = Duration::from_secs(1);
@@ -20,6 +29,10 @@ pub(super) struct Participant<'a> {
     pub(super) claim: Claim,
     pub(super) config: &'a Config,
     pub(super) deadline: Instant,
+    pub(super) identity: Identity,
+    pub(super) vigil: Vigil<'a>,
+    /// What the launcher passed on.
+    launchers_secret: OnceCell<String>,
 }
 
 impl<'a> Participant<'a> {
@@ -27,20 +40,37 @@ impl<'a> Participant<'a> {
         rank: usize,
         size: usize,
         config: &'a Config,
+        launch: Option<&Launch>,
     ) -> Result<Self, RendezvousError> {
         check(size, config).map_err(RendezvousError::BadConfig)?;
         thread_local!(static THREAD_KEY: RandomState = RandomState::new());
         let pid = std::process::id();
+        let mut identity = Identity::of(launch, size);
+        if config.job.is_some() {
+            (identity.name, identity.is_bare) = (config.job.clone(), false);
+        }
         let claim = Claim {
             who: Box::new(Claimant { rank, host_name: host::host_name(), pid }),
             size,
             host_identity: host::host_identity(),
+            user: own_user(),
+            // A launcher that names a job may have gathered it from several allocations.
+            marks: if identity.name.is_some() { Vec::new() } else { identity.marks.clone() },
+            command: if identity.is_bare { command_digest() } else { 0 },
             caller: THREAD_KEY.with(|key| key.hash_one(pid)),
             settings: config.settings.clone(),
             attachment: config.attachment.clone(),
         };
         let timeout = if rank < size { config.timeout } else { config.timeout.min(NOTICE_TIME) };
-        Ok(Self { id: random()?, claim, config, deadline: deadline_after(timeout) })
+        Ok(Self {
+            id: random()?,
+            claim,
+            config,
+            deadline: deadline_after(timeout),
+            identity,
+            vigil: Vigil::new(rank, config),
+            launchers_secret: OnceCell::new(),
+        })
     }
 
     /// Calls `meet` with the others, if there are any.
@@ -60,28 +90,74 @@ impl<'a> Participant<'a> {
     }
 
     pub(super) fn meet(&self, store: &dyn Store) -> Result<Roster, RendezvousError> {
+        let space = self.space();
+        let prefixed = PrefixStore::new(&space, store);
+        let keys = if space.is_empty() { store } else { &prefixed };
         if self.rank() == 0 {
-            let attempt = Attempt::begin(store, self.token(), random()?)?;
-            if let Some(roster) = leader::lead(self, attempt, store.route())? {
+            self.look_around(store);
+            let attempt = Attempt::begin(keys, self.secret(), random()?)?;
+            if let Some(roster) = leader::lead(self, attempt, store)? {
                 return Ok(roster);
             }
             // Another rank 0 took over. Claiming the rank from it lets it tell everyone.
         }
-        follower::follow(self, store)
+        follower::follow(self, keys, store)
     }
 
     pub(super) fn rank(&self) -> usize {
         self.claim.who.rank
     }
 
-    pub(super) fn token(&self) -> &[u8] {
-        self.config.token.as_deref().unwrap_or_default().as_bytes()
+    /// Has no effect where there is a token.
+    pub(super) fn use_secret(&self, secret: String) {
+        let _the_first_stays = self.launchers_secret.set(secret);
+    }
+
+    pub(super) fn secret(&self) -> &[u8] {
+        let secret = self.config.token.as_ref().or(self.launchers_secret.get());
+        secret.map_or(&[], String::as_bytes)
+    }
+
+    pub(super) fn rules(&self) -> Rules {
+        let has_token = self.config.token.is_some();
+        let users = if has_token { Users::All } else { Users::Own };
+        Rules { users, is_one_host: self.identity.is_on_one_host && !has_token }
+    }
+
+    /// The prefix of this job's keys. A job with neither a name nor a secret has none.
+    fn space(&self) -> String {
+        let name = self.identity.name.as_deref().unwrap_or_default();
+        if name.is_empty() && self.secret().is_empty() {
+            return String::new();
+        }
+        let digest = HMAC::mac(Encoder::new().str("space").str(name).as_bytes(), self.secret());
+        digest[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+
+    /// Lets the ranks of other jobs in `store` see this one, and takes note of them.
+    pub(super) fn look_around(&self, store: &dyn Store) {
+        let job = self.identity.name.clone().unwrap_or_default();
+        self.vigil.look(store, &Visitor { space: self.space(), job, who: *self.claim.who.clone() });
+    }
+
+    /// Tells the user what error a timeout would give, if the wait has been long.
+    pub(super) fn report_if_due(&self, outlook: &RendezvousError) {
+        if let RendezvousError::Missing { ranks, size, hint, .. } = outlook
+            && self.vigil.is_report_due()
+        {
+            self.vigil.report(&format!("{} of {size}", numbered("rank", ranks)), hint);
+        }
     }
 
     /// The error for a rank 0 that was never heard from.
-    pub(super) fn no_leader(&self, hint: String) -> RendezvousError {
+    pub(super) fn no_leader(&self, hint: &str) -> RendezvousError {
         let (size, timeout) = (self.claim.size, self.config.timeout);
-        RendezvousError::Missing { ranks: vec![0], size, timeout, hint }
+        RendezvousError::Missing {
+            ranks: vec![0],
+            size,
+            timeout,
+            hint: self.vigil.clues.after(hint),
+        }
     }
 
     /// Puts the two rounds' verdicts together. Both have one item a rank.
@@ -92,21 +168,28 @@ impl<'a> Participant<'a> {
         offers: &[Offer],
         route: Option<Route>,
         listener: TcpListener,
-    ) -> Roster {
+    ) -> Result<Roster, RendezvousError> {
+        let Rules { users, is_one_host } = self.rules();
+        // Without a secret, anyone who reaches the store could have written the verdicts.
+        if is_one_host && address::spans_hosts(&members) {
+            let reason = "the launcher started all ranks on one host, but the store lists several";
+            return Err(RendezvousError::System(reason.into()));
+        }
         let rank = self.rank();
         let own_host = members[rank].host;
         let dialler = address::Dialler::new(route, address::spans_hosts(&members));
         for (member, offer) in members.iter_mut().zip(offers) {
             member.addresses = dialler.addresses(offer, member.host == own_host);
         }
-        Roster {
+        Ok(Roster {
             rank,
             members,
             job: attempt.name,
             key: attempt.member_key(),
+            users,
             listener,
             hosted: None,
-        }
+        })
     }
 }
 
@@ -128,7 +211,16 @@ fn check(size: usize, config: &Config) -> Result<(), String> {
     }
 }
 
-fn random() -> Result<[u8; 16], RendezvousError> {
+fn command_digest() -> u64 {
+    let mut hash = Hash::new();
+    for word in std::env::args_os() {
+        hash.update(Encoder::new().vec(word.as_encoded_bytes()).as_bytes());
+    }
+    let digest = hash.finalize();
+    u64::from_le_bytes(std::array::from_fn(|index| digest[index]))
+}
+
+pub(super) fn random() -> Result<[u8; 16], RendezvousError> {
     host::random_bytes()
         .map_err(|error| RendezvousError::System(format!("cannot get random bytes: {error}")))
 }

@@ -9,9 +9,10 @@ use rankwise_wire::{Encoder, Error, Fields};
 use super::{Claimant, MAX_FIELD_BYTES, MAX_RANKS, Member, RendezvousError};
 
 /// The version of everything that ranks say to each other, here and after the rendezvous.
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 /// The most addresses that one rank offers.
 pub(super) const ADDRESS_LIMIT: usize = 16;
+const MARK_LIMIT: usize = 16;
 /// A reason may quote two ranks' settings.
 const REASON_LIMIT: usize = 4 * MAX_FIELD_BYTES;
 
@@ -30,6 +31,11 @@ pub(super) struct Claim {
     pub(super) who: Box<Claimant>,
     pub(super) size: usize,
     pub(super) host_identity: String,
+    pub(super) user: u32,
+    /// The ids that its scheduler and launcher give its job, each with its variable.
+    pub(super) marks: Vec<(String, String)>,
+    /// A digest of its command line.
+    pub(super) command: u64,
     /// Equal in the claims of one thread, so that a retry is not taken for a latecomer.
     pub(super) caller: u64,
     pub(super) settings: String,
@@ -72,7 +78,9 @@ impl Entry {
         match self {
             Self::Claim(claim) => {
                 put_claimant(out.value(0u8), &claim.who).value(claim.size as u64);
-                out.str(&claim.host_identity).value(claim.caller);
+                out.str(&claim.host_identity).value(claim.user).value(claim.marks.len() as u64);
+                claim.marks.iter().for_each(|(name, value)| _ = out.str(name).str(value));
+                out.value(claim.command).value(claim.caller);
                 out.str(&claim.settings).vec(&claim.attachment)
             }
             Self::Offer(offer) => put_offer(out.value(1u8), offer),
@@ -89,6 +97,9 @@ impl Entry {
                 who: claimant(fields)?,
                 size: fields.count(MAX_RANKS)?,
                 host_identity: text(fields)?,
+                user: fields.value()?,
+                marks: list(fields, MARK_LIMIT, |fields| Ok((text(fields)?, text(fields)?)))?,
+                command: fields.value()?,
                 caller: fields.value()?,
                 settings: text(fields)?,
                 attachment: fields.vec(MAX_FIELD_BYTES)?,
@@ -115,7 +126,7 @@ impl Verdict {
                 out.value(0u8).value(members.len() as u64);
                 for member in members {
                     out.str(&member.host_name).value(member.host as u64).value(member.pid);
-                    out.vec(&member.attachment);
+                    out.value(member.user).vec(&member.attachment);
                 }
             }
             Self::Offers(offers) => {
@@ -206,6 +217,7 @@ fn member(fields: &mut Fields) -> Result<Member, Error> {
         host_name: text(fields)?,
         host: fields.count(MAX_RANKS)?,
         pid: fields.value()?,
+        user: fields.value()?,
         addresses: Vec::new(),
         attachment: fields.vec(MAX_FIELD_BYTES)?,
     })

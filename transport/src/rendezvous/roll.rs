@@ -6,6 +6,15 @@ use std::time::Duration;
 use super::attempt::Envelope;
 use super::record::{Claim, Entry, Id, Offer, Round, VERSION};
 use super::{MAX_RANKS, Member, RendezvousError};
+use crate::clues::Clues;
+use crate::net::Users;
+
+/// Whom the leader seats, among those who have its keys.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Rules {
+    pub(super) users: Users,
+    pub(super) is_one_host: bool,
+}
 
 #[derive(Debug)]
 struct Seat {
@@ -26,6 +35,12 @@ pub(super) struct Roll {
     ranks_seen: HashSet<usize>,
     size_votes: HashMap<usize, usize>,
     ignored: usize,
+    rules: Rules,
+    /// The first seated rank on each host, and the first with each mark.
+    first_on_host: HashMap<String, usize>,
+    first_marked: HashMap<String, usize>,
+    pub(super) refused: Vec<Id>,
+    refusals: Clues,
     /// The first thing that went wrong.
     pub(super) fault: Option<RendezvousError>,
     /// The first follower's timeout to run out, in each round.
@@ -33,7 +48,7 @@ pub(super) struct Roll {
 }
 
 impl Roll {
-    pub(super) fn new(id: Id, leader: &Claim) -> Self {
+    pub(super) fn new(id: Id, leader: &Claim, rules: Rules) -> Self {
         let mut roll = Self {
             leader: leader.clone(),
             seats: (0..leader.size).map(|_| None).collect(),
@@ -42,6 +57,11 @@ impl Roll {
             ranks_seen: HashSet::new(),
             size_votes: HashMap::new(),
             ignored: 0,
+            rules,
+            first_on_host: HashMap::new(),
+            first_marked: HashMap::new(),
+            refused: Vec::new(),
+            refusals: Clues::default(),
             fault: None,
             out_of_time: [None; 2],
         };
@@ -87,6 +107,13 @@ impl Roll {
     }
 
     fn claim(&mut self, id: Id, claim: Claim) {
+        // Another rank 0 has lost its attempt to this one, so neither job can go on.
+        if let Some(reason) = self.refusal(&claim).filter(|_| claim.who.rank != 0) {
+            if self.refused.len() < MAX_RANKS {
+                self.refused.push(id);
+            }
+            return self.refusals.add(format!("{} was turned away: {reason}", claim.who));
+        }
         let is_retry = !self.callers.insert(claim.caller);
         if is_retry && self.fault.is_some() {
             // It has had this attempt's error, and now waits for the next attempt.
@@ -98,9 +125,46 @@ impl Roll {
             Some(fault) => _ = self.fault.get_or_insert(fault),
             None => {
                 let rank = claim.who.rank;
+                self.first_on_host.entry(claim.host_identity.clone()).or_insert(rank);
+                for (name, _) in &claim.marks {
+                    self.first_marked.entry(name.clone()).or_insert(rank);
+                }
                 self.seats[rank] = Some(Seat { id, claim, offer: None });
             }
         }
+    }
+
+    /// Why `claim` is from another job, if it is.
+    fn refusal(&self, claim: &Claim) -> Option<String> {
+        let seated = |rank: Option<&usize>| Some(&self.seats[*rank?].as_ref()?.claim);
+        if self.rules.is_one_host && claim.host_identity != self.leader.host_identity {
+            return Some("the launcher started all ranks on one host, and it has no token".into());
+        }
+        if self.rules.users == Users::Own
+            && let Some(first) = seated(self.first_on_host.get(&claim.host_identity))
+            && first.user != claim.user
+        {
+            return Some(format!(
+                "it runs as user {}, but rank {} as user {}, and they share no token",
+                claim.user, first.who.rank, first.user
+            ));
+        }
+        claim.marks.iter().find_map(|(name, value)| {
+            let first = seated(self.first_marked.get(name))?;
+            let (_, theirs) =
+                first.marks.iter().find(|mark| mark.0 == *name && mark.1 != *value)?;
+            Some(format!(
+                "its {name} is {value:?}, but rank {}'s is {theirs:?}. If they are one job, give \
+                 both the same RANKWISE_JOB",
+                first.who.rank
+            ))
+        })
+    }
+
+    /// The ranks whose command line is not rank 0's.
+    pub(super) fn other_commands(&self) -> Vec<usize> {
+        let claims = self.seats.iter().flatten().map(|seat| &seat.claim);
+        claims.filter(|it| it.command != self.leader.command).map(|it| it.who.rank).collect()
     }
 
     fn arrive(&mut self, id: Id, rank: usize) {
@@ -140,7 +204,13 @@ impl Roll {
         self.out_of_time[round as usize - 1]
     }
 
-    pub(super) fn timeout_error(&self, round: Round, timeout: Duration) -> RendezvousError {
+    /// What a timeout means, with the leader's own `clues`.
+    pub(super) fn timeout_error(
+        &self,
+        round: Round,
+        timeout: Duration,
+        clues: &Clues,
+    ) -> RendezvousError {
         let mut hints = Vec::new();
         if round == Round::Offers {
             hints.push("arrived, but then died or froze".to_owned());
@@ -150,7 +220,8 @@ impl Roll {
             hints.push(format!("records ignored because their token differs: {count}"));
         }
         let ranks = self.missing(round).collect();
-        RendezvousError::Missing { ranks, size: self.seats.len(), timeout, hint: hints.join("; ") }
+        let hint = clues.after(&self.refusals.after(&hints.join("; ")));
+        RendezvousError::Missing { ranks, size: self.seats.len(), timeout, hint }
     }
 
     pub(super) fn arrivals(&self) -> Vec<Id> {
@@ -175,6 +246,7 @@ impl Roll {
                     host_name: claim.who.host_name.clone(),
                     host: *hosts.entry(&claim.host_identity).or_insert(next_host),
                     pid: claim.who.pid,
+                    user: claim.user,
                     addresses: Vec::new(),
                     attachment: claim.attachment.clone(),
                 }

@@ -8,14 +8,17 @@ use proptest::test_runner::RngSeed;
 use super::attempt::{Attempt, Envelope};
 use super::participant::Participant;
 use super::record::{Entry, Offer, Round, VERSION, Verdict};
-use super::roll::Roll;
+use super::roll::{Roll, Rules};
 use super::{Config, RendezvousError, from_store};
+use crate::clues::Clues;
+use crate::net::Users;
 use crate::store::{MemoryStore, Store};
 
 const LOG: &str = "rankwise/00000000000000000000000000000000/log";
+const RULES: Rules = Rules { users: Users::Own, is_one_host: false };
 
 fn claim(rank: usize, size: usize, host: &str) -> super::record::Claim {
-    let mut claim = Participant::new(rank, size, &Config::default()).unwrap().claim;
+    let mut claim = Participant::new(rank, size, &Config::default(), None).unwrap().claim;
     (claim.host_identity, claim.caller) = (host.into(), rank as u64);
     claim
 }
@@ -73,13 +76,13 @@ proptest! {
     fn damaged_records_are_refused_or_read_consistently(
         damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 0..3),
     ) {
-        let mut roll = Roll::new([0; 16], &claim(0, 2, "a"));
+        let mut roll = Roll::new([0; 16], &claim(0, 2, "a"), RULES);
         for entry in entries() {
             let body = damaged(entry.encode(), &damage);
             prop_assert!(!damage.is_empty() || Entry::decode(&body)?.encode() == body);
             roll.read(Some(Envelope { version: VERSION, rank: 1, ids: vec![[1; 16]], body }));
         }
-        let timeout = Verdict::Failed(roll.timeout_error(Round::Offers, Duration::MAX));
+        let timeout = Verdict::Failed(roll.timeout_error(Round::Offers, Duration::MAX, &Clues::default()));
         let verdicts = [Verdict::Members(roll.members()), Verdict::Offers(roll.offers()), timeout];
         for verdict in verdicts.into_iter().chain(roll.fault.map(Verdict::Failed)) {
             prop_assert_eq!(Verdict::decode(&verdict.encode())?.encode(), verdict.encode());
@@ -100,16 +103,17 @@ fn an_entry_is_of_no_use_in_another_attempt_or_with_another_token() {
     for (token, name) in [(b"token", [0; 16]), (b"other", [1; 16])] {
         let other = Attempt::begin(&store, token, name).unwrap();
         assert_ne!(other.member_key(), attempt.member_key());
-        let mut roll = Roll::new([0; 16], &claim(0, 2, "a"));
+        let mut roll = Roll::new([0; 16], &claim(0, 2, "a"), RULES);
         other.read_log(&mut 0).unwrap().into_iter().for_each(|envelope| roll.read(envelope));
-        let error = roll.timeout_error(Round::Claims, Duration::ZERO).to_string();
+        let error =
+            roll.timeout_error(Round::Claims, Duration::ZERO, &Clues::default()).to_string();
         assert!(error.starts_with("rank 1 of 2") && error.contains("token differs: 1"), "{error}");
     }
 }
 
 #[test]
 fn hosts_are_numbered_in_the_order_of_their_first_ranks() {
-    let mut roll = Roll::new([0; 16], &claim(0, 5, "z"));
+    let mut roll = Roll::new([0; 16], &claim(0, 5, "z"), RULES);
     for (rank, host) in [(4, "a"), (3, "m"), (2, "z"), (1, "m")] {
         roll.enter(rank, [rank as u8; 16], Entry::Claim(claim(rank, 5, host)));
     }

@@ -19,6 +19,17 @@ pub enum StoreError {
         /// What that program did.
         reason: String,
     },
+    /// The store is not for this process, which has no token.
+    #[error(
+        "the store at {address} belongs to user {user}. Choose another port, or give the ranks of \
+         both users one token"
+    )]
+    OtherUser {
+        /// The server's address.
+        address: HostPort,
+        /// The id of the user who serves it.
+        user: u32,
+    },
     /// The connection broke. A server also closes it to refuse a request, since the protocol has
     /// no error reply.
     #[error("lost the store at {address}: {reason}")]

@@ -1,6 +1,7 @@
 //! A store in a file, for processes that share a folder.
 
 use std::fs::{File, TryLockError};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
@@ -25,7 +26,8 @@ pub struct FileStore {
 }
 
 impl FileStore {
-    /// Opens the file, or creates it in an existing folder. A file of another kind is refused.
+    /// Opens the file, or creates it in an existing folder, for this user alone. A file of another
+    /// kind is refused.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, StoreError> {
         let path = path.as_ref();
         let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
@@ -37,7 +39,8 @@ impl FileStore {
     /// Opens the file anew, since that is when a network file system looks for others' changes.
     fn open_locked(&self, exclusive: bool) -> io::Result<Locked> {
         let mut options = File::options();
-        let file = options.read(true).write(true).create(true).truncate(false).open(&self.path)?;
+        options.read(true).write(true).create(true).truncate(false).mode(0o600);
+        let file = options.open(&self.path)?;
         let deadline = deadline_after(LOCK_PATIENCE);
         let mut backoff = Backoff::new(Duration::from_micros(100), Duration::from_millis(20));
         loop {

@@ -1,7 +1,7 @@
 //! The client of PyTorch's TCPStore protocol.
 
 use std::io;
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use super::error::{check_entry, check_size};
 use super::protocol::{CANCELLED, KEYS_LIMIT, MAGIC, READY, op};
 use super::{MAX_STORE_BYTES, Route, Store, StoreError};
 use crate::lock;
-use crate::net::{self, Backoff, HostPort, Timed, deadline_after, time_left};
+use crate::net::{self, Backoff, HostPort, Sockets, Timed, Users, deadline_after, time_left};
 
 /// A store answers the greeting at once, so a program that is silent this long is something else.
 const GREETING_PATIENCE: Duration = Duration::from_secs(10);
@@ -36,20 +36,27 @@ impl TcpStore {
     /// Connects, retrying for `timeout` since the server may start later. The same time, but at
     /// least 2 s, is allowed for each later reply.
     pub fn connect(address: &HostPort, timeout: Duration) -> Result<Self, StoreError> {
-        Self::connect_by(address, deadline_after(timeout), timeout)
+        Self::connect_by(address, deadline_after(timeout), timeout, Users::All)
     }
 
-    /// Like [`connect`](Self::connect), with retries that end at `deadline`.
+    /// Like [`connect`](Self::connect), with retries that end at `deadline`, to a server of `users`.
     pub(crate) fn connect_by(
         address: &HostPort,
         deadline: Instant,
         patience: Duration,
+        users: Users,
     ) -> Result<Self, StoreError> {
         let patience = patience.max(LEAST_PATIENCE);
-        let stream = open(address, deadline, patience)?;
+        let stream = open(address, deadline, patience, users)?;
         let ends = stream.local_addr().and_then(|local| Ok((local, stream.peer_addr()?)));
         let (local, peer) = ends.map_err(|error| lost(address, error.into()))?;
-        let route = Route { local: local.ip().to_canonical(), remote: peer.ip().to_canonical() };
+        let mut route =
+            Route { local: local.ip().to_canonical(), remote: peer.ip().to_canonical() };
+        // This host reaches all its own addresses, which does not show which of them others reach.
+        let is_one_of_several = || address.resolve().is_ok_and(|all| all.len() > 1);
+        if route.local == route.remote && !route.local.is_loopback() && is_one_of_several() {
+            route = Route { local: Ipv4Addr::LOCALHOST.into(), remote: Ipv4Addr::LOCALHOST.into() };
+        }
         Ok(Self { address: address.clone(), peer, route, patience, idle: Mutex::new(vec![stream]) })
     }
 
@@ -70,7 +77,7 @@ impl TcpStore {
         let idle = lock(&self.idle).pop();
         let stream = match idle {
             Some(stream) => stream,
-            None => open(&self.peer.into(), Instant::now(), self.patience)?,
+            None => open(&self.peer.into(), Instant::now(), self.patience, Users::All)?,
         };
         let mut timed = Timed(&stream, deadline_after(self.patience));
         let reply = timed.send_bytes(request.as_bytes()).and_then(|()| read_reply(&mut timed));
@@ -156,6 +163,7 @@ fn open(
     address: &HostPort,
     deadline: Instant,
     patience: Duration,
+    users: Users,
 ) -> Result<TcpStream, StoreError> {
     let greeting = Encoder::new()
         .value(op::VALIDATE)
@@ -168,6 +176,10 @@ fn open(
     let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(500));
     loop {
         let stream = net::connect(address, deadline)?;
+        let stranger = other_user(&stream);
+        if let (Some(user), Users::Own) = (stranger, users) {
+            return Err(StoreError::OtherUser { address: address.clone(), user });
+        }
         let mut timed = Timed(&stream, deadline_after(patience));
         match timed.send_bytes(&greeting).and_then(|()| timed.recv_value::<u32>()) {
             Ok(PING_NONCE) => return Ok(stream),
@@ -178,10 +190,19 @@ fn open(
             Err(error) if timed_out(&error) => {
                 return Err(not_a_store(format!("it stayed silent for {patience:.0?}")));
             }
-            Err(error) if time_left(deadline).is_zero() => return Err(lost(address, error)),
+            Err(error) if time_left(deadline).is_zero() => {
+                let Some(user) = stranger else { return Err(lost(address, error)) };
+                let reason = format!("it belongs to user {user}, and turned this one away");
+                return Err(StoreError::Disconnected { address: address.clone(), reason });
+            }
             Err(_) => _ = backoff.pause(deadline),
         }
     }
+}
+
+/// The other user of this host, if any, whose server `stream` has reached.
+fn other_user(stream: &TcpStream) -> Option<u32> {
+    Sockets::open().ok()?.other_listener(stream.local_addr().ok()?, stream.peer_addr().ok()?)
 }
 
 fn timed_out(error: &WireError) -> bool {

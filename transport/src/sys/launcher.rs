@@ -35,17 +35,24 @@ struct Process {
     rank: u32,
 }
 
-/// `pmix_value_t` holding a string, with room for the largest member of its union.
+/// `pmix_value_t`.
 #[repr(C)]
 struct Value {
     kind: u16,
+    data: Data,
+}
+
+#[repr(C)]
+union Data {
     string: *const c_char,
-    rest_of_union: [u64; 7],
+    number: u32,
+    room_for_the_largest: [u64; 8],
 }
 
 const PMIX_STRING: u16 = 3;
+const PMIX_UINT32: u16 = 14;
 const PMIX_GLOBAL: u8 = 3;
-const KEY: &CStr = c"rankwise.store";
+const PMIX_RANK_WILDCARD: u32 = u32::MAX - 1;
 
 /// An array of `pmix_info_t`, of which only the empty one is passed.
 type Info = *const c_void;
@@ -61,42 +68,66 @@ struct Pmix {
 }
 
 /// Passes rank 0's `text` to all ranks through PMIx. Blocks until all of them have called it.
-pub(crate) fn pmix_broadcast(text: Option<&str>) -> io::Result<String> {
+pub(crate) fn pmix_broadcast(key: &str, text: &str) -> io::Result<String> {
+    let (key, text) = (CString::new(key)?, CString::new(text)?);
+    in_session(|pmix, me| {
+        // SAFETY: PMIx is initialised, and no processes means all of this job.
+        let fence = || check("PMIx_Fence", unsafe { (pmix.fence)(ptr::null(), 0, ptr::null(), 0) });
+        if me.rank == 0 {
+            let mut data = Data { room_for_the_largest: [0; 8] };
+            data.string = text.as_ptr();
+            let mut value = Value { kind: PMIX_STRING, data };
+            // SAFETY: the key and the string end in a zero, and PMIx copies both.
+            check("PMIx_Put", unsafe { (pmix.put)(PMIX_GLOBAL, key.as_ptr(), &mut value) })?;
+            // SAFETY: PMIx is initialised.
+            check("PMIx_Commit", unsafe { (pmix.commit)() })?;
+        }
+        fence()?;
+        let found = get(pmix, &Process { rank: 0, ..me }, &key, PMIX_STRING)?;
+        // SAFETY: the value holds a string, which is null or ends in a zero.
+        let text = unsafe {
+            let string = (*found).data.string;
+            (!string.is_null()).then(|| CStr::from_ptr(string).to_string_lossy().into_owned())
+        };
+        // Other hosts fetch the value on demand, so rank 0 stays until all have it.
+        fence()?;
+        text.ok_or_else(|| io::Error::other("rank 0's value is empty"))
+    })
+}
+
+/// The number of ranks in the job, and on this host.
+pub(crate) fn pmix_sizes() -> io::Result<[usize; 2]> {
+    in_session(|pmix, me| {
+        let job = Process { rank: PMIX_RANK_WILDCARD, ..me };
+        let number = |key| {
+            // SAFETY: the value holds a `uint32_t`.
+            get(pmix, &job, key, PMIX_UINT32).map(|found| unsafe { (*found).data.number } as usize)
+        };
+        Ok([number(c"pmix.job.size")?, number(c"pmix.local.size")?])
+    })
+}
+
+fn in_session<T>(call: impl FnOnce(&Pmix, Process) -> io::Result<T>) -> io::Result<T> {
     let pmix = load()?;
-    let text = text.map(CString::new).transpose()?;
-    let mut process = Process { namespace: [0; 256], rank: 0 };
-    // SAFETY: `process` has the layout of `pmix_proc_t`, and the array is empty.
-    check("PMIx_Init", unsafe { (pmix.init)(&mut process, ptr::null(), 0) })?;
-    let outcome = exchange(&pmix, Process { rank: 0, ..process }, text.as_deref());
+    let mut me = Process { namespace: [0; 256], rank: 0 };
+    // SAFETY: `me` has the layout of `pmix_proc_t`, and the array is empty.
+    check("PMIx_Init", unsafe { (pmix.init)(&mut me, ptr::null(), 0) })?;
+    let outcome = call(&pmix, me);
     // SAFETY: it pairs with the call above. PMIx counts them, so an MPI library's use goes on.
     unsafe { (pmix.finalize)(ptr::null(), 0) };
     outcome
 }
 
-fn exchange(pmix: &Pmix, rank_zero: Process, text: Option<&CStr>) -> io::Result<String> {
-    // SAFETY: PMIx is initialised, and no processes means all of this job.
-    let fence = || check("PMIx_Fence", unsafe { (pmix.fence)(ptr::null(), 0, ptr::null(), 0) });
-    if let Some(text) = text {
-        let mut value = Value { kind: PMIX_STRING, string: text.as_ptr(), rest_of_union: [0; 7] };
-        // SAFETY: the key and the string end in a zero, and PMIx copies both.
-        check("PMIx_Put", unsafe { (pmix.put)(PMIX_GLOBAL, KEY.as_ptr(), &mut value) })?;
-        // SAFETY: PMIx is initialised.
-        check("PMIx_Commit", unsafe { (pmix.commit)() })?;
-    }
-    fence()?;
+/// A value of this kind. It is leaked: the way to free it differs between versions.
+fn get(pmix: &Pmix, owner: &Process, key: &CStr, kind: u16) -> io::Result<*const Value> {
     let mut found = ptr::null_mut();
     // SAFETY: every pointer is valid for the call.
-    check("PMIx_Get", unsafe { (pmix.get)(&rank_zero, KEY.as_ptr(), ptr::null(), 0, &mut found) })?;
-    // SAFETY: `found` is null or a `pmix_value_t`, of which only the first two fields are read, and
-    // a string in it ends in a zero. It is leaked: the way to free it differs between versions.
-    let text = unsafe {
-        let is_text =
-            !found.is_null() && (*found).kind == PMIX_STRING && !(*found).string.is_null();
-        is_text.then(|| CStr::from_ptr((*found).string).to_string_lossy().into_owned())
-    };
-    // Other hosts fetch the value on demand, so rank 0 stays until all have it.
-    fence()?;
-    text.ok_or_else(|| io::Error::other("rank 0's value is not a string"))
+    check("PMIx_Get", unsafe { (pmix.get)(owner, key.as_ptr(), ptr::null(), 0, &mut found) })?;
+    // SAFETY: `found` is null or a `pmix_value_t`, of which only the first field is read.
+    if found.is_null() || unsafe { (*found).kind } != kind {
+        return Err(io::Error::other(format!("PMIx's value of {key:?} has another type")));
+    }
+    Ok(found)
 }
 
 fn check(call: &str, status: c_int) -> io::Result<()> {
@@ -142,13 +173,28 @@ unsafe fn function<F>(library: *mut c_void, name: &CStr) -> io::Result<F> {
 /// The PMIx library that this process or its nearest ancestor has loaded. It matches the
 /// launcher's version, and is often in no folder that the loader searches.
 fn library_of_launcher() -> Option<String> {
-    let parent = |pid: &u32| {
-        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
-    };
-    std::iter::successors(Some(std::process::id()), parent).take(32).find_map(|pid| {
+    ancestors().find_map(|pid| {
         let maps = fs::read_to_string(format!("/proc/{pid}/maps")).ok()?;
         let mut paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
         paths.find(|path| path.contains("/libpmix.so")).map(str::to_owned)
     })
+}
+
+/// Where the proxy above this process reaches MPICH's mpirun: the same for all ranks of a job.
+pub(crate) fn hydra_control_port() -> Option<String> {
+    ancestors().skip(1).find_map(|pid| {
+        let line = fs::read_to_string(format!("/proc/{pid}/cmdline")).ok()?;
+        let mut words = line.split('\0');
+        words.next().filter(|program| program.ends_with("pmi_proxy"))?;
+        words.skip_while(|&word| word != "--control-port").nth(1).map(str::to_owned)
+    })
+}
+
+/// This process, and then those above it.
+fn ancestors() -> impl Iterator<Item = u32> {
+    let parent = |pid: &u32| {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
+    };
+    std::iter::successors(Some(std::process::id()), parent).take(32)
 }

@@ -26,6 +26,15 @@ fn version_1_is_read() {
 }
 
 #[test]
+fn a_new_file_is_closed_to_other_users() {
+    use std::os::unix::fs::MetadataExt;
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("store");
+    FileStore::open(&path).unwrap();
+    assert_eq!(path.metadata().unwrap().mode() & 0o777, 0o600);
+}
+
+#[test]
 fn a_write_cut_at_any_byte_is_undone() {
     let mut greetings = Vec::new();
     for length in 0..SAMPLE.len() {

@@ -60,6 +60,39 @@ fn a_plain_process_and_a_batch_script_have_no_launcher() {
 }
 
 #[test]
+fn one_of_several_processes_joins_or_fails_but_never_runs_alone() {
+    const KUBEFLOW: &str = "PET_NNODES=2;PET_NODE_RANK=1;PET_NPROC_PER_NODE=1;\
+        PET_MASTER_ADDR=head;PET_MASTER_PORT=9;";
+    const LEFTOVER: &str = "RANK=0;WORLD_SIZE=1;";
+    let launch = detect(&[KUBEFLOW]);
+    assert_eq!((launch.launcher, launch.rank, launch.size), (Launcher::Kubeflow, 1, 2));
+    assert_eq!(store(&[KUBEFLOW]), "served by rank 0 at head:9");
+    for (settings, cause) in [
+        ([KUBEFLOW, "PET_NPROC_PER_NODE=auto"], "PET_NPROC_PER_NODE is \"auto\""),
+        ([KUBEFLOW, "PET_NNODES=1;PET_NPROC_PER_NODE=4"], "torchrun"),
+        ([KUBEFLOW, "PET_NNODES=1:4"], "PET_NNODES"),
+        ([KUBEFLOW, "PET_NODE_RANK="], "torchrun"),
+        ([LEFTOVER, OPEN_MPI], "Open MPI started 2 processes"),
+        ([LEFTOVER, MPICH], "MPICH started 3 processes"),
+        ([LEFTOVER, STEP], "srun started 7 processes"),
+        ([LEFTOVER, KUBEFLOW], "Kubeflow started 2 processes"),
+        ([MPICH, "PMI_SIZE="], "PMI_RANK is set, but PMI_SIZE is not"),
+        ([MPICH, "PMI_RANK="], "PMI_SIZE is set, but PMI_RANK is not"),
+        ([OPEN_MPI, "OMPI_COMM_WORLD_SIZE="], "OMPI_COMM_WORLD_SIZE is not"),
+        ([STEP, "SLURM_NTASKS=;SLURM_STEP_NUM_TASKS="], "SLURM_PROCID is set"),
+        ([STEP, "PRTE_LAUNCHED=1;PMIX_RANK=1"], "PMIX_RANK is set"),
+    ] {
+        assert_mentions(try_detect(&settings).unwrap_err(), &[cause]);
+    }
+    // These are jobs of one by their innermost launcher's word.
+    assert_eq!(detect(&[STEP, OPEN_MPI, LEFTOVER, "TORCHELASTIC_RUN_ID=a"]).size, 1);
+    assert_eq!(detect(&[STEP, OPEN_MPI, LEFTOVER, "OMPI_COMM_WORLD_SIZE=1"]).size, 1);
+    assert_eq!(detect(&[BATCH, LEFTOVER]).size, 1);
+    assert_eq!(try_detect(&[KUBEFLOW, "PET_NNODES=1;PET_NPROC_PER_NODE=auto"]).unwrap(), None);
+    assert_eq!(detect(&[STEP, "PMIX_RANK=6"]).launcher, Launcher::Slurm);
+}
+
+#[test]
 fn each_launcher_leads_to_a_store() {
     assert_eq!(store(&[TORCHRUN]), "served by the launcher at head:4000");
     let own = "TORCHELASTIC_USE_AGENT_STORE=False;MASTER_ADDR=[::1];MASTER_PORT=";

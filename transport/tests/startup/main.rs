@@ -1,5 +1,6 @@
 //! Everything that happens before ranks exchange data: sockets, stores, launchers and rendezvous.
 
+mod admission;
 mod file_store;
 mod launch;
 mod net;

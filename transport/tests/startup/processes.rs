@@ -4,21 +4,29 @@ use std::net::TcpListener;
 use std::process::Command;
 use std::time::Duration;
 
-use rankwise_transport::rendezvous::{Config, from_env};
+use rankwise_transport::rendezvous::{Config, from_env, from_store};
 use rankwise_transport::store::{Store, TcpStore};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::support::*;
 
 /// In a child, plays one rank and returns true. It reports `formed JOB RANK/SIZE` or its error.
-fn play_rank() -> bool {
+pub fn play_rank() -> bool {
     if !is_child() {
         return false;
     }
-    let limit = Rlimit { current: Some(1024), maximum: Some(1024) };
-    setrlimit(Resource::Nofile, limit).unwrap();
     let number = |name| std::env::var(name).ok().map(|value| value.parse::<u64>().unwrap());
+    let limit = Rlimit { current: number("DESCRIPTORS").or(Some(1024)), maximum: Some(1024) };
+    setrlimit(Resource::Nofile, limit).unwrap();
+    if let Some(user) = number("USER_ID") {
+        // Threads that this one starts inherit the user.
+        rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(user as u32)).unwrap();
+    }
     let mut config = Config::default();
+    (config.token, config.job) = (std::env::var("TOKEN").ok(), std::env::var("JOB").ok());
+    if number("WARNINGS").is_some() {
+        config.warn = |message| report(message);
+    }
     config.timeout = number("SECONDS").map_or(LONG, Duration::from_secs);
     config.store_file = std::env::var_os("FILE").map(Into::into);
     let mut last = None;
@@ -26,7 +34,14 @@ fn play_rank() -> bool {
         if last.take().is_some() {
             report("next");
         }
-        let outcome = from_env(&config);
+        let outcome = match number("GIVEN_STORE") {
+            Some(port) => {
+                let store = TcpStore::connect(&loopback(port as u16).into(), LONG).unwrap();
+                let [rank, size] = ["RANK", "WORLD_SIZE"].map(|it| number(it).unwrap() as usize);
+                from_store(&store, rank, size, &config)
+            }
+            None => from_env(&config),
+        };
         match &outcome {
             Ok(roster) => {
                 let hosted = roster.hosted.as_ref().map(|server| server.local_addr());
@@ -43,25 +58,25 @@ fn play_rank() -> bool {
     true
 }
 
-fn rank(rank: usize, size: usize, port: u16) -> Command {
+pub fn rank(rank: usize, size: usize, port: u16) -> Command {
     let mut command = child_command();
     command.env("RANK", rank.to_string()).env("WORLD_SIZE", size.to_string());
     command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
     command
 }
 
-fn start(commands: impl IntoIterator<Item = Command>) -> Vec<Child> {
+pub fn start(commands: impl IntoIterator<Item = Command>) -> Vec<Child> {
     commands.into_iter().map(|mut command| Child::start(&mut command)).collect()
 }
 
-fn with(mut command: Command, name: &str, value: impl AsRef<std::ffi::OsStr>) -> Command {
+pub fn with(mut command: Command, name: &str, value: impl AsRef<std::ffi::OsStr>) -> Command {
     command.env(name, value);
     command
 }
 
 /// Checks that `ranks`, in order, formed one job, and returns its name.
 #[track_caller]
-fn assert_formed(ranks: &mut [Child]) -> String {
+pub fn assert_formed(ranks: &mut [Child]) -> String {
     let reports: Vec<String> = ranks.iter_mut().map(Child::report).collect();
     let job = reports[0].split(' ').nth(1).unwrap();
     for (rank, report) in reports.iter().enumerate() {
@@ -71,7 +86,7 @@ fn assert_formed(ranks: &mut [Child]) -> String {
 }
 
 #[track_caller]
-fn assert_all_mention(ranks: &mut [Child], parts: &[&str]) {
+pub fn assert_all_mention(ranks: &mut [Child], parts: &[&str]) {
     ranks.iter_mut().for_each(|rank| assert_mentions(rank.report(), parts));
 }
 

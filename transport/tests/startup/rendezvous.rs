@@ -50,6 +50,40 @@ fn common_error(outcomes: Vec<Outcome>) -> String {
     errors[0].clone()
 }
 
+/// The first error of `join` that mentions `part`, which takes another thread to have arrived.
+fn until_mentioned(part: &str, join: impl Fn() -> Outcome) -> String {
+    let deadline = deadline_after(LONG);
+    loop {
+        let error = join().unwrap_err().to_string();
+        if error.contains(part) {
+            return error;
+        }
+        assert!(std::time::Instant::now() < deadline, "{error}");
+    }
+}
+
+#[test]
+fn jobs_with_names_or_tokens_of_their_own_share_a_store() {
+    let store = MemoryStore::new();
+    let mut outcomes = in_threads(8, |index| {
+        let mut config = config(LONG);
+        config.job = (index & 2 != 0).then(|| "sweep".into());
+        config.token = (index & 4 != 0).then(|| "sesame".into());
+        from_store(&store, index & 1, 2, &config)
+    });
+    let jobs = (0..4).map(|job| assert_formed(outcomes.split_off(6 - 2 * job)));
+    assert_eq!(std::collections::HashSet::<_>::from_iter(jobs).len(), 4);
+}
+
+#[test]
+fn junk_in_the_list_of_visitors_changes_nothing() {
+    let store = MemoryStore::new();
+    for junk in [vec![0xff; 100], vec![0; 100], vec![1; 1 << 20]] {
+        store.set("rankwise/visitors", &junk).unwrap();
+        assert_formed(in_threads(2, |rank| from_store(&store, rank, 2, &config(LONG))));
+    }
+}
+
 #[test]
 fn ranks_learn_about_each_other() {
     let store = MemoryStore::new();
@@ -162,8 +196,13 @@ fn only_holders_of_the_token_get_in() {
     };
     let outcomes = thread::scope(|scope| {
         let leader = scope.spawn(|| join(0, "sesame", LONG));
-        assert!(store.wait(&["rankwise/attempt"], LONG).unwrap());
-        assert_mentions(join(1, "barley", SHORT).unwrap_err(), &["different token"]);
+        // Neither a follower nor a leader with another token disturbs the job.
+        for rank in [1, 0] {
+            assert_mentions(
+                until_mentioned("different token", || join(rank, "barley", SHORT)),
+                &["rank 0 (pid"],
+            );
+        }
         let member = join(1, "sesame", LONG);
         vec![leader.join().unwrap(), member]
     });

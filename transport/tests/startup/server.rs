@@ -232,7 +232,9 @@ fn the_client_recognises_another_program() {
 #[test]
 fn a_server_behind_another_listener_serves_what_it_is_given() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let server = StoreServer::behind(listener.local_addr().unwrap()).unwrap();
+    let server =
+        StoreServer::behind(listener.local_addr().unwrap(), rankwise_transport::net::Users::Own)
+            .unwrap();
     let mut raw = Raw::greeted(&server);
     raw.0.write_all(op(13).value(7u32).as_bytes()).unwrap();
     server.adopt(listener.accept().unwrap().0);

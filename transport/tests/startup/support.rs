@@ -69,7 +69,10 @@ pub fn report(line: impl std::fmt::Display) {
 pub fn child_command() -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());
     let test = std::thread::current().name().unwrap().to_owned();
-    command.args([&test, "--exact", "--nocapture"]).env_clear().env(CHILD, "1");
+    command
+        .args([&test, "--exact", "--nocapture", "--include-ignored"])
+        .env_clear()
+        .env(CHILD, "1");
     command.stdin(Stdio::piped()).stdout(Stdio::piped());
     command
 }

@@ -3,6 +3,7 @@
 import inspect
 import os
 import socket
+import struct
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -16,6 +17,10 @@ from ._versions import torch_version
 
 # PyTorch holds only the C++ half of a backend that it has put in a group of its own.
 _guests: list[Backend] = []
+# How long one address of the store may take to answer.
+_CONNECT_SECONDS = 4
+# PyTorch's server complains of a client that leaves without it.
+_STORE_GREETING = struct.pack("=BI", 0, 0x3C85F7CE)
 
 
 def register() -> None:
@@ -87,11 +92,28 @@ def _route(store: dist.Store) -> tuple[str, str] | None:
         candidates = socket.getaddrinfo(store.host, store.port, type=socket.SOCK_DGRAM)
     except OSError:
         return None
-    for family, kind, _, _, address in candidates:
-        try:
-            with socket.socket(family, kind) as probe:
-                probe.connect(address)  # This only looks up the route.
-                return probe.getsockname()[0].split("%")[0], str(address[0]).split("%")[0]
-        except OSError:
-            continue
-    return None
+    if len({address[0] for *_, address in candidates}) > 1:
+        return _working_route(store.host, store.port)
+    family, kind, _, _, address = candidates[0]
+    try:
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)  # This only looks up the route.
+            return _ends(probe)
+    except OSError:
+        return None
+
+
+def _working_route(host: str, port: int) -> tuple[str, str] | None:
+    """A name has several addresses, and only a connection shows which of them gets through."""
+    try:
+        with socket.create_connection((host, port), _CONNECT_SECONDS) as probe:
+            probe.sendall(_STORE_GREETING)
+            local, remote = _ends(probe)
+    except OSError:
+        return None
+    # This host reaches all its own addresses, which does not show which of them others reach.
+    return ("127.0.0.1", "127.0.0.1") if local == remote else (local, remote)
+
+
+def _ends(probe: socket.socket) -> tuple[str, str]:
+    return probe.getsockname()[0].split("%")[0], probe.getpeername()[0].split("%")[0]

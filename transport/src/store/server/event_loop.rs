@@ -10,6 +10,7 @@ use mio::{Events, Interest, Poll, Token, Waker};
 use rankwise_wire::Fill;
 
 use super::SharedStop;
+use super::door::Door;
 use super::request::Parser;
 use super::service::{Client, Service};
 use crate::lock;
@@ -66,6 +67,7 @@ pub(super) struct EventLoop {
     stop: SharedStop,
     listener: Option<TcpListener>,
     adopted: Receiver<std::net::TcpStream>,
+    door: Door,
     accept_at: Option<Instant>,
     service: Service,
     connections: HashMap<Client, Connection>,
@@ -80,6 +82,7 @@ impl EventLoop {
     pub(super) fn new(
         listener: Option<std::net::TcpListener>,
         adopted: Receiver<std::net::TcpStream>,
+        door: Door,
         stop: SharedStop,
     ) -> io::Result<(Self, Waker)> {
         listener.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
@@ -94,6 +97,7 @@ impl EventLoop {
             stop,
             listener,
             adopted,
+            door,
             accept_at: None,
             service: Service::default(),
             connections: HashMap::new(),
@@ -163,7 +167,7 @@ impl EventLoop {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    log::debug!("the store server cannot accept: {error}");
+                    self.door.clues.add(format!("the store cannot accept a connection: {error}"));
                     // The newest stranger is spared: it may be a client whose greeting is on its way.
                     if self.strangers.len() > 1
                         && let Some((oldest, _)) = self.strangers.pop_first()
@@ -183,7 +187,8 @@ impl EventLoop {
         let client = self.next_client;
         self.next_client += 1;
         let interest = Interest::READABLE | Interest::WRITABLE;
-        let prepared = (stream.set_nodelay(true))
+        let prepared = (self.door.check(&stream))
+            .and_then(|()| stream.set_nodelay(true))
             .and_then(|()| Ok(rustix::net::sockopt::set_socket_keepalive(&stream, true)?))
             .and_then(|()| self.poll.registry().register(&mut stream, Token(client), interest));
         if let Err(error) = prepared {

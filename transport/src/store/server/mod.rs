@@ -1,6 +1,7 @@
-//! The server of PyTorch's TCPStore protocol: `request` parses, `service` answers, and
-//! `event_loop` owns the sockets.
+//! The server of PyTorch's TCPStore protocol: `request` parses, `service` answers, `door`
+//! turns other users away, and `event_loop` owns the sockets.
 
+mod door;
 mod event_loop;
 mod request;
 mod service;
@@ -14,8 +15,10 @@ use std::time::{Duration, Instant};
 use mio::Waker;
 
 use super::StoreError;
+use crate::clues::Clues;
 use crate::lock;
-use crate::net::{self, deadline_after};
+use crate::net::{self, Users, deadline_after};
+use door::Door;
 use event_loop::EventLoop;
 
 /// Asks the server's thread to stop once it has no clients.
@@ -30,8 +33,9 @@ type SharedStop = Arc<Mutex<Option<Stop>>>;
 /// Serves a store to [`TcpStore`](super::TcpStore) and PyTorch clients, on a thread of its own,
 /// until it is dropped.
 ///
-/// The protocol has no authentication: whoever reaches the port can read and change every key.
-/// What others can use up is bounded:
+/// It turns away other users of this host, unless [`behind`](Self::behind) is told otherwise.
+/// The protocol has no authentication, so whoever reaches the port from another host can read and
+/// change every key. What they can use up is bounded:
 ///
 /// | Resource | Limit | Beyond it |
 /// |---|---|---|
@@ -57,13 +61,23 @@ impl StoreServer {
 
     /// Starts serving an empty store on a listener that is already bound.
     pub fn serve(listener: TcpListener) -> Result<Self, StoreError> {
-        Self::start(listener.local_addr(), Some(listener))
+        Self::serve_to(listener, Users::Own, Clues::default())
+    }
+
+    /// `clues` hears why a client was not served.
+    pub(crate) fn serve_to(
+        listener: TcpListener,
+        users: Users,
+        clues: Clues,
+    ) -> Result<Self, StoreError> {
+        Self::start(listener.local_addr(), Some(listener), Door::new(users, clues))
     }
 
     /// Starts serving an empty store to the connections that it is given to [`adopt`](Self::adopt).
-    /// The caller listens on `address`, and decides who may use the store.
-    pub fn behind(address: SocketAddr) -> Result<Self, StoreError> {
-        Self::start(Ok(address), None)
+    /// The caller listens on `address`, and decides who may use the store, among `users` of this
+    /// host and anyone on another.
+    pub fn behind(address: SocketAddr, users: Users) -> Result<Self, StoreError> {
+        Self::start(Ok(address), None, Door::new(users, Clues::default()))
     }
 
     /// Serves a connection that the caller has accepted, and from which it has read nothing.
@@ -76,11 +90,12 @@ impl StoreServer {
     fn start(
         address: io::Result<SocketAddr>,
         listener: Option<TcpListener>,
+        door: io::Result<Door>,
     ) -> Result<Self, StoreError> {
         let start = || {
             let (address, stop) = (address?, SharedStop::default());
             let (adopted, arrivals) = mpsc::channel();
-            let (event_loop, waker) = EventLoop::new(listener, arrivals, stop.clone())?;
+            let (event_loop, waker) = EventLoop::new(listener, arrivals, door?, stop.clone())?;
             let builder = thread::Builder::new().name("rankwise-store".into());
             let thread = Some(builder.spawn(|| event_loop.run())?);
             Ok(Self { address, stop, adopted, waker, thread })
