@@ -28,11 +28,10 @@ impl fmt::Display for Messenger {
 }
 
 impl Messenger {
-    /// Passes rank 0's `text` to all ranks, each of which must call this, and only once for a
-    /// `key`. `meanwhile` is called during the wait, and returns when to be called again.
+    /// Passes rank 0's `text` to all ranks, each of which must call this, and with PMI only once.
+    /// `meanwhile` is called during the wait, and returns when to be called again.
     pub(crate) fn broadcast(
         &self,
-        key: &'static str,
         text: String,
         deadline: Instant,
         meanwhile: impl Fn() -> Instant,
@@ -40,14 +39,9 @@ impl Messenger {
         let exchange = match *self {
             Self::Pmi(descriptor) => apart(move || {
                 let socket = sys::launcher::inherited_socket(descriptor)?;
-                pmi::broadcast(
-                    &socket.into(),
-                    key,
-                    Some(text).filter(|it| !it.is_empty()),
-                    deadline,
-                )
+                pmi::broadcast(&socket.into(), Some(text).filter(|it| !it.is_empty()), deadline)
             }),
-            Self::Pmix => apart(move || sys::launcher::pmix_broadcast(key, &text)),
+            Self::Pmix => apart(move || sys::launcher::pmix_broadcast(&text)),
         };
         let outcome = exchange.and_then(|answer| {
             loop {

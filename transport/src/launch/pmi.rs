@@ -6,12 +6,12 @@ use std::time::Instant;
 
 use crate::net::Timed;
 
+const KEY: &str = "rankwise-store";
 const LINE_LIMIT: u64 = 8 << 10;
 
 /// `socket` may be of any family, since it is only read and written.
 pub(super) fn broadcast(
     socket: &TcpStream,
-    key: &str,
     text: Option<String>,
     deadline: Instant,
 ) -> io::Result<String> {
@@ -19,10 +19,10 @@ pub(super) fn broadcast(
     launcher.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
     let space = field(&launcher.ask("get_my_kvsname", "my_kvsname")?, "kvsname")?;
     if let Some(text) = text {
-        launcher.ask(&format!("put kvsname={space} key={key} value={text}"), "put_result")?;
+        launcher.ask(&format!("put kvsname={space} key={KEY} value={text}"), "put_result")?;
     }
     launcher.ask("barrier_in", "barrier_out")?;
-    let reply = launcher.ask(&format!("get kvsname={space} key={key}"), "get_result")?;
+    let reply = launcher.ask(&format!("get kvsname={space} key={KEY}"), "get_result")?;
     // Without this the launcher takes even a clean exit for a crash, and kills the other ranks.
     launcher.ask("finalize", "finalize_ack")?;
     field(&reply, "value")
@@ -66,12 +66,7 @@ mod tests {
         let (ours, mut launcher) = UnixStream::pair().unwrap();
         launcher.write_all(format!("{OPENING}{answers}").as_bytes()).unwrap();
         let deadline = deadline_after(Duration::from_millis(20));
-        let outcome = broadcast(
-            &OwnedFd::from(ours).into(),
-            "rankwise-store",
-            text.map(str::to_owned),
-            deadline,
-        );
+        let outcome = broadcast(&OwnedFd::from(ours).into(), text.map(str::to_owned), deadline);
         (outcome, io::read_to_string(launcher).unwrap())
     }
 

@@ -122,7 +122,7 @@ impl Venue {
                     let bound = server.insert(serve_on(listener, me)?).local_addr();
                     text = Notice::write(&secret::make()?, &address::offer(bound)?);
                 }
-                let text = secret::broadcast(me, messenger, "rankwise-store", text)?;
+                let text = secret::broadcast(me, messenger, text)?;
                 let notice = Notice::read(&text).ok_or_else(|| {
                     RendezvousError::System("the launcher garbled rank 0's address".into())
                 })?;

@@ -14,10 +14,9 @@ pub(super) fn make() -> Result<String, RendezvousError> {
 pub(super) fn broadcast(
     me: &Participant,
     messenger: &Messenger,
-    key: &'static str,
     text: String,
 ) -> Result<String, LaunchError> {
-    messenger.broadcast(key, text, me.deadline, || {
+    messenger.broadcast(text, me.deadline, || {
         if me.vigil.is_report_due() {
             let hint = format!("{messenger} cannot say which are missing");
             me.vigil.report(&format!("all {} ranks", me.claim.size), &hint);
@@ -37,7 +36,7 @@ pub(super) fn share_through_pmix(me: &Participant) -> Result<(), RendezvousError
     }
     let mut first = crate::lock(&FIRST);
     if first.is_none() {
-        *first = match broadcast(me, &Messenger::Pmix, "rankwise-secret", make()?) {
+        *first = match broadcast(me, &Messenger::Pmix, make()?) {
             Ok(secret) => Some(secret),
             // As in a container without the library, which is what MASTER_ADDR is set for.
             Err(LaunchError::Messenger { reason, .. }) => {

@@ -46,16 +46,39 @@ struct Value {
 union Data {
     string: *const c_char,
     number: u32,
+    flag: bool,
     room_for_the_largest: [u64; 8],
 }
 
+impl Data {
+    const EMPTY: Self = Self { room_for_the_largest: [0; 8] };
+}
+
+/// `pmix_info_t`. It is longer than the library's, so an array can have only one.
+#[repr(C)]
+struct Directive {
+    key: [u8; 512],
+    flags: u32,
+    value: Value,
+}
+
+impl Directive {
+    fn turn_on(name: &str) -> Self {
+        let (mut key, mut data) = ([0; 512], Data::EMPTY);
+        key[..name.len()].copy_from_slice(name.as_bytes());
+        data.flag = true;
+        Self { key, flags: 0, value: Value { kind: PMIX_BOOL, data } }
+    }
+}
+
+const TURN: &CStr = c"rankwise.turn";
+const PMIX_BOOL: u16 = 1;
 const PMIX_STRING: u16 = 3;
 const PMIX_UINT32: u16 = 14;
 const PMIX_GLOBAL: u8 = 3;
 const PMIX_RANK_WILDCARD: u32 = u32::MAX - 1;
 
-/// An array of `pmix_info_t`, of which only the empty one is passed.
-type Info = *const c_void;
+type Info = *const Directive;
 
 /// The part of the PMIx client's interface that is the same since version 2.
 struct Pmix {
@@ -68,30 +91,26 @@ struct Pmix {
 }
 
 /// Passes rank 0's `text` to all ranks through PMIx. Blocks until all of them have called it.
-pub(crate) fn pmix_broadcast(key: &str, text: &str) -> io::Result<String> {
-    let (key, text) = (CString::new(key)?, CString::new(text)?);
+pub(crate) fn pmix_broadcast(text: &str) -> io::Result<String> {
     in_session(|pmix, me| {
+        // A host never fetches a key twice, and a script may run several programs in turn. So each
+        // exchange has a key of its own, by a count that the launcher keeps for every rank.
+        let last = get_text(pmix, &me, TURN, Some(&Directive::turn_on("pmix.immediate")));
+        let turn = last.ok().and_then(|last| last.parse::<u32>().ok()).map_or(0, |last| last + 1);
+        let key = CString::new(format!("rankwise.store.{turn}"))?;
+        put(pmix, TURN, &turn.to_string())?;
+        if me.rank == 0 {
+            put(pmix, &key, text)?;
+        }
+        // SAFETY: PMIx is initialised.
+        check("PMIx_Commit", unsafe { (pmix.commit)() })?;
         // SAFETY: PMIx is initialised, and no processes means all of this job.
         let fence = || check("PMIx_Fence", unsafe { (pmix.fence)(ptr::null(), 0, ptr::null(), 0) });
-        if me.rank == 0 {
-            let mut data = Data { room_for_the_largest: [0; 8] };
-            data.string = text.as_ptr();
-            let mut value = Value { kind: PMIX_STRING, data };
-            // SAFETY: the key and the string end in a zero, and PMIx copies both.
-            check("PMIx_Put", unsafe { (pmix.put)(PMIX_GLOBAL, key.as_ptr(), &mut value) })?;
-            // SAFETY: PMIx is initialised.
-            check("PMIx_Commit", unsafe { (pmix.commit)() })?;
-        }
         fence()?;
-        let found = get(pmix, &Process { rank: 0, ..me }, &key, PMIX_STRING)?;
-        // SAFETY: the value holds a string, which is null or ends in a zero.
-        let text = unsafe {
-            let string = (*found).data.string;
-            (!string.is_null()).then(|| CStr::from_ptr(string).to_string_lossy().into_owned())
-        };
+        let text = get_text(pmix, &Process { rank: 0, ..me }, &key, None);
         // Other hosts fetch the value on demand, so rank 0 stays until all have it.
         fence()?;
-        text.ok_or_else(|| io::Error::other("rank 0's value is empty"))
+        text
     })
 }
 
@@ -101,7 +120,8 @@ pub(crate) fn pmix_sizes() -> io::Result<[usize; 2]> {
         let job = Process { rank: PMIX_RANK_WILDCARD, ..me };
         let number = |key| {
             // SAFETY: the value holds a `uint32_t`.
-            get(pmix, &job, key, PMIX_UINT32).map(|found| unsafe { (*found).data.number } as usize)
+            get(pmix, &job, key, None, PMIX_UINT32)
+                .map(|found| unsafe { (*found).data.number } as usize)
         };
         Ok([number(c"pmix.job.size")?, number(c"pmix.local.size")?])
     })
@@ -118,11 +138,41 @@ fn in_session<T>(call: impl FnOnce(&Pmix, Process) -> io::Result<T>) -> io::Resu
     outcome
 }
 
+fn put(pmix: &Pmix, key: &CStr, text: &str) -> io::Result<()> {
+    let (text, mut data) = (CString::new(text)?, Data::EMPTY);
+    data.string = text.as_ptr();
+    let mut value = Value { kind: PMIX_STRING, data };
+    // SAFETY: the key and the string end in a zero, and PMIx copies both.
+    check("PMIx_Put", unsafe { (pmix.put)(PMIX_GLOBAL, key.as_ptr(), &mut value) })
+}
+
+fn get_text(
+    pmix: &Pmix,
+    owner: &Process,
+    key: &CStr,
+    how: Option<&Directive>,
+) -> io::Result<String> {
+    let found = get(pmix, owner, key, how, PMIX_STRING)?;
+    // SAFETY: the value holds a string, which is null or ends in a zero.
+    let text = unsafe {
+        let string = (*found).data.string;
+        (!string.is_null()).then(|| CStr::from_ptr(string).to_string_lossy().into_owned())
+    };
+    text.ok_or_else(|| io::Error::other(format!("PMIx's value of {key:?} is empty")))
+}
+
 /// A value of this kind. It is leaked: the way to free it differs between versions.
-fn get(pmix: &Pmix, owner: &Process, key: &CStr, kind: u16) -> io::Result<*const Value> {
+fn get(
+    pmix: &Pmix,
+    owner: &Process,
+    key: &CStr,
+    how: Option<&Directive>,
+    kind: u16,
+) -> io::Result<*const Value> {
+    let (info, count) = how.map_or((ptr::null(), 0), |how| (ptr::from_ref(how), 1));
     let mut found = ptr::null_mut();
-    // SAFETY: every pointer is valid for the call.
-    check("PMIx_Get", unsafe { (pmix.get)(owner, key.as_ptr(), ptr::null(), 0, &mut found) })?;
+    // SAFETY: every pointer is valid for the call, and `info` has `count` items.
+    check("PMIx_Get", unsafe { (pmix.get)(owner, key.as_ptr(), info, count, &mut found) })?;
     // SAFETY: `found` is null or a `pmix_value_t`, of which only the first field is read.
     if found.is_null() || unsafe { (*found).kind } != kind {
         return Err(io::Error::other(format!("PMIx's value of {key:?} has another type")));

@@ -115,7 +115,11 @@ fn a_long_wait_is_explained_before_the_timeout() {
     let is_listed = |list: &[u8], rank: &Child| {
         list.windows(4).any(|bytes| bytes == rank.process.id().to_le_bytes())
     };
-    while !store.get("job/rankwise/visitors").unwrap().is_some_and(|list| is_listed(&list, &ranks[1])) {
+    while !store
+        .get("job/rankwise/visitors")
+        .unwrap()
+        .is_some_and(|list| is_listed(&list, &ranks[1]))
+    {
         std::thread::sleep(SHORT);
     }
     drop(store);

@@ -1,13 +1,13 @@
-//! torchrun, both mpiruns, and no launcher at all.
+//! torchrun, both mpiruns, prterun, and no launcher at all.
 
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::{expect, expect_exercised};
 use crate::lab::Lab;
-use crate::lab::job::{all_reports, reports};
+use crate::lab::job::{Job, all_reports, reports};
 use crate::lab::network::{Family, Network, Shape};
 use crate::lab::peers::{MPICH, OPEN_MPI, TORCH};
 
@@ -17,6 +17,27 @@ const TORCHRUN_LOCALLY: [&str; 5] =
 /// Gives a launcher its program, and checks what the ranks report.
 fn exercise(lab: &Lab, launcher: &mut Command, shape: Shape) -> Result<()> {
     expect_exercised(&reports(launcher.arg(lab.probe()).arg("exercise"))?, shape)
+}
+
+/// Gives a launcher a script that runs two programs in turn.
+fn exercise_twice(lab: &Lab, launcher: &mut Command, shape: Shape) -> Result<()> {
+    let script = r#"set -e; "$0" exercise >&2; "$0" exercise"#;
+    expect_exercised(&reports(launcher.args(["sh", "-c", script]).arg(lab.probe()))?, shape)
+}
+
+/// Checks that `RANK=0 WORLD_SIZE=1` does not turn a launcher's job into jobs of one.
+fn refuses_leftovers(lab: &Lab, launcher: &mut Command) -> Result<()> {
+    launcher.envs([("RANK", "0"), ("WORLD_SIZE", "1")]).arg(lab.probe()).arg("exercise");
+    let output = launcher.output()?;
+    let said = String::from_utf8_lossy(&output.stderr);
+    ensure!(!output.status.success() && said.contains("WORLD_SIZE is 1, but"), "it said: {said}");
+    Ok(())
+}
+
+fn prterun(mut command: Command) -> Command {
+    command.envs([("PRTE_ALLOW_RUN_AS_ROOT", "1"), ("PRTE_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
+    command.args(["--map-by", ":OVERSUBSCRIBE", "--bind-to", "none"]);
+    command
 }
 
 pub fn torchrun(lab: &Lab) -> Result<()> {
@@ -45,26 +66,55 @@ pub fn torchrun_hosts(lab: &Lab) -> Result<()> {
 }
 
 pub fn open_mpi(lab: &Lab) -> Result<()> {
-    exercise(lab, OPEN_MPI.command("mpirun").args(["--oversubscribe", "-n", "4"]), &[4])
+    let mpirun = || {
+        let mut mpirun = OPEN_MPI.command("mpirun");
+        mpirun.args(["--oversubscribe", "-n", "4"]);
+        mpirun
+    };
+    exercise(lab, &mut mpirun(), &[4])?;
+    refuses_leftovers(lab, &mut mpirun())?;
+    exercise(lab, prterun(OPEN_MPI.command("prterun")).args(["-n", "3"]), &[3])
 }
 
 pub fn open_mpi_hosts(lab: &Lab) -> Result<()> {
     let network = Network::new(lab, 2, Family::V4)?;
-    let mut mpirun = network.command(0, OPEN_MPI.program("mpirun"));
-    mpirun.args(["--prtemca", "plm_ssh_agent"]).arg(network.remote_shell());
-    mpirun.args(["--oversubscribe", "--bind-to", "none", "-H", "h0:2,h1:2", "-n", "4"]);
-    exercise(lab, &mut mpirun, &[2, 2])
+    let spread = |mut launcher: Command| {
+        launcher.args(["--prtemca", "plm_ssh_agent"]).arg(network.remote_shell());
+        launcher.args(["-H", "h0:2,h1:2", "-n", "4"]);
+        launcher
+    };
+    let mpirun = || {
+        let mut mpirun = network.command(0, OPEN_MPI.program("mpirun"));
+        mpirun.args(["--oversubscribe", "--bind-to", "none"]);
+        spread(mpirun)
+    };
+    exercise_twice(lab, &mut mpirun(), &[2, 2])?;
+    exercise_twice(lab, mpirun().args(["-x", "MASTER_ADDR=h0"]), &[2, 2])?;
+    exercise(lab, &mut spread(prterun(network.command(0, OPEN_MPI.program("prterun")))), &[2, 2])?;
+
+    // Another job has the same port and name, so only the secret from PMIx keeps them apart.
+    let mut others = network.ranks(&[4], "h0", lab.probe(), &["exercise"]);
+    others.iter_mut().for_each(|rank| _ = rank.env("RANKWISE_JOB", "same"));
+    let first = Job::start(&mut others.remove(0))?;
+    exercise(lab, mpirun().args(["-x", "MASTER_ADDR=h0", "-x", "RANKWISE_JOB=same"]), &[2, 2])?;
+    expect_exercised(&[all_reports(others)?, first.finish()?].concat(), &[4])
 }
 
 pub fn mpich(lab: &Lab) -> Result<()> {
-    exercise(lab, MPICH.command("mpirun").args(["-n", "4"]), &[4])
+    exercise(lab, MPICH.command("mpirun").args(["-n", "4"]), &[4])?;
+    refuses_leftovers(lab, MPICH.command("mpirun").args(["-n", "2"]))
 }
 
 pub fn mpich_hosts(lab: &Lab) -> Result<()> {
     let network = Network::new(lab, 2, Family::V4)?;
-    let mut mpirun = network.command(0, MPICH.program("mpirun"));
-    mpirun.args(["-launcher", "rsh", "-launcher-exec"]).arg(network.remote_shell());
-    exercise(lab, mpirun.args(["-hosts", "h0:1,h1:3", "-n", "4"]), &[1, 3])
+    let mpirun = || {
+        let mut mpirun = network.command(0, MPICH.program("mpirun"));
+        mpirun.args(["-launcher", "rsh", "-launcher-exec"]).arg(network.remote_shell());
+        mpirun.args(["-hosts", "h0:1,h1:3", "-n", "4"]);
+        mpirun
+    };
+    exercise(lab, &mut mpirun(), &[1, 3])?;
+    exercise_twice(lab, mpirun().args(["-genv", "MASTER_ADDR", "h0"]), &[1, 3])
 }
 
 /// Two jobs in turn use one file. Rank 0 starts last.
