@@ -162,6 +162,7 @@ impl Unproven {
             });
             let transcript =
                 Transcript { hello: hello.ok_or_else(stranger)?, nonce: host::random_bytes()? };
+            shared.check_user(&self.exchange)?;
             self.exchange.reply(&transcript.challenge(&shared.key), None)?;
             self.transcript = Some(transcript);
         }

@@ -356,6 +356,7 @@ impl Attempt {
             if !same(&frame, &transcript.challenge(&shared.key)) {
                 return Err(stranger());
             }
+            shared.check_user(&self.exchange)?;
             let needs_ring =
                 self.exchange.is_local && matches!(self.hello.purpose, Purpose::Link(_));
             let segment = needs_ring.then(|| Segment::create(Ring::BYTES)).transpose()?;

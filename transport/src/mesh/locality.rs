@@ -63,7 +63,8 @@ impl Locality {
                 let mut field = || rest.recv_vec::<u8>(MAX_FIELD_BYTES).unwrap_or_default();
                 *name = Some(field()).filter(|name| !name.is_empty() && self.listener.is_some());
                 cpus.iter_mut().zip(field()).for_each(|(all, own)| *all |= own);
-                *shares = field() == [1] && name.is_some() && self.shares_memory;
+                let is_ours = member.user == members[rank].user;
+                *shares = field() == [1] && is_ours && name.is_some() && self.shares_memory;
             }
         }
         // Launchers pin each rank to cores of its own, so the masks count together. The standard

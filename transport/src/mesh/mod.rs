@@ -17,6 +17,7 @@ mod socket;
 mod tripwire;
 
 use std::collections::HashMap;
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
@@ -25,13 +26,15 @@ use std::{fmt, io};
 
 use channel::Inbox;
 pub use channel::{Channel, ChannelWaker, Sleeper};
-use handshake::Purpose;
+use handshake::{Exchange, Purpose};
 pub use locality::Locality;
 
 use crate::lock;
+use crate::net::{Door, Users};
 use crate::rendezvous::{Member, Roster};
 #[doc(hidden)]
 pub use crate::sys::fork::Birth;
+use crate::sys::os;
 
 /// The longest control message. Longer ones are dropped.
 pub const MAX_CONTROL_BYTES: usize = 1 << 20;
@@ -79,6 +82,8 @@ struct Shared {
     members: Vec<Member>,
     job: [u8; 16],
     key: [u8; 32],
+    users: Users,
+    door: Door,
     birth: Birth,
     commands: mpsc::Sender<Command>,
     waker: mio::Waker,
@@ -93,6 +98,17 @@ impl Shared {
         if self.commands.send(command).is_ok() {
             let _only_fails_when_already_awake = self.waker.wake();
         }
+    }
+
+    /// Without a token the key may be no secret from this host's other users.
+    fn check_user(&self, exchange: &Exchange) -> io::Result<()> {
+        let socket = exchange.socket.as_fd();
+        if !exchange.is_local {
+            // Not `PermissionDenied`, which a dialler takes for a firewall.
+            return self.door.check(socket).map_err(io::Error::other);
+        }
+        let is_let_in = self.users == Users::All || os::peer_is_same_user(socket);
+        if is_let_in { Ok(()) } else { Err(io::Error::other("it belongs to another user")) }
     }
 
     fn inbox(&self, purpose: Purpose) -> Option<Arc<Inbox>> {
@@ -170,7 +186,7 @@ impl Mesh {
         locality: Locality,
         observer: Arc<dyn Observer>,
     ) -> io::Result<Self> {
-        let Roster { rank, members, job, key, listener, .. } = roster;
+        let Roster { rank, members, job, key, users, listener, .. } = roster;
         let survey = locality.survey(rank, &members);
         let poll = mio::Poll::new()?;
         let (commands, queue) = mpsc::channel();
@@ -179,6 +195,8 @@ impl Mesh {
             members,
             job,
             key,
+            users,
+            door: Door::new(users)?,
             birth: Birth::now(),
             commands,
             waker: mio::Waker::new(poll.registry(), service::WAKER)?,

@@ -16,8 +16,8 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 pub use deadline::deadline_after;
 pub(crate) use deadline::{Backoff, Timed, time_left};
 pub use host_port::HostPort;
+pub(crate) use user::{Door, other_listener, own_user};
 pub use user::{Peer, Users, identify_peer};
-pub(crate) use user::{Sockets, own_user};
 
 /// One try at one address. A longer one would let a dead address use up the others' time.
 const CONNECT_TRY: Duration = Duration::from_secs(4);

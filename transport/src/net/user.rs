@@ -1,8 +1,8 @@
 //! Which user of this host is at the other end of a TCP connection, by Linux's `sock_diag`.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::OwnedFd;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use rankwise_wire::Encoder;
 use rustix::io::{Errno, retry_on_intr};
@@ -62,9 +62,48 @@ pub(crate) fn own_user() -> u32 {
     rustix::process::geteuid().as_raw()
 }
 
+/// The other user of this host, if any, whose listener `stream` has reached.
+pub(crate) fn other_listener(stream: &TcpStream) -> Option<u32> {
+    let (local, server) = (stream.local_addr().ok()?, stream.peer_addr().ok()?);
+    let sockets = is_on_this_host(local, server).then(Sockets::open)?.ok()?;
+    sockets.listener(server).ok()??.user.filter(|&user| user != own_user())
+}
+
+/// Turns away the TCP connections of all but some [`Users`] of this host.
+#[derive(Debug)]
+pub(crate) struct Door {
+    /// Opened beforehand, so that the check works when descriptors have run out.
+    sockets: Option<Sockets>,
+}
+
+impl Door {
+    pub(crate) fn new(users: Users) -> io::Result<Self> {
+        match (users == Users::Own).then(Sockets::open).transpose() {
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => Ok(Self { sockets: None }),
+            sockets => Ok(Self { sockets: sockets? }),
+        }
+    }
+
+    /// Both ends must have taken the connection. Another user's gives `PermissionDenied`.
+    pub(crate) fn check(&self, socket: BorrowedFd<'_>) -> io::Result<()> {
+        let Some(sockets) = &self.sockets else { return Ok(()) };
+        let peer = rustix::net::getpeername(socket)?.ok_or(io::ErrorKind::NotConnected)?;
+        match sockets.peer(rustix::net::getsockname(socket)?.try_into()?, peer.try_into()?) {
+            Ok(Peer::SameUser | Peer::Elsewhere) => Ok(()),
+            Ok(Peer::OtherUser(user)) => {
+                let reason = format!("turned away a process of user {user}");
+                Err(io::Error::new(io::ErrorKind::PermissionDenied, reason))
+            }
+            Ok(Peer::Gone) => Err(io::ErrorKind::ConnectionReset.into()),
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+}
+
 /// The kernel's table of TCP sockets.
 #[derive(Debug)]
-pub(crate) struct Sockets(OwnedFd);
+struct Sockets(OwnedFd);
 
 struct Entry {
     is_listener: bool,
@@ -74,7 +113,7 @@ struct Entry {
 
 impl Sockets {
     #[cfg(target_os = "linux")]
-    pub(crate) fn open() -> io::Result<Self> {
+    fn open() -> io::Result<Self> {
         use rustix::net::{AddressFamily, SocketFlags, SocketType, netlink, socket_with};
 
         let (kind, protocol) = (SocketType::DGRAM, Some(netlink::SOCK_DIAG));
@@ -88,11 +127,11 @@ impl Sockets {
     }
 
     #[cfg(not(target_os = "linux"))]
-    pub(crate) fn open() -> io::Result<Self> {
+    fn open() -> io::Result<Self> {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    pub(crate) fn peer(&self, local: SocketAddr, peer: SocketAddr) -> io::Result<Peer> {
+    fn peer(&self, local: SocketAddr, peer: SocketAddr) -> io::Result<Peer> {
         let is_here = is_on_this_host(local, peer);
         match self.find(peer, local)?.filter(|entry| !entry.is_listener) {
             Some(Entry { user: Some(user), .. }) if user == own_user() => Ok(Peer::SameUser),
@@ -105,12 +144,6 @@ impl Sockets {
             None if self.lists_anything()? => Ok(Peer::Gone),
             None => Err(io::ErrorKind::Unsupported.into()),
         }
-    }
-
-    /// The other user of this host, if any, whose listener a connection from `local` has reached.
-    pub(crate) fn other_listener(&self, local: SocketAddr, server: SocketAddr) -> Option<u32> {
-        let entry = is_on_this_host(local, server).then(|| self.listener(server))?.ok()??;
-        entry.user.filter(|&user| user != own_user())
     }
 
     fn listener(&self, address: SocketAddr) -> io::Result<Option<Entry>> {

@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 use std::hash::{BuildHasher, RandomState};
-use std::net::TcpListener;
+use std::net::{IpAddr, TcpListener};
 use std::time::{Duration, Instant};
 
 use hmac_sha256::{HMAC, Hash};
@@ -171,7 +171,8 @@ impl<'a> Participant<'a> {
     ) -> Result<Roster, RendezvousError> {
         let Rules { users, is_one_host } = self.rules();
         // Without a secret, anyone who reaches the store could have written the verdicts.
-        if is_one_host && address::spans_hosts(&members) {
+        let is_local = |offer: &Offer| offer.ips.iter().all(IpAddr::is_loopback);
+        if is_one_host && (address::spans_hosts(&members) || !offers.iter().all(is_local)) {
             let reason = "the launcher started all ranks on one host, but the store lists several";
             return Err(RendezvousError::System(reason.into()));
         }

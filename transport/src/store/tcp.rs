@@ -11,7 +11,7 @@ use super::error::{check_entry, check_size};
 use super::protocol::{CANCELLED, KEYS_LIMIT, MAGIC, READY, op};
 use super::{MAX_STORE_BYTES, Route, Store, StoreError};
 use crate::lock;
-use crate::net::{self, Backoff, HostPort, Sockets, Timed, Users, deadline_after, time_left};
+use crate::net::{self, Backoff, HostPort, Timed, Users, deadline_after, time_left};
 
 /// A store answers the greeting at once, so a program that is silent this long is something else.
 const GREETING_PATIENCE: Duration = Duration::from_secs(10);
@@ -176,7 +176,7 @@ fn open(
     let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(500));
     loop {
         let stream = net::connect(address, deadline)?;
-        let stranger = other_user(&stream);
+        let stranger = net::other_listener(&stream);
         if let (Some(user), Users::Own) = (stranger, users) {
             return Err(StoreError::OtherUser { address: address.clone(), user });
         }
@@ -198,11 +198,6 @@ fn open(
             Err(_) => _ = backoff.pause(deadline),
         }
     }
-}
-
-/// The other user of this host, if any, whose server `stream` has reached.
-fn other_user(stream: &TcpStream) -> Option<u32> {
-    Sockets::open().ok()?.other_listener(stream.local_addr().ok()?, stream.peer_addr().ok()?)
 }
 
 fn timed_out(error: &WireError) -> bool {

@@ -73,8 +73,15 @@ impl<'a> Report<'a> {
         Ok(())
     }
 
-    pub fn print(&self, row: &Row) -> io::Result<()> {
-        let (Self { group, args, transport }, Row { bytes, count, seconds }) = (self, row);
+    /// Every rank must call this.
+    pub fn print(&self, row: &Row) -> Result<()> {
+        // A link shows only in use whether it can share memory.
+        let transport = group::transport(self.group)?;
+        Ok(self.write(row, transport)?)
+    }
+
+    fn write(&self, row: &Row, transport: &str) -> io::Result<()> {
+        let (Self { group, args, .. }, Row { bytes, count, seconds }) = (self, row);
         if group.rank() != 0 {
             return Ok(());
         }
@@ -83,6 +90,9 @@ impl<'a> Report<'a> {
         let busbw = algbw * args.op.bus_factor(group.size());
         let out = &mut io::stdout().lock();
         if !args.json {
+            if transport != self.transport {
+                writeln!(out, "# transport: {transport}")?;
+            }
             let [bytes, count] = [bytes, count].map(usize::to_string);
             let [micros, algbw, busbw] = [micros, algbw, busbw].map(|x| format!("{x:.2}"));
             let dtype = args.dtype.to_string();

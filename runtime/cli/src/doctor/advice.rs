@@ -23,12 +23,12 @@ pub fn for_joining(error: &Error) -> &'static str {
     let Error::Rendezvous(error) = error else { return FIX_CONNECTION };
     match error {
         RendezvousError::Missing { .. } => {
-            "see that those ranks were started, with the same MASTER_ADDR, MASTER_PORT and \
-             RANKWISE_TOKEN, and that no firewall blocks that port. If they are only slow to \
-             start, raise RANKWISE_TIMEOUT"
+            "see that those ranks were started, with the same MASTER_ADDR, MASTER_PORT, \
+             RANKWISE_JOB and RANKWISE_TOKEN, and that no firewall blocks that port. If they are \
+             only slow to start, raise RANKWISE_TIMEOUT"
         }
         RendezvousError::DuplicateRank { .. } => {
-            "give every process its own RANK, and every job its own MASTER_PORT or store file"
+            "give every process its own RANK, and every job its own RANKWISE_JOB"
         }
         RendezvousError::SizeMismatch { .. } | RendezvousError::BadRank { .. } => {
             "give every rank the same WORLD_SIZE, and a RANK from 0 to one less than it"
@@ -69,7 +69,8 @@ pub fn warnings(survey: &Survey) -> Vec<Warning> {
     found
 }
 
-fn check_ranks(Survey { facts, hosts, .. }: &Survey, warn: &mut impl FnMut(String, &str)) {
+fn check_ranks(survey: &Survey, warn: &mut impl FnMut(String, &str)) {
+    let Survey { facts, hosts, has_launchers_secret, .. } = survey;
     let ranks_where = |test: &dyn Fn(&Facts) -> bool| {
         let ranks: Vec<usize> = (0..facts.len()).filter(|&rank| test(&facts[rank])).collect();
         (!ranks.is_empty()).then(|| text::numbered("rank", &ranks))
@@ -94,7 +95,8 @@ fn check_ranks(Survey { facts, hosts, .. }: &Survey, warn: &mut impl FnMut(Strin
         let fix = format!("raise it with `ulimit -n {}`", (2 * needed).next_power_of_two());
         warn(format!("the descriptor limit of {ranks} is too low to reach every peer"), &fix);
     }
-    if hosts.len() > 1 && !facts[0].variables.contains_key("RANKWISE_TOKEN") {
+    let has_token = facts[0].variables.contains_key("RANKWISE_TOKEN");
+    if hosts.len() > 1 && !has_token && !has_launchers_secret {
         warn(
             "the job has no token, so anyone who reaches its ports could join it".into(),
             "set RANKWISE_TOKEN to the same long random text on every host",
@@ -181,6 +183,7 @@ mod tests {
             facts: (0..6).map(facts).collect(),
             hosts: vec![vec![0, 1], vec![2, 3], vec![4, 5]],
             transport: "",
+            has_launchers_secret: false,
             links: [[0, 2], [0, 4], [2, 4]].map(link).into(),
         }
     }

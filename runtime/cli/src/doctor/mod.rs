@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use rankwise_collectives::{Options, ProcessGroup, ReduceOp};
-use rankwise_transport::launch::Launch;
+use rankwise_transport::launch::{Launch, Launcher, StoreLocation};
 
 use self::facts::Facts;
 use crate::status::SUCCESS;
@@ -51,7 +51,8 @@ pub fn main(args: &Args) -> Result<u8> {
         problem(format!("{error}{}", store.unwrap_or_default()), advice::for_joining(&error))
     })?;
 
-    let survey = survey(&group, &mine).map_err(|error| problem(error, advice::FIX_CONNECTION))?;
+    let survey = survey(&group, &mine, launch.as_ref())
+        .map_err(|error| problem(error, advice::FIX_CONNECTION))?;
     if group.rank() == 0 {
         let out = &mut io::stdout().lock();
         report::surveyed(out, &survey)?;
@@ -75,18 +76,26 @@ struct Survey {
     hosts: Vec<Vec<usize>>,
     transport: &'static str,
     links: Vec<links::Link>,
+    /// Whether the launcher passes on a secret, or else the ranks have warned that it does not.
+    has_launchers_secret: bool,
 }
 
-fn survey(group: &ProcessGroup, mine: &Facts) -> Result<Survey> {
+fn survey(group: &ProcessGroup, mine: &Facts, launch: Option<&Launch>) -> Result<Survey> {
     let mut sum = [group.rank() as u64 + 1];
     group.all_reduce(&mut sum, ReduceOp::Sum)?;
     let expected = (1..=group.size() as u64).sum::<u64>();
     ensure!(sum[0] == expected, "an all-reduce gave {} in place of {expected}", sum[0]);
+    // First, since a link shows only in use whether it can share memory.
+    let links = links::measure(group)?;
     Ok(Survey {
         facts: mine.clone().exchange(group)?,
         hosts: group.hosts(),
         transport: group::transport(group)?,
-        links: links::measure(group)?,
+        links,
+        has_launchers_secret: launch.is_some_and(|launch| {
+            matches!(launch.store, StoreLocation::Announced(_))
+                || matches!(launch.launcher, Launcher::OpenMpi | Launcher::Pmix)
+        }),
     })
 }
 

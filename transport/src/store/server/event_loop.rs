@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
@@ -10,11 +11,11 @@ use mio::{Events, Interest, Poll, Token, Waker};
 use rankwise_wire::Fill;
 
 use super::SharedStop;
-use super::door::Door;
 use super::request::Parser;
 use super::service::{Client, Service};
+use crate::clues::Clues;
 use crate::lock;
-use crate::net::time_left;
+use crate::net::{Door, time_left};
 use crate::store::MAX_STORE_BYTES;
 use crate::store::protocol::READY;
 
@@ -68,6 +69,7 @@ pub(super) struct EventLoop {
     listener: Option<TcpListener>,
     adopted: Receiver<std::net::TcpStream>,
     door: Door,
+    clues: Clues,
     accept_at: Option<Instant>,
     service: Service,
     connections: HashMap<Client, Connection>,
@@ -83,6 +85,7 @@ impl EventLoop {
         listener: Option<std::net::TcpListener>,
         adopted: Receiver<std::net::TcpStream>,
         door: Door,
+        clues: Clues,
         stop: SharedStop,
     ) -> io::Result<(Self, Waker)> {
         listener.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
@@ -98,6 +101,7 @@ impl EventLoop {
             listener,
             adopted,
             door,
+            clues,
             accept_at: None,
             service: Service::default(),
             connections: HashMap::new(),
@@ -167,7 +171,7 @@ impl EventLoop {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    self.door.clues.add(format!("the store cannot accept a connection: {error}"));
+                    self.clues.add(format!("the store cannot accept a connection: {error}"));
                     // The newest stranger is spared: it may be a client whose greeting is on its way.
                     if self.strangers.len() > 1
                         && let Some((oldest, _)) = self.strangers.pop_first()
@@ -187,11 +191,14 @@ impl EventLoop {
         let client = self.next_client;
         self.next_client += 1;
         let interest = Interest::READABLE | Interest::WRITABLE;
-        let prepared = (self.door.check(&stream))
+        let prepared = (self.door.check(stream.as_fd()))
             .and_then(|()| stream.set_nodelay(true))
             .and_then(|()| Ok(rustix::net::sockopt::set_socket_keepalive(&stream, true)?))
             .and_then(|()| self.poll.registry().register(&mut stream, Token(client), interest));
         if let Err(error) = prepared {
+            if error.kind() == io::ErrorKind::PermissionDenied {
+                self.clues.add(format!("the store {error}"));
+            }
             return log::debug!("the store server drops a new connection: {error}");
         }
         let connection =

@@ -1,7 +1,6 @@
-//! The server of PyTorch's TCPStore protocol: `request` parses, `service` answers, `door`
-//! turns other users away, and `event_loop` owns the sockets.
+//! The server of PyTorch's TCPStore protocol: `request` parses, `service` answers, and
+//! `event_loop` owns the sockets.
 
-mod door;
 mod event_loop;
 mod request;
 mod service;
@@ -17,8 +16,7 @@ use mio::Waker;
 use super::StoreError;
 use crate::clues::Clues;
 use crate::lock;
-use crate::net::{self, Users, deadline_after};
-use door::Door;
+use crate::net::{self, Door, Users, deadline_after};
 use event_loop::EventLoop;
 
 /// Asks the server's thread to stop once it has no clients.
@@ -70,14 +68,14 @@ impl StoreServer {
         users: Users,
         clues: Clues,
     ) -> Result<Self, StoreError> {
-        Self::start(listener.local_addr(), Some(listener), Door::new(users, clues))
+        Self::start(listener.local_addr(), Some(listener), users, clues)
     }
 
     /// Starts serving an empty store to the connections that it is given to [`adopt`](Self::adopt).
     /// The caller listens on `address`, and decides who may use the store, among `users` of this
     /// host and anyone on another.
     pub fn behind(address: SocketAddr, users: Users) -> Result<Self, StoreError> {
-        Self::start(Ok(address), None, Door::new(users, Clues::default()))
+        Self::start(Ok(address), None, users, Clues::default())
     }
 
     /// Serves a connection that the caller has accepted, and from which it has read nothing.
@@ -90,12 +88,14 @@ impl StoreServer {
     fn start(
         address: io::Result<SocketAddr>,
         listener: Option<TcpListener>,
-        door: io::Result<Door>,
+        users: Users,
+        clues: Clues,
     ) -> Result<Self, StoreError> {
         let start = || {
             let (address, stop) = (address?, SharedStop::default());
             let (adopted, arrivals) = mpsc::channel();
-            let (event_loop, waker) = EventLoop::new(listener, arrivals, door?, stop.clone())?;
+            let (event_loop, waker) =
+                EventLoop::new(listener, arrivals, Door::new(users)?, clues, stop.clone())?;
             let builder = thread::Builder::new().name("rankwise-store".into());
             let thread = Some(builder.spawn(|| event_loop.run())?);
             Ok(Self { address, stop, adopted, waker, thread })
