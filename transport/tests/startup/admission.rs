@@ -2,8 +2,10 @@
 
 use std::process::Command;
 
+use rankwise_transport::mesh::{Control, Departure, Locality, Mesh, Observer};
 use rankwise_transport::net::{self, Users};
-use rankwise_transport::store::{Store, StoreServer, TcpStore};
+use rankwise_transport::rendezvous::{Config, from_store};
+use rankwise_transport::store::{MemoryStore, Store, StoreServer, TcpStore};
 
 use crate::processes::*;
 use crate::support::*;
@@ -192,4 +194,31 @@ fn two_users_form_a_job_only_with_a_token() {
     std::os::unix::fs::chown(&file, OTHER_USER.parse().ok(), None).unwrap();
     let mut ranks = start([with(rank(0, 2, 1), "FILE", file.path())]);
     assert_all_mention(&mut ranks, &["belongs to user 12345"]);
+}
+
+#[test]
+#[ignore = "needs root, to be two users"]
+fn another_user_who_knows_the_key_gets_no_connection() {
+    struct Quiet;
+    impl Observer for Quiet {
+        fn message(&self, _: &Control, _: usize, _: &[u8]) {}
+        fn departure(&self, _: usize, _: Departure) {}
+    }
+    let store = MemoryStore::new();
+    let join = |rank, user| {
+        let (locality, mut config) = (Locality::new(true), Config::default());
+        config.attachment = locality.attachment();
+        let roster = from_store(&store, rank, 2, &config).unwrap();
+        // Only this thread, and those that it starts.
+        rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(user)).unwrap();
+        Mesh::start(roster, locality, std::sync::Arc::new(Quiet)).unwrap()
+    };
+    let [ours, _theirs] = std::thread::scope(|scope| {
+        [(0, 0), (1, 12345)]
+            .map(|(r, user)| scope.spawn(move || join(r, user)))
+            .map(|it| it.join().unwrap())
+    });
+    while ours.control().obstacle(1).is_none() {
+        assert!(!ours.wait_connected(SHORT));
+    }
 }

@@ -44,7 +44,7 @@ pub fn detected(out: &mut impl Write, launch: Option<&Launch>, facts: &Facts) ->
 }
 
 pub fn surveyed(out: &mut impl Write, survey: &Survey) -> io::Result<()> {
-    let Survey { facts, hosts, transport, links } = survey;
+    let Survey { facts, hosts, transport, links, .. } = survey;
     let (ranks, host_count) = (text::count(facts.len(), "rank"), text::count(hosts.len(), "host"));
     writeln!(out, "\nThe group formed: {ranks} on {host_count}")?;
     field(out, "transport", transport)?;

@@ -103,3 +103,29 @@ fn ranks_that_disagree_on_the_size_are_told_what_to_set() {
         rank.finish().exits(1).complains("fix: give every rank the same WORLD_SIZE");
     }
 }
+
+#[test]
+#[ignore = "needs root, to be two users"]
+fn ranks_of_two_users_with_a_token_are_said_to_use_tcp() {
+    use std::os::unix::fs::PermissionsExt;
+    use std::os::unix::process::CommandExt;
+
+    // The build's folder may be closed to the other user.
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::set_permissions(&folder, std::fs::Permissions::from_mode(0o755)).unwrap();
+    let copy = folder.path().join("rankwise");
+    assert!(Command::new("cp").arg(RANKWISE).arg(&copy).status().unwrap().success());
+    for (arguments, said) in
+        [("doctor", "transport    TCP"), ("bench barrier --json", r#""transport":"TCP""#)]
+    {
+        let port = Port::reserve();
+        let [first, second] = [0, 1].map(|rank| {
+            let (model, mut command) = (by_hand(&port, rank, 2), Command::new(&copy));
+            command.envs(model.get_envs().filter_map(|(name, value)| Some((name, value?))));
+            command.args(arguments.split(' ')).env("RANKWISE_TOKEN", "shared").current_dir("/");
+            Running::start(command.uid(rank as u32 * 12345))
+        });
+        first.finish().exits(0).prints(said);
+        second.finish().exits(0);
+    }
+}
