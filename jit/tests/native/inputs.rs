@@ -119,6 +119,12 @@ fn headers_that_are_forced_asked_for_or_named_by_a_macro_count() {
     );
     project.write("near/unrelated.h", "");
     project.write("far/unrelated.h", "");
+    let indirect = format!(
+        "#define ASKED <m.h>\n#if __has_include(ASKED)\n{ANSWER}\n#else\nint answer(void) {{ return 0; }}\n#endif"
+    );
+    project.gives(&compiler, &indirect, 0);
+    project.write("far/m.h", "");
+    project.gives(&compiler, &indirect, 42);
     project.gives(&compiler, &optional, 42);
     let forced = compiler.clone().flags(["-include", "n.h"]);
     for (place, value) in [("far/n.h", 1), ("far/n.h", 2), ("near/n.h", 3)] {
@@ -130,6 +136,23 @@ fn headers_that_are_forced_asked_for_or_named_by_a_macro_count() {
             value,
         );
         project.gives(&forced, "int answer(void) { return N; }", value);
+    }
+}
+
+#[test]
+fn a_precompiled_header_counts_as_the_compiler_takes_it() {
+    let (project, folder) = (Project::new(), WorkFolder::temporary().unwrap());
+    let compiler = c().flags([project.flag("-I", "")]);
+    for value in [1, 2] {
+        project.define("n.h", value);
+        let mut precompile = Command::new(compiler.program());
+        precompile.args(["-O2", "-fPIC", "-ffp-contract=off"]);
+        precompile.args(cfg!(target_arch = "x86_64").then_some("-march=native"));
+        assert!(precompile.arg(project.path("n.h")).status().unwrap().success());
+        project.define("n.h", 0);
+        // SAFETY: the source runs nothing when loaded.
+        let fresh = unsafe { Library::open(compiler.build(&folder, INCLUDES).unwrap()) }.unwrap();
+        project.gives(&compiler, INCLUDES, answer(&fresh));
     }
 }
 

@@ -128,11 +128,14 @@ fn for_headers(headers: &[PathBuf], folders: &Paths, words: &[&[u8]]) -> Paths {
             names.extend((index == 0).then(|| precompiled(&name)));
             names.insert(name);
         }
+        let lines = text.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii_start);
+        names.extend(lines.filter(|line| line.starts_with(b"#")).flat_map(header_names));
         // The assembler reads these.
         local
             .extend(mentions(&text, b".incbin").chain(mentions(&text, b".include")).map(|it| it.0));
     }
-    names.extend(local.iter().cloned());
+    let definitions = words.iter().filter(|word| word.starts_with(b"-D"));
+    names.extend(definitions.flat_map(|word| header_names(word)).chain(local.iter().cloned()));
     paths.extend(folders.iter().flat_map(|folder| names.iter().map(|name| folder.join(name))));
     paths.extend(local);
     paths
@@ -163,6 +166,12 @@ fn mentions<'a>(text: &'a [u8], keyword: &'a [u8]) -> impl Iterator<Item = (Path
         let end = rest.iter().position(|byte| b"\">\\\n\0".contains(byte))?;
         (end > 0).then(|| (path(&rest[..end]), *open == b'"'))
     })
+}
+
+/// What looks like a header's name in a macro or a condition, and so may reach `__has_include`.
+fn header_names(line: &[u8]) -> impl Iterator<Item = PathBuf> {
+    let pieces = line.split(|byte| b"<>\"".contains(byte)).skip(1);
+    pieces.filter(|it| !it.contains(&b' ') && after(it, b".h").next().is_some()).map(path)
 }
 
 /// The rest of `text` after each `needle`.
