@@ -15,7 +15,7 @@ use crate::engine::Engine;
 use crate::health::{Health, Pace, Wait};
 use crate::progress::{AbortOnPanic, ProgressThread, contain};
 use crate::update::Updating;
-use crate::work::{Driver, Failed, Slot, Stage, Work};
+use crate::work::{Driver, Slot, Stage, Work};
 use crate::{ArgumentError, Error, lock};
 
 /// Past this many queued operations, whoever starts another first runs the oldest.
@@ -48,10 +48,10 @@ impl<B: Send, F: FnMut(&mut Engine, &mut B) -> Result<(), Error> + Send> Job for
     }
 
     fn finish(self: Box<Self>, health: &Health) {
-        self.slot.fill(match self.result.unwrap_or_else(|| Err(health.error(None))) {
-            Ok(()) => Ok(self.buffers),
-            Err(error) => Err(Failed::new(error, self.buffers)),
-        });
+        match self.result.unwrap_or_else(|| Err(health.error(None))) {
+            Ok(()) => self.slot.fill(self.buffers),
+            Err(error) => self.slot.fail(error, self.buffers, health),
+        }
     }
 }
 
@@ -76,9 +76,18 @@ impl Queue {
         Arc::new(Self { health, engine, pace, sender, receiver, started, thread, asleep, stopping })
     }
 
-    /// Runs `body` on this thread, after everything that is queued.
+    /// Runs `body` on this thread, after everything that is queued, for a call of the program.
     #[inline]
     pub(crate) fn run<T>(
+        self: &Arc<Self>,
+        body: impl FnOnce(&mut Engine) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.run_unseen(body).inspect_err(|error| self.health.note_shown(error))
+    }
+
+    /// Like [`run`](Self::run), where the program may not get the error.
+    #[inline]
+    pub(crate) fn run_unseen<T>(
         self: &Arc<Self>,
         body: impl FnOnce(&mut Engine) -> Result<T, Error>,
     ) -> Result<T, Error> {
@@ -132,7 +141,7 @@ impl Queue {
     ) -> Work<B> {
         let slot = Slot::new();
         if Updating::is_inside(&self.health) {
-            slot.fill(Err(Failed::new(ArgumentError::InsideUpdate.into(), buffers)));
+            slot.fail(ArgumentError::InsideUpdate.into(), buffers, &self.health);
             return Work::new(slot, self.driver());
         }
         self.make_room();
@@ -159,7 +168,9 @@ impl Queue {
             let queue = self.clone();
             move || queue.serve()
         };
-        if self.thread.ensure("rankwise-work", serve).is_err() {
+        if self.stopping.load(Ordering::Relaxed)
+            || self.thread.ensure("rankwise-work", serve).is_err()
+        {
             // Without a thread the operation still runs, only with no overlap.
             while self.run_next(lock(&self.engine), self.pace) {}
         } else if bytes >= URGENT_BYTES || self.asleep.load(Ordering::SeqCst) {

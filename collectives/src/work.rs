@@ -4,7 +4,7 @@ use std::fmt;
 use std::future::Future;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -12,7 +12,7 @@ use rankwise_devices::Stream;
 use rankwise_transport::mesh::Birth;
 
 use crate::device::OnDevice;
-use crate::health::Health;
+use crate::health::{Health, Receipt};
 use crate::progress::AbortOnPanic;
 use crate::{Error, Received, lock};
 
@@ -25,10 +25,6 @@ pub struct Failed<B> {
 }
 
 impl<B> Failed<B> {
-    pub(crate) fn new(error: Error, buffer: B) -> Self {
-        Self { error, buffer: Some(buffer) }
-    }
-
     /// What went wrong.
     pub fn error(&self) -> &Error {
         &self.error
@@ -88,8 +84,21 @@ pub(crate) trait Driver: Send + Sync {
 
 struct Contents<T, B> {
     outcome: Option<Result<T, Failed<B>>>,
+    /// Present while the outcome is an error that the program has not been shown.
+    receipt: Option<Receipt>,
+    is_dismissed: bool,
     waker: Option<Waker>,
     sleepers: usize,
+}
+
+impl<T, B> Contents<T, B> {
+    #[inline]
+    fn show(&mut self) -> &mut Option<Result<T, Failed<B>>> {
+        if let Some(receipt) = self.receipt.take() {
+            receipt.redeem();
+        }
+        &mut self.outcome
+    }
 }
 
 /// Where an operation leaves its outcome.
@@ -101,12 +110,30 @@ pub(crate) struct Slot<T, B> {
 
 impl<T, B> Slot<T, B> {
     pub(crate) fn new() -> Arc<Self> {
-        let contents = Mutex::new(Contents { outcome: None, waker: None, sleepers: 0 });
+        let contents = Mutex::new(Contents {
+            outcome: None,
+            receipt: None,
+            is_dismissed: false,
+            waker: None,
+            sleepers: 0,
+        });
         Arc::new(Self { stage: Stage::default(), contents, filled: Condvar::new() })
     }
 
-    pub(crate) fn fill(&self, outcome: Result<T, Failed<B>>) {
+    pub(crate) fn fill(&self, value: T) {
+        self.finish(lock(&self.contents), Ok(value));
+    }
+
+    #[cold]
+    pub(crate) fn fail(&self, error: Error, buffer: B, health: &Health) {
         let mut contents = lock(&self.contents);
+        if !contents.is_dismissed {
+            contents.receipt = health.note_unseen(&error);
+        }
+        self.finish(contents, Err(Failed { error, buffer: Some(buffer) }));
+    }
+
+    fn finish(&self, mut contents: MutexGuard<'_, Contents<T, B>>, outcome: Result<T, Failed<B>>) {
         contents.outcome = Some(outcome);
         self.stage.done.store(true, Ordering::Release);
         if contents.sleepers > 0 {
@@ -129,8 +156,9 @@ impl<T, B> Slot<T, B> {
 ///
 /// It advances whether or not anyone waits. Dropping or forgetting the handle does not cancel it,
 /// since peers depend on this rank's part; the group then drops the buffers when it is done.
+/// An error that nobody has asked for comes from [`close`](crate::ProcessGroup::close).
 ///
-/// That is why it must own them. Neither a borrow nor a second use gets past the compiler:
+/// So the operation must own its buffers. Neither a borrow nor a second use gets past the compiler:
 ///
 /// ```compile_fail,E0597
 /// # let group = rankwise_collectives::ProcessGroup::from_env().unwrap();
@@ -159,7 +187,7 @@ impl<T, B> Slot<T, B> {
 /// let mut data = work.wait().unwrap();
 /// data[0] = 1.0;
 /// ```
-#[must_use = "the buffers and any error are lost unless the work is waited for"]
+#[must_use = "the buffers are lost, and an error shows only at the end, unless the work is waited for"]
 pub struct Work<T, B = T> {
     slot: Arc<Slot<T, B>>,
     driver: Weak<dyn Driver>,
@@ -194,14 +222,9 @@ impl<T, B> Work<T, B> {
             return Err(Failed { error: Error::Forked, buffer: None });
         }
         lock(&self.slot.contents)
-            .outcome
+            .show()
             .take()
             .unwrap_or(Err(Failed { error: Error::Closed, buffer: None }))
-    }
-
-    fn peek<R>(&self, look: impl FnOnce(&Result<T, Failed<B>>) -> Option<R>) -> Option<R> {
-        (!self.birth.is_inherited())
-            .then(|| lock(&self.slot.contents).outcome.as_ref().and_then(look))?
     }
 
     /// Whether the operation has ended, well or badly, so that [`wait`](Self::wait) will not block.
@@ -219,7 +242,19 @@ impl<T, B> Work<T, B> {
         if self.birth.is_inherited() {
             return Some(Error::Forked);
         }
-        self.peek(|outcome| outcome.as_ref().err().map(|failed| failed.error.clone()))
+        Some(lock(&self.slot.contents).show().as_ref()?.as_ref().err()?.error.clone())
+    }
+
+    /// Drops the handle, and says that it does no harm if this operation is refused.
+    ///
+    /// A failure of the whole group still has to be seen.
+    pub fn dismiss(self) {
+        if !self.birth.is_inherited() {
+            let mut contents = lock(&self.slot.contents);
+            contents.is_dismissed = true;
+            let refusal = contents.receipt.take_if(|it| matches!(it, Receipt::Refusal { .. }));
+            refusal.into_iter().for_each(Receipt::redeem);
+        }
     }
 
     /// Waits for the operation, running it on this thread if it has not started. On a device it has
@@ -255,7 +290,7 @@ impl<T, B> Work<T, B> {
             Some(early) => early,
             None => {
                 let (value, rest) = (self.wait()?, Slot::new());
-                rest.fill(Ok(()));
+                rest.fill(());
                 (value, rest)
             }
         };
@@ -307,7 +342,8 @@ impl<T, B> Work<T, B> {
 impl<B> Work<(B, Received), B> {
     /// The source and length of the message, once it has been received.
     pub fn received(&self) -> Option<Received> {
-        self.peek(|outcome| outcome.as_ref().ok().map(|(_, received)| *received))
+        let contents = (!self.birth.is_inherited()).then(|| lock(&self.slot.contents))?;
+        Some(contents.outcome.as_ref()?.as_ref().ok()?.1)
     }
 }
 

@@ -64,7 +64,7 @@ fn main() -> Result<()> {
         let right = model.forward(&points)?.argmax(D::Minus1)?.eq(&classes)?.sum_all()?;
         println!("{} of {POINTS} right, on {} ranks", right.to_scalar::<u8>()?, world.size());
     }
-    Ok(())
+    Ok(world.close()?)
 }
 
 #[test]

@@ -58,7 +58,7 @@ fn main() -> Result<()> {
             println!("step {step:3}: loss {:.6}", loss.to_scalar::<f32>()?);
         }
     }
-    Ok(())
+    Ok(world.close()?)
 }
 
 #[test]

@@ -39,6 +39,13 @@ impl Group {
         Ok(ProcessGroup::from_env()?.into())
     }
 
+    /// Leaves the group, and returns an error that no call has returned yet, if there is one.
+    ///
+    /// Clones, such as a [`DataParallel`](crate::DataParallel)'s, refuse all work from then on.
+    pub fn close(self) -> Result<()> {
+        Ok(self.0.close_shared()?)
+    }
+
     /// The group beneath, for slices, subgroups and asynchronous work.
     pub fn process_group(&self) -> &ProcessGroup {
         &self.0

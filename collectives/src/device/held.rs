@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use rankwise_devices::Stream;
 
-use crate::work::{Failed, Slot};
+use crate::health::Health;
+use crate::work::Slot;
 use crate::{Error, lock};
 
 /// An operation that streams can wait for.
@@ -33,12 +34,13 @@ impl<B> Held<B> {
         Arc::new(Self { buffers, operation, slot: Slot::new(), rest: Slot::new() })
     }
 
-    pub(crate) fn finish(&self, result: Result<(), Error>) {
+    pub(crate) fn finish(&self, result: Result<(), Error>, health: &Health) {
         let buffers = lock(&self.buffers).take();
         match (buffers, result) {
-            (Some(buffers), Ok(())) => self.slot.fill(Ok(buffers)),
-            (Some(buffers), Err(error)) => self.slot.fill(Err(Failed::new(error, buffers))),
-            (None, result) => self.rest.fill(result.map_err(|error| Failed::new(error, ()))),
+            (Some(buffers), Ok(())) => self.slot.fill(buffers),
+            (Some(buffers), Err(error)) => self.slot.fail(error, buffers, health),
+            (None, Ok(())) => self.rest.fill(()),
+            (None, Err(error)) => self.rest.fail(error, (), health),
         }
     }
 }

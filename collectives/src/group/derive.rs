@@ -81,7 +81,9 @@ impl ProcessGroup {
     /// [`Error::Excluded`] if the others went on without this rank.
     pub fn shrink(&self, patience: Duration) -> Result<Self, Error> {
         self.check_process()?;
-        self.shrink_within(patience, MAX_SHRINKS)
+        let shrunk = self.shrink_within(patience, MAX_SHRINKS);
+        self.health.note_failure_known();
+        shrunk.inspect(|group| self.health.note_survivors(group.world_ranks()))
     }
 
     fn shrink_within(&self, patience: Duration, attempts: usize) -> Result<Self, Error> {

@@ -34,7 +34,7 @@ impl<B: Send + 'static> queue::Job for Queued<B> {
             self.transfer.conclude(false);
             Err(health.error(None))
         });
-        contain(|| self.held.finish(result));
+        contain(|| self.held.finish(result, health));
         self.transfer.lane.clone().discard(self);
     }
 }

@@ -8,7 +8,7 @@ use rankwise_transport::rendezvous::{Config, Member, RendezvousError, Roster};
 
 use super::ProcessGroup;
 use crate::device::Backlog;
-use crate::health::{Pace, Registry};
+use crate::health::{Ledger, Pace, Registry, report_missing};
 use crate::schedule::MAX_RANKS;
 use crate::trace::Trace;
 use crate::{ArgumentError, Error, Options, Transport};
@@ -22,6 +22,7 @@ pub(crate) struct Job {
     pub(crate) options: Options,
     pub(crate) trace: Option<Trace>,
     pub(super) registry: Arc<Registry>,
+    pub(super) ledger: Arc<Ledger>,
     pub(super) backlog: Arc<Backlog>,
     pub(super) name: String,
 }
@@ -44,7 +45,7 @@ impl Job {
         config.store_file = options.store_file.clone();
         config.settings = options.settings();
         config.attachment = locality.attachment();
-        let mut roster = rendezvous(&config)?;
+        let mut roster = rendezvous(&config).inspect_err(report_missing)?;
 
         // Other ranks may be reading the store until they have joined the group.
         let _store = roster.hosted.take();
@@ -68,6 +69,7 @@ impl Job {
             backlog: Arc::default(),
             trace: trace.unwrap_or(None),
             registry,
+            ledger: Ledger::new(rank, size),
             name,
         });
         let world = ProcessGroup::new(&job, 0, (0..size).collect(), job.options.timeout)?;

@@ -11,6 +11,7 @@ mod update;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -38,10 +39,11 @@ use crate::{ArgumentError, Call, Cause, Error, Options};
 /// none does, and a group's collectives stay on the device that they first used.
 ///
 /// Dropping a group [closes](Self::close) it. Dropping it in a panic [aborts](Self::abort) it.
+/// An error that no call has returned by then is logged, and fails the job under `rankwise run`.
 pub struct ProcessGroup {
     rank: usize,
     birth: Birth,
-    closed: bool,
+    closed: AtomicBool,
     job: Arc<Job>,
     health: Arc<Health>,
     queue: Arc<Queue>,
@@ -87,12 +89,14 @@ impl ProcessGroup {
         let control = job.mesh.control().clone();
         let rank =
             members.iter().position(|&member| member == control.rank()).ok_or(Error::Closed)?;
+        let (registry, ledger) = (job.registry.clone(), job.ledger.clone());
         let health =
-            Health::new(id, members.clone(), control, job.registry.clone(), timeout, &job.options);
+            Health::new(id, members.clone(), control, registry, ledger, timeout, &job.options);
         let open = |lane: u64| {
             let opened = job.mesh.open(id << 1 | lane, members.clone());
             let opened = opened.inspect_err(|error| {
-                health.confess(Cause::Aborted, format_args!("cannot join: {error}"))
+                health.confess(Cause::Aborted, format_args!("cannot join: {error}"));
+                health.note_failure_known();
             });
             opened.map_err(Error::system("open a group's channel"))
         };
@@ -103,7 +107,7 @@ impl ProcessGroup {
         Ok(Self {
             rank,
             birth: Birth::now(),
-            closed: false,
+            closed: AtomicBool::new(false),
             job: job.clone(),
             health,
             queue,
@@ -198,15 +202,15 @@ impl ProcessGroup {
 
     /// The error that has ended the group, if this rank knows of one.
     pub fn error(&self) -> Option<Error> {
-        self.check_process()
-            .err()
-            .or_else(|| self.health.has_failed().then(|| self.health.error(None)))
+        let failure = || self.health.has_failed().then(|| self.health.error(None));
+        self.check_process().err().or_else(failure).inspect(|error| self.health.note_shown(error))
     }
 
     /// Fails the group on every rank, which releases all that wait on it. Any thread may call it.
     pub fn abort(&self, reason: impl fmt::Display) {
-        if self.check_process().is_ok() {
+        if self.check_process().is_ok() && !self.health.is_concluded() {
             self.health.confess(Cause::Aborted, format_args!("aborted the group: {reason}"));
+            self.health.note_failure_known();
             self.health.interrupt_shrink();
         }
     }
@@ -216,12 +220,24 @@ impl ProcessGroup {
         Brake::new(&self.health, self.birth, self.job.name.clone())
     }
 
-    /// Leaves the group, and returns its error if it has one.
+    /// Leaves the group. Returns its error if it has one, and otherwise that of the first
+    /// [`Work`](crate::Work) which failed and has not been asked for its outcome.
     ///
     /// This finishes the collectives that were started, cancels unmatched receives, and waits until
     /// peers have taken what this rank sent. It does not wait for them to close.
-    pub fn close(mut self) -> Result<(), Error> {
-        self.shut_down()
+    pub fn close(self) -> Result<(), Error> {
+        self.close_shared()
+    }
+
+    /// [`close`](Self::close) for a group that has other owners, whose operations then end with
+    /// [`Error::Closed`]. Closing it again does nothing.
+    pub fn close_shared(&self) -> Result<(), Error> {
+        self.check_process()?;
+        if self.closed.swap(true, Ordering::Relaxed) {
+            return Ok(());
+        }
+        let ended = self.shut_down();
+        self.health.account_for_close(ended)
     }
 
     #[inline]
@@ -229,15 +245,13 @@ impl ProcessGroup {
         if self.birth.is_inherited() { Err(Error::Forked) } else { Ok(()) }
     }
 
-    fn shut_down(&mut self) -> Result<(), Error> {
-        self.check_process()?;
-        self.closed = true;
+    fn shut_down(&self) -> Result<(), Error> {
         if self.health.id == 0 {
             crate::debugging::warn_if_unattached();
         }
-        let confirmed = self.queue.run(|engine| engine.confirm_delivery());
+        let confirmed = self.queue.run_unseen(|engine| engine.confirm_delivery());
         self.messages.deliver();
-        let result = confirmed.and(self.error().map_or(Ok(()), Err));
+        let result = confirmed.and(self.health.conclude());
         self.health.leave(true);
         self.messages.close();
         drop(self.queue.close());
@@ -258,14 +272,13 @@ impl Drop for ProcessGroup {
                 self.messages.clone(),
                 self.lane.take(),
             ));
-        } else if !self.closed {
-            if std::thread::panicking() {
+        } else if !*self.closed.get_mut() {
+            if std::thread::panicking() && !self.health.has_failed() {
                 self.health.withdraw("panicked");
+                self.health.note_failure_known();
             }
-            let known = self.health.has_failed();
-            if let (Err(error), false) = (self.shut_down(), known) {
-                crate::warn(format_args!("a group failed as it was dropped: {error}"));
-            }
+            let ended = self.shut_down();
+            self.health.account_for_drop(ended);
         }
     }
 }

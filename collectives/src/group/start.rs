@@ -7,7 +7,7 @@ use super::blocking::{views, views_mut};
 use crate::device::{Operands, Request};
 use crate::engine::Engine;
 use crate::work::Slot;
-use crate::{Error, Failed, Received, ReduceOp, Work};
+use crate::{Error, Received, ReduceOp, Work};
 
 fn bytes(buffer: &impl Buffer) -> usize {
     buffer.view().bytes().len()
@@ -25,7 +25,7 @@ impl ProcessGroup {
     /// Work that has failed already, in a forked child.
     pub(super) fn inherited<T, B>(&self, buffers: B) -> Work<T, B> {
         let slot = Slot::new();
-        slot.fill(Err(Failed::new(Error::Forked, buffers)));
+        slot.fail(Error::Forked, buffers, &self.health);
         Work::new(slot, self.queue.driver())
     }
 

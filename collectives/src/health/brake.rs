@@ -129,7 +129,8 @@ impl Brake {
         let health = self.health()?;
         let state = health.state();
         let fault = state.fault.as_ref()?;
-        state.claims.get(&fault.ranks[0]).filter(|it| it.account == fault.account).cloned()
+        let claim = state.claims.get(&fault.ranks[0]).filter(|it| it.account == fault.account);
+        claim.cloned().inspect(|_| health.note_failure_known())
     }
 }
 
@@ -181,5 +182,6 @@ impl Health {
         groups
             .filter(|group| group.members.contains(&rank))
             .for_each(|it| it.declare(fault.clone()));
+        self.note_failure_known();
     }
 }

@@ -9,9 +9,11 @@ mod agreement;
 mod brake;
 mod inquiry;
 mod lease;
+mod ledger;
 mod notice;
 mod record;
 mod registry;
+mod unseen;
 mod verdict;
 mod wait;
 
@@ -23,6 +25,7 @@ use std::time::{Duration, Instant};
 
 use agreement::Agreement;
 pub use brake::{Brake, Claim};
+pub(crate) use ledger::{Ledger, Receipt, report_missing};
 pub(crate) use notice::Fault;
 use notice::{Notice, STATUS_CALLS, Status};
 use rankwise_transport::mesh::{Control, Departure};
@@ -57,6 +60,8 @@ struct State {
     census: HashMap<usize, Status>,
     agreement: Agreement,
     claims: HashMap<usize, Claim>,
+    /// This rank has closed the group, and has had its last word on it.
+    is_concluded: bool,
 }
 
 pub(crate) struct Health {
@@ -65,6 +70,9 @@ pub(crate) struct Health {
     pub(crate) members: Arc<[usize]>,
     control: Control,
     registry: Arc<Registry>,
+    ledger: Arc<Ledger>,
+    /// How many failures the program had seen when a collective last succeeded.
+    failures_outlived: AtomicU64,
     timeout: Mutex<Duration>,
     /// Takes the place of `timeout` for collectives.
     collective_timeout: Mutex<Option<Duration>>,
@@ -89,6 +97,7 @@ impl Health {
         members: Arc<[usize]>,
         control: Control,
         registry: Arc<Registry>,
+        ledger: Arc<Ledger>,
         timeout: Duration,
         options: &Options,
     ) -> Arc<Self> {
@@ -97,6 +106,8 @@ impl Health {
             members,
             control,
             registry,
+            ledger,
+            failures_outlived: AtomicU64::new(0),
             timeout: Mutex::new(timeout),
             collective_timeout: Mutex::new(None),
             interrupt: options.interrupt,
@@ -179,6 +190,7 @@ impl Health {
     #[inline]
     pub(crate) fn end(&self, call: Call) {
         self.ended.store(call.sequence() + 1, Ordering::Relaxed);
+        self.note_success();
     }
 
     /// Numbers and records a send or a receive. The caller holds the group's mailbox.
@@ -264,6 +276,13 @@ impl Health {
         let mut state = self.state();
         let result = change(&mut state);
         let failed = state.fault.is_some();
+        // Before the fault shows, since a thread that sees it may end the process.
+        if let Some(fault) = &state.fault
+            && !self.has_failed()
+            && !state.is_concluded
+        {
+            self.ledger.enter_failure(self.id, fault);
+        }
         let someone_gone = !state.leavers.is_empty() || !state.departures.is_empty();
         self.failed.store(failed, Ordering::SeqCst);
         self.alarm.store(failed || someone_gone || state.focus.is_some(), Ordering::SeqCst);

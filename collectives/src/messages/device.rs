@@ -13,7 +13,7 @@ use super::{Messages, Outcome, Received, Request};
 use crate::device::{Held, Operand, Operands, Pinned, Precede, Prober, device_failure, watch};
 use crate::health::{Awaited, Health};
 use crate::progress::contain;
-use crate::work::{Failed, Slot};
+use crate::work::Slot;
 use crate::{Call, Cause, Error, Work, lock};
 
 /// Past this much pinned memory in sends, synchronizing one waits for it to end.
@@ -166,7 +166,7 @@ impl Departure {
             // Otherwise later messages would take its place.
             self.twin.health.confess(Cause::Aborted, format_args!("could not send: {error}"));
         }
-        held.finish(result);
+        held.finish(result, &self.twin.health);
     }
 }
 
@@ -184,7 +184,7 @@ impl Precede for Departure {
 impl Messages {
     fn failed<T, B>(self: &Arc<Self>, error: Error, buffer: B) -> Work<T, B> {
         let slot = Slot::new();
-        slot.fill(Err(Failed::new(error, buffer)));
+        slot.fail(error, buffer, &self.health);
         Work::new(slot, self.driver())
     }
 
@@ -245,7 +245,7 @@ impl Messages {
             }
             // SAFETY: the copy has been made, and `finish` holds the twin until the loan has ended.
             let (on_host, janitor) = (unsafe { twin.on_host() }, messages.relay.arrivals.clone());
-            let finish = move |_, outcome: Outcome| {
+            let finish = move |_, outcome: Outcome, _: &Health| {
                 departure.finish(&held, outcome.map(drop));
                 drop(janitor.enqueue(move || drop((held, departure))));
             };
@@ -270,13 +270,13 @@ impl Messages {
         let work = Work::new(slot.clone(), self.driver());
         // SAFETY: `finish` holds the twin until the loan has ended, and copies only then.
         let on_host = unsafe { twin.on_host() };
-        let finish = move |_, outcome: Outcome| {
+        let finish = move |_, outcome: Outcome, _: &Health| {
             messages.relay(&messages.relay.arrivals, move |messages| {
                 let store = |it: Received| twin.store(&messages.relay, it.len, request.call());
-                slot.fill(match outcome.and_then(|received| store(received).map(|()| received)) {
-                    Ok(received) => Ok((buffer, received)),
-                    Err(error) => Err(Failed::new(error, buffer)),
-                });
+                match outcome.and_then(|received| store(received).map(|()| received)) {
+                    Ok(received) => slot.fill((buffer, received)),
+                    Err(error) => slot.fail(error, buffer, &messages.health),
+                }
             });
         };
         self.start(request, Loan::owning_mut(on_host, request.call(), finish));

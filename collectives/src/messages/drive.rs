@@ -209,7 +209,9 @@ impl Messages {
     ) -> Guard<'a> {
         if !finished.is_empty() {
             drop(state);
-            finished.into_iter().for_each(|(finish, outcome)| contain(|| finish(outcome)));
+            finished
+                .into_iter()
+                .for_each(|(finish, outcome)| contain(|| finish(outcome, &self.health)));
             state = lock(&self.state);
         }
         if state.followers > 0 {

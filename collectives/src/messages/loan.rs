@@ -9,9 +9,10 @@ use rankwise_devices::{Buffer, BufferMut, DType, RawBuffer, View, ViewMut};
 
 use super::Outcome;
 use crate::Call;
+use crate::health::Health;
 
 /// Gives an asynchronous operation its outcome.
-pub(super) type Finish = Box<dyn FnOnce(Outcome) + Send>;
+pub(super) type Finish = Box<dyn FnOnce(Outcome, &Health) + Send>;
 
 pub(super) struct Loan {
     start: *mut u8,
@@ -70,7 +71,7 @@ impl Loan {
     pub(super) fn owning<B: Buffer + Send + 'static>(
         buffer: B,
         call: Call,
-        finish: impl FnOnce(B, Outcome) + Send + 'static,
+        finish: impl FnOnce(B, Outcome, &Health) + Send + 'static,
     ) -> Self {
         // SAFETY: `pin` keeps the buffer in place and untouched until the loan has ended.
         Self::pin(buffer, finish, |buffer| unsafe { Self::reading(B::view(buffer), call) })
@@ -79,7 +80,7 @@ impl Loan {
     pub(super) fn owning_mut<B: BufferMut + Send + 'static>(
         buffer: B,
         call: Call,
-        finish: impl FnOnce(B, Outcome) + Send + 'static,
+        finish: impl FnOnce(B, Outcome, &Health) + Send + 'static,
     ) -> Self {
         // SAFETY: as in `owning`.
         Self::pin(buffer, finish, |buffer| unsafe { Self::writing(B::view_mut(buffer), call) })
@@ -87,13 +88,14 @@ impl Loan {
 
     fn pin<B: Send + 'static>(
         buffer: B,
-        finish: impl FnOnce(B, Outcome) + Send + 'static,
+        finish: impl FnOnce(B, Outcome, &Health) + Send + 'static,
         lend: impl FnOnce(&mut B) -> Self,
     ) -> Self {
         let mut pinned = Pinned(NonNull::from(Box::leak(Box::new(buffer))));
         // SAFETY: the only reference to a live box.
         let mut loan = lend(unsafe { pinned.0.as_mut() });
-        loan.owner = Some(Box::new(move |outcome| finish(pinned.into_inner(), outcome)));
+        loan.owner =
+            Some(Box::new(move |outcome, health| finish(pinned.into_inner(), outcome, health)));
         loan
     }
 

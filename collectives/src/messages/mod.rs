@@ -21,7 +21,7 @@ use crate::group::Job;
 use crate::health::{Health, Pace};
 use crate::progress::{AbortOnPanic, ProgressThread};
 use crate::trace::{self, Trace};
-use crate::work::{Driver, Failed, Slot, Stage, Work};
+use crate::work::{Driver, Slot, Stage, Work};
 use crate::{ArgumentError, Call, Cause, Error, lock};
 
 /// What a receive got.
@@ -161,9 +161,9 @@ impl Messages {
     ) -> Work<B> {
         let (request, slot) = (Request::Send { to, tag }, Slot::new());
         let work = Work::new(slot.clone(), self.driver());
-        let finish = move |data, outcome: Outcome| match outcome {
-            Ok(_) => slot.fill(Ok(data)),
-            Err(error) => slot.fill(Err(Failed::new(error, data))),
+        let finish = move |data, outcome: Outcome, health: &Health| match outcome {
+            Ok(_) => slot.fill(data),
+            Err(error) => slot.fail(error, data, health),
         };
         self.start_behind_held_sends(request, Loan::owning(data, request.call(), finish));
         work
@@ -177,9 +177,9 @@ impl Messages {
     ) -> Work<(B, Received), B> {
         let (request, slot) = (Request::Receive { from, tag }, Slot::new());
         let work = Work::new(slot.clone(), self.driver());
-        let finish = move |data, outcome: Outcome| match outcome {
-            Ok(received) => slot.fill(Ok((data, received))),
-            Err(error) => slot.fill(Err(Failed::new(error, data))),
+        let finish = move |data, outcome: Outcome, health: &Health| match outcome {
+            Ok(received) => slot.fill((data, received)),
+            Err(error) => slot.fail(error, data, health),
         };
         self.start(request, Loan::owning_mut(data, request.call(), finish));
         work
@@ -255,7 +255,7 @@ impl Messages {
             },
         );
         std::mem::forget(recall);
-        outcome
+        outcome.inspect_err(|error| self.health.note_shown(error))
     }
 
     fn start(self: &Arc<Self>, request: Request, loan: Loan) {
@@ -264,7 +264,7 @@ impl Messages {
                 state.unattended.insert(ticket, call);
                 self.delegate(self.advance(state));
             }
-            Err((Some(finish), error)) => finish(Err(error)),
+            Err((Some(finish), error)) => finish(Err(error), &self.health),
             Err((None, _)) => {}
         }
     }

@@ -1,6 +1,6 @@
 //! What becomes of the operations that are under way when a rank closes its group.
 
-use rankwise_collectives::{Cause, Error, ProcessGroup, ReduceOp};
+use rankwise_collectives::{ArgumentError, Cause, Error, ProcessGroup, ReduceOp};
 
 use crate::cluster::{Gate, TRANSPORTS, noise, options, run};
 use rankwise_harness::Job;
@@ -133,5 +133,63 @@ fn a_receive_that_has_been_matched_completes_before_the_close() {
             group.close().unwrap();
             assert!(receive.wait().unwrap().0 == noise(0, 16 * LONG));
         }
+    });
+}
+
+#[test]
+fn close_returns_the_refusal_of_work_that_nobody_waited_for() {
+    for get_rid_of in [drop, std::mem::forget] {
+        pair(|world, _| {
+            let part = world.split(0, 0).unwrap();
+            get_rid_of(part.start_broadcast([0u8], 9));
+            // The error belongs to its own group.
+            world.close().unwrap();
+            let error = part.close().unwrap_err();
+            let is_root = matches!(error, Error::Argument(ArgumentError::RankOutOfRange { .. }));
+            assert!(is_root, "{error}");
+        });
+    }
+}
+
+#[test]
+fn close_returns_the_error_of_a_receive_that_was_too_short() {
+    pair(|group, closed| {
+        if group.rank() == 0 {
+            group.send(&[1u8; 8], 1, 0).unwrap();
+            closed.wait();
+            return group.close().unwrap();
+        }
+        let receive = group.start_recv([0u8; 4], 0, 0);
+        assert!(receive.wait_completed(None));
+        drop(receive);
+        let closing = group.close();
+        closed.open();
+        assert!(matches!(closing, Err(Error::Unfit { .. })), "{closing:?}");
+    });
+}
+
+#[test]
+fn close_does_not_repeat_a_refusal_that_was_seen_or_dismissed() {
+    pair(|group, _| {
+        // More than are listed one by one.
+        let many: Vec<_> = (0..1100).map(|_| group.start_send([0u8], 9, 0)).collect();
+        many.into_iter().for_each(|work| drop(work.wait().unwrap_err()));
+        assert!(group.start_recv([0u8], 9, 0).error().is_some());
+        group.start_send([0u8], 9, 0).dismiss();
+        group.start_broadcast([0u8], 9).dismiss();
+        group.broadcast(&mut [0u8], 9).unwrap_err();
+        group.close().unwrap();
+    });
+}
+
+#[test]
+fn a_shared_group_that_is_closed_refuses_work() {
+    pair(|group, _| {
+        group.start_barrier().wait().unwrap();
+        group.close_shared().unwrap();
+        assert!(matches!(group.barrier(), Err(Error::Closed)));
+        assert!(matches!(group.send(&[0u8], 0, 0), Err(Error::Closed)));
+        assert!(matches!(group.start_barrier().error(), Some(Error::Closed)));
+        group.close().unwrap();
     });
 }

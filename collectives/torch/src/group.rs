@@ -155,7 +155,7 @@ impl Group {
     fn refuse(&self, py: Python<'_>) {
         let no_root = usize::MAX;
         let _the_caller_has_an_error = self.run(py, |group| {
-            drop(group.start_broadcast(Vec::<u8>::new(), no_root));
+            group.start_broadcast(Vec::<u8>::new(), no_root).dismiss();
             Ok(())
         });
     }

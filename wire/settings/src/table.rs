@@ -34,6 +34,11 @@ table! {
         TRANSPORT = "RANKWISE_TRANSPORT",
     }
 
+    /// What `rankwise run` sets for its ranks.
+    launcher {
+        CHANNEL = "RANKWISE_LAUNCHER",
+    }
+
     /// The JIT's variables.
     jit {
         CACHE = "RANKWISE_JIT_CACHE",

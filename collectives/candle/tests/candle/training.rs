@@ -111,3 +111,26 @@ fn models_that_differ_are_refused_on_every_rank_by_the_variables_name() {
         Ok(world.barrier()?)
     });
 }
+
+#[test]
+fn a_variable_that_changes_without_a_gradient_stays_the_same_on_all_ranks() {
+    on_ranks(2, |world| {
+        let (map, vars) = map_of(&[("running_mean".into(), vec![5], DType::F32)], 0)?;
+        let parallel = DataParallel::new(world, &map)?;
+        vars[0].set(&pattern(1 + world.rank(), &[5], DType::F32)?)?;
+        parallel.average(&mut GradStore::default())?;
+        assert_same(&vars[0], &pattern(1, &[5], DType::F32)?);
+        Ok(())
+    });
+}
+
+#[test]
+fn close_returns_an_unseen_error_though_the_group_has_clones() {
+    on_ranks(2, |world| {
+        let parallel = DataParallel::new(world, &VarMap::new())?;
+        drop(world.process_group().start_broadcast([0u8], 9));
+        assert_refused(world.clone().close(), "root 9 is out of range");
+        assert_refused(parallel.average(&mut GradStore::default()), "closed");
+        Ok(())
+    });
+}

@@ -35,6 +35,10 @@ impl Facts {
         let usable = std::thread::available_parallelism().ok().map(usize::from);
         let variables = std::env::vars_os().filter_map(|(name, value)| {
             let name = name.into_string().ok().filter(|name| rankwise_settings::is_ours(name))?;
+            // That is no setting, and it holds a secret.
+            if name == rankwise_settings::launcher::CHANNEL.name() {
+                return None;
+            }
             let value = value.to_string_lossy();
             let shown = if is_shown(&name) { value.trim() } else { "(hidden)" };
             (!value.trim().is_empty()).then(|| (name, shown.to_owned()))
