@@ -208,7 +208,7 @@ impl ProcessGroup {
 
     /// Fails the group on every rank, which releases all that wait on it. Any thread may call it.
     pub fn abort(&self, reason: impl fmt::Display) {
-        if self.check_process().is_ok() && !self.health.is_concluded() {
+        if self.check_process().is_ok() {
             self.health.confess(Cause::Aborted, format_args!("aborted the group: {reason}"));
             self.health.note_failure_known();
             self.health.interrupt_shrink();

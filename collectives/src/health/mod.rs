@@ -214,7 +214,7 @@ impl Health {
     }
 
     fn declare(&self, fault: Fault) {
-        if self.has_failed() {
+        if self.has_failed() || self.state().is_concluded {
             return;
         }
         // Peers may react before it shows here, and another thread must not blame them for that.

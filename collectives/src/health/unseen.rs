@@ -38,10 +38,16 @@ impl Health {
     pub(super) fn note_success(&self) {
         let seen = self.ledger.failures_seen();
         if seen != self.failures_outlived.load(Ordering::Relaxed) {
-            self.failures_outlived.store(seen, Ordering::Relaxed);
-            if !self.is_alarmed() {
-                self.ledger.note_success(&self.members);
-            }
+            self.outlive(seen);
+        }
+    }
+
+    #[cold]
+    fn outlive(&self, seen: u64) {
+        self.failures_outlived.store(seen, Ordering::Relaxed);
+        // A rank that only sends can succeed though its peers are dead.
+        if !self.has_failed() && self.state().casualties().next().is_none() {
+            self.ledger.note_success(&self.members);
         }
     }
 
@@ -49,10 +55,6 @@ impl Health {
     pub(crate) fn conclude(&self) -> Result<(), Error> {
         self.state().is_concluded = true;
         if self.has_failed() { Err(self.error(None)) } else { Ok(()) }
-    }
-
-    pub(crate) fn is_concluded(&self) -> bool {
-        self.state().is_concluded
     }
 
     /// What `close` returns, given how the group ended.

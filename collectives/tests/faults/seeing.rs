@@ -144,3 +144,35 @@ fn a_trace_folder_that_cannot_be_written_is_named_to_all() {
         assert_mentions(error, "cannot write the trace /dev/null/traces/rankwise-");
     });
 }
+
+#[test]
+fn a_dropped_group_reports_an_unseen_failure_whatever_the_logger_takes() {
+    struct Errors;
+    impl log::Log for Errors {
+        fn enabled(&self, metadata: &log::Metadata<'_>) -> bool {
+            metadata.level() == log::Level::Error
+        }
+        fn log(&self, record: &log::Record<'_>) {
+            eprintln!("logged: {}", record.args());
+        }
+        fn flush(&self) {}
+    }
+    let body = |me: &Rank| {
+        let world = join(me);
+        if me.rank == 1 {
+            log::set_logger(&Errors).unwrap();
+            log::set_max_level(log::LevelFilter::Error);
+        }
+        me.meet("joined", 0..3);
+        match me.rank {
+            0 => world.abort("a bad batch"),
+            _ => assert!(world.start_barrier().wait_completed(None)),
+        }
+    };
+    Job::new(3).run_and_check(body, |board| {
+        let words = "a group was dropped with a failure that no call returned: rank 0 aborted";
+        assert!(!board.output(0).contains(words));
+        assert_mentions(board.output(1), &format!("logged: {words}"));
+        assert_mentions(board.output(2), &format!("rankwise: {words}"));
+    });
+}
