@@ -313,11 +313,11 @@ mod tests {
             let call = Call::new(Kind::Broadcast).of(DType::U8, count).rooted(root);
             call.made_for(Purpose::new(name)).numbered(7)
         };
-        let longest = "z".repeat(20);
+        let too_long = "z".repeat(21);
         for (name, shown) in [
             ("save_checkpoint", "save_checkpoint"),
             ("Save \"it\" now", "save__it__now"),
-            (&"z".repeat(21), &longest),
+            (&too_long, &too_long[..20]),
         ] {
             assert_eq!(format!("{:?}", made(name, 1, 3)), format!("#7 {shown}()"));
         }
