@@ -16,7 +16,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use rankwise_collectives::{ProcessGroup, ReduceOp};
 use rankwise_devices::{DType, Device, Tensor};
-use rankwise_onnx::{OnnxModel, Options, Runtime};
+use rankwise_onnx::{OnnxModel, Options};
 use rankwise_runtime::engine::Dimension;
 use rankwise_runtime::{Graph, Session, feeds};
 
@@ -110,7 +110,6 @@ fn train(folder: &Path, world: &ProcessGroup) -> Result<(Vec<f32>, Vec<usize>)> 
 
 fn main() -> Result<()> {
     let folder = env::args_os().nth(1).context("name the folder that has onnx/model.onnx")?;
-    Runtime::load()?;
     let world = ProcessGroup::from_env()?;
     let (losses, found) = train(folder.as_ref(), &world)?;
     if world.rank() == 0 {

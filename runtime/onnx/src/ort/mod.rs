@@ -5,6 +5,7 @@ mod api;
 mod cuda;
 mod runtime;
 mod session;
+mod telemetry;
 mod value;
 
 pub use runtime::Runtime;

@@ -4,14 +4,14 @@ use std::error::Error;
 use std::ffi::c_int;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
-use std::{env, fmt, ptr};
+use std::{fmt, ptr};
 
 use libloading::Library;
 
 use super::api::{self, Api, ApiBase, Object, Text};
+use super::telemetry;
 use crate::{Result, search};
 
-const TELEMETRY_OFF: (&str, &str) = ("ORT_DISABLE_TELEMETRY", "1");
 const LOG_WARNINGS: c_int = 2;
 
 /// C++'s `operator new`.
@@ -38,9 +38,8 @@ impl Runtime {
     /// Loads the library, as making the first engine would: from `ORT_DYLIB_PATH` if that is set,
     /// and otherwise from the system or the `onnxruntime` package of Python.
     ///
-    /// The only way to keep it from sending telemetry is to set `ORT_DISABLE_TELEMETRY=1` in this
-    /// process, so that is done first. If other threads may call C's `getenv` meanwhile, call this
-    /// before they start, or start the process with the variable set.
+    /// `ORT_DISABLE_TELEMETRY=1` is added to the environment first, as nothing else keeps the
+    /// library from sending telemetry. Other threads may read the environment meanwhile.
     ///
     /// # Errors
     /// [`Unavailable`](rankwise_runtime::engine::EngineError::Unavailable), which says how to get it.
@@ -50,10 +49,7 @@ impl Runtime {
         if let Some(runtime) = *loaded {
             return Ok(runtime);
         }
-        if env::var_os(TELEMETRY_OFF.0).is_none_or(|value| value != TELEMETRY_OFF.1) {
-            // SAFETY: Rust's own readers take a lock. Those in C are the documented exception.
-            unsafe { env::set_var(TELEMETRY_OFF.0, TELEMETRY_OFF.1) };
-        }
+        telemetry::turn_off();
         Ok(loaded.insert(Box::leak(Box::new(search::first(Self::open)?))))
     }
 
