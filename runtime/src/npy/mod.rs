@@ -1,33 +1,21 @@
 //! NumPy's `.npy` files, read and written a few rows at a time.
 //!
-//! Every header version, both byte orders and Fortran order are read. Files are written as NumPy
-//! writes them, in C order and this machine's byte order.
-//!
-//! ```
-//! use std::io::Cursor;
-//!
-//! use rankwise_devices::{DType, Device, TensorRef};
-//! use rankwise_runtime::npy::{Reader, Writer};
-//!
-//! let mut writer = Writer::new(Vec::new(), DType::I32, &[3, 2])?;
-//! writer.write(TensorRef::from_slice(&[1, 2, 3, 4], &[2, 2])?)?;
-//! writer.write(TensorRef::from_slice(&[5, 6], &[1, 2])?)?;
-//!
-//! let mut reader = Reader::new(Cursor::new(writer.finish()?))?;
-//! assert_eq!(reader.read_rows(1..3, &Device::cpu())?.to_vec::<i32>()?, [3, 4, 5, 6]);
-//! # Ok::<(), rankwise_runtime::npy::Error>(())
-//! ```
+//! Files are written as NumPy writes them, in C order and this machine's byte order. The feature
+//! `npy-reader` adds `Reader`, which takes every header version, both byte orders and Fortran order.
 
 mod header;
-mod literal;
+#[cfg(feature = "npy-reader")]
+mod parse;
+#[cfg(feature = "npy-reader")]
 mod reader;
-#[cfg(test)]
+#[cfg(all(test, feature = "npy-reader"))]
 mod tests;
 mod writer;
 
 use std::io;
 
 pub use self::header::Header;
+#[cfg(feature = "npy-reader")]
 pub use self::reader::Reader;
 pub use self::writer::Writer;
 

@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use rankwise_devices::{Device, DeviceId, Tensor};
 
-use super::{Error, Header};
+use super::header::IS_BIG_ENDIAN;
+use super::{Error, Header, parse};
 
 /// In Fortran order a row is spread over the whole file, so this much is read ahead.
 const WINDOW_BYTES: usize = 8 << 20;
@@ -13,6 +14,21 @@ const WINDOW_BYTES: usize = 8 << 20;
 /// An array in a file, whose rows are its slices along the first axis.
 ///
 /// Tensors come out contiguous and in this machine's byte order.
+///
+/// ```
+/// use std::io::Cursor;
+///
+/// use rankwise_devices::{DType, Device, TensorRef};
+/// use rankwise_runtime::npy::{Reader, Writer};
+///
+/// let mut writer = Writer::new(Vec::new(), DType::I32, &[3, 2])?;
+/// writer.write(TensorRef::from_slice(&[1, 2, 3, 4], &[2, 2])?)?;
+/// writer.write(TensorRef::from_slice(&[5, 6], &[1, 2])?)?;
+///
+/// let mut reader = Reader::new(Cursor::new(writer.finish()?))?;
+/// assert_eq!(reader.read_rows(1..3, &Device::cpu())?.to_vec::<i32>()?, [3, 4, 5, 6]);
+/// # Ok::<(), rankwise_runtime::npy::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Reader<R> {
     source: R,
@@ -28,7 +44,7 @@ impl<R: Read + Seek> Reader<R> {
     /// # Errors
     /// If that is no `.npy` file of numbers, or the elements are not all there.
     pub fn new(mut source: R) -> Result<Self, Error> {
-        let header = Header::read(&mut source)?;
+        let header = parse::header(&mut source)?;
         Self::with_header(source, header)
     }
 
@@ -119,7 +135,7 @@ impl<R: Read + Seek> Reader<R> {
                 self.source.seek(SeekFrom::Start(self.start + (start * size) as u64))?;
                 self.source.read_exact(run)?;
             }
-            if self.header.is_swapped() {
+            if self.header.big_endian != IS_BIG_ENDIAN {
                 bytes.chunks_exact_mut(size).for_each(<[u8]>::reverse);
             }
             Ok::<(), Error>(())

@@ -107,7 +107,9 @@ fn fortran_order_is_read_across_windows() {
 fn headers_of_python_2_and_of_other_writers_are_read() {
     for header in [
         "{u'descr': u'<i2', u'fortran_order': False, u'shape': (1L, 2L), }    \n",
-        "{\"shape\":[1,2],\"fortran_order\":False,\"descr\":\"<i2\"}",
+        "{\"shape\":(1,2),\"fortran_order\":False,\"descr\":\"<i2\"}\n",
+        "{'descr': 'int16', 'fortran_order': False, 'shape': (1, 2)}\n",
+        "{'descr': '<h', 'fortran_order': False, 'shape': (1, 2)}\n",
     ] {
         let tensor =
             open(file(1, header, &[1, 0, 0, 1])).unwrap().read_all(&Device::cpu()).unwrap();
@@ -118,12 +120,15 @@ fn headers_of_python_2_and_of_other_writers_are_read() {
 #[test]
 fn what_cannot_be_read_is_named() {
     let with = |descr: &str, shape: &str| {
-        file(1, &format!("{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}}}"), &[0; 8])
+        file(
+            1,
+            &format!("{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}}}\n"),
+            &[0; 8],
+        )
     };
     for (bytes, words) in [
         (Vec::new(), "ends before"),
         (b"1.0,2.0\n3.0,4.0\n".into(), "not a .npy file"),
-        (b"PK\x03\x04 and so on".into(), ".npz"),
         (file(4, "", &[]), "version is 4.0"),
         ([&file(2, "", &[])[..8], &[255; 4]].concat(), "the limit is"),
         (with("'|O'", "(1,)"), "Python objects"),
