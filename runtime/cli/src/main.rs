@@ -25,7 +25,7 @@ enum Command {
     Bench(bench::Command),
     /// Show what a job finds here, and what to change.
     Doctor(doctor::Args),
-    /// Run an ONNX model on .npy or safetensors files.
+    /// Run an ONNX model on .npy, .npz or safetensors files.
     Infer(infer::Args),
     /// Serve the debugger, to which jobs attach, and its page.
     Debug(debug::Args),

@@ -5,11 +5,13 @@ mod file;
 mod model;
 #[allow(unsafe_code)]
 mod ort;
+mod rows;
 mod search;
 mod types;
 
 pub use model::{OnnxFormat, OnnxModel, Options};
 pub use ort::Runtime;
 use rankwise_runtime::engine::EngineError;
+pub use rows::Rows;
 
 type Result<T, E = EngineError> = std::result::Result<T, E>;

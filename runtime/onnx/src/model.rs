@@ -14,7 +14,7 @@ use crate::engine::OnnxEngine;
 use crate::file::outline::{Declared, Kind, Outline};
 use crate::file::{bundle, external, invalid};
 use crate::ort::{Session, Source};
-use crate::{Result, types};
+use crate::{Result, Rows, rows, types};
 
 const FORMAT: &str = "onnx";
 /// The most that Protocol Buffers can hold.
@@ -53,6 +53,7 @@ pub struct OnnxModel {
     /// Where each of `outputs` is among the file's.
     places: Vec<usize>,
     declared_inputs: Vec<Port>,
+    defaulted: Vec<String>,
     left_out: Vec<String>,
     operators: BTreeSet<String>,
 }
@@ -96,6 +97,11 @@ impl OnnxModel {
         &self.declared_inputs
     }
 
+    /// The names of the inputs that [`Model::inputs`] lacks because the file gives them a value.
+    pub fn inputs_left_out(&self) -> &[String] {
+        &self.defaulted
+    }
+
     /// What each output is that [`Model::outputs`] lacks because it is not a tensor of numbers.
     pub fn outputs_left_out(&self) -> &[String] {
         &self.left_out
@@ -104,6 +110,33 @@ impl OnnxModel {
     /// The kinds of node in the main graph, such as `MatMul`, in alphabetical order.
     pub fn operators(&self) -> impl Iterator<Item = &str> {
         self.operators.iter().map(String::as_str)
+    }
+
+    /// The files beside the model that hold its weights.
+    pub fn weight_files(&self) -> Vec<PathBuf> {
+        let files = self.external.iter().flat_map(|External { model, locations, .. }| {
+            locations.iter().map(|location| model.with_file_name(location))
+        });
+        files.collect()
+    }
+
+    /// Decides from the graph whether batches of rows give these outputs as one run would.
+    ///
+    /// `inputs` has the shape of each input, in order, and whether it is cut along its first axis.
+    /// Those that are cut must have equally many rows. The others go whole into every batch.
+    ///
+    /// # Errors
+    /// If the file is damaged, or the model has other inputs or outputs.
+    pub fn rows(&self, inputs: &[(&[usize], bool)], outputs: &[&str]) -> Result<Rows> {
+        let is_port = |name: &&str| self.outputs.iter().any(|port| port.name == *name);
+        if inputs.len() != self.inputs.len() || !outputs.iter().all(is_port) {
+            return Err(EngineError::Argument(format!(
+                "the model does not take {} inputs and give {outputs:?}",
+                inputs.len()
+            )));
+        }
+        let names = self.inputs.iter().map(|port| port.name.as_str());
+        rows::decide(&self.bytes, names.zip(inputs.iter().copied()), outputs)
     }
 
     fn unpack(bytes: &[u8], options: &Options) -> Result<Self> {
@@ -131,7 +164,8 @@ impl OnnxModel {
     }
 
     fn new(bytes: Vec<u8>, external: Option<External>, options: &Options) -> Result<Self> {
-        let Outline { inputs, outputs: mut declared, operators } = Outline::read(&bytes)?;
+        let Outline { inputs, defaulted, outputs: mut declared, operators } =
+            Outline::read(&bytes)?;
         if declared.iter().any(|output| output.kind == Kind::Undeclared) {
             let (source, alone) =
                 (source(&bytes, external.as_ref()), Options { threads: 1, ..*options });
@@ -173,6 +207,7 @@ impl OnnxModel {
             outputs,
             places,
             declared_inputs,
+            defaulted,
             left_out,
             operators,
         })

@@ -4,10 +4,10 @@ import os
 import platform
 import pty
 import resource
+import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 import unittest
 from pathlib import Path
@@ -18,47 +18,12 @@ import onnxruntime
 import safetensors.numpy
 from numpy.lib import format as npy
 from numpy.testing import assert_allclose, assert_array_equal
+from onnx_support import COMMAND, NEGATE, Case, X, command, model_of, outputs, prepare
 
-COMMAND = os.environ["COMMAND"]
-X = np.random.default_rng(0).standard_normal((101, 4)).astype(np.float32)
-NEGATE = "(float[n, 4] x) => (float[n, 4] y) { y = Neg(x) }"
 LOOK_UP = "(int64[n] x) => (float[n] y) <float[2] t = {5, 6}> { y = Gather(t, x) }"
 
 
-def model_of(graph: str) -> onnx.ModelProto:
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> test {graph}')
-
-
-def prepare(graph: str | onnx.ModelProto, **arrays: np.ndarray) -> list[str]:
-    """Writes the model and its inputs, and returns the arguments that name them."""
-    onnx.save(model_of(graph) if isinstance(graph, str) else graph, "model.onnx")
-    for name, array in arrays.items():
-        np.save(name, array)
-    return [f"--input={name}={name}.npy" for name in arrays]
-
-
-def command(*arguments: str) -> list[str]:
-    return [COMMAND, "infer", "model.onnx", "--out", "out", *arguments]
-
-
-def outputs() -> dict[str, np.ndarray]:
-    return {file.name.removesuffix(".npy"): np.load(file) for file in Path("out").iterdir()}
-
-
-class Infer(unittest.TestCase):
-    def setUp(self) -> None:
-        self.addCleanup(os.chdir, Path.cwd())
-        os.chdir(self.enterContext(tempfile.TemporaryDirectory(suffix=" it's é")))
-
-    def finish(self, arguments: tuple[str, ...], status: int, **options: object) -> str:
-        done = subprocess.run(command(*arguments), capture_output=True, check=False, **options)
-        self.assertEqual(done.returncode, status, done.stderr.decode())
-        return done.stderr.decode()
-
-    def infer(self, *arguments: str, **options: object) -> dict[str, np.ndarray]:
-        self.finish(arguments, 0, **options)
-        return outputs()
-
+class Infer(Case):
     def test_a_watch_names_the_rank_and_the_batch(self) -> None:
         x = X.copy()
         x[100, 2] = np.nan
@@ -67,10 +32,6 @@ class Infer(unittest.TestCase):
         self.assertRegex(said, r"rank \d, step \d+: x \(input, .*\) was fed a NaN")
         (saved,) = Path("rankwise-watch").glob("*/0-x.npy")
         assert_array_equal(np.load(saved)[-1], x[-1])
-
-    def fails(self, words: str, *arguments: str, status: int = 1, **options: object) -> None:
-        complaint = self.finish(arguments, status, **options)
-        self.assertEqual(complaint.count(words), 1, complaint)
 
     def test_batches_come_back_in_order_from_any_number_of_ranks(self) -> None:
         graph = """(float[n, 4] x, float[4] w, float s) => (float[n, 4] y, bool[n, 4] above) {
@@ -123,28 +84,164 @@ class Infer(unittest.TestCase):
             assert_array_equal(found["y"], q / 2)
             assert_array_equal(found["u"], np.round(q / 2).clip(0).astype(np.uint8), strict=True)
         np.save("q", q + 2)
-        self.fails("holds 8, which does not fit", "--input", "h=a=b.safetensors", "q=q.npy")
+        self.fails("element [4, 2] is 8, which does not fit", "--input", "h=a=b.safetensors", "q=q.npy")
 
-    def test_a_wrong_name_dtype_or_shape_is_told_what_the_model_takes(self) -> None:
-        prepare(NEGATE, x=X, wide=X.astype(float), flat=X[0], narrow=X[:, :3])
-        for inputs in ["z=x.npy", "x=wide.npy", "x=flat.npy", "x=narrow.npy", "x.npy x=x.npy"]:
+    def test_a_wrong_name_or_shape_is_told_what_the_model_takes(self) -> None:
+        prepare(NEGATE, x=X, flat=X[0], narrow=X[:, :3])
+        for inputs in ["z=x.npy", "x=flat.npy", "x=narrow.npy", "x.npy x=x.npy"]:
             self.fails("x: f32[n, 4]", "-n2", "--input", *inputs.split(), status=2)
         self.fails("--input x=FILE is missing", status=2)
-        inputs = prepare(
-            "(float[n] a, float[n] b) => (float[n] y) { y = Add(a, b) }", a=X[0], b=X[0, :1]
-        )
-        self.fails('the axis n is 4 long in "a.npy", but 1 in "b.npy"', *inputs, status=2)
         self.assertFalse(Path("out").exists())
+
+    def test_one_axis_name_may_stand_for_two_lengths(self) -> None:
+        graph = "(float[n, t] a, float[n, t] b) => (float[n, t] y) { y = Concat <axis = 1> (a, b) }"
+        found = self.infer(*prepare(graph, a=X, b=X[:, :3]), "-n2")
+        assert_array_equal(found["y"], np.hstack([X, X[:, :3]]))
+        graph = "(float[n] a, float[n] b) => (float[n] y) { y = Add(a, b) }"
+        found = self.infer(*prepare(graph, a=X[:, 0], b=X[0, :1]), "-n2")
+        assert_array_equal(found["y"], X[:, 0] + X[0, 0])
+
+    def test_npz_files_are_read_compressed_or_not(self) -> None:
+        prepare("(float[n, 4] a, float[n, 4] b) => (float[n, 4] y) { y = Sub(a, b) }")
+        a = np.tile(X, (300, 1))
+        b = np.asfortranarray(a[::-1])
+        for save in (np.savez, np.savez_compressed):
+            save("both", other=X, b=b, a=a)
+            save("one", b)
+            for inputs in [["both.npz"], ["a=both.npz", "b=one.npz"]]:
+                found = self.infer("--input", *inputs, "-n2", "--batch-size=999")
+                assert_array_equal(found["y"], a - b, strict=True)
+            damaged = bytearray(Path("one.npz").read_bytes())
+            damaged[len(damaged) // 2] ^= 1
+            Path("one.npz").write_bytes(damaged)
+            self.fails("is damaged", "--input", "a=both.npz", "b=one.npz")
+        np.savez("neither", c=X, d=X)
+        self.fails('it has no array "a", but ["c", "d"]', "--input=a=neither.npz")
+
+    def test_an_array_for_an_input_with_a_default_is_not_passed_over(self) -> None:
+        prepare("(float[n, 4] x, float s) => (float[n, 4] y) <float s = {2}> { y = Mul(x, s) }")
+        np.savez("all", x=X, s=np.float32(3))
+        self.fails('has an array "s"', "--input=all.npz", status=2)
+        assert_array_equal(self.infer("--input=x=all.npz")["y"], 2 * X)
+
+    def test_a_header_may_spell_its_type_as_numpy_allows(self) -> None:
+        prepare("(double[n] x) => (double[n] y) { y = Identity(x) }")
+        for descr in ["float32", "f", ">f", "int", "uint8", "?", "half", "<q", "double"]:
+            values = np.array([0, 1, 100, 7]).astype(descr)
+            with open("x.npy", "wb") as file:
+                header = {"descr": descr, "fortran_order": False, "shape": (4,)}
+                npy.write_array_header_1_0(file, header)
+                file.write(values.tobytes())
+            assert_array_equal(self.infer("--input=x.npy")["y"], np.load("x.npy"))
+
+    def test_an_array_is_converted_if_that_changes_no_value(self) -> None:
+        for kind, given, bad in [
+            ("int64", np.array([-(2**31), 5], np.int32), None),
+            ("int64", np.array([-3.0, 2.0**62]), 2.0**63),
+            ("int64", np.array([0, 2**63 - 1], np.uint64), 2**63),
+            ("int32", np.array([7.0, -0.0], np.float32), np.nan),
+            ("uint8", np.array([0, 255]), -1),
+            ("bool", np.array([0, 1]), 2),
+            ("float", np.array([True, False]), None),
+            ("float", np.array([2**24, -(2**40)]), 2**24 + 1),
+            ("float", np.array([np.nan, -np.inf]), 0.1),
+            ("float16", np.array([65504, 2**-24], np.float32), 65536.0),
+            ("double", np.array([2**53, -(2**63)]), 2**63 - 1),
+        ]:
+            x = np.tile(given, (50, 1))
+            inputs = prepare(f"({kind}[n, 2] x) => ({kind}[n, 2] y) {{ y = Identity(x) }}", x=x)
+            assert_array_equal(self.infer(*inputs)["y"], x)
+            if bad is not None:
+                x[40, 1] = bad
+                np.save("x", x)
+                self.fails("x.npy: its element [40, 1] is ", *inputs)
+
+    def test_an_output_never_replaces_a_file_that_is_read(self) -> None:
+        model = model_of("(float[n, 4] x) => (float[n, 300] y) { y = MatMul(x, w) }")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.tile(X[:4], 75), "w"))
+        onnx.save(model, "model.onnx", save_as_external_data=True, location="weights")
+        np.save("x", X)
+        os.mkdir("out")
+        for file, role in [("x.npy", "input"), ("model.onnx", "model ("), ("weights", "model's")]:
+            Path("out/y.npy").symlink_to(f"../{file}")
+            self.fails(f"which is the {role}", "--input=x.npy", status=2)
+            os.remove("out/y.npy")
+        os.link("x.npy", "out/y.npy")
+        self.fails("which is the input", "--input=x.npy", "-n2", status=2)
+        os.remove("x.npy")
+        Path("x.npy").symlink_to("out/y.npy")
+        for file in ("x.npy", "out/y.npy"):
+            self.fails("which is the input", f"--input={file}", status=2)
+        detour = [COMMAND, "infer", "model.onnx", "--input=x.npy", "--out=new/../out"]
+        self.assertEqual(subprocess.run(detour, capture_output=True, check=False).returncode, 2)
+        assert_array_equal(np.load("x.npy"), X)
+
+    def test_ranks_with_other_files_or_options_are_named(self) -> None:
+        def save(folder: str, operator: str = "Mul", weight: float = 2, x: np.ndarray = X) -> None:
+            shutil.rmtree(folder, ignore_errors=True)
+            os.mkdir(folder)
+            model = model_of(f"(float[n, 4] x) => (float[n, 4] y) {{ y = {operator}(x, w) }}")
+            weights = np.full(4, weight, np.float32)
+            model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+            external = {"save_as_external_data": True, "location": "w", "size_threshold": 0}
+            onnx.save(model, f"{folder}/model.onnx", **external)
+            np.save(f"{folder}/x", x)
+
+        def run(option: str = "") -> subprocess.CompletedProcess[str]:
+            script = f'cd "$RANK"; [ "$RANK" = 0 ] || set -- "$@" {option}; exec "$@"'
+            ranks = ["sh", "-c", script, "sh", *command("--input=x.npy")]
+            launcher = [COMMAND, "run", "-n2", "--", *ranks]
+            return subprocess.run(launcher, capture_output=True, text=True, check=False)
+
+        save("0")
+        for change, option, what in [
+            ({"operator": "Add"}, "", 'the model differs between "model.onnx" on rank 0'),
+            ({"weight": 3}, "", "the model's weight file 1 differs"),
+            ({"x": X[::-1]}, "", 'the input "x" differs between "x.npy" on rank 0'),
+            ({}, "--batch-size=7", "--batch-size differs between 32 on rank 0"),
+            ({}, "--split=always", "--split differs between auto on rank 0"),
+        ]:
+            save("1", **change)
+            done = run(option)
+            self.assertEqual(done.returncode, 1, done.stderr)
+            self.assertRegex(done.stderr, f"{what}.* on rank 1")
+            self.assertFalse(Path("0/out").exists())
+        self.assertEqual(run().returncode, 0)
+        assert_array_equal(np.load("0/out/y.npy"), 2 * X)
+
+    def test_an_input_that_is_rewritten_during_the_run_is_an_error(self) -> None:
+        inputs = prepare(LOOK_UP, x=np.zeros(50_000_000, np.int8))
+        arguments = command(*inputs, "--batch-size=1")
+        with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as job:
+            while not Path("out").exists():
+                self.assertIsNone(job.poll())
+                time.sleep(0.01)
+            with open("x.npy", "r+b") as file:
+                file.seek(-1, os.SEEK_END)
+                file.write(b"\1")
+            self.assertIn("x.npy: it was changed while", job.communicate()[1])
+        self.assertEqual((job.returncode, os.listdir("out")), (1, []))
+
+    def test_an_output_is_left_out_only_if_that_is_asked_for(self) -> None:
+        graph = """(float[n, 4] x) => (string[n, 4] text, float[4, n] turned, float[n, 4] y) {
+            text = Cast <to = 8> (x)  turned = Transpose(x)  y = Neg(x) }"""
+        inputs = prepare(graph, x=X)
+        self.fails('the output "text" is a tensor of strings', *inputs, status=2)
+        self.fails('there is no output "z"', *inputs, "--only=z", status=2)
+        found = self.infer(*inputs, "--only=y", "-n2")
+        self.assertEqual(list(found), ["y"])
+        assert_array_equal(found["y"], -X)
 
     def test_unreadable_inputs_are_named(self) -> None:
         prepare(NEGATE, x=X, text=np.array(["a"]))
         np.savez("zipped", x=X)
+        Path("zipped.npz").write_bytes(Path("zipped.npz").read_bytes()[:-30])
         Path("short.npy").write_bytes(Path("x.npy").read_bytes()[:-1])
         os.mkfifo("pipe")
         for file, words in [
             ("lost.npy", "No such file"),
             ("text.npy", "it holds strings"),
-            ("zipped.npz", "it is a zip archive"),
+            ("zipped.npz", "its zip archive is damaged"),
             ("short.npy", "it is cut short"),
             ("pipe", "it is not a regular file"),
         ]:
@@ -193,46 +290,6 @@ class Infer(unittest.TestCase):
         self.assertEqual(os.listdir("out"), ["y.npy"])
         assert_array_equal(outputs()["y"], earlier)
 
-    def test_a_model_that_cannot_be_split_runs_on_one_rank_and_is_refused_on_several(self) -> None:
-        mask = np.arange(101) != 70
-        total = "y = ReduceMean <keepdims = 0> (x)"
-        for ports, body, arrays, wanted, reason in [
-            ("float[101, 4] x", "y = Neg(x)", {}, -X, "no input has a first axis of free length"),
-            ("float[n, 4] x", total, {}, X.mean(), "has the shape [] for 3 rows"),
-            ("float[n, 4] x", "y = Transpose(x)", {}, X.T, "has the shape [4, 3] for 3 rows"),
-            (
-                "float[n, 4] x",
-                "a = Constant <value_int = 0> () y = CumSum(x, a)",
-                {},
-                X.cumsum(0),
-                "depends on the other rows",
-            ),
-            ("float[n, 4] x, float[m, 4] z", "y = Add(x, z)", {"z": X[:1]}, X + X[0], '"z" has 1'),
-            (
-                "float[n, 4] x, bool[n] k",
-                "y = Compress <axis = 0> (x, k)",
-                {"k": mask},
-                X[mask],
-                "for rows 64 to 95",
-            ),
-        ]:
-            inputs = prepare(f"({ports}) => (float[] y) {{ {body} }}", x=X, **arrays)
-            assert_allclose(self.infer(*inputs)["y"], wanted, atol=1e-5, strict=True)
-            self.fails(reason, *inputs, "-n2")
-
-    def test_the_trial_sees_rows_that_trade_places_or_share_a_scale(self) -> None:
-        fading = np.linspace(255, 1, 101, dtype=np.float32)
-        flip = "<int64[1] b = {-1}, int64[1] e = {-999}, int64[1] a = {0}>"
-        for body, wanted in [
-            (flip + "{ y = Slice(x, b, e, a, b) }", fading[::-1]),
-            ("{ m = ReduceMax(x)  y = Div(x, m) }", fading / 255),
-        ]:
-            inputs = prepare(f"(float[n] x) => (float[n] y) {body}", x=fading)
-            assert_allclose(self.infer(*inputs)["y"], wanted, rtol=1e-6)
-            self.fails("depends on the other rows", *inputs, "-n2")
-        inputs = prepare(LOOK_UP, x=np.full(3_000_000, 9))
-        self.fails("if it needs them all, pass --split never", *inputs)
-
     def test_splitting_can_be_asked_for(self) -> None:
         inputs = prepare(NEGATE.replace("[n,", "[1,"), x=X)
         self.fails("unless you pass --batch-size 1", *inputs, status=2)
@@ -241,8 +298,8 @@ class Infer(unittest.TestCase):
         found = self.infer(*inputs, "--split=always", "-n2")["y"]
         assert_allclose(found.sum(0), 4, rtol=1e-5)
         assert_allclose(self.infer(*inputs, "--split=never")["y"].sum(0), 1, rtol=1e-5)
-        prepare(NEGATE.replace("Neg", "RandomNormalLike"))
-        self.assertEqual(self.infer(*inputs, "-n2")["y"].shape, X.shape)
+        prepare(NEGATE.replace("Neg", "Transpose"))
+        self.fails("has the shape [4, 32] for rows 0 to 31", *inputs, "--split=always")
 
     def test_falsely_declared_outputs_and_external_weights_work(self) -> None:
         model = model_of("(float[n, 4] x) => (float[1, 300] y) { y = MatMul(x, w) }")
@@ -270,13 +327,15 @@ class Infer(unittest.TestCase):
 subprocess.run(sys.argv[1:], check=True, capture_output=True)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
-        def peak_kib(rows: int, fortran: bool) -> int:
-            npy.open_memmap("x.npy", "w+", np.float32, (rows, 1024), fortran)
-            arguments = [sys.executable, "-c", measure, *command(*inputs, "--input=x.npy", "-n2")]
+        def peak_kib(rows: int, fortran: bool, file: str) -> int:
+            x = npy.open_memmap("x.npy", "w+", np.float32, (rows, 1024), fortran)
+            if file == "x.npz":
+                np.savez_compressed(file, x)
+            arguments = [sys.executable, "-c", measure, *command(*inputs, "--input", file, "-n2")]
             return int(subprocess.check_output(arguments))
 
-        for fortran in (False, True):
-            self.assertLess(peak_kib(40_000, fortran), peak_kib(5_000, fortran) + 16_000)
+        for form in [(False, "x.npy"), (True, "x.npy"), (False, "x.npz")]:
+            self.assertLess(peak_kib(40_000, *form), peak_kib(5_000, *form) + 16_000)
 
     def test_a_terminal_gets_a_progress_bar(self) -> None:
         ours, theirs = pty.openpty()
@@ -307,8 +366,9 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
             session = onnxruntime.InferenceSession("model.onnx")
             batches = [{key: it[at : at + 4] for key, it in feeds.items()} for at in (0, 4, 8)]
             wanted = np.concatenate([session.run(None, batch)[0] for batch in batches])
-            found = self.infer("--input=tokens.safetensors", "-n2", "--batch-size=4")
-            assert_allclose(found["last_hidden_state"], wanted, atol=1e-5, strict=True)
+            said = self.finish(("--input=tokens.safetensors", "-n2", "--batch-size=4"), 0)
+            self.assertEqual(said.count("quantises dynamically"), "quantized" in name, said)
+            assert_allclose(outputs()["last_hidden_state"], wanted, atol=1e-5, strict=True)
 
 
 if __name__ == "__main__":

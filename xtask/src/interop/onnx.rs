@@ -71,7 +71,9 @@ pub fn minilm(lab: &Lab) -> Result<()> {
 }
 
 pub fn infer(lab: &Lab) -> Result<()> {
-    let mut tests = python("tests/onnx_infer.py");
-    tests.env("COMMAND", lab.rankwise()).env("MINILM", ONNX.folder().join(MINILM).join("onnx"));
-    run(tests.env("ORT_DYLIB_PATH", library()).arg("--verbose"))
+    ["tests/onnx_infer.py", "tests/onnx_rows.py"].into_iter().try_for_each(|script| {
+        let mut tests = python(script);
+        tests.env("COMMAND", lab.rankwise()).env("MINILM", ONNX.folder().join(MINILM).join("onnx"));
+        run(tests.env("ORT_DYLIB_PATH", library()).arg("--verbose"))
+    })
 }

@@ -22,7 +22,7 @@ fn run(
     hosted: &mut Hosted,
     inputs: &mut Inputs,
 ) -> Result<Vec<Tensor>> {
-    let batch = inputs.read(&batches.is_split, std::slice::from_ref(&rows), hosted.device())?;
+    let batch = inputs.read_rows(&batches.is_split, &rows, hosted.device())?;
     hosted.run(&batch).with_context(|| format!("rows {} to {}", rows.start, rows.end - 1))
 }
 
@@ -34,12 +34,9 @@ pub fn collect(
     inputs: &mut Inputs,
     outputs: &mut Outputs,
 ) -> Result<()> {
-    let batches = match plan {
-        Plan::Batches(batches) if batches.each().nth(1).is_some() => batches,
-        _ => {
-            let whole = inputs.read(&[], &[], hosted.device())?;
-            return outputs.write_whole(&hosted.run(&whole)?);
-        }
+    let Plan::Batches(batches) = plan else {
+        let whole = inputs.read_all(hosted.device())?;
+        return outputs.write_whole(&hosted.run(&whole)?);
     };
     let bar = ProgressBar::new(batches.rows as u64).with_style(ProgressStyle::with_template(BAR)?);
     let bar = bar.with_finish(ProgressFinish::Abandon);

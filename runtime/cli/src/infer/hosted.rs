@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use rankwise_debugger::Debugger;
 use rankwise_devices::{DType, Device, DeviceId, ElementType, QuantizedKind, Tensor, bf16};
 use rankwise_onnx::OnnxModel;
@@ -15,7 +15,7 @@ const FUNCTION: &str = "infer";
 
 #[derive(Debug)]
 pub struct Hosted {
-    model: Arc<OnnxModel>,
+    outputs: Vec<Port>,
     /// The host. Inputs and outputs are there, wherever the model runs.
     device: Device,
     session: Session<'static>,
@@ -25,7 +25,12 @@ pub struct Hosted {
 
 impl Hosted {
     /// Makes the engine too, so that a model which it refuses fails here.
-    pub fn new(model: Arc<OnnxModel>, inputs: &Inputs, place: DeviceId) -> Result<Self> {
+    pub fn new(
+        model: Arc<OnnxModel>,
+        inputs: &Inputs,
+        outputs: Vec<Port>,
+        place: DeviceId,
+    ) -> Result<Self> {
         let (graph, device) = (Graph::on(place), Device::cpu());
         let names = inputs.0.iter().enumerate().map(|(index, it)| name(index, &it.port.name));
         let names = Vec::from_iter(names);
@@ -40,25 +45,23 @@ impl Hosted {
             }
         }
         let results = call.call(&Vec::from_iter(&values)).map_err(plain)?.into_vec();
-        let results = output_names.iter().map(String::as_str).zip(&results);
+        let results = output_names.iter().map(String::as_str).zip(&results).zip(model.outputs());
+        let is_wanted = |port: &Port| outputs.iter().any(|it| it.name == port.name);
+        let results = results.filter(|(_, port)| is_wanted(port)).map(|(result, _)| result);
         graph.define(FUNCTION, &Vec::from_iter(results), &[])?;
         let mut session = Session::builder(&graph).device(device.clone()).build().map_err(plain)?;
         let shapes = Vec::from_iter(inputs.0.iter().map(Input::least_shape));
         let shapes = names.iter().map(String::as_str).zip(shapes.iter().map(Vec::as_slice));
         session.prepare(FUNCTION, &Vec::from_iter(shapes)).map_err(plain)?;
-        Ok(Self { model, device, session, names })
+        Ok(Self { outputs, device, session, names })
     }
 
     pub fn attach(&mut self, debugger: &Debugger) {
         debugger.attach(&mut self.session);
     }
 
-    pub fn model(&self) -> &OnnxModel {
-        &self.model
-    }
-
     pub fn outputs(&self) -> &[Port] {
-        self.model.outputs()
+        &self.outputs
     }
 
     pub fn device(&self) -> &Device {
@@ -93,7 +96,7 @@ fn plain(error: Error) -> anyhow::Error {
     }
 }
 
-/// What an input file must hold. No file has 4-bit integers, so they come as bytes.
+/// The nearest that a file can hold. No file has 4-bit integers, so they come as bytes.
 pub fn dtype_in_files(element_type: ElementType) -> DType {
     match element_type {
         ElementType::Quantized(it) if it.kind() == QuantizedKind::I4 => DType::I8,
@@ -104,18 +107,6 @@ pub fn dtype_in_files(element_type: ElementType) -> DType {
 /// What an output file holds. NumPy has no bf16, and f32 holds it exactly.
 pub fn dtype_written(element_type: ElementType) -> DType {
     Some(dtype_in_files(element_type)).filter(|&it| it != DType::BF16).unwrap_or(DType::F32)
-}
-
-pub fn from_file(tensor: Tensor, element_type: ElementType) -> Result<Tensor> {
-    let ElementType::Quantized(quantization) = element_type else { return Ok(tensor) };
-    let (kind, bytes) = (quantization.kind(), tensor.as_ref().bytes()?);
-    for &byte in bytes {
-        let value = if kind == QuantizedKind::I4 { (byte as i8).into() } else { byte.into() };
-        ensure!(kind.range().contains(&value), "it holds {value}, which does not fit 4 bits");
-    }
-    let pack = |pair: &[u8]| pair[0] & 15 | pair.get(1).map_or(0, |high| high << 4);
-    let packed: Vec<u8> = bytes.chunks(2).map(pack).collect();
-    Ok(Tensor::from_bytes(tensor.device(), element_type, tensor.shape(), &packed)?)
 }
 
 fn for_file(tensor: Tensor) -> Result<Tensor> {

@@ -2,26 +2,28 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::fs::File;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::rc::Rc;
 
 use anyhow::{Context, Result, bail};
 use rankwise_devices::{Device, Tensor};
+use rankwise_onnx::OnnxModel;
 use rankwise_runtime::engine::{Dimension, Port};
 use rankwise_runtime::npy::Reader;
 
 use super::files::ArrayFile;
 use super::plan::Split;
-use super::{Args, hosted};
+use super::source::Source;
+use super::{Args, convert};
 use crate::status::Usage;
 
 #[derive(Debug)]
 pub struct Input {
     pub port: Port,
-    path: PathBuf,
-    reader: Reader<File>,
+    pub file: Rc<ArrayFile>,
+    reader: Reader<Source>,
     /// The array, once it has been read whole.
     whole: Option<Tensor>,
 }
@@ -31,7 +33,8 @@ pub struct Input {
 pub struct Inputs(pub Vec<Input>);
 
 impl Inputs {
-    pub fn open(ports: &[Port], args: &Args) -> Result<Self> {
+    pub fn open(model: &OnnxModel, args: &Args) -> Result<Self> {
+        let ports = model.declared_inputs();
         let misuse = |problem: String| {
             let ports: Vec<String> = ports.iter().map(|port| format!("\n  {port}")).collect();
             let ports = if ports.is_empty() { " nothing".into() } else { ports.concat() };
@@ -41,7 +44,14 @@ impl Inputs {
         for argument in &args.inputs {
             let (port, path) = split_argument(ports, argument).map_err(misuse)?;
             let in_file = || path.display().to_string();
-            let file = ArrayFile::open(path).with_context(in_file)?;
+            let file = Rc::new(ArrayFile::open(path).with_context(in_file)?);
+            let mut offered = file.names().filter(|_| port.is_none()).into_iter().flatten();
+            if let Some(name) = offered.find(|name| model.inputs_left_out().contains(name)) {
+                bail!(misuse(format!(
+                    "{path:?} has an array {name:?}, but the model's own value for that input \
+                     cannot be replaced. To use that value, name the others, as in --input NAME=FILE"
+                )));
+            }
             let fed: Vec<&Port> = match (port, file.names(), ports) {
                 (Some(port), ..) | (_, _, [port]) => vec![port],
                 (None, Some(names), _) => {
@@ -54,7 +64,7 @@ impl Inputs {
             }
             for port in fed {
                 let reader = file.reader(&port.name).with_context(in_file)?;
-                let input = Input { port: port.clone(), path: path.into(), reader, whole: None };
+                let input = Input { port: port.clone(), file: file.clone(), reader, whole: None };
                 input.check(args).map_err(misuse)?;
                 if found.insert(&port.name, input).is_some() {
                     bail!(misuse(format!("the input {:?} is given twice", port.name)));
@@ -63,28 +73,7 @@ impl Inputs {
         }
         let missing = |port: &Port| misuse(format!("--input {}=FILE is missing", port.name));
         let inputs = ports.iter().map(|port| found.remove(&port.name).ok_or_else(|| missing(port)));
-        let inputs = Self(inputs.collect::<Result<_, _>>()?);
-        if args.split != Split::Never {
-            inputs.check_named_axes().map_err(misuse)?;
-        }
-        Ok(inputs)
-    }
-
-    fn check_named_axes(&self) -> Result<(), String> {
-        let mut seen = HashMap::new();
-        for input in &self.0 {
-            for (axis, size) in input.port.shape.iter().flatten().zip(input.shape()) {
-                let Dimension::Named(name) = axis else { continue };
-                let (first, first_size) = *seen.entry(name).or_insert((&input.path, size));
-                if size != first_size {
-                    let path = &input.path;
-                    return Err(format!(
-                        "the axis {name} is {first_size} long in {first:?}, but {size} in {path:?}"
-                    ));
-                }
-            }
-        }
-        Ok(())
+        Ok(Self(inputs.collect::<Result<_, _>>()?))
     }
 
     /// The most rows that any has.
@@ -92,25 +81,19 @@ impl Inputs {
         self.0.iter().filter_map(|input| input.shape().first().copied()).max().unwrap_or(0)
     }
 
-    /// The size of all elements.
-    pub fn bytes(&self) -> usize {
-        let bytes =
-            |it: &Input| it.shape().iter().product::<usize>() * it.reader.header().dtype.size();
-        self.0.iter().map(bytes).sum()
-    }
-
     /// These rows of the inputs that `is_split` marks, and all of the others.
-    pub fn read(
+    pub fn read_rows(
         &mut self,
         is_split: &[bool],
-        rows: &[Range<usize>],
+        rows: &Range<usize>,
         device: &Device,
     ) -> Result<Vec<Tensor>> {
-        let read = |(index, input): (usize, &mut Input)| {
-            let rows = (is_split.get(index) == Some(&true)).then_some(rows);
-            input.read(rows, device).with_context(|| input.path.display().to_string())
-        };
-        self.0.iter_mut().enumerate().map(read).collect()
+        let inputs = self.0.iter_mut().zip(is_split);
+        inputs.map(|(input, is_split)| input.read(is_split.then_some(rows), device)).collect()
+    }
+
+    pub fn read_all(&mut self, device: &Device) -> Result<Vec<Tensor>> {
+        self.0.iter_mut().map(|input| input.read(None, device)).collect()
     }
 }
 
@@ -132,13 +115,9 @@ impl Input {
     }
 
     fn check(&self, args: &Args) -> Result<(), String> {
-        let (Self { port, path, .. }, dtype, shape) =
-            (self, self.reader.header().dtype, self.shape());
+        let (port, path) = (&self.port, &self.file.opened.path);
+        let (dtype, shape) = (self.reader.header().dtype, self.shape());
         let unfit = format!("the input {:?} cannot be {dtype}{shape:?}, as {path:?} is", port.name);
-        let wanted = hosted::dtype_in_files(port.element_type);
-        if dtype != wanted {
-            return Err(format!("{unfit}: it must be {wanted}"));
-        }
         let Some(axes) = &port.shape else { return Ok(()) };
         let fits = |(axis, &size): (&Dimension, _)| axis.fixed().is_none_or(|it| it == size);
         if axes.len() != shape.len() || !axes.iter().zip(shape).skip(1).all(fits) {
@@ -154,27 +133,19 @@ impl Input {
         }
     }
 
-    fn read(&mut self, rows: Option<&[Range<usize>]>, device: &Device) -> Result<Tensor> {
-        let element_type = self.port.element_type;
-        match (rows, &self.whole) {
-            (Some([rows]), _) => {
-                hosted::from_file(self.reader.read_rows(rows.clone(), device)?, element_type)
-            }
-            (Some(runs), _) => {
-                let (mut shape, mut bytes) = (self.shape().to_vec(), Vec::new());
-                shape[0] = runs.iter().map(Range::len).sum();
-                for rows in runs {
-                    bytes.extend(self.reader.read_rows(rows.clone(), device)?.as_ref().bytes()?);
-                }
-                let dtype = self.reader.header().dtype;
-                hosted::from_file(Tensor::from_bytes(device, dtype, &shape, &bytes)?, element_type)
-            }
-            (None, Some(whole)) => Ok(whole.clone()),
-            (None, None) => {
-                let whole = hosted::from_file(self.reader.read_all(device)?, element_type)?;
-                Ok(self.whole.insert(whole).clone())
-            }
-        }
+    fn read(&mut self, rows: Option<&Range<usize>>, device: &Device) -> Result<Tensor> {
+        let mut read = || {
+            let (first, found) = match (rows, &self.whole) {
+                (Some(rows), _) => (rows.start, self.reader.read_rows(rows.clone(), device)),
+                (None, Some(whole)) => return Ok(whole.clone()),
+                (None, None) => (0, self.reader.read_all(device)),
+            };
+            self.file.opened.check_unchanged()?;
+            let tensor = convert::exactly(found?, first, &self.port)?;
+            self.whole = rows.is_none().then(|| tensor.clone());
+            anyhow::Ok(tensor)
+        };
+        read().with_context(|| self.file.opened.path.display().to_string())
     }
 }
 

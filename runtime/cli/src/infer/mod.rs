@@ -1,31 +1,35 @@
 //! `rankwise infer`: runs an ONNX model on files, in batches that the ranks take in turn.
 
+mod agree;
 mod batches;
+mod convert;
 mod files;
 mod hosted;
 mod inputs;
+mod job;
+mod opened;
 mod outputs;
 mod plan;
+mod source;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::num::NonZero;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::thread;
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use rankwise_collectives::{Cause, ProcessGroup, ReduceOp};
 use rankwise_debugger::Debugger;
 use rankwise_devices::{Device, DeviceId};
-use rankwise_onnx::{OnnxModel, Options, Runtime};
+use rankwise_onnx::Runtime;
 use serde_json::json;
 
 use self::hosted::Hosted;
-use self::inputs::Inputs;
+use self::job::Job;
 use self::outputs::{Outputs, Written};
-use self::plan::{Plan, Split, Unsplittable};
+use self::plan::{Plan, Split};
 use crate::place::Place;
 use crate::status::{FAILURE, SUCCESS};
 use crate::{group, run, sys};
@@ -39,14 +43,18 @@ pub struct Args {
     #[arg(short = 'n', long, value_name = "N", value_parser = run::count)]
     ranks: Option<usize>,
 
-    /// An input, as a .npy or safetensors file. NAME= may be left out if the model has one input,
-    /// or a safetensors file has the inputs under their names.
+    /// An input, as a .npy, .npz or safetensors file. NAME= may be left out if the model has one
+    /// input, or the file has the inputs under their names.
     #[arg(long = "input", value_name = "NAME=FILE", num_args = 1..)]
     inputs: Vec<OsString>,
 
     /// The folder that gets NAME.npy for each output.
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
+
+    /// Write only these outputs.
+    #[arg(long, value_name = "NAME", num_args = 1..)]
+    only: Vec<String>,
 
     /// Rows in one run of the model [default: 32]
     #[arg(long, visible_alias = "batch", value_name = "ROWS")]
@@ -73,15 +81,19 @@ pub struct Args {
     as_rank: bool,
 }
 
+impl Args {
+    fn batch_rows(&self) -> usize {
+        self.batch_size.map_or(32, usize::from)
+    }
+}
+
 pub fn main(args: &Args) -> Result<u8> {
-    // This sets a variable, so it comes before any thread starts.
     Runtime::load()?;
     let debugger = Debugger::from_env()?;
     if let Some(ranks) = args.ranks.filter(|_| !args.as_rank) {
         // What is wrong with the files is said once, and not by each rank.
         usable(args.device.id(0))?;
-        let (_, inputs) = open(args, 1)?;
-        Plan::from_shapes(args, &inputs).or_else(|it| it.refuse_for(ranks).map(|_| Plan::Whole))?;
+        Job::open(args, 1)?;
         return run::relaunch_unlabelled(ranks);
     }
     sys::exit_on_crash();
@@ -114,86 +126,48 @@ fn usable(device: DeviceId) -> Result<DeviceId> {
     Ok(device)
 }
 
-fn open(args: &Args, threads: usize) -> Result<(Arc<OnnxModel>, Inputs)> {
-    let mut options = Options::default();
-    // Many files declare shapes that are false, and nothing here has to know them beforehand.
-    (options.threads, options.trust_shapes) = (threads, false);
-    let model = OnnxModel::open(&args.model, &options);
-    let model = model.with_context(|| args.model.display().to_string())?;
-    let inputs = Inputs::open(model.declared_inputs(), args)?;
-    Ok((Arc::new(model), inputs))
-}
-
-fn set_up(args: &Args, group: &ProcessGroup) -> Result<(Hosted, Inputs, Plan)> {
-    let cores = thread::available_parallelism().map_or(1, usize::from);
-    let share = (cores / (group::neighbours(group).len() + 1)).max(1);
-    let device = usable(args.device.id(group::local_rank(group)))?;
-    let (model, mut inputs) = open(args, args.threads.unwrap_or(share))?;
-    let mut hosted =
-        Hosted::new(model, &inputs, device).with_context(|| args.model.display().to_string())?;
-    let mut plan = Plan::from_shapes(args, &inputs);
-    if group.rank() == 0 {
-        hosted
-            .model()
-            .outputs_left_out()
-            .iter()
-            .for_each(|it| note(&format!("{it}, and is left out")));
-        if let Ok(planned) = &plan {
-            plan = planned
-                .try_out(args, group.size(), &mut hosted, &mut inputs)?
-                .map(|()| planned.clone());
-        }
-    }
-    let plan = plan.or_else(|reason| {
-        reason.refuse_for(group.size())?;
-        if args.split != Split::Never && inputs.longest() > plan::DEFAULT_BATCH_ROWS {
-            note(&format!("{reason}; running it on the whole input"));
-        }
-        anyhow::Ok(Plan::Whole)
-    })?;
-    Ok((hosted, inputs, plan))
-}
-
-fn infer(args: &Args, group: &ProcessGroup, debugger: Debugger) -> Result<u8> {
-    let ready = set_up(args, group);
-    let mut first_failed = [if ready.is_ok() { u64::MAX } else { group.rank() as u64 }];
+/// Goes on only if every rank has a result. Otherwise the lowest rank without one says why.
+fn together<T>(group: &ProcessGroup, result: Result<T>) -> Result<T> {
+    let mut first_failed = [if result.is_ok() { u64::MAX } else { group.rank() as u64 }];
     group.all_reduce(&mut first_failed, ReduceOp::Min)?;
     if ![u64::MAX, group.rank() as u64].contains(&first_failed[0]) {
         // Ends with that rank's abort, so that its message is out before the job is stopped.
         group.barrier()?;
-        return Ok(FAILURE);
     }
-    let (mut hosted, mut inputs, plan) = ready?;
-    // After the trial runs, so that on every rank a step is a batch.
+    result
+}
+
+fn set_up(args: &Args, group: &ProcessGroup, job: &Job) -> Result<(Hosted, Plan)> {
+    let device = usable(args.device.id(group::local_rank(group)))?;
+    let hosted = Hosted::new(job.model.clone(), &job.inputs, job.outputs.clone(), device);
+    let hosted = hosted.with_context(|| args.model.display().to_string())?;
+    for file in &job.model_files {
+        file.check_unchanged().with_context(|| file.path.display().to_string())?;
+    }
+    let (plan, news) = job.plan(args, group.size())?;
+    if group.rank() == 0 {
+        news.iter().for_each(|it| note(it));
+    }
+    Ok((hosted, plan))
+}
+
+fn infer(args: &Args, group: &ProcessGroup, debugger: Debugger) -> Result<u8> {
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let share = (cores / (group::neighbours(group).len() + 1)).max(1);
+    let mut job = together(group, Job::open(args, args.threads.unwrap_or(share)))?;
+    agree::check(group, args, &job.files())?;
+    let (mut hosted, plan) = together(group, set_up(args, group, &job))?;
     hosted.attach(&debugger);
-    let mut first = plan.fingerprint();
-    group.broadcast(&mut first, 0)?;
-    ensure!(
-        first == plan.fingerprint(),
-        "rank {} has other inputs or batches than rank 0",
-        group.rank()
-    );
     if group.rank() != 0 {
-        batches::contribute(&plan, group, &mut hosted, &mut inputs)?;
+        batches::contribute(&plan, group, &mut hosted, &mut job.inputs)?;
         // The job has succeeded only once the files are there.
         group.barrier()?;
         return Ok(SUCCESS);
     }
 
     let start = Instant::now();
-    let mut collect = |plan: &Plan| {
-        let mut outputs = Outputs::create(&args.out, hosted.outputs())?;
-        batches::collect(plan, group, &mut hosted, &mut inputs, &mut outputs).map(|()| outputs)
-    };
-    let outputs = collect(&plan).or_else(|error| match error.downcast::<Unsplittable>() {
-        Ok(reason) if args.split == Split::Auto && plan.is_optional() => {
-            reason.refuse_for(group.size())?;
-            note(&format!("{reason}; running it on the whole input"));
-            collect(&Plan::Whole)
-        }
-        Ok(reason) => bail!(reason),
-        Err(error) => Err(error),
-    })?;
+    let mut outputs = Outputs::create(&args.out, &job.outputs, &job.files())?;
+    batches::collect(&plan, group, &mut hosted, &mut job.inputs, &mut outputs)?;
     let seconds = start.elapsed().as_secs_f64();
     let written = outputs.commit()?;
     group.barrier()?;

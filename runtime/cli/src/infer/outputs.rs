@@ -9,12 +9,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use rankwise_devices::{DType, Tensor};
-use rankwise_runtime::engine::Port;
+use rankwise_onnx::OnnxModel;
+use rankwise_runtime::engine::{Model, Port};
 use rankwise_runtime::npy::Writer;
 use tempfile::{Builder, TempPath};
 
-use super::hosted;
+use super::opened::Opened;
 use super::plan::Unsplittable;
+use super::{Args, hosted};
+use crate::status::Usage;
 use crate::sys;
 
 /// Leaves room for a number and `.npy` in a file name's 255 bytes.
@@ -49,13 +52,51 @@ fn temporaries() -> Builder<'static, 'static> {
     builder
 }
 
+/// The outputs to write, in the model's order.
+pub fn choose(model: &OnnxModel, args: &Args) -> Result<Vec<Port>, Usage> {
+    let ports = model.outputs();
+    let names = Vec::from_iter(ports.iter().map(|port| &port.name));
+    if let Some(name) = args.only.iter().find(|name| !names.contains(name)) {
+        return Err(Usage(format!("there is no output {name:?} to write, but {names:?}")));
+    } else if args.only.is_empty() && !model.outputs_left_out().is_empty() {
+        return Err(Usage(format!(
+            "{}, which a .npy file cannot hold. To do without, pass --only with any of {names:?}",
+            model.outputs_left_out().join(", ")
+        )));
+    }
+    let is_wanted = |port: &&Port| args.only.is_empty() || args.only.contains(&port.name);
+    Ok(ports.iter().filter(is_wanted).cloned().collect())
+}
+
+fn paths(folder: &Path, ports: &[Port]) -> Vec<PathBuf> {
+    let names = file_names(&Vec::from_iter(ports.iter().map(|port| &*port.name)));
+    names.into_iter().map(|name| folder.join(name)).collect()
+}
+
+/// Fails if an output would take the place of a file that is read, under any of its names.
+pub fn check_spares(
+    folder: &Path,
+    ports: &[Port],
+    read: &[(String, &Opened)],
+) -> Result<(), Usage> {
+    for (port, path) in ports.iter().zip(paths(folder, ports)) {
+        if let Some((role, file)) = read.iter().find(|(_, file)| file.is_at(&path)) {
+            return Err(Usage(format!(
+                "the output {:?} would replace {path:?}, which is {role} ({:?}). Choose another --out",
+                port.name, file.path
+            )));
+        }
+    }
+    Ok(())
+}
+
 impl Outputs {
-    pub fn create(folder: &Path, ports: &[Port]) -> Result<Self> {
+    pub fn create(folder: &Path, ports: &[Port], read: &[(String, &Opened)]) -> Result<Self> {
         let unwritable = || format!("cannot write into the folder {folder:?}");
         fs::create_dir_all(folder).with_context(unwritable)?;
-        let names = file_names(&ports.iter().map(|port| &*port.name).collect::<Vec<_>>());
-        let draft = |(port, file_name): (&Port, String)| {
-            let path = folder.join(file_name);
+        // Again, as a path such as `new/..` leads somewhere only now.
+        check_spares(folder, ports, read)?;
+        let draft = |(port, path): (&Port, PathBuf)| {
             ensure!(
                 !path.is_dir(),
                 "the output {:?} would be {path:?}, which is a folder",
@@ -74,7 +115,7 @@ impl Outputs {
             let result = Written { name: port.name.clone(), path, dtype, shape: Vec::new() };
             Ok(Draft { result, file, temporary, writer: None })
         };
-        let drafts = ports.iter().zip(names).map(draft).collect::<Result<_>>()?;
+        let drafts = ports.iter().zip(paths(folder, ports)).map(draft).collect::<Result<_>>()?;
         Ok(Self { folder: folder.into(), drafts })
     }
 

@@ -1,10 +1,12 @@
 //! A model and its weight files as one run of bytes, which ONNX itself limits to 2 GiB.
 
 use std::collections::BTreeSet;
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use tempfile::TempDir;
+use tempfile::{Builder, TempDir};
 
 use super::protobuf::Value::Bytes;
 use super::protobuf::{fields, put_bytes, text};
@@ -41,7 +43,8 @@ pub(crate) fn unpack(bundle: &[u8]) -> Result<(TempDir, PathBuf)> {
     let unwritable = |error: io::Error| {
         invalid(format!("cannot unpack its weights into {:?}: {error}", std::env::temp_dir()))
     };
-    let folder = tempfile::tempdir().map_err(unwritable)?;
+    let private = Permissions::from_mode(0o700);
+    let folder = Builder::new().permissions(private).tempdir().map_err(unwritable)?;
     let model = folder.path().join(".rankwise-model.onnx");
     let write = |path: &Path, bytes| {
         path.parent().map_or(Ok(()), fs::create_dir_all)?;

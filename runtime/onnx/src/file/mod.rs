@@ -1,7 +1,8 @@
-//! What we read of a model ourselves: its ports, and the files that it refers to.
+//! What we read of a model ourselves: its ports, its nodes, and the files that it refers to.
 
 pub(crate) mod bundle;
 pub(crate) mod external;
+pub(crate) mod graph;
 pub(crate) mod outline;
 mod protobuf;
 

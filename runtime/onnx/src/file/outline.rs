@@ -6,7 +6,7 @@ use rankwise_runtime::engine::Dimension;
 
 use super::invalid;
 use super::protobuf::Value::{Bytes, Integer};
-use super::protobuf::{fields, text};
+use super::protobuf::{each, fields, text};
 use crate::{Result, types};
 
 /// An input or output, as the file has it.
@@ -30,6 +30,8 @@ pub(crate) enum Kind {
 pub(crate) struct Outline {
     /// Those that need a value. Old files list their weights among the inputs too.
     pub(crate) inputs: Vec<Declared>,
+    /// The names of the others.
+    pub(crate) defaulted: Vec<String>,
     pub(crate) outputs: Vec<Declared>,
     pub(crate) operators: BTreeSet<String>,
 }
@@ -52,24 +54,13 @@ impl Outline {
             each(graph, 11, |input| declared(input).map(|it| outline.inputs.push(it)))?;
             each(graph, 12, |output| declared(output).map(|it| outline.outputs.push(it)))
         })?;
-        outline.inputs.retain(|input| !weights.contains(input.name.as_bytes()));
+        let defaulted = outline.inputs.extract_if(.., |it| weights.contains(it.name.as_bytes()));
+        outline.defaulted = defaulted.map(|input| input.name).collect();
         if outline.outputs.is_empty() {
             return Err(invalid("it is not an ONNX file, or its graph has no outputs"));
         }
         Ok(outline)
     }
-}
-
-/// Visits each string or message that has this field number.
-fn each<'a>(
-    message: &'a [u8],
-    wanted: u64,
-    mut visit: impl FnMut(&'a [u8]) -> Result<()>,
-) -> Result<()> {
-    fields(message, |number, value| match value {
-        Bytes(bytes) if number == wanted => visit(bytes),
-        _ => Ok(()),
-    })
 }
 
 fn declared(value_info: &[u8]) -> Result<Declared> {

@@ -6,6 +6,7 @@ mod cuda;
 mod engine;
 mod files;
 mod operator;
+mod rows;
 
 use std::sync::Arc;
 
