@@ -21,6 +21,11 @@ MIXES = "depend on the other rows"
 COUNTS = "depends on the number of rows"
 NO_ROWS = "does not have one row for each"
 SIZE = "s = Shape(x)  n = Gather(s, i0)"
+# Each row's index `r`, and a place `a` within that row. Then both as pairs, and as one number.
+INDEX = f"{SIZE}  e = Squeeze(n)  r = Range(zero, e, one)  m = ReduceMax <keepdims = 0> (x, i2)"
+INDEX += " a = ArgMax <axis = 1, keepdims = 0> (m)"
+PAIRS = f"{INDEX}  u = Unsqueeze(r, i1)  v = Unsqueeze(a, i1)"
+FLAT = f"{INDEX}  f = Flatten <axis = 2> (x)"
 BODY = "b (int64 i, bool go, float[] h) => (bool on, float[] g) { on = Identity(go)"
 STEP = "num_scan_inputs = 1, body = b (float[] h, float[] e) => (float[] g, float[] o) {"
 STEP += " g = Add(h, e)  o = Identity(g) }"
@@ -53,6 +58,9 @@ INDEPENDENT = [
     "y = com.microsoft.Attention <num_heads = 2> (x, w6_18, w18)",
     "y = com.microsoft.MultiHeadAttention <num_heads = 2> (x, x, x)",
     "y = com.microsoft.SkipLayerNormalization(x, x, w6)",
+    f"{PAIRS}  p = Concat <axis = 1> (u, v)  y = GatherND(x, p)",
+    f"{PAIRS}  p = Concat <axis = 1> (u, v)  g = GatherND(x, p)  h = Neg(g)  y = ScatterND(x, p, h)",
+    f"{FLAT}  b = Mul(r, i4)  k = Add(b, a)  y = Gather(f, k)",
     "unused = ReduceSum(x)  y = Neg(x)",
 ]
 DEPENDENT = [
@@ -73,6 +81,13 @@ DEPENDENT = [
     (f"{SIZE}  f = Cast <to = 1> (n)  y = Div(x, f)", COUNTS),
     ("n = Size(x)  f = Cast <to = 1> (n)  y = Mul(x, f)", COUNTS),
     (f"{SIZE}  y = Tile(x, s)", "may let rows"),
+    (f"{INDEX}  y = Cast <to = 1> (r)", "each row's place"),
+    (f"{INDEX}  y = Gather(w6_2, r)", "each row's place"),
+    (f"{INDEX}  y = Gather(x, a)", MIXES),
+    (f"{PAIRS}  p = Concat <axis = 1> (v, v)  y = GatherND(x, p)", MIXES),
+    (f"{PAIRS}  t = Mod(u, i4)  p = Concat <axis = 1> (u, t)  y = GatherND(x, p)", MIXES),
+    (f"{FLAT}  b = Mul(r, i3)  k = Add(b, a)  y = Gather(f, k)", MIXES),
+    (f"{FLAT}  b = Mul(r, i4)  k = Add(b, im1)  y = Gather(f, k)", MIXES),
     ("m = ReduceMax(x, i1)  y = Squeeze(m)", COUNTS),
     ("p, k = MaxPool <kernel_shape = [2]> (x)  y = Cast <to = 1> (k)", "may let rows"),
     ("y, m, v = BatchNormalization <training_mode = 1> (x, w4, w4, w4, w4)", MIXES),
@@ -97,7 +112,7 @@ DEPENDENT = [
 def with_constants(body: str, shape: str = "n, 4, 6") -> onnx.ModelProto:
     model = model_of(f"(float[{shape}] x) => (float[] y) {{ {body} }} {FUNCTION}")
     random = np.random.default_rng(3)
-    constants = {"three": np.array(3)}
+    constants = {"zero": np.array(0), "one": np.array(1), "three": np.array(3)}
     for name in sorted(set(re.findall(r"\b[iw]m?\d[\dm_]*", body))):
         numbers = [int(it) for it in name[1:].replace("m", "-").split("_")]
         weights = random.uniform(0.1, 1, numbers).astype(np.float32) if name[0] == "w" else None

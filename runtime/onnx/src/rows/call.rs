@@ -2,8 +2,11 @@
 
 use std::cell::Cell;
 
+use super::index::Index;
 use super::scale::Scale;
-use super::value::{Axis, COUNTS, Element, Found, Int, MIXES, Shape, UNCLEAR, Value, place};
+use super::value::{
+    Axis, COUNTS, Element, Found, Int, MIXES, Shape, UNCLEAR, Value, no_rows, place,
+};
 use super::{fold, operators};
 use crate::file::graph::Attribute;
 
@@ -25,6 +28,7 @@ pub(super) struct Call<'a> {
 struct Answered {
     rows: bool,
     count: bool,
+    index: bool,
 }
 
 impl<'a> Call<'a> {
@@ -53,6 +57,12 @@ impl<'a> Call<'a> {
                 return Err(COUNTS);
             }
         }
+        let is_measure = matches!(self.operator, "Shape" | "Size");
+        let mut inputs = self.inputs.iter().zip(&self.answered);
+        let moves = inputs.any(|(input, answered)| {
+            input.is_some_and(|it| it.index.moves()) && !answered.get().index && !is_measure
+        });
+        let mut index = shapes.first().and_then(|shape| Index::after(self, shape));
         let result = |place| {
             let scale = Scale::after(self.operator, self.inputs, place)?;
             let mut value = match shapes.get(place) {
@@ -61,15 +71,17 @@ impl<'a> Call<'a> {
                 None => return Err(UNCLEAR),
             };
             let has_rows = self.inputs.iter().flatten().any(|input| input.has_rows());
-            let may_lose_rows =
-                scale == Scale::Factor || matches!(self.operator, "Shape" | "Size" | "CastLike");
+            let may_lose_rows = scale == Scale::Factor || is_measure || self.operator == "CastLike";
             match value.shape.iter().flatten().filter(|axis| axis.is_rows()).count() {
                 0 if has_rows && !may_lose_rows => return Err(MIXES),
                 0 | 1 => {}
                 _ => return Err(MIXES),
             }
             value.elements = folded.take().or(value.elements);
-            Ok(Value { scale, ..value })
+            // What is known of the first output doesn't hold of any other.
+            let index =
+                index.take().filter(|_| place == 0).unwrap_or(Index::unless_it_moves(moves));
+            Ok(Value { scale, index, ..value })
         };
         Ok((0..self.outputs).map(result).collect())
     }
@@ -97,6 +109,20 @@ impl<'a> Call<'a> {
         let elements = self.elements(index).ok_or(UNCLEAR)?;
         self.answered[index].update(|it| Answered { count: true, ..it });
         Ok(elements)
+    }
+
+    /// Checks that an input of indices takes nothing on these axes from another row.
+    pub(super) fn stays_in_row(
+        &self,
+        index: usize,
+        axes: &[Axis],
+        picks_own: impl Fn(&Index) -> bool,
+    ) -> Found<()> {
+        if !self.input(index).is_some_and(|input| picks_own(&input.index)) {
+            return no_rows(axes);
+        }
+        self.answered[index].update(|it| Answered { index: true, ..it });
+        Ok(())
     }
 
     pub(super) fn elements(&self, index: usize) -> Option<&'a [Element]> {

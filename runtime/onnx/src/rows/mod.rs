@@ -12,6 +12,7 @@
 
 mod call;
 mod fold;
+mod index;
 mod operators;
 mod scale;
 mod value;
@@ -53,6 +54,7 @@ pub(crate) fn decide<'a>(
             Err(doubt) => return Ok(Rows::Unproven(doubt.to_string())),
         };
         let fault = match (value.shape.as_deref(), value.scale) {
+            _ if value.index.moves() => "depends on each row's place among the rows",
             (Some([Axis::Rows(Spread::PLAIN), ..]), Scale::None) => continue,
             (Some([Axis::Rows(Spread::PLAIN), ..]), Scale::Applied) => {
                 rows = Rows::SharingScales;

@@ -1,5 +1,6 @@
 //! What is known of a tensor without running the model.
 
+use super::index::Index;
 use super::scale::Scale;
 use crate::file::graph::{Constant, MAX_ELEMENTS};
 
@@ -114,13 +115,14 @@ pub(super) struct Value {
     /// In row-major order. Every small tensor of a fixed shape has them.
     pub(super) elements: Option<Vec<Element>>,
     pub(super) scale: Scale,
+    pub(super) index: Index,
 }
 
 impl Value {
     pub(super) fn of(shape: Shape) -> Self {
         let len = product(&shape).filter(|&len| len <= MAX_ELEMENTS as Int);
         let elements = len.map(|len| vec![Element::Unknown; len as usize]);
-        Self { shape: Some(shape), elements, scale: Scale::None }
+        Self { shape: Some(shape), elements, ..Self::default() }
     }
 
     pub(super) fn constant(Constant { shape, integers, floats, .. }: &Constant) -> Self {
@@ -131,6 +133,12 @@ impl Value {
             *elements = known;
         }
         value
+    }
+
+    /// Its elements, or some of them, in another shape.
+    pub(super) fn in_shape(&self, shape: Shape) -> Self {
+        let index = Index::unless_it_moves(self.index.moves());
+        Self { scale: self.scale, index, ..Self::of(shape) }
     }
 
     pub(super) fn has_rows(&self) -> bool {
@@ -148,8 +156,9 @@ impl Value {
     /// What is true of a value that is one of the two, and the same one in every batch.
     pub(super) fn either(&self, other: &Self) -> Found<Self> {
         let scale = self.scale.either(other.scale)?;
+        let index = Index::unless_it_moves(self.index.moves() || other.index.moves());
         if (&self.shape, &self.elements) == (&other.shape, &other.elements) {
-            return Ok(Self { scale, ..self.clone() });
+            return Ok(Self { scale, index, ..self.clone() });
         } else if self.counts() || other.counts() {
             return Err(COUNTS);
         }
@@ -158,9 +167,11 @@ impl Value {
             false => no_rows(&[a, b]).map(|()| Axis::Unknown),
         };
         match (&self.shape, &other.shape) {
-            (Some(a), Some(b)) if a.len() == b.len() => {
-                Ok(Self { scale, ..Self::of(a.iter().zip(b).map(axis).collect::<Found<_>>()?) })
-            }
+            (Some(a), Some(b)) if a.len() == b.len() => Ok(Self {
+                scale,
+                index,
+                ..Self::of(a.iter().zip(b).map(axis).collect::<Found<_>>()?)
+            }),
             _ if self.is_shared() && other.is_shared() => Ok(Self { scale, ..Self::default() }),
             _ => Err(UNCLEAR),
         }

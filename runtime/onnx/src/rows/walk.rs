@@ -210,7 +210,7 @@ impl<'a> Scope<'a> {
             let mut shape = input.shape.clone().filter(|_| !input.counts()).ok_or(UNCLEAR)?;
             len = shape.remove(place(axis("scan_input_axes", index), shape.len())?);
             no_rows(&[len])?;
-            slices.push(Value { scale: input.scale, ..Value::of(shape) });
+            slices.push(input.in_shape(shape));
         }
         let (state, steps) = self.settle(call, state.clone(), |state| [state, &slices].concat())?;
         let stacked = steps
@@ -253,7 +253,7 @@ fn steers(value: Option<&Value>) -> Found<()> {
 fn stack(step: &Value, axis: i128, len: Axis) -> Found<Value> {
     let Some(mut shape) = step.shape.clone() else { return Ok(step.clone()) };
     shape.insert(place(axis, shape.len() + 1)?, len);
-    if step.counts() { Err(UNCLEAR) } else { Ok(Value { scale: step.scale, ..Value::of(shape) }) }
+    if step.counts() { Err(UNCLEAR) } else { Ok(step.in_shape(shape)) }
 }
 
 fn constant(attributes: &Attributes) -> Value {

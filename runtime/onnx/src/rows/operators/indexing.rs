@@ -123,7 +123,7 @@ pub(super) fn pad(call: &Call) -> Shapes {
 pub(super) fn gather(call: &Call) -> Shapes {
     let (data, indices) = (call.shape(0)?, call.shape(1)?);
     let axis = call.axis(0, data.len())?;
-    no_rows(&[data[axis]])?;
+    call.stays_in_row(1, &[data[axis]], |index| index.picks_own(data[axis]))?;
     Ok(vec![[&data[..axis], &indices, &data[axis + 1..]].concat()])
 }
 
@@ -152,8 +152,18 @@ pub(super) fn gather_nd(call: &Call) -> Shapes {
     let depth = shape.pop().and_then(|it| usize::try_from(it.len()?).ok()).ok_or(UNCLEAR)?;
     data[..batch].iter().zip(&shape).try_for_each(|(&a, &b)| same(a, b).map(drop))?;
     let (indexed, rest) = data[batch..].split_at_checked(depth).ok_or(UNCLEAR)?;
-    no_rows(indexed)?;
+    call.stays_in_row(1, indexed, |index| index.picks_own_among(indexed))?;
     Ok(vec![[&shape, rest].concat()])
+}
+
+pub(super) fn scatter_nd(call: &Call) -> Shapes {
+    // The updates are what `GatherND` would take from those places.
+    let (places, updates) = (gather_nd(call)?.concat(), call.shape(2)?);
+    if places.len() != updates.len() || places.iter().filter(|axis| axis.is_rows()).count() > 1 {
+        return Err(UNCLEAR);
+    }
+    places.into_iter().zip(updates).try_for_each(|(a, b)| same(a, b).map(drop))?;
+    Ok(vec![call.shape(0)?])
 }
 
 pub(super) fn one_hot(call: &Call) -> Shapes {

@@ -29,6 +29,15 @@ pub(super) fn filled(call: &Call) -> Shapes {
 }
 
 pub(super) fn range(call: &Call) -> Shapes {
+    if let [
+        Some([Element::Integer(0)]),
+        Some([Element::Count(rows)]),
+        Some([Element::Integer(1)]),
+    ] = [0, 1, 2].map(|index| call.elements(index))
+    {
+        call.sizes(1)?;
+        return Ok(vec![vec![Axis::Rows(Spread::new(1, rows.each())?)]]);
+    }
     let len = || {
         let [start, end, step] = [0, 1, 2].map(|index| call.elements(index)?.first()?.integer());
         steps(start?, end?, step?)

@@ -84,6 +84,7 @@ fn standard(call: &Call) -> Found<fn(&Call) -> Shapes> {
         "GatherElements" => indexing::gather_elements,
         "GatherND" => indexing::gather_nd,
         "ScatterElements" => indexing::scatter_elements,
+        "ScatterND" => indexing::scatter_nd,
         "OneHot" => indexing::one_hot,
         "Resize" | "Upsample" => indexing::resize,
 
@@ -109,7 +110,7 @@ fn standard(call: &Call) -> Found<fn(&Call) -> Shapes> {
         | "SequenceConstruct" | "SplitToSequence" | "ConcatFromSequence" | "Unique" => {
             |_| Err(UNCLEAR)
         }
-        "ScatterND" => |call| Ok(vec![call.weight(0)?.into()]),
+        
         _ => return Err(UNKNOWN),
     })
 }
