@@ -85,7 +85,7 @@ class Builder:
                 lambda: node("Split", v, axis=axis, num_outputs=2, outputs=2),
                 lambda: node("Slice", v, [pick([0, 1, -2])], [pick([-1, 2**62])], [axis]),
                 lambda: node("Slice", v, [-1], [-99], [axis], [pick([-1, -2])]),
-                lambda: node("Pad", v, [pick([0, 1]), pick([-1, 0, 2])], "", [axis]),
+                lambda: node("Pad", v, [pick([0, 0, 0, 1, -1]) for _ in shape * 2]),
                 lambda: node("Gather", v, pick([length - 1, [0, length - 1]]), axis=axis),
                 lambda: node("GatherElements", v, node("ArgMax", v, axis=axis), axis=axis),
                 lambda: node("GatherElements", v, np.zeros(turned, np.int64), axis=axis),

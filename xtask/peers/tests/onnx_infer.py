@@ -84,7 +84,9 @@ class Infer(Case):
             assert_array_equal(found["y"], q / 2)
             assert_array_equal(found["u"], np.round(q / 2).clip(0).astype(np.uint8), strict=True)
         np.save("q", q + 2)
-        self.fails("element [4, 2] is 8, which does not fit", "--input", "h=a=b.safetensors", "q=q.npy")
+        self.fails(
+            "element [4, 2] is 8, which does not fit", "--input", "h=a=b.safetensors", "q=q.npy"
+        )
 
     def test_a_wrong_name_or_shape_is_told_what_the_model_takes(self) -> None:
         prepare(NEGATE, x=X, flat=X[0], narrow=X[:, :3])
