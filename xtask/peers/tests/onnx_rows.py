@@ -41,8 +41,10 @@ INDEPENDENT = [
     "y, k = TopK(x, i2)",
     "t = Reshape(x, im1_6)  u = MatMul(t, w6_6)  y = Reshape(u, im1_24)",
     f"{SIZE}  m = Mul(n, i4)  c = Concat <axis = 0> (m, i6)  t = Reshape(x, c)  y = Reshape(t, s)",
-    "t = Transpose <perm = [1, 0, 2]> (x)  u = Reshape(t, im1_6)  v = Reshape(u, i4_m1_6)"
-    " y = Transpose <perm = [1, 0, 2]> (v)",
+    (
+        "t = Transpose <perm = [1, 0, 2]> (x)  u = Reshape(t, im1_6)  v = Reshape(u, i4_m1_6)"
+        " y = Transpose <perm = [1, 0, 2]> (v)"
+    ),
     f"{SIZE}  c = Concat <axis = 0> (n, i1_6)  e = Expand(w6, c)  y = Concat <axis = 1> (e, x)",
     f"{SIZE}  y = Slice(x, i0, n, i0)",
     f"t = Transpose <perm = [1, 0, 2]> (x)  a, h = {LSTM} (t, w1_8_6, w1_8_2)  y = Squeeze(h, i0)",
@@ -52,14 +54,16 @@ INDEPENDENT = [
     "y = BatchNormalization(x, w4, w4, w4, w4)",
     f'y = Loop <body = {BODY} g = Mul(h, x) }}> (three, "", x)',
     f"z = ReduceSum <keepdims = 0> (x, i1)  y, a = Scan <scan_input_axes = [1], {STEP}> (z, x)",
-    "w = ReduceMax <keepdims = 0> (w4)  c = Less(w, w)  y = If <then_branch = t () => (float[] a)"
-    " { a = Neg(x) }, else_branch = e () => (float[] b) { b = Abs(x) }> (c)",
+    (
+        "w = ReduceMax <keepdims = 0> (w4)  c = Less(w, w)  y = If <then_branch = t () =>"
+        " (float[] a) { a = Neg(x) }, else_branch = e () => (float[] b) { b = Abs(x) }> (c)"
+    ),
     "f = Flatten(x)  y = ai.onnx.ml.Normalizer(f)",
     "y = com.microsoft.Attention <num_heads = 2> (x, w6_18, w18)",
     "y = com.microsoft.MultiHeadAttention <num_heads = 2> (x, x, x)",
     "y = com.microsoft.SkipLayerNormalization(x, x, w6)",
     f"{PAIRS}  p = Concat <axis = 1> (u, v)  y = GatherND(x, p)",
-    f"{PAIRS}  p = Concat <axis = 1> (u, v)  g = GatherND(x, p)  h = Neg(g)  y = ScatterND(x, p, h)",
+    f"{PAIRS} p = Concat <axis = 1> (u, v) w = Neg(x) g = GatherND(x, p)  y = ScatterND(w, p, g)",
     f"{FLAT}  b = Mul(r, i4)  k = Add(b, a)  y = Gather(f, k)",
     "unused = ReduceSum(x)  y = Neg(x)",
 ]
@@ -96,8 +100,10 @@ DEPENDENT = [
     (f'y = Loop <body = {BODY} g = Softmax <axis = 0> (h) }}> (three, "", x)', MIXES),
     (f'{SIZE}  y = Loop <body = {BODY} g = Add(h, x) }}> (n, "", x)', MIXES),
     (
-        f"{SIZE}  c = Less(n, i5)  y = If <then_branch = t () => (float[] a) {{ a = Neg(x) }},"
-        " else_branch = e () => (float[] b) { b = Abs(x) }> (c)",
+        (
+            f"{SIZE}  c = Less(n, i5)  y = If <then_branch = t () => (float[] a) {{ a = Neg(x) }},"
+            " else_branch = e () => (float[] b) { b = Abs(x) }> (c)"
+        ),
         MIXES,
     ),
     ("r = RandomNormalLike <seed = 1.0> (x)  y = Add(x, r)", "random numbers"),

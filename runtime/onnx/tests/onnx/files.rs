@@ -1,7 +1,7 @@
 //! Reading models, their weight files, and bundles of both.
 
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
 use proptest::prelude::*;
@@ -117,6 +117,15 @@ fn external_weights_work_from_a_folder_a_hubs_cache_and_a_bundle() {
         open(at("it's here/model.onnx")).unwrap().engine(&Device::cpu()),
         "cannot load the model",
     );
+}
+
+#[test]
+fn only_its_user_can_read_an_unpacked_bundle() {
+    let model = OnnxModel::from_bytes(BUNDLE, &Options::default()).unwrap();
+    let [weights] = &model.weight_files()[..] else { panic!("the sample has one weight file") };
+    assert!(weights.is_file() && weights.ends_with("data/w"));
+    let folder = weights.ancestors().nth(2).unwrap();
+    assert_eq!(folder.metadata().unwrap().permissions().mode() & 0o077, 0);
 }
 
 proptest! {
