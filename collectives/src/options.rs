@@ -48,6 +48,8 @@ pub struct Options {
     pub trace: Option<PathBuf>,
     /// A secret that every rank must prove it has. `RANKWISE_TOKEN`.
     pub token: Option<String>,
+    /// The job's name, in place of the ids that its launcher and scheduler give it. `RANKWISE_JOB`.
+    pub job: Option<String>,
     /// The address at which other hosts reach this one. `RANKWISE_ADDRESS`.
     pub address: Option<IpAddr>,
     /// The ports that this rank may listen on. `RANKWISE_PORTS`, such as `40000-40100`.
@@ -74,6 +76,7 @@ impl Default for Options {
             nccl: true,
             trace: None,
             token: None,
+            job: None,
             address: None,
             ports: None,
             store_file: None,
@@ -94,6 +97,7 @@ impl fmt::Debug for Options {
             .field("nccl", &self.nccl)
             .field("trace", &self.trace)
             .field("token", &self.token.as_ref().map(|_| "hidden"))
+            .field("job", &self.job)
             .field("address", &self.address)
             .field("ports", &self.ports)
             .field("store_file", &self.store_file)
@@ -130,6 +134,7 @@ impl Options {
                 Some(Place::At(folder)) => Some(folder),
             },
             token: read(group::TOKEN).text(),
+            job: read(group::JOB).text(),
             address: chosen(group::ADDRESS).parse("an IP address of this host", address)?,
             ports: chosen(group::PORTS).parse("a port or a range such as 40000-40100", ports)?,
             store_file: match store_file.place() {

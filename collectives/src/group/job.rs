@@ -40,6 +40,8 @@ impl Job {
         let mut config = Config::default();
         config.timeout = options.timeout;
         config.token = options.token.clone();
+        config.job = options.job.clone();
+        config.warn = crate::debugging::warn;
         config.address = options.address;
         config.ports = options.ports.clone();
         config.store_file = options.store_file.clone();
@@ -90,7 +92,7 @@ impl Job {
 
     /// Whether these world ranks, this one among them, all share memory. All get the same answer.
     pub(crate) fn all_share_memory(&self, members: &[usize]) -> bool {
-        members.iter().all(|&member| self.mesh.shares_memory_with(member))
+        members.iter().all(|&member| self.mesh.offers_memory_to(member))
     }
 
     /// How a caller's thread waits on this host.

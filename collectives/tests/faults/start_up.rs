@@ -4,7 +4,7 @@ use std::net::TcpListener;
 use std::time::{Duration, Instant};
 
 use rankwise_collectives::store::{FileStore, Store};
-use rankwise_collectives::{Error, Options, ProcessGroup};
+use rankwise_collectives::{Error, Options, ProcessGroup, ReduceOp};
 
 use crate::common::*;
 use rankwise_harness::{Job, Rank};
@@ -47,6 +47,19 @@ fn another_size_or_other_settings_are_shown_side_by_side() {
         options.reproducible = me.rank == 2;
         let error = form(me, me.rank, 4, options).unwrap_err();
         ["reproducible=0", "reproducible=1"].into_iter().for_each(|it| assert_mentions(&error, it));
+    });
+}
+
+#[test]
+fn two_named_jobs_form_side_by_side_in_one_store() {
+    Job::new(4).only("auto").run(|me| {
+        let mut options = Options::default();
+        options.job = Some(format!("job {}", me.rank / 2));
+        let group = form(me, me.rank % 2, 2, options).unwrap();
+        let mut members = [1u32 << me.rank];
+        group.all_reduce(&mut members, ReduceOp::Sum).unwrap();
+        assert_eq!(members, [0b11 << (me.rank / 2 * 2)]);
+        group.close().unwrap();
     });
 }
 

@@ -16,7 +16,7 @@ mod service;
 mod socket;
 mod tripwire;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
@@ -90,6 +90,7 @@ struct Shared {
     inboxes: Mutex<HashMap<u64, Arc<Inbox>>>,
     /// Why the last attempt to reach a rank failed, until one succeeds.
     obstacles: Mutex<HashMap<usize, String>>,
+    linked_by_tcp: Mutex<HashSet<usize>>,
     is_out_of_descriptors: AtomicBool,
 }
 
@@ -202,6 +203,7 @@ impl Mesh {
             waker: mio::Waker::new(poll.registry(), service::WAKER)?,
             inboxes: Mutex::default(),
             obstacles: Mutex::default(),
+            linked_by_tcp: Mutex::default(),
             is_out_of_descriptors: AtomicBool::new(false),
         });
         let shares_memory = survey.shares_memory.clone();
@@ -237,9 +239,14 @@ impl Mesh {
         self.crowded
     }
 
-    /// Whether links to `rank` try shared memory first.
-    pub fn shares_memory_with(&self, rank: usize) -> bool {
+    /// Whether links to `rank` try shared memory first. That rank gives the same answer.
+    pub fn offers_memory_to(&self, rank: usize) -> bool {
         self.shares_memory.get(rank) == Some(&true)
+    }
+
+    /// Whether they do, and none has had to fall back on TCP.
+    pub fn shares_memory_with(&self, rank: usize) -> bool {
+        self.offers_memory_to(rank) && !lock(&self.control.0.linked_by_tcp).contains(&rank)
     }
 
     /// Opens a channel between `members`, each of which opens it under the same `id`, at any time.

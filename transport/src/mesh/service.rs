@@ -287,7 +287,10 @@ impl Service {
         } else if let Some(inbox) = self.control.0.inbox(purpose) {
             let link = match ring {
                 Some(ring) => Link::Shared { ring, doorbell: socket, closed: false },
-                None => Link::Tcp(socket),
+                None => {
+                    crate::lock(&self.control.0.linked_by_tcp).insert(peer);
+                    Link::Tcp(socket)
+                }
             };
             inbox.deliver_link(peer, link);
         }

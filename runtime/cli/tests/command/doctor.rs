@@ -95,6 +95,19 @@ fn a_missing_rank_is_named() {
 }
 
 #[test]
+fn a_wait_is_reported_and_names_the_other_job() {
+    let port = Port::reserve();
+    let _first = Running::start(
+        by_hand(&port, 0, 2).envs([("RANKWISE_JOB", "a"), ("RANKWISE_TIMEOUT", "5m")]),
+    );
+    eventually("the store", || std::net::TcpStream::connect(("127.0.0.1", port.number)).is_ok());
+    finish(by_hand(&port, 1, 2).envs([("RANKWISE_JOB", "b"), ("RANKWISE_TIMEOUT", "6")]))
+        .exits(1)
+        .complains("rank 1 has waited")
+        .complains(r#"came for the job "a", but this is the job "b""#);
+}
+
+#[test]
 fn ranks_that_disagree_on_the_size_are_told_what_to_set() {
     let port = Port::reserve();
     let ranks =
