@@ -164,10 +164,14 @@ pub fn host_name() -> String {
 
 /// 128 random bits, in hexadecimal.
 pub fn random_id() -> io::Result<String> {
+    Ok(format!("{:032x}", random()?))
+}
+
+pub fn random() -> io::Result<u128> {
     let mut bytes = [0; 16];
     // Requests of up to 256 bytes are always filled whole.
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
-    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
+    Ok(u128::from_le_bytes(bytes))
 }
 
 #[cfg(test)]

@@ -2,11 +2,11 @@
 
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::expect_exercised;
 use crate::lab::Lab;
-use crate::lab::job::all_reports;
+use crate::lab::job::{Job, all_reports, start_all};
 use crate::lab::network::{Family, Network, Shape};
 
 pub const SHAPES: [Shape; 3] = [&[2, 2], &[3, 1], &[1, 1, 1, 1]];
@@ -57,8 +57,40 @@ pub fn nodes(lab: &Lab) -> Result<()> {
         for (shape, master) in SHAPES.into_iter().zip([&network.address(0), "h0", "h0"]) {
             exercise_nodes(lab, &network, shape, master)?;
         }
+        strangers(lab, &network)?;
     }
     Ok(())
+}
+
+/// The store of `rankwise run` answers its own user on its own nodes, and nobody else.
+fn strangers(lab: &Lab, network: &Network) -> Result<()> {
+    const PING: &str =
+        r"exec 3<>/dev/tcp/h0/29500 && printf '\0\316\367\205\74\15ping' >&3 && head -c4 <&3";
+    let mut nodes = start_all([0, 1].map(|host| {
+        let mut command = network.command(host, lab.rankwise());
+        command.args(["run", "-n1", "--nnodes=2", "--master-addr=h0", "--node-rank"]);
+        command.args([&host.to_string(), "sh", "-c", "echo {}; read line || true"]);
+        command.env("RANKWISE_TOKEN", "a test's secret");
+        command
+    }))?;
+    nodes.iter_mut().try_for_each(|node| node.report().map(drop))?;
+    let as_user = |host, options: &[&str]| {
+        let mut command = network.command(host, "setpriv");
+        command.args(options);
+        command
+    };
+    let nobody = ["--reuid=65534"];
+    let mut visitors = vec![(0, &[][..], true), (1, &[], true), (2, &[], false)];
+    // A user namespace has only one user.
+    if as_user(0, &nobody).arg("true").output()?.status.success() {
+        visitors.extend([(0, &nobody[..], false), (1, &nobody[..], false)]);
+    }
+    for (host, options, is_welcome) in visitors {
+        let answer = as_user(host, options).args(["bash", "-c", PING]).output()?;
+        ensure!((answer.stdout == b"ping") == is_welcome, "on h{host} {options:?}: {answer:?}");
+    }
+    nodes[0].proceed()?;
+    nodes.into_iter().map(Job::finish).try_for_each(|reports| reports.map(drop))
 }
 
 /// With a file, no connection to a store shows a rank its own address.

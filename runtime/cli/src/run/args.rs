@@ -3,16 +3,20 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
+use anyhow::{Result, bail};
 use clap::Parser;
+use rankwise_settings::{duration, group::TOKEN, time_limit};
 use rankwise_transport::net::HostPort;
 
+use super::outer::{self, Outer, SHARED_PORT};
 use super::roster::MAX_COUNT;
 use super::{Job, Labels};
 use crate::status::Usage;
+use crate::sys;
 
 const LOOPBACK: &str = "127.0.0.1";
-/// PyTorch's default.
-const SHARED_PORT: u16 = 29500;
+const A_TOKEN: &str = "RANKWISE_TOKEN, a secret that is the same on every node and new for each \
+                       job, as from `openssl rand -hex 32`";
 
 #[derive(Debug, Parser)]
 pub struct Args {
@@ -29,12 +33,12 @@ pub struct Args {
     no_labels: bool,
 
     /// How long a process that was told to stop may take, before it gets SIGKILL.
-    #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "10")]
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10s")]
     kill_after: Duration,
 
-    /// How many nodes the job has.
-    #[arg(long, value_name = "N", value_parser = count, default_value_t = 1, help_heading = NODES)]
-    nnodes: usize,
+    /// How many nodes the job has [default: what Slurm, Kubeflow or mpirun says, or else 1]
+    #[arg(long, value_name = "N", value_parser = count, help_heading = NODES)]
+    nnodes: Option<usize>,
 
     /// This node's number, from 0.
     #[arg(long, value_name = "K", help_heading = NODES)]
@@ -49,7 +53,7 @@ pub struct Args {
     master_port: Option<u16>,
 
     /// How long to wait for the other nodes to start.
-    #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "600", help_heading = NODES)]
+    #[arg(long, value_name = "TIME", value_parser = time_limit, default_value = "10m", help_heading = NODES)]
     timeout: Duration,
 
     /// The program, then its arguments.
@@ -66,20 +70,47 @@ impl Args {
         Self::try_parse_from(words.into_iter().chain(command))
     }
 
-    pub(super) fn into_job(mut self) -> Result<Job, Usage> {
-        let (nodes, node) = (self.nnodes, self.node_rank.unwrap_or(0));
-        if node >= nodes {
-            return Err(Usage(format!("--node-rank {node} must be less than --nnodes {nodes}")));
+    pub(super) fn into_job(mut self, is_relaunch: bool) -> Result<Job> {
+        let way_out = match is_relaunch {
+            true => "Leave out -n to make each of them one rank",
+            false => "To run a separate job on each, pass --nnodes 1",
+        };
+        let outer = match self.nnodes {
+            Some(nodes) => outer::find().ok().flatten().filter(|outer| outer.nodes == nodes),
+            None => outer::find().map_err(|cause| {
+                Usage(format!(
+                    "cannot tell if other launchers belong to this job: {cause}. {way_out}"
+                ))
+            })?,
+        };
+        let is_placed = outer.is_some() && self.node_rank.is_none();
+        let unasked = outer.as_ref().filter(|_| self.nnodes.is_none());
+        if let Some(Outer { account, are_nodes: false, .. }) = unasked {
+            bail!(Usage(format!("{account}, and they are not one to a node. {way_out}")));
         }
+        let (subject, advice) = match (unasked, self.nnodes) {
+            (Some(outer), _) => {
+                (format!("{}; joining them", outer.account), format!(". {way_out}"))
+            }
+            (None, nodes) => (format!("--nnodes {}", nodes.unwrap_or(1)), String::new()),
+        };
+        outer.into_iter().for_each(|outer| self.default_to(outer));
+
+        let (nodes, node) = (self.nnodes.unwrap_or(1), self.node_rank.unwrap_or(0));
+        if node >= nodes {
+            bail!(Usage(format!("--node-rank {node} must be less than --nnodes {nodes}")));
+        }
+        let token = TOKEN.read().text();
         if nodes > 1 {
             for (is_missing, what) in [
                 (self.node_rank.is_none(), "--node-rank"),
                 (self.master_addr.is_none(), "--master-addr"),
                 (self.master_port == Some(0), "a --master-port other than 0"),
-                (self.timeout < Duration::from_secs(1), "a --timeout of at least 1"),
+                (self.timeout < Duration::from_secs(1), "a --timeout of at least 1s"),
+                (token.is_none(), A_TOKEN),
             ] {
                 if is_missing {
-                    return Err(Usage(format!("--nnodes {nodes} needs {what}")));
+                    bail!(Usage(format!("{subject} needs {what}{advice}")));
                 }
             }
         }
@@ -94,11 +125,23 @@ impl Args {
             node,
             nodes,
             master,
+            token: token.map_or_else(sys::random_id, Ok)?,
+            marks: outer::marks(is_placed),
+            is_relaunch,
             labels: if self.no_labels { Labels::Neither } else { Labels::Both },
             keep_going: self.keep_going,
             kill_after: self.kill_after,
             timeout: self.timeout,
         })
+    }
+
+    fn default_to(&mut self, outer: Outer) {
+        self.nnodes = Some(outer.nodes);
+        self.node_rank = self.node_rank.or(outer.node);
+        if let (None, Some(master)) = (&self.master_addr, outer.master) {
+            self.master_addr = Some(master.host().to_owned());
+            self.master_port.get_or_insert(master.port());
+        }
     }
 }
 
@@ -106,9 +149,4 @@ impl Args {
 pub fn count(text: &str) -> Result<usize, String> {
     let number = text.trim().parse().ok().filter(|number| (1..=MAX_COUNT).contains(number));
     number.ok_or_else(|| format!("expected a whole number from 1 to {MAX_COUNT}"))
-}
-
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let number = text.trim().parse().ok();
-    number.and_then(|n| Duration::try_from_secs_f64(n).ok()).ok_or("expected a number of seconds")
 }

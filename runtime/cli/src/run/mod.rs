@@ -1,16 +1,20 @@
 //! `rankwise run`: starts a node's ranks, and sees them to their end.
 
 mod args;
+mod awake;
 mod blame;
 mod bus;
 mod guard;
 mod lines;
+mod outer;
 mod ranks;
 mod relay;
+mod reports;
 mod roster;
 mod shutdown;
 mod supervisor;
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::time::Duration;
 
@@ -21,7 +25,6 @@ pub use self::args::{Args, count};
 use self::supervisor::Supervisor;
 
 /// One node's part of a job.
-#[derive(Debug)]
 pub struct Job {
     program: OsString,
     arguments: Vec<OsString>,
@@ -31,7 +34,13 @@ pub struct Job {
     nodes: usize,
     /// Where node 0 serves the store.
     master: HostPort,
+    /// The secret that launchers and ranks prove to each other.
+    token: String,
+    /// The variables that name the job.
+    marks: BTreeMap<String, String>,
     labels: Labels,
+    /// The ranks are this command, which says itself why it fails.
+    is_relaunch: bool,
     keep_going: bool,
     kill_after: Duration,
     timeout: Duration,
@@ -49,16 +58,28 @@ enum Labels {
 #[derive(Debug)]
 enum Event {
     ChildChanged,
-    Signal { number: i32, from_guard: bool },
+    Signal {
+        number: i32,
+        from_guard: bool,
+    },
     GuardDied,
     Heard(roster::Message),
+    /// A rank has sent a report.
+    Reported,
+    /// Something for the user to know.
+    Note(String),
+    /// Why node 0 has not been reached so far.
+    Obstacle(String),
     BusFailed(String),
     BusClosed,
-    OutputEnded { complete: bool },
+    OutputLost,
+    OutputEnded {
+        complete: bool,
+    },
 }
 
 pub fn main(args: Args) -> Result<u8> {
-    launch(args.into_job()?)
+    launch(args.into_job(false)?)
 }
 
 /// Runs this command again as `ranks` local ranks, whose standard output stays unlabelled.
@@ -77,7 +98,7 @@ fn relaunch_with(ranks: usize, labels: Labels) -> Result<u8> {
     let mut command = vec![std::env::current_exe()?.into_os_string()];
     command.extend(std::env::args_os().skip(1));
     command.insert(2, "--as-rank".into());
-    let job = Args::local(ranks, command)?.into_job()?;
+    let job = Args::local(ranks, command)?.into_job(true)?;
     launch(Job { labels, ..job })
 }
 

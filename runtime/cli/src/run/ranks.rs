@@ -1,17 +1,18 @@
 //! This node's rank processes.
 
 use std::collections::HashMap;
-use std::ffi::OsString;
 use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use rankwise_settings::{group::TOKEN, launcher::CHANNEL};
 use rustix::process::{self, Pid, Resource, Rlimit, Signal};
 
 use super::blame::{Ending, Failure};
 use super::relay::{Relay, Sink};
+use super::reports::Reports;
 use super::roster::Placement;
 use super::{Job, Labels};
 use crate::sys::{self, Process, Reaped};
@@ -29,6 +30,8 @@ pub struct Ranks {
     /// The limit that the user set, which the ranks get back.
     descriptors: Rlimit,
     any_process_left: bool,
+    /// The ranks that exited with status 0, and their pids.
+    succeeded: Vec<(usize, Pid)>,
 }
 
 impl Ranks {
@@ -51,14 +54,20 @@ impl Ranks {
              raise it with `ulimit -n`",
             job.ranks
         );
-        let running = HashMap::new();
-        Ok(Self { running, first_failure: None, descriptors, any_process_left: false })
+        let (running, succeeded) = Default::default();
+        Ok(Self { running, succeeded, first_failure: None, descriptors, any_process_left: false })
     }
 
     /// Starts the ranks. After an error, those started so far are still running.
-    pub fn spawn(&mut self, job: &Job, at: &Placement, relay: &Relay) -> io::Result<()> {
+    pub fn spawn(
+        &mut self,
+        job: &Job,
+        at: &Placement,
+        relay: &Relay,
+        reports: &Reports,
+    ) -> io::Result<()> {
         let width = (at.world_size - 1).to_string().len();
-        let shared = shared_variables(job, at)?;
+        let shared = shared_variables(job, at);
         for local_rank in 0..job.ranks {
             let rank = at.first_rank + local_rank;
             let piped = |yes| if yes { Stdio::piped() } else { Stdio::inherit() };
@@ -68,6 +77,7 @@ impl Ranks {
                 .envs(shared.iter().cloned())
                 .envs(["RANK", "ROLE_RANK"].map(|name| (name, rank.to_string())))
                 .env("LOCAL_RANK", local_rank.to_string())
+                .env(CHANNEL.name(), reports.invite(rank, at.world_size))
                 .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() })
                 .stdout(piped(job.labels == Labels::Both))
                 .stderr(piped(job.labels != Labels::Neither))
@@ -103,12 +113,15 @@ impl Ranks {
                 Reaped::Child(pid, status) => (pid, status),
                 last => break last,
             };
-            if let (Some(rank), Some(ending)) = (self.running.remove(&pid), Ending::of(status)) {
-                let (since, dying) = self.note_first_failure();
-                let is_suspect = since.elapsed() < SAME_MOMENT || dying.contains(&pid);
-                let (host, pid) = (sys::host_name(), pid.as_raw_pid());
-                failures.push(Failure { rank, host, pid, ending, is_suspect });
-            }
+            let Some(rank) = self.running.remove(&pid) else { continue };
+            let Some(ending) = Ending::of(status) else {
+                self.succeeded.push((rank, pid));
+                continue;
+            };
+            let (since, dying) = self.note_first_failure();
+            let is_suspect = since.elapsed() < SAME_MOMENT || dying.contains(&pid);
+            let (host, pid) = (sys::host_name(), pid.as_raw_pid());
+            failures.push(Failure { rank, host, pid, ending, is_suspect });
         };
         self.any_process_left = matches!(last, Reaped::AllRunning);
         failures
@@ -121,6 +134,23 @@ impl Ranks {
             let dying = self.running.keys().copied().filter(is_dying).collect();
             (Instant::now(), dying)
         })
+    }
+
+    /// The job has survived its failures so far, so the next is a first again.
+    pub fn forget_first_failure(&mut self) {
+        self.first_failure = None;
+    }
+
+    /// The ranks that exited with status 0 only because they never saw an error.
+    pub fn unaware(&self, reports: &Reports) -> Vec<Failure> {
+        let failure = |&(rank, pid): &(usize, Pid)| {
+            let ending = Ending::Unaware(reports.unseen(rank)?.clone());
+            let (host, pid) = (sys::host_name(), pid.as_raw_pid());
+            Some(Failure { rank, host, pid, ending, is_suspect: false })
+        };
+        let mut failures = Vec::from_iter(self.succeeded.iter().filter_map(failure));
+        failures.sort_by_key(|failure| failure.rank);
+        failures
     }
 
     pub fn signal_ranks_only(&self, signal: Signal) {
@@ -145,7 +175,7 @@ impl Ranks {
 }
 
 /// What torchrun sets alike for all of a node's workers, and the job's token.
-fn shared_variables(job: &Job, at: &Placement) -> io::Result<Vec<(&'static str, OsString)>> {
+fn shared_variables(job: &Job, at: &Placement) -> Vec<(&'static str, String)> {
     let mut variables = vec![
         ("WORLD_SIZE", at.world_size.to_string()),
         ("LOCAL_WORLD_SIZE", job.ranks.to_string()),
@@ -171,9 +201,8 @@ fn shared_variables(job: &Job, at: &Placement) -> io::Result<Vec<(&'static str, 
     if job.ranks > 1 {
         unless_set("OMP_NUM_THREADS", "1".into());
     }
-    // Nodes have no private channel over which to share a token.
-    if job.nodes == 1 {
-        unless_set("RANKWISE_TOKEN", sys::random_id()?);
+    if TOKEN.read().text().is_none() {
+        variables.push((TOKEN.name(), job.token.clone()));
     }
-    Ok(variables.into_iter().map(|(name, value)| (name, value.into())).collect())
+    variables
 }

@@ -50,8 +50,8 @@ impl Relay {
         let (orders, inbox) = crossbeam_channel::unbounded();
         let (rung, bell) = io::pipe()?;
         rustix::io::ioctl_fionbio(&bell, true)?;
-        let copier =
-            Copier { rung, sources: Vec::new(), buffer: vec![0; READ_BYTES], closed: Vec::new() };
+        let (sources, buffer, closed) = (Vec::new(), vec![0; READ_BYTES], Vec::new());
+        let copier = Copier { rung, sources, buffer, closed, events: events.clone() };
         std::thread::Builder::new().name("relay".into()).spawn(move || {
             let complete = copier.run(&inbox);
             let _ = events.send(Event::OutputEnded { complete });
@@ -87,6 +87,7 @@ struct Copier {
     buffer: Vec<u8>,
     /// Sinks that refused a write, and why.
     closed: Vec<(Sink, Errno)>,
+    events: Sender<Event>,
 }
 
 impl Copier {
@@ -122,8 +123,8 @@ impl Copier {
 
     /// Reads once from each pipe that has something, and says whether any had.
     fn copy_ready(&mut self, timeout: Option<&Timespec>) -> bool {
-        // Closing the ranks' pipes lets them find out as they would with no launcher in between.
-        self.sources.retain(|s| !s.ended && self.closed.iter().all(|(sink, _)| *sink != s.sink));
+        // Closing the ranks' pipes lets them find out, as with no launcher, that the reader has gone.
+        self.sources.retain(|it| !it.ended && !self.closed.contains(&(it.sink, Errno::PIPE)));
         let pipes = self.sources.iter().map(|source| &source.pipe).chain([&self.rung]);
         let mut polled: Vec<_> = pipes.map(|pipe| PollFd::new(pipe, PollFlags::IN)).collect();
         let _ = retry_on_intr(|| poll(&mut polled, timeout));
@@ -166,6 +167,7 @@ impl Copier {
             self.closed.push((sink, error));
             if error != Errno::PIPE {
                 self.note(&format!("cannot write the ranks' output: {error}"));
+                let _ = self.events.send(Event::OutputLost);
             }
         }
     }

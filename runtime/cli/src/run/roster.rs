@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::blame::Failure;
+use super::blame::Evidence;
 
 /// The most ranks that one node may start, and the most nodes in a job.
 pub const MAX_COUNT: usize = 1 << 16;
@@ -14,6 +14,8 @@ pub const MAX_COUNT: usize = 1 << 16;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Message {
     Join(Member),
+    /// Node 0 has refused a launcher that is not of this job, for this reason.
+    TurnedAway(String),
     /// A rank has failed. The details follow in `Done`.
     Failing {
         node: usize,
@@ -26,7 +28,7 @@ pub enum Message {
     /// The node has no process left.
     Done {
         node: usize,
-        failures: Vec<Failure>,
+        evidence: Evidence,
     },
     /// Node 0 has stopped hearing from this node.
     Lost {
@@ -98,6 +100,16 @@ impl Roster {
             Some(member) => format!("node {node} ({})", member.host),
             None => format!("node {node}"),
         }
+    }
+
+    /// The host of one of the job's ranks.
+    pub fn host_of(&self, rank: usize) -> Option<&str> {
+        let mut end = 0;
+        let member = self.members.values().find(|member| {
+            end += member.ranks;
+            rank < end
+        });
+        Some(&member?.host)
     }
 
     pub fn is_complete(&self) -> bool {

@@ -1,6 +1,8 @@
 //! The steps from a running job to none.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use super::awake;
 
 /// How long processes may take to end by themselves. Survivors of a failure use it to print their
 /// own errors, which they get within a second.
@@ -28,7 +30,8 @@ pub enum Phase {
 #[derive(Debug)]
 pub struct Shutdown {
     phase: Phase,
-    deadline: Option<Instant>,
+    /// On the clock that stands still in a suspension.
+    deadline: Option<Duration>,
 }
 
 impl Shutdown {
@@ -52,19 +55,19 @@ impl Shutdown {
 
     /// Brings the end of this phase forward to at most `time` from now.
     pub fn end_within(&mut self, time: Duration) {
-        self.deadline = self.deadline.into_iter().chain(Instant::now().checked_add(time)).min();
+        self.deadline = self.deadline.into_iter().chain(awake::now().checked_add(time)).min();
     }
 
     /// Whether this phase's time is up. It says so once.
     pub fn take_expired(&mut self) -> bool {
-        self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_some()
+        self.deadline.take_if(|deadline| *deadline <= awake::now()).is_some()
     }
 
-    /// When there is next something to do, if no event comes first.
-    pub fn next_wake(&self) -> Option<Instant> {
+    /// How long until there is something to do, if no event comes first.
+    pub fn time_left(&self) -> Option<Duration> {
         match self.phase {
-            Phase::Killing => Some(Instant::now() + KILL_INTERVAL),
-            _ => self.deadline,
+            Phase::Killing => Some(KILL_INTERVAL),
+            _ => self.deadline.map(|deadline| deadline.saturating_sub(awake::now())),
         }
     }
 }

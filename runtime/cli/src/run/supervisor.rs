@@ -3,30 +3,35 @@
 use std::collections::BTreeMap;
 use std::io::{self, BufReader, PipeReader, Read};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use crossbeam_channel::{Receiver, Sender};
-use libc::{SIGCHLD, SIGCONT, SIGINT, SIGTSTP};
+use libc::{SIGCHLD, SIGCONT, SIGINT, SIGTSTP, SIGXFSZ};
 use rustix::process::Signal;
 
-use super::blame::{self, Failure};
+use super::blame::{Evidence, Failure};
 use super::bus::Bus;
 use super::ranks::Ranks;
 use super::relay::Relay;
+use super::reports::Reports;
 use super::roster::{Member, Message, Roster};
 use super::shutdown::{GRACE, KILL_PATIENCE, Phase, Shutdown};
-use super::{Event, Job, guard};
+use super::{Event, Job, awake, guard};
 use crate::status::{self, FAILURE, SUCCESS};
 use crate::{sys, text};
 
 /// After a signal, how long to wait for other nodes, and then for whoever reads our output.
 const PARTING: Duration = Duration::from_secs(2);
+/// When a launcher that waits for nodes first says so, or at half its timeout. Then it waits twice
+/// as long each time.
+const REMINDER: Duration = Duration::from_secs(30);
 
 /// Why the job ended badly. The first cause stands.
 #[derive(Clone, Copy, Debug)]
 enum Cause {
     RankFailed { node: usize },
+    LostContact,
     Other { status: u8 },
 }
 
@@ -37,13 +42,19 @@ pub struct Supervisor {
     bus: Bus,
     relay: Relay,
     ranks: Ranks,
+    reports: Reports,
     roster: Roster,
     shutdown: Shutdown,
     cause: Option<Cause>,
-    /// By node.
-    failures: BTreeMap<usize, Vec<Failure>>,
+    /// Of this node's ranks.
+    failures: Vec<Failure>,
+    /// From the nodes that are done.
+    evidence: BTreeMap<usize, Evidence>,
+    /// What may explain that nodes are missing.
+    obstacles: Vec<String>,
+    next_reminder: Duration,
     interrupts: usize,
-    has_reached_store: bool,
+    has_reached_hub: bool,
     /// Told to go, so no wait may be long.
     is_hurried: bool,
     /// There is no longer any use in waiting for other nodes.
@@ -53,6 +64,7 @@ pub struct Supervisor {
 impl Supervisor {
     pub fn start(mut job: Job, from_guard: PipeReader) -> Result<Self> {
         let (sender, events) = crossbeam_channel::unbounded();
+        awake::start()?;
         watch_signals(from_guard, sender.clone())?;
         let me = Member {
             node: job.node,
@@ -64,7 +76,9 @@ impl Supervisor {
         };
         Ok(Self {
             ranks: Ranks::prepare(&job)?,
-            bus: Bus::open(&mut job, sender.clone())?,
+            bus: Bus::open(&mut job, &me, sender.clone())?,
+            reports: Reports::open(sender.clone())?,
+            next_reminder: REMINDER.min(job.timeout / 2),
             relay: Relay::start(sender)?,
             job,
             me,
@@ -72,9 +86,11 @@ impl Supervisor {
             roster: Roster::default(),
             shutdown: Shutdown::new(),
             cause: None,
-            failures: BTreeMap::new(),
+            failures: Vec::new(),
+            evidence: BTreeMap::new(),
+            obstacles: Vec::new(),
             interrupts: 0,
-            has_reached_store: false,
+            has_reached_hub: false,
             is_hurried: false,
             is_alone: false,
         })
@@ -85,9 +101,10 @@ impl Supervisor {
         if let Job { node, nodes: nodes @ 2.., master, .. } = &self.job {
             self.relay.note(format!("node {node} of {nodes}: meeting the others at {master}"));
         }
-        self.bus.post(Message::Join(self.me.clone()));
         while self.shutdown.phase() != Phase::Done || !(self.is_alone || self.roster.all_done()) {
-            if let Some(event) = self.next_event(self.shutdown.next_wake()) {
+            let reminder = self.remind();
+            let time_left = self.shutdown.time_left().into_iter().chain(reminder).min();
+            if let Some(event) = self.next_event(time_left) {
                 self.handle(event);
             }
             self.tend_processes();
@@ -97,7 +114,7 @@ impl Supervisor {
         }
         let status = self.verdict();
         // Otherwise the bus may still be trying to connect.
-        if self.has_reached_store {
+        if self.has_reached_hub {
             self.bus.close();
             self.wait_for(|event| matches!(event, Event::BusClosed).then_some(()));
         }
@@ -109,9 +126,9 @@ impl Supervisor {
         if complete == Some(true) { status } else { status.max(FAILURE) }
     }
 
-    fn next_event(&self, deadline: Option<Instant>) -> Option<Event> {
-        match deadline {
-            Some(deadline) => self.events.recv_deadline(deadline).ok(),
+    fn next_event(&self, time_left: Option<Duration>) -> Option<Event> {
+        match time_left {
+            Some(time_left) => self.events.recv_timeout(time_left).ok(),
             None => self.events.recv().ok(),
         }
     }
@@ -128,7 +145,17 @@ impl Supervisor {
                 self.is_alone = true;
                 self.lose_contact(reason);
             }
-            Event::ChildChanged | Event::BusClosed | Event::OutputEnded { .. } => {}
+            Event::Note(text) => self.relay.note(text),
+            Event::Obstacle(reason) => self.obstacles = vec![reason],
+            Event::OutputLost if !self.job.keep_going && self.shutdown.phase() < Phase::Grace => {
+                self.stop_everywhere(
+                    "stopping, as output is being lost".into(),
+                    FAILURE,
+                    Signal::TERM,
+                );
+            }
+            Event::ChildChanged | Event::Reported | Event::BusClosed => {}
+            Event::OutputLost | Event::OutputEnded { .. } => {}
         }
     }
 
@@ -153,23 +180,27 @@ impl Supervisor {
 
     fn hear(&mut self, message: Message) {
         let here = self.job.node;
-        self.has_reached_store = true;
+        if !std::mem::replace(&mut self.has_reached_hub, true) {
+            self.obstacles.clear();
+        }
         match message {
             Message::Join(member) => self.admit(&member),
             Message::Failing { node } => {
                 self.cause.get_or_insert(Cause::RankFailed { node });
-                self.ranks.note_first_failure();
-                if !self.job.keep_going && self.shutdown.phase() == Phase::Running {
-                    self.shutdown.advance(Phase::Grace, Some(GRACE));
+                // This node's own has been acted on, as the hub may be out of reach.
+                if node != here {
+                    self.ranks.note_first_failure();
+                    self.begin_grace();
                 }
             }
+            Message::TurnedAway(reason) => self.obstacles.push(reason),
             Message::Stop { node, reason } if node != here => {
                 self.stop(format!("{}: {reason}", self.roster.name(node)), FAILURE, Signal::TERM);
             }
             Message::Stop { .. } => {}
-            Message::Done { node, failures } => {
+            Message::Done { node, evidence } => {
                 self.roster.mark_done(node);
-                self.failures.insert(node, failures);
+                self.evidence.insert(node, evidence);
             }
             Message::Lost { node } => {
                 self.roster.mark_done(node);
@@ -185,16 +216,51 @@ impl Supervisor {
                 self.stop(conflict, FAILURE, Signal::TERM);
             }
         } else if self.roster.contains(&self.me) {
+            if *member == self.me && self.job.node > 0 && !self.roster.is_complete() {
+                self.relay.note(format!("node {} has joined node 0", self.job.node));
+            }
             self.shutdown.end_within(self.job.timeout);
             if let Some(placement) = self.roster.placement(self.job.node)
                 && self.shutdown.advance(Phase::Running, None)
-                && let Err(error) = self.ranks.spawn(&self.job, &placement, &self.relay)
+                && let Err(error) =
+                    self.ranks.spawn(&self.job, &placement, &self.relay, &self.reports)
             {
                 // As in a shell.
                 let status = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
                 let reason = format!("cannot start {}: {error}", self.job.program.display());
                 self.stop_everywhere(reason, status, Signal::TERM);
             }
+        }
+    }
+
+    /// Says now and then who is missing, and returns how long until it would next.
+    fn remind(&mut self) -> Option<Duration> {
+        let waited = awake::now();
+        if self.shutdown.phase() != Phase::Forming
+            || self.job.nodes == 1 && self.obstacles.is_empty()
+        {
+            return None;
+        }
+        if waited >= self.next_reminder && self.next_reminder < self.job.timeout {
+            let (missing, obstacles) = self.missing();
+            let time = std::mem::replace(&mut self.next_reminder, waited * 2);
+            self.relay.note(format!("still waiting for {missing} after {time:.0?}{obstacles}"));
+        }
+        self.next_reminder.checked_sub(waited)
+    }
+
+    /// The nodes that this one waits for, and a sentence's end with what is known of why.
+    fn missing(&self) -> (String, String) {
+        let joined = self.roster.nodes();
+        let awaited = if joined.is_empty() { 0..1 } else { 0..self.job.nodes };
+        let missing = Vec::from_iter(awaited.filter(|node| joined.binary_search(node).is_err()));
+        let obstacles = self.obstacles.iter().map(|obstacle| format!("; {obstacle}"));
+        (text::numbered("node", &missing), obstacles.collect())
+    }
+
+    fn begin_grace(&mut self) {
+        if !self.job.keep_going && self.shutdown.phase() == Phase::Running {
+            self.shutdown.advance(Phase::Grace, Some(GRACE));
         }
     }
 
@@ -205,10 +271,15 @@ impl Supervisor {
             if self.job.keep_going {
                 self.relay.note(format!("rank {} failed: {}", failure.rank, failure.ending));
             }
-            if !self.failures.contains_key(&node) {
+            if self.failures.is_empty() {
                 self.bus.post(Message::Failing { node });
+                self.begin_grace();
             }
-            self.failures.entry(node).or_default().push(failure);
+            self.failures.push(failure);
+        }
+        // After reaping, so that the last words of those ranks are in.
+        if self.reports.read(phase >= Phase::Asked) && self.job.keep_going {
+            self.ranks.forget_first_failure();
         }
         match phase {
             Phase::Forming | Phase::Done => {}
@@ -228,10 +299,8 @@ impl Supervisor {
         };
         match self.shutdown.phase() {
             Phase::Forming => {
-                let joined = self.roster.nodes();
-                let missing: Vec<_> = (0..self.job.nodes).filter(|n| !joined.contains(n)).collect();
-                let missing = text::numbered("node", &missing);
-                let reason = format!("{missing} did not join within {:?}", self.job.timeout);
+                let ((missing, obstacles), timeout) = (self.missing(), self.job.timeout);
+                let reason = format!("{missing} did not join within {timeout:?}{obstacles}");
                 self.stop_everywhere(reason, FAILURE, Signal::TERM);
             }
             Phase::Running | Phase::Grace => {
@@ -252,9 +321,9 @@ impl Supervisor {
     }
 
     fn lose_contact(&mut self, reason: String) {
+        self.cause.get_or_insert(Cause::LostContact);
         if self.job.keep_going && self.shutdown.phase() != Phase::Forming {
             self.relay.note(reason);
-            self.cause.get_or_insert(Cause::Other { status: FAILURE });
         } else {
             self.stop(reason, FAILURE, Signal::TERM);
         }
@@ -296,33 +365,43 @@ impl Supervisor {
 
     fn announce_done(&mut self) {
         self.shutdown.advance(Phase::Done, self.is_hurried.then_some(PARTING));
-        let failures = self.failures.get(&self.job.node).cloned().unwrap_or_default();
-        self.bus.post(Message::Done { node: self.job.node, failures });
+        let mut failures = std::mem::take(&mut self.failures);
+        failures.extend(self.ranks.unaware(&self.reports));
+        // Otherwise the first failure has ended the job, whatever the survivors made of it.
+        let left_out = self.reports.left_out().iter().filter(|_| self.job.keep_going);
+        let (verdicts, left_out) = (self.reports.verdicts(), left_out.copied().collect());
+        let (node, evidence) = (self.job.node, Evidence { failures, verdicts, left_out });
+        self.evidence.insert(node, evidence.clone());
+        self.bus.post(Message::Done { node, evidence });
     }
 
-    /// Says which rank failed first, if one did, and returns the exit status.
+    /// Says why the job failed, if a rank did, and returns the exit status.
     fn verdict(&mut self) -> u8 {
-        let node = match self.cause {
-            None => return SUCCESS,
+        let first_node = match self.cause {
             Some(Cause::Other { status }) => return status,
-            Some(Cause::RankFailed { node }) => node,
+            Some(Cause::RankFailed { node }) => Some(node),
+            Some(Cause::LostContact) | None => None,
         };
-        let mut failures = self.failures.remove(&node).unwrap_or_default();
-        failures.extend(self.failures.values().flatten().cloned());
-        let Some(first) = blame::first(&failures) else {
-            self.relay.note(format!("a rank failed on {}", self.roster.name(node)));
-            return FAILURE;
+        let first = first_node.and_then(|node| self.evidence.remove(&node));
+        let mut evidence = first.unwrap_or_default();
+        std::mem::take(&mut self.evidence).into_values().for_each(|more| evidence.extend(more));
+        let Some(finding) = evidence.finding() else {
+            if let Some(node) = first_node {
+                self.relay.note(format!("a rank failed on {}", self.roster.name(node)));
+            }
+            return if self.cause.is_some() { FAILURE } else { SUCCESS };
         };
-        blame::describe(first, &failures).into_iter().for_each(|line| self.relay.note(line));
-        first.ending.status()
+        let lines = evidence.describe(&finding, &self.roster, self.job.is_relaunch);
+        lines.into_iter().for_each(|line| self.relay.note(line));
+        finding.status
     }
 
     /// Waits for an event that `wanted` accepts, but not for long after a signal.
     fn wait_for<T>(&mut self, wanted: impl Fn(&Event) -> Option<T>) -> Option<T> {
         let mut deadline = None;
         loop {
-            deadline = deadline.or(self.is_hurried.then(|| Instant::now() + PARTING));
-            match self.next_event(deadline)? {
+            deadline = deadline.or(self.is_hurried.then(|| awake::now() + PARTING));
+            match self.next_event(deadline.map(|it| it.saturating_sub(awake::now())))? {
                 Event::GuardDied => self.is_hurried = true,
                 Event::Signal { number, .. } => self.is_hurried |= guard::FATAL.contains(&number),
                 event => {
@@ -336,7 +415,8 @@ impl Supervisor {
 }
 
 fn watch_signals(from_guard: PipeReader, events: Sender<Event>) -> io::Result<()> {
-    let (mut signals, direct) = (guard::catch_signals(&[SIGCHLD])?, events.clone());
+    // With SIGXFSZ caught, a log that reaches `ulimit -f` gives an error like a full disk.
+    let (mut signals, direct) = (guard::catch_signals(&[SIGCHLD, SIGXFSZ])?, events.clone());
     thread::Builder::new().name("signals".into()).spawn(move || {
         for number in signals.forever() {
             let _ = direct.send(match number {

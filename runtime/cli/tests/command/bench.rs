@@ -77,6 +77,7 @@ fn without_n_it_is_one_rank_of_the_surrounding_job() {
     let port = Port::reserve();
     let [one, zero] = [(1, 1), (0, 2)].map(|(node, ranks)| {
         let mut launcher = rankwise(&format!("run {} -n {ranks}", port.node(node, 2)));
+        launcher.env(TOKEN, "secret");
         Running::start(launcher.args([RANKWISE, "bench", "alltoall", "--sizes=1K"]))
     });
     zero.finish().exits(0).prints("[0] # alltoall, 3 ranks");

@@ -1,5 +1,10 @@
 //! Jobs of several launchers, all on loopback.
 
+use std::io;
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::process::Command;
+use std::sync::{Arc, Mutex};
+use std::thread;
 use std::time::Duration;
 
 use rankwise_transport::net::HostPort;
@@ -10,8 +15,22 @@ use crate::support::*;
 
 const SLEEP: &str = "echo pid $$; exec sleep 900";
 
+const AWAIT_GO: &str = "echo pid $$; until [ -e go ]; do sleep 0.02; done";
+
+fn node(options: String, ranks: usize, script: &str) -> Command {
+    let mut command = run_script(&format!("{options} -n {ranks}"), script);
+    command.env(TOKEN, "secret");
+    command
+}
+
 fn start(options: String, ranks: usize, script: &str) -> Running {
-    Running::start(&mut run_script(&format!("{options} -n {ranks}"), script))
+    Running::start(&mut node(options, ranks, script))
+}
+
+fn finish_well(nodes: impl IntoIterator<Item = Running>) {
+    let nodes = Vec::from_iter(nodes);
+    nodes.iter().for_each(|node| node.touch("go"));
+    nodes.into_iter().for_each(|node| drop(node.finish().exits(0)));
 }
 
 fn store_at(port: &Port) -> TcpStore {
@@ -22,7 +41,7 @@ fn store_at(port: &Port) -> TcpStore {
 #[test]
 fn nodes_start_in_any_order_with_any_number_of_ranks() {
     let port = Port::reserve();
-    let script = "echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $GROUP_RANK $RANKWISE_TOKEN";
+    let script = "echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $GROUP_RANK";
     let nodes = [(2, 2), (1, 1), (0, 3)].map(|(node, ranks)| {
         let launcher = start(port.node(node, 3), ranks, script);
         launcher.wait_for("stderr", "meeting the others", 1);
@@ -41,7 +60,7 @@ fn node_0_keeps_the_store_until_the_others_are_done() {
     let one = start(port.node(1, 2), 1, "until [ -e go ]; do sleep 0.02; done");
     let pids = zero.pids(1);
     eventually("rank 0 to end", || all_gone(&pids));
-    std::thread::sleep(Duration::from_secs(1));
+    thread::sleep(Duration::from_secs(1));
     assert_eq!(store_at(&port).add("still there", 1).unwrap(), 1);
     one.touch("go");
     one.finish().exits(0);
@@ -55,7 +74,7 @@ fn jobs_can_follow_each_other_on_one_port() {
         let options = port.node(node, 3);
         let script =
             format!(r#"for i in 1 2 3 4; do "$0" run {options} -n 1 echo $i || exit; done"#);
-        Running::start(&mut shell(&script))
+        Running::start(shell(&script).env(TOKEN, "secret"))
     });
     for node in nodes {
         assert_eq!(node.finish().exits(0).sorted_lines().len(), 4);
@@ -128,12 +147,14 @@ fn a_node_that_is_still_waiting_can_be_interrupted() {
 
 #[test]
 fn launchers_that_disagree_all_say_how() {
-    for (second, complaint) in
-        [((1, 3), "two launchers have --node-rank 1"), ((2, 4), "--nnodes 4")]
-    {
+    for (second, complaint) in [
+        ((1, 3), "two launchers have --node-rank 1"),
+        ((0, 3), "two launchers have --node-rank 0"),
+        ((2, 4), "--nnodes 4"),
+    ] {
         let port = Port::reserve();
         let early = [0, 1].map(|node| start(port.node(node, 3), 1, "true"));
-        assert!(store_at(&port).wait(&["rankwise-run/1/log/1"], Duration::from_secs(60)).unwrap());
+        early[1].wait_for("stderr", "has joined", 1);
         let late = start(port.node(second.0, second.1), 1, "true");
         for launcher in early.into_iter().chain([late]) {
             launcher.finish().exits(1).complains(complaint);
@@ -144,13 +165,121 @@ fn launchers_that_disagree_all_say_how() {
 #[test]
 fn a_latecomer_does_not_disturb_a_running_job() {
     let port = Port::reserve();
-    let script = "echo pid $$; until [ -e go ]; do sleep 0.02; done";
-    let nodes = [0, 1].map(|node| start(port.node(node, 2), 1, script));
+    let nodes = [0, 1].map(|node| start(port.node(node, 2), 1, AWAIT_GO));
     nodes[1].pids(1);
-    let late = start(port.node(1, 2), 1, script).finish();
-    assert_eq!(late.exits(1).complains("two launchers have --node-rank 1").stdout, "");
-    nodes.iter().for_each(|node| node.touch("go"));
-    for node in nodes {
-        node.finish().exits(0);
+    for node in [0, 1] {
+        let late = start(port.node(node, 2), 1, AWAIT_GO).finish().exits(1);
+        assert_eq!(late.complains(&format!("two launchers have --node-rank {node}")).stdout, "");
     }
+    finish_well(nodes);
+}
+
+#[test]
+fn several_nodes_need_a_token() {
+    for blank in ["", " "] {
+        let done = finish(node(Port::reserve().node(0, 2), 1, "echo ran").env(TOKEN, blank));
+        assert_eq!(done.exits(2).complains("--nnodes 2 needs RANKWISE_TOKEN").stdout, "");
+    }
+}
+
+#[test]
+fn a_launcher_of_another_job_takes_no_nodes_place() {
+    for (name, value, complaint) in [
+        (TOKEN, "guess", "has another RANKWISE_TOKEN"),
+        ("RANKWISE_JOB", "b", r#"RANKWISE_JOB is unset and not "b""#),
+        ("SLURM_JOB_ID", "8", r#"SLURM_JOB_ID is "7" and not "8""#),
+    ] {
+        let port = Port::reserve();
+        let zero = Running::start(node(port.node(0, 2), 1, AWAIT_GO).env("SLURM_JOB_ID", "7"));
+        zero.wait_for("stderr", "meeting the others", 1);
+        let mut other = node(port.node(1, 2) + " --timeout 3", 1, "echo ran");
+        let done = finish(other.env(name, value)).exits(1);
+        let last = done.stderr.lines().last().unwrap();
+        assert!(last.contains(complaint) && done.stdout.is_empty(), "{done:?}");
+        finish_well([zero, start(port.node(1, 2), 1, AWAIT_GO)]);
+    }
+}
+
+#[test]
+fn a_launcher_that_waits_says_who_is_missing_and_that_a_token_differed() {
+    let port = Port::reserve();
+    let other = Running::start(node(port.node(1, 3), 1, "true").env(TOKEN, "guess"));
+    other.wait_for("stderr", "meeting the others", 1);
+    let zero = start(port.node(0, 3) + " --timeout 8", 1, "true").finish().exits(1);
+    let hint = "a launcher at 127.0.0.1 has another RANKWISE_TOKEN";
+    zero.complains(&format!("still waiting for nodes 1-2 after 4s; {hint}"))
+        .complains(&format!("nodes 1-2 did not join within 8s; {hint}"));
+}
+
+#[test]
+fn nothing_that_is_written_to_the_port_stops_a_job() {
+    let port = Port::reserve();
+    let zero = start(port.node(0, 2), 1, AWAIT_GO);
+    let store = store_at(&port);
+    let write_junk = || {
+        let stop = br#"{"Post":{"Stop":{"node":1,"reason":"junk"}}}"#;
+        store.set("rankwise-run/1/log/1", stop).unwrap();
+        let length = (stop.len() as u32).to_le_bytes();
+        let unsealed = [b"rankwise run\x02", &[0; 16][..], &length, stop, &[0; 32]].concat();
+        for junk in [&unsealed[..], &[b'r'; 100], b"GET / HTTP/1.0\r\n\r\n"] {
+            let mut stream = TcpStream::connect(("127.0.0.1", port.number)).unwrap();
+            io::Write::write_all(&mut stream, junk).unwrap();
+            let _closed_or_reset = io::copy(&mut stream, &mut io::sink());
+        }
+    };
+    write_junk();
+    let _silent = [(); 300].map(|()| TcpStream::connect(("127.0.0.1", port.number)).unwrap());
+    let one = start(port.node(1, 2), 1, AWAIT_GO);
+    one.pids(1);
+    write_junk();
+    finish_well([zero, one]);
+}
+
+#[test]
+fn a_job_outlives_a_broken_link_and_loses_no_message() {
+    let (port, listener) = (Port::reserve(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let detour = format!("--master-port {}", listener.local_addr().unwrap().port());
+    let (links, target) = (Arc::new(Mutex::new(Vec::new())), ("127.0.0.1", port.number));
+    let zero = start(port.node(0, 2), 1, SLEEP);
+    zero.wait_for("stderr", "meeting the others", 1);
+    let known = links.clone();
+    thread::spawn(move || {
+        for near in listener.incoming().flatten() {
+            // While the test holds the list, no new link is made.
+            let mut known = known.lock().unwrap();
+            let Ok(far) = TcpStream::connect(target) else { return };
+            for (from, to) in [(&near, &far), (&far, &near)] {
+                let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+                thread::spawn(move || io::copy(&mut from, &mut to));
+            }
+            known.extend([near, far]);
+        }
+    });
+    let options = format!("--nnodes 2 --node-rank 1 --master-addr 127.0.0.1 {detour}");
+    let one = start(options, 1, &format!("{AWAIT_GO}; exit 3"));
+    let (rank, _) = (one.pids(1), zero.pids(1));
+    let mut links = links.lock().unwrap();
+    links.iter().for_each(|link| drop(link.shutdown(Shutdown::Both)));
+    one.touch("go");
+    eventually("rank 1 to fail", || all_gone(&rank));
+    links.clear();
+    drop(links);
+    for node in [zero, one] {
+        let done = node.finish().exits(3).complains("rank 1 failed first: exited with status 3");
+        assert!(!done.stderr.contains("lost contact"), "{done:?}");
+    }
+}
+
+#[test]
+fn a_job_that_is_suspended_for_longer_than_its_timeout_goes_on() {
+    let port = Port::reserve();
+    let nodes = [0, 1].map(|node| start(port.node(node, 2) + " --timeout 6", 1, AWAIT_GO));
+    let supervisors = nodes.each_ref().map(|node| supervisor_of(node.pids(1)[0]));
+    supervisors.iter().for_each(|&pid| kill_process(pid, Signal::STOP).unwrap());
+    thread::sleep(Duration::from_secs(8));
+    for pid in supervisors {
+        kill_process(pid, Signal::CONT).unwrap();
+        thread::sleep(Duration::from_millis(500));
+    }
+    finish_well(nodes);
 }

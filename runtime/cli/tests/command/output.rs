@@ -48,6 +48,15 @@ fn lost_output_is_a_failure() {
 }
 
 #[test]
+fn ranks_are_asked_to_stop_when_their_output_is_lost() {
+    for redirection in [">/dev/full", ">log; ulimit -f 1"] {
+        let rank = r#"trap "echo saved >&2; exit" TERM; while :; do seq 1000; done"#;
+        let script = format!(r#"exec {redirection}; exec "$0" run -n 1 -- sh -c '{rank}'"#);
+        finish(&mut shell(&script)).exits(1).complains("cannot write").complains("[0] saved");
+    }
+}
+
+#[test]
 fn a_reader_that_never_reads_does_not_keep_the_job_from_stopping() {
     let script = r#"mkfifo full; exec 3<>full
         exec "$0" run -n 1 -- sh -c 'head -c 60000 /dev/zero | tr "\0" "\n"; echo pid $$ >stdout; yes' >&3"#;

@@ -92,12 +92,17 @@ fn a_port_in_use_is_named() {
 }
 
 #[test]
+fn times_take_units() {
+    finish(&mut rankwise("run -n 1 --timeout 1h --kill-after 30s -- true")).exits(0);
+}
+
+#[test]
 fn bad_usage_is_status_2() {
     for (arguments, complaint) in [
         ("run -n 2", "PROGRAM"),
         ("run -- true", "--ranks"),
         ("run -n 0 -- true", "from 1 to"),
-        ("run -n 2 --kill-after nan -- true", "seconds"),
+        ("run -n 2 --kill-after nan -- true", "a duration such as"),
         ("run -n 2 --node-rank 1 -- true", "less than --nnodes 1"),
         ("run -n 2 --nnodes 2 --node-rank 1 -- true", "needs --master-addr"),
         ("run -n 2 --nnodes 2 --master-addr 127.0.0.1 -- true", "needs --node-rank"),

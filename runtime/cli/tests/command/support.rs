@@ -13,6 +13,8 @@ use tempfile::TempDir;
 
 pub const RANKWISE: &str = env!("CARGO_BIN_EXE_rankwise");
 
+pub const TOKEN: &str = "RANKWISE_TOKEN";
+
 /// Only a hang takes this long.
 const PATIENCE: Duration = Duration::from_secs(180);
 

@@ -1,0 +1,115 @@
+//! What a scheduler or another launcher that started this one says about the job.
+
+use std::collections::BTreeMap;
+
+use rankwise_transport::launch::{Launch, LaunchError, Launcher, StoreLocation};
+use rankwise_transport::net::HostPort;
+
+/// PyTorch's default.
+pub const SHARED_PORT: u16 = 29500;
+/// The name that a user gives a job. It takes the place of the scheduler's ids.
+const NAME: &str = "RANKWISE_JOB";
+const IDS: [&str; 5] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "LSB_JOBINDEX", "PET_RDZV_ID"];
+
+/// This launcher is one of several that were started together.
+#[derive(Debug)]
+pub struct Outer {
+    /// Who started them, and how many, as the start of a sentence.
+    pub account: String,
+    pub nodes: usize,
+    pub node: Option<usize>,
+    pub master: Option<HostPort>,
+    /// False if they seem to be ranks rather than nodes, as several share a host or a store.
+    pub are_nodes: bool,
+}
+
+fn text(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
+    Some(value).filter(|value| !value.is_empty())
+}
+
+fn parsed<T>(
+    name: &str,
+    expected: &str,
+    parse: impl FnOnce(&str) -> Option<T>,
+) -> Result<Option<T>, String> {
+    let refusal = |value| format!("{name} is {value:?}, but must be {expected}");
+    text(name).map(|value| parse(&value).ok_or_else(|| refusal(value))).transpose()
+}
+
+pub fn find() -> Result<Option<Outer>, String> {
+    // Under torchrun, `PET_*` has been acted on already.
+    if text("TORCHELASTIC_RUN_ID").is_none()
+        && let Some(outer) = kubeflow()?
+    {
+        return Ok(Some(outer));
+    }
+    let launch = match Launch::detect_from(|name| text(name).filter(|_| !name.starts_with("PET_")))
+    {
+        Ok(Some(launch)) if launch.size > 1 => launch,
+        // Scripts export one of these for their own use, and the ranks get both anew.
+        Ok(_) | Err(LaunchError::MissingVariable { present: "RANK" | "WORLD_SIZE", .. }) => {
+            return Ok(None);
+        }
+        Err(error) => return Err(error.to_string()),
+    };
+    let Launch { launcher, size, .. } = launch;
+    let is_a_worker = matches!(launcher, Launcher::Torchrun | Launcher::RankwiseRun);
+    Ok(Some(Outer {
+        account: format!("this is one of {size} processes, according to {launcher}"),
+        nodes: size,
+        node: Some(launch.rank),
+        are_nodes: !is_a_worker && launch.local_size.is_none_or(|here| here == 1),
+        master: match launch.store {
+            StoreLocation::RankZero(address) if !is_a_worker => Some(address),
+            _ => None,
+        },
+    }))
+}
+
+/// torchrun takes `PET_*` as the defaults of its options, which is how Kubeflow passes them.
+fn kubeflow() -> Result<Option<Outer>, String> {
+    let fixed = |value: &str| {
+        let (least, most) = value.split_once(':').unwrap_or((value, value));
+        super::count(least).ok().filter(|_| least == most)
+    };
+    let Some(nodes @ 2..) = parsed("PET_NNODES", "a fixed number of nodes", fixed)? else {
+        return Ok(None);
+    };
+    let port = parsed("PET_MASTER_PORT", "a port", |port| port.parse().ok())?;
+    let host = |host: &str| HostPort::new(host, port.unwrap_or(SHARED_PORT)).ok();
+    let endpoint = parsed("PET_RDZV_ENDPOINT", "HOST:PORT", |it| it.parse().ok().or(host(it)))?;
+    Ok(Some(Outer {
+        account: format!("PET_NNODES says that this is one of {nodes} nodes"),
+        nodes,
+        node: parsed("PET_NODE_RANK", "a whole number", |node| node.parse().ok())?,
+        master: endpoint.or(parsed("PET_MASTER_ADDR", "a host with no port", host)?),
+        are_nodes: true,
+    }))
+}
+
+/// The variables that name this job. `is_placed` says that an [`Outer`] gave this node its place.
+pub fn marks(is_placed: bool) -> BTreeMap<String, String> {
+    let mut names = Vec::new();
+    if text(NAME).is_some() {
+        names.push(NAME);
+    // The parts of a heterogeneous Slurm job have an id each.
+    } else if text("SLURM_HET_SIZE").is_none() {
+        names.extend(IDS.into_iter().chain(is_placed.then_some("SLURM_STEP_ID")));
+    }
+    names.into_iter().filter_map(|name| Some((name.to_owned(), text(name)?))).collect()
+}
+
+/// A variable by which two launchers belong to different jobs, and its two values. One that was
+/// started through ssh lacks a scheduler's ids, so of those only two values count.
+pub fn contrast(
+    ours: &BTreeMap<String, String>,
+    theirs: &BTreeMap<String, String>,
+) -> Option<(String, String, String)> {
+    let shown = |value: Option<&String>| value.map_or("unset".into(), |it| format!("{it:?}"));
+    ours.keys().chain(theirs.keys()).find_map(|name| {
+        let (ours, theirs) = (ours.get(name), theirs.get(name));
+        let counts = name == NAME || ours.and(theirs).is_some();
+        (counts && ours != theirs).then(|| (name.clone(), shown(ours), shown(theirs)))
+    })
+}

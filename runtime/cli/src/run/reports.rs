@@ -1,0 +1,114 @@
+//! What this node's ranks have said about their groups.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{io, thread};
+
+use crossbeam_channel::Sender;
+use rankwise_transport::report::{Inbox, Report};
+use rustix::event::{PollFd, PollFlags, poll};
+
+use super::Event;
+use super::blame::Verdict;
+use crate::sys;
+
+/// More than the kernel queues, so one look takes all that was sent before it.
+const DATAGRAMS_A_LOOK: usize = 4096;
+/// The most verdicts that a node passes on. Those with the most witnesses are kept.
+const MAX_VERDICTS: usize = 64;
+
+/// A thread empties the socket, so that ranks needn't wait for the supervisor.
+#[derive(Debug)]
+struct Tray {
+    inbox: Inbox,
+    unread: Mutex<Vec<(usize, Report)>>,
+}
+
+impl Tray {
+    fn fill(&self) -> MutexGuard<'_, Vec<(usize, Report)>> {
+        let mut unread = self.unread.lock().unwrap_or_else(PoisonError::into_inner);
+        unread.extend(self.inbox.take(DATAGRAMS_A_LOOK));
+        unread
+    }
+}
+
+#[derive(Debug)]
+pub struct Reports {
+    tray: Arc<Tray>,
+    /// For each rank, the latest failure that it has not got over: the culprits, and the account.
+    verdicts: BTreeMap<usize, (Vec<usize>, String)>,
+    /// By rank and source.
+    unseen: BTreeMap<(usize, u64), String>,
+    left_out: BTreeSet<usize>,
+}
+
+impl Reports {
+    pub fn open(events: Sender<Event>) -> io::Result<Self> {
+        let inbox = Inbox::bind(sys::random()?, sys::random()?)?;
+        let tray = Arc::new(Tray { inbox, unread: Mutex::default() });
+        let watched = tray.clone();
+        thread::Builder::new().name("reports".into()).spawn(move || {
+            loop {
+                let _ = poll(&mut [PollFd::new(&watched.inbox, PollFlags::IN)], None);
+                if !watched.fill().is_empty() && events.send(Event::Reported).is_err() {
+                    return;
+                }
+            }
+        })?;
+        let (verdicts, unseen, left_out) = Default::default();
+        Ok(Self { tray, verdicts, unseen, left_out })
+    }
+
+    /// The value of `RANKWISE_LAUNCHER` for a rank.
+    pub fn invite(&self, rank: usize, world_size: usize) -> String {
+        self.tray.inbox.invite(rank, world_size)
+    }
+
+    /// Files all that has been sent so far, and says whether the job has newly left out a rank.
+    ///
+    /// Once the launcher `is_stopping` ranks, the failures that this causes are no news.
+    pub fn read(&mut self, is_stopping: bool) -> bool {
+        let (unread, known) = (std::mem::take(&mut *self.tray.fill()), self.left_out.len());
+        for (rank, report) in unread {
+            match report {
+                Report::Unseen { source, error: None } => drop(self.unseen.remove(&(rank, source))),
+                _ if is_stopping => {}
+                Report::Unseen { source, error: Some(error) } => {
+                    self.unseen.insert((rank, source), error);
+                }
+                Report::Verdict { ranks, account } => {
+                    self.verdicts.insert(rank, (ranks, account));
+                }
+                Report::Recovered { left_out } => {
+                    self.verdicts.remove(&rank);
+                    self.left_out.extend(left_out);
+                }
+            }
+        }
+        self.left_out.len() > known
+    }
+
+    /// An error that this rank's program was never shown.
+    pub fn unseen(&self, rank: usize) -> Option<&String> {
+        Some(self.unseen.range((rank, 0)..=(rank, u64::MAX)).next()?.1)
+    }
+
+    /// The ranks that the job has gone on without.
+    pub fn left_out(&self) -> &BTreeSet<usize> {
+        &self.left_out
+    }
+
+    pub fn verdicts(&self) -> Vec<Verdict> {
+        let mut witnesses: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+        self.verdicts.iter().for_each(|(&rank, it)| witnesses.entry(it).or_default().push(rank));
+        let verdicts = witnesses.into_iter().map(|((ranks, account), witnesses)| Verdict {
+            ranks: ranks.clone(),
+            account: account.clone(),
+            witnesses,
+        });
+        let mut verdicts = Vec::from_iter(verdicts);
+        verdicts.sort_by_key(|verdict| std::cmp::Reverse(verdict.witnesses.len()));
+        verdicts.truncate(MAX_VERDICTS);
+        verdicts
+    }
+}
