@@ -1,12 +1,14 @@
 //! Where a rank listens, and in which order another tries its addresses.
 
 use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 
 use super::record::{ADDRESS_LIMIT, Offer};
 use super::{Config, Member, RendezvousError};
 use crate::net::{self, reaches_other_hosts};
 use crate::store::Route;
+use crate::sys::beacon::Beacon;
 use crate::sys::host;
 
 pub(super) const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
@@ -16,18 +18,44 @@ pub(super) fn spans_hosts(members: &[Member]) -> bool {
     members.iter().any(|member| member.host != 0)
 }
 
-/// Listens as narrowly as lets all of `members` connect.
+/// Listens as narrowly as lets all of `members` connect to `rank`.
 pub(super) fn listen(
     config: &Config,
     route: Option<Route>,
     members: &[Member],
+    rank: usize,
 ) -> Result<(TcpListener, Offer), RendezvousError> {
-    let ip = choose(config.address, route, spans_hosts(members));
-    let listener = net::listen_in(ip, config.ports.clone().unwrap_or(0..=0))?;
-    let bound = listener.local_addr().map_err(system)?;
-    let mut offer = offer(bound)?;
-    offer.beside_store = offer.everywhere && route.is_some_and(|route| route.remote.is_loopback());
-    Ok((listener, offer))
+    let mut neighbours = Vec::new();
+    for (other, member) in members.iter().enumerate() {
+        if member.host == members[rank].host
+            && !Beacon::is_elsewhere(member.beacon).map_err(system)?
+        {
+            neighbours.push(other);
+        }
+    }
+    let listen = |spans_hosts| {
+        let ip = choose(config.address, route, spans_hosts);
+        let listener = net::listen_in(ip, config.ports.clone().unwrap_or(0..=0))?;
+        let mut offer = offer(listener.local_addr().map_err(system)?)?;
+        offer.beside_store =
+            offer.everywhere && route.is_some_and(|route| route.remote.is_loopback());
+        offer.first_on_host = neighbours.first().copied().unwrap_or(rank);
+        Ok((listener, offer))
+    };
+    match listen(neighbours.len() < members.len()) {
+        // With no network there are no clones: a rank has died, which the next round will tell.
+        Err(RendezvousError::System(_)) if !spans_hosts(members) => listen(false),
+        outcome => outcome,
+    }
+}
+
+/// Numbers the hosts anew, now that beacons have told apart those that looked alike.
+pub(super) fn part_clones(members: &mut [Member], offers: &[Offer]) {
+    let mut hosts = HashMap::new();
+    for (member, offer) in members.iter_mut().zip(offers) {
+        let next = hosts.len();
+        member.host = *hosts.entry((member.host, offer.first_on_host)).or_insert(next);
+    }
 }
 
 pub(super) fn choose(wanted: Option<IpAddr>, route: Option<Route>, spans_hosts: bool) -> IpAddr {
@@ -52,7 +80,7 @@ pub(super) fn offer(bound: SocketAddr) -> Result<Offer, RendezvousError> {
         let reason = "the job spans hosts, but this host has no address except loopback";
         return Err(RendezvousError::System(reason.into()));
     }
-    Ok(Offer { port: bound.port(), ips, everywhere, beside_store: false })
+    Ok(Offer { port: bound.port(), ips, everywhere, beside_store: false, first_on_host: 0 })
 }
 
 fn system(error: std::io::Error) -> RendezvousError {
@@ -136,7 +164,8 @@ mod tests {
         let own = ["198.51.100.1", "192.0.2.2", "2001:db8::2"].map(ip).to_vec();
         let ips = ["198.51.100.1", "203.0.113.9", "2001:db8::9", "192.0.2.9"].map(ip).to_vec();
         let dialler = Dialler { store: Some(ip("203.0.113.9")), own };
-        let mut offer = Offer { port: 7, ips, everywhere: true, beside_store: false };
+        let mut offer =
+            Offer { port: 7, ips, everywhere: true, beside_store: false, first_on_host: 0 };
         let order = |offer: &Offer, same_host| -> Vec<IpAddr> {
             dialler.addresses(offer, same_host).iter().map(SocketAddr::ip).collect()
         };

@@ -15,6 +15,7 @@ use super::{Config, RendezvousError, Roster, from_store, secret};
 use crate::launch::{Launch, LaunchError, Messenger, StoreLocation};
 use crate::net::{self, Backoff, HostPort, Users, deadline_after, own_user};
 use crate::store::{FileStore, MemoryStore, PrefixStore, StoreError, StoreServer, TcpStore};
+use crate::sys::beacon::Beacon;
 use crate::sys::host;
 
 /// How long a failing rank keeps serving the store, so that the others can read why.
@@ -120,7 +121,8 @@ impl Venue {
                     let ip = address::choose(me.config.address, None, !launch.is_on_one_host());
                     let listener = net::listen_in(ip, me.config.ports.clone().unwrap_or(0..=0))?;
                     let bound = server.insert(serve_on(listener, me)?).local_addr();
-                    text = Notice::write(&secret::make()?, &address::offer(bound)?);
+                    text =
+                        Notice::write(&secret::make()?, me.claim.beacon, &address::offer(bound)?);
                 }
                 let text = secret::broadcast(me, messenger, text)?;
                 let notice = Notice::read(&text).ok_or_else(|| {
@@ -266,20 +268,22 @@ struct Notice {
 }
 
 impl Notice {
-    /// `secret,identity,everywhere,port,ip,...`, with no space or equals sign, which PMI cannot carry.
-    fn write(secret: &str, offer: &Offer) -> String {
+    /// `secret,identity,beacon,everywhere,port,ip,...`, with no space or equals sign, which PMI
+    /// cannot carry.
+    fn write(secret: &str, beacon: u64, offer: &Offer) -> String {
         let Offer { everywhere, port, ips, .. } = offer;
         let ips = Vec::from_iter(ips.iter().map(IpAddr::to_string)).join(",");
-        format!("{secret},{},{everywhere},{port},{ips}", own_identity())
+        format!("{secret},{},{beacon},{everywhere},{port},{ips}", own_identity())
     }
 
     fn read(text: &str) -> Option<Self> {
         let mut parts = text.split(',');
-        let (secret, same_host) = (parts.next()?.to_owned(), parts.next()? == own_identity());
+        let (secret, looks_alike) = (parts.next()?.to_owned(), parts.next()? == own_identity());
+        let is_here = !Beacon::is_elsewhere(parts.next()?.parse().ok()?).unwrap_or(false);
         let (everywhere, port) = (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?);
         let ips = parts.map(|ip| ip.parse().ok()).collect::<Option<_>>()?;
-        let offer = Offer { port, ips, everywhere, beside_store: false };
-        let addresses = Dialler::new(None, true).addresses(&offer, same_host);
+        let offer = Offer { port, ips, everywhere, beside_store: false, first_on_host: 0 };
+        let addresses = Dialler::new(None, true).addresses(&offer, looks_alike && is_here);
         Some(Self { secret, addresses: addresses.into_iter().map(HostPort::from).collect() })
     }
 }

@@ -122,6 +122,7 @@ pub struct Member {
     pub addresses: Vec<SocketAddr>,
     /// Its [`Config::attachment`].
     pub attachment: Vec<u8>,
+    beacon: u64,
 }
 
 /// A formed job, as one of its ranks sees it.

@@ -18,6 +18,7 @@ use super::{address, follower, leader};
 use crate::launch::{Identity, Launch};
 use crate::net::{Users, deadline_after, own_user};
 use crate::store::{MemoryStore, PrefixStore, Route, Store};
+use crate::sys::beacon::Beacon;
 use crate::sys::host;
 use crate::text::numbered;
 
@@ -33,6 +34,7 @@ pub(super) struct Participant<'a> {
     pub(super) vigil: Vigil<'a>,
     /// What the launcher passed on.
     launchers_secret: OnceCell<String>,
+    _beacon: Beacon,
 }
 
 impl<'a> Participant<'a> {
@@ -49,10 +51,13 @@ impl<'a> Participant<'a> {
         if config.job.is_some() {
             (identity.name, identity.is_bare) = (config.job.clone(), false);
         }
+        let beacon = Beacon::new()
+            .map_err(|error| RendezvousError::System(format!("cannot open a socket: {error}")))?;
         let claim = Claim {
             who: Box::new(Claimant { rank, host_name: host::host_name(), pid }),
             size,
             host_identity: host::host_identity(),
+            beacon: beacon.id,
             user: own_user(),
             // A launcher that names a job may have gathered it from several allocations.
             marks: if identity.name.is_some() { Vec::new() } else { identity.marks.clone() },
@@ -70,6 +75,7 @@ impl<'a> Participant<'a> {
             identity,
             vigil: Vigil::new(rank, config),
             launchers_secret: OnceCell::new(),
+            _beacon: beacon,
         })
     }
 
@@ -169,6 +175,7 @@ impl<'a> Participant<'a> {
         route: Option<Route>,
         listener: TcpListener,
     ) -> Result<Roster, RendezvousError> {
+        address::part_clones(&mut members, offers);
         let Rules { users, is_one_host } = self.rules();
         // Without a secret, anyone who reaches the store could have written the verdicts.
         let is_local = |offer: &Offer| offer.ips.iter().all(IpAddr::is_loopback);

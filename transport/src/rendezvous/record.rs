@@ -31,6 +31,7 @@ pub(super) struct Claim {
     pub(super) who: Box<Claimant>,
     pub(super) size: usize,
     pub(super) host_identity: String,
+    pub(super) beacon: u64,
     pub(super) user: u32,
     /// The ids that its scheduler and launcher give its job, each with its variable.
     pub(super) marks: Vec<(String, String)>,
@@ -51,6 +52,8 @@ pub(super) struct Offer {
     pub(super) everywhere: bool,
     /// It is on the store's host, so what reaches the store reaches it.
     pub(super) beside_store: bool,
+    /// The first rank whose beacon it sees, which may be itself.
+    pub(super) first_on_host: usize,
 }
 
 /// What a follower tells the leader.
@@ -78,7 +81,8 @@ impl Entry {
         match self {
             Self::Claim(claim) => {
                 put_claimant(out.value(0u8), &claim.who).value(claim.size as u64);
-                out.str(&claim.host_identity).value(claim.user).value(claim.marks.len() as u64);
+                out.str(&claim.host_identity).value(claim.beacon);
+                out.value(claim.user).value(claim.marks.len() as u64);
                 claim.marks.iter().for_each(|(name, value)| _ = out.str(name).str(value));
                 out.value(claim.command).value(claim.caller);
                 out.str(&claim.settings).vec(&claim.attachment)
@@ -97,6 +101,7 @@ impl Entry {
                 who: claimant(fields)?,
                 size: fields.count(MAX_RANKS)?,
                 host_identity: text(fields)?,
+                beacon: fields.value()?,
                 user: fields.value()?,
                 marks: list(fields, MARK_LIMIT, |fields| Ok((text(fields)?, text(fields)?)))?,
                 command: fields.value()?,
@@ -126,7 +131,7 @@ impl Verdict {
                 out.value(0u8).value(members.len() as u64);
                 for member in members {
                     out.str(&member.host_name).value(member.host as u64).value(member.pid);
-                    out.value(member.user).vec(&member.attachment);
+                    out.value(member.user).vec(&member.attachment).value(member.beacon);
                 }
             }
             Self::Offers(offers) => {
@@ -220,6 +225,7 @@ fn member(fields: &mut Fields) -> Result<Member, Error> {
         user: fields.value()?,
         addresses: Vec::new(),
         attachment: fields.vec(MAX_FIELD_BYTES)?,
+        beacon: fields.value()?,
     })
 }
 
@@ -238,6 +244,7 @@ fn put_offer<'a>(out: &'a mut Encoder, offer: &Offer) -> &'a mut Encoder {
     };
     out.value(offer.port).vec(&offer.ips.iter().map(octets).collect::<Vec<_>>());
     out.value([u8::from(offer.everywhere), u8::from(offer.beside_store)])
+        .value(offer.first_on_host as u64)
 }
 
 fn offer(fields: &mut Fields) -> Result<Offer, Error> {
@@ -247,6 +254,7 @@ fn offer(fields: &mut Fields) -> Result<Offer, Error> {
         ips: list(fields, ADDRESS_LIMIT, ip)?,
         everywhere: fields.value::<u8>()? != 0,
         beside_store: fields.value::<u8>()? != 0,
+        first_on_host: fields.count(MAX_RANKS)?,
     })
 }
 

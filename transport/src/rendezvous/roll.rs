@@ -249,6 +249,7 @@ impl Roll {
                     user: claim.user,
                     addresses: Vec::new(),
                     attachment: claim.attachment.clone(),
+                    beacon: claim.beacon,
                 }
             })
             .collect()

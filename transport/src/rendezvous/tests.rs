@@ -19,7 +19,7 @@ const RULES: Rules = Rules { users: Users::Own, is_one_host: false };
 
 fn claim(rank: usize, size: usize, host: &str) -> super::record::Claim {
     let mut claim = Participant::new(rank, size, &Config::default(), None).unwrap().claim;
-    (claim.host_identity, claim.caller) = (host.into(), rank as u64);
+    (claim.host_identity, claim.beacon, claim.caller) = (host.into(), 7, rank as u64);
     claim
 }
 
@@ -27,7 +27,13 @@ fn entries() -> Vec<Entry> {
     let ips = vec!["192.0.2.1".parse().unwrap(), "2001:db8::1".parse().unwrap()];
     vec![
         Entry::Claim(claim(1, 2, "b")),
-        Entry::Offer(Offer { port: 7, ips, everywhere: true, beside_store: false }),
+        Entry::Offer(Offer {
+            port: 7,
+            ips,
+            everywhere: true,
+            beside_store: false,
+            first_on_host: 0,
+        }),
         Entry::OutOfTime(Round::Offers, Duration::from_millis(1500)),
         Entry::Failed("no port".into()),
     ]

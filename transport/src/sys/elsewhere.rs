@@ -25,6 +25,14 @@ pub(crate) fn connect_local(_: &[u8]) -> io::Result<OwnedFd> {
     Err(ErrorKind::Unsupported.into())
 }
 
+pub(crate) fn hold_name(_: &[u8]) -> io::Result<OwnedFd> {
+    Err(ErrorKind::Unsupported.into())
+}
+
+pub(crate) fn is_name_held(_: &[u8]) -> io::Result<bool> {
+    Err(ErrorKind::Unsupported.into())
+}
+
 pub(crate) fn accept(listener: BorrowedFd<'_>) -> io::Result<OwnedFd> {
     let socket = rustix::net::accept(listener)?;
     rustix::io::fcntl_setfd(&socket, rustix::io::FdFlags::CLOEXEC)?;

@@ -23,8 +23,9 @@ pub(crate) fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// Text that is equal for two callers exactly if they share a kernel and a network namespace,
-/// and so a loopback interface. Without `/proc`, the host's name has to do.
+/// Text that is equal for callers that share a kernel and a network namespace, and also for a
+/// machine's clones, which only a [beacon](super::beacon) tells apart. Without `/proc`, the host's
+/// name has to do.
 pub(crate) fn host_identity() -> String {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id");
     let namespace = fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());

@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt,
@@ -62,6 +63,30 @@ pub(crate) fn connect_local(name: &[u8]) -> io::Result<OwnedFd> {
     let (socket, address) = local_socket(name)?;
     net::connect(&socket, &address)?;
     Ok(socket)
+}
+
+fn beacon_socket() -> io::Result<OwnedFd> {
+    Ok(net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?)
+}
+
+/// Holds an abstract name for as long as the socket is open. Fails with `AddrInUse` if it is taken.
+pub(crate) fn hold_name(name: &[u8]) -> io::Result<OwnedFd> {
+    let socket = beacon_socket()?;
+    net::bind(&socket, &SocketAddrUnix::new_abstract_name(name)?)?;
+    // Nothing is to be sent there.
+    net::shutdown(&socket, net::Shutdown::Read)?;
+    Ok(socket)
+}
+
+/// Whether a process of this kernel and network namespace holds `name`.
+pub(crate) fn is_name_held(name: &[u8]) -> io::Result<bool> {
+    let answer = net::connect(beacon_socket()?, &SocketAddrUnix::new_abstract_name(name)?);
+    // A security module denies only a connection to something that exists.
+    match answer {
+        Ok(()) | Err(Errno::ACCESS | Errno::PERM) => Ok(true),
+        Err(Errno::CONNREFUSED) => Ok(false),
+        Err(error) => Err(error.into()),
+    }
 }
 
 pub(crate) fn accept(listener: BorrowedFd<'_>) -> io::Result<OwnedFd> {
