@@ -47,7 +47,7 @@ impl Health {
     /// Passes this group's fault, if it has one, to a `group` that this rank will now never join.
     pub(crate) fn fail_offspring(&self, group: u64) {
         let Some(fault) = self.state().fault.clone() else { return };
-        self.control.broadcast(Notice::Failed { fault, members: Vec::new() }.encode(group));
+        self.control.broadcast(Notice::Failed(fault).encode(group));
         self.control.flush();
     }
 
@@ -84,10 +84,28 @@ impl Health {
         }
     }
 
+    /// Tells the job that whatever this rank fails to do next is due to this group's fault.
+    pub(super) fn halt(&self) {
+        let state = self.state();
+        let Some(fault) = state.fault.clone().filter(|_| state.failure.is_none()) else { return };
+        drop(state);
+        self.registry.set_halt(&self.control, self.id, Some(fault));
+        // Once the error shows, the process may end.
+        self.control.flush();
+    }
+
+    /// A call on a group that works shows that this rank has got over any other group's failure.
+    #[inline]
+    pub(super) fn resume(&self) {
+        if self.registry.is_halted() && !self.has_failed() {
+            self.registry.set_halt(&self.control, self.id, None);
+        }
+    }
+
     /// Ranks that stopped during `period` because another of their groups failed pass that blame on.
     pub(super) fn root_of(&self, fault: Fault, period: RangeInclusive<Instant>) -> Fault {
         let excuse = |rank: usize| {
-            let root = self.registry.setback_of(rank, self.id, &period)?;
+            let root = self.registry.excuse_of(rank, self.id, &period)?;
             (root.cause != fault.cause || !root.ranks.contains(&rank)).then_some(root)
         };
         let unexcused: Vec<usize> =

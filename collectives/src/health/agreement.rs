@@ -160,7 +160,6 @@ impl Health {
         drop(state);
         // Everyone repeats it, so that nobody hears of this rank's leaving before the decision.
         self.announce(Vote::Decided { survivors: survivors.clone() });
-        self.registry.note_recovery();
         if !survivors.contains(&self.rank()) {
             Err(Error::Excluded { survivors })
         } else if std::mem::replace(&mut self.state().agreement.used, true) {

@@ -184,6 +184,7 @@ impl Health {
         if self.is_alarmed() {
             self.inspect_before(call)?;
         }
+        self.resume();
         Ok(call)
     }
 
@@ -198,6 +199,7 @@ impl Health {
     pub(crate) fn begin_message(&self, call: Call) -> Call {
         let call = call.numbered(self.collectives.len().saturating_sub(1));
         self.messages.push(call);
+        self.resume();
         call
     }
 
@@ -220,8 +222,7 @@ impl Health {
         // Peers may react before it shows here, and another thread must not blame them for that.
         let fault = self.state().declared.get_or_insert(fault).clone();
         // Sent first: once the fault shows, another thread may end the process.
-        self.registry.note_setback(self.id, &fault, &self.members);
-        self.broadcast(&Notice::Failed { fault: fault.clone(), members: self.members.to_vec() });
+        self.broadcast(&Notice::Failed(fault.clone()));
         self.control.flush();
         self.update(|state| {
             state.fault.get_or_insert(fault);
@@ -231,6 +232,7 @@ impl Health {
     /// The error of a group that has failed, or else [`Error::Closed`].
     #[cold]
     pub(crate) fn error(&self, during: Option<Call>) -> Error {
+        self.halt();
         let mut state = self.state();
         let Some(Fault { cause, ranks, account }) = state.fault.clone() else {
             return Error::Closed;
@@ -322,8 +324,10 @@ impl Health {
 
     fn answer_probe(&self, origin: usize, focus: u64) {
         let fault = self.state().fault.clone();
-        let failed = |fault| Notice::Failed { fault, members: Vec::new() };
-        self.send(origin, &fault.map_or_else(|| Notice::Report(self.status(focus)), failed));
+        self.send(
+            origin,
+            &fault.map_or_else(|| Notice::Report(self.status(focus)), Notice::Failed),
+        );
     }
 
     /// Files a notice. This must not use the registry, which may be locked.
@@ -331,10 +335,10 @@ impl Health {
         match notice {
             Notice::Census { status, .. } => self.take_status(origin, status, |it| &mut it.census),
             _ if !self.members.contains(&origin) => {}
-            Notice::Probe { .. } | Notice::Pause { .. } => {}
+            Notice::Probe { .. } | Notice::Pause { .. } | Notice::Halt(_) => {}
             Notice::Claim(claim) => drop(self.state().claims.insert(origin, claim)),
             Notice::Report(status) => self.take_status(origin, status, |it| &mut it.reports),
-            Notice::Failed { fault, .. } => self.update(|state| {
+            Notice::Failed(fault) => self.update(|state| {
                 state.fault.get_or_insert(fault);
             }),
             Notice::Leaving { status, done } => self.update(|state| {

@@ -63,10 +63,9 @@ pub(super) enum Notice {
         focus: u64,
         status: Status,
     },
-    Failed {
-        fault: Fault,
-        members: Vec<usize>,
-    },
+    Failed(Fault),
+    /// The rank has got the group's error, or with `None` has since called a group that works.
+    Halt(Option<Fault>),
     /// The rank takes no more messages and makes no more calls. Unless `done`, it still delivers.
     Leaving {
         status: Status,
@@ -120,6 +119,11 @@ impl Writer {
         self
     }
 
+    fn fault(&mut self, fault: &Fault) -> &mut Self {
+        self.words([fault.cause as u64]).ranks(&fault.ranks).0.str(&fault.account);
+        self
+    }
+
     fn status(&mut self, status: &Status) -> &mut Self {
         self.0.vec(&status.calls.iter().flat_map(|call| call.0).collect::<Vec<_>>());
         self.words([status.begun, status.ended]).ranks(&status.awaits)
@@ -169,10 +173,9 @@ impl Notice {
             Self::Probe { focus } => to.words([0, *focus]),
             Self::Report(status) => to.words([1]).status(status),
             Self::Census { focus, status } => to.words([2, *focus]).status(status),
-            Self::Failed { fault, members } => {
-                to.words([3, fault.cause as u64]).ranks(&fault.ranks).0.str(&fault.account);
-                to.ranks(members)
-            }
+            Self::Failed(fault) => to.words([3]).fault(fault),
+            Self::Halt(Some(fault)) => to.words([13]).fault(fault),
+            Self::Halt(None) => to.words([14]),
             Self::Leaving { status, done } => to.words([4, u64::from(*done)]).status(status),
             Self::Vote(Vote::Volunteer) => to.words([5]),
             Self::Vote(Vote::Prepare { ballot }) => to.words([6, *ballot]),
@@ -201,7 +204,7 @@ impl Notice {
             0 => Self::Probe { focus: from.word()? },
             1 => Self::Report(from.status()?),
             2 => Self::Census { focus: from.word()?, status: from.status()? },
-            3 => Self::Failed { fault: from.fault()?, members: from.ranks()? },
+            3 => Self::Failed(from.fault()?),
             4 => Self::Leaving { done: from.word()? != 0, status: from.status()? },
             5 => Self::Vote(Vote::Volunteer),
             6 => Self::Vote(Vote::Prepare { ballot: from.word()? }),
@@ -215,6 +218,8 @@ impl Notice {
             10 => Self::Vote(Vote::Decided { survivors: from.ranks()? }),
             11 => Self::Pause { millis: from.word()? },
             12 => Self::Claim(Claim::new([from.word()?, from.word()?], from.text()?, from.text()?)),
+            13 => Self::Halt(Some(from.fault()?)),
+            14 => Self::Halt(None),
             _ => return None,
         };
         Some((group, notice))
@@ -228,10 +233,8 @@ mod tests {
     fn samples() -> Vec<Notice> {
         let status =
             || Status { begun: 3, ended: 2, calls: vec![Call([1, 11, 3, 4])], awaits: vec![1] };
-        let failed = |cause| Notice::Failed {
-            fault: Fault::new(cause, vec![2], "é".repeat(9)),
-            members: vec![0, 2],
-        };
+        let fault = |cause| Fault::new(cause, vec![2], "é".repeat(9));
+        let failed = |cause| Notice::Failed(fault(cause));
         let votes = [
             Vote::Volunteer,
             Vote::Prepare { ballot: 1 },
@@ -246,6 +249,8 @@ mod tests {
             Notice::Census { focus: 2, status: status() },
             Notice::Leaving { status: status(), done: true },
             Notice::Pause { millis: 3000 },
+            Notice::Halt(Some(fault(Cause::Died))),
+            Notice::Halt(None),
             Notice::Claim(Claim::new([7, 2], "why".into(), "{}".into())),
         ];
         others.into_iter().chain(CAUSES.map(failed)).chain(votes.map(Notice::Vote)).collect()
@@ -262,7 +267,7 @@ mod tests {
     fn a_long_account_is_cut_to_what_a_notice_carries() {
         let fault = Fault::new(Cause::Aborted, vec![0], "é".repeat(MAX_ACCOUNT_BYTES));
         assert!(fault.account.ends_with("é..."));
-        assert!(Notice::decode(&Notice::Failed { fault, members: vec![] }.encode(0), 1).is_some());
+        assert!(Notice::decode(&Notice::Failed(fault).encode(0), 1).is_some());
     }
 
     #[test]
@@ -274,7 +279,9 @@ mod tests {
             bytes[index] = random.u8(..);
             bytes.truncate(random.usize(..4 * bytes.len()));
             match Notice::decode(&bytes, 4) {
-                Some((_, Notice::Failed { fault, .. })) => assert!(fault.ranks[0] < 4),
+                Some((_, Notice::Failed(fault) | Notice::Halt(Some(fault)))) => {
+                    assert!(fault.ranks[0] < 4)
+                }
                 Some((_, Notice::Report(status))) => {
                     assert!(status.awaits.iter().all(|&rank| rank < 4));
                     assert!(status.calls.iter().all(|call| !call.to_string().is_empty()));

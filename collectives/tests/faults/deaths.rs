@@ -201,6 +201,36 @@ fn blame_passes_through_a_rank_that_stops_because_of_another_group() {
 }
 
 #[test]
+fn a_failure_that_a_rank_never_saw_or_got_over_is_no_excuse() {
+    for story in ["unseen", "collective", "message"] {
+        Job::new(4).label(story).run(|me| {
+            let world = join(me);
+            let [near, far] = [&[1, 2, 3][..], &[0, 1]].map(|ranks| world.subgroup(ranks).unwrap());
+            me.meet("split", 0..4);
+            match me.rank {
+                2 => me.die(),
+                3 => _ = assert_died(me, near.as_ref().unwrap().barrier(), 2),
+                1 if story != "unseen" => _ = assert_died(me, near.as_ref().unwrap().barrier(), 2),
+                _ => {}
+            }
+            me.meet("failed", [0, 1, 3]);
+            if let Some(far) = far {
+                match (story, me.rank) {
+                    ("collective", _) => sum(&far, 10).unwrap(),
+                    ("message", 1) => far.send(&[0u8], 0, 0).unwrap(),
+                    ("message", _) => drop(far.recv(&mut [0u8], 1, 0).unwrap()),
+                    _ => {}
+                }
+                if me.rank == 0 {
+                    assert_blames(me, far.barrier(), Cause::Left, 1, "rank 1 left");
+                }
+            }
+            me.meet("done", [0, 1, 3]);
+        });
+    }
+}
+
+#[test]
 #[ignore = "a measurement, for docs/failures.md"]
 fn time_to_detect_a_death() {
     for transport in ["auto", "tcp"] {
