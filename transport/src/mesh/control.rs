@@ -127,9 +127,9 @@ impl Overlay {
         overlay
     }
 
-    /// The neighbours that are neither connected nor gone.
+    /// The neighbours that are neither connected, silent nor gone.
     pub(super) fn missing(&self) -> impl Iterator<Item = usize> {
-        self.backlog.keys().copied()
+        self.backlog.keys().copied().filter(|&peer| !self.presence.is_silent(peer))
     }
 
     pub(super) fn has_connections(&self) -> bool {

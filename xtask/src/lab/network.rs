@@ -161,6 +161,31 @@ impl Network {
         self.drop_frames(&[between(&near, &far), between(&far, &near)])
     }
 
+    /// Has a host's own firewall answer TCP from `sources` as `reject with ANSWER` does.
+    pub fn reject(&self, host: usize, sources: &[String], answer: &str) -> Result<()> {
+        let sources = sources.join(", ");
+        // The other side's resets have to get in.
+        let rule = format!("ip saddr {{ {sources} }} tcp flags & rst == 0 reject with {answer}");
+        let chain = format!("chain input {{ type filter hook input priority 0; {rule}; }}");
+        output(self.command(host, "nft").arg(format!("table ip faults {{ {chain}; }}"))).map(drop)
+    }
+
+    /// Pulls out a host's cable, or puts it back.
+    pub fn set_plugged(&self, host: usize, is_plugged: bool) -> Result<()> {
+        let state = if is_plugged { "up" } else { "down" };
+        shell(&self.switch, &format!("ip link set h{host}-eth0 {state}"))
+    }
+
+    /// Gives all hosts one name, boot id and namespace inode, as a virtual machine's clones have.
+    pub fn make_clones(&self) -> Result<()> {
+        let script = "hostname clone
+            mount -t tmpfs none /proc
+            mkdir -p /proc/sys/kernel/random /proc/thread-self/ns
+            echo 0-0-0-0-0 > /proc/sys/kernel/random/boot_id
+            ln -s /dev/null /proc/thread-self/ns/net";
+        self.hosts.iter().try_for_each(|holder| shell(holder, script))
+    }
+
     /// Limits both directions of each host's link, headers included.
     pub fn limit_rate(&self, bits_per_second: f64) -> Result<()> {
         let bucket = format!("root tbf rate {bits_per_second}bit burst 256k latency 50ms");
