@@ -47,7 +47,7 @@ impl<'a> Session<'a> {
                     ranks.world_ranks()[root]
                 )));
             }
-            self.send_parameters(group, root, |_| ranks.rank() != root)
+            self.send_parameters(group, root, ranks.rank() != root)
         })?;
         self.replace(received, false)?;
         self.replicas.trust(group);
@@ -92,23 +92,19 @@ impl<'a> Session<'a> {
             if !is_whole || all.iter().all(|it| *it == all[root]) {
                 return Ok::<_, Error>((age, Vec::new()));
             }
-            // A rank that has missed no step keeps what it has made of its own data.
-            let (local, has_missed) =
-                (&self.replicas.groups[group].local, !ours.0 || ours.1.steps < age.steps);
-            let takes = |id| has_missed || ours.1 < age && !local.contains(&id);
-            Ok((age, self.send_parameters(group, root, takes)?))
+            Ok((age, self.send_parameters(group, root, ours != standing(root))?))
         })?;
         self.replace(received, false)?;
         self.age = age;
         self.check_intact().map(|()| age.steps)
     }
 
-    /// Broadcasts the parameters that the group shares, and gives those that this rank `takes`.
+    /// Broadcasts the parameters that the group shares, and gives them if this rank `takes` them.
     fn send_parameters(
         &self,
         group: &str,
         root: usize,
-        takes: impl Fn(NodeId) -> bool,
+        takes: bool,
     ) -> Result<Vec<(NodeId, Tensor)>> {
         let ranks = self.resources.given_group(group)?;
         let is_shared = |node: &&Node| !self.replicas.groups[group].may_differ.contains(&node.id);
@@ -121,7 +117,7 @@ impl<'a> Session<'a> {
             }
             bytes.resize(fact.element_type.bytes(len(node)).unwrap_or(0), 0);
             ranks.broadcast(&mut bytes[..], root)?;
-            if takes(node.id) {
+            if takes {
                 let shape = fact.fixed_shape().unwrap_or_default();
                 let tensor = Tensor::from_bytes(self.home(node), fact.element_type, &shape, &bytes);
                 received.push((node.id, tensor?));

@@ -16,11 +16,12 @@ use super::Session;
 use super::compare::{checksum, differing, require_equal};
 use super::resources::Resources;
 use super::scalars::Scalars;
+use super::sharding::len;
 use crate::graph::definition::Definition;
 use crate::graph::operation::Operation;
 use crate::plan::order::Order;
 use crate::plan::uniform;
-use crate::{Node, NodeId, Result};
+use crate::{Node, NodeId, Result, ValueId};
 
 const ADVICE: &str = "give all ranks the same, call broadcast_parameters, or name them in SessionBuilder::may_differ";
 
@@ -30,6 +31,8 @@ enum Doubt {
     New,
     /// It has replaced a value that all ranks had, with this checksum.
     Replaced(u32),
+    /// It is `New` on ranks that have not yet updated it from their own data, as this one has.
+    Own,
 }
 
 /// What this rank knows of the other ranks of one group.
@@ -45,11 +48,20 @@ pub struct Ledger {
     pub is_shared: bool,
 }
 
+impl Ledger {
+    /// Whether a new value of this parameter is held against the one that all ranks had.
+    fn follows(&self, id: NodeId) -> bool {
+        self.is_shared && !self.local.contains(&id) && self.doubts.get(&id) != Some(&Doubt::New)
+    }
+}
+
 #[derive(Debug)]
 pub struct Replicas {
     pub groups: BTreeMap<String, Ledger>,
     /// For each function, whether it has run since a parameter last came into doubt.
     is_steady: Vec<bool>,
+    /// For each function that has run, the parameters that it [`sets`].
+    sets: BTreeMap<usize, Vec<NodeId>>,
 }
 
 impl Replicas {
@@ -58,8 +70,8 @@ impl Replicas {
         resources: &Resources<'_>,
         mut may_differ: BTreeMap<String, BTreeSet<NodeId>>,
     ) -> Result<Self> {
-        let mut all =
-            Self { groups: BTreeMap::new(), is_steady: vec![false; graph.functions.len()] };
+        let is_steady = vec![false; graph.functions.len()];
+        let mut all = Self { groups: BTreeMap::new(), is_steady, sets: BTreeMap::new() };
         for (name, group) in resources.named_groups() {
             let may_differ = may_differ.remove(name).unwrap_or_default();
             let local = uniform::local_parameters(graph, name, may_differ.clone());
@@ -79,6 +91,10 @@ impl Replicas {
         if let Some(ledger) = self.groups.get_mut(name) {
             ledger.is_shared = group.size() > 1 && graph.nodes.iter().any(uses);
             ledger.scalars.clear();
+            // A new member comes to compare these too.
+            for &id in ledger.local.difference(&ledger.may_differ) {
+                ledger.doubts.entry(id).or_insert(Doubt::Own);
+            }
         }
         self.doubt(name, graph.parameters().map(Node::id));
     }
@@ -99,17 +115,14 @@ impl Replicas {
 
     /// Notes that a parameter is about to be given a value from outside.
     pub fn replace(&mut self, id: NodeId, old: &Tensor, new: &Tensor) -> Result<()> {
-        let ledgers = self.groups.values_mut();
-        for ledger in ledgers.filter(|it| it.is_shared && !it.local.contains(&id)) {
+        for ledger in self.groups.values_mut().filter(|it| it.follows(id)) {
             let shared = match ledger.doubts.get(&id) {
-                Some(Doubt::New) => continue,
                 Some(&Doubt::Replaced(shared)) => shared,
-                None => checksum(old)?,
+                _ => checksum(old)?,
             };
             if checksum(new)? == shared {
                 ledger.doubts.remove(&id);
-            } else {
-                ledger.doubts.insert(id, Doubt::Replaced(shared));
+            } else if ledger.doubts.insert(id, Doubt::Replaced(shared)).is_none() {
                 self.is_steady.fill(false);
             }
         }
@@ -128,10 +141,11 @@ impl Replicas {
             for (id, _) in &graph.functions[function].updates {
                 // Only the ranks that replaced it would compare it in a further group.
                 let is_one_sided = ledger.doubts.get(id) != Some(&Doubt::New);
-                if order.groups.contains(name)
-                    || ledger.local.contains(id)
-                    || is_one_sided && levelled.contains(id)
-                {
+                if order.groups.contains(name) {
+                    ledger.doubts.remove(id);
+                } else if ledger.local.contains(id) {
+                    ledger.doubts.entry(*id).and_modify(|doubt| *doubt = Doubt::Own);
+                } else if is_one_sided && levelled.contains(id) {
                     ledger.doubts.remove(id);
                 }
             }
@@ -147,24 +161,61 @@ fn levelled(graph: &Definition, function: usize, group: &str) -> Vec<NodeId> {
     updates.filter(|(_, value)| is_uniform[value.node.0]).map(|it| it.0).collect()
 }
 
+/// The parameters to which a function gives a value as if from outside: it overwrites them, or they
+/// are single numbers. To follow a step on a whole weight would cost its checksum in every run.
+fn sets(graph: &Definition, function: usize) -> Vec<NodeId> {
+    let function = &graph.functions[function];
+    let is_read = graph.ancestors(function.roots());
+    let is_set = |(id, value): &&(NodeId, ValueId)| {
+        let is_copy = graph.node(value.node).operation.source().is_some();
+        is_copy || !is_read[id.0] || len(graph.node(*id)) == 1
+    };
+    function.updates.iter().filter(is_set).map(|it| it.0).collect()
+}
+
 impl Session<'_> {
+    /// The present values of what a run [`sets`], if this rank can make it without the others.
+    pub(super) fn about_to_set(&mut self, function: usize, order: &Order) -> Vec<(NodeId, Tensor)> {
+        let Replicas { groups, sets: known, .. } = &mut self.replicas;
+        if order.collectives > 0 || !groups.values().any(|it| it.is_shared) {
+            return Vec::new();
+        }
+        let all = known.entry(function).or_insert_with(|| sets(&self.graph, function));
+        let is_followed = |id: &&NodeId| groups.values().any(|it| it.follows(**id));
+        all.iter().filter(is_followed).map(|id| (*id, self.store.held[id].clone())).collect()
+    }
+
+    /// Takes those values back, once the run has succeeded.
+    pub(super) fn have_set(&mut self, old: Vec<(NodeId, Tensor)>) -> Result<()> {
+        old.iter().try_for_each(|(id, old)| self.replicas.replace(*id, old, &self.store.held[id]))
+    }
+
     /// Compares what the function reads and is in doubt, in each group in which it has collectives.
     pub(super) fn compare_parameters(&mut self, function: usize, order: &Order) -> Result<()> {
         if self.replicas.is_steady(function) || order.groups.is_empty() {
             return Ok(());
         }
-        let mut is_read = self.graph.ancestors(self.graph.functions[function].roots());
+        let is_operand = self.graph.ancestors(self.graph.functions[function].roots());
+        // Weights may reach a collective only through gradients that another function stores.
+        let updates = self.graph.functions.iter().flat_map(|it| &it.updates);
+        let is_behind =
+            self.graph.ancestors(updates.filter(|it| is_operand[it.0.0]).map(|it| it.1));
         let levelled = order.groups.iter().flat_map(|name| levelled(&self.graph, function, name));
-        levelled.for_each(|id| is_read[id.0] = false);
+        let levelled = Vec::from_iter(levelled);
         for name in &order.groups {
-            let ledger = self.replicas.groups.get(name).filter(|it| it.is_shared);
-            let Some(ledger) = ledger.filter(|it| it.doubts.keys().any(|id| is_read[id.0])) else {
+            let Some(ledger) = self.replicas.groups.get(name).filter(|it| it.is_shared) else {
                 continue;
             };
+            let mut is_read = is_operand.clone();
+            ledger.local.iter().for_each(|id| is_read[id.0] |= is_behind[id.0]);
+            levelled.iter().for_each(|id| is_read[id.0] = false);
+            if !ledger.doubts.keys().any(|id| is_read[id.0]) {
+                continue;
+            }
             let compare = |group: &ProcessGroup| self.compare_in(group, ledger, &is_read);
             let replaced = || {
                 let doubts = ledger.doubts.iter().filter(|(id, _)| is_read[id.0]);
-                doubts.filter(|(_, doubt)| **doubt != Doubt::New).map(|it| *it.0).collect()
+                doubts.filter(|it| matches!(it.1, Doubt::Replaced(_))).map(|it| *it.0).collect()
             };
             self.compare_for_run("compare_parameters", order, name, compare, replaced, ADVICE)?;
             if let Some(ledger) = self.replicas.groups.get_mut(name) {
@@ -175,7 +226,8 @@ impl Session<'_> {
     }
 
     fn compare_in(&self, group: &ProcessGroup, ledger: &Ledger, is_read: &[bool]) -> Result<()> {
-        let is_doubted = |node: &Node| ledger.doubts.contains_key(&node.id);
+        let is_doubted =
+            |node: &Node| ledger.doubts.get(&node.id).is_some_and(|it| *it != Doubt::Own);
         let counts = |node: &Node| {
             is_read[node.id.0] && (is_doubted(node) || !ledger.local.contains(&node.id))
         };

@@ -38,6 +38,7 @@ impl Session<'_> {
         self.steps += 1;
         let readied = self.before_run(function, &order, &feeds);
         let order = self.order(function);
+        let old = self.about_to_set(function, &order);
         let has_updates = !self.graph.functions[function].updates.is_empty();
         let mut progress =
             Progress { order: &order, has_updates, started: 0, written: Arc::default() };
@@ -45,7 +46,8 @@ impl Session<'_> {
             .announce(function, &order, |observer, step| observer.step_started(step))
             .and(readied)
             .and_then(|()| self.stages(function, &feeds, provided, &mut progress))
-            .inspect_err(|error| progress.abandon(&self.resources, error));
+            .inspect_err(|error| progress.abandon(&self.resources, error))
+            .and_then(|results| self.have_set(old).map(|()| results));
         let error = outcome.as_ref().err();
         self.after_run(function, error.is_some(), progress.written.load(Ordering::Relaxed));
         if error.is_none() {

@@ -136,6 +136,24 @@ fn a_rank_that_missed_the_last_step_catches_up() {
 }
 
 #[test]
+fn a_rank_that_missed_an_update_by_fed_gradients_catches_up() {
+    let graph = Graph::new();
+    let (w, fed) = (graph.parameter("w", counting(&[4])), graph.input("fed", DType::F32, [4]));
+    graph.define("gradient", &[("it", &(&w * 2.0).all_reduce(ReduceOp::Avg))], &[]).unwrap();
+    graph.define("apply", &[], &[w.assign(&(&w - fed))]).unwrap();
+    ranks(2, |world| {
+        let mut session = builder(&graph).world(world).build().unwrap();
+        let gradient = session.run("gradient", &[]).unwrap();
+        if world.rank() == 1 {
+            session.run("apply", &feeds!["fed" => &gradient["it"]]).unwrap();
+        }
+        session.recover(WORLD, world).unwrap();
+        let expected = Vec::from_iter(floats(&counting(&[4])).iter().map(|it| -it));
+        assert_eq!(floats(&session.parameter("w").unwrap()), expected);
+    });
+}
+
+#[test]
 fn a_new_rank_can_take_a_dead_ones_place() {
     ranks(3, |world| {
         let (first, me) = (world.split(u64::from(world.rank() == 0), 0).unwrap(), [world.rank()]);

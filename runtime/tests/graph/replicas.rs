@@ -276,3 +276,80 @@ fn a_broadcast_carries_every_type_and_refuses_what_it_cannot_make_equal() {
         assert_says(error.unwrap_err(), "broadcast_parameters() on other data");
     });
 }
+
+#[test]
+fn ranks_may_add_to_their_own_totals_unevenly_before_the_first_collective() {
+    let graph = Graph::new();
+    let (x, total) = (graph.input("x", DType::F32, [4]), graph.parameter("total", counting(&[4])));
+    graph.define("add", &[], &[total.assign(&(&total + x))]).unwrap();
+    graph.define("report", &[("sum", &total.all_reduce(ReduceOp::Sum))], &[]).unwrap();
+    ranks(3, |world| {
+        let half = world.split(u64::from(world.rank() == 0), 0).unwrap();
+        let mut session = builder(&graph).world(half).build().unwrap();
+        if world.rank() == 1 {
+            run(&mut session, "add", world).unwrap();
+        }
+        if world.rank() > 0 {
+            run(&mut session, "report", world).unwrap();
+        }
+        // Rank 0 is new, and has compared nothing yet.
+        session.recover(WORLD, world).unwrap();
+        run(&mut session, "report", world).unwrap();
+    });
+}
+
+#[test]
+fn what_a_function_without_collectives_sets_is_compared_like_any_other_value() {
+    let graph = Graph::new();
+    let [w, average] = [1, 2].map(|it| graph.parameter(&format!("w{it}"), random(&[4], it)));
+    let rate = graph.parameter("rate", tensor(&[0.5f32], &[]));
+    let gradient = (&w * graph.input("x", DType::F32, [4])).all_reduce(ReduceOp::Avg);
+    graph.define("train", &[], &[w.assign(&(&w - &rate * gradient))]).unwrap();
+    graph.define("swap", &[], &[w.assign(&average), average.assign(&w)]).unwrap();
+    graph.define("decay", &[], &[rate.assign(&(&rate * 0.5))]).unwrap();
+    graph.define("clip", &[], &[w.assign(&w.tanh())]).unwrap();
+    ranks(2, |world| {
+        let mut session = builder(&graph).world(world).build().unwrap();
+        run(&mut session, "train", world).unwrap();
+        let before = calls(world);
+        if world.rank() == 0 {
+            let shared = session.parameter("w1").unwrap();
+            for function in ["swap", "swap", "swap"] {
+                run(&mut session, function, world).unwrap();
+            }
+            session.set_parameter("w1", &shared).unwrap();
+        }
+        run(&mut session, "clip", world).unwrap();
+        run(&mut session, "train", world).unwrap();
+        assert_eq!(calls(world) - before, 1);
+
+        run(&mut session, "decay", world).unwrap();
+        run(&mut session, "train", world).unwrap();
+        world.barrier().unwrap();
+        if world.rank() == 1 {
+            run(&mut session, "decay", world).unwrap();
+        }
+        let error = run(&mut session, "train", world).unwrap_err();
+        assert_says(&error, "rank 1 called compare_parameters()");
+        assert_eq!(error.to_string().starts_with("the ranks differ in: rate;"), world.rank() == 1);
+    });
+}
+
+#[test]
+fn first_weights_are_compared_where_only_their_stored_gradients_meet() {
+    ranks(2, |world| {
+        let graph = Graph::new();
+        let w = graph.parameter("w", random(&[4], world.rank() as u64));
+        let (x, sum) = (graph.input("x", DType::F32, [4]), graph.parameter("sum", counting(&[4])));
+        graph.define("add", &[], &[sum.assign(&(&sum + &w * x))]).unwrap();
+        graph.define("reduce", &[], &[sum.assign(&sum.all_reduce(ReduceOp::Avg))]).unwrap();
+        graph.define("apply", &[], &[w.assign(&(&w - &sum))]).unwrap();
+        let mut session = builder(&graph).world(world).build().unwrap();
+        run(&mut session, "add", world).unwrap();
+        assert_eq!(divergence(run(&mut session, "reduce", world)), (vec!["w".into()], vec![1]));
+        session.broadcast_parameters(WORLD, 0).unwrap();
+        for function in ["add", "reduce", "apply"].repeat(2) {
+            run(&mut session, function, world).unwrap();
+        }
+    });
+}
