@@ -56,9 +56,12 @@ impl Session<'_> {
     ) -> Result<()> {
         self.check_intact()?;
         let path = path.as_ref();
-        let Ok(group) = self.update_group() else { return self.write_checkpoint(None, path) };
+        let Ok(group) = self.update_group() else {
+            self.check_path(None, path)?;
+            return self.write_checkpoint(None, path);
+        };
         group.on_behalf_of(CALL, || {
-            self.check_path(group, path)?;
+            self.check_path(Some(group), path)?;
             if group.size() > 1 {
                 let digest = |node: &Node| self.checksum_if(!may_differ(&node.name()), node);
                 require_equal(group, self.graph.parameters(), digest, ADVICE)?;
@@ -94,21 +97,25 @@ impl Session<'_> {
     }
 
     /// Where the model is split over another group, its parts must not overwrite each other.
-    fn check_path(&self, replicas: &ProcessGroup, path: &Path) -> Result<()> {
+    /// Without `replicas`, each rank writes a file.
+    fn check_path(&self, replicas: Option<&ProcessGroup>, path: &Path) -> Result<()> {
         let place = crc32fast::hash(path.as_os_str().as_encoded_bytes());
-        let (ours, mut rival) = ([place.into(), replicas.world_ranks()[0] as u64], None);
+        let mut rivals = None;
         for (name, ledger) in &self.replicas.groups {
             if *name != self.sharding.group && !ledger.may_differ.is_empty() {
                 let group = self.resources.given_group(name)?;
+                let writer =
+                    replicas.map_or(group.world_ranks()[group.rank()], |it| it.world_ranks()[0]);
+                let ours = [place.into(), writer as u64];
                 let mut all = vec![[0u64; 2]; group.size()];
                 group.on_behalf_of(CALL, || group.all_gather(&ours[..], all.as_flattened_mut()))?;
-                rival = rival.or(all.into_iter().find(|it| it[0] == ours[0] && it[1] != ours[1]));
+                let rival = all.into_iter().find(|it| it[0] == ours[0] && it[1] != ours[1]);
+                rivals = rivals.or(rival.map(|it| (writer, it[1])));
             }
         }
-        rival.map_or(Ok(()), |[_, rank]| {
+        rivals.map_or(Ok(()), |(writer, rival)| {
             Err(Error::Argument(format!(
-                "ranks {} and {rank} would write different parts of the model to {}; give each group of replicas a path of its own",
-                ours[1],
+                "ranks {writer} and {rival} would write different parts of the model to {}; give each group of replicas a path of its own",
                 path.display()
             )))
         })

@@ -204,6 +204,20 @@ fn parameters_may_differ_in_the_group_that_the_user_names() {
 }
 
 #[test]
+fn parts_without_replicas_are_not_saved_over_each_other() {
+    let folder = tempfile::tempdir().unwrap();
+    ranks(2, |world| {
+        let graph = Graph::new();
+        let _w = graph.parameter("w", random(&[4], world.rank() as u64));
+        let builder = builder(&graph).group("parts", world).may_differ("parts", |_| true);
+        let (session, shared) = (builder.build().unwrap(), folder.path().join("file"));
+        assert_says(session.save_checkpoint(&shared).unwrap_err(), "a path of its own");
+        assert!(!shared.exists());
+        session.save_checkpoint(folder.path().join(world.rank().to_string())).unwrap();
+    });
+}
+
+#[test]
 fn a_call_that_one_rank_alone_makes_is_named_on_every_rank() {
     let folder = tempfile::tempdir().unwrap();
     let calls = [
