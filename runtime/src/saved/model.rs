@@ -22,7 +22,7 @@ pub const FORMAT: &str = "rankwise";
 
 /// Loads a saved graph that has one function, as a [`GraphModel`].
 ///
-/// If it hosts models of other formats, use [`Graph::load`] and [`GraphModel::new`].
+/// If it has several, or hosts models of other formats, use [`Graph::load`] and [`GraphModel::new`].
 #[derive(Clone, Copy, Debug, Default)]
 pub struct GraphFormat;
 
@@ -71,7 +71,9 @@ impl GraphModel {
     pub(super) fn whole(graph: Definition) -> Result<Self> {
         let [function] = &graph.functions[..] else {
             let names = choices(graph.functions.iter().map(|function| function.name.as_str()));
-            return Err(damaged(format!("a model has one function, and this graph has: {names}")));
+            return Err(damaged(format!(
+                "a model has one function, and this graph has: {names}; choose one with Graph::load and GraphModel::new"
+            )));
         };
         Self::of_only_function(graph.extract(function)?)
     }
