@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use rankwise_settings::group::JOB;
 use rankwise_transport::launch::{Launch, LaunchError, Launcher, StoreLocation};
 use rankwise_transport::net::HostPort;
 
 /// PyTorch's default.
 pub const SHARED_PORT: u16 = 29500;
-/// The name that a user gives a job. It takes the place of the scheduler's ids.
-const NAME: &str = "RANKWISE_JOB";
 const IDS: [&str; 5] = ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "LSB_JOBINDEX", "PET_RDZV_ID"];
 
 /// This launcher is one of several that were started together.
@@ -90,14 +89,15 @@ fn kubeflow() -> Result<Option<Outer>, String> {
 
 /// The variables that name this job. `is_placed` says that an [`Outer`] gave this node its place.
 pub fn marks(is_placed: bool) -> BTreeMap<String, String> {
-    let mut names = Vec::new();
-    if text(NAME).is_some() {
-        names.push(NAME);
-    // The parts of a heterogeneous Slurm job have an id each.
-    } else if text("SLURM_HET_SIZE").is_none() {
-        names.extend(IDS.into_iter().chain(is_placed.then_some("SLURM_STEP_ID")));
+    if let Some(name) = JOB.read().text() {
+        return [(JOB.name().to_owned(), name)].into();
     }
-    names.into_iter().filter_map(|name| Some((name.to_owned(), text(name)?))).collect()
+    // The parts of a heterogeneous Slurm job have an id each.
+    if text("SLURM_HET_SIZE").is_some() {
+        return BTreeMap::new();
+    }
+    let names = IDS.into_iter().chain(is_placed.then_some("SLURM_STEP_ID"));
+    names.filter_map(|name| Some((name.to_owned(), text(name)?))).collect()
 }
 
 /// A variable by which two launchers belong to different jobs, and its two values. One that was
@@ -109,7 +109,7 @@ pub fn contrast(
     let shown = |value: Option<&String>| value.map_or("unset".into(), |it| format!("{it:?}"));
     ours.keys().chain(theirs.keys()).find_map(|name| {
         let (ours, theirs) = (ours.get(name), theirs.get(name));
-        let counts = name == NAME || ours.and(theirs).is_some();
+        let counts = name == JOB.name() || ours.and(theirs).is_some();
         (counts && ours != theirs).then(|| (name.clone(), shown(ours), shown(theirs)))
     })
 }
