@@ -10,8 +10,8 @@ use super::{Error, Header};
 
 /// The most that version 1 can hold, and far more than NumPy reads by default.
 const MAX_HEADER_BYTES: u64 = 10 + u16::MAX as u64;
-/// The parser's time and stack grow with nesting, and an array of numbers needs two brackets.
-const MAX_BRACKETS: usize = 8;
+/// All that an array of numbers needs. Each level of nesting multiplies the parser's time.
+const MAX_BRACKETS: usize = 2;
 const RECORDS: &str = "it holds records; save each field as an array";
 
 /// What else `numpy.dtype` takes for each code, on a 64-bit machine.

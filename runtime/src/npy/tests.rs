@@ -137,6 +137,7 @@ fn what_cannot_be_read_is_named() {
         (with("'<f4'", "(3,)"), "f32[3] takes 12 bytes, and 8 are there"),
         (with("'<f4'", "(-1,)"), "damaged"),
         (with("'<f4'", &"(".repeat(50_000)), "damaged"),
+        (with("'<f4'", &("{{{{{{{".to_owned() + &"1,".repeat(30_000))), "damaged, or"),
         (with("'<f8'", "(4294967296, 4294967296)"), "4294967296"),
     ] {
         let message = open(bytes).unwrap_err().to_string();
