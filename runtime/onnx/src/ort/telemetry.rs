@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use std::{env, ptr};
 
 const NAME: &str = "ORT_DISABLE_TELEMETRY";
-const ENTRY: &CStr = c"ORT_DISABLE_TELEMETRY=1";
 
 type List = *mut *const c_char;
 
@@ -24,7 +23,9 @@ pub(super) fn turn_off() {
     let prefix = format!("{NAME}=");
     let old = entries(environ.load(Ordering::Acquire));
     let kept = old.iter().filter(|entry| !entry.to_bytes().starts_with(prefix.as_bytes()));
-    let new = kept.map(|entry| entry.as_ptr()).chain([ENTRY.as_ptr(), ptr::null()]);
+    // A constant would be gone once a shared library that holds this crate is unloaded.
+    let entry = format!("{prefix}1\0").leak().as_ptr().cast();
+    let new = kept.map(|entry| entry.as_ptr()).chain([entry, ptr::null()]);
     environ.store(Vec::from_iter(new).leak().as_mut_ptr(), Ordering::Release);
 }
 
