@@ -20,6 +20,14 @@ GRAPHS = int(os.environ.get("GRAPHS", "150"))
 MIXES = "depend on the other rows"
 COUNTS = "depends on the number of rows"
 NO_ROWS = "does not have one row for each"
+SCALE = "each batch's own scale"
+QUANTIZE = "q, s, z = DynamicQuantizeLinear(x)"
+# `c` lacks only the scale `s`.
+PRODUCT = f"{QUANTIZE}  b = Cast <to = 2> (w6_6)  p = MatMulInteger(q, b, z)  c = Cast <to = 1> (p)"
+# `b` is `x` as bytes, with the fixed scale `s` and zero point `z`.
+BYTES = "s = Squeeze(w1)  z = Cast <to = 2> (three)  b = QuantizeLinear(x, s, z)"
+ADD_LENGTH = "n = Size(r)  f = Cast <to = 1> (n)  y = Add(x, f)"
+BACK = "y = DequantizeLinear(c, s, z)"
 SIZE = "s = Shape(x)  n = Gather(s, i0)"
 # Each row's index `r`, and a place `a` within that row. Then both as pairs, and as one number.
 INDEX = f"{SIZE}  e = Squeeze(n)  r = Range(zero, e, one)  m = ReduceMax <keepdims = 0> (x, i2)"
@@ -65,6 +73,11 @@ INDEPENDENT = [
     f"{PAIRS}  p = Concat <axis = 1> (u, v)  y = GatherND(x, p)",
     f"{PAIRS} p = Concat <axis = 1> (u, v) w = Neg(x) g = GatherND(x, p)  y = ScatterND(w, p, g)",
     f"{FLAT}  b = Mul(r, i4)  k = Add(b, a)  y = Gather(f, k)",
+    f"{BYTES}  c = com.microsoft.QLinearConcat <axis = 1> (s, z, b, s, z, b, s, z)  {BACK}",
+    f"{BYTES}  c = com.microsoft.QLinearSoftmax <axis = 1, opset = 13> (b, s, z, s, z)  {BACK}",
+    (f"{BYTES}  k = Less(x, w6) c = com.microsoft.QLinearWhere(k, b, s, z, z, s, z, s, z)  {BACK}"),
+    f"{INDEX}  k = Add(a, one)  y = ReverseSequence <batch_axis = 0, time_axis = 1> (x, k)",
+    "r = Reshape(x, im1_24_1)  f = STFT(r, three, w8)  y = Reshape(f, im1_60)",
     "unused = ReduceSum(x)  y = Neg(x)",
 ]
 DEPENDENT = [
@@ -110,8 +123,25 @@ DEPENDENT = [
     ("r = RandomNormal <seed = 1.0, shape = [6]> ()  y = Add(x, r)", "random numbers"),
     ('t = Cast <to = 9> (three)  y = Dropout <seed = 1> (x, "", t)', "random numbers"),
     ("y = MeanVarianceNormalization <axes = [0]> (x)", "not known to keep rows apart"),
-    ("q, s, z = DynamicQuantizeLinear(x)  y = Div(x, s)", MIXES),
-    ("q, s, z = DynamicQuantizeLinear(x)  y = Cast <to = 1> (q)", "each batch's own scale"),
+    ("y = ReverseSequence(x, i6_6_6_6)", MIXES),
+    ("t = Transpose(x)  r = Reshape(t, i24_m1_1)  y = STFT(r, three, w2)", MIXES),
+    (
+        f"{BYTES}  c = com.microsoft.QLinearConcat <axis = 0> (s, z, b, s, z, b, s, z)  {BACK}",
+        MIXES,
+    ),
+    (
+        f"{BYTES}  c = com.microsoft.QLinearSoftmax <axis = 0, opset = 13> (b, s, z, s, z)  {BACK}",
+        MIXES,
+    ),
+    (f"{QUANTIZE}  y = Div(x, s)", SCALE),
+    (f"{QUANTIZE}  y = Mul(x, s)", SCALE),
+    (f"{QUANTIZE}  c = Cast <to = 1> (q)  y = Mul(c, s)", SCALE),
+    (f"{QUANTIZE}  y = DequantizeLinear(q, s)", SCALE),
+    (f"{QUANTIZE}  k = Cast <to = 7> (z)  r = Range(zero, k, one)  {ADD_LENGTH}", SCALE),
+    (f"{PRODUCT}  y = Identity(c)", SCALE),
+    (f"{PRODUCT}  t = Mul(s, s)  y = Mul(c, t)", SCALE),
+    (f"{PRODUCT}  t = Add(c, w6)  y = Mul(t, s)", SCALE),
+    (f"{PRODUCT}  e = Exp(x)  u, t, v = DynamicQuantizeLinear(e)  y = Mul(c, t)", SCALE),
 ]
 
 
@@ -185,17 +215,31 @@ class Rows(Case):
             ("m = ReduceMean(x, i0)  c = Sub(x, m)  y = MatMul(c, w6_6)", False),
             (f"{turned}  a, h = {LSTM} (t, w1_8_6, w1_8_2)  y = Squeeze(h, i0)", True),
             ("c = Conv(x, w5_4_3, w5)  y = MatMul(c, w4_4)", True),
+            ("t = Transpose <perm = [0, 2, 1]> (x)  y = MatMul(x, t)", True),
+            ("y = com.microsoft.Attention <num_heads = 2> (x, w6_18, w18)", True),
         ]:
             with self.subTest(body):
                 model = with_constants(body)
                 del model.functions[:]
-                quantize_dynamic(model, "model.onnx", extra_options={"DefaultTensorType": 1})
+                options = {"DefaultTensorType": 1, "MatMulConstBOnly": False}
+                quantize_dynamic(model, "model.onnx", extra_options=options)
                 np.save("x", x)
                 # Each thread of a quantised LSTM has scales of its own.
                 said = self.finish(("--input=x.npy", "--threads=1"), 0)
                 self.assertIn("quantises dynamically" if is_split else WHOLE, said)
                 wanted = [whole_run(x=it) for it in np.split(x, 2 if is_split else 1)]
                 assert_allclose(outputs()["y"], np.concatenate(wanted), atol=1e-5, strict=True)
+
+    def test_fused_operators_undo_a_quantisation_too(self) -> None:
+        turned = "t = Transpose <perm = [0, 2, 1]> (x)  b, u, v = DynamicQuantizeLinear(t)"
+        for product in [
+            "y = com.microsoft.DynamicQuantizeMatMul(x, b, u, v)",
+            f"{QUANTIZE}  y = com.microsoft.MatMulIntegerToFloat(q, b, u, s, z, v)",
+            "y = DequantizeLinear(b, u, v)",
+        ]:
+            with self.subTest(product):
+                inputs = prepare(with_constants(f"{turned}  {product}"), x=normal(64, 4, 6))
+                self.assertIn("quantises dynamically", self.finish((*inputs, "-n2"), 0))
 
     def test_random_graphs_give_what_one_whole_run_gives(self) -> None:
         split = 0

@@ -17,6 +17,8 @@ pub(super) type Attributes<'a> = [(&'a str, &'a Attribute<'a>)];
 pub(super) struct Call<'a> {
     /// With its domain, unless that is ONNX's own.
     pub(super) operator: &'a str,
+    /// From 1, and no other call has it.
+    pub(super) number: usize,
     pub(super) opset: u64,
     pub(super) inputs: &'a [Option<&'a Value>],
     pub(super) outputs: usize,
@@ -34,13 +36,14 @@ struct Answered {
 impl<'a> Call<'a> {
     pub(super) fn new(
         operator: &'a str,
+        number: usize,
         opset: u64,
         inputs: &'a [Option<&'a Value>],
         outputs: usize,
         attributes: &'a Attributes<'a>,
     ) -> Self {
         let answered = vec![Cell::default(); inputs.len()];
-        Self { operator, opset, inputs, outputs, attributes, answered }
+        Self { operator, number, opset, inputs, outputs, attributes, answered }
     }
 
     /// One for each output.
@@ -64,14 +67,14 @@ impl<'a> Call<'a> {
         });
         let mut index = shapes.first().and_then(|shape| Index::after(self, shape));
         let result = |place| {
-            let scale = Scale::after(self.operator, self.inputs, place)?;
+            let scale = Scale::after(self, place)?;
             let mut value = match shapes.get(place) {
                 Some(shape) => Value::of(Shape::clone(shape)),
                 None if is_shared => Value::default(),
                 None => return Err(UNCLEAR),
             };
             let has_rows = self.inputs.iter().flatten().any(|input| input.has_rows());
-            let may_lose_rows = scale == Scale::Factor || is_measure || self.operator == "CastLike";
+            let may_lose_rows = scale.is_parameter() || is_measure || self.operator == "CastLike";
             match value.shape.iter().flatten().filter(|axis| axis.is_rows()).count() {
                 0 if has_rows && !may_lose_rows => return Err(MIXES),
                 0 | 1 => {}

@@ -1,55 +1,127 @@
-//! Dynamic quantisation, whose scale comes from all rows of a batch.
+//! Dynamic quantisation, whose scale and zero point come from all rows of a batch.
 //!
-//! That only changes the rounding, as long as the scale is used to undo the quantisation and for
-//! nothing else.
+//! That only changes the rounding, as long as they are used to undo that very quantisation and
+//! for nothing else.
 
-use super::value::{Found, MIXES, UNCLEAR, Value};
+use super::call::Call;
+use super::value::{Found, UNCLEAR};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+const OWN_SCALE: &str = "depends on each batch's own scale by more than its rounding";
+
+/// The numbers of one or two quantising nodes in order, after a 0 for each that is lacking.
+type Sources = [usize; 2];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Scale {
     #[default]
     None,
     /// Numbers that were quantised and scaled back, or are made from such.
     Applied,
-    /// A scale or zero point, or what is made from these and shared values.
-    Factor,
-    /// Integers that still lack their scale.
-    Pending,
+    /// The integers that the node of this number made.
+    Quantized(usize),
+    ZeroPoint(usize),
+    /// The product of these nodes' scales, and perhaps of shared values.
+    Factor(Sources),
+    /// Numbers that are rid of their zero points, and still lack these scales.
+    Pending(Sources),
 }
 
 impl Scale {
     /// Of the output at `place`.
-    pub(super) fn after(operator: &str, inputs: &[Option<&Value>], place: usize) -> Found<Self> {
-        let has = |scale| inputs.iter().flatten().any(|input| input.scale == scale);
-        let has_rows = inputs.iter().flatten().any(|input| input.has_rows());
-        let most = inputs.iter().flatten().map(|input| input.scale).max().unwrap_or_default();
-        Ok(match operator {
-            "Shape" | "Size" => Self::None,
-            "DynamicQuantizeLinear" if has_rows && most <= Self::Applied => match place {
-                0 => Self::Pending,
-                _ => Self::Factor,
-            },
-            "DynamicQuantizeLinear" if has_rows => return Err(UNCLEAR),
-            "com.microsoft.DynamicQuantizeMatMul" | "com.microsoft.DynamicQuantizeLSTM"
-                if has_rows && most == Self::None =>
-            {
-                Self::Applied
-            }
-            "Mul"
-            | "DequantizeLinear"
-            | "com.microsoft.MatMulIntegerToFloat"
-            | "com.microsoft.QAttention"
-                if has(Self::Pending) && has(Self::Factor) =>
-            {
-                Self::Applied
-            }
-            _ if most == Self::Factor && has_rows => return Err(MIXES),
-            _ => most,
+    pub(super) fn after(call: &Call, place: usize) -> Found<Self> {
+        let inputs = || call.inputs.iter().flatten();
+        if matches!(call.operator, "Shape" | "Size") {
+            return Ok(Self::None);
+        } else if !inputs().all(|input| input.scale.is_plain()) {
+            return undone(call).ok_or(OWN_SCALE);
+        }
+        let has_rows = inputs().any(|input| input.has_rows());
+        Ok(match (call.operator, has_rows, place) {
+            ("DynamicQuantizeLinear", true, 0) => Self::Quantized(call.number),
+            ("DynamicQuantizeLinear", true, 1) => Self::Factor([0, call.number]),
+            ("DynamicQuantizeLinear", true, _) => Self::ZeroPoint(call.number),
+            (
+                "com.microsoft.DynamicQuantizeMatMul" | "com.microsoft.DynamicQuantizeLSTM",
+                true,
+                _,
+            ) => Self::Applied,
+            _ if inputs().any(|input| input.scale == Self::Applied) => Self::Applied,
+            _ => Self::None,
         })
     }
 
     pub(super) fn either(self, other: Self) -> Found<Self> {
-        let most = self.max(other);
-        if self == other || most == Self::Applied { Ok(most) } else { Err(UNCLEAR) }
+        match self == other {
+            true => Ok(self),
+            false if self.is_plain() && other.is_plain() => Ok(Self::Applied),
+            false => Err(UNCLEAR),
+        }
     }
+
+    /// Whether the value is one for all rows of a batch.
+    pub(super) fn is_parameter(self) -> bool {
+        matches!(self, Self::Factor(_) | Self::ZeroPoint(_))
+    }
+
+    fn is_plain(self) -> bool {
+        matches!(self, Self::None | Self::Applied)
+    }
+}
+
+/// The result of a node that takes a part of a quantisation, if it is a step in undoing that.
+fn undone(call: &Call) -> Option<Scale> {
+    use Scale::{Applied, Factor, Pending};
+    let mut scales =
+        Vec::from_iter(call.inputs.iter().map(|it| it.map_or(Scale::None, |it| it.scale)));
+    let mut take = |index: usize| scales.get_mut(index).map(std::mem::take).unwrap_or_default();
+    let result = match call.operator {
+        "Identity" | "Reshape" | "Flatten" | "Squeeze" | "Unsqueeze" | "Transpose" => take(0),
+        // To `float`, `float16`, `double` or `bfloat16`.
+        "Cast" if matches!(call.integer("to", 0), 1 | 10 | 11 | 16) => {
+            Some(take(0)).filter(|it| matches!(it, Factor(_) | Pending(_)))?
+        }
+        "Mul" => match (take(0), take(1)) {
+            (Pending(a), Factor(b)) | (Factor(a), Pending(b)) if a == b => Applied,
+            (Factor(a), Factor(b)) => Factor(join(a, b)?),
+            (it @ Pending(_), other) | (other, it @ Pending(_)) if other.is_plain() => it,
+            (it @ Factor(_), Scale::None) | (Scale::None, it @ Factor(_))
+                if call.inputs.iter().flatten().all(|input| input.is_shared()) =>
+            {
+                it
+            }
+            _ => return None,
+        },
+        "MatMulInteger" | "ConvInteger" => Pending(centred(&mut take, &[(0, 2), (1, 3)])?),
+        "DequantizeLinear" | "com.microsoft.DequantizeLinear" => scaled(take, &[(0, 2)], &[1])?,
+        "com.microsoft.MatMulIntegerToFloat" => scaled(take, &[(0, 4), (1, 5)], &[2, 3])?,
+        "com.microsoft.DynamicQuantizeMatMul" => scaled(take, &[(1, 3)], &[2])?,
+        "com.microsoft.QAttention" => scaled(take, &[(0, 6)], &[3, 4])?,
+        _ => return None,
+    };
+    scales.into_iter().all(Scale::is_plain).then_some(result)
+}
+
+/// The scales that a product lacks. `operands` are the places of integers and their zero points.
+fn centred(mut input: impl FnMut(usize) -> Scale, operands: &[(usize, usize)]) -> Option<Sources> {
+    operands.iter().try_fold([0; 2], |all, &(data, zero)| match (input(data), input(zero)) {
+        (Scale::Quantized(a), Scale::ZeroPoint(b)) if a == b => join(all, [0, a]),
+        (data, zero) => (data.is_plain() && zero.is_plain()).then_some(all),
+    })
+}
+
+/// The same for an operator that also multiplies by the inputs at `factors`.
+fn scaled(
+    mut input: impl FnMut(usize) -> Scale,
+    operands: &[(usize, usize)],
+    factors: &[usize],
+) -> Option<Scale> {
+    let given = factors.iter().try_fold([0; 2], |all, &index| match input(index) {
+        Scale::Factor(sources) => join(all, sources),
+        other => other.is_plain().then_some(all),
+    });
+    (given? == centred(input, operands)?).then_some(Scale::Applied)
+}
+
+fn join(a: Sources, b: Sources) -> Option<Sources> {
+    (a[0] == 0 && b[0] == 0).then(|| [a[1].min(b[1]), a[1].max(b[1])])
 }

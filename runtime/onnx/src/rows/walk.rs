@@ -138,7 +138,8 @@ impl<'a> Scope<'a> {
         let inputs = Vec::from_iter(inputs.iter().map(Option::as_deref));
         let outputs = node.outputs.iter().rposition(|it| !it.is_empty()).map_or(0, |last| last + 1);
         let outputs = if operator == "Split" { node.outputs.len() } else { outputs };
-        let call = Call::new(&operator, self.program.opset, &inputs, outputs, &attributes);
+        let number = MAX_NODES - self.nodes_left.get();
+        let call = Call::new(&operator, number, self.program.opset, &inputs, outputs, &attributes);
         match call.operator {
             "Constant" => Ok(vec![Ok(constant(&attributes).into())]),
             "If" => self.branch(&call),

@@ -14,10 +14,11 @@ pub(super) fn same(a: Axis, b: Axis) -> Found<Axis> {
     Ok(if a == Axis::Unknown { b } else { a })
 }
 
-pub(super) fn concat(call: &Call) -> Shapes {
-    let mut shape = call.shape(0)?;
+/// The parts are every `step`th input from `first` on.
+pub(super) fn concat(call: &Call, first: usize, step: usize) -> Shapes {
+    let mut shape = call.shape(first)?;
     let along = call.axis(0, shape.len())?;
-    for index in 1..call.inputs.len() {
+    for index in (first + step..call.inputs.len()).step_by(step) {
         let next = Some(call.shape(index)?).filter(|it| it.len() == shape.len()).ok_or(UNCLEAR)?;
         for (at, (axis, next)) in shape.iter_mut().zip(next).enumerate() {
             *axis = match at == along {

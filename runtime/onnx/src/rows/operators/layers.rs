@@ -4,7 +4,7 @@ use super::Shapes;
 use super::indexing::same;
 use super::layout::steps;
 use crate::rows::call::Call;
-use crate::rows::value::{Axis, Found, Int, MIXES, Shape, UNCLEAR, broadcast, no_rows};
+use crate::rows::value::{Axis, Found, Int, MIXES, Shape, UNCLEAR, broadcast, no_rows, place};
 
 /// The shape of an input whose samples lie along its first axis.
 fn samples(call: &Call, index: usize) -> Found<Shape> {
@@ -181,6 +181,23 @@ pub(super) fn recurrent(call: &Call) -> Shapes {
     let directions = Axis::Fixed(if call.text("direction") == b"bidirectional" { 2 } else { 1 });
     let state = vec![directions, batch, Axis::of(call.integer("hidden_size", -1))];
     Ok(vec![[&[time], &state[..]].concat(), state.clone(), state])
+}
+
+pub(super) fn reverse_sequence(call: &Call) -> Shapes {
+    let mut others = call.shape(0)?;
+    let batch = others.remove(place(call.integer("batch_axis", 1), others.len())?);
+    no_rows(&others)?;
+    same(batch, axis_of(&call.shape(1)?, 0)?)?;
+    Ok(vec![call.shape(0)?])
+}
+
+pub(super) fn spectrogram(call: &Call) -> Shapes {
+    let signal = samples(call, 0)?;
+    let number = |index| call.elements(index)?.first()?.integer().filter(|&it| it > 0);
+    let frame = if call.has(3) { number(3) } else { axis_of(call.weight(2)?, 0)?.len() };
+    let frames = axis_of(&signal, 1)?.resized(|len| Some((len - frame?) / number(1)? + 1))?;
+    let bins = frame.map(|it| if call.integer("onesided", 1) == 0 { it } else { it / 2 + 1 });
+    Ok(vec![vec![signal[0], frames, bins.map_or(Axis::Unknown, Axis::of), Axis::Fixed(2)]])
 }
 
 pub(super) fn attention(call: &Call) -> Shapes {

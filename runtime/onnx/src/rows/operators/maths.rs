@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::Shapes;
 use crate::rows::call::Call;
 use crate::rows::value::{
-    Axis, Element, Found, MIXES, Shape, UNCLEAR, broadcast, no_rows, place, product,
+    Axis, Element, Found, Int, MIXES, Shape, UNCLEAR, broadcast, no_rows, place, product,
 };
 
 pub(super) fn unary(call: &Call) -> Shapes {
@@ -56,8 +56,8 @@ pub(super) fn top_k(call: &Call) -> Shapes {
     Ok(vec![shape; 2])
 }
 
-pub(super) fn softmax(call: &Call) -> Shapes {
-    if call.opset >= 13 {
+pub(super) fn softmax(call: &Call, opset: Int) -> Shapes {
+    if opset >= 13 {
         return along_axis(call);
     }
     let shape = call.shape(0)?;

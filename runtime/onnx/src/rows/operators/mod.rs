@@ -54,7 +54,7 @@ fn standard(call: &Call) -> Found<fn(&Call) -> Shapes> {
         | "ReduceMin" | "ReduceProd" | "ReduceSum" | "ReduceSumSquare" => maths::reduce,
         "ArgMax" | "ArgMin" => maths::arg_extreme,
         "TopK" => maths::top_k,
-        "Softmax" | "LogSoftmax" | "Hardmax" => maths::softmax,
+        "Softmax" | "LogSoftmax" | "Hardmax" => |call| maths::softmax(call, call.opset.into()),
         "CumSum" | "CumProd" => maths::cumulative,
         "LpNormalization" => maths::along_axis,
         "Trilu" => maths::triangle,
@@ -76,7 +76,7 @@ fn standard(call: &Call) -> Found<fn(&Call) -> Shapes> {
         "Tile" => layout::tile,
         "DepthToSpace" | "SpaceToDepth" => layout::blocks,
 
-        "Concat" => indexing::concat,
+        "Concat" => |call| indexing::concat(call, 0, 1),
         "Split" => indexing::split,
         "Slice" => indexing::slice,
         "Pad" => indexing::pad,
@@ -103,14 +103,16 @@ fn standard(call: &Call) -> Found<fn(&Call) -> Shapes> {
         "LSTM" | "GRU" | "RNN" => layers::recurrent,
         "Attention" => layers::attention,
         "RotaryEmbedding" => layers::rotary,
+        "ReverseSequence" => layers::reverse_sequence,
+        "STFT" => layers::spectrogram,
 
         // These are followed only where all their inputs are shared.
         "AffineGrid" | "BlackmanWindow" | "Compress" | "Det" | "EyeLike" | "HammingWindow"
-        | "HannWindow" | "MelWeightMatrix" | "NonZero" | "ReverseSequence" | "SequenceAt"
+        | "HannWindow" | "MelWeightMatrix" | "NonZero" | "SequenceAt"
         | "SequenceConstruct" | "SplitToSequence" | "ConcatFromSequence" | "Unique" => {
             |_| Err(UNCLEAR)
         }
-        
+
         _ => return Err(UNKNOWN),
     })
 }
@@ -134,7 +136,11 @@ fn classical(name: &str) -> Found<fn(&Call) -> Shapes> {
 fn contributed(name: &str) -> Found<fn(&Call) -> Shapes> {
     Ok(match name {
         "Gelu" | "QuickGelu" | "QLinearSigmoid" | "QLinearLeakyRelu" => maths::unary,
-        "BiasGelu" | "FastGelu" | "QLinearAdd" | "QLinearMul" => maths::elementwise,
+        "BiasGelu" | "FastGelu" | "QLinearAdd" | "QLinearMul" | "QLinearWhere" => {
+            maths::elementwise
+        }
+        "QLinearConcat" => |call| indexing::concat(call, 2, 3),
+        "QLinearSoftmax" => |call| maths::softmax(call, call.integer("opset", 0)),
         "QuantizeLinear" | "DequantizeLinear" => maths::quantize,
         "DynamicQuantizeMatMul" | "MatMulIntegerToFloat" | "FusedMatMul" => {
             |call| maths::matmul(call, 1)
