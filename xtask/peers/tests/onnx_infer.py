@@ -208,6 +208,10 @@ class Infer(Case):
             self.assertEqual(done.returncode, 1, done.stderr)
             self.assertRegex(done.stderr, f"{what}.* on rank 1")
             self.assertFalse(Path("0/out").exists())
+        # Only rank 0 uses the folder.
+        script = 'cd "$RANK"; exec "$0" infer model.onnx --input=x.npy --out="out$RANK"'
+        subprocess.run([COMMAND, "run", "-n2", "--", "sh", "-c", script, COMMAND], check=True)
+        assert_array_equal(np.load("0/out0/y.npy"), 2 * X)
         self.assertEqual(run().returncode, 0)
         assert_array_equal(np.load("0/out/y.npy"), 2 * X)
 
@@ -224,15 +228,16 @@ class Infer(Case):
             self.assertIn("x.npy: it was changed while", job.communicate()[1])
         self.assertEqual((job.returncode, os.listdir("out")), (1, []))
 
-    def test_an_output_is_left_out_only_if_that_is_asked_for(self) -> None:
+    def test_an_output_is_left_out_if_it_holds_no_numbers_or_is_not_asked_for(self) -> None:
         graph = """(float[n, 4] x) => (string[n, 4] text, float[4, n] turned, float[n, 4] y) {
             text = Cast <to = 8> (x)  turned = Transpose(x)  y = Neg(x) }"""
         inputs = prepare(graph, x=X)
-        self.fails('the output "text" is a tensor of strings', *inputs, status=2)
         self.fails('there is no output "z"', *inputs, "--only=z", status=2)
         found = self.infer(*inputs, "--only=y", "-n2")
         self.assertEqual(list(found), ["y"])
         assert_array_equal(found["y"], -X)
+        self.assertIn('"text" is a tensor of strings, and is left out', self.finish((*inputs,), 0))
+        self.assertEqual(sorted(outputs()), ["turned", "y"])
 
     def test_unreadable_inputs_are_named(self) -> None:
         prepare(NEGATE, x=X, text=np.array(["a"]))

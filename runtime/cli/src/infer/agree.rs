@@ -46,7 +46,6 @@ fn facts(
     let options = [
         ("--batch-size", args.batch_rows().to_string()),
         ("--split", format!("{:?}", args.split).to_lowercase()),
-        ("--out", format!("{:?}", args.out)),
         ("--only", format!("{only:?}")),
     ];
     let options =

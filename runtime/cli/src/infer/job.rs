@@ -13,7 +13,7 @@ use super::plan::{Plan, Split};
 use super::{Args, outputs};
 
 const SHARED_SCALES: &str = "the model quantises dynamically, with a scale for each batch, so its \
-    results depend a little on --batch-size, as in ONNX Runtime";
+    results depend on --batch-size, as in ONNX Runtime";
 
 #[derive(Debug)]
 pub struct Job {

@@ -146,7 +146,8 @@ fn set_up(args: &Args, group: &ProcessGroup, job: &Job) -> Result<(Hosted, Plan)
     }
     let (plan, news) = job.plan(args, group.size())?;
     if group.rank() == 0 {
-        news.iter().for_each(|it| note(it));
+        let left_out = job.model.outputs_left_out().iter().filter(|_| args.only.is_empty());
+        left_out.map(|it| format!("{it}, and is left out")).chain(news).for_each(|it| note(&it));
     }
     Ok((hosted, plan))
 }

@@ -58,11 +58,6 @@ pub fn choose(model: &OnnxModel, args: &Args) -> Result<Vec<Port>, Usage> {
     let names = Vec::from_iter(ports.iter().map(|port| &port.name));
     if let Some(name) = args.only.iter().find(|name| !names.contains(name)) {
         return Err(Usage(format!("there is no output {name:?} to write, but {names:?}")));
-    } else if args.only.is_empty() && !model.outputs_left_out().is_empty() {
-        return Err(Usage(format!(
-            "{}, which a .npy file cannot hold. To do without, pass --only with any of {names:?}",
-            model.outputs_left_out().join(", ")
-        )));
     }
     let is_wanted = |port: &&Port| args.only.is_empty() || args.only.contains(&port.name);
     Ok(ports.iter().filter(is_wanted).cloned().collect())
