@@ -24,6 +24,8 @@ const INTERRUPT_POLL: Duration = Duration::from_millis(50);
 const MAX_PROBED: usize = 4;
 /// A wait is logged after this long or half the deadline, and again whenever it has doubled.
 const FIRST_WARNING: Duration = Duration::from_secs(30);
+/// How long a lack of descriptors may last, in case another part of the process frees some.
+const SHORTAGE_LIMIT: Duration = Duration::from_secs(3);
 /// A sleep that overruns by more than this is taken to mean that this process was stopped.
 const OVERRUN: Duration = Duration::from_millis(200);
 
@@ -155,7 +157,7 @@ impl<'a> Wait<'a> {
         if health.heed_interrupt() {
             return Err(health.error(Some(call)));
         }
-        if health.control.is_out_of_descriptors() {
+        if health.control.is_out_of_descriptors(SHORTAGE_LIMIT.min(timeout / 2)) {
             let deed = "cannot connect to its peers: too many open files (raise ulimit -n)";
             health.confess(Cause::Aborted, deed);
             return Err(health.error(Some(call)));

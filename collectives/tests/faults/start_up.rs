@@ -104,3 +104,25 @@ fn has_thread(name: &str) -> bool {
         std::fs::read_to_string(thread.path().join("comm")).is_ok_and(|it| it.trim() == name)
     })
 }
+
+#[test]
+fn a_lack_of_descriptors_is_named_even_under_a_short_timeout() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+    Job::new(2).run(|me| {
+        let world = join(me);
+        let old = getrlimit(Resource::Nofile);
+        if me.rank == 1 {
+            setrlimit(Resource::Nofile, Rlimit { current: Some(3), ..old }).unwrap();
+        }
+        world.barrier().unwrap();
+        let error = if me.rank == 0 {
+            world.recv(&mut [0u8], 1, 0).unwrap_err()
+        } else {
+            world.set_timeout(Duration::from_secs(2)).unwrap();
+            world.send(&vec![0u8; 8 << 20], 0, 0).unwrap_err()
+        };
+        setrlimit(Resource::Nofile, old).unwrap();
+        assert_mentions(error, "too many open files");
+    });
+}

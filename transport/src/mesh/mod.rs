@@ -18,10 +18,9 @@ mod tripwire;
 
 use std::collections::{HashMap, HashSet};
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use channel::Inbox;
@@ -91,7 +90,8 @@ struct Shared {
     /// Why the last attempt to reach a rank failed, until one succeeds.
     obstacles: Mutex<HashMap<usize, String>>,
     linked_by_tcp: Mutex<HashSet<usize>>,
-    is_out_of_descriptors: AtomicBool,
+    /// Since when a link that is wanted has had no file descriptor.
+    short_since: Mutex<Option<Instant>>,
 }
 
 impl Shared {
@@ -163,9 +163,9 @@ impl Control {
         lock(&self.0.obstacles).get(&rank).cloned()
     }
 
-    /// Whether this process has for some seconds had no file descriptor for a link that is wanted.
-    pub fn is_out_of_descriptors(&self) -> bool {
-        self.0.is_out_of_descriptors.load(Ordering::Relaxed)
+    /// Whether this process has for `patience` had no file descriptor for a link that is wanted.
+    pub fn is_out_of_descriptors(&self, patience: Duration) -> bool {
+        lock(&self.0.short_since).is_some_and(|since| since.elapsed() >= patience)
     }
 }
 
@@ -204,7 +204,7 @@ impl Mesh {
             inboxes: Mutex::default(),
             obstacles: Mutex::default(),
             linked_by_tcp: Mutex::default(),
-            is_out_of_descriptors: AtomicBool::new(false),
+            short_since: Mutex::default(),
         });
         let shares_memory = survey.shares_memory.clone();
         let acceptor = acceptor::Acceptor::new(

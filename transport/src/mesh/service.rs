@@ -2,7 +2,6 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -25,8 +24,6 @@ pub(super) const LISTENERS: Token = Token(1);
 const GOODBYE_LIMIT: Duration = Duration::from_secs(1);
 /// How long to wait for a neighbour to dial before dialling it, to learn whether it is there.
 const NEIGHBOUR_PATIENCE: Duration = Duration::from_millis(250);
-/// How long a lack of descriptors may last, in case another part of the process frees some.
-const SHORTAGE_LIMIT: Duration = Duration::from_secs(3);
 
 /// Hands out tokens that are never used twice, so that a stale event finds nothing.
 #[derive(Debug)]
@@ -47,7 +44,6 @@ pub(super) struct Service {
     dialler: Dialler,
     overlay: Overlay,
     tripwires: Tripwires,
-    short_since: Option<Instant>,
     observer: Arc<dyn Observer>,
 }
 
@@ -63,8 +59,8 @@ impl Service {
         let overlay = Overlay::new(rank, members.iter().map(|member| member.host).collect());
         let distant = neighbours(rank, members.len()).filter(|&peer| !dialler.is_local(peer));
         let tripwires = Tripwires::new(distant.collect());
-        let (tokens, short_since) = (Tokens(LISTENERS.0), None);
-        Self { control, poll, tokens, acceptor, dialler, overlay, tripwires, short_since, observer }
+        let tokens = Tokens(LISTENERS.0);
+        Self { control, poll, tokens, acceptor, dialler, overlay, tripwires, observer }
     }
 
     /// Serves until told to stop. `connecting` is dropped once no neighbour is missing.
@@ -106,9 +102,8 @@ impl Service {
             self.dialler.is_short_of_descriptors() || self.acceptor.is_short_of_descriptors();
         // Strangers' connections must not be what ends a job.
         let counts = is_short && !self.acceptor.has_unproven();
-        self.short_since = counts.then(|| self.short_since.unwrap_or_else(Instant::now));
-        let has_lasted = self.short_since.is_some_and(|since| since.elapsed() >= SHORTAGE_LIMIT);
-        self.control.0.is_out_of_descriptors.store(has_lasted, Ordering::Relaxed);
+        let mut since = crate::lock(&self.control.0.short_since);
+        *since = counts.then(|| since.unwrap_or_else(Instant::now));
     }
 
     fn handle(&mut self, token: Token) {

@@ -177,11 +177,13 @@ fn open(
     loop {
         let stream = net::connect(address, deadline)?;
         let stranger = net::other_listener(&stream);
+        let mut timed = Timed(&stream, deadline_after(patience));
+        let answer = timed.send_bytes(&greeting).and_then(|()| timed.recv_value::<u32>());
+        // Not sooner, so that the server sees who came.
         if let (Some(user), Users::Own) = (stranger, users) {
             return Err(StoreError::OtherUser { address: address.clone(), user });
         }
-        let mut timed = Timed(&stream, deadline_after(patience));
-        match timed.send_bytes(&greeting).and_then(|()| timed.recv_value::<u32>()) {
+        match answer {
             Ok(PING_NONCE) => return Ok(stream),
             Ok(other) => {
                 let answer = other.to_le_bytes().escape_ascii().to_string();
