@@ -1,5 +1,6 @@
 //! The services by which a launcher passes a few bytes from rank 0 to the others.
 
+use std::ffi::CStr;
 use std::sync::{OnceLock, mpsc};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
@@ -29,9 +30,11 @@ impl fmt::Display for Messenger {
 
 impl Messenger {
     /// Passes rank 0's `text` to all ranks, each of which must call this, and with PMI only once.
+    /// With PMIx, a later call or program gets the first text on the same `topic`.
     /// `meanwhile` is called during the wait, and returns when to be called again.
     pub(crate) fn broadcast(
         &self,
+        topic: &'static CStr,
         text: String,
         deadline: Instant,
         meanwhile: impl Fn() -> Instant,
@@ -41,7 +44,7 @@ impl Messenger {
                 let socket = sys::launcher::inherited_socket(descriptor)?;
                 pmi::broadcast(&socket.into(), Some(text).filter(|it| !it.is_empty()), deadline)
             }),
-            Self::Pmix => apart(move || sys::launcher::pmix_broadcast(&text)),
+            Self::Pmix => apart(move || sys::launcher::pmix_broadcast(topic, &text)),
         };
         let outcome = exchange.and_then(|answer| {
             loop {

@@ -124,14 +124,18 @@ impl Venue {
                     text =
                         Notice::write(&secret::make()?, me.claim.beacon, &address::offer(bound)?);
                 }
-                let text = secret::broadcast(me, messenger, text)?;
+                let text = secret::broadcast(me, messenger, c"rankwise.store", text)?;
                 let notice = Notice::read(&text).ok_or_else(|| {
                     RendezvousError::System("the launcher garbled rank 0's address".into())
                 })?;
-                first.insert((notice, server.as_ref().map(StoreServer::local_addr))).clone()
+                // The notice may be that of an earlier program of this job, whose port is used again.
+                let bind =
+                    server.as_ref().map(|it| SocketAddr::new(it.local_addr().ip(), notice.port));
+                server.take_if(|server| server.local_addr().port() != notice.port);
+                first.insert((notice, bind)).clone()
             }
         };
-        me.use_secret(notice.secret);
+        secret::adopt(me, notice.secret);
         Ok(Self { bind, server, ..Self::at(notice.addresses, true) })
     }
 
@@ -263,6 +267,7 @@ fn serve_on(listener: TcpListener, me: &Participant) -> Result<StoreServer, Stor
 #[derive(Clone)]
 struct Notice {
     secret: String,
+    port: u16,
     /// Where this rank should look for the store, best first.
     addresses: Vec<HostPort>,
 }
@@ -284,7 +289,7 @@ impl Notice {
         let ips = parts.map(|ip| ip.parse().ok()).collect::<Option<_>>()?;
         let offer = Offer { port, ips, everywhere, beside_store: false, first_on_host: 0 };
         let addresses = Dialler::new(None, true).addresses(&offer, looks_alike && is_here);
-        Some(Self { secret, addresses: addresses.into_iter().map(HostPort::from).collect() })
+        Some(Self { secret, port, addresses: addresses.into_iter().map(HostPort::from).collect() })
     }
 }
 

@@ -3,6 +3,7 @@
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
+use std::sync::Mutex;
 use std::{fs, io, ptr};
 
 use rustix::fs::FileType;
@@ -71,7 +72,6 @@ impl Directive {
     }
 }
 
-const TURN: &CStr = c"rankwise.turn";
 const PMIX_BOOL: u16 = 1;
 const PMIX_STRING: u16 = 3;
 const PMIX_UINT32: u16 = 14;
@@ -79,6 +79,7 @@ const PMIX_GLOBAL: u8 = 3;
 const PMIX_RANK_WILDCARD: u32 = u32::MAX - 1;
 
 type Info = *const Directive;
+type Finalize = unsafe extern "C" fn(Info, usize) -> c_int;
 
 /// The part of the PMIx client's interface that is the same since version 2.
 struct Pmix {
@@ -87,36 +88,40 @@ struct Pmix {
     commit: unsafe extern "C" fn() -> c_int,
     fence: unsafe extern "C" fn(*const Process, usize, Info, usize) -> c_int,
     get: unsafe extern "C" fn(*const Process, *const c_char, Info, usize, *mut *mut Value) -> c_int,
-    finalize: unsafe extern "C" fn(Info, usize) -> c_int,
+    finalize: Finalize,
 }
 
 /// Passes rank 0's `text` to all ranks through PMIx. Blocks until all of them have called it.
-pub(crate) fn pmix_broadcast(text: &str) -> io::Result<String> {
-    in_session(|pmix, me| {
-        // A host never fetches a key twice, and a script may run several programs in turn. So each
-        // exchange has a key of its own, by a count that the launcher keeps for every rank.
-        let last = get_text(pmix, &me, TURN, Some(&Directive::turn_on("pmix.immediate")));
-        let turn = last.ok().and_then(|last| last.parse::<u32>().ok()).map_or(0, |last| last + 1);
-        let key = CString::new(format!("rankwise.store.{turn}"))?;
-        put(pmix, TURN, &turn.to_string())?;
-        if me.rank == 0 {
-            put(pmix, &key, text)?;
+///
+/// A script may run several programs in turn, and fences hang now and then once a rank has
+/// connected anew. So each rank leaves a copy with its launcher, and later calls return that.
+pub(crate) fn pmix_broadcast(key: &CStr, text: &str) -> io::Result<String> {
+    let outcome = in_session(|pmix, me| {
+        if let Ok(copy) = get_text(pmix, &me, key, Some(&Directive::turn_on("pmix.immediate"))) {
+            return Ok(copy);
         }
-        // SAFETY: PMIx is initialised.
-        check("PMIx_Commit", unsafe { (pmix.commit)() })?;
         // SAFETY: PMIx is initialised, and no processes means all of this job.
         let fence = || check("PMIx_Fence", unsafe { (pmix.fence)(ptr::null(), 0, ptr::null(), 0) });
+        if me.rank == 0 {
+            put(pmix, key, text)?;
+        }
         fence()?;
-        let text = get_text(pmix, &Process { rank: 0, ..me }, &key, None);
+        let text = get_text(pmix, &Process { rank: 0, ..me }, key, None)?;
+        if me.rank != 0 {
+            put(pmix, key, &text)?;
+        }
         // Other hosts fetch the value on demand, so rank 0 stays until all have it.
         fence()?;
-        text
-    })
+        Ok(text)
+    });
+    release_session();
+    outcome
 }
 
 /// The number of ranks in the job, and on this host.
 pub(crate) fn pmix_sizes() -> io::Result<[usize; 2]> {
     in_session(|pmix, me| {
+        hold_session(pmix)?;
         let job = Process { rank: PMIX_RANK_WILDCARD, ..me };
         let number = |key| {
             // SAFETY: the value holds a `uint32_t`.
@@ -125,6 +130,30 @@ pub(crate) fn pmix_sizes() -> io::Result<[usize; 2]> {
         };
         Ok([number(c"pmix.job.size")?, number(c"pmix.local.size")?])
     })
+}
+
+/// The process that has left a session open, and how to close it.
+static HELD: Mutex<Option<(u32, Finalize)>> = Mutex::new(None);
+
+/// Stays connected until the next broadcast or the process's end, since a rank that disconnects
+/// breaks a fence that faster ranks have entered.
+fn hold_session(pmix: &Pmix) -> io::Result<()> {
+    let mut me = Process { namespace: [0; 256], rank: 0 };
+    // SAFETY: `me` has the layout of `pmix_proc_t`, and the array is empty.
+    check("PMIx_Init", unsafe { (pmix.init)(&mut me, ptr::null(), 0) })?;
+    *crate::lock(&HELD) = Some((std::process::id(), pmix.finalize));
+    // The launcher takes an exit with an open session for a crash.
+    // SAFETY: the handler has no arguments, does not unwind, and may run at any time.
+    check("atexit", unsafe { libc::atexit(release_session) })
+}
+
+extern "C" fn release_session() {
+    let held = crate::lock(&HELD).take();
+    // A forked child has neither the library's thread nor a session of its own.
+    if let Some((_, finalize)) = held.filter(|&(pid, _)| pid == std::process::id()) {
+        // SAFETY: it pairs with the call in `hold_session`, and the library is never unloaded.
+        unsafe { finalize(ptr::null(), 0) };
+    }
 }
 
 fn in_session<T>(call: impl FnOnce(&Pmix, Process) -> io::Result<T>) -> io::Result<T> {
@@ -143,7 +172,9 @@ fn put(pmix: &Pmix, key: &CStr, text: &str) -> io::Result<()> {
     data.string = text.as_ptr();
     let mut value = Value { kind: PMIX_STRING, data };
     // SAFETY: the key and the string end in a zero, and PMIx copies both.
-    check("PMIx_Put", unsafe { (pmix.put)(PMIX_GLOBAL, key.as_ptr(), &mut value) })
+    check("PMIx_Put", unsafe { (pmix.put)(PMIX_GLOBAL, key.as_ptr(), &mut value) })?;
+    // SAFETY: PMIx is initialised.
+    check("PMIx_Commit", unsafe { (pmix.commit)() })
 }
 
 fn get_text(
