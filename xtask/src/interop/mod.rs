@@ -1,5 +1,6 @@
 //! `cargo xtask interop`: tests against outside programs, and across network namespaces.
 
+mod admission;
 mod cuda_model;
 mod debugger;
 mod faults;
@@ -56,6 +57,11 @@ const SUITES: &[Suite] = &[
     Suite("torch-upstream", &[Peer(TORCH), BACKEND], |_| torch::upstream(TORCH, &[2])),
     Suite("torch-upstream-subgroups", &[Peer(TORCH), BACKEND], |_| torch::upstream(TORCH, &[4, 8])),
     Suite("torch-hosts", &[Peer(TORCH), BACKEND, Hosts], torch::hosts),
+    Suite(
+        "torch-dual-stack",
+        &[Peer(TORCH), BACKEND, Hosts, NFT],
+        admission::dual_stack_under_torch,
+    ),
     Suite("versions-oldest", OLDEST, |_| torch::tests(OLDEST_TORCH)),
     Suite("versions-newest", NEWEST, |_| torch::tests(NEWEST_TORCH)),
     Suite("versions-newest-upstream", NEWEST, |_| torch::upstream(NEWEST_TORCH, &[2])),
@@ -84,6 +90,8 @@ const SUITES: &[Suite] = &[
     Suite("hosts-file-store", &[Hosts], hosts::file_store),
     Suite("hosts-names", &[Hosts], hosts::names),
     Suite("hosts-ports", &[Hosts, NFT], hosts::ports),
+    Suite("hosts-dual-stack", &[Hosts, NFT], admission::dual_stack),
+    Suite("users", admission::USERS_NEEDS, admission::users),
     Suite("traffic", &[Hosts], traffic::once_a_host),
     Suite("traffic-subgroups", &[Hosts], traffic::subgroups),
     Suite("traffic-address", &[Hosts], traffic::second_network),
