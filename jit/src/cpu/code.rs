@@ -21,7 +21,7 @@ impl Code {
     pub fn compiled(schedule: &Schedule, compiler: &Compiler, cache: &Cache) -> Result<Self> {
         // SAFETY: the generated source runs nothing when it is loaded or unloaded. The compiler
         // and the cache are trusted, as `Options` says.
-        let library = unsafe { cache.load(compiler, &c::source(&schedule.passes)) }?;
+        let library = unsafe { cache.load_self_contained(compiler, &c::source(&schedule.passes)) }?;
         let routines = (0..schedule.passes.len()).map(|index| {
             // SAFETY: that is the function's type, and the library lives as long as the routine.
             Ok(Routine::Compiled(*unsafe { library.symbol::<Entry>(&c::entry_name(index)) }?))

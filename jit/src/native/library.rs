@@ -207,6 +207,20 @@ impl Cache {
         // SAFETY: these are the compiler's bytes, and the caller vouches for the source.
         unsafe { Library::from_bytes(image, work) }
     }
+
+    /// As [`load`](Self::load), for source that includes nothing and links nothing in. Its key says
+    /// all, so a hit checks no file, and the compiler need not say what it reads.
+    pub(crate) unsafe fn load_self_contained(
+        &self,
+        compiler: &Compiler,
+        source: &str,
+    ) -> Result<Library> {
+        let work = &self.options().work;
+        let build = || work.attempt(|folder| compiler.build_image(&folder.swept(), source));
+        let image = self.get_or_build(&compiler.key(source), build)?;
+        // SAFETY: as in `load`.
+        unsafe { Library::from_bytes(&image, work) }
+    }
 }
 
 /// Whether the loader would take part of the path for one of its variables.

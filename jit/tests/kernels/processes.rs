@@ -119,6 +119,23 @@ fn a_new_process_finds_the_kernel_in_the_cache() {
 }
 
 #[test]
+fn a_kernel_is_compiled_once_by_a_wrapper_that_hides_what_the_compiler_says() {
+    let folder = tempfile::tempdir().unwrap();
+    let [cache, script, runs] =
+        ["cache", "cc.sh", "runs"].map(|name| folder.path().join(name).display().to_string());
+    let cc = crate::compiler();
+    std::fs::write(
+        &script,
+        format!("echo >> '{runs}'; {:?} \"$@\" > /dev/null 2>&1", cc.program()),
+    )
+    .unwrap();
+    let variables = [("RANKWISE_JIT_CACHE", &cache[..]), ("CC", &format!("sh '{script}'"))];
+    child("report", &variables);
+    child("report", &variables);
+    assert_eq!(std::fs::read_to_string(runs).unwrap(), "\n");
+}
+
+#[test]
 fn the_environment_sets_threads_and_the_interpreter() {
     for (name, value, expected) in [
         ("RANKWISE_JIT_THREADS", " 5", "threads: 5,"),
