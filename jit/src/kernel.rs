@@ -12,7 +12,7 @@ use crate::lower::Schedule;
 use crate::native::{Compiler, warn};
 use crate::shapes::{Shape, count};
 use crate::strides::Strides;
-use crate::{Error, Program, Result, Scalar};
+use crate::{Error, Program, Result, Scalar, float_mode};
 
 /// A compiler's time grows faster than a function's length. This much takes it some seconds.
 const MOST_PRIMITIVES_COMPILED: usize = 8192;
@@ -52,7 +52,7 @@ recycled!(Arguments);
 impl Kernel {
     /// It has no code yet.
     pub(crate) fn new(program: &Program, tools: Arc<Tools>) -> Self {
-        let schedule = Schedule::new(program);
+        let schedule = float_mode::standard(|| Schedule::new(program));
         let mut passed = 0..;
         let arguments = Vec::from_iter((0..program.inputs.len()).map(|input| {
             match program.outputs.iter().position(|output| output.updates == Some(input)) {
@@ -114,7 +114,7 @@ impl Kernel {
         scalars: &[Scalar],
         outputs: &mut [TensorMut<'_>],
     ) -> Result<()> {
-        self.call(None, inputs, scalars, outputs)
+        float_mode::standard(|| self.call(None, inputs, scalars, outputs))
     }
 
     /// Runs after what a stream of the tensors' device has been given. On a GPU the work is queued
@@ -129,7 +129,8 @@ impl Kernel {
         scalars: &[Scalar],
         outputs: &mut [TensorMut<'_>],
     ) -> Result<()> {
-        let mut call = || self.call(Some(stream), inputs, scalars, outputs);
+        let mut call =
+            || float_mode::standard(|| self.call(Some(stream), inputs, scalars, outputs));
         if stream.device() == DeviceId::Cpu { stream.run(call)? } else { call() }
     }
 

@@ -7,7 +7,7 @@ use rankwise_devices::DType;
 
 use super::expr::{Kind, Term};
 use super::{Expr, Op, Reduction};
-use crate::{Error, Result};
+use crate::{Error, Result, float_mode};
 
 /// All that one kernel computes. Programs that are built alike are equal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -188,7 +188,9 @@ impl List {
                 declare(&mut self.scalars, ("scalar", "scalars"), index, dtype)?;
                 (Source::Scalar(index), Extent::Call)
             }
-            Kind::Constant(value) => (Source::Constant(value.bits(dtype)?), Extent::Call),
+            Kind::Constant(value) => {
+                (Source::Constant(float_mode::standard(|| value.bits(dtype))?), Extent::Call)
+            }
             Kind::Apply(op) => {
                 op.result_dtype(&Vec::from_iter(term.operands.iter().map(Expr::dtype)))?;
                 (Source::Apply(op), widest)

@@ -5,7 +5,7 @@ use std::fmt;
 use half::{bf16, f16};
 use rankwise_devices::DType;
 
-use crate::{Error, Result};
+use crate::{Error, Result, float_mode};
 
 /// A number, before it is given a dtype.
 ///
@@ -80,10 +80,16 @@ macro_rules! conversions {
 }
 
 conversions! {
-    Float: f16, bf16, f32, f64;
+    Float: f16, bf16, f64;
     Int: i8, i16, i32, i64;
     UInt: u8, u16, u32, u64;
     Bool: bool;
+}
+
+impl From<f32> for Scalar {
+    fn from(value: f32) -> Self {
+        Self::Float(float_mode::standard(|| value.into()))
+    }
 }
 
 impl From<isize> for Scalar {

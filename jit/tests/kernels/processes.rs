@@ -3,8 +3,10 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::hint::black_box;
 use std::process::Command;
 
+use rankwise_jit::native::Cache;
 use rankwise_jit::{DType, Expr, Jit, Kernel, Program, Reduction, TensorMut, TensorRef};
 
 use crate::jit;
@@ -133,6 +135,47 @@ fn a_kernel_is_compiled_once_by_a_wrapper_that_hides_what_the_compiler_says() {
     child("report", &variables);
     child("report", &variables);
     assert_eq!(std::fs::read_to_string(runs).unwrap(), "\n");
+}
+
+#[test]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+fn the_callers_floating_point_mode_changes_no_bit_and_stays() {
+    const FLUSH_AND_ROUND_UP: &str = r#"void change(void) {
+        #ifdef __x86_64__
+            unsigned mode = 0xdfc0; __asm__ volatile("ldmxcsr %0" : : "m"(mode));
+        #else
+            __asm__ volatile("msr fpcr, %0" : : "r"(0x1400000ul));
+        #endif
+    }"#;
+    let cache = Cache::disabled(Default::default());
+    // SAFETY: the source runs nothing when loaded.
+    let library = unsafe { cache.load(&crate::compiler(), FLUSH_AND_ROUND_UP) }.unwrap();
+    // SAFETY: that is its type.
+    let change = *unsafe { library.symbol::<extern "C" fn()>("change") }.unwrap();
+
+    let tiny = || black_box(f32::from_bits(3));
+    let input = Vec::from_iter((0..1 << 20).map(|at| f32::from_bits(at * 1021)));
+    let compute = |interpret| {
+        let (x, scalar) = (Expr::input(0, DType::F32), Expr::scalar(0, DType::F32));
+        let program = Program::new((&x + scalar + tiny()) / 3.0 * x.exp()).unwrap();
+        let jit = jit(|options| (options.interpret, options.threads) = (interpret, Some(3)));
+        let (kernel, shape, mut output) =
+            (jit.kernel(&program).unwrap(), &[input.len()], input.clone());
+        let outputs = &mut [TensorMut::from_slice(&mut output, shape).unwrap()];
+        kernel
+            .run(&[TensorRef::from_slice(&input, shape).unwrap()], &[tiny().into()], outputs)
+            .unwrap();
+        Vec::from_iter(output.into_iter().map(f32::to_bits))
+    };
+    let expected = compute(true);
+    assert_eq!(expected[0], 2);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            change();
+            assert!(compute(false) == expected && compute(true) == expected);
+            assert_eq!((tiny() + tiny()).to_bits(), 0);
+        });
+    });
 }
 
 #[test]
