@@ -46,7 +46,7 @@ pub fn main(args: &Args) -> Result<u8> {
         _ => error.into(),
     })?;
     let (page, jobs) = (reachable(server.page_address()), reachable(server.job_address()));
-    let token = server.token();
+    let token = server.token().unwrap_or_default();
     let variable =
         if server.admits_own_user() { String::new() } else { format!(" {TOKEN}={token}") };
     let lines = format!("page: http://{page}/#token={token}\njobs: {SERVER}={jobs}{variable}\n");

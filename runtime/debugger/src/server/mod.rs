@@ -5,7 +5,7 @@
 //!
 //! let server = Server::bind(&Options::default())?;
 //! println!("RANKWISE_DEBUGGER={}", server.job_address());
-//! println!("http://{}/#token={}", server.page_address(), server.token());
+//! println!("http://{}/#token={}", server.page_address(), server.token().unwrap_or_default());
 //! server.serve();
 //! # Ok::<(), rankwise_debugger::server::Error>(())
 //! ```
@@ -158,9 +158,9 @@ impl Server {
         self.pages.1
     }
 
-    /// The token that it asks for.
-    pub fn token(&self) -> &str {
-        self.hub.token.as_str()
+    /// The token that it asks for. There is always one.
+    pub fn token(&self) -> Option<&str> {
+        Some(self.hub.token.as_str())
     }
 
     /// Whether the jobs of the user that this process runs as need no token.

@@ -46,7 +46,7 @@ impl Page {
 
     pub fn with(options: Options) -> Self {
         let server = Server::bind(&Options { port: 0, http_port: 0, ..options }).unwrap();
-        let token = server.token().to_owned().leak();
+        let token = server.token().unwrap().to_owned().leak();
         let page = Self { address: server.page_address(), jobs: server.job_address(), token };
         thread::spawn(|| server.serve());
         page
