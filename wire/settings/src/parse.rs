@@ -60,7 +60,7 @@ fn sum_of_parts(mut text: &str) -> Option<f64> {
             "ms" => 1e-3,
             "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
             "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
-            "h" | "hour" | "hours" => 3600.0,
+            "h" | "hr" | "hrs" | "hour" | "hours" => 3600.0,
             "d" | "day" | "days" => 86_400.0,
             _ => return None,
         };
@@ -130,6 +130,7 @@ mod tests {
             ("5 min", 300.0),
             ("1h", 3600.0),
             ("1h30m", 5400.0),
+            ("2hr", 7200.0),
             ("2 days", 172_800.0),
             ("1e3", 1000.0),
             ("0", 0.0),
