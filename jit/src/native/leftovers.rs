@@ -1,22 +1,28 @@
 //! Removes work folders that are never dropped: as their process exits, or after it was killed.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::{Error, Key, sys, trust};
+use super::trust::STICKY;
+use super::{Error, Key, sys, trust, warn};
 
-pub(super) const PREFIX: &str = "rankwise_jit";
+/// How the folders' names start. It tells the host, since a shared file system's locks may not reach
+/// the others.
+pub(super) fn prefix() -> String {
+    let host = Key::new("host").with(rustix::system::uname().nodename().to_bytes());
+    format!("rankwise_jit_{host:.16}")
+}
 
 /// The duty to remove a folder, which a drop carries out.
 ///
-/// The folder has a marker file, which is locked for as long as its process lives. One with no
-/// marker is being made or is meant to be kept.
+/// The folder is locked for as long as its process lives, and marked by its sticky bit, which is
+/// cheaper than a file. One with no mark is being made or is meant to be kept.
 #[derive(Debug)]
 pub(super) struct Temporary {
     folder: PathBuf,
@@ -30,20 +36,20 @@ impl Temporary {
         if let Some(mut live) = live() {
             live.push(folder.to_owned());
         }
-        // A file system with no locks has no markers.
+        // A file system with no locks has no marks.
         Self { folder: folder.to_owned(), lock: mark(folder).ok(), remover: Some(process::id()) }
     }
 
     pub(super) fn keep(mut self) {
-        let _it_may_have_none = fs::remove_file(marker(&self.folder));
+        if let Some(Err(error)) = self.lock.as_ref().map(|it| set_mark(it, false)) {
+            warn(format_args!("{}", Error::io("keep", &self.folder, error)));
+        }
         self.remover = None;
     }
 }
 
 impl Drop for Temporary {
     fn drop(&mut self) {
-        // NFS would keep an open file, and with it the folder.
-        drop(self.lock.take());
         if self.remover == Some(process::id()) {
             remove(&self.folder);
         }
@@ -69,33 +75,29 @@ fn live() -> Option<MutexGuard<'static, Vec<PathBuf>>> {
     Some(LIVE.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
-/// Named after the host, since a shared file system's locks may not reach the others.
-fn marker(folder: &Path) -> PathBuf {
-    let host = Key::new("host").with(rustix::system::uname().nodename().to_bytes());
-    folder.join(format!(".lock-{host:.16}"))
+fn mark(path: &Path) -> io::Result<File> {
+    let folder = File::open(path)?;
+    folder.try_lock()?;
+    set_mark(&folder, true)?;
+    Ok(folder)
 }
 
-fn mark(folder: &Path) -> io::Result<File> {
-    // It gets its name only when it is locked.
-    let draft = folder.join(".lock");
-    let file = File::create_new(&draft)?;
-    file.try_lock()?;
-    fs::rename(draft, marker(folder))?;
-    Ok(file)
+fn set_mark(folder: &File, is_marked: bool) -> io::Result<()> {
+    folder.set_permissions(Permissions::from_mode(if is_marked { 0o700 | STICKY } else { 0o700 }))
 }
 
 /// Removes the folders in `parent` that this user's dead processes left on this host.
 pub(super) fn sweep(parent: &Path) {
-    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
-    for entry in entries.filter(|it| it.file_name().as_bytes().starts_with(PREFIX.as_bytes())) {
-        let is_ours = entry.metadata().is_ok_and(|it| it.is_dir() && it.uid() == trust::user());
-        let marker = marker(&entry.path());
-        let is_free = || {
-            let file = File::options().write(true).open(&marker);
-            // Its owner may have chosen to keep it since it was opened.
-            file.is_ok_and(|file| file.try_lock().is_ok() && marker.exists())
-        };
-        if is_ours && is_free() {
+    let (entries, prefix) = (fs::read_dir(parent).into_iter().flatten().flatten(), prefix());
+    let is_marked =
+        |it: Metadata| it.is_dir() && it.uid() == trust::user() && it.mode() & STICKY != 0;
+    for entry in entries.filter(|it| it.file_name().as_bytes().starts_with(prefix.as_bytes())) {
+        // The mark is read again under the lock: its owner may have chosen to keep it meanwhile.
+        if entry.metadata().is_ok_and(is_marked)
+            && let Ok(folder) = File::open(entry.path())
+            && folder.try_lock().is_ok()
+            && folder.metadata().is_ok_and(is_marked)
+        {
             remove(&entry.path());
         }
     }

@@ -8,7 +8,7 @@ use super::{Error, Result, sys};
 
 const GROUP_WRITES: u32 = 0o020;
 const OTHERS_WRITE: u32 = 0o002;
-const STICKY: u32 = 0o1000;
+pub(super) const STICKY: u32 = 0o1000;
 /// The owner that root's folders seem to have from inside a user namespace.
 const UNMAPPED_USER: u32 = 65_534;
 

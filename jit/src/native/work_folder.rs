@@ -112,7 +112,7 @@ impl WorkFolder {
         let refuse = |error| Error::io("make a folder in", parent, error);
         let real = fs::canonicalize(parent).map_err(refuse)?;
         trust::check_route(&real)?;
-        let path = real.join(unique_name(leftovers::PREFIX));
+        let path = real.join(unique_name(&leftovers::prefix()));
         DirBuilder::new().mode(0o700).create(&path).map_err(refuse)?;
         if keep {
             log::info!("keeping {path:?}");
