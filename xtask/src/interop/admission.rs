@@ -25,7 +25,7 @@ fn dual_stack_network(lab: &Lab) -> Result<Network> {
     let network = Network::new(lab, 2, Family::V4)?;
     network.connect("eth1", |host| format!("2001:db8::{}/64 nodad", host + 1))?;
     let firewall = "add table inet t; add chain inet t c { type filter hook input priority 0; }; \
-                    add rule inet t c iif eth1 meta l4proto tcp reject with tcp reset";
+                    add rule inet t c iif eth1 tcp flags == syn reject with tcp reset";
     for host in 0..2 {
         network.set_names(host, &format!("2001:db8::1 head\n{} head\n", network.address(0)))?;
         output(network.command(host, "nft").arg(firewall))?;
