@@ -9,7 +9,7 @@ use candle_nn::VarMap;
 use rankwise_collectives::ReduceOp;
 
 use crate::description::agree;
-use crate::variables::{Variables, broadcast, buckets, entries};
+use crate::variables::{Variables, buckets, entries};
 use crate::{Error, Group, Result, host};
 
 /// Keeps one model the same on all ranks while each trains it on its own data.
@@ -41,8 +41,7 @@ impl DataParallel {
     /// Replaces each variable's gradient by its average over the ranks, the same bits on all.
     ///
     /// A rank that has no gradient for a variable counts as zero, and gets one. A variable that has
-    /// none on any rank stays without, so optimisers skip it, and takes rank 0's value. On an error,
-    /// `gradients` is unchanged.
+    /// none on any rank stays without, so optimisers skip it. On an error, `gradients` is unchanged.
     pub fn average(&self, gradients: &mut GradStore) -> Result<()> {
         self.reduce(gradients, ReduceOp::Avg)
     }
@@ -60,13 +59,8 @@ impl DataParallel {
             return Ok(());
         }
         group.all_reduce(&mut present, ReduceOp::Or)?;
-        let vars_with = |has_gradient| {
-            let vars = self.vars.0.iter().zip(&present);
-            vars.filter(move |(_, present)| **present == has_gradient).map(|((_, var), _)| var)
-        };
-        // Batch norm's statistics, for one, change with each rank's own data.
-        broadcast(&self.group, vars_with(false), 0)?;
-        let buckets = buckets(vars_with(true));
+        let used = self.vars.0.iter().zip(present).filter(|(_, present)| *present);
+        let buckets = buckets(used.map(|((_, var), _)| var));
         // Each bucket travels while the next is packed.
         let started = buckets
             .iter()

@@ -41,28 +41,20 @@ impl Variables {
     }
 
     pub(crate) fn broadcast(&self, group: &Group, root: usize) -> Result<()> {
-        broadcast(group, self.0.iter().map(|(_, var)| var), root)
-    }
-}
-
-pub(crate) fn broadcast<'a>(
-    group: &Group,
-    vars: impl Iterator<Item = &'a Var>,
-    root: usize,
-) -> Result<()> {
-    let is_root = group.rank() == root;
-    for bucket in buckets(vars) {
-        let mut data = bucket.pack(|var| is_root.then_some(var))?;
-        group.process_group().broadcast(&mut data, root)?;
-        if !is_root {
-            for (var, value) in bucket.unpack(data)? {
-                if var.elem_count() > 0 {
-                    var.set(&value)?;
+        let is_root = group.rank() == root;
+        for bucket in buckets(self.0.iter().map(|(_, var)| var)) {
+            let mut data = bucket.pack(|var| is_root.then_some(var))?;
+            group.process_group().broadcast(&mut data, root)?;
+            if !is_root {
+                for (var, value) in bucket.unpack(data)? {
+                    if var.elem_count() > 0 {
+                        var.set(&value)?;
+                    }
                 }
             }
         }
+        Ok(())
     }
-    Ok(())
 }
 
 fn check_each(vars: &[(String, Var)]) -> Result<()> {

@@ -113,13 +113,13 @@ fn models_that_differ_are_refused_on_every_rank_by_the_variables_name() {
 }
 
 #[test]
-fn a_variable_that_changes_without_a_gradient_stays_the_same_on_all_ranks() {
+fn a_variable_that_changes_without_a_gradient_stays_each_ranks_own() {
     on_ranks(2, |world| {
         let (map, vars) = map_of(&[("running_mean".into(), vec![5], DType::F32)], 0)?;
         let parallel = DataParallel::new(world, &map)?;
         vars[0].set(&pattern(1 + world.rank(), &[5], DType::F32)?)?;
         parallel.average(&mut GradStore::default())?;
-        assert_same(&vars[0], &pattern(1, &[5], DType::F32)?);
+        assert_same(&vars[0], &pattern(1 + world.rank(), &[5], DType::F32)?);
         Ok(())
     });
 }
