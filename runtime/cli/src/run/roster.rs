@@ -127,8 +127,9 @@ impl Roster {
         })
     }
 
-    pub fn mark_done(&mut self, node: usize) {
-        self.done.insert(node);
+    /// Says whether that is news.
+    pub fn mark_done(&mut self, node: usize) -> bool {
+        self.done.insert(node)
     }
 
     pub fn all_done(&self) -> bool {

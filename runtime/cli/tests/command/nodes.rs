@@ -212,6 +212,19 @@ fn a_launcher_that_waits_says_who_is_missing_and_that_a_token_differed() {
 }
 
 #[test]
+fn a_launcher_that_gives_up_names_the_token_though_node_0_has_gone() {
+    let port = Port::reserve();
+    let zero = start(port.node(0, 2), 1, "true");
+    zero.wait_for("stderr", "meeting the others", 1);
+    let mut other = node(port.node(1, 2) + " --timeout 4", 1, "true");
+    let other = Running::start(other.env(TOKEN, "guess"));
+    other.wait_for("stderr", "has another RANKWISE_TOKEN", 1);
+    zero.signal(Signal::TERM);
+    let done = other.finish().exits(1);
+    assert!(done.stderr.trim_end().ends_with("has another RANKWISE_TOKEN"), "{done:?}");
+}
+
+#[test]
 fn nothing_that_is_written_to_the_port_stops_a_job() {
     let port = Port::reserve();
     let zero = start(port.node(0, 2), 1, AWAIT_GO);
@@ -235,13 +248,11 @@ fn nothing_that_is_written_to_the_port_stops_a_job() {
     finish_well([zero, one]);
 }
 
-#[test]
-fn a_job_outlives_a_broken_link_and_loses_no_message() {
-    let (port, listener) = (Port::reserve(), TcpListener::bind("127.0.0.1:0").unwrap());
-    let detour = format!("--master-port {}", listener.local_addr().unwrap().port());
+/// A way to `port`: the options that take it, and its connections.
+fn detour_to(port: &Port) -> (String, Arc<Mutex<Vec<TcpStream>>>) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let number = listener.local_addr().unwrap().port();
     let (links, target) = (Arc::new(Mutex::new(Vec::new())), ("127.0.0.1", port.number));
-    let zero = start(port.node(0, 2), 1, SLEEP);
-    zero.wait_for("stderr", "meeting the others", 1);
     let known = links.clone();
     thread::spawn(move || {
         for near in listener.incoming().flatten() {
@@ -255,7 +266,37 @@ fn a_job_outlives_a_broken_link_and_loses_no_message() {
             known.extend([near, far]);
         }
     });
-    let options = format!("--nnodes 2 --node-rank 1 --master-addr 127.0.0.1 {detour}");
+    (format!("--master-addr 127.0.0.1 --master-port {number}"), links)
+}
+
+#[test]
+fn a_node_that_leaves_just_as_the_job_starts_ends_it() {
+    let port = Port::reserve();
+    let (detour, links) = detour_to(&port);
+    let zero = start(port.node(0, 3), 1, SLEEP);
+    zero.wait_for("stderr", "meeting the others", 1);
+    let one = start(format!("--nnodes 3 --node-rank 1 {detour}"), 1, SLEEP);
+    one.wait_for("stderr", "has joined", 1);
+    let links = links.lock().unwrap();
+    links.iter().for_each(|link| drop(link.shutdown(Shutdown::Both)));
+    let two = start(port.node(2, 3), 1, SLEEP);
+    let ranks = [zero.pids(1), two.pids(1)].concat();
+    one.signal(Signal::INT);
+    one.wait_for("stderr", "got SIGINT", 1);
+    drop(links);
+    for node in [zero, two] {
+        node.finish().exits(1).complains("rankwise: node 1 (");
+    }
+    assert!(all_gone(&ranks));
+}
+
+#[test]
+fn a_job_outlives_a_broken_link_and_loses_no_message() {
+    let port = Port::reserve();
+    let (detour, links) = detour_to(&port);
+    let zero = start(port.node(0, 2), 1, SLEEP);
+    zero.wait_for("stderr", "meeting the others", 1);
+    let options = format!("--nnodes 2 --node-rank 1 {detour}");
     let one = start(options, 1, &format!("{AWAIT_GO}; exit 3"));
     let (rank, _) = (one.pids(1), zero.pids(1));
     let mut links = links.lock().unwrap();

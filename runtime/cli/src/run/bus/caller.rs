@@ -87,6 +87,8 @@ impl Caller {
     /// Carries messages until `unsent` is closed. The error is for the user.
     pub fn run(mut self, unsent: &Receiver<Message>, bell: &PipeReader) -> Result<(), String> {
         let (mut vacant_since, mut has_complained) = (None, false);
+        // What last turned this launcher away, which may have gone by the time that it gives up.
+        let mut refusal = None;
         loop {
             let Err(setback) = self.dial().and_then(|link| self.talk(link, unsent, bell)) else {
                 return Ok(());
@@ -97,7 +99,12 @@ impl Caller {
             vacant_since = vacant_since.or(Some(awake::now())).filter(|_| is_vacant);
             let is_refused = matches!(setback, Setback::Refused(_));
             let is_foreign = matches!(setback, Setback::Broken(Break::OtherToken));
-            let reason = self.describe(&setback);
+            let mut reason = self.describe(&setback);
+            if is_refused || is_foreign {
+                refusal = Some(reason.clone());
+            } else if let (Some(refusal), 0) = (&refusal, self.heard) {
+                reason = format!("{reason}; when it last answered, {refusal}");
+            }
             if let Some(since) = self.leaving {
                 if is_vacant || is_refused || is_foreign || awake::since(since) > LINGER {
                     return Ok(());

@@ -124,6 +124,10 @@ impl Hub {
                 Call::Leave => {
                     link.send(&Answer::Goodbye);
                     session.has_gone = true;
+                    // It gave up before it knew that the job had begun, so no `Done` will come.
+                    if session.is_member && self.roster.mark_done(session.member.node) {
+                        self.log.push(Message::Lost { node: session.member.node });
+                    }
                 }
                 Call::Post(_) | Call::Hello(_) => {}
             }
