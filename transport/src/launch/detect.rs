@@ -110,6 +110,14 @@ pub(super) fn detect(variables: &Variables) -> Result<Option<Launch>, LaunchErro
         {
             return Err(LaunchError::Contradiction { launcher, size });
         }
+        if (launch.launcher, launch.size) == (Launcher::RankwiseRun, 1)
+            && variables
+                .text("RANKWISE_LAUNCHER")
+                .is_some_and(|it| !it.ends_with(&footprint(variables)))
+            && let Some(Launch { launcher, size: size @ 2.., .. }) = outer(variables)
+        {
+            return Err(LaunchError::Nested { launcher, size });
+        }
         return Ok(Some(launch));
     }
     for read in OUTER {
@@ -126,6 +134,12 @@ pub(super) fn detect(variables: &Variables) -> Result<Option<Launch>, LaunchErro
 /// The launcher around whatever set `RANK` and `WORLD_SIZE`, if one can be made out.
 pub(super) fn outer(variables: &Variables) -> Option<Launch> {
     OUTER.into_iter().find_map(|read| read(variables).ok()?)
+}
+
+/// `rankwise run` passes on its own, so a rank with another has had a launcher in between.
+pub(super) fn footprint(variables: &Variables) -> String {
+    let names = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_NAMESPACE", "SLURM_STEP_ID"];
+    names.map(|name| format!(":{}", variables.text(name).unwrap_or_default())).concat()
 }
 
 fn torch(variables: &Variables) -> Result<Option<Launch>, LaunchError> {

@@ -145,6 +145,11 @@ impl Launch {
     }
 }
 
+/// Text that changes whenever mpirun or srun starts several processes from this one.
+pub(crate) fn footprint() -> String {
+    detect::footprint(&Variables::OF_PROCESS)
+}
+
 /// Why a launcher's variables or services cannot be used.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -174,6 +179,17 @@ pub enum LaunchError {
     )]
     Contradiction {
         /// The launcher.
+        launcher: Launcher,
+        /// Its number of ranks.
+        size: usize,
+    },
+    /// The only rank of `rankwise run` is a launcher that started several.
+    #[error(
+        "`rankwise run` made a job of one rank, but inside it {launcher} started {size} \
+         processes. Use only one of the two launchers"
+    )]
+    Nested {
+        /// The inner launcher.
         launcher: Launcher,
         /// Its number of ranks.
         size: usize,

@@ -72,7 +72,10 @@ impl Args {
 
     pub(super) fn into_job(mut self, is_relaunch: bool) -> Result<Job> {
         let way_out = match is_relaunch {
-            true => "Leave out -n to make each of them one rank",
+            true => {
+                "Leave out -n to make each of them one rank. For a separate job, also put \
+                 `rankwise run --nnodes 1 -n N --` in front"
+            }
             false => "To run a separate job on each, pass --nnodes 1",
         };
         let outer = match self.nnodes {

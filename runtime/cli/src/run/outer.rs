@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use rankwise_settings::group::JOB;
 use rankwise_transport::launch::{Launch, LaunchError, Launcher, StoreLocation};
 use rankwise_transport::net::HostPort;
+use rustix::process::{getpgrp, getsid};
 
 /// PyTorch's default.
 pub const SHARED_PORT: u16 = 29500;
@@ -38,18 +39,25 @@ fn parsed<T>(
 
 pub fn find() -> Result<Option<Outer>, String> {
     // Under torchrun, `PET_*` has been acted on already.
-    if text("TORCHELASTIC_RUN_ID").is_none()
-        && let Some(outer) = kubeflow()?
-    {
-        return Ok(Some(outer));
+    let pods = if text("TORCHELASTIC_RUN_ID").is_none() { pod_count()? } else { None };
+    if let Some(nodes @ 2..) = pods {
+        return kubeflow(nodes).map(Some);
     }
     let launch = match Launch::detect_from(|name| text(name).filter(|_| !name.starts_with("PET_")))
     {
+        // Kubeflow's `WORLD_SIZE` counts the ranks that its one pod is to start.
+        Ok(Some(Launch { launcher: Launcher::Variables, rank: 0, .. })) if pods.is_some() => {
+            return Ok(None);
+        }
+        Ok(Some(Launch { launcher: Launcher::Slurm, .. })) if is_typed_into_srun() => {
+            return Ok(None);
+        }
         Ok(Some(launch)) if launch.size > 1 => launch,
         // Scripts export one of these for their own use, and the ranks get both anew.
         Ok(_) | Err(LaunchError::MissingVariable { present: "RANK" | "WORLD_SIZE", .. }) => {
             return Ok(None);
         }
+        Err(LaunchError::NoSize(_)) => return Err("PMIX_RANK is set, with no size".into()),
         Err(error) => return Err(error.to_string()),
     };
     let Launch { launcher, size, .. } = launch;
@@ -66,25 +74,32 @@ pub fn find() -> Result<Option<Outer>, String> {
     }))
 }
 
-/// torchrun takes `PET_*` as the defaults of its options, which is how Kubeflow passes them.
-fn kubeflow() -> Result<Option<Outer>, String> {
+/// What is typed into `srun --pty bash` runs in one of the step's tasks only. Unlike a script, an
+/// interactive shell gives each command a process group of its own.
+fn is_typed_into_srun() -> bool {
+    text("SLURM_PTY_PORT").is_some() && getsid(None).is_ok_and(|session| session != getpgrp())
+}
+
+fn pod_count() -> Result<Option<usize>, String> {
     let fixed = |value: &str| {
         let (least, most) = value.split_once(':').unwrap_or((value, value));
         super::count(least).ok().filter(|_| least == most)
     };
-    let Some(nodes @ 2..) = parsed("PET_NNODES", "a fixed number of nodes", fixed)? else {
-        return Ok(None);
-    };
+    parsed("PET_NNODES", "a fixed number of nodes", fixed)
+}
+
+/// torchrun takes `PET_*` as the defaults of its options, which is how Kubeflow passes them.
+fn kubeflow(nodes: usize) -> Result<Outer, String> {
     let port = parsed("PET_MASTER_PORT", "a port", |port| port.parse().ok())?;
     let host = |host: &str| HostPort::new(host, port.unwrap_or(SHARED_PORT)).ok();
     let endpoint = parsed("PET_RDZV_ENDPOINT", "HOST:PORT", |it| it.parse().ok().or(host(it)))?;
-    Ok(Some(Outer {
+    Ok(Outer {
         account: format!("PET_NNODES says that this is one of {nodes} nodes"),
         nodes,
         node: parsed("PET_NODE_RANK", "a whole number", |node| node.parse().ok())?,
         master: endpoint.or(parsed("PET_MASTER_ADDR", "a host with no port", host)?),
         are_nodes: true,
-    }))
+    })
 }
 
 /// The variables that name this job. `is_placed` says that an [`Outer`] gave this node its place.

@@ -43,6 +43,7 @@ fn a_launcher_that_cannot_join_the_others_says_why() {
         ("PET_NNODES=1:4", "must be a fixed number of nodes"),
         (MPIRUN, "needs --master-addr"),
         (&crowded, "not one to a node"),
+        ("PMIX_RANK=1", "PMIX_RANK is set, with no size"),
         (&leftover, "WORLD_SIZE is 1"),
         ("RANK=1 WORLD_SIZE=2 TORCHELASTIC_RUN_ID=none", "according to torchrun"),
     ] {
@@ -53,5 +54,35 @@ fn a_launcher_that_cannot_join_the_others_says_why() {
         finish(alone.arg(RANKWISE).args("bench barrier --sizes 8 --json".split(' ')))
             .exits(0)
             .prints(r#""ranks":1,"#);
+    }
+}
+
+#[test]
+fn a_launcher_that_was_started_alone_runs_alone() {
+    let terminal = format!("{SLURM} SLURM_PTY_PORT=9");
+    for variables in [
+        "SLURM_JOB_ID=5 SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_NNODES=2",
+        "SLURM_JOB_ID=5 SLURM_STEP_ID=4294967290 SLURM_PROCID=0 SLURM_NTASKS=8",
+        &terminal,
+        "PET_NNODES=1 PET_NPROC_PER_NODE=8 RANK=0 WORLD_SIZE=8 MASTER_ADDR=127.0.0.1",
+        "RANK=0 WORLD_SIZE=1",
+        "WORLD_SIZE=8",
+    ] {
+        let mut bench = under(variables, 0, 1, "bench barrier -n 2 --sizes 8 --json");
+        finish(&mut bench).exits(0).prints(r#""ranks":2,"#);
+    }
+    // A script under `srun --pty` runs in every task.
+    let script = format!(r#"{terminal} setsid -w "$0" run -n 1 -- true"#);
+    let script = script.replace("=NODE", "=0").replace("=PORT", "=1");
+    finish(&mut shell(&script)).exits(2).complains("according to srun");
+}
+
+#[test]
+fn a_launcher_inside_the_only_rank_makes_no_jobs_of_one() {
+    for variables in [SLURM, MPIRUN, "PMI_RANK=1 PMI_SIZE=2"] {
+        let variables = variables.replace("=NODE", "=1").replace("=PORT", "=1");
+        let script = format!(r#"{variables} "$0" bench barrier --sizes 8"#);
+        let done = finish(run_script("-n 1", &script).arg(RANKWISE));
+        done.exits(1).complains("started 2 processes. Use only one of the two launchers");
     }
 }

@@ -162,3 +162,18 @@ fn errors_that_were_seen_leave_the_job_a_success() {
     });
     finish(&mut launch("-n 2", "")).exits(0);
 }
+
+#[test]
+fn cancelled_receives_and_a_group_left_open_leave_the_job_a_success() {
+    as_rank(|world, _| {
+        let mut part = Some(world.split(0, 0).unwrap());
+        if let Some(part) = part.take_if(|_| world.rank() == 0) {
+            drop((part.start_recv([0u8], 1, 0), part.start_recv_any([0u8], 0)));
+        }
+        world.barrier().unwrap();
+        // Rank 0 has mostly gone by then, but either order must do.
+        thread::sleep(Duration::from_millis(500) * world.rank() as u32);
+        exit(0);
+    });
+    finish(&mut launch("-n 2", "")).exits(0);
+}
