@@ -192,12 +192,26 @@ impl Sockets {
 }
 
 fn is_on_this_host(local: SocketAddr, other: SocketAddr) -> bool {
-    other.ip().to_canonical().is_loopback() || other.ip() == local.ip()
+    let is_loopback = |end: SocketAddr| end.ip().to_canonical().is_loopback();
+    is_loopback(local) || is_loopback(other) || other.ip() == local.ip()
 }
 
 fn octets(ip: IpAddr) -> [u8; 16] {
     match ip.to_canonical() {
         IpAddr::V4(ip) => (u128::from(ip.to_bits()) << 96).to_be_bytes(),
         IpAddr::V6(ip) => ip.octets(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A caller chooses its own address, and is not listed if it is bound to an interface.
+    #[test]
+    fn whoever_reaches_loopback_is_on_this_host() {
+        let is_here = |a: &str, b: &str| is_on_this_host(a.parse().unwrap(), b.parse().unwrap());
+        assert!(is_here("127.0.0.1:1", "192.0.2.1:2") && is_here("[::1]:1", "[2001:db8::1]:2"));
+        assert!(!is_here("192.0.2.9:1", "192.0.2.1:2"));
     }
 }
