@@ -11,8 +11,6 @@ use std::time::Duration;
 
 use rankwise_wire::{Encoder, Error, Fields};
 
-use crate::launch;
-
 const VERSION: u32 = 1;
 /// Longer texts and lists are cut, so that a report fits a datagram.
 const TEXT_LIMIT: usize = 4 << 10;
@@ -112,10 +110,9 @@ impl Inbox {
         Ok(Self { socket, name, secret })
     }
 
-    /// The text from which `rank` of `size` makes its [`Reporter`]. Its end tells which launchers
-    /// are around this process, so that a rank can notice one in between.
+    /// The text from which `rank` of `size` makes its [`Reporter`].
     pub fn invite(&self, rank: usize, size: usize) -> String {
-        format!("{}:{:x}:{rank}:{size}{}", self.name, self.secret, launch::footprint())
+        format!("{}:{:x}:{rank}:{size}", self.name, self.secret)
     }
 
     /// The reports among the next `limit` datagrams, each with its rank. This does not wait.

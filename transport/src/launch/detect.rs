@@ -4,7 +4,9 @@ use std::path::Path;
 
 use rankwise_wire::Port;
 
-use super::{Launch, LaunchError, Launcher, Messenger, StoreLocation, kubeflow, messenger, slurm};
+use super::{
+    Launch, LaunchError, Launcher, Messenger, StoreLocation, kubeflow, messenger, nesting, slurm,
+};
 use crate::net::HostPort;
 
 /// PyTorch's default.
@@ -18,16 +20,22 @@ const OUTER: [Reader; 5] = [open_mpi, mpich, pmix, slurm::detect, kubeflow::dete
 pub(super) struct Variables<'a> {
     lookup: &'a dyn Fn(&str) -> Option<String>,
     pmix_sizes: fn() -> Result<[usize; 2], String>,
+    is_torchrun_outside: fn(&Variables) -> bool,
 }
 
 impl<'a> Variables<'a> {
     pub(super) const OF_PROCESS: Self = Self {
         lookup: &|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()),
         pmix_sizes: messenger::pmix_sizes,
+        is_torchrun_outside: nesting::is_torchrun_outside,
     };
 
     pub(super) fn given(lookup: &'a dyn Fn(&str) -> Option<String>) -> Self {
-        Self { lookup, pmix_sizes: || Err("the variables are not this process's".into()) }
+        Self {
+            lookup,
+            pmix_sizes: || Err("the variables are not this process's".into()),
+            is_torchrun_outside: |_| false,
+        }
     }
 
     pub(super) fn text(&self, name: &str) -> Option<String> {
@@ -104,19 +112,18 @@ impl<'a> Variables<'a> {
 /// The innermost launcher wins: torchrun often runs under mpirun, and both under Slurm.
 pub(super) fn detect(variables: &Variables) -> Result<Option<Launch>, LaunchError> {
     if let Some(launch) = torch(variables)? {
-        // An image or a profile may have left these, and nothing says that they are the innermost.
-        if (launch.launcher, launch.size) == (Launcher::Variables, 1)
-            && let Some(Launch { launcher, size: size @ 2.., .. }) = outer(variables)
+        // An image or a profile may have left these, or a launcher further out.
+        if launch.size == 1
+            && (launch.launcher == Launcher::Variables
+                || (variables.is_torchrun_outside)(variables))
+            && let Some((launcher, size @ 2..)) = outer(variables)
+                .map(|outer| (outer.launcher, outer.size))
+                .or_else(|| Some((Launcher::Kubeflow, kubeflow::least_nodes(variables)?)))
         {
-            return Err(LaunchError::Contradiction { launcher, size });
-        }
-        if (launch.launcher, launch.size) == (Launcher::RankwiseRun, 1)
-            && variables
-                .text("RANKWISE_LAUNCHER")
-                .is_some_and(|it| !it.ends_with(&footprint(variables)))
-            && let Some(Launch { launcher, size: size @ 2.., .. }) = outer(variables)
-        {
-            return Err(LaunchError::Nested { launcher, size });
+            return Err(match launch.launcher {
+                Launcher::Variables => LaunchError::Contradiction { launcher, size },
+                outer => LaunchError::Nested { outer, launcher, size },
+            });
         }
         return Ok(Some(launch));
     }
@@ -134,12 +141,6 @@ pub(super) fn detect(variables: &Variables) -> Result<Option<Launch>, LaunchErro
 /// The launcher around whatever set `RANK` and `WORLD_SIZE`, if one can be made out.
 pub(super) fn outer(variables: &Variables) -> Option<Launch> {
     OUTER.into_iter().find_map(|read| read(variables).ok()?)
-}
-
-/// `rankwise run` passes on its own, so a rank with another has had a launcher in between.
-pub(super) fn footprint(variables: &Variables) -> String {
-    let names = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_NAMESPACE", "SLURM_STEP_ID"];
-    names.map(|name| format!(":{}", variables.text(name).unwrap_or_default())).concat()
 }
 
 fn torch(variables: &Variables) -> Result<Option<Launch>, LaunchError> {

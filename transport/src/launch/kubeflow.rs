@@ -3,6 +3,11 @@
 use super::detect::{DEFAULT_PORT, Variables};
 use super::{Launch, LaunchError, Launcher, StoreLocation};
 
+/// The least number of nodes that the variables ask for, whatever else they say.
+pub(super) fn least_nodes(variables: &Variables) -> Option<usize> {
+    variables.text("PET_NNODES")?.split(':').next()?.parse().ok()
+}
+
 /// Without torchrun a node is one process, which will do only if that is all that was asked for.
 pub(super) fn detect(variables: &Variables) -> Result<Option<Launch>, LaunchError> {
     let Some(nodes) = variables.text("PET_NNODES") else { return Ok(None) };

@@ -4,6 +4,7 @@ mod detect;
 mod identity;
 mod kubeflow;
 mod messenger;
+mod nesting;
 mod pmi;
 mod slurm;
 
@@ -145,11 +146,6 @@ impl Launch {
     }
 }
 
-/// Text that changes whenever mpirun or srun starts several processes from this one.
-pub(crate) fn footprint() -> String {
-    detect::footprint(&Variables::OF_PROCESS)
-}
-
 /// Why a launcher's variables or services cannot be used.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -183,12 +179,14 @@ pub enum LaunchError {
         /// Its number of ranks.
         size: usize,
     },
-    /// The only rank of `rankwise run` is a launcher that started several.
+    /// The only rank of torchrun or `rankwise run` is a launcher that started several.
     #[error(
-        "`rankwise run` made a job of one rank, but inside it {launcher} started {size} \
+        "`{outer}` made a job of one rank, but inside it {launcher} started {size} \
          processes. Use only one of the two launchers"
     )]
     Nested {
+        /// The outer launcher.
+        outer: Launcher,
         /// The inner launcher.
         launcher: Launcher,
         /// Its number of ranks.

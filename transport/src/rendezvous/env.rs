@@ -16,7 +16,7 @@ use crate::launch::{Launch, LaunchError, Messenger, StoreLocation};
 use crate::net::{self, Backoff, HostPort, Users, deadline_after, own_user};
 use crate::store::{FileStore, MemoryStore, PrefixStore, StoreError, StoreServer, TcpStore};
 use crate::sys::beacon::Beacon;
-use crate::sys::host;
+use crate::sys::{host, launcher};
 
 /// How long a failing rank keeps serving the store, so that the others can read why.
 const DRAIN_TIME: Duration = Duration::from_secs(3);
@@ -40,6 +40,12 @@ pub fn from_env(config: &Config) -> Result<Roster, RendezvousError> {
 
 /// Like [`from_env`], for a launch that has been detected already.
 pub fn from_launch(launch: &Launch, config: &Config) -> Result<Roster, RendezvousError> {
+    let config = &config.without_blanks();
+    let may_broadcast =
+        matches!(launch.store, StoreLocation::RankZero(_) | StoreLocation::Announced(_));
+    if !may_broadcast || launch.size == 1 || config.store_file.is_some() {
+        launcher::release_session();
+    }
     Participant::new(launch.rank, launch.size, config, Some(launch))?.run(|me| {
         if let Some(path) = &config.store_file {
             return meet_in_file(me, path);
@@ -62,6 +68,7 @@ pub fn from_launch(launch: &Launch, config: &Config) -> Result<Roster, Rendezvou
             }
             StoreLocation::Announced(messenger) => Venue::announced(me, launch, messenger)?,
         };
+        launcher::release_session();
         venue.meet(me)
     })
 }

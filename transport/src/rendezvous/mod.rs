@@ -74,6 +74,14 @@ pub struct Config {
     pub warn: fn(fmt::Arguments<'_>),
 }
 
+impl Config {
+    /// An empty token or name counts as none, as an empty variable does.
+    fn without_blanks(&self) -> Self {
+        let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
+        Self { token: given(&self.token), job: given(&self.job), ..self.clone() }
+    }
+}
+
 impl Default for Config {
     fn default() -> Self {
         Self {
@@ -165,13 +173,14 @@ impl fmt::Debug for Roster {
 ///
 /// If this process's launcher started `size` ranks, they are taken to be the group, and the
 /// launcher's name and secret for them apply. To join ranks of several launches, give
-/// them all one [`Config::job`].
+/// them all one [`Config::job`], and a [`Config::token`] in place of the launchers' secrets.
 pub fn from_store(
     store: &dyn Store,
     rank: usize,
     size: usize,
     config: &Config,
 ) -> Result<Roster, RendezvousError> {
+    let config = &config.without_blanks();
     let launch = (size > 1 && config.job.is_none()).then(|| Launch::detect().ok()?).flatten();
     Participant::new(rank, size, config, launch.as_ref())?.run(|me| {
         if store.route().is_some() {

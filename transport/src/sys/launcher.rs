@@ -135,7 +135,7 @@ pub(crate) fn pmix_sizes() -> io::Result<[usize; 2]> {
 /// The process that has left a session open, and how to close it.
 static HELD: Mutex<Option<(u32, Finalize)>> = Mutex::new(None);
 
-/// Stays connected until the next broadcast or the process's end, since a rank that disconnects
+/// Stays connected until the next broadcast or rendezvous, since a rank that disconnects
 /// breaks a fence that faster ranks have entered.
 fn hold_session(pmix: &Pmix) -> io::Result<()> {
     let mut me = Process { namespace: [0; 256], rank: 0 };
@@ -147,7 +147,8 @@ fn hold_session(pmix: &Pmix) -> io::Result<()> {
     check("atexit", unsafe { libc::atexit(release_session) })
 }
 
-extern "C" fn release_session() {
+/// Closes the session that [`pmix_sizes`] left open, in which `MPI_Init` would fail.
+pub(crate) extern "C" fn release_session() {
     let held = crate::lock(&HELD).take();
     // A forked child has neither the library's thread nor a session of its own.
     if let Some((_, finalize)) = held.filter(|&(pid, _)| pid == std::process::id()) {
@@ -269,6 +270,11 @@ pub(crate) fn hydra_control_port() -> Option<String> {
         words.next().filter(|program| program.ends_with("pmi_proxy"))?;
         words.skip_while(|&word| word != "--control-port").nth(1).map(str::to_owned)
     })
+}
+
+/// The environments with which this process and then those above it were started.
+pub(crate) fn environments() -> impl Iterator<Item = io::Result<Vec<u8>>> {
+    ancestors().map(|pid| fs::read(format!("/proc/{pid}/environ")))
 }
 
 /// This process, and then those above it.

@@ -85,6 +85,39 @@ fn a_job_may_span_allocations_by_name_and_have_ranks_that_lack_their_ids() {
 }
 
 #[test]
+fn an_empty_token_opens_no_door() {
+    let mut config = Config::default();
+    config.token = Some(String::new());
+    assert_eq!(from_store(&MemoryStore::new(), 0, 1, &config).unwrap().users, Users::Own);
+}
+
+#[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs /proc")]
+fn a_torchrun_of_one_runs_alone_only_inside_the_other_launcher() {
+    if play_rank() {
+        return;
+    }
+    let torchrun = "RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=a";
+    for other in [
+        "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2",
+        "PMI_RANK=1 PMI_SIZE=2",
+        "SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2",
+    ] {
+        for (outer, inner, said) in
+            [(other, torchrun, "formed"), (torchrun, other, "started 2 processes")]
+        {
+            // The shell stays, as a launcher does.
+            let (child, mut shell) = (child_command(), Command::new("/bin/sh"));
+            shell.args(["-c", &format!("{inner} \"$@\"; true"), "sh"]).arg(child.get_program());
+            shell.args(child.get_args()).env_clear();
+            shell.envs(child.get_envs().filter_map(|(name, value)| Some((name, value?))));
+            let output = with_all(shell, outer).output().unwrap().stdout;
+            assert_mentions(String::from_utf8_lossy(&output), &[said]);
+        }
+    }
+}
+
+#[test]
 fn bare_ranks_may_differ_in_their_command_lines_but_not_in_silence() {
     if play_rank() {
         return;

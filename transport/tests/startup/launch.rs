@@ -76,6 +76,7 @@ fn one_of_several_processes_joins_or_fails_but_never_runs_alone() {
         ([LEFTOVER, MPICH], "MPICH started 3 processes"),
         ([LEFTOVER, STEP], "srun started 7 processes"),
         ([LEFTOVER, KUBEFLOW], "Kubeflow started 2 processes"),
+        ([LEFTOVER, "PET_NNODES=2:4;PET_NPROC_PER_NODE=auto"], "Kubeflow started 2 processes"),
         ([MPICH, "PMI_SIZE="], "PMI_RANK is set, but PMI_SIZE is not"),
         ([MPICH, "PMI_RANK="], "PMI_SIZE is set, but PMI_RANK is not"),
         ([OPEN_MPI, "OMPI_COMM_WORLD_SIZE="], "OMPI_COMM_WORLD_SIZE is not"),
