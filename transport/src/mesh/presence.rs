@@ -7,8 +7,10 @@
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-/// How long the other ranks have to vouch for a host.
-const HEARING: Duration = Duration::from_secs(2);
+/// The other ranks have this many steps to vouch for a host. Each starts when the last is seen to
+/// have ended, so a stop of this process uses up one at most, however long it is.
+const HEARING_STEPS: u32 = 8;
+const STEP: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
 pub(super) struct Presence {
@@ -18,7 +20,8 @@ pub(super) struct Presence {
     /// The rest are by host.
     tripwires: HashMap<usize, usize>,
     standings: HashMap<usize, u64>,
-    hearings: HashMap<usize, Instant>,
+    /// How many steps are left, and when the first of them ends.
+    hearings: HashMap<usize, (u32, Instant)>,
     silent: HashSet<usize>,
     /// Hosts and their standings, to be flooded.
     pub(super) news: Vec<(usize, u64)>,
@@ -76,7 +79,7 @@ impl Presence {
             return self.vouch(host, standing);
         }
         self.publish(host, standing);
-        self.hearings.entry(host).or_insert(now + HEARING);
+        self.hearings.entry(host).or_insert((HEARING_STEPS, now + STEP));
     }
 
     fn vouch(&mut self, host: usize, standing: u64) {
@@ -92,16 +95,20 @@ impl Presence {
         self.news.push((host, standing));
     }
 
-    /// Ends the hearings that are due, and returns when the next is.
+    /// Ends the steps that are due, and returns when the next is.
     pub(super) fn tick(&mut self, now: Instant) -> Option<Instant> {
-        let ended = self.hearings.iter().filter(|(_, due)| **due <= now).map(|(&host, _)| host);
+        for (steps, due) in self.hearings.values_mut().filter(|(_, due)| *due <= now) {
+            (*steps, *due) = (*steps - 1, now + STEP);
+        }
+        let ended =
+            self.hearings.iter().filter(|(_, (steps, _))| *steps == 0).map(|(&host, _)| host);
         for host in Vec::from_iter(ended) {
             self.hearings.remove(&host);
             if self.silent.insert(host) {
                 self.change(host, true);
             }
         }
-        self.hearings.values().copied().min()
+        self.hearings.values().map(|&(_, due)| due).min()
     }
 
     fn change(&mut self, host: usize, is_silent: bool) {
@@ -121,7 +128,8 @@ mod tests {
             ranks.iter_mut().for_each(|rank| rank.hear(host, standing, now));
         }
         ranks.each_mut().map(|rank| {
-            assert_eq!(rank.tick(now + HEARING), None);
+            let last = std::iter::successors(Some(now), |&due| rank.tick(due)).last();
+            assert!(last <= Some(now + STEP * HEARING_STEPS));
             std::mem::take(&mut rank.changes)
         })
     }
@@ -141,6 +149,16 @@ mod tests {
 
         ranks[0].gain_tripwire(2);
         assert_eq!(confer(&mut ranks), [[(2, false), (3, false)]; 2]);
+    }
+
+    #[test]
+    fn a_rank_that_was_stopped_during_a_hearing_still_waits_for_the_answer() {
+        let (mut rank, now) = (Presence::new(0, vec![0, 1]), Instant::now());
+        rank.hear(1, 1, now);
+        let resumed = now + Duration::from_secs(3600);
+        assert_eq!([rank.tick(resumed), rank.tick(resumed)], [Some(resumed + STEP); 2]);
+        rank.hear(1, 2, resumed);
+        assert_eq!((rank.tick(resumed + STEP), rank.changes), (None, Vec::new()));
     }
 
     #[test]
