@@ -4,8 +4,9 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 
+use super::participant::Participant;
 use super::record::{ADDRESS_LIMIT, Offer};
-use super::{Config, Member, RendezvousError};
+use super::{Member, RendezvousError};
 use crate::net::{self, reaches_other_hosts};
 use crate::store::Route;
 use crate::sys::beacon::Beacon;
@@ -18,17 +19,19 @@ pub(super) fn spans_hosts(members: &[Member]) -> bool {
     members.iter().any(|member| member.host != 0)
 }
 
-/// Listens as narrowly as lets all of `members` connect to `rank`.
+/// Listens as narrowly as lets all of `members` connect to this rank.
 pub(super) fn listen(
-    config: &Config,
+    me: &Participant,
     route: Option<Route>,
     members: &[Member],
-    rank: usize,
 ) -> Result<(TcpListener, Offer), RendezvousError> {
+    let (config, rank) = (me.config, me.rank());
     let mut neighbours = Vec::new();
     for (other, member) in members.iter().enumerate() {
+        // A dead rank's beacon is missing too, so the launcher's word comes first.
         if member.host == members[rank].host
-            && !Beacon::is_elsewhere(member.beacon).map_err(system)?
+            && (me.is_launched_on_one_host
+                || !Beacon::is_elsewhere(member.beacon).map_err(system)?)
         {
             neighbours.push(other);
         }

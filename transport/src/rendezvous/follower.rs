@@ -64,7 +64,7 @@ impl Follower<'_> {
             Some(Verdict::Members(members)) if members.len() == size && rank < size => members,
             Some(_) => return Err(unreadable("it does not list every rank")),
         };
-        let (listener, offer) = address::listen(me.config, route, &members, rank)
+        let (listener, offer) = address::listen(me, route, &members)
             .inspect_err(|error| _ = self.post(Entry::Failed(error.to_string())))?;
         self.post(Entry::Offer(offer.clone()))?;
         match self.await_verdict(Round::Offers, me.deadline.max(deadline_after(GRACE)))? {

@@ -62,7 +62,7 @@ impl Leader<'_> {
             return Ok(None);
         }
         let members = self.roll.members();
-        let (listener, offer) = address::listen(self.me.config, route, &members, 0)?;
+        let (listener, offer) = address::listen(self.me, route, &members)?;
         if !self.publish(Round::Claims, Verdict::Members(members.clone()))? {
             return Ok(None);
         }

@@ -31,6 +31,8 @@ pub(super) struct Participant<'a> {
     pub(super) config: &'a Config,
     pub(super) deadline: Instant,
     pub(super) identity: Identity,
+    /// By any launcher, with or without a token.
+    pub(super) is_launched_on_one_host: bool,
     pub(super) vigil: Vigil<'a>,
     /// What the launcher passed on.
     launchers_secret: OnceCell<String>,
@@ -73,6 +75,8 @@ impl<'a> Participant<'a> {
             config,
             deadline: deadline_after(timeout),
             identity,
+            is_launched_on_one_host: launch
+                .is_some_and(|it| it.size == size && it.is_on_one_host()),
             vigil: Vigil::new(rank, config),
             launchers_secret: OnceCell::new(),
             _beacon: beacon,

@@ -1,4 +1,4 @@
-//! The leader's account of who has arrived and what is wrong, free of I/O.
+//! The leader's account of who has arrived and what is wrong, free of the store.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
@@ -8,6 +8,7 @@ use super::record::{Claim, Entry, Id, Offer, Round, VERSION};
 use super::{MAX_RANKS, Member, RendezvousError};
 use crate::clues::Clues;
 use crate::net::Users;
+use crate::sys::beacon::Beacon;
 
 /// Whom the leader seats, among those who have its keys.
 #[derive(Clone, Copy, Debug)]
@@ -137,7 +138,11 @@ impl Roll {
     /// Why `claim` is from another job, if it is.
     fn refusal(&self, claim: &Claim) -> Option<String> {
         let seated = |rank: Option<&usize>| Some(&self.seats[*rank?].as_ref()?.claim);
-        if self.rules.is_one_host && claim.host_identity != self.leader.host_identity {
+        let is_elsewhere = || {
+            claim.host_identity != self.leader.host_identity
+                || Beacon::is_elsewhere(claim.beacon).unwrap_or(false)
+        };
+        if self.rules.is_one_host && is_elsewhere() {
             return Some("the launcher started all ranks on one host, and it has no token".into());
         }
         if self.rules.users == Users::Own

@@ -9,8 +9,9 @@ use super::attempt::{Attempt, Envelope};
 use super::participant::Participant;
 use super::record::{Entry, Offer, Round, VERSION, Verdict};
 use super::roll::{Roll, Rules};
-use super::{Config, RendezvousError, from_store};
+use super::{Config, RendezvousError, address, from_store};
 use crate::clues::Clues;
+use crate::launch::Launch;
 use crate::net::Users;
 use crate::store::{MemoryStore, Store};
 
@@ -141,4 +142,31 @@ fn another_version_is_refused_and_told_so() {
         let told = attempt.verdict(Round::Claims).unwrap();
         assert!(matches!(told, super::attempt::Published::Sealed(e) if e.ids.contains(&[1; 16])));
     });
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_job_of_one_host_turns_a_clone_away_and_keeps_the_seat() {
+    let config = Config::default();
+    let [leader, mate] = [0, 1].map(|rank| Participant::new(rank, 2, &config, None).unwrap());
+    let mut roll = Roll::new(leader.id, &leader.claim, Rules { is_one_host: true, ..RULES });
+    roll.enter(1, [9; 16], Entry::Claim(claim(1, 2, &leader.claim.host_identity)));
+    roll.enter(1, mate.id, Entry::Claim(mate.claim.clone()));
+    assert_eq!(roll.refused, [[9; 16]]);
+    assert!(roll.fault.is_none() && roll.missing(Round::Claims).next().is_none());
+}
+
+#[test]
+fn a_dead_rank_does_not_make_a_job_of_one_host_listen_beyond_loopback() {
+    let launch = Launch::detect_from(|name| match name {
+        "RANK" => Some("0".into()),
+        "WORLD_SIZE" | "LOCAL_WORLD_SIZE" => Some("2".into()),
+        _ => None,
+    });
+    let config = Config::default();
+    let me = Participant::new(0, 2, &config, launch.unwrap().as_ref()).unwrap();
+    let mut roll = Roll::new(me.id, &me.claim, RULES);
+    roll.enter(1, [9; 16], Entry::Claim(claim(1, 2, &me.claim.host_identity)));
+    let (listener, _) = address::listen(&me, None, &roll.members()).unwrap();
+    assert!(listener.local_addr().unwrap().ip().is_loopback());
 }
