@@ -75,7 +75,7 @@ fn all_reduce_bf16(group: &ProcessGroup, len: usize) -> Result<()> {
 
 /// The sum of any two of the large values overflows an f16, and any share of a small one vanishes.
 fn reduce_scatter_f16(group: &ProcessGroup, len: usize) -> Result<()> {
-    let value = |index: usize| if index % 2 == 0 { f16::MAX } else { f16::from_bits(1) };
+    let value = |index: usize| [f16::MAX, f16::from_bits(1)][index % 2];
     let mut part = vec![f16::ZERO; len / group.size()];
     let input = Vec::from_iter((0..part.len()).map(value)).repeat(group.size());
     group.reduce_scatter(&input, &mut part, ReduceOp::Avg)?;
