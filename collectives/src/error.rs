@@ -142,6 +142,10 @@ pub enum ArgumentError {
     AlreadyShrunk,
     #[error("an update cannot call a collective of the group that it runs in")]
     InsideUpdate,
+    #[error(
+        "a task can call only blocking collectives on host buffers of the group that it runs in"
+    )]
+    InsideTask,
 }
 
 /// What ended a group.

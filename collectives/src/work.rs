@@ -237,6 +237,21 @@ impl<T, B> Work<T, B> {
         self.is_done()
     }
 
+    /// Wakes `waker` once the operation has ended, which may be now. It replaces an earlier one.
+    ///
+    /// That may happen on the group's own thread, so waking must not block.
+    pub fn wake_when_completed(&self, waker: &Waker) {
+        if !self.is_completed() {
+            let mut contents = lock(&self.slot.contents);
+            if !self.slot.stage.is_done() {
+                let earlier = contents.waker.replace(waker.clone());
+                drop(contents);
+                return drop(earlier);
+            }
+        }
+        waker.wake_by_ref();
+    }
+
     /// The error, if the operation has ended with one.
     pub fn error(&self) -> Option<Error> {
         if self.birth.is_inherited() {
@@ -352,8 +367,7 @@ impl<T, B> Future for Work<T, B> {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         if !self.is_completed() {
-            let earlier = lock(&self.slot.contents).waker.replace(context.waker().clone());
-            drop(earlier);
+            self.wake_when_completed(context.waker());
         }
         if self.is_done() { Poll::Ready(self.take()) } else { Poll::Pending }
     }

@@ -9,7 +9,6 @@ use crate::engine::Engine;
 use crate::engine::seat::Seat;
 use crate::health::Health;
 use crate::progress::contain;
-use crate::update::Updating;
 use crate::work::Driver;
 use crate::{ArgumentError, Error, Work, queue};
 
@@ -20,7 +19,8 @@ struct Queued<B> {
 }
 
 impl<B: Send + 'static> queue::Job for Queued<B> {
-    fn run(&mut self, engine: &mut Engine) {
+    fn run(&mut self, engine: &mut Option<Engine>) {
+        let Some(engine) = engine else { return };
         self.held.slot.stage.begun.store(true, Ordering::Relaxed);
         self.held.rest.stage.begun.store(true, Ordering::Relaxed);
         let result = engine.run_on_device(&self.transfer);
@@ -96,9 +96,7 @@ impl ProcessGroup {
     }
 
     fn transfer(&self, request: Request<'_>, operands: Operands) -> Result<Arc<Transfer>, Error> {
-        if Updating::is_inside(&self.health) {
-            return Err(ArgumentError::InsideUpdate.into());
-        }
+        self.queue.check_outside()?;
         let device = operands.device()?;
         let plan = Plan::new(Seat { rank: self.rank, size: self.size() }, request, &operands)?;
         let failure = |error| device_failure(&self.health, device, error);

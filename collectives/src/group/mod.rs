@@ -233,6 +233,7 @@ impl ProcessGroup {
     /// [`Error::Closed`]. Closing it again does nothing.
     pub fn close_shared(&self) -> Result<(), Error> {
         self.check_process()?;
+        self.queue.check_outside()?;
         if self.closed.swap(true, Ordering::Relaxed) {
             return Ok(());
         }

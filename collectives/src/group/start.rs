@@ -1,5 +1,7 @@
 //! The asynchronous operations, which own their buffers until they are done.
 
+use std::sync::Arc;
+
 use rankwise_devices::{Buffer, BufferMut};
 
 use super::ProcessGroup;
@@ -39,6 +41,38 @@ impl ProcessGroup {
             Ok(()) => self.queue.start(buffers, bytes, body),
             Err(_) => self.inherited(buffers),
         }
+    }
+
+    /// Starts an operation of your own. `task` runs in the group's order, and the blocking
+    /// collectives that it calls take its place there, so one may depend on the result of another.
+    ///
+    /// They must be on host buffers, and the task cannot start further ones. `bytes` is roughly how
+    /// much it moves, which decides whether a thread is woken for it.
+    ///
+    /// ```
+    /// # use std::sync::Arc;
+    /// # use rankwise_collectives::{ProcessGroup, ReduceOp};
+    /// let world = Arc::new(ProcessGroup::from_env()?);
+    /// let scaled = world.start_task(vec![1f32, 4.0], 8, |world, data| {
+    ///     let mut largest = [data.iter().copied().fold(0.0, f32::max)];
+    ///     world.all_reduce(&mut largest, ReduceOp::Max)?;
+    ///     data.iter_mut().for_each(|it| *it /= largest[0]);
+    ///     world.all_reduce(data, ReduceOp::Avg)
+    /// });
+    /// assert_eq!(scaled.wait()?, [0.25, 1.0]);
+    /// # Ok::<(), rankwise_collectives::Error>(())
+    /// ```
+    pub fn start_task<B: Send + 'static>(
+        self: &Arc<Self>,
+        buffers: B,
+        bytes: usize,
+        mut task: impl FnMut(&Self, &mut B) -> Result<(), Error> + Send + 'static,
+    ) -> Work<B> {
+        if self.check_process().is_err() {
+            return self.inherited(buffers);
+        }
+        let group = self.clone();
+        self.queue.start_task(buffers, bytes, move |buffers| task(&group, buffers))
     }
 
     /// Starts [`barrier`](Self::barrier).

@@ -16,6 +16,7 @@ mod operations;
 mod pressure;
 mod streams;
 mod subgroups;
+mod tasks;
 mod update;
 mod user_code;
 mod work;

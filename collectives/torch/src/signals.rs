@@ -1,28 +1,52 @@
 //! Waiting without the GIL, in such a way that Python's signal handlers still run.
 
 use std::cell::{Cell, RefCell};
+use std::sync::atomic::{AtomicU64, Ordering};
 
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
-use crate::DistBackendError;
+/// Tells one group from another, from before it has formed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct GroupId(u64);
 
-/// Tells one group from another.
-pub(crate) type GroupId = u64;
+impl GroupId {
+    pub(crate) fn new() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
 
 thread_local! {
     /// The group that this thread is in a call of. The groups' own threads never have one.
     static INSIDE: Cell<Option<GroupId>> = const { Cell::new(None) };
     /// What a signal handler raised during that call.
     static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+    /// Whether a signal handler may be running, and on top of which group's call.
+    static INTERRUPTED: Cell<Option<GroupId>> = const { Cell::new(None) };
+}
+
+/// Why a call has no result of its own.
+#[derive(Debug)]
+pub(crate) enum Interruption {
+    /// A signal handler raised this.
+    Raised(PyErr),
+    /// The caller is a signal handler, and the call that it interrupted may hold the group's lock.
+    Reentered,
+}
+
+impl Interruption {
+    pub(crate) const REENTERED: &str =
+        "a signal handler cannot use the group whose call it has interrupted";
 }
 
 /// Runs pending signal handlers, and says whether one has raised.
 pub(crate) fn is_interrupted() -> bool {
-    if INSIDE.get().is_none() {
-        return false;
-    }
+    let Some(group) = INSIDE.get() else { return false };
     if RAISED.with_borrow(Option::is_none) {
+        let outer = INTERRUPTED.replace(Some(group));
         let raised = Python::try_attach(|py| py.check_signals().err());
+        INTERRUPTED.set(outer);
         RAISED.set(raised.flatten());
     }
     RAISED.with_borrow(Option::is_some)
@@ -30,7 +54,7 @@ pub(crate) fn is_interrupted() -> bool {
 
 /// Whether this is a signal handler that has interrupted a call of `group`.
 pub(crate) fn is_reentering(group: GroupId) -> bool {
-    INSIDE.get() == Some(group)
+    INTERRUPTED.get() == Some(group)
 }
 
 /// Restores the outer call's state, also in a panic.
@@ -42,18 +66,28 @@ impl Drop for Outer {
     }
 }
 
-/// Runs a call of `group` without the GIL. A signal handler's exception replaces its result.
+/// Runs a call of `group`, whose waits run signal handlers.
+#[inline]
+pub(crate) fn heed<T>(group: GroupId, call: impl FnOnce() -> T) -> Result<T, Interruption> {
+    if is_reentering(group) {
+        return Err(Interruption::Reentered);
+    }
+    let outer = Outer(INSIDE.replace(Some(group)));
+    let result = call();
+    // A task's calls are part of the wait that runs it, which must get the exception.
+    let raised = if outer.0 == Some(group) { None } else { RAISED.take() };
+    raised.map_or(Ok(result), |raised| Err(Interruption::Raised(raised)))
+}
+
+/// [`heed`] without the GIL. A signal handler's exception replaces the result.
+#[inline]
 pub(crate) fn detach<T: Send>(
     py: Python<'_>,
     group: GroupId,
     call: impl FnOnce() -> T + Send,
 ) -> PyResult<T> {
-    if is_reentering(group) {
-        // The interrupted call may hold the group's lock.
-        let message = "a signal handler cannot use the group whose call it has interrupted";
-        return Err(DistBackendError::new_err(message));
-    }
-    let _outer = Outer(INSIDE.replace(Some(group)));
-    let result = py.detach(call);
-    RAISED.take().map_or(Ok(result), Err)
+    py.detach(|| heed(group, call)).map_err(|interruption| match interruption {
+        Interruption::Raised(raised) => raised,
+        Interruption::Reentered => PyRuntimeError::new_err(Interruption::REENTERED),
+    })
 }

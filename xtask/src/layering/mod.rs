@@ -3,7 +3,7 @@
 //! ```text
 //! wire <- transport <- collectives <- runtime <- onnx, debugger <- cli
 //!         devices   <- collectives <- torch, candle
-//!         devices   <- jit         <- runtime
+//!         devices   <- jit         <- runtime, torch
 //! settings <- transport, devices
 //! ```
 //!
@@ -28,7 +28,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("devices", &["wire/settings"]),
     ("transport", &["wire", "wire/settings"]),
     ("collectives", &["transport", "devices"]),
-    ("collectives/torch", &["collectives"]),
+    ("collectives/torch", &["collectives", "jit"]),
     ("collectives/candle", &["collectives"]),
     ("jit", &["devices"]),
     ("runtime", &["collectives", "jit"]),

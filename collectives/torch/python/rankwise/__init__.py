@@ -1,14 +1,6 @@
-"""The rankwise backend for torch.distributed: ``init_process_group("rankwise")``."""
+"""Processes that exchange and reduce tensors, with failures that name their rank."""
 
-from ._versions import check_torch
+from ._native import VERSION
 
-check_torch()  # First, since the other modules use what other versions lack.
-
-from ._join import register  # noqa: E402
-from ._native import VERSION  # noqa: E402
-from ._shared import empty  # noqa: E402
-
-__all__ = ["__version__", "empty", "register"]
+__all__ = ["__version__"]
 __version__: str = VERSION
-
-register()

@@ -3,6 +3,8 @@
 //! Jobs leave the queue only under the engine's lock, so anyone who holds that may run the next:
 //! the progress thread, a thread that waits, or a blocking call that has to queue behind them.
 
+mod task;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
@@ -28,7 +30,8 @@ const IDLE_NAPS: u32 = 20;
 const URGENT_BYTES: usize = 32 << 10;
 
 pub(crate) trait Job: Send {
-    fn run(&mut self, engine: &mut Engine);
+    /// The engine is there. A job may take it for a while.
+    fn run(&mut self, engine: &mut Option<Engine>);
 
     /// Hands over the outcome. This runs user code, so no lock may be held.
     fn finish(self: Box<Self>, health: &Health);
@@ -41,8 +44,12 @@ struct Started<B, F> {
     slot: Arc<Slot<B, B>>,
 }
 
-impl<B: Send, F: FnMut(&mut Engine, &mut B) -> Result<(), Error> + Send> Job for Started<B, F> {
-    fn run(&mut self, engine: &mut Engine) {
+impl<B, F> Job for Started<B, F>
+where
+    B: Send,
+    F: FnMut(&mut Option<Engine>, &mut B) -> Result<(), Error> + Send,
+{
+    fn run(&mut self, engine: &mut Option<Engine>) {
         self.slot.stage.begun.store(true, Ordering::Relaxed);
         self.result = Some((self.body)(engine, &mut self.buffers));
     }
@@ -82,7 +89,11 @@ impl Queue {
         self: &Arc<Self>,
         body: impl FnOnce(&mut Engine) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        self.run_unseen(body).inspect_err(|error| self.health.note_shown(error))
+        self.run_unseen(body).inspect_err(|error| {
+            if !task::is_inside(self) {
+                self.health.note_shown(error);
+            }
+        })
     }
 
     /// Like [`run`](Self::run), where the program may not get the error.
@@ -92,8 +103,12 @@ impl Queue {
         body: impl FnOnce(&mut Engine) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let idle = self.engine.try_lock().ok().filter(|_| self.receiver.is_empty());
-        if idle.is_none() && Updating::is_inside(&self.health) {
-            return Err(ArgumentError::InsideUpdate.into());
+        if idle.is_none() {
+            match self.check_outside() {
+                Ok(()) => {}
+                Err(ArgumentError::InsideTask) => return task::with_engine(self, body),
+                Err(reason) => return Err(reason.into()),
+            }
         }
         let mut guard = idle.unwrap_or_else(|| self.wait_for_turn());
         while !self.receiver.is_empty() {
@@ -106,6 +121,14 @@ impl Queue {
         let result = body(engine);
         std::mem::forget(on_panic);
         result
+    }
+
+    /// Refuses a thread that holds the engine, and so would wait for itself.
+    pub(crate) fn check_outside(&self) -> Result<(), ArgumentError> {
+        if Updating::is_inside(&self.health) {
+            return Err(ArgumentError::InsideUpdate);
+        }
+        if task::is_inside(self) { Err(ArgumentError::InsideTask) } else { Ok(()) }
     }
 
     #[cold]
@@ -123,7 +146,7 @@ impl Queue {
         let Ok(mut job) = self.receiver.try_recv() else { return false };
         if let Some(engine) = guard.as_mut() {
             engine.pace = pace;
-            if catch_unwind(AssertUnwindSafe(|| job.run(engine))).is_err() {
+            if catch_unwind(AssertUnwindSafe(|| job.run(&mut guard))).is_err() {
                 drop(AbortOnPanic(&self.health, || ()));
             }
         }
@@ -137,11 +160,35 @@ impl Queue {
         self: &Arc<Self>,
         buffers: B,
         bytes: usize,
-        body: impl FnMut(&mut Engine, &mut B) -> Result<(), Error> + Send + 'static,
+        mut body: impl FnMut(&mut Engine, &mut B) -> Result<(), Error> + Send + 'static,
+    ) -> Work<B> {
+        self.start_job(buffers, bytes, move |engine, buffers| {
+            body(engine.as_mut().ok_or(Error::Closed)?, buffers)
+        })
+    }
+
+    /// Queues `body`, whose own blocking calls then run in its place.
+    pub(crate) fn start_task<B: Send + 'static>(
+        self: &Arc<Self>,
+        buffers: B,
+        bytes: usize,
+        mut body: impl FnMut(&mut B) -> Result<(), Error> + Send + 'static,
+    ) -> Work<B> {
+        let queue = self.clone();
+        self.start_job(buffers, bytes, move |engine, buffers| {
+            task::lend(&queue, engine, || body(buffers))
+        })
+    }
+
+    fn start_job<B: Send + 'static>(
+        self: &Arc<Self>,
+        buffers: B,
+        bytes: usize,
+        body: impl FnMut(&mut Option<Engine>, &mut B) -> Result<(), Error> + Send + 'static,
     ) -> Work<B> {
         let slot = Slot::new();
-        if Updating::is_inside(&self.health) {
-            slot.fail(ArgumentError::InsideUpdate.into(), buffers, &self.health);
+        if let Err(reason) = self.check_outside() {
+            slot.fail(reason.into(), buffers, &self.health);
             return Work::new(slot, self.driver());
         }
         self.make_room();

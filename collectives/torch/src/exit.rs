@@ -1,0 +1,144 @@
+//! What becomes of groups that are still open when the process ends.
+//!
+//! Exit handlers and destructors may make a last call, so the groups are closed only once Python
+//! has gone. The exit status is known by then too.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::io::Write;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{ptr, thread};
+
+use pyo3::exceptions::PySystemExit;
+use pyo3::prelude::*;
+
+use crate::group::{Closed, Group};
+use crate::lock;
+
+/// How long a rank that ends with an error waits for its operations.
+const GRACE: Duration = Duration::from_secs(2);
+
+static OPEN: Mutex<Vec<Arc<Group>>> = Mutex::new(Vec::new());
+static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
+static HAS_MISSED_ERROR: AtomicBool = AtomicBool::new(false);
+
+unsafe extern "C" {
+    /// `atexit`, with the status.
+    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+}
+
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    let handler = wrap_pyfunction!(begin, module)?;
+    module.py().import("atexit")?.call_method1("register", (handler,)).map(drop)
+}
+
+pub(crate) fn keep(group: &Arc<Group>) {
+    lock(&OPEN).push(group.clone());
+}
+
+pub(crate) fn forget(group: &Arc<Group>) {
+    lock(&OPEN).retain(|it| !Arc::ptr_eq(it, group));
+}
+
+/// Whether Python is about to go, after which no other thread may take the GIL.
+pub(crate) fn has_begun() -> bool {
+    HAS_BEGUN.load(Ordering::SeqCst)
+}
+
+/// Prints a line. It is one write, so that ranks' lines don't mingle.
+pub(crate) fn say(message: impl std::fmt::Display) {
+    let line = format!("rankwise: {message}\n");
+    let _nowhere_else_to_say_it = std::io::stderr().write_all(line.as_bytes());
+}
+
+/// Reports what closing a group showed, where no exception can. A loss makes the exit status 1.
+pub(crate) fn report(closed: Closed) {
+    match closed {
+        Closed::Well => {}
+        Closed::AfterFailure(error) => say(format_args!("the group had failed: {error}")),
+        Closed::WithLoss(error) => {
+            say(format_args!("an operation that nobody waited for has failed: {error}"));
+            HAS_MISSED_ERROR.store(true, Ordering::Relaxed);
+        }
+    }
+}
+
+/// The exception that this thread is handling or that has ended the program, as its last line.
+pub(crate) fn current_error(py: Python<'_>) -> Option<String> {
+    let sys = py.import("sys").ok()?;
+    let handled = sys.call_method0("exc_info").and_then(|it| it.get_item(1)).ok()?;
+    if handled.is_none() { uncaught(&sys) } else { describe(&handled) }
+}
+
+fn uncaught(sys: &Bound<'_, PyModule>) -> Option<String> {
+    // At a prompt, an exception ends nothing.
+    let is_interactive = sys.hasattr("ps1").ok()?;
+    describe(&sys.getattr("last_value").ok().filter(|_| !is_interactive)?)
+}
+
+fn describe(exception: &Bound<'_, PyAny>) -> Option<String> {
+    let is_success = exception.is_instance_of::<PySystemExit>()
+        && !exception.getattr("code").and_then(|code| code.is_truthy()).ok()?;
+    if is_success {
+        return None;
+    }
+    let kind = exception.get_type().qualname().ok()?;
+    Some(match exception.str().map(|text| text.to_string_lossy().into_owned()) {
+        Ok(text) if !text.is_empty() => format!("{kind}: {text}"),
+        _ => kind.to_string(),
+    })
+}
+
+/// Runs `close`. If the program is ending with `error`, and that takes long, the groups fail with it.
+pub(crate) fn hurry<T>(groups: &[Arc<Group>], error: Option<&str>, close: impl FnOnce() -> T) -> T {
+    let Some(error) = error else { return close() };
+    let abort = || groups.iter().for_each(|group| group.abort(error));
+    thread::scope(|scope| {
+        let (_until_closed, closed) = mpsc::channel::<()>();
+        let watch = move || {
+            if closed.recv_timeout(GRACE) == Err(RecvTimeoutError::Timeout) {
+                abort();
+            }
+        };
+        if thread::Builder::new().spawn_scoped(scope, watch).is_err() {
+            abort();
+        }
+        close()
+    })
+}
+
+/// Python's exit handler.
+#[pyfunction]
+fn begin(py: Python<'_>) -> PyResult<()> {
+    if HAS_BEGUN.swap(true, Ordering::SeqCst) {
+        return Ok(());
+    }
+    let (error, open) = (uncaught(&py.import("sys")?), lock(&OPEN).clone());
+    py.detach(|| {
+        if let Some(error) = error {
+            open.iter().for_each(|group| group.abort(&error));
+        }
+    });
+    // Registered last, it runs before CUDA and PyTorch are torn down.
+    // SAFETY: Python never unloads an extension, so the handler outlives the call.
+    unsafe { on_exit(finish, ptr::null_mut()) };
+    Ok(())
+}
+
+extern "C" fn finish(status: c_int, _: *mut c_void) {
+    let open = lock(&OPEN).clone();
+    let error = (status != 0).then(|| format!("it exited with status {status}"));
+    hurry(&open, error.as_deref(), || {
+        open.iter().rev().for_each(|group| report(group.judge(group.close(None))));
+    });
+    if status == 0 && HAS_MISSED_ERROR.load(Ordering::Relaxed) {
+        // SAFETY: both take no memory of ours. `exit` cannot be called from its own handler.
+        unsafe {
+            libc::fflush(ptr::null_mut());
+            libc::_exit(1);
+        }
+    }
+}
