@@ -79,7 +79,7 @@ fn uncaught(sys: &Bound<'_, PyModule>) -> Option<String> {
     describe(&sys.getattr("last_value").ok().filter(|_| !is_interactive)?)
 }
 
-fn describe(exception: &Bound<'_, PyAny>) -> Option<String> {
+pub(crate) fn describe(exception: &Bound<'_, PyAny>) -> Option<String> {
     let is_success = exception.is_instance_of::<PySystemExit>()
         && !exception.getattr("code").and_then(|code| code.is_truthy()).ok()?;
     if is_success {

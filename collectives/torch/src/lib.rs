@@ -2,6 +2,7 @@
 //!
 //! `python/rankwise/_native.pyi` describes it.
 
+mod arrays;
 mod exit;
 mod group;
 mod signals;
@@ -17,5 +18,6 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    arrays::register(module)?;
     exit::register(module)
 }

@@ -1,3 +1,8 @@
 """The native half of this package. `src/lib.rs` defines it."""
 
+from ._arrays import ProcessGroup as ProcessGroup
+from ._arrays import Received as Received
+from ._arrays import ScaledSum as ScaledSum
+from ._arrays import Work as Work
+
 VERSION: str

@@ -1,0 +1,49 @@
+"""What a `ProcessGroup` raises."""
+
+from collections.abc import Sequence
+
+
+class Error(RuntimeError):
+    """An error of a process group. Only a `GroupFailedError` ends the group."""
+
+    ranks: Sequence[int] = ()
+    """The ranks that the error is about."""
+    rank: int | None = None
+    """The first of `ranks`."""
+    cause: str | None = None
+    """What ended the group, such as ``"died"`` or ``"mismatch"``."""
+    host: str | None = None
+    """The host of the rank at fault."""
+    operation: str | None = None
+    """The call in which this rank learned of the failure."""
+
+
+class ArgumentError(Error, ValueError):
+    """The call was refused before anything was sent."""
+
+
+class GroupFailedError(Error):
+    """The group has failed, and refuses all further work. `ranks` are the world ranks at fault."""
+
+    rank: int
+    cause: str
+    host: str
+
+
+class UnfitError(Error):
+    """The message from `rank` does not fit the array, and stays for another receive."""
+
+    len: int
+    """How many numbers the message has."""
+
+
+class NoMajorityError(Error):
+    """Only the world ranks `ranks` came to `shrink`, which is too few. It may be called again."""
+
+
+class ExcludedError(Error):
+    """The group has shrunk to the world ranks `ranks`, without this one."""
+
+
+class RendezvousError(Error):
+    """The ranks did not find each other. `ranks` are those that are known not to have come."""

@@ -1,0 +1,49 @@
+"""The NumPy arrays that the native half hands out. Nothing else needs NumPy."""
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ._errors import ArgumentError
+from ._piece import Piece
+
+
+def plan_shared(
+    shape: int | Sequence[int], dtype: DTypeLike
+) -> tuple[int, Callable[[object], NDArray[Any]]]:
+    """The bytes of a shared buffer, and what makes an array of its memory."""
+    try:
+        model = np.broadcast_to(np.zeros((), dtype), shape)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"a shared buffer cannot be made: {error}") from error
+    if model.dtype.hasobject:
+        raise ArgumentError("a shared buffer cannot hold objects")
+    return model.nbytes, lambda memory: np.ndarray(model.shape, model.dtype, np.asarray(memory))
+
+
+@functools.cache
+def _dtype(name: str) -> np.dtype[Any]:
+    """From the library's name for it, such as ``f32``."""
+    names = {"bool": "?"} | {
+        f"{kind}{8 * size}": f"{kind}{size}" for kind in "fiu" for size in (1, 2, 4, 8)
+    }
+    return np.dtype(names.get(name) or importlib.import_module("ml_dtypes").bfloat16)
+
+
+def apply_update(
+    update: Callable[[Piece], object],
+    memories: Sequence[bytearray],
+    dtypes: Sequence[str],
+    places: Sequence[tuple[int, int]],
+) -> None:
+    """Calls `update`, and leaves the new weights in the second of `memories`."""
+    gradients = np.frombuffer(memories[0], _dtype(dtypes[0]))
+    weights = np.frombuffer(memories[1], _dtype(dtypes[1]))
+    piece = Piece(gradients, weights, slice(*places[0]), slice(*places[1]))
+    update(piece)
+    if piece.weights is not weights:
+        weights[...] = piece.weights

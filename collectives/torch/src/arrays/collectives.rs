@@ -1,0 +1,397 @@
+//! The collectives on arrays, each as a [`Job`].
+
+use std::slice;
+
+use pyo3::prelude::*;
+use rankwise_collectives::{Error, ProcessGroup, ReduceOp};
+
+use super::arguments::{Counts, Op, Rank};
+use super::errors::refusal;
+use super::job::Job;
+use super::memory::Access::{self, Lend, Read, Write};
+use super::memory::{Array, Holds, separate};
+
+type Object<'a, 'py> = &'a Bound<'py, PyAny>;
+
+/// One call, while its arguments are being taken.
+#[derive(Debug)]
+pub(super) struct Call {
+    pub(super) rank: usize,
+    pub(super) size: usize,
+    pub(super) holds: Holds,
+}
+
+/// A call's inputs or its outputs.
+pub(super) trait Arrays: Send + 'static {
+    fn all(&self) -> &[Array];
+
+    fn all_mut(&mut self) -> &mut [Array];
+}
+
+impl Arrays for () {
+    fn all(&self) -> &[Array] {
+        &[]
+    }
+
+    fn all_mut(&mut self) -> &mut [Array] {
+        &mut []
+    }
+}
+
+impl Arrays for Array {
+    fn all(&self) -> &[Array] {
+        slice::from_ref(self)
+    }
+
+    fn all_mut(&mut self) -> &mut [Array] {
+        slice::from_mut(self)
+    }
+}
+
+impl Arrays for Vec<Array> {
+    fn all(&self) -> &[Array] {
+        self
+    }
+
+    fn all_mut(&mut self) -> &mut [Array] {
+        self
+    }
+}
+
+struct OnArrays<I, O, F> {
+    inputs: I,
+    outputs: O,
+    body: F,
+}
+
+impl<I: Arrays, O: Arrays, F> OnArrays<I, O, F> {
+    #[inline]
+    fn arrays(&self) -> impl Iterator<Item = &Array> {
+        self.inputs.all().iter().chain(self.outputs.all())
+    }
+
+    #[inline]
+    fn arrays_mut(&mut self) -> impl Iterator<Item = &mut Array> {
+        self.inputs.all_mut().iter_mut().chain(self.outputs.all_mut())
+    }
+}
+
+impl<I: Arrays, O: Arrays, F> Job for OnArrays<I, O, F>
+where
+    F: FnMut(&ProcessGroup, &I, &mut O) -> Result<(), Error> + Send + 'static,
+{
+    fn bytes(&self) -> usize {
+        self.arrays().map(Array::bytes).fold(0, usize::saturating_add)
+    }
+
+    #[inline]
+    fn is_compound(&self) -> bool {
+        self.arrays().any(Array::is_staged)
+    }
+
+    #[inline]
+    fn run(&mut self, group: &ProcessGroup) -> Result<(), Error> {
+        let is_staged = self.is_compound();
+        if is_staged {
+            self.arrays_mut().for_each(Array::copy_in);
+        }
+        (self.body)(group, &self.inputs, &mut self.outputs)?;
+        if is_staged {
+            self.arrays_mut().for_each(|array| array.copy_out(usize::MAX));
+        }
+        Ok(())
+    }
+}
+
+#[inline]
+pub(super) fn job<I: Arrays, O: Arrays>(
+    mut inputs: I,
+    mut outputs: O,
+    body: impl FnMut(&ProcessGroup, &I, &mut O) -> Result<(), Error> + Send + 'static,
+) -> PyResult<impl Job> {
+    separate(inputs.all_mut(), outputs.all_mut())?;
+    Ok(OnArrays { inputs, outputs, body })
+}
+
+/// The library reduces a complex number as two real ones, which is right only for sums.
+#[inline]
+fn reduction(op: Op, arrays: &impl Arrays) -> PyResult<ReduceOp> {
+    let op = op.get("op")?;
+    let is_sum = matches!(op, ReduceOp::Sum | ReduceOp::Avg | ReduceOp::ScaledSum(_));
+    if !is_sum && arrays.all().iter().any(|array| array.lanes() > 1) {
+        return Err(refusal(format_args!("{op} cannot reduce complex numbers")));
+    }
+    Ok(op)
+}
+
+/// Turns counts of elements into counts of numbers.
+fn numbers(counts: Counts, name: &str, array: &Array) -> PyResult<Vec<usize>> {
+    Ok(counts.get(name)?.into_iter().map(|count| count.saturating_mul(array.lanes())).collect())
+}
+
+#[inline]
+fn check_alike(input: &Array, output: &Array) -> PyResult<()> {
+    if input.lanes() == output.lanes() {
+        return Ok(());
+    }
+    Err(refusal("the input and the output must both be complex, or both be real"))
+}
+
+/// How the root's array is used, or another rank's.
+#[inline]
+fn written_if(is_written: bool) -> Access {
+    if is_written { Write } else { Lend }
+}
+
+impl Call {
+    #[inline]
+    fn pair(&mut self, input: Object, output: Object) -> PyResult<(Array, Array)> {
+        let input = self.holds.take(input, "the input", Read)?;
+        let output = self.holds.take(output, "the output", Write)?;
+        check_alike(&input, &output).map(|()| (input, output))
+    }
+
+    fn pairs(&mut self, inputs: Object, outputs: Object) -> PyResult<(Vec<Array>, Vec<Array>)> {
+        let inputs = self.holds.take_all(inputs, "inputs", Read)?;
+        let outputs = self.holds.take_all(outputs, "outputs", Write)?;
+        inputs.iter().zip(&outputs).try_for_each(|(input, output)| check_alike(input, output))?;
+        Ok((inputs, outputs))
+    }
+
+    fn gathering(
+        &mut self,
+        input: Object,
+        output: Object,
+        root: usize,
+    ) -> PyResult<(Array, Array)> {
+        if self.rank == root {
+            return self.pair(input, output);
+        }
+        Ok((self.holds.take(input, "the input", Read)?, Array::absent()))
+    }
+
+    fn scattering(
+        &mut self,
+        input: Object,
+        output: Object,
+        root: usize,
+    ) -> PyResult<(Array, Array)> {
+        if self.rank == root {
+            return self.pair(input, output);
+        }
+        Ok((Array::absent(), self.holds.take(output, "the output", Write)?))
+    }
+
+    #[inline]
+    pub(super) fn barrier(&mut self) -> PyResult<impl Job + use<>> {
+        job((), (), |group, (), ()| group.barrier())
+    }
+
+    #[inline]
+    pub(super) fn broadcast(&mut self, data: Object, root: Rank) -> PyResult<impl Job + use<>> {
+        let root = root.get("root")?;
+        let data = self.holds.take(data, "the data", written_if(self.rank != root))?;
+        job((), data, move |group, (), data| group.broadcast(data, root))
+    }
+
+    pub(super) fn broadcast_coalesced(
+        &mut self,
+        arrays: Object,
+        root: Rank,
+    ) -> PyResult<impl Job + use<>> {
+        let root = root.get("root")?;
+        let arrays = self.holds.take_all(arrays, "arrays", written_if(self.rank != root))?;
+        job((), arrays, move |group, (), arrays| group.broadcast_coalesced(arrays, root))
+    }
+
+    #[inline]
+    pub(super) fn all_reduce(&mut self, data: Object, op: Op) -> PyResult<impl Job + use<>> {
+        let data = self.holds.take(data, "the data", Write)?;
+        let op = reduction(op, &data)?;
+        job((), data, move |group, (), data| group.all_reduce(data, op))
+    }
+
+    pub(super) fn all_reduce_coalesced(
+        &mut self,
+        arrays: Object,
+        op: Op,
+    ) -> PyResult<impl Job + use<>> {
+        let arrays = self.holds.take_all(arrays, "arrays", Write)?;
+        let op = reduction(op, &arrays)?;
+        job((), arrays, move |group, (), arrays| group.all_reduce_coalesced(arrays, op))
+    }
+
+    pub(super) fn reduce(
+        &mut self,
+        data: Object,
+        op: Op,
+        root: Rank,
+    ) -> PyResult<impl Job + use<>> {
+        let root = root.get("root")?;
+        let data = self.holds.take(data, "the data", written_if(self.rank == root))?;
+        let op = reduction(op, &data)?;
+        job((), data, move |group, (), data| group.reduce(data, op, root))
+    }
+
+    pub(super) fn all_gather(
+        &mut self,
+        input: Object,
+        output: Object,
+    ) -> PyResult<impl Job + use<>> {
+        let (input, output) = self.pair(input, output)?;
+        job(input, output, |group, input, output| group.all_gather(input, output))
+    }
+
+    pub(super) fn all_gather_uneven(
+        &mut self,
+        input: Object,
+        output: Object,
+        counts: Counts,
+    ) -> PyResult<impl Job + use<>> {
+        let (input, output) = self.pair(input, output)?;
+        let counts = numbers(counts, "counts", &input)?;
+        job(input, output, move |group, input, output| {
+            group.all_gather_uneven(input, output, &counts)
+        })
+    }
+
+    pub(super) fn all_gather_in_place(&mut self, data: Object) -> PyResult<impl Job + use<>> {
+        let data = self.holds.take(data, "the data", Write)?;
+        self.check_divisible(&data)?;
+        job((), data, |group, (), data| group.all_gather_in_place(data))
+    }
+
+    pub(super) fn all_gather_coalesced(
+        &mut self,
+        inputs: Object,
+        outputs: Object,
+    ) -> PyResult<impl Job + use<>> {
+        let (inputs, outputs) = self.pairs(inputs, outputs)?;
+        job(inputs, outputs, |group, inputs, outputs| group.all_gather_coalesced(inputs, outputs))
+    }
+
+    pub(super) fn gather(
+        &mut self,
+        input: Object,
+        output: Object,
+        root: Rank,
+    ) -> PyResult<impl Job + use<>> {
+        let root = root.get("root")?;
+        let (input, output) = self.gathering(input, output, root)?;
+        job(input, output, move |group, input, output| group.gather(input, output, root))
+    }
+
+    pub(super) fn gather_uneven(
+        &mut self,
+        input: Object,
+        output: Object,
+        counts: Counts,
+        root: Rank,
+    ) -> PyResult<impl Job + use<>> {
+        let root = root.get("root")?;
+        let (input, output) = self.gathering(input, output, root)?;
+        let counts = numbers(counts, "counts", &input)?;
+        job(input, output, move |group, input, output| {
+            group.gather_uneven(input, output, &counts, root)
+        })
+    }
+
+    pub(super) fn scatter(
+        &mut self,
+        input: Object,
+        output: Object,
+        root: Rank,
+    ) -> PyResult<impl Job + use<>> {
+        let root = root.get("root")?;
+        let (input, output) = self.scattering(input, output, root)?;
+        job(input, output, move |group, input, output| group.scatter(input, output, root))
+    }
+
+    pub(super) fn scatter_uneven(
+        &mut self,
+        input: Object,
+        output: Object,
+        counts: Counts,
+        root: Rank,
+    ) -> PyResult<impl Job + use<>> {
+        let root = root.get("root")?;
+        let (input, output) = self.scattering(input, output, root)?;
+        let counts = numbers(counts, "counts", &output)?;
+        job(input, output, move |group, input, output| {
+            group.scatter_uneven(input, output, &counts, root)
+        })
+    }
+
+    pub(super) fn reduce_scatter(
+        &mut self,
+        input: Object,
+        output: Object,
+        op: Op,
+    ) -> PyResult<impl Job + use<>> {
+        let (input, output) = self.pair(input, output)?;
+        let op = reduction(op, &input)?;
+        job(input, output, move |group, input, output| group.reduce_scatter(input, output, op))
+    }
+
+    pub(super) fn reduce_scatter_uneven(
+        &mut self,
+        input: Object,
+        output: Object,
+        counts: Counts,
+        op: Op,
+    ) -> PyResult<impl Job + use<>> {
+        let (input, output) = self.pair(input, output)?;
+        let (counts, op) = (numbers(counts, "counts", &input)?, reduction(op, &input)?);
+        job(input, output, move |group, input, output| {
+            group.reduce_scatter_uneven(input, output, &counts, op)
+        })
+    }
+
+    pub(super) fn reduce_scatter_coalesced(
+        &mut self,
+        inputs: Object,
+        outputs: Object,
+        op: Op,
+    ) -> PyResult<impl Job + use<>> {
+        let (inputs, outputs) = self.pairs(inputs, outputs)?;
+        let op = reduction(op, &inputs)?;
+        job(inputs, outputs, move |group, inputs, outputs| {
+            group.reduce_scatter_coalesced(inputs, outputs, op)
+        })
+    }
+
+    pub(super) fn all_to_all(
+        &mut self,
+        input: Object,
+        output: Object,
+    ) -> PyResult<impl Job + use<>> {
+        let (input, output) = self.pair(input, output)?;
+        self.check_divisible(&input)?;
+        job(input, output, |group, input, output| group.all_to_all(input, output))
+    }
+
+    pub(super) fn all_to_all_uneven(
+        &mut self,
+        input: Object,
+        output: Object,
+        send_counts: Counts,
+        recv_counts: Counts,
+    ) -> PyResult<impl Job + use<>> {
+        let (input, output) = self.pair(input, output)?;
+        let sent = numbers(send_counts, "send_counts", &input)?;
+        let received = numbers(recv_counts, "recv_counts", &output)?;
+        job(input, output, move |group, input, output| {
+            group.all_to_all_uneven(input, output, &sent, &received)
+        })
+    }
+
+    /// The library would be content to cut a complex number in two.
+    #[inline]
+    fn check_divisible(&self, array: &Array) -> PyResult<()> {
+        let (len, size) = (array.len(), self.size);
+        if array.lanes() == 1 || len.is_multiple_of(size) {
+            return Ok(());
+        }
+        Err(refusal(format_args!("{size} ranks cannot share {len} complex numbers evenly")))
+    }
+}

@@ -1,0 +1,27 @@
+//! `rankwise.ProcessGroup`: the group's operations on arrays and objects.
+//!
+//! A call's arguments become a [`Job`](job::Job), which then runs without the GIL, at once or in
+//! the group's queue. `python/rankwise/_arrays.pyi` describes the classes.
+
+mod arguments;
+mod collectives;
+mod errors;
+mod job;
+mod memory;
+mod messages;
+mod objects;
+mod operations;
+mod process_group;
+mod shared;
+mod update;
+mod work;
+
+use pyo3::prelude::*;
+
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<arguments::ScaledSum>()?;
+    module.add_class::<messages::Received>()?;
+    module.add_class::<process_group::PyGroup>()?;
+    module.add_class::<work::PyWork>()?;
+    update::register(module)
+}

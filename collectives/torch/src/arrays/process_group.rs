@@ -1,0 +1,235 @@
+//! `rankwise.ProcessGroup`: forming a group, asking about it, and ending it.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use pyo3::exceptions::PyGeneratorExit;
+use pyo3::prelude::*;
+use pyo3::types::PySlice;
+use rankwise_collectives::{Error, Options, ProcessGroup};
+
+use super::arguments::{Argument, Counts, Rank, USUAL_KEY};
+use super::errors::{class, exception};
+use super::operations::{DROPPED, Operations};
+use crate::group::{self, Closed, Group};
+use crate::signals::{self, GroupId};
+use crate::{exit, lock};
+
+/// How often the wait for the other ranks to join looks for Ctrl-C.
+const SIGNAL_PERIOD: Duration = Duration::from_millis(100);
+
+/// Processes that call the same collectives in the same order, and send each other messages.
+#[pyclass(frozen, extends = Operations, name = "ProcessGroup", module = "rankwise")]
+#[derive(Debug)]
+pub(super) struct PyGroup;
+
+type This<'a, 'py> = &'a Bound<'py, PyGroup>;
+
+fn operations<'a>(this: This<'a, '_>) -> &'a Operations {
+    this.as_super().get()
+}
+
+fn inner<'a>(this: This<'a, '_>) -> &'a Group {
+    &operations(this).group
+}
+
+fn wrap(py: Python<'_>, formed: ProcessGroup) -> PyResult<Py<PyGroup>> {
+    let group = Group::new(GroupId::new(), formed);
+    let group = Py::new(py, PyClassInitializer::from(Operations { group }).add_subclass(PyGroup))?;
+    let dropped = std::mem::take(&mut *lock(&DROPPED));
+    for old in dropped {
+        exit::report(signals::detach(py, old.id, || old.judge(old.close(None)))?);
+    }
+    Ok(group)
+}
+
+/// Joins on another thread, since nothing can interrupt a rendezvous.
+fn join(py: Python<'_>, options: Options) -> PyResult<Result<ProcessGroup, Error>> {
+    let (sender, receiver) = mpsc::channel();
+    let join = move || drop(sender.send(ProcessGroup::from_env_with(options)));
+    thread::Builder::new().name("rankwise-join".into()).spawn(join)?;
+    py.detach(move || {
+        loop {
+            match receiver.recv_timeout(SIGNAL_PERIOD) {
+                Ok(joined) => return Ok(joined),
+                Err(RecvTimeoutError::Timeout) => Python::attach(|py| py.check_signals())?,
+                Err(RecvTimeoutError::Disconnected) => return Ok(Err(Error::Closed)),
+            }
+        }
+    })
+}
+
+fn close(this: This, error: Option<&str>) -> PyResult<()> {
+    let (py, operations) = (this.py(), operations(this));
+    let close = || operations.group.judge(operations.group.close(error));
+    let is_handler = signals::is_reentering(operations.group.id);
+    match if is_handler { py.detach(close) } else { operations.detach(py, close)? } {
+        Closed::Well => Ok(()),
+        Closed::AfterFailure(error) | Closed::WithLoss(error) => Err(exception(py, &error)),
+    }
+}
+
+#[pymethods]
+impl PyGroup {
+    /// Joins the job that this process was launched in. With no launcher, it is a group of one.
+    ///
+    /// An argument takes the place of the `RANKWISE_*` variable of its name.
+    #[staticmethod]
+    #[pyo3(signature = (*, timeout = None, reproducible = None, check_finite = None))]
+    fn from_env(
+        py: Python<'_>,
+        timeout: Option<Argument<Duration>>,
+        reproducible: Option<bool>,
+        check_finite: Option<bool>,
+    ) -> PyResult<Py<Self>> {
+        let mut options = group::options().map_err(|error| exception(py, &error))?;
+        options.timeout = timeout.map_or(Ok(options.timeout), |it| it.get("timeout"))?;
+        options.reproducible = reproducible.unwrap_or(options.reproducible);
+        options.check_finite = check_finite.unwrap_or(options.check_finite);
+        wrap(py, join(py, options)?.map_err(|error| exception(py, &error))?)
+    }
+
+    /// This process's rank in the group.
+    #[getter]
+    fn rank(this: &Bound<'_, Self>) -> usize {
+        inner(this).rank()
+    }
+
+    /// The number of ranks in the group.
+    #[getter]
+    fn size(this: &Bound<'_, Self>) -> usize {
+        inner(this).size()
+    }
+
+    /// For each rank of this group, its rank in the whole job. Failures name those.
+    #[getter]
+    fn world_ranks(this: &Bound<'_, Self>) -> Vec<usize> {
+        inner(this).world_ranks().to_vec()
+    }
+
+    /// The group's ranks, sorted into those that share a host.
+    #[getter]
+    fn hosts(this: &Bound<'_, Self>) -> Vec<Vec<usize>> {
+        inner(this).hosts()
+    }
+
+    /// For how many seconds an operation of this group may go without progress.
+    #[getter]
+    fn timeout(this: &Bound<'_, Self>) -> f64 {
+        inner(this).timeout().as_secs_f64()
+    }
+
+    /// Changes `timeout` on this rank, also for operations under way.
+    fn set_timeout(this: &Bound<'_, Self>, timeout: Argument<Duration>) -> PyResult<()> {
+        let set = inner(this).set_timeout(timeout.get("timeout")?);
+        set.map_err(|error| exception(this.py(), &error))
+    }
+
+    /// The slice that this rank owns of `length` elements.
+    fn shard<'py>(this: &Bound<'py, Self>, length: Rank) -> PyResult<Bound<'py, PyAny>> {
+        let shard = inner(this).shard(length.get("length")?);
+        this.py().get_type::<PySlice>().call1((shard.start, shard.end))
+    }
+
+    /// This rank's last calls on the group, oldest first.
+    fn history(this: &Bound<'_, Self>) -> Vec<String> {
+        inner(this).history().iter().map(ToString::to_string).collect()
+    }
+
+    /// The error that has ended the group, if this rank knows of one.
+    fn error(this: &Bound<'_, Self>) -> Option<PyErr> {
+        inner(this).error().map(|error| exception(this.py(), &error))
+    }
+
+    /// Makes a group of `ranks`, in that order, and returns `None` on the ranks that are not listed.
+    ///
+    /// Every rank of this group calls it, with the same list.
+    fn subgroup(this: &Bound<'_, Self>, ranks: Counts) -> PyResult<Option<Py<Self>>> {
+        let (py, parent) = (this.py(), operations(this));
+        let ranks = parent.admit(py, ranks.get("ranks"))?;
+        parent.call(py, |group| group.subgroup(&ranks))?.map(|group| wrap(py, group)).transpose()
+    }
+
+    /// Makes one group of the ranks of each `colour`, ordered by `key` and then by their rank here.
+    #[pyo3(signature = (colour, key = USUAL_KEY))]
+    fn split(
+        this: &Bound<'_, Self>,
+        colour: Argument<u64>,
+        key: Argument<i64>,
+    ) -> PyResult<Py<Self>> {
+        let (py, parent) = (this.py(), operations(this));
+        let wish = colour.get("colour").and_then(|colour| Ok((colour, key.get("key")?)));
+        let (colour, key) = parent.admit(py, wish)?;
+        wrap(py, parent.call(py, |group| group.split(colour, key))?)
+    }
+
+    /// Makes a group of `ranks`, in that order, with no part for the ranks that are not listed.
+    ///
+    /// The listed ranks call it with the same list and `serial`, and never again with that pair.
+    #[pyo3(signature = (ranks, serial, timeout = None))]
+    fn subgroup_among(
+        this: &Bound<'_, Self>,
+        ranks: Counts,
+        serial: Argument<u64>,
+        timeout: Option<Argument<Duration>>,
+    ) -> PyResult<Py<Self>> {
+        let (py, ranks, serial) = (this.py(), ranks.get("ranks")?, serial.get("serial")?);
+        let timeout = timeout.map_or(Ok(inner(this).timeout()), |it| it.get("timeout"))?;
+        wrap(py, operations(this).call(py, |group| group.subgroup_among(&ranks, serial, timeout))?)
+    }
+
+    /// Agrees with the other survivors of a failure on who is left, and makes a group of them.
+    ///
+    /// It waits up to `patience`, or the group's timeout, for live members that have not called it.
+    #[pyo3(signature = (patience = None))]
+    fn shrink(this: &Bound<'_, Self>, patience: Option<Argument<Duration>>) -> PyResult<Py<Self>> {
+        let patience = patience.map_or(Ok(inner(this).timeout()), |it| it.get("patience"))?;
+        let shrunk = operations(this).call(this.py(), |group| group.shrink(patience));
+        // Whoever shrinks a group knows that it has ended.
+        inner(this).error().iter().for_each(group::note_shown);
+        wrap(this.py(), shrunk?)
+    }
+
+    /// Fails the group on every rank, which releases all that wait on it. Any thread may call it.
+    fn abort(this: &Bound<'_, Self>, reason: &Bound<'_, PyAny>) {
+        let (group, reason) = (inner(this), reason.to_string());
+        this.py().detach(|| group.abort(&reason));
+    }
+
+    /// Leaves the group, once its collectives have ended and peers have taken what this rank sent.
+    ///
+    /// It raises an error of the group or of a `Work` that the program has not been given yet.
+    fn close(this: &Bound<'_, Self>) -> PyResult<()> {
+        close(this, exit::current_error(this.py()).as_deref())
+    }
+
+    fn __enter__<'py>(this: Bound<'py, Self>) -> Bound<'py, Self> {
+        this
+    }
+
+    fn __exit__(
+        this: &Bound<'_, Self>,
+        _kind: &Bound<'_, PyAny>,
+        raised: &Bound<'_, PyAny>,
+        _traceback: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let is_orderly = raised.is_none() || raised.is_instance_of::<PyGeneratorExit>();
+        let Some(error) = exit::describe(raised).filter(|_| !is_orderly) else {
+            return close(this, None);
+        };
+        // Leaving passes on the blame for another rank's fault, where aborting would take it.
+        if !raised.is_instance_of::<class::GroupFailedError>() {
+            let group = inner(this);
+            this.py().detach(|| group.abort(&error));
+        }
+        // The exception under way says more than the group's error would.
+        close(this, Some(&error)).or_else(|error| {
+            if error.is_instance_of::<class::Error>(this.py()) { Ok(()) } else { Err(error) }
+        })
+    }
+
+    fn __repr__(this: &Bound<'_, Self>) -> String {
+        format!("<rankwise.ProcessGroup, rank {} of {}>", inner(this).rank(), inner(this).size())
+    }
+}

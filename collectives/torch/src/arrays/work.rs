@@ -1,0 +1,101 @@
+//! `rankwise.Work`: an operation under way.
+
+use std::fmt;
+use std::time::Duration;
+
+use pyo3::exceptions::PyTimeoutError;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyType;
+
+use super::arguments::Argument;
+use super::operations::Operations;
+
+pub(super) trait Started: Send + Sync + 'static {
+    fn is_completed(&self) -> bool;
+
+    /// Runs without the GIL, and says whether the operation has ended.
+    fn wait(&self, limit: Option<Duration>) -> bool;
+
+    /// Lets go of the arrays, and gives the outcome. It is called once, after the end.
+    fn conclude(&self, py: Python<'_>) -> PyResult<Py<PyAny>>;
+
+    /// Called instead if nobody has asked for the outcome.
+    fn abandon(&self, _group: &Operations) {}
+}
+
+/// An operation under way. It advances whether or not anyone waits, also if this is dropped.
+#[pyclass(frozen, name = "Work", module = "rankwise")]
+pub(super) struct PyWork {
+    started: Box<dyn Started>,
+    outcome: PyOnceLock<PyResult<Py<PyAny>>>,
+    group: Py<Operations>,
+}
+
+impl PyWork {
+    pub(super) fn new(group: &Bound<'_, Operations>, started: impl Started) -> Self {
+        let (started, group) = (Box::new(started), group.clone().unbind());
+        Self { started, outcome: PyOnceLock::new(), group }
+    }
+
+    fn outcome(&self, py: Python<'_>) -> &PyResult<Py<PyAny>> {
+        self.outcome.get_or_init(py, || self.started.conclude(py))
+    }
+}
+
+#[pymethods]
+impl PyWork {
+    /// Waits for the operation, and returns its result or raises its error.
+    ///
+    /// If `timeout` passes first, this raises `TimeoutError`, and the operation goes on.
+    #[pyo3(signature = (timeout = None))]
+    fn wait(&self, py: Python<'_>, timeout: Option<Argument<Duration>>) -> PyResult<Py<PyAny>> {
+        let limit = timeout.map(|timeout| timeout.get("timeout")).transpose()?;
+        if !self.group.get().detach(py, || self.started.wait(limit))? {
+            return Err(PyTimeoutError::new_err("the operation is still under way"));
+        }
+        let outcome = self.outcome(py).as_ref();
+        outcome.map(|result| result.clone_ref(py)).map_err(|error| error.clone_ref(py))
+    }
+
+    /// Whether the operation has ended, well or badly, so that `wait` will not block.
+    fn is_completed(&self) -> bool {
+        self.started.is_completed()
+    }
+
+    /// The exception that `wait` would raise, if the operation has ended with one.
+    fn error(&self, py: Python<'_>) -> Option<PyErr> {
+        let outcome = self.started.is_completed().then(|| self.outcome(py))?;
+        outcome.as_ref().err().map(|error| error.clone_ref(py))
+    }
+
+    #[classmethod]
+    fn __class_getitem__<'py>(
+        class: &Bound<'py, PyType>,
+        item: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        class.py().import("types")?.call_method1("GenericAlias", (class, item))
+    }
+
+    fn __repr__(&self) -> &'static str {
+        if self.is_completed() {
+            "<rankwise.Work, completed>"
+        } else {
+            "<rankwise.Work, under way>"
+        }
+    }
+}
+
+impl Drop for PyWork {
+    fn drop(&mut self) {
+        if self.outcome.get_mut().is_none() {
+            self.started.abandon(self.group.get());
+        }
+    }
+}
+
+impl fmt::Debug for PyWork {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.__repr__())
+    }
+}

@@ -1,0 +1,263 @@
+"""Errors, recovery, signals, and how a program ends."""
+
+import os
+import pickle
+import signal
+import socket
+
+import numpy as np
+import pytest
+from jobs import await_peer, ranks, refused, same, script, signal_peers
+
+import rankwise
+from rankwise import GroupFailedError
+
+
+@ranks(3, dying=[0])
+def test_survivors_learn_who_died_and_shrink(world):
+    world.barrier()
+    if world.rank == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(GroupFailedError, match="rank 0 died") as caught:
+        world.all_reduce(np.ones(5, "f4"))
+    for error in caught.value, pickle.loads(pickle.dumps(caught.value)):
+        assert (error.rank, error.ranks, error.cause) == (0, [0], "died")
+        assert (error.host, error.operation) == (socket.gethostname(), "all_reduce(sum, f32 x 5)")
+    assert world.error().cause == "died"
+    with world.shrink(patience=30) as survivors:
+        assert survivors.all_gather_object(world.rank) == survivors.world_ranks == [1, 2]
+
+
+REFUSALS = {
+    "read-only": lambda world: world.all_reduce(bytes(8)),
+    "started": lambda world: world.start_all_reduce(np.ones(1, object)),
+    "op": lambda world: world.all_reduce(np.ones(1), op=5),
+    "root": lambda world: world.broadcast(np.ones(1), root=-1),
+    "counts": lambda world: world.all_gather_uneven(np.ones(1), np.ones(3), [1, 1.5, 1]),
+    "pickle": lambda world: world.all_gather_object(it for it in "a generator"),
+    "subgroup": lambda world: world.subgroup("all"),
+    "shared": lambda world: world.shared_buffer(-1),
+}
+
+
+@pytest.mark.parametrize("refusal", REFUSALS)
+@ranks(3)
+def test_the_call_after_a_refused_one_does_not_match_the_peers(world, refusal):
+    if world.rank == 1:
+        with pytest.raises((rankwise.ArgumentError, TypeError)):
+            REFUSALS[refusal](world)
+    with pytest.raises(GroupFailedError, match="refused") as caught:
+        world.all_reduce(np.ones(1))
+    assert caught.value.cause == "mismatch" and 1 in caught.value.ranks
+
+
+@ranks(2)
+def test_a_mismatch_of_objects_names_the_programs_calls(world):
+    with pytest.raises(GroupFailedError, match=r"all_gather_object\(\).* gather_object\(\)"):
+        (world.gather_object if world.rank else world.all_gather_object)(0)
+
+
+@ranks(2)
+def test_a_late_rank_is_named(world):
+    with refused("longer than zero"):
+        world.set_timeout(0)
+    world.set_timeout(0.2)
+    if world.rank:
+        await_peer("failed")
+    with pytest.raises(GroupFailedError) as caught:
+        world.barrier()
+    signal_peers("failed")
+    assert (caught.value.cause, caught.value.rank) == ("late", 1)
+
+
+@ranks(3)
+def test_a_rank_that_comes_too_late_to_a_shrink_is_excluded(world):
+    if world.rank == 2:
+        await_peer("shrunk")
+        with pytest.raises(rankwise.ExcludedError) as caught:
+            world.shrink(30)
+        assert caught.value.ranks == [0, 1]
+        signal_peers("told")
+        return
+    while True:
+        try:
+            survivors = world.shrink(0.3)
+            break
+        except rankwise.NoMajorityError as error:
+            assert error.ranks == [world.rank]
+    signal_peers("shrunk")
+    await_peer("told")
+    survivors.close()
+
+
+@ranks(2)
+def test_options_as_arguments(world):
+    with rankwise.ProcessGroup.from_env(timeout=45, check_finite=True) as checking:
+        assert checking.timeout == 45
+        with pytest.raises(GroupFailedError) as caught:
+            checking.all_reduce(np.array([1.0, np.nan if world.rank else 1]))
+        assert (caught.value.cause, caught.value.rank) == ("not_finite", 1)
+    os.environ["RANKWISE_TRANSPORT"] = "pigeon"
+    with pytest.raises(rankwise.Error, match="RANKWISE_TRANSPORT"):
+        rankwise.ProcessGroup.from_env()
+
+
+@ranks(1)
+def test_a_message_that_does_not_fit_stays(world):
+    world.send(np.arange(3), 0)
+    with pytest.raises(rankwise.UnfitError) as caught:
+        world.start_recv(np.zeros(4, int)[::2], 0).wait()
+    data = np.zeros(caught.value.len, int)
+    world.recv(data, 0)
+    same(data, [0, 1, 2])
+
+
+@ranks(2)
+def test_an_exception_in_a_with_block_reaches_the_peers(world):
+    expected = (KeyError, "shard") if world.rank else (GroupFailedError, "rank 1 .*KeyError: 'shard'")
+    with pytest.raises(expected[0], match=expected[1]), world.split(0) as group:
+        if world.rank:
+            await_peer("formed")
+            raise KeyError("shard")
+        signal_peers("formed")
+        group.barrier()
+
+
+WAITS = {
+    "collective": lambda world: world.all_reduce(np.ones(1)),
+    "copied": lambda world: world.all_reduce(np.ones(4)[::2]),
+    "objects": lambda world: world.all_gather_object(0),
+    "work": lambda world: world.start_barrier().wait(50),
+    "message": lambda world: world.recv_object(1),
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+@ranks(2)
+def test_ctrl_c_ends_a_wait(world, wait):
+    if world.rank:
+        await_peer("interrupted")
+        with pytest.raises(GroupFailedError, match="rank 0"):
+            world.recv_object(0)
+        return
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    with pytest.raises(KeyboardInterrupt):
+        WAITS[wait](world)
+    signal_peers("interrupted")
+
+
+def test_ctrl_c_ends_the_wait_for_ranks_that_never_come():
+    [done] = script(
+        1,
+        """
+        import os, signal, rankwise
+        os.environ.update(WORLD_SIZE="3")
+        try:
+            rankwise.ProcessGroup.from_env(timeout=0.1)
+        except rankwise.RendezvousError as error:
+            print(error.ranks)
+        os.environ.update(RANKWISE_TIMEOUT="1000")
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        rankwise.ProcessGroup.from_env()
+        """,
+    )
+    assert done.stdout == "[1, 2]\n" and done.stderr.endswith("KeyboardInterrupt\n")
+
+
+def test_it_works_without_numpy_and_torch_and_a_launcher():
+    [done] = script(
+        1,
+        """
+        import os, sys
+        sys.modules.update(numpy=None, torch=None)
+        for name in "RANK", "WORLD_SIZE", "RANKWISE_STORE_FILE":
+            del os.environ[name]
+        import rankwise
+        world, output = rankwise.ProcessGroup.from_env(), bytearray(2)
+        world.all_gather(b"ok", output)
+        print(world, output.decode(), world.all_gather_object(1), rankwise.Work[int])
+        """,
+    )
+    expected = "<rankwise.ProcessGroup, rank 0 of 1> ok [1] rankwise.Work[int]\n"
+    assert (done.returncode, done.stdout, done.stderr) == (0, expected, "")
+
+
+def test_the_end_of_a_program_finishes_its_work_and_lets_exit_handlers_call():
+    done = script(
+        2,
+        """
+        import array, atexit, os, time
+        atexit.register(lambda: print(world.all_gather_object(world.rank)))
+        import rankwise
+        world = rankwise.ProcessGroup.from_env()
+        other, data = world.split(0), array.array("d", [1] * 1_000_000)
+        if world.rank:
+            time.sleep(0.3)
+            atexit.register(lambda: print(data[-1]))
+            other.all_reduce(data)
+        else:
+            other.start_all_reduce(data)
+            del other, data
+        """,
+    )
+    expected = [(0, "[0, 1]\n", ""), (0, "2.0\n[0, 1]\n", "")]
+    assert [(it.returncode, it.stdout, it.stderr) for it in done] == expected
+
+
+@pytest.mark.parametrize("start", ["start_barrier()", "start_recv(bytearray(1), 1)"])
+def test_a_failure_that_nobody_saw_fails_the_process(start):
+    first, _ = script(
+        2,
+        f"""
+        import os, time, rankwise
+        world = rankwise.ProcessGroup.from_env()
+        if world.rank:
+            world.recv_object(0)
+            os._exit(0)
+        work = world.{start}
+        world.send_object("die", 1)
+        while not work.is_completed():
+            time.sleep(0.01)
+        """,
+    )
+    assert first.returncode == 1 and "rank 1 died" in first.stderr
+
+
+@pytest.mark.parametrize("end", ["raise OSError('no disk')", "raise SystemExit(3)"])
+def test_a_rank_that_ends_with_an_error_does_not_wait_for_its_peers(end):
+    first, second = script(
+        2,
+        f"""
+        import rankwise
+        def main():
+            world = rankwise.ProcessGroup.from_env(timeout=1000)
+            if world.rank:
+                world.send_object("formed", 0)
+                world.recv_object(0)
+            world.recv_object(1)
+            world.start_barrier()
+            {end}
+        main()
+        """,
+    )
+    status, text = (1, "OSError: no disk") if "OSError" in end else (3, "status 3")
+    assert first.returncode == status
+    assert "rank 0 aborted" in second.stderr and text in second.stderr
+
+
+def test_python_can_end_while_an_update_runs():
+    [done] = script(
+        1,
+        """
+        import threading, time, numpy as np, rankwise
+        world, began = rankwise.ProcessGroup.from_env(), threading.Event()
+        def update(piece):
+            began.set()
+            time.sleep(0.05)
+        world.start_all_reduce_update(np.ones(10**7), np.ones(10**7), "sum", update)
+        began.wait()
+        """,
+    )
+    assert done.returncode == 1 and "Python has ended" in done.stderr
