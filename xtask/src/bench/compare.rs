@@ -10,14 +10,14 @@ use super::table::{self, KIB, MIB, Table, figure, geometric_mean};
 use crate::lab::Lab;
 
 const SIZES: &[usize] = &[8, KIB, 64 * KIB, MIB, 25 * MIB, 128 * MIB];
-const TWO_RANKS: Case = Case { op: "allreduce", ranks: 2, over_tcp: false, sizes: SIZES };
+pub const TWO_RANKS: Case = Case { op: "allreduce", ranks: 2, over_tcp: false, sizes: SIZES };
 
 const OURS: Contender = Rankwise("rankwise", &[]);
 const SHARED: Contender = Rankwise("rankwise, shared buffers", &["--shared-buffers"]);
 const FASTER_MPI: &str = "the faster MPI";
 
 /// The times of one race, and what has been concluded from them.
-struct Comparison {
+pub struct Comparison {
     case: Case,
     /// In the order of the contenders.
     times: Vec<Vec<f64>>,
@@ -28,13 +28,13 @@ struct Comparison {
 
 /// The least that the geometric mean of some ratios, and each of them, should be.
 #[derive(Clone, Copy)]
-struct Floors {
+pub struct Floors {
     mean: Option<f64>,
     each: Option<f64>,
 }
 
 impl Floors {
-    fn mean(mean: f64) -> Self {
+    pub fn mean(mean: f64) -> Self {
         Self { mean: Some(mean), each: None }
     }
 
@@ -42,7 +42,7 @@ impl Floors {
         Self { mean: None, each: Some(each) }
     }
 
-    fn and_each(self, each: f64) -> Self {
+    pub fn and_each(self, each: f64) -> Self {
         Self { each: Some(each), ..self }
     }
 
@@ -64,7 +64,7 @@ impl Floors {
 }
 
 impl Comparison {
-    fn run(lab: &Lab, rounds: usize, case: Case, field: &[Contender]) -> Result<Self> {
+    pub fn run(lab: &Lab, rounds: usize, case: Case, field: &[Contender]) -> Result<Self> {
         let times = race(lab, case, field, rounds)?;
         let mut table = Table::new("µs a call", case.sizes.iter().map(|&size| table::size(size)));
         for (contender, times) in field.iter().zip(&times) {
@@ -74,7 +74,7 @@ impl Comparison {
     }
 
     /// The best time among `peers` over that of `ours`, at each size.
-    fn ratios(&self, ours: usize, peers: &[usize]) -> Vec<f64> {
+    pub fn ratios(&self, ours: usize, peers: &[usize]) -> Vec<f64> {
         let best =
             |size| peers.iter().fold(f64::MAX, |best, &peer| best.min(self.times[peer][size]));
         (0..self.case.sizes.len()).map(|size| best(size) / self.times[ours][size]).collect()
@@ -87,7 +87,7 @@ impl Comparison {
     }
 
     /// Holds the first contender to `floors` against the best of the others.
-    fn against_the_rest(mut self, case: &str, peer: &str, floors: Floors) -> Section {
+    pub fn against_the_rest(mut self, case: &str, peer: &str, floors: Floors) -> Section {
         let ratios = self.ratio_row("**Ratio**", 0, &Vec::from_iter(1..self.times.len()));
         self.targets.push(floors.judge(case, peer, &ratios));
         self.section()

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: times rankwise beside its peers, and writes `docs/performance.md`.
 
+mod arrays;
 mod chart;
 mod compare;
 mod contender;
@@ -51,6 +52,8 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark("dtypes", &[], compare::half_precision),
     Benchmark("async", &[], compare::asynchronous),
     Benchmark("link", &[Hosts, Tool("tc", "iproute2"), Peer(TORCH)], link::shaped),
+    Benchmark("arrays-allreduce", arrays::NEEDS, arrays::all_reduce),
+    Benchmark("arrays-others", arrays::NEEDS, arrays::others),
     Benchmark("torch-collectives", BACKEND, torch::collectives),
     Benchmark("torch-training", BACKEND, torch::training),
     Benchmark("onnx", lab::onnx::WITH_MINILM, onnx::minilm),

@@ -1,6 +1,7 @@
 //! `cargo xtask interop`: tests against outside programs, and across network namespaces.
 
 mod admission;
+mod arrays;
 mod cuda_model;
 mod debugger;
 mod faults;
@@ -50,6 +51,8 @@ struct Suite(&'static str, &'static [Need], fn(&Lab) -> Result<()>);
 
 const SUITES: &[Suite] = &[
     Suite("python", &[Peer(LINTERS), Peer(TORCH), Need::Tool("git", "git")], python::lint),
+    Suite("arrays-tests", arrays::TESTS, arrays::tests),
+    Suite("arrays-launchers", arrays::LAUNCHERS, arrays::launchers),
     Suite("torch-store", &[Peer(TORCH)], python::stores),
     Suite("torch-job", &[Peer(TORCH)], python::job),
     Suite("torch-optim", &[Peer(TORCH)], |_| torch::optimizer_numbers()),

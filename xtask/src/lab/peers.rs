@@ -21,6 +21,13 @@ pub struct Peer {
 
 pub const OPEN_MPI: Peer = Peer::conda("openmpi", &["openmpi>=5"]);
 pub const MPICH: Peer = Peer::conda("mpich", &["mpich>=5"]);
+pub const MPI4PY_OPEN_MPI: Peer =
+    Peer::conda("mpi4py-openmpi", &["python=3.13", "numpy", "mpi4py", "openmpi>=5"]);
+pub const MPI4PY_MPICH: Peer =
+    Peer::conda("mpi4py-mpich", &["python=3.13", "numpy", "mpi4py", "mpich>=5"]);
+/// The oldest Python that the wheel serves, without PyTorch.
+pub const NUMPY: Peer =
+    Peer::conda("numpy", &["python=3.10", "numpy", "pytest", "ml_dtypes", "pip"]);
 pub const CUDA_HEADERS: Peer = Peer::conda("cuda-headers", &["cuda-cudart-dev_linux-64=13.0"]);
 pub const OLDEST_RUST: Peer = Peer::conda(
     "rust-oldest",

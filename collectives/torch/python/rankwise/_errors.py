@@ -34,15 +34,21 @@ class UnfitError(Error):
     """The message from `rank` does not fit the array, and stays for another receive."""
 
     len: int
-    """How many numbers the message has."""
+    """How many elements the message has. A complex one counts twice."""
 
 
 class NoMajorityError(Error):
-    """Only the world ranks `ranks` came to `shrink`, which is too few. It may be called again."""
+    """Too few ranks came to `shrink`. Nothing is decided, and it may be called again."""
+
+    present: list[int]
+    """The world ranks that came."""
 
 
 class ExcludedError(Error):
-    """The group has shrunk to the world ranks `ranks`, without this one."""
+    """The group has shrunk without this rank."""
+
+    survivors: list[int]
+    """The world ranks that went on."""
 
 
 class RendezvousError(Error):

@@ -39,8 +39,8 @@ pub(super) fn exception(py: Python<'_>, error: &Error) -> PyErr {
         Error::Unfit { source_rank, .. } => {
             (class::UnfitError::new_err(text), std::slice::from_ref(source_rank))
         }
-        Error::NoMajority { present, .. } => (class::NoMajorityError::new_err(text), &present[..]),
-        Error::Excluded { survivors } => (class::ExcludedError::new_err(text), &survivors[..]),
+        Error::NoMajority { .. } => (class::NoMajorityError::new_err(text), &[][..]),
+        Error::Excluded { .. } => (class::ExcludedError::new_err(text), &[][..]),
         Error::Rendezvous(RendezvousError::Missing { ranks, .. }) => {
             (class::RendezvousError::new_err(text), &ranks[..])
         }
@@ -58,8 +58,10 @@ fn describe(exception: &Bound<'_, PyAny>, error: &Error, ranks: &[usize]) -> PyR
         exception.setattr("host", failure.host())?;
         exception.setattr("operation", failure.operation().map(|call| call.to_string()))?;
     }
-    if let Error::Unfit { message: (_, len), .. } = error {
-        exception.setattr("len", len)?;
+    match error {
+        Error::Unfit { message: (_, len), .. } => exception.setattr("len", len),
+        Error::NoMajority { present, .. } => exception.setattr("present", present),
+        Error::Excluded { survivors } => exception.setattr("survivors", survivors),
+        _ => Ok(()),
     }
-    Ok(())
 }

@@ -55,6 +55,8 @@ struct Loan<T> {
     _owner: T,
 }
 
+type ArrayLoan = Loan<Arc<Lent>>;
+
 impl<T> Buffer for Loan<T> {
     type Element = Dynamic;
 
@@ -63,7 +65,7 @@ impl<T> Buffer for Loan<T> {
     }
 }
 
-impl BufferMut for Loan<Arc<Lent>> {
+impl BufferMut for ArrayLoan {
     fn view_mut(&mut self) -> ViewMut<'_> {
         self.memory.view_mut()
     }
@@ -85,11 +87,7 @@ struct Lent {
 }
 
 impl Lent {
-    fn loan(
-        py: Python<'_>,
-        mut array: Array,
-        holds: Holds,
-    ) -> PyResult<(Arc<Self>, Loan<Arc<Self>>)> {
+    fn loan(py: Python<'_>, mut array: Array, holds: Holds) -> PyResult<(Arc<Self>, ArrayLoan)> {
         // SAFETY: the loan keeps the array alive, and nothing uses it until the operation has ended.
         let memory = unsafe { array.alias() };
         let lent = Arc::new(Self { array: Mutex::new(array), holds: Py::new(py, holds)? });
@@ -122,7 +120,7 @@ impl<T: Send + 'static> Started for Sending<T> {
 }
 
 struct Receiving {
-    work: Work<(Loan<Arc<Lent>>, library::Received), Loan<Arc<Lent>>>,
+    work: Work<(ArrayLoan, library::Received), ArrayLoan>,
     lent: Arc<Lent>,
     lanes: usize,
 }

@@ -17,7 +17,6 @@ from typing import Any
 
 import numpy as np
 import pytest
-
 import rankwise
 
 LIMIT_SECONDS = 90
@@ -39,6 +38,7 @@ def run(size: int, body: Callable[[rankwise.ProcessGroup], None], dying: Collect
         os.chdir(folder)
         try:
             with rankwise.ProcessGroup.from_env() as world:
+                meet(world, "joined")
                 body(world)
         except BaseException:  # noqa: BLE001 (the test reports it)
             (folder / f"error-{rank}").write_text(f"rank {rank}: {traceback.format_exc()}")
@@ -78,7 +78,12 @@ def script(size: int, text: str) -> list[subprocess.CompletedProcess[str]]:
     """Runs `text` in new interpreters, which end as a program's does."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-c", textwrap.dedent(text)]
-        options = {"cwd": folder, "text": True, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        options = {
+            "cwd": folder,
+            "text": True,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+        }
         environments = [os.environ | variables(rank, size, Path(folder)) for rank in range(size)]
         processes = [subprocess.Popen(command, env=it, **options) for it in environments]
         try:
@@ -104,6 +109,13 @@ def signal_peers(name: str) -> None:
 
 def await_peer(name: str) -> None:
     until(Path(name).exists)
+
+
+def meet(group: rankwise.ProcessGroup, name: str) -> None:
+    """Unlike a barrier, this cannot be failed by what a faster rank does next."""
+    signal_peers(f"{name}-{group.rank}")
+    for rank in range(group.size):
+        await_peer(f"{name}-{rank}")
 
 
 def same(found: object, expected: object) -> None:

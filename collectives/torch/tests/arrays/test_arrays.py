@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from jobs import ranks, refused, same
 from numpy.lib.stride_tricks import as_strided
+from rankwise import ProcessGroup
 
 
 class Foreign:
@@ -39,7 +40,7 @@ class Legacy(Foreign):
 
 
 @ranks(2)
-def test_every_dtype_keeps_its_meaning(world):
+def test_every_dtype_keeps_its_meaning(world: ProcessGroup) -> None:
     names = {"?": "bool", "q": "i64", "Q": "u64", "F": "f32", "D": "f64"}
     for code in "?bhilqBHILQefdFD":
         for wrap in (lambda it: it), Foreign:
@@ -51,7 +52,7 @@ def test_every_dtype_keeps_its_meaning(world):
 
 
 @ranks(2)
-def test_bfloat16_by_ml_dtypes_meets_bfloat16_by_dlpack(world):
+def test_bfloat16_by_ml_dtypes_meets_bfloat16_by_dlpack(world: ProcessGroup) -> None:
     data = np.array([[1.5, 2.0**100], [-3, 0]], ml_dtypes.bfloat16).T
     world.all_reduce(Foreign(data.view("u2"), {CODE: 4}) if world.rank else data)
     same(data.astype("f8"), [[3, -6], [2.0**101, 0]])
@@ -60,7 +61,7 @@ def test_bfloat16_by_ml_dtypes_meets_bfloat16_by_dlpack(world):
 
 
 @ranks(2)
-def test_the_standard_librarys_buffers(world):
+def test_the_standard_librarys_buffers(world: ProcessGroup) -> None:
     text = bytearray(6)
     world.all_gather([b"abc", memoryview(b"d-e-f")[::2]][world.rank], text)
     assert text == b"abcdef"
@@ -77,7 +78,7 @@ def test_the_standard_librarys_buffers(world):
 
 
 @ranks(2)
-def test_scalars_and_empty_and_unaligned_arrays(world):
+def test_scalars_and_empty_and_unaligned_arrays(world: ProcessGroup) -> None:
     loss, both = np.array(1.5), np.empty(2, "f4")
     world.all_reduce(loss)
     world.all_gather(np.float32(world.rank), both)
@@ -96,7 +97,7 @@ def test_scalars_and_empty_and_unaligned_arrays(world):
 
 
 @ranks(1)
-def test_random_views_are_read_and_written_in_c_order(world):
+def test_random_views_are_read_and_written_in_c_order(world: ProcessGroup) -> None:
     random = np.random.default_rng(0)
     for _ in range(500):
         shape = random.integers(1, 6, random.integers(1, 5))
@@ -115,7 +116,9 @@ def test_random_views_are_read_and_written_in_c_order(world):
 
 
 @ranks(2)
-def test_what_cannot_be_written_is_refused_as_an_output_and_taken_as_an_input(world):
+def test_what_cannot_be_written_is_refused_as_an_output_and_taken_as_an_input(
+    world: ProcessGroup,
+) -> None:
     frozen = np.ones(4, "u1")
     frozen.flags.writeable = False
     with open(f"file-{world.rank}", "w+b") as file:
@@ -144,13 +147,17 @@ def test_what_cannot_be_written_is_refused_as_an_output_and_taken_as_an_input(wo
 
 
 @ranks(1)
-def test_unknown_elements_and_memory_are_refused(world):
+def test_unknown_elements_and_memory_are_refused(world: ProcessGroup) -> None:
     for dtype in object, "i4,f4", "U2", "S2", "M8[s]", np.longdouble, ml_dtypes.float8_e5m2:
         data = np.zeros(2, dtype)
         with refused("the data") as caught:
             world.broadcast(data)
         assert str(data.dtype) in str(caught.value)
-    for changes, text in [({DEVICE: 2}, "host memory"), ({MAJOR: 2}, "version 2"), ({CODE: 9}, "9")]:
+    for changes, text in [
+        ({DEVICE: 2}, "host memory"),
+        ({MAJOR: 2}, "version 2"),
+        ({CODE: 9}, "9"),
+    ]:
         with refused(text):
             world.broadcast(Foreign(np.ones(2), changes))
     with refused("both be complex"):
@@ -160,7 +167,7 @@ def test_unknown_elements_and_memory_are_refused(world):
 
 
 @ranks(2)
-def test_complex_numbers_are_never_cut_in_two(world):
+def test_complex_numbers_are_never_cut_in_two(world: ProcessGroup) -> None:
     with refused("2 ranks cannot share 3 complex numbers"):
         world.all_to_all(np.ones(3, "c8"), np.ones(3, "c8"))
     with refused("2 ranks cannot share 3 complex numbers"):
@@ -169,7 +176,7 @@ def test_complex_numbers_are_never_cut_in_two(world):
 
 @pytest.mark.parametrize("count", [4, 400_000])
 @ranks(2)
-def test_arrays_of_one_call_may_overlap(world, count):
+def test_arrays_of_one_call_may_overlap(world: ProcessGroup, count: int) -> None:
     def fresh(rank: int = world.rank) -> np.ndarray:
         return np.arange(2.0 * count) + rank * 0.25
 
@@ -191,7 +198,7 @@ def test_arrays_of_one_call_may_overlap(world, count):
 
 
 @ranks(1)
-def test_no_reference_is_left_behind(world):
+def test_no_reference_is_left_behind(world: ProcessGroup) -> None:
     data = np.ones((4, 4))
     for it in data, data.T, Foreign(data), Legacy(data), data.view("V8"):
         before = sys.getrefcount(it), sys.getrefcount(data)

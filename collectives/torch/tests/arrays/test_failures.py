@@ -7,15 +7,13 @@ import socket
 
 import numpy as np
 import pytest
-from jobs import await_peer, ranks, refused, same, script, signal_peers
-
 import rankwise
-from rankwise import GroupFailedError
+from jobs import await_peer, meet, ranks, refused, same, script, signal_peers
+from rankwise import GroupFailedError, ProcessGroup
 
 
 @ranks(3, dying=[0])
-def test_survivors_learn_who_died_and_shrink(world):
-    world.barrier()
+def test_survivors_learn_who_died_and_shrink(world: ProcessGroup) -> None:
     if world.rank == 0:
         os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(GroupFailedError, match="rank 0 died") as caught:
@@ -42,7 +40,9 @@ REFUSALS = {
 
 @pytest.mark.parametrize("refusal", REFUSALS)
 @ranks(3)
-def test_the_call_after_a_refused_one_does_not_match_the_peers(world, refusal):
+def test_the_call_after_a_refused_one_does_not_match_the_peers(
+    world: ProcessGroup, refusal: str
+) -> None:
     if world.rank == 1:
         with pytest.raises((rankwise.ArgumentError, TypeError)):
             REFUSALS[refusal](world)
@@ -52,13 +52,13 @@ def test_the_call_after_a_refused_one_does_not_match_the_peers(world, refusal):
 
 
 @ranks(2)
-def test_a_mismatch_of_objects_names_the_programs_calls(world):
+def test_a_mismatch_of_objects_names_the_programs_calls(world: ProcessGroup) -> None:
     with pytest.raises(GroupFailedError, match=r"all_gather_object\(\).* gather_object\(\)"):
         (world.gather_object if world.rank else world.all_gather_object)(0)
 
 
 @ranks(2)
-def test_a_late_rank_is_named(world):
+def test_a_late_rank_is_named(world: ProcessGroup) -> None:
     with refused("longer than zero"):
         world.set_timeout(0)
     world.set_timeout(0.2)
@@ -71,12 +71,12 @@ def test_a_late_rank_is_named(world):
 
 
 @ranks(3)
-def test_a_rank_that_comes_too_late_to_a_shrink_is_excluded(world):
+def test_a_rank_that_comes_too_late_to_a_shrink_is_excluded(world: ProcessGroup) -> None:
     if world.rank == 2:
         await_peer("shrunk")
         with pytest.raises(rankwise.ExcludedError) as caught:
             world.shrink(30)
-        assert caught.value.ranks == [0, 1]
+        assert caught.value.survivors == [0, 1]
         signal_peers("told")
         return
     while True:
@@ -84,16 +84,17 @@ def test_a_rank_that_comes_too_late_to_a_shrink_is_excluded(world):
             survivors = world.shrink(0.3)
             break
         except rankwise.NoMajorityError as error:
-            assert error.ranks == [world.rank]
+            assert error.present == [world.rank]
     signal_peers("shrunk")
     await_peer("told")
     survivors.close()
 
 
 @ranks(2)
-def test_options_as_arguments(world):
+def test_options_as_arguments(world: ProcessGroup) -> None:
     with rankwise.ProcessGroup.from_env(timeout=45, check_finite=True) as checking:
         assert checking.timeout == 45
+        meet(checking, "checking")
         with pytest.raises(GroupFailedError) as caught:
             checking.all_reduce(np.array([1.0, np.nan if world.rank else 1]))
         assert (caught.value.cause, caught.value.rank) == ("not_finite", 1)
@@ -103,7 +104,7 @@ def test_options_as_arguments(world):
 
 
 @ranks(1)
-def test_a_message_that_does_not_fit_stays(world):
+def test_a_message_that_does_not_fit_stays(world: ProcessGroup) -> None:
     world.send(np.arange(3), 0)
     with pytest.raises(rankwise.UnfitError) as caught:
         world.start_recv(np.zeros(4, int)[::2], 0).wait()
@@ -113,8 +114,10 @@ def test_a_message_that_does_not_fit_stays(world):
 
 
 @ranks(2)
-def test_an_exception_in_a_with_block_reaches_the_peers(world):
-    expected = (KeyError, "shard") if world.rank else (GroupFailedError, "rank 1 .*KeyError: 'shard'")
+def test_an_exception_in_a_with_block_reaches_the_peers(world: ProcessGroup) -> None:
+    expected = (
+        (KeyError, "shard") if world.rank else (GroupFailedError, "rank 1 .*KeyError: 'shard'")
+    )
     with pytest.raises(expected[0], match=expected[1]), world.split(0) as group:
         if world.rank:
             await_peer("formed")
@@ -134,20 +137,20 @@ WAITS = {
 
 @pytest.mark.parametrize("wait", WAITS)
 @ranks(2)
-def test_ctrl_c_ends_a_wait(world, wait):
+def test_ctrl_c_ends_a_wait(world: ProcessGroup, wait: str) -> None:
     if world.rank:
         await_peer("interrupted")
         with pytest.raises(GroupFailedError, match="rank 0"):
             world.recv_object(0)
         return
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.setitimer(signal.ITIMER_REAL, 0.3)
     with pytest.raises(KeyboardInterrupt):
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
         WAITS[wait](world)
     signal_peers("interrupted")
 
 
-def test_ctrl_c_ends_the_wait_for_ranks_that_never_come():
+def test_ctrl_c_ends_the_wait_for_ranks_that_never_come() -> None:
     [done] = script(
         1,
         """
@@ -166,7 +169,7 @@ def test_ctrl_c_ends_the_wait_for_ranks_that_never_come():
     assert done.stdout == "[1, 2]\n" and done.stderr.endswith("KeyboardInterrupt\n")
 
 
-def test_it_works_without_numpy_and_torch_and_a_launcher():
+def test_it_works_without_numpy_and_torch_and_a_launcher() -> None:
     [done] = script(
         1,
         """
@@ -184,7 +187,7 @@ def test_it_works_without_numpy_and_torch_and_a_launcher():
     assert (done.returncode, done.stdout, done.stderr) == (0, expected, "")
 
 
-def test_the_end_of_a_program_finishes_its_work_and_lets_exit_handlers_call():
+def test_the_end_of_a_program_finishes_its_work_and_lets_exit_handlers_call() -> None:
     done = script(
         2,
         """
@@ -207,7 +210,7 @@ def test_the_end_of_a_program_finishes_its_work_and_lets_exit_handlers_call():
 
 
 @pytest.mark.parametrize("start", ["start_barrier()", "start_recv(bytearray(1), 1)"])
-def test_a_failure_that_nobody_saw_fails_the_process(start):
+def test_a_failure_that_nobody_saw_fails_the_process(start: str) -> None:
     first, _ = script(
         2,
         f"""
@@ -226,7 +229,7 @@ def test_a_failure_that_nobody_saw_fails_the_process(start):
 
 
 @pytest.mark.parametrize("end", ["raise OSError('no disk')", "raise SystemExit(3)"])
-def test_a_rank_that_ends_with_an_error_does_not_wait_for_its_peers(end):
+def test_a_rank_that_ends_with_an_error_does_not_wait_for_its_peers(end: str) -> None:
     first, second = script(
         2,
         f"""
@@ -247,7 +250,7 @@ def test_a_rank_that_ends_with_an_error_does_not_wait_for_its_peers(end):
     assert "rank 0 aborted" in second.stderr and text in second.stderr
 
 
-def test_python_can_end_while_an_update_runs():
+def test_python_can_end_while_an_update_runs() -> None:
     [done] = script(
         1,
         """

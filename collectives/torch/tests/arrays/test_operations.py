@@ -6,9 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 import pytest
-from jobs import ranks, refused, same
-
 import rankwise
+from jobs import ranks, refused, same
 from rankwise import ProcessGroup
 
 LAYOUTS = {
@@ -89,7 +88,9 @@ def exercise(world: ProcessGroup, call: Callable[..., object], lay: Callable, dt
 
 @pytest.mark.parametrize("is_blocking", [True, False])
 @ranks(3)
-def test_ranks_with_different_layouts_get_the_same_results(world, is_blocking):
+def test_ranks_with_different_layouts_get_the_same_results(
+    world: ProcessGroup, is_blocking: bool
+) -> None:
     layouts = [*LAYOUTS.values()]
     for shift, dtype in itertools.product(range(len(layouts)), ["i2", "f4", "f8", "c8", "c16"]):
         lay = layouts[(world.rank + shift) % len(layouts)]
@@ -97,7 +98,7 @@ def test_ranks_with_different_layouts_get_the_same_results(world, is_blocking):
 
 
 @ranks(3)
-def test_reductions(world):
+def test_reductions(world: ProcessGroup) -> None:
     values = np.array([[6, 1], [3, 7], [12, 4]])
     expected = {
         "sum": [21, 12],
@@ -126,7 +127,7 @@ def test_reductions(world):
 
 @pytest.mark.parametrize("is_blocking", [True, False])
 @ranks(3)
-def test_objects(world, is_blocking):
+def test_objects(world: ProcessGroup, is_blocking: bool) -> None:
     call, rank = form(world, is_blocking), world.rank
     objects = [None, {"text": "é" * 100_000}, (1.5, b"")]
     assert call("broadcast_object", objects[1] if rank == 1 else (lambda: 0), 1) == objects[1]
@@ -152,7 +153,7 @@ class Bomb:
 
 
 @ranks(2)
-def test_objects_that_cannot_travel_leave_the_group_working(world):
+def test_objects_that_cannot_travel_leave_the_group_working(world: ProcessGroup) -> None:
     with pytest.raises(TypeError, match="cannot pickle"):
         world.all_gather_object(it for it in "a generator")
     with pytest.raises(ValueError, match="no number"):
@@ -165,13 +166,13 @@ def test_objects_that_cannot_travel_leave_the_group_working(world):
 
 
 @ranks(1)
-def test_a_pickle_has_a_limit(world):
+def test_a_pickle_has_a_limit(world: ProcessGroup) -> None:
     with refused("over the limit of 1073741824"):
         world.broadcast_object(bytes(1 << 30))
 
 
 @ranks(1)
-def test_plain_bytes_are_never_unpickled(world):
+def test_plain_bytes_are_never_unpickled(world: ProcessGroup) -> None:
     message = pickle.dumps(7)
     world.send(message, 0)
     with pytest.raises(rankwise.UnfitError) as caught:
@@ -183,7 +184,7 @@ def test_plain_bytes_are_never_unpickled(world):
 
 @pytest.mark.parametrize("is_blocking", [True, False])
 @ranks(3)
-def test_an_update_inside_the_all_reduce(world, is_blocking):
+def test_an_update_inside_the_all_reduce(world: ProcessGroup, is_blocking: bool) -> None:
     count = 100_001
     gradients = (np.arange(count) % 64 * (world.rank + 1)).astype("f2")
     weights, shard = np.ones(2 * count, "f4")[:: 2 if world.rank else 1][:count], world.shard(count)
@@ -207,7 +208,9 @@ def test_an_update_inside_the_all_reduce(world, is_blocking):
 
 @pytest.mark.parametrize("is_blocking", [True, False])
 @ranks(2)
-def test_an_update_that_raises_fails_the_group_with_its_text(world, is_blocking):
+def test_an_update_that_raises_fails_the_group_with_its_text(
+    world: ProcessGroup, is_blocking: bool
+) -> None:
     def update(piece: rankwise.Piece) -> None:
         with refused("cannot call|can call only"):
             world.barrier()
@@ -220,7 +223,7 @@ def test_an_update_that_raises_fails_the_group_with_its_text(world, is_blocking)
 
 
 @ranks(4)
-def test_subgroups(world):
+def test_subgroups(world: ProcessGroup) -> None:
     with world.split(world.rank % 2, key=-world.rank) as column:
         assert column.world_ranks == [world.rank % 2 + 2, world.rank % 2]
         assert column.all_gather_object(world.rank) == column.world_ranks
@@ -237,7 +240,7 @@ def test_subgroups(world):
 
 
 @ranks(2)
-def test_shared_buffers(world):
+def test_shared_buffers(world: ProcessGroup) -> None:
     with world.split(0) as group:
         shared = group.shared_buffer((4, 5000), np.float32)
         assert shared.dtype == np.float32 and shared.shape == (4, 5000) and not shared.any()

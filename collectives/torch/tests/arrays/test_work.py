@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from jobs import await_peer, ranks, refused, same, signal_peers, until
-
 import rankwise
+from jobs import await_peer, ranks, refused, same, signal_peers, until
+from rankwise import ProcessGroup
 
 
 @ranks(2)
-def test_a_wait_that_times_out_fails_nothing(world):
+def test_a_wait_that_times_out_fails_nothing(world: ProcessGroup) -> None:
     data = np.ones(3)
     if world.rank:
         await_peer("waited")
@@ -36,7 +36,7 @@ def test_a_wait_that_times_out_fails_nothing(world):
 
 
 @ranks(2)
-def test_an_array_cannot_be_resized_until_its_operation_has_ended(world):
+def test_an_array_cannot_be_resized_until_its_operation_has_ended(world: ProcessGroup) -> None:
     for name, args in ("start_all_reduce", ()), ("start_recv", (1,)), ("start_send", (1,)):
         data = bytearray(1 << 20)
         if world.rank:
@@ -53,7 +53,7 @@ def test_an_array_cannot_be_resized_until_its_operation_has_ended(world):
 
 
 @ranks(2)
-def test_dropped_work_keeps_its_arrays_and_goes_on(world):
+def test_dropped_work_keeps_its_arrays_and_goes_on(world: ProcessGroup) -> None:
     data, landing = np.ones(1 << 20), np.zeros((4, 2))
     if world.rank:
         await_peer("dropped")
@@ -77,7 +77,7 @@ def test_dropped_work_keeps_its_arrays_and_goes_on(world):
 
 
 @ranks(2)
-def test_a_copy_is_made_when_the_operations_turn_comes(world):
+def test_a_copy_is_made_when_the_operations_turn_comes(world: ProcessGroup) -> None:
     data, gathered = np.ones((2, 2)), np.zeros((2, 4))
     if world.rank:
         await_peer("started")
@@ -89,7 +89,7 @@ def test_a_copy_is_made_when_the_operations_turn_comes(world):
 
 
 @ranks(2)
-def test_waiting_frees_the_gil_and_threads_share_a_result(world):
+def test_waiting_frees_the_gil_and_threads_share_a_result(world: ProcessGroup) -> None:
     if world.rank:
         await_peer("waiting")
     work = world.start_all_gather_object([world.rank])
@@ -102,7 +102,7 @@ def test_waiting_frees_the_gil_and_threads_share_a_result(world):
 
 
 @ranks(2)
-def test_threads_use_a_subgroup_each_or_share_one(world):
+def test_threads_use_a_subgroup_each_or_share_one(world: ProcessGroup) -> None:
     def loop(group: rankwise.ProcessGroup) -> None:
         for step in range(100):
             data = np.full((3, 2), step).T
@@ -118,7 +118,7 @@ def test_threads_use_a_subgroup_each_or_share_one(world):
 
 
 @ranks(1)
-def test_an_error_that_nobody_asked_for_comes_from_close(world):
+def test_an_error_that_nobody_asked_for_comes_from_close(world: ProcessGroup) -> None:
     seen, unseen = world.split(0), world.split(0)
     work = seen.start_broadcast(np.ones(1), root=3)
     until(work.is_completed)
@@ -134,7 +134,7 @@ def test_an_error_that_nobody_asked_for_comes_from_close(world):
 
 
 @ranks(2)
-def test_dropped_groups_do_not_pile_up(world):
+def test_dropped_groups_do_not_pile_up(world: ProcessGroup) -> None:
     def resources() -> list[int]:
         return [len(os.listdir(f"/proc/self/{it}")) for it in ("fd", "task")]
 
@@ -148,7 +148,7 @@ def test_dropped_groups_do_not_pile_up(world):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @ranks(2)
-def test_a_forked_child_is_refused_and_disturbs_nothing(world):
+def test_a_forked_child_is_refused_and_disturbs_nothing(world: ProcessGroup) -> None:
     data = np.ones(4)
     if world.rank:
         await_peer("forked")
@@ -174,7 +174,7 @@ def test_a_forked_child_is_refused_and_disturbs_nothing(world):
 
 
 @ranks(2)
-def test_abort_releases_another_thread(world):
+def test_abort_releases_another_thread(world: ProcessGroup) -> None:
     if world.rank:
         await_peer("aborted")
     else:

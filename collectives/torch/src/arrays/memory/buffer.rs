@@ -71,9 +71,9 @@ impl Export {
     #[inline]
     fn element(&self) -> Result<Element, Unusable> {
         let view = self.description();
+        let format = if view.format.is_null() { c"B".as_ptr() } else { view.format };
         // SAFETY: a format is a C string that lasts as long as the export.
-        let format =
-            if view.format.is_null() { c"B" } else { unsafe { CStr::from_ptr(view.format) } };
+        let format = unsafe { CStr::from_ptr(format) };
         parse(format.to_bytes(), view.item_size as usize)
             .ok_or_else(|| Unusable::Elements(format!("{format:?}")))
     }
