@@ -53,3 +53,8 @@ class ExcludedError(Error):
 
 class RendezvousError(Error):
     """The ranks did not find each other. `ranks` are those that are known not to have come."""
+
+
+# Tracebacks should show the name that a program catches.
+for _class in Error, *Error.__subclasses__():
+    _class.__module__ = "rankwise"

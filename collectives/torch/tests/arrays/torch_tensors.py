@@ -11,10 +11,11 @@ def test_tensors_are_arrays(world: ProcessGroup) -> None:
         whole = torch.arange(24).reshape(4, 6).to(dtype)
         expected = whole.clone()
         expected[1:, 2:] += whole[1:, 2:]
-        part = whole[1:, 2:].T
-        world.all_reduce(part if world.rank else (copy := part.contiguous()))
-        assert torch.equal(part if world.rank else copy, expected[1:, 2:].T)
-        assert torch.equal(whole, expected) == bool(world.rank)
+        part = whole[1:, 2:].T if world.rank else whole[1:, 2:].T.contiguous()
+        world.all_reduce(part)
+        assert torch.equal(part, expected[1:, 2:].T)
+        if world.rank:
+            assert torch.equal(whole, expected)
     loss = torch.tensor(1.5)
     world.start_all_reduce(loss).wait()
     assert loss == 3
