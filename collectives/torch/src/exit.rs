@@ -6,10 +6,10 @@
 
 use std::ffi::{c_int, c_void};
 use std::io::Write;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
 use pyo3::exceptions::PySystemExit;
@@ -20,9 +20,13 @@ use crate::lock;
 
 /// How long a rank that ends with an error waits for its operations.
 const GRACE: Duration = Duration::from_secs(2);
+/// How long an ending group or process waits for the callbacks of futures.
+pub(crate) const CALLBACK_GRACE: Duration = Duration::from_secs(10);
 
 static OPEN: Mutex<Vec<Arc<Group>>> = Mutex::new(Vec::new());
 static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
+static OPERATIONS: AtomicUsize = AtomicUsize::new(0);
+static CALLBACKS: AtomicUsize = AtomicUsize::new(0);
 static HAS_MISSED_ERROR: AtomicBool = AtomicBool::new(false);
 
 unsafe extern "C" {
@@ -46,6 +50,32 @@ pub(crate) fn forget(group: &Arc<Group>) {
 /// Whether Python is about to go, after which no other thread may take the GIL.
 pub(crate) fn has_begun() -> bool {
     HAS_BEGUN.load(Ordering::SeqCst)
+}
+
+/// Keeps Python from going while it lives, for a limited time.
+#[derive(Debug)]
+pub(crate) struct Delay(&'static AtomicUsize);
+
+impl Delay {
+    /// For an operation whose callback will need Python.
+    pub(crate) fn for_operation() -> Self {
+        Self::new(&OPERATIONS)
+    }
+
+    pub(crate) fn for_callback() -> Self {
+        Self::new(&CALLBACKS)
+    }
+
+    fn new(count: &'static AtomicUsize) -> Self {
+        count.fetch_add(1, Ordering::SeqCst);
+        Self(count)
+    }
+}
+
+impl Drop for Delay {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::SeqCst);
+    }
 }
 
 /// Prints a line. It is one write, so that ranks' lines don't mingle.
@@ -120,6 +150,13 @@ fn begin(py: Python<'_>) -> PyResult<()> {
     py.detach(|| {
         if let Some(error) = error {
             open.iter().for_each(|group| group.abort(&error));
+        }
+        let start = Instant::now();
+        let delays = |(count, limit): &(&AtomicUsize, Duration)| {
+            count.load(Ordering::SeqCst) > 0 && start.elapsed() < *limit
+        };
+        while [(&OPERATIONS, GRACE), (&CALLBACKS, CALLBACK_GRACE)].iter().any(delays) {
+            thread::sleep(Duration::from_millis(1));
         }
     });
     // Registered last, it runs before CUDA and PyTorch are torn down.

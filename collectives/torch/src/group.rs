@@ -1,13 +1,14 @@
 //! A group as a Python program holds it, whether for tensors or for arrays.
 
+use std::collections::BTreeMap;
 use std::ops::Deref;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 use rankwise_collectives::{Cause, Error, Options, ProcessGroup, Work};
 
-use crate::exit;
 use crate::signals::{self, GroupId};
+use crate::{exit, lock};
 
 /// How many failures have been raised in this process. One tends to take several groups with it.
 static FAILURES_SHOWN: AtomicU64 = AtomicU64::new(0);
@@ -38,8 +39,12 @@ pub(crate) fn cause_name(cause: Cause) -> &'static str {
 /// Notes that the program is being given `error`, or has caused it.
 pub(crate) fn note_shown(error: &Error) {
     if error.failure().is_some() {
-        FAILURES_SHOWN.fetch_add(1, Ordering::Relaxed);
+        note_failure_shown();
     }
+}
+
+pub(crate) fn note_failure_shown() {
+    FAILURES_SHOWN.fetch_add(1, Ordering::Relaxed);
 }
 
 /// What closing a group has brought to light.
@@ -60,13 +65,16 @@ pub(crate) struct Group {
     pub(crate) id: GroupId,
     failures_shown_before: u64,
     has_lost_work: Arc<AtomicBool>,
+    /// The errors that the binding has looked at and the program has not, by their operation.
+    pub(crate) unseen_refusals: Mutex<BTreeMap<u64, Error>>,
 }
 
 impl Group {
     pub(crate) fn new(id: GroupId, inner: ProcessGroup) -> Arc<Self> {
         let failures_shown_before = FAILURES_SHOWN.load(Ordering::Relaxed);
-        let (inner, has_lost_work) = (Arc::new(inner), Arc::default());
-        let group = Arc::new(Self { inner, id, failures_shown_before, has_lost_work });
+        let (inner, (has_lost_work, unseen_refusals)) = (Arc::new(inner), Default::default());
+        let group =
+            Arc::new(Self { inner, id, failures_shown_before, has_lost_work, unseen_refusals });
         exit::keep(&group);
         group
     }
@@ -119,7 +127,8 @@ impl Group {
     /// Says what the result of [`close`](Self::close) means to the program.
     pub(crate) fn judge(&self, closed: Result<(), Error>) -> Closed {
         let is_known = FAILURES_SHOWN.load(Ordering::Relaxed) > self.failures_shown_before;
-        match closed {
+        let unseen = std::mem::take(&mut *lock(&self.unseen_refusals)).into_values().next();
+        match unseen.map_or(closed, Err) {
             Ok(()) | Err(Error::Forked) => Closed::Well,
             Err(Error::Failed(_)) if is_known => Closed::Well,
             Err(error @ Error::Failed(_)) if !self.has_lost_work.load(Ordering::Relaxed) => {

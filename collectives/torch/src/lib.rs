@@ -3,6 +3,7 @@
 //! `python/rankwise/_native.pyi` describes it.
 
 mod arrays;
+mod c10d;
 mod exit;
 mod group;
 mod signals;
@@ -19,5 +20,6 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     arrays::register(module)?;
+    c10d::register(module)?;
     exit::register(module)
 }

@@ -1,9 +1,11 @@
 //! Waiting without the GIL, in such a way that Python's signal handlers still run.
+#![allow(unsafe_code)]
 
 use std::cell::{Cell, RefCell};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use pyo3::exceptions::PyRuntimeError;
+use pyo3::ffi;
 use pyo3::prelude::*;
 
 /// Tells one group from another, from before it has formed.
@@ -18,7 +20,7 @@ impl GroupId {
 }
 
 thread_local! {
-    /// The group that this thread is in a call of. The groups' own threads never have one.
+    /// The group that this thread is in a call of.
     static INSIDE: Cell<Option<GroupId>> = const { Cell::new(None) };
     /// What a signal handler raised during that call.
     static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
@@ -43,13 +45,28 @@ impl Interruption {
 /// Runs pending signal handlers, and says whether one has raised.
 pub(crate) fn is_interrupted() -> bool {
     let Some(group) = INSIDE.get() else { return false };
-    if RAISED.with_borrow(Option::is_none) {
+    // Only the main thread runs handlers, so the others have no need of the GIL.
+    if RAISED.with_borrow(Option::is_none) && rustix::thread::gettid() == rustix::process::getpid()
+    {
         let outer = INTERRUPTED.replace(Some(group));
-        let raised = Python::try_attach(|py| py.check_signals().err());
+        let raised = Python::try_attach(run_handlers);
         INTERRUPTED.set(outer);
         RAISED.set(raised.flatten());
     }
     RAISED.with_borrow(Option::is_some)
+}
+
+/// A handler may call the C++ backend, which releases the GIL behind PyO3's back. So PyO3 must not
+/// know that this thread has it.
+fn run_handlers(py: Python<'_>) -> Option<PyErr> {
+    // SAFETY: Python is running, and the GIL is held for the one call that needs it.
+    let status = py.detach(|| unsafe {
+        let gil = ffi::PyGILState_Ensure();
+        let status = ffi::PyErr_CheckSignals();
+        ffi::PyGILState_Release(gil);
+        status
+    });
+    (status != 0).then(|| PyErr::fetch(py))
 }
 
 /// Whether this is a signal handler that has interrupted a call of `group`.

@@ -67,6 +67,7 @@ functions! {
     cuStreamDestroy_v2(CUstream);
     cuStreamGetId(CUstream, *mut u64);
     cuStreamGetCtx(CUstream, *mut CUcontext);
+    cuStreamIsCapturing(CUstream, *mut c_uint);
     cuStreamSynchronize(CUstream);
     cuStreamWaitEvent(CUstream, CUevent, c_uint);
     cuStreamWaitValue32_v2(CUstream, CUdeviceptr, u32, c_uint);

@@ -8,6 +8,7 @@ use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut};
 use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceSlice};
 
 use super::Card;
+use super::driver::call;
 use super::stream::Handle;
 use crate::tensor::layout_of_slice;
 use crate::{Device, DeviceId, Element, Result, Stream, Tensor, TensorMut, TensorRef};
@@ -25,6 +26,21 @@ pub unsafe fn stream_from_raw(device: DeviceId, stream: *mut c_void) -> Result<S
     // SAFETY: the caller's promise.
     unsafe { Handle::adopt(Card::get(device)?, stream.cast(), Some(Box::new(()))) }
         .map(Stream::on_gpu)
+}
+
+/// Whether work that is queued on someone else's stream now would go into a CUDA graph.
+///
+/// # Errors
+/// The driver's, as for the legacy default stream while another is being captured.
+///
+/// # Safety
+/// `stream` is a live `CUstream`, or null.
+pub unsafe fn is_capturing(device: DeviceId, stream: *mut c_void) -> Result<bool> {
+    let (card, mut status) = (Card::get(device)?, 0);
+    let _entered = card.enter()?;
+    // SAFETY: the caller's promise, and a valid place.
+    unsafe { call!(card.driver, cuStreamIsCapturing(stream.cast(), &mut status)) }?;
+    Ok(status != 0)
 }
 
 /// The same stream as cudarc's. [`Device::of`] makes a device that uses it.

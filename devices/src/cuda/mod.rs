@@ -18,7 +18,7 @@ pub use cudarc;
 pub use driver::{check, driver_version};
 pub use event::Timer;
 pub use interop::{
-    stream_from_cudarc, stream_from_raw, tensor_from_cudarc, with_view, with_view_mut,
+    is_capturing, stream_from_cudarc, stream_from_raw, tensor_from_cudarc, with_view, with_view_mut,
 };
 pub use library::Library;
 pub use search::VARIABLES;

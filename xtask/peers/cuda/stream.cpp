@@ -230,6 +230,12 @@ CUresult cuStreamGetId(CUstream stream, unsigned long long* id) {
     return CUDA_SUCCESS;
 }
 
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+    TRY(resolve(&stream));
+    *status = CU_STREAM_CAPTURE_STATUS_NONE;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuStreamQuery(CUstream stream) {
     TRY(resolve(&stream));
     return Mark::end_of(stream->queue).is_reached() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;

@@ -1,5 +1,8 @@
 """Processes that exchange and reduce tensors, with failures that name their rank."""
 
+import sys
+from typing import TYPE_CHECKING
+
 from ._errors import (
     ArgumentError,
     Error,
@@ -11,6 +14,9 @@ from ._errors import (
 )
 from ._native import VERSION, ProcessGroup, Received, ScaledSum, Work
 from ._piece import Piece
+
+if TYPE_CHECKING:
+    from ._shared import empty as empty
 
 __all__ = [
     "ArgumentError",
@@ -28,3 +34,19 @@ __all__ = [
     "__version__",
 ]
 __version__: str = VERSION
+
+
+def __getattr__(name: str) -> object:
+    """What needs PyTorch is imported when it is asked for."""
+    if name == "empty":
+        from ._shared import empty
+
+        return empty
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+# If PyTorch comes later, `rankwise_autoload` does this.
+if (_torch := sys.modules.get("torch")) is not None and _torch.distributed.is_available():
+    from ._backend import register as _register
+
+    _register()

@@ -1,14 +1,12 @@
-"""Imports the slow parts of PyTorch once, so that the ranks which tests fork start at once."""
+"""Loads the slow parts once, so that the ranks which tests fork start at once."""
 
 import os
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 
 import pytest
-import torch._dynamo
+import torch._dynamo  # noqa: F401
+from rankwise import _backend
 
-# Later ones load it through its entry point.
-if torch.__version__ < (2, 14):
-    import rankwise  # noqa: F401
-
+_backend.load()
 pytest.register_assert_rewrite("harness")

@@ -1,9 +1,11 @@
 """A rank for the tests that need a whole interpreter, from its start to its exit."""
 
+import atexit
 import json
 import os
 import signal
 import sys
+import weakref
 from pathlib import Path
 
 import torch
@@ -34,9 +36,30 @@ elif scenario == "hosts":
     report = {"rank": rank, "gradient": model.module.weight.grad.item()}
     sys.stdout.write(json.dumps(report | {"across": [it.mean().item() for it in parts]}) + "\n")
 else:
+
+    def last_call() -> None:
+        dist.all_reduce(total := torch.ones(1))
+        print("total", dist.all_reduce(total, async_op=True).get_future().wait()[0].item())
+        dist.destroy_process_group()
+
+    class Owner:
+        def __del__(self) -> None:
+            if scenario == "destructor":
+                last_call()
+
+    owner = Owner()
+    if scenario == "early handler":
+        atexit.register(last_call)
+    elif scenario == "finalizer":
+        weakref.finalize(owner, last_call)
     dist.init_process_group("rankwise", f"file://{folder}/store", rank=rank, world_size=2)
     dist.barrier()
-    if rank == 1:
-        dist.isend(torch.ones(1 << 20), 0).get_future()
-        raise ValueError("bad batch")
-    dist.barrier()
+    if scenario == "late handler":
+        atexit.register(last_call)
+    elif scenario == "unseen":
+        dist.all_reduce(torch.ones(1 + rank), async_op=True)
+    elif scenario in ("raise", "status"):
+        if rank == 0:
+            dist.recv(torch.ones(1), 1, tag=5)
+        kept = dist.isend(torch.ones(1 << 20), 0).get_future(), dist.barrier(async_op=True)
+        raise ValueError("bad batch") if scenario == "raise" else SystemExit(3)

@@ -14,7 +14,7 @@ from torch.distributed import ReduceOp
 SIZE = 3
 RANKS = range(SIZE)
 FILLER = 7
-# Rows enough for a list's parts to go one at a time.
+# Rows enough for several pieces.
 MANY = 40_000
 
 
@@ -179,6 +179,57 @@ def test_every_reduction(rank: int) -> None:
         same(data, expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.complex64])
+@ranks(SIZE)
+def test_each_rank_has_its_own_factor(rank: int, dtype: torch.dtype) -> None:
+    op = dist._make_nccl_premul_sum([4.0, -4.0, 0.5][rank])
+    # In f16 the first two products would overflow.
+    values = torch.tensor([30_000.0, 2.0, 6.0]).to(dtype)
+    dist.all_reduce(data := values.clone(), op)
+    same(data, values / 2)
+    dist.reduce(data := values.clone(), 1, op, async_op=True).wait()
+    same(data, values / 2 if rank == 1 else values)
+    for whole in (values.clone(), list(values.clone().split(1))):
+        function = dist.reduce_scatter if isinstance(whole, list) else reduce_scatter_single
+        function(part := values.new_zeros(2)[::2], whole, op)
+        same(part, values[rank : rank + 1] / 2)
+        same(torch.cat(list(map(torch.atleast_1d, whole))), values)
+
+
+@pytest.mark.parametrize("count", [2, 100_000])
+@ranks(SIZE)
+def test_ranks_may_use_different_forms_of_a_call(rank: int, count: int) -> None:
+    def parts() -> list[Tensor]:
+        return [torch.full((count,), 10.0 * peer + rank) for peer in RANKS]
+
+    world, own, whole = dist.group.WORLD, torch.full((count,), float(rank)), torch.cat(parts())
+    [
+        lambda: dist.all_gather(outputs := parts(), own) or torch.cat(outputs, out=whole),
+        lambda: all_gather_single(whole, own),
+        lambda: whole.copy_(functional.all_gather_tensor(own, 0, world).wait()),
+    ][rank]()
+    same(whole, torch.arange(3.0).repeat_interleave(count))
+    [
+        lambda: dist.reduce_scatter(own, parts()),
+        lambda: reduce_scatter_single(own, torch.cat(parts())),
+        lambda: own.copy_(functional.reduce_scatter_tensor(torch.cat(parts()), "sum", 0, world)),
+    ][rank]()
+    same(own, torch.full((count,), 30.0 * rank + 3))
+    [
+        lambda: dist.all_to_all(list(whole.split(count)), parts()),
+        lambda: dist.all_to_all_single(whole, torch.cat(parts())),
+        lambda: dist.all_to_all_single(whole, torch.cat(parts()), [count] * 3, [count] * 3),
+    ][rank]()
+    same(whole, (torch.arange(3.0) + 10 * rank).repeat_interleave(count))
+    own.fill_(1)
+    [
+        lambda: world.allreduce_coalesced([own]).wait(),
+        lambda: world.allreduce(tensor=own).wait(),
+        lambda: dist.all_reduce(own),
+    ][rank]()
+    same(own, torch.full((count,), 3.0))
+
+
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 @pytest.mark.parametrize("device", [None, torch.device("cpu")])
 @ranks(SIZE)
@@ -254,7 +305,7 @@ def test_functional_collectives(rank: int) -> None:
 @ranks(SIZE)
 def test_the_groups_own_short_forms(rank: int) -> None:
     world, data = dist.group.WORLD, torch.tensor([rank + 1.0])
-    assert world.name() == dist.get_backend() == "rankwise"
+    assert world._get_backend(torch.device("cpu")).name() == dist.get_backend() == "rankwise"
     same(world.allreduce(data).get_future().wait(), [torch.tensor([6.0])])
     world.allreduce([data.add_(rank)], op=ReduceOp.MAX).wait()
     world.broadcast(data.add_(rank), 1).wait()
@@ -277,10 +328,6 @@ def test_the_profiler_sees_operations(rank: int) -> None:
 @ranks(SIZE)
 def test_a_raw_operator_reaches_the_backend(rank: int) -> None:
     data, world = torch.tensor([float(rank)]), dist.group.WORLD.boxed()
-    if torch.__version__ < (2, 14):
-        with pytest.raises(RuntimeError, match="No backend type"):
-            torch.ops.c10d.broadcast_([data], world, 2, 0, True, -1)
-        return
     _, work = torch.ops.c10d.broadcast_([data], world, 2, 0, True, -1)
     dist.Work.unbox(work).wait()
     same(data, torch.tensor([2.0]))

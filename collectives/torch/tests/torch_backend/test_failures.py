@@ -1,6 +1,7 @@
 """What a rank is told when a peer fails, and when its user interrupts it."""
 
 import os
+import pickle
 import signal
 import threading
 from collections.abc import Callable
@@ -47,8 +48,19 @@ LOOKS: dict[str, Callable[[], object]] = {
 @ranks(3, dying=[1])
 def test_a_death_is_named(rank: int, way: str) -> None:
     die_once_all_are_here(rank, 1)
-    with pytest.raises(DistBackendError, match=r"rank 1 died.*\[rank 1 is pid \d+"):
+    with pytest.raises(DistBackendError, match=r"rank 1 died.*\[rank 1 is pid \d+") as caught:
         (WAITS | LOOKS)[way]()
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert (error.rank, error.ranks, error.cause) == (1, [1], "died")
+    assert error.host in str(error) and error.operation in str(error)
+
+
+@ranks(1)
+def test_only_a_failure_has_a_rank(rank: int) -> None:
+    with pytest.raises(DistBackendError) as caught:
+        dist.all_reduce(torch.ones(1), dist.ReduceOp.BAND)
+    assert caught.value.rank is caught.value.cause is caught.value.operation is None
+    assert not hasattr(DistBackendError("another backend's"), "rank")
 
 
 @ranks(4, dying=[3])
@@ -67,8 +79,10 @@ def test_a_subgroup_of_another_backends_job_explains_its_numbers() -> None:
     def body(rank: int) -> None:
         pair = dist.new_group([1, 2], backend="rankwise")
         if rank:
-            with pytest.raises(DistBackendError, match=r"0-1 here are the job's ranks \[1, 2\]"):
+            note = r"0-1 here are the job's ranks \[1, 2\]"
+            with pytest.raises(DistBackendError, match=note) as caught:
                 dist.all_reduce(torch.ones(rank), group=pair)
+            assert sorted(caught.value.ranks) == [1, 2]
 
     run(3, body, "gloo")
 
@@ -82,8 +96,9 @@ def test_a_death_is_named_in_ddps_backward(rank: int, variant: str) -> None:
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     loss = model(torch.ones(4)).sum()
     die_once_all_are_here(rank, 1)
-    with pytest.raises(DistBackendError, match="rank 1 died"):
+    with pytest.raises(DistBackendError, match="rank 1 died") as caught:
         loss.backward()
+    assert (caught.value.rank, caught.value.cause) == (1, "died")
 
 
 @ranks(3)
@@ -96,8 +111,8 @@ def test_different_calls_are_shown_side_by_side(rank: int) -> None:
 @ranks(2)
 def test_a_call_refused_on_one_rank_is_not_made_up_for_by_the_next(rank: int) -> None:
     if rank == 1:
-        with pytest.raises(DistBackendError, match="CPU and CUDA"):
-            dist.all_reduce(torch.ones(4, device="meta"))
+        with pytest.raises(DistBackendError, match="cannot be an output"):
+            dist.all_reduce(torch.ones(1).expand(4))
     with pytest.raises(DistBackendError, match="operation 1: .*rank 1 called .*refused"):
         dist.all_reduce(torch.ones(4))
 
@@ -146,7 +161,6 @@ def test_an_error_that_the_group_survives_hides_no_later_failure(rank: int, told
         dist.all_reduce(torch.ones(4 + rank).to_sparse())
     if rank == 0:
         work = dist.all_reduce(torch.ones(4), async_op=True)
-        work.is_trusted = True  # As `wait` leaves it on a GPU.
     die_once_all_are_here(rank, 1)
     until(work.is_completed)
     ways = {"destroy": dist.destroy_process_group, "wait": work.wait, "call": dist.barrier}
@@ -155,17 +169,48 @@ def test_an_error_that_the_group_survives_hides_no_later_failure(rank: int, told
     # It is raised once: the harness destroys the group, with no error.
 
 
+@pytest.mark.parametrize("handle", ["kept", "dropped", "polled"])
+@ranks(2)
+def test_a_refusal_that_nobody_waited_for_is_raised_at_the_end(rank: int, handle: str) -> None:
+    work = dist.all_reduce(torch.ones(1), dist.ReduceOp.BAND, async_op=True)
+    if handle == "polled":
+        until(work.is_completed)
+    elif handle == "dropped":
+        del work
+    dist.barrier()
+    with pytest.raises(DistBackendError, match="and cannot reduce f32"):
+        dist.destroy_process_group()
+
+
+@ranks(2)
+def test_a_rank_that_ends_with_an_error_does_not_wait_for_its_work(rank: int) -> None:
+    if rank == 1:
+        with pytest.raises(DistBackendError, match="rank 0 aborted the group: KeyError: 'batch'"):
+            dist.recv(torch.ones(1), 0)
+        return
+    with pytest.raises(KeyError):
+        try:
+            dist.barrier(async_op=True)
+            raise KeyError("batch")
+        finally:
+            dist.destroy_process_group()
+
+
 def press_ctrl_c_soon() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
 
 
-@pytest.mark.parametrize("way", [*WAITS, "backward", "destroy"])
+@pytest.mark.parametrize("way", [*WAITS, "backward", "hook", "destroy"])
 @ranks(2)
 def test_ctrl_c_ends_a_wait(rank: int, way: str) -> None:
     loss = (model := DistributedDataParallel(torch.nn.Linear(4, 4)))(torch.ones(4)).sum()
     waits = WAITS | {
         "backward": loss.backward,
+        "hook": lambda: (
+            model.register_comm_hook(None, default_hooks.fp16_compress_hook),
+            loss.backward(),
+        ),
         "destroy": lambda: (dist.barrier(async_op=True), dist.destroy_process_group()),
     }
     dist.barrier()
@@ -224,8 +269,8 @@ def test_a_signal_handler_may_destroy_the_group(rank: int) -> None:
 
 
 @ranks(2)
-def test_the_built_in_fp16_hook_fails_without_a_crash(rank: int) -> None:
-    model = DistributedDataParallel(torch.nn.Linear(4, 4))
+def test_the_built_in_fp16_hook(rank: int) -> None:
+    model = DistributedDataParallel(torch.nn.Linear(1, 1))
     model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
-    with pytest.raises(RuntimeError, match="should return TensorList"):
-        model(torch.ones(4)).sum().backward()
+    model(torch.tensor([rank + 1.0])).backward()
+    same(model.module.weight.grad, torch.tensor([[1.5]]))

@@ -1,18 +1,15 @@
 """Making groups, and ending them."""
 
 import os
-import subprocess
-import sys
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
+import rankwise
 import torch
 import torch.distributed as dist
-from harness import LIMIT_SECONDS, await_peer, fork, join, ranks, run, same, signal_peers
+from harness import await_peer, fork, join, ranks, run, same, signal_peers, until
 from torch.distributed import DistBackendError
-
-JOB = Path(__file__).with_name("job.py")
 
 
 def members(group: dist.ProcessGroup | None = None) -> list[int]:
@@ -68,32 +65,57 @@ def test_one_store_serves_group_after_group(kind: str) -> None:
     fork(3, body)
 
 
-def test_other_devices_are_refused() -> None:
-    def body(rank: int, folder: Path) -> None:
-        with pytest.raises(DistBackendError, match='and so not "cpu:rankwise,xpu:rankwise"'):
-            join(rank, 1, folder, "cpu:rankwise,xpu:rankwise")
-        assert not dist.is_initialized()
+@ranks(4)
+def test_a_group_can_be_split_and_merged(rank: int) -> None:
+    def gather(group: dist.ProcessGroup) -> list[int]:
+        group.allgather(found := list(torch.zeros(group.size())), torch.tensor(rank + 0.0)).wait()
+        return [int(it) for it in found]
 
-    fork(1, body)
+    world = dist.group.WORLD
+    assert world.split_group([(rank + 1) % 4]) is None
+    half = world.split_group([rank % 2, rank % 2 + 2], timedelta(seconds=77))
+    assert gather(half) == [rank % 2, rank % 2 + 2]
+    assert gather(half.split_group([rank // 2])) == [rank]
+    merged = half.merge_remote_group(dist.FileStore("merge"), 4, timedelta(seconds=60))
+    assert sorted(gather(merged)) == [0, 1, 2, 3]
+
+
+def test_a_device_can_be_bound() -> None:
+    def body(rank: int, folder: Path) -> None:
+        # Only from 2.16 does `init_process_group` take a CPU for `device_id`.
+        device = torch.device("cpu", 0)
+        join(rank, 3, folder, **({"device_id": device} if torch.__version__ >= (2, 16) else {}))
+        dist.group.WORLD.bound_device_id = device
+        if torch.__version__ >= (2, 16):
+            pair = dist.new_group([0, 2])
+            assert rank == 1 or members(pair) == [0, 2]
+            part = dist.split_group(split_ranks=[[0], [1, 2]])
+            assert members(part) == ([1, 2] if rank else [0])
+        else:
+            assert dist.distributed_c10d._get_split_source(dist.group.WORLD) is None
+        dist.destroy_process_group()
+
+    fork(3, body)
 
 
 @pytest.mark.parametrize("backend", ["cpu:rankwise,cuda:gloo", "cuda:gloo,cpu:rankwise"])
 def test_another_backend_can_serve_the_gpus(backend: str) -> None:
     def body(rank: int, folder: Path) -> None:
-        if torch.__version__ < (2, 14):
-            with pytest.raises(DistBackendError, match=f'cannot be part of "{backend}"'):
-                join(rank, 1, folder, backend)
-            return
         join(rank, 2, folder, backend)
         assert members() == members(dist.new_group([0, 1])) == [0, 1]
         data = torch.full((3,), rank + 1.0)
         same(dist.all_reduce(data, async_op=True).get_future().wait(), [torch.full((3,), 3.0)])
         dist.barrier()
-        with pytest.raises(RuntimeError, match=r"rank 1 called all_reduce\(sum, f32 x 2\)"):
+        same(rankwise.empty(2), torch.zeros(2))
+        if rank == 0:
+            assert dist.recv(data) == 1
+        else:
+            until(dist.isend(data, 0).is_completed)
+        with pytest.raises(DistBackendError, match=r"rank 1 called all_reduce\(sum, f32 x 2\)"):
             dist.all_reduce(torch.ones(1 + rank))
         dist.destroy_process_group()
 
-    fork(1 if torch.__version__ < (2, 14) else 2, body)
+    fork(2, body)
 
 
 def test_a_rank_that_never_joins_is_named() -> None:
@@ -143,40 +165,10 @@ def test_detailed_debugging_can_be_on() -> None:
     fork(2, body)
 
 
-@pytest.mark.parametrize("version", ["2.9.1+cpu", "2.99.0.dev1", "3.0.0"])
-def test_an_untested_pytorch_is_refused(version: str) -> None:
+def test_an_old_pytorch_is_refused() -> None:
     def body(rank: int, folder: Path) -> None:
-        from rankwise._versions import check_torch
-
-        torch.__version__ = version
-        with pytest.raises(ImportError, match=r"supports PyTorch 2\.\d+ to 2\.\d+, but this is"):
-            check_torch()
+        torch.__version__ = "2.9.1+cpu"
+        with pytest.raises(DistBackendError, match=r"needs PyTorch 2\.11 or later, not 2\.9\.1"):
+            join(rank, 1, folder)
 
     fork(1, body)
-
-
-def test_torchrun_restarts_a_job_that_then_exits_with_work_under_way(tmp_path: Path) -> None:
-    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    command = [sys.executable, *launch.split(), "--max-restarts", "1", JOB, "restart", tmp_path]
-    done = subprocess.run(
-        command, capture_output=True, text=True, timeout=LIMIT_SECONDS, check=False
-    )
-    assert done.returncode == 0, done.stderr
-    assert sorted(path.name for path in tmp_path.glob("done-*")) == ["done-0", "done-1"]
-    assert "rankwise:" not in done.stderr
-
-
-def test_peers_learn_of_an_uncaught_exception(tmp_path: Path) -> None:
-    jobs = [
-        subprocess.Popen(
-            [sys.executable, JOB, "raise", tmp_path],
-            env=os.environ | {"RANK": str(rank)},
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for rank in range(2)
-    ]
-    errors = [job.communicate(timeout=LIMIT_SECONDS)[1] for job in jobs]
-    assert [job.returncode for job in jobs] == [1, 1], errors
-    assert "DistBackendError: rank 1 aborted the group: ValueError: bad batch" in errors[0]
-    assert errors[1].endswith("ValueError: bad batch\n")

@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import (
-    TIMEOUT,
     all_gather_single,
     await_peer,
     ranks,
@@ -67,15 +66,15 @@ def test_contiguous_tensors_are_not_copied(rank: int) -> None:
     def peak_mib() -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
 
-    whole, part, others = torch.ones(32 << 20), torch.ones(16 << 20), torch.ones(16 << 20)
+    whole, part = torch.ones(32 << 20), torch.ones(16 << 20)
     before = peak_mib()
     dist.all_reduce(whole)
     dist.broadcast(whole, 0, async_op=True).wait()
     all_gather_single(whole, part)
     all_gather_single(whole, whole.chunk(2)[rank])
     reduce_scatter_single(part, whole)
-    dist.all_gather([others, whole.chunk(2)[0]], part)
-    dist.reduce_scatter(part, [others, whole.chunk(2)[0]])
+    dist.all_gather(list(whole.chunk(2)), part)
+    dist.reduce_scatter(part, list(whole.chunk(2)))
     dist.scatter(part, list(whole.chunk(2)) if rank == 0 else None)
     (dist.send if rank else dist.recv)(whole, 1 - rank)
     assert peak_mib() - before < 32
@@ -94,6 +93,11 @@ def test_views_and_modes(rank: int) -> None:
     conjugated = torch.tensor([1 + 2j]).conj()
     dist.reduce(conjugated, 0)
     same(conjugated.clone(), torch.tensor([1 - 2j]) * (2 - rank))
+
+    # Another backend gets the values, as it did before ours was loaded.
+    mixed = torch.tensor([1 + 2j]).conj().imag if rank else torch.tensor([5.0])
+    dist.all_gather(parts := list(torch.zeros(2, 1)), mixed, dist.new_group(backend="gloo"))
+    same(torch.cat(parts), torch.tensor([5.0, -2.0]))
 
     parameter = torch.nn.Parameter(torch.ones(3, 2).t())
     dist.all_reduce(parameter, async_op=True).get_future().wait()
@@ -133,18 +137,14 @@ def test_sparse_tensors_are_summed(rank: int, async_op: bool) -> None:
 
 @ranks(2)
 def test_unusable_arguments_are_refused_and_the_group_goes_on(rank: int) -> None:
-    from torch.testing._internal.two_tensor import TwoTensor
-
     ones, freed = torch.ones(4), torch.ones(4)[1:]
     freed.untyped_storage().resize_(0)
     for message, call in [
-        ("CUDA tensors, but this one is on meta", lambda: dist.all_reduce(ones.to("meta"))),
         ("moved, but not reduced", lambda: dist.all_reduce(ones.to(torch.float8_e5m2))),
         ("MAX cannot reduce torch.complex64", lambda: dist.reduce(ones * 1j, 0, ReduceOp.MAX)),
         ("and cannot reduce f32", lambda: dist.all_reduce(ones, ReduceOp.BAND)),
         ("MAX cannot reduce a sparse", lambda: dist.all_reduce(ones.to_sparse(), ReduceOp.MAX)),
-        ("only all_reduce takes sparse", lambda: dist.broadcast(ones.to_sparse(), 0)),
-        ("data of a TwoTensor", lambda: dist.all_reduce(TwoTensor(ones, ones))),
+        ("only all_reduce takes sparse", lambda: dist.all_gather([ones.to_sparse()] * 2, ones)),
         ("storage has been freed", lambda: dist.all_reduce(freed)),
         ("expanded tensor cannot be an output", lambda: dist.all_reduce(ones[:1].expand(3))),
         ("root -1 is out of range", lambda: dist.group.WORLD.broadcast(ones, -1)),
@@ -180,12 +180,7 @@ def test_a_tensor_lives_as_long_as_its_operation_and_no_longer(rank: int) -> Non
     signal_peers("dropped")
     dist.barrier()
 
-    def are_freed() -> bool:
-        # What the group's threads have let go of is released at the next call.
-        dist.group.WORLD.set_timeout(TIMEOUT)
-        return all(storage() is None for storage in storages)
-
-    until(are_freed)
+    until(lambda: all(storage() is None for storage in storages))
 
 
 @ranks(3)

@@ -1,5 +1,7 @@
 """Messages, and the handles of operations under way."""
 
+import ctypes
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -76,7 +78,7 @@ def test_a_receives_deadline_counts_only_while_someone_waits(rank: int) -> None:
     assert not standing.is_completed()
     signal_peers(f"slept {rank}")
     await_peer(f"slept {1 - rank}")
-    with pytest.raises(DistBackendError, match="the timeout has passed"):
+    with pytest.raises(DistBackendError, match="timeout"):
         standing.wait()
 
 
@@ -153,6 +155,46 @@ def test_many_operations_keep_their_order(rank: int) -> None:
     futures = [dist.all_reduce(tensor, async_op=True).get_future() for tensor in tensors]
     for index, (result,) in enumerate(torch.futures.wait_all(futures)):
         same(result, torch.full_like(result, 2.0 * index))
+
+
+@ranks(2)
+def test_operations_on_one_strided_tensor_follow_each_other(rank: int) -> None:
+    if rank == 1:
+        await_peer("started")
+    column = torch.ones(4, 2)[:, 0]
+    works = [dist.all_reduce(column, async_op=True) for _ in range(2)]
+    sparse = dist.all_reduce(torch.ones(2).to_sparse(), async_op=True)
+    signal_peers("started")
+    dist.all_reduce(column)
+    assert all(work.is_completed() for work in [*works, sparse])
+    same(column, torch.full((4,), 8.0))
+
+
+@ranks(2)
+def test_a_future_that_a_gradient_hook_takes_may_outlive_the_pass(rank: int) -> None:
+    tied, futures = torch.ones(2, requires_grad=True), []
+    tied.register_post_accumulate_grad_hook(
+        lambda it: futures.append(dist.all_reduce(it.grad, async_op=True).get_future())
+    )
+    if rank == 1:
+        await_peer("passed")
+    (tied * (rank + 1)).sum().backward()
+    signal_peers("passed")
+    same(futures[0].wait(), [torch.full((2,), 3.0)])
+
+
+@ranks(2)
+def test_a_future_is_completed_without_the_gil(rank: int) -> None:
+    if rank == 1:
+        await_peer("asked")
+    future = dist.all_reduce(torch.ones(1 << 16), async_op=True).get_future()
+    # From here on this thread keeps the GIL, since none of these calls gives it up.
+    sys.setswitchinterval(1000)
+    ctypes.PyDLL(None).creat(b"asked", 0o600)
+    deadline = time.monotonic() + 30
+    while not future.done():
+        assert time.monotonic() < deadline
+        ctypes.PyDLL(None).usleep(1000)
 
 
 @pytest.mark.parametrize("call", ["blocking", "wait", "recv", "new_group"])

@@ -53,9 +53,10 @@ def load(args: argparse.Namespace) -> list[unittest.TestCase]:
     from torch.testing._internal.distributed import distributed_test as upstream
 
     if not args.real_gloo:
-        from rankwise._join import create_group
+        from rankwise._backend import create, load
 
-        torch.distributed.Backend.register_backend("gloo", create_group, True, ["cpu"])
+        load()
+        torch.distributed.Backend.register_backend("gloo", create, True, ["cpu"])
     common_utils.SEED = 0
 
     class Test(upstream.TestDistBackend, upstream.DistributedTest._DistTestBase):

@@ -1,0 +1,77 @@
+"""Where PyTorch's Python has no place for a backend from outside, these make one."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+from torch.distributed import distributed_c10d
+
+from . import _native
+
+_recorders: dict[dist.ProcessGroup, Any] = {}
+
+
+def install() -> None:
+    _wrap(dist.DistBackendError, "__init__", _add_fields)
+    _wrap(dist, "_register_comm_hook", _mark_ddp_hook)
+    _wrap(distributed_c10d, "_get_split_source", _keep_out_of_new_group)
+    if not hasattr(c10d.Backend, "options"):
+        # Before 2.14 `split_group` reads this, and takes None for the parent's.
+        c10d.Backend.options = None  # type: ignore[assignment, method-assign]
+
+
+def _wrap(owner: object, name: str, wrapper: Callable[..., object]) -> None:
+    if (original := getattr(owner, name, None)) is not None:
+        setattr(owner, name, functools.wraps(original)(lambda *a, **k: wrapper(original, *a, **k)))
+
+
+def _add_fields(init: Callable[..., None], error: Exception, *args: object, **named: object) -> None:
+    """C++ can give an exception only its text."""
+    init(error, *args, **named)
+    if args and isinstance(text := args[0], str):
+        vars(error).update(_native.error_fields(text.encode(errors="replace").decode()))
+
+
+def _mark_ddp_hook(
+    register: Callable[..., None], reducer: object, state: object, comm_hook: Callable[..., object]
+) -> None:
+    """Tells the backend which futures DDP will wait for."""
+
+    @functools.wraps(comm_hook)
+    def marked(state: object, bucket: object) -> object:
+        with torch._C._DisableTorchDispatch():
+            torch.ops.rankwise.set_in_ddp_hook(True)
+        try:
+            return comm_hook(state, bucket)
+        finally:
+            with torch._C._DisableTorchDispatch():
+                torch.ops.rankwise.set_in_ddp_hook(False)
+
+    register(reducer, state, marked)
+
+
+def _keep_out_of_new_group(find: Callable[..., object], *args: object, **named: object) -> object:
+    """With `device_id`, `new_group` takes any backend that can be split for NCCL's."""
+    source = find(*args, **named)
+    return None if type(source) is c10d.Backend else source
+
+
+def record_flights(request: c10d._DistributedBackendOptions, backend: c10d.Backend) -> None:
+    """Attaches the flight recorder, in the versions that have it for any backend but don't."""
+    size = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")
+    is_automatic = hasattr(distributed_c10d, "_maybe_attach_flight_recorder")
+    if not size or is_automatic or not hasattr(c10d, "FlightRecorderHook"):
+        return
+    for destroyed in _recorders.keys() - distributed_c10d._world.pg_map.keys():
+        _recorders.pop(destroyed).remove()
+    # The hook needs the group's name, which is kept in a backend.
+    group = request.process_group
+    assert group is not None
+    device = torch.device("cpu")
+    if device not in group._device_types:
+        group._register_backend(device, dist.ProcessGroup.BackendType.CUSTOM, backend)
+    _recorders[group] = c10d.FlightRecorderHook.attach(group)

@@ -1,0 +1,79 @@
+// The operators through which Python reaches the backend.
+//
+// An operator can take a ProcessGroup, but no store or backend, so those travel inside one.
+
+#include "backend.hpp"
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <torch/library.h>
+
+#include <span>
+
+namespace rankwise {
+namespace {
+
+using Carrier = c10::intrusive_ptr<c10d::ProcessGroup>;
+
+Backend* ours(c10d::ProcessGroup& group, c10::DeviceType device) { return dynamic_cast<Backend*>(group.getBackend(device).get()); }
+
+// PyTorch hands a backend a copy of a lazily negated or conjugated view, so a result in it is lost.
+// This passes such views on to our backend, and treats other backends as before.
+void pass_lazy_views(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    const auto arguments = std::span(*stack).last(op.schema().arguments().size());
+    const auto device = keys.has_backend(c10::BackendComponent::CUDABit) ? at::kCUDA : at::kCPU;
+    const auto is_ours = [&](const c10::IValue& it) {
+        return it.isCustomClass() && it.type() == c10::getCustomClassType<Carrier>() && ours(*it.toCustomClass<c10d::ProcessGroup>(), device);
+    };
+    if (std::ranges::none_of(arguments, is_ours)) {
+        const auto resolve = [](const Tensor& it) { return it.resolve_conj().resolve_neg(); };
+        for (c10::IValue& it : arguments) {
+            if (it.isTensor()) it = resolve(it.toTensor());
+            if (it.isTensorList()) it = c10::fmap(it.toTensorVector(), resolve);
+        }
+    }
+    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, keys.highestPriorityTypeId()), stack);
+}
+
+void bind_api(int64_t address) {
+    api = reinterpret_cast<const RwApi*>(address);
+    TORCH_CHECK(api->size == sizeof(RwApi), "the two halves of rankwise are from different builds");
+    for (const c10::DispatchKey key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
+        auto* for_ever = new torch::Library(torch::Library::IMPL, "c10d", key, __FILE__, __LINE__);
+        for (const c10::OperatorName& op : c10::Dispatcher::singleton().getAllOpNames()) {
+            if (op.getNamespace() != "c10d" || !op.overload_name.empty()) continue;
+            for_ever->impl(op.name.c_str(), torch::CppFunction::makeFromBoxedFunction<&pass_lazy_views>());
+        }
+    }
+}
+
+Backend* ours(const std::optional<Carrier>& carrier) { return carrier ? ours(**carrier, at::kCPU) : nullptr; }
+
+// Gives `carrier`, which has a store and a rank, a backend. `world` may carry the default group's.
+void form_backend(const Carrier& carrier, const std::optional<Carrier>& world, std::string backend_name, std::string group_name,
+          std::vector<int64_t> job_ranks, int64_t timeout) {
+    const std::vector<uint64_t> ranks(job_ranks.begin(), job_ranks.end());
+    Backend::Description it{std::move(backend_name), std::move(group_name), carrier->getRank(), ranks, std::chrono::milliseconds(timeout)};
+    const Backend* parent = ours(world);
+    const auto backend = parent ? parent->subgroup(ranks, std::move(it)) : Backend::join(*carrier->getStore(), std::move(it));
+    carrier->setBackend(at::kCPU, c10d::ProcessGroup::BackendType::CUSTOM, backend);
+}
+
+Tensor shared_bytes(const std::optional<Carrier>& carrier, int64_t count) {
+    const Backend* backend = ours(carrier);
+    if (!backend) raise("rankwise.empty needs a rankwise group");
+    return backend->shared_bytes(count);
+}
+
+void set_in_ddp_hook(bool is_inside) { is_in_ddp_hook = is_inside; }
+
+}  // namespace
+
+TORCH_LIBRARY(rankwise, library) {
+    library.def("bind_api", bind_api);
+    library.def("form_backend", form_backend);
+    library.def("shared_bytes", shared_bytes);
+    library.def("set_in_ddp_hook", set_in_ddp_hook);
+    library.def("raise_interruption() -> ()");
+}
+
+}  // namespace rankwise

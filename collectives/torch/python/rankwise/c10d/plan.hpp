@@ -1,0 +1,177 @@
+// One call from PyTorch, as the library's steps and the copies around them.
+//
+// The library trusts its spans. So all come from `step`, and the other methods see to it that none
+// which is written overlaps another.
+#pragma once
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <functional>
+
+#include "tensors.hpp"
+
+namespace rankwise {
+
+// `to = from * factor`, where the factor may be undefined.
+struct Copy {
+    Tensor to, from, factor;
+};
+
+inline void perform(const std::vector<Copy>& copies) {
+    if (copies.empty()) return;
+    const Unobserved unobserved;
+    for (const auto& [to, from, factor] : copies) {
+        if (!to.is_same(from)) to.copy_(from);
+        if (factor.defined()) to.mul_(factor);
+    }
+}
+
+using Counts = c10::SmallVector<size_t, 0>;
+
+struct Step {
+    RwKind kind;
+    uint8_t reduction = 0;
+    int64_t peer = 0;
+    int64_t tag = 0;
+    Counts counts = {};
+};
+
+class Plan {
+public:
+    Plan(int rank, int size) : rank(rank), size(size) {}
+
+    int rank, size;
+    // The call's stream, if its tensors are on a GPU.
+    std::optional<c10::Stream> stream;
+    // They fill stand-ins for the tensors that cannot be used where they lie, and empty them.
+    std::vector<Copy> before, after;
+    // What takes the place of the steps if each depends on the result of the last.
+    std::function<void(const RwGroup*, int64_t timeout)> procedure;
+    size_t bytes = 0;
+
+    // Checks a tensor of the call.
+    const Tensor& take(const Tensor& tensor) {
+        check_dense(tensor);
+        take_device(tensor.device());
+        return tensor;
+    }
+
+    void take_device(at::Device device) {
+        if (!device.is_cpu() && !device.is_cuda()) refuse("rankwise takes CPU and CUDA tensors, but this one is on ", device);
+        if (device_ && *device_ != device) refuse("the call mixes the devices ", *device_, " and ", device);
+        if (!device_ && device.is_cuda()) stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+        device_ = device;
+    }
+
+    // These give a flat tensor: the one that was passed, or a stand-in.
+    Tensor read(const Tensor& tensor) { return is_flat(take(tensor)) ? tensor : copy_in(tensor); }
+
+    Tensor write(const Tensor& tensor, bool reads, bool aside = false) {
+        if (is_flat(take(tensor)) && !aside) return tensor;
+        return copy_out(tensor, reads ? copy_in(tensor) : like(tensor));
+    }
+
+    // Outputs that may overlap each other, or the inputs `beside` them.
+    Tensors write_all(at::TensorList tensors, bool reads, at::TensorList beside = {}) {
+        for (const Tensor& tensor : tensors) take(tensor);
+        const bool aside = overlap(tensors, beside);
+        Tensors flat;
+        for (const Tensor& tensor : tensors) flat.push_back(write(tensor, reads, aside));
+        return flat;
+    }
+
+    // An input and an output. If they overlap, the smaller gets a stand-in.
+    std::pair<Tensor, Tensor> pair(const Tensor& input, const Tensor& output) {
+        const Tensor source = read(input);
+        if (!overlap(take(output), source)) return {source, write(output, false)};
+        if (input.numel() <= output.numel()) return {copy_in(input), output};
+        return {source, write(output, false, true)};
+    }
+
+    // One flat tensor that is these back to back, as in memory they may already be.
+    Tensor join(at::TensorList parts, bool is_output) {
+        int64_t total = 0;
+        for (const Tensor& part : parts) total += take(part).numel();
+        const Unobserved unobserved;
+        if (are_joined(parts)) return parts[0].as_strided({total}, {1});
+        const Tensor whole = at::empty({total}, parts[0].options());
+        int64_t start = 0;
+        for (const Tensor& part : parts) {
+            const Tensor place = whole.narrow(0, std::exchange(start, start + part.numel()), part.numel()).view(part.sizes());
+            if (is_output) {
+                copy_out(part, place);
+            } else {
+                before.push_back({place, part, {}});
+            }
+        }
+        return whole;
+    }
+
+    static Tensor like(const Tensor& tensor, std::optional<at::ScalarType> dtype = {}) {
+        const Unobserved unobserved;
+        return at::empty(tensor.sizes(), tensor.options().dtype(dtype.value_or(tensor.scalar_type())));
+    }
+
+    Tensor copy_in(const Tensor& tensor, std::optional<at::ScalarType> dtype = {}, const Tensor& factor = {}) {
+        before.push_back({like(take(tensor), dtype), tensor, factor});
+        return before.back().to;
+    }
+
+    Tensor copy_out(const Tensor& output, const Tensor& stand_in) {
+        for (int64_t axis = 0; axis < output.dim() && output.numel(); ++axis) {
+            if (output.size(axis) > 1 && output.stride(axis) == 0) {
+                refuse("an expanded tensor cannot be an output: its elements share memory");
+            }
+        }
+        // A stand-in for a stand-in is emptied first.
+        const bool is_nested = std::any_of(after.rbegin(), after.rend(), [&](const Copy& it) { return it.from.is_alias_of(output); });
+        after.insert(is_nested ? after.begin() : after.end(), {output, stand_in, {}});
+        return stand_in;
+    }
+
+    // The tensors are flat.
+    void step(Step step, at::TensorList inputs, at::TensorList outputs) {
+        // The root of a broadcast, and the others in a reduce, only read.
+        const bool writes = step.kind == RW_BROADCAST ? step.peer != rank : step.kind != RW_REDUCE || step.peer == rank;
+        for (const Tensor& tensor : inputs) add_span(tensor, false);
+        for (const Tensor& tensor : outputs) add_span(tensor, writes);
+        steps_.push_back({std::move(step), inputs.size(), outputs.size()});
+    }
+
+    // They point into this plan.
+    c10::SmallVector<RwStep, 1> raw_steps() const {
+        c10::SmallVector<RwStep, 1> all;
+        const RwSpan* next = spans_.data();
+        for (const auto& [it, inputs, outputs] : steps_) {
+            all.push_back({uint8_t(it.kind), it.reduction, int32_t(it.peer), it.tag, next, inputs, next + inputs, outputs,
+                           it.counts.data(), it.counts.size()});
+            next += inputs + outputs;
+        }
+        return all;
+    }
+
+    // Does all of it on this thread. Throws `Failed`.
+    void run(const RwGroup* group, int64_t timeout) const {
+        if (procedure) return procedure(group, timeout);
+        perform(before);
+        const auto steps = raw_steps();
+        pass_on(api->run(group, steps.data(), steps.size(), raw(stream), timeout));
+        perform(after);
+    }
+
+private:
+    void add_span(const Tensor& flat, bool is_written) {
+        // A tensor that was cloned lazily gets its own memory before it is written.
+        void* data = is_written ? flat.mutable_data_ptr() : const_cast<void*>(flat.const_data_ptr());
+        spans_.push_back({data, length(flat), uint8_t(element(flat.scalar_type()))});
+        storages_.push_back(flat.storage());
+        bytes += flat.nbytes();
+    }
+
+    std::optional<at::Device> device_;
+    c10::SmallVector<std::tuple<Step, size_t, size_t>, 1> steps_;
+    c10::SmallVector<RwSpan, 2> spans_;
+    c10::SmallVector<c10::Storage, 2> storages_;
+};
+
+}  // namespace rankwise

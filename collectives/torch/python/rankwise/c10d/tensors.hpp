@@ -1,0 +1,98 @@
+// Tensors as spans of memory.
+#pragma once
+
+#include <ATen/ATen.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <algorithm>
+
+#include "api.hpp"
+
+namespace rankwise {
+
+using at::Tensor;
+using Tensors = std::vector<Tensor>;
+
+// While it lives, this thread's operators are not seen by autograd, tracers or the user's modes.
+struct Unobserved {
+    c10::impl::ForceDispatchKeyGuard guard{
+        c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
+        c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset | c10::python_ks};
+};
+
+inline std::string name(at::ScalarType dtype) { return c10::str("torch.", c10::getDtypeNames(dtype).first); }
+
+// These travel as bytes, and cannot be reduced.
+inline bool is_tiny_float(at::ScalarType dtype) { return c10::isFloatingType(dtype) && c10::elementSize(dtype) == 1; }
+
+// A complex number is two of these.
+inline RwDType element(at::ScalarType dtype) {
+    switch (c10::toRealValueType(dtype)) {
+        case at::kHalf: return RW_F16;
+        case at::kBFloat16: return RW_BF16;
+        case at::kFloat: return RW_F32;
+        case at::kDouble: return RW_F64;
+        case at::kChar: return RW_I8;
+        case at::kShort: return RW_I16;
+        case at::kInt: return RW_I32;
+        case at::kLong: return RW_I64;
+        case at::kByte: return RW_U8;
+        case at::kUInt16: return RW_U16;
+        case at::kUInt32: return RW_U32;
+        case at::kUInt64: return RW_U64;
+        case at::kBool: return RW_BOOL;
+        default:
+            if (is_tiny_float(dtype)) return RW_U8;
+            refuse("rankwise takes no tensors of ", name(dtype));
+    }
+}
+
+// Its number of elements to the library.
+inline size_t length(const Tensor& tensor) { return tensor.numel() * (tensor.is_complex() ? 2 : 1); }
+
+// Whether its memory holds just its values, in order.
+inline bool is_flat(const Tensor& tensor) { return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg(); }
+
+inline void check_dense(const Tensor& tensor) {
+    if (tensor.layout() != at::kStrided || tensor.is_nested()) {
+        refuse("the layout is ", tensor.layout(), "; only all_reduce takes sparse (COO) tensors");
+    }
+    if (tensor.unsafeGetTensorImpl()->is_python_dispatch() && !tensor.storage().data()) {
+        refuse("rankwise cannot reach the data of this subclass of Tensor");
+    }
+    element(tensor.scalar_type());
+    const size_t needed = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                                           tensor.storage_offset());
+    if (tensor.numel() && needed > tensor.storage().nbytes()) refuse("the tensor's storage has been freed or shrunk");
+}
+
+inline const char* begin_of(const Tensor& flat) { return static_cast<const char*>(flat.const_data_ptr()); }
+
+inline const char* end_of(const Tensor& flat) { return begin_of(flat) + flat.nbytes(); }
+
+// Whether a flat output shares memory with a flat input, or with another output.
+inline bool overlap(at::TensorList outputs, at::TensorList inputs) {
+    c10::SmallVector<std::tuple<const char*, const char*, bool>, 4> ranges;
+    for (const bool is_output : {true, false}) {
+        for (const Tensor& tensor : is_output ? outputs : inputs) {
+            if (tensor.numel() && is_flat(tensor)) ranges.emplace_back(begin_of(tensor), end_of(tensor), is_output);
+        }
+    }
+    std::sort(ranges.begin(), ranges.end());
+    const char *written_to = nullptr, *used_to = nullptr;
+    for (const auto& [begin, end, is_output] : ranges) {
+        if (begin < (is_output ? used_to : written_to)) return true;
+        used_to = std::max(used_to, end);
+        if (is_output) written_to = end;
+    }
+    return false;
+}
+
+// Whether they lie back to back in one storage.
+inline bool are_joined(at::TensorList tensors) {
+    const auto is_apart = [](const Tensor& a, const Tensor& b) { return !a.is_alias_of(b) || end_of(a) != begin_of(b); };
+    return std::all_of(tensors.begin(), tensors.end(), [](const Tensor& it) { return it.numel() && is_flat(it); }) &&
+           std::adjacent_find(tensors.begin(), tensors.end(), is_apart) == tensors.end();
+}
+
+}  // namespace rankwise

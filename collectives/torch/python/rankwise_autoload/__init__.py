@@ -1,0 +1,10 @@
+"""Runs at the end of every `import torch`, so it stands apart from `rankwise` and imports little."""
+
+import sys
+
+
+def run() -> None:
+    if "rankwise" in sys.modules and sys.modules["torch"].distributed.is_available():
+        from rankwise._backend import register
+
+        register()

@@ -1,0 +1,145 @@
+//! A call of PyTorch's that is under way.
+
+use std::any::Any;
+use std::fmt::Debug;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::task::Waker;
+use std::time::Duration;
+
+use rankwise_collectives::{Error, RawBuffer, Received, Stream, Work};
+
+use super::backend::Backend;
+use super::error::{Fault, Outcome};
+use crate::{exit, lock};
+
+/// A [`Work`] of any type.
+pub(super) trait Part: Any + Debug + Send + Sync {
+    fn is_completed(&self) -> bool;
+
+    fn wait_completed(&self, limit: Option<Duration>) -> bool;
+
+    fn wake_when_completed(&self, waker: &Waker);
+
+    fn synchronize_stream(&self, stream: &Stream) -> Result<(), Error>;
+
+    fn error(&self) -> Option<Error>;
+}
+
+impl<T: Send + 'static, B: Send + 'static> Part for Work<T, B> {
+    fn is_completed(&self) -> bool {
+        self.is_completed()
+    }
+
+    fn wait_completed(&self, limit: Option<Duration>) -> bool {
+        self.wait_completed(limit)
+    }
+
+    fn wake_when_completed(&self, waker: &Waker) {
+        self.wake_when_completed(waker);
+    }
+
+    fn synchronize_stream(&self, stream: &Stream) -> Result<(), Error> {
+        self.synchronize_stream(stream)
+    }
+
+    fn error(&self) -> Option<Error> {
+        self.error()
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Pending {
+    backend: Arc<Backend>,
+    /// They end in order.
+    parts: Vec<Box<dyn Part>>,
+    serial: u64,
+    /// Whether a stream has been told to wait for it, and the caller has gone on.
+    is_trusted: AtomicBool,
+    is_examined: AtomicBool,
+}
+
+impl Pending {
+    pub(super) fn new(backend: Arc<Backend>, parts: Vec<Box<dyn Part>>) -> Arc<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let (is_trusted, is_examined) = Default::default();
+        let serial = NEXT.fetch_add(1, Ordering::Relaxed);
+        Arc::new(Self { backend, parts, serial, is_trusted, is_examined })
+    }
+
+    pub(super) fn is_completed(&self) -> bool {
+        self.parts.iter().all(|part| part.is_completed())
+    }
+
+    pub(super) fn wait(&self, limit: Option<Duration>) -> Outcome {
+        // Once the last has ended, the others are about to.
+        let limits = std::iter::once(limit).chain(std::iter::repeat(None));
+        let wait =
+            || self.parts.iter().rev().zip(limits).all(|(it, limit)| it.wait_completed(limit));
+        if self.backend.call(|| Ok(wait()))? {
+            return Ok(());
+        }
+        let limit = limit.unwrap_or_default();
+        Err(Fault::refusal(format_args!(
+            "the wait timed out after {limit:?}; the operation goes on"
+        )))
+    }
+
+    /// If the operation is known to have failed, this waits for it instead.
+    pub(super) fn precede(&self, stream: &Stream) -> Outcome {
+        self.is_trusted.store(true, Ordering::SeqCst);
+        let precede = || Ok(self.parts.iter().all(|it| it.synchronize_stream(stream).is_ok()));
+        if self.backend.call(precede)? {
+            return Ok(());
+        }
+        self.is_trusted.store(false, Ordering::SeqCst);
+        self.wait(None)
+    }
+
+    fn receive(&self) -> Option<&Work<(RawBuffer, Received), RawBuffer>> {
+        (self.parts.first()?.as_ref() as &dyn Any).downcast_ref()
+    }
+
+    pub(super) fn source(&self) -> Option<usize> {
+        Some(self.receive()?.received()?.source)
+    }
+
+    /// Looking makes the library take the error as seen, so from here on it is ours to keep.
+    fn examine(&self) -> Option<Error> {
+        let error = self.parts.iter().find_map(|part| part.error())?;
+        let mut unseen = lock(&self.backend.group.unseen_refusals);
+        let is_closed = self.backend.is_closed.load(Ordering::Relaxed);
+        if !self.is_examined.swap(true, Ordering::Relaxed) && !is_closed {
+            match &error {
+                // A receive may stand until the end, and then nothing was lost.
+                Error::Failed(_) | Error::Closed if self.receive().is_some() => {}
+                Error::Failed(_) => self.backend.group.note_lost_work(),
+                _ => drop(unseen.insert(self.serial, error.clone())),
+            }
+        }
+        Some(error)
+    }
+
+    pub(super) fn error(&self) -> Option<Box<Fault>> {
+        let error = self.examine()?;
+        Some(self.backend.fault(error).listed(self.backend.clone(), self.serial))
+    }
+
+    pub(super) fn when_completed(self: &Arc<Self>, callback: impl FnOnce() + Send + 'static) {
+        // A receive may stand for ever.
+        let (this, delay) =
+            (self.clone(), self.receive().is_none().then(exit::Delay::for_operation));
+        let waker = self.backend.callbacks.waker(move || {
+            this.parts.iter().for_each(|part| _ = part.wait_completed(None));
+            if let Some(error) = this.examine().filter(|_| this.is_trusted.load(Ordering::SeqCst)) {
+                exit::say(format_args!("a CUDA stream has gone on with bad data: {error}"));
+            }
+            callback();
+            drop(delay);
+        });
+        match self.parts.last() {
+            Some(last) => last.wake_when_completed(&waker),
+            None => waker.wake(),
+        }
+    }
+}
