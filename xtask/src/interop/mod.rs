@@ -56,6 +56,7 @@ const SUITES: &[Suite] = &[
     Suite("torch-store", &[Peer(TORCH)], python::stores),
     Suite("torch-job", &[Peer(TORCH)], python::job),
     Suite("torch-optim", &[Peer(TORCH)], |_| torch::optimizer_numbers()),
+    Suite("torch-lint", &[Peer(TORCH), BACKEND], |_| torch::lint(TORCH)),
     Suite("torch-backend", &[Peer(TORCH), BACKEND], |_| torch::tests(TORCH)),
     Suite("torch-upstream", &[Peer(TORCH), BACKEND], |_| torch::upstream(TORCH, &[2])),
     Suite("torch-upstream-subgroups", &[Peer(TORCH), BACKEND], |_| torch::upstream(TORCH, &[4, 8])),

@@ -10,7 +10,7 @@ use crate::lab::job::all_reports;
 use crate::lab::network::{Family, Network};
 use crate::lab::peers::{Peer, TORCH};
 use crate::lab::{Lab, backend, peer_source};
-use crate::shell::{root, run};
+use crate::shell::{output, root, run};
 
 pub const PROFILE: &str = "dev";
 
@@ -26,16 +26,26 @@ pub fn pytest(peer: Peer) -> Command {
     python
 }
 
+/// The C++ half compiles without a warning.
+pub fn lint(peer: Peer) -> Result<()> {
+    let script = "import pathlib, torch; from rankwise._library import flags; \
+                  print(*flags(pathlib.Path(torch.__file__).parent), sep='\\n')";
+    let flags = output(python(peer).args(["-c", script]))?;
+    let mut compiler = Command::new("c++");
+    compiler.arg(backend::source().join("python/rankwise/c10d/backend.cpp")).args(flags.lines());
+    run(compiler.args(["-fsyntax-only", "-Wall", "-Wextra", "-Werror"]))
+}
+
 /// Our tests.
 pub fn tests(peer: Peer) -> Result<()> {
-    run(&mut pytest(peer))
+    run(pytest(peer).arg("tests/torch_backend"))
 }
 
 /// PyTorch's `distributed_test.py`.
 pub fn upstream(peer: Peer, sizes: &[usize]) -> Result<()> {
-    sizes
-        .iter()
-        .try_for_each(|size| run(python(peer).arg("tests/upstream.py").arg(size.to_string())))
+    sizes.iter().try_for_each(|size| {
+        run(python(peer).arg("tests/torch_backend/upstream.py").arg(size.to_string()))
+    })
 }
 
 /// The numbers that the runtime's optimisers are tested against are `torch.optim`'s.
@@ -50,7 +60,9 @@ pub fn hosts(lab: &Lab) -> Result<()> {
     let agents = (0..2).map(|host| {
         let mut agent = backend::offer(network.command(host, TORCH.program("torchrun")), PROFILE);
         agent.args(["--nnodes=2", "--nproc-per-node=2", "--master-addr=h0"]);
-        agent.arg(format!("--node-rank={host}")).arg(backend::source().join("tests/job.py"));
+        agent
+            .arg(format!("--node-rank={host}"))
+            .arg(backend::source().join("tests/torch_backend/job.py"));
         agent.arg("hosts").arg(&lab.scratch);
         agent
     });

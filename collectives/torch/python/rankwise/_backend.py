@@ -72,7 +72,9 @@ def join(
     milliseconds = max(timeout // timedelta(milliseconds=1), 1)
     with torch._C._DisableTorchDispatch():
         parent = carry(world)
-        torch.ops.rankwise.form_backend(carrier.boxed(), parent, name, group_name, job_ranks, milliseconds)
+        torch.ops.rankwise.form_backend(
+            carrier.boxed(), parent, name, group_name, job_ranks, milliseconds
+        )
     return carrier._get_backend(_CPU)
 
 

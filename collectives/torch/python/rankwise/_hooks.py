@@ -29,7 +29,9 @@ def _wrap(owner: object, name: str, wrapper: Callable[..., object]) -> None:
         setattr(owner, name, functools.wraps(original)(lambda *a, **k: wrapper(original, *a, **k)))
 
 
-def _add_fields(init: Callable[..., None], error: Exception, *args: object, **named: object) -> None:
+def _add_fields(
+    init: Callable[..., None], error: Exception, *args: object, **named: object
+) -> None:
     """C++ can give an exception only its text."""
     init(error, *args, **named)
     if args and isinstance(text := args[0], str):

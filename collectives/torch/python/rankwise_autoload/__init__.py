@@ -1,4 +1,4 @@
-"""Runs at the end of every `import torch`, so it stands apart from `rankwise` and imports little."""
+"""Runs at the end of every `import torch`, so it stands apart from `rankwise` and is small."""
 
 import sys
 

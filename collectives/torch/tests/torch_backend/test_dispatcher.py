@@ -86,7 +86,9 @@ def test_a_mode_sees_the_call_and_not_its_copies(rank: int) -> None:
     same(column, torch.full((2,), 2.0))
 
 
-@pytest.mark.skipif(torch.__version__ < (2, 14), reason="PyTorch has them only for its own backends")
+@pytest.mark.skipif(
+    torch.__version__ < (2, 14), reason="PyTorch has them only for its own backends"
+)
 def test_the_flight_recorder_and_the_check_for_nan() -> None:
     def body(rank: int, folder: Path) -> None:
         os.environ.update(TORCH_DIST_NAN_CHECK="1", TORCH_FR_BUFFER_SIZE="100")
@@ -96,8 +98,12 @@ def test_the_flight_recorder_and_the_check_for_nan() -> None:
         # From 2.16 each backend has a recorder of its own.
         which = {"backend": "rankwise"} if torch.__version__ >= (2, 16) else {}
         entries = pickle.loads(C10D._dump_fr_trace(**which))["entries"]
-        found = [(it["process_group"][0], it["profiling_name"], it["input_sizes"]) for it in entries]
-        assert [(group, name.split(":")[1].replace("_", ""), sizes) for group, name, sizes in found] == [
+        found = [
+            (it["process_group"][0], it["profiling_name"], it["input_sizes"]) for it in entries
+        ]
+        assert [
+            (group, name.split(":")[1].replace("_", ""), sizes) for group, name, sizes in found
+        ] == [
             ("0", "allreduce", [[3]]),
             ("1", "broadcast", [[2]]),
         ]

@@ -224,7 +224,6 @@ def test_ctrl_c_ends_a_wait(rank: int, way: str) -> None:
         with pytest.raises(DistBackendError, match="rank 0 was interrupted"):
             # A subgroup that was being formed is the one that fails.
             dist.new_group() if way == "new_group" else dist.recv(torch.ones(1), 0)
-    del model
 
 
 def test_ctrl_c_ends_the_wait_for_other_ranks_to_start() -> None:

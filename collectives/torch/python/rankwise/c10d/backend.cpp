@@ -4,17 +4,19 @@
 
 #include "backend.hpp"
 
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/library.h>
 
 #include <span>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 namespace rankwise {
 namespace {
 
 using Carrier = c10::intrusive_ptr<c10d::ProcessGroup>;
 
-Backend* ours(c10d::ProcessGroup& group, c10::DeviceType device) { return dynamic_cast<Backend*>(group.getBackend(device).get()); }
+Backend* ours(c10d::ProcessGroup& group, c10::DeviceType device) {
+    return dynamic_cast<Backend*>(group.getBackend(device).get());
+}
 
 // PyTorch hands a backend a copy of a lazily negated or conjugated view, so a result in it is lost.
 // This passes such views on to our backend, and treats other backends as before.
@@ -22,7 +24,8 @@ void pass_lazy_views(const c10::OperatorHandle& op, c10::DispatchKeySet keys, to
     const auto arguments = std::span(*stack).last(op.schema().arguments().size());
     const auto device = keys.has_backend(c10::BackendComponent::CUDABit) ? at::kCUDA : at::kCPU;
     const auto is_ours = [&](const c10::IValue& it) {
-        return it.isCustomClass() && it.type() == c10::getCustomClassType<Carrier>() && ours(*it.toCustomClass<c10d::ProcessGroup>(), device);
+        return it.isCustomClass() && it.type() == c10::getCustomClassType<Carrier>() &&
+               ours(*it.toCustomClass<c10d::ProcessGroup>(), device);
     };
     if (std::ranges::none_of(arguments, is_ours)) {
         const auto resolve = [](const Tensor& it) { return it.resolve_conj().resolve_neg(); };
@@ -31,7 +34,8 @@ void pass_lazy_views(const c10::OperatorHandle& op, c10::DispatchKeySet keys, to
             if (it.isTensorList()) it = c10::fmap(it.toTensorVector(), resolve);
         }
     }
-    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, keys.highestPriorityTypeId()), stack);
+    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, keys.highestPriorityTypeId()),
+                       stack);
 }
 
 void bind_api(int64_t address) {
@@ -49,12 +53,14 @@ void bind_api(int64_t address) {
 Backend* ours(const std::optional<Carrier>& carrier) { return carrier ? ours(**carrier, at::kCPU) : nullptr; }
 
 // Gives `carrier`, which has a store and a rank, a backend. `world` may carry the default group's.
-void form_backend(const Carrier& carrier, const std::optional<Carrier>& world, std::string backend_name, std::string group_name,
-          std::vector<int64_t> job_ranks, int64_t timeout) {
+void form_backend(const Carrier& carrier, const std::optional<Carrier>& world, std::string backend_name,
+                  std::string group_name, std::vector<int64_t> job_ranks, int64_t timeout) {
     const std::vector<uint64_t> ranks(job_ranks.begin(), job_ranks.end());
-    Backend::Description it{std::move(backend_name), std::move(group_name), carrier->getRank(), ranks, std::chrono::milliseconds(timeout)};
+    Backend::Description it{std::move(backend_name), std::move(group_name), carrier->getRank(), ranks,
+                            std::chrono::milliseconds(timeout)};
     const Backend* parent = ours(world);
-    const auto backend = parent ? parent->subgroup(ranks, std::move(it)) : Backend::join(*carrier->getStore(), std::move(it));
+    const auto backend =
+        parent ? parent->subgroup(ranks, std::move(it)) : Backend::join(*carrier->getStore(), std::move(it));
     carrier->setBackend(at::kCPU, c10d::ProcessGroup::BackendType::CUSTOM, backend);
 }
 

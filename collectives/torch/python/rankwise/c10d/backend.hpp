@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/record_function.h>
+
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "sparse.hpp"
@@ -52,7 +53,8 @@ public:
 
     c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>&, const std::vector<int>& ranks,
                                             const c10::intrusive_ptr<Options>& options) override {
-        Description it{name_, options->group_name, int(std::ranges::find(ranks, rank_) - ranks.begin()), {}, options->timeout};
+        Description it{
+            name_, options->group_name, int(std::ranges::find(ranks, rank_) - ranks.begin()), {}, options->timeout};
         for (const int rank : ranks) {
             if (rank < 0 || rank >= size_) raise(c10::str("rank ", rank, " is out of range for a group of ", size_));
             it.job_ranks.push_back(job_ranks_[rank]);
@@ -61,8 +63,9 @@ public:
         return subgroup({ranks.begin(), ranks.end()}, std::move(it));
     }
 
-    c10::intrusive_ptr<c10d::Backend> merge(const c10::intrusive_ptr<c10d::Store>& store, const c10::intrusive_ptr<Options>& options,
-                                            const int& rank, const int& size) override {
+    c10::intrusive_ptr<c10d::Backend> merge(const c10::intrusive_ptr<c10d::Store>& store,
+                                            const c10::intrusive_ptr<Options>& options, const int& rank,
+                                            const int& size) override {
         Description it{name_, options->group_name, rank, std::vector<uint64_t>(size), options->timeout};
         std::iota(it.job_ranks.begin(), it.job_ranks.end(), 0);
         return join(*store, std::move(it));
@@ -86,13 +89,17 @@ public:
         return options;
     }
 
-    void setTimeout(Milliseconds timeout) override { check(api->set_timeout(group_.get(), std::max<int64_t>(timeout.count(), 1))); }
+    void setTimeout(Milliseconds timeout) override {
+        check(api->set_timeout(group_.get(), std::max<int64_t>(timeout.count(), 1)));
+    }
 
     void setSequenceNumberForGroup() override {}
 
     uint64_t getSequenceNumberForGroup() override { return collectives_; }
 
-    c10d::ErrorType getError() override { return api->has_failed(group_.get()) ? c10d::ErrorType::COMM_ERROR : c10d::ErrorType::SUCCESS; }
+    c10d::ErrorType getError() override {
+        return api->has_failed(group_.get()) ? c10d::ErrorType::COMM_ERROR : c10d::ErrorType::SUCCESS;
+    }
 
     void shutdown() override { check(api->close(group_.get())); }
 
@@ -127,23 +134,27 @@ public:
     }
 
     Handle broadcast(Tensors& data, const c10d::BroadcastOptions& it) override {
-        return collective(Type::BROADCAST, "broadcast", it, data, data, [&](Plan& plan) { rankwise::broadcast(plan, one(data), it.rootRank); });
+        return collective(Type::BROADCAST, "broadcast", it, data, data,
+                          [&](Plan& plan) { rankwise::broadcast(plan, one(data), it.rootRank); });
     }
 
     Handle allreduce(Tensors& data, const c10d::AllreduceOptions& it) override {
         const bool is_sparse = !data.empty() && data[0].is_sparse();
-        return collective(Type::ALLREDUCE, is_sparse ? "sparse_all_reduce" : "all_reduce", it, data, data,
-                          [&](Plan& plan) { (is_sparse ? all_reduce_sparse : all_reduce)(plan, one(data), it.reduceOp); });
+        return collective(
+            Type::ALLREDUCE, is_sparse ? "sparse_all_reduce" : "all_reduce", it, data, data,
+            [&](Plan& plan) { (is_sparse ? all_reduce_sparse : all_reduce)(plan, one(data), it.reduceOp); });
     }
 
     Handle allreduce_sparse(Tensors& data, const c10d::AllreduceOptions& it) override { return allreduce(data, it); }
 
     Handle allreduce_coalesced(Tensors& data, const c10d::AllreduceCoalescedOptions& it) override {
-        return collective(Type::ALLREDUCE_COALESCED, "all_reduce", it, data, data, [&](Plan& plan) { all_reduce_coalesced(plan, data, it.reduceOp); });
+        return collective(Type::ALLREDUCE_COALESCED, "all_reduce", it, data, data,
+                          [&](Plan& plan) { all_reduce_coalesced(plan, data, it.reduceOp); });
     }
 
     Handle reduce(Tensors& data, const c10d::ReduceOptions& it) override {
-        return collective(Type::REDUCE, "reduce", it, data, data, [&](Plan& plan) { rankwise::reduce(plan, one(data), it.reduceOp, it.rootRank); });
+        return collective(Type::REDUCE, "reduce", it, data, data,
+                          [&](Plan& plan) { rankwise::reduce(plan, one(data), it.reduceOp, it.rootRank); });
     }
 
     Handle allgather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::AllgatherOptions& it) override {
@@ -153,23 +164,28 @@ public:
         });
     }
 
-    Handle allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::AllgatherOptions& it) override {
-        return collective(Type::ALLGATHER_COALESCED, "all_gather", it, inputs, flatten(outputs), [&](Plan& plan) { all_gather_rows(plan, outputs, inputs); });
+    Handle allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
+                               const c10d::AllgatherOptions& it) override {
+        return collective(Type::ALLGATHER_COALESCED, "all_gather", it, inputs, flatten(outputs),
+                          [&](Plan& plan) { all_gather_rows(plan, outputs, inputs); });
     }
 
     Handle gather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::GatherOptions& it) override {
         return collective(Type::GATHER, "gather", it, inputs, flatten(outputs), [&](Plan& plan) {
-            rooted(plan, RW_GATHER, one(inputs), it.rootRank, [&] { return rankwise::join(plan, one(outputs), true, inputs[0], true); });
+            rooted(plan, RW_GATHER, one(inputs), it.rootRank,
+                   [&] { return rankwise::join(plan, one(outputs), true, inputs[0], true); });
         });
     }
 
     Handle scatter(Tensors& outputs, std::vector<Tensors>& inputs, const c10d::ScatterOptions& it) override {
         return collective(Type::SCATTER, "scatter", it, flatten(inputs), outputs, [&](Plan& plan) {
-            rooted(plan, RW_SCATTER, one(outputs), it.rootRank, [&] { return rankwise::join(plan, one(inputs), false, outputs[0], true); });
+            rooted(plan, RW_SCATTER, one(outputs), it.rootRank,
+                   [&] { return rankwise::join(plan, one(inputs), false, outputs[0], true); });
         });
     }
 
-    Handle reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs, const c10d::ReduceScatterOptions& it) override {
+    Handle reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                          const c10d::ReduceScatterOptions& it) override {
         return collective(Type::REDUCE_SCATTER, "reduce_scatter", it, flatten(inputs), outputs, [&](Plan& plan) {
             const Tensor whole = rankwise::join(plan, one(inputs), false, one(outputs), false);
             rankwise::reduce_scatter(plan, outputs[0], whole, it.reduceOp, uneven(inputs[0]));
@@ -177,33 +193,40 @@ public:
     }
 
     Handle alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& it) override {
-        return collective(Type::ALLTOALL, "all_to_all", it, inputs, outputs, [&](Plan& plan) { all_to_all(plan, outputs, inputs); });
+        return collective(Type::ALLTOALL, "all_to_all", it, inputs, outputs,
+                          [&](Plan& plan) { all_to_all(plan, outputs, inputs); });
     }
 
     Handle send(Tensors& data, int to, int tag) override {
-        return call(Type::SEND, "send", true, 0, data, data, [&](Plan& plan) { rankwise::send(plan, one(data), to, tag); });
+        return call(Type::SEND, "send", true, 0, data, data,
+                    [&](Plan& plan) { rankwise::send(plan, one(data), to, tag); });
     }
 
     Handle recv(Tensors& data, int source, int tag) override {
-        return call(Type::RECV, "recv", true, 0, data, data, [&](Plan& plan) { rankwise::recv(plan, one(data), source, tag); });
+        return call(Type::RECV, "recv", true, 0, data, data,
+                    [&](Plan& plan) { rankwise::recv(plan, one(data), source, tag); });
     }
 
     Handle recvAnysource(Tensors& data, int tag) override {
-        return call(Type::RECVANYSOURCE, "recvAnySource", true, 0, data, data, [&](Plan& plan) { rankwise::recv(plan, one(data), {}, tag); });
+        return call(Type::RECVANYSOURCE, "recvAnySource", true, 0, data, data,
+                    [&](Plan& plan) { rankwise::recv(plan, one(data), {}, tag); });
     }
 
     // PyTorch has renamed the rest, or added them. Each version overrides the names that it has.
 
     Handle all_gather_single(Tensor& output, Tensor& input, const c10d::AllgatherOptions& it) {
-        return collective(Type::_ALLGATHER_BASE, "all_gather", it, input, {output}, [&](Plan& plan) { all_gather(plan, output, input); });
+        return collective(Type::_ALLGATHER_BASE, "all_gather", it, input, {output},
+                          [&](Plan& plan) { all_gather(plan, output, input); });
     }
 
     Handle all_gather_single_coalesced(Tensors& outputs, Tensors& inputs, const c10d::AllgatherOptions& it) {
-        return collective(Type::ALLGATHER_COALESCED, "all_gather", it, inputs, outputs, [&](Plan& plan) { all_gather_coalesced(plan, outputs, inputs); });
+        return collective(Type::ALLGATHER_COALESCED, "all_gather", it, inputs, outputs,
+                          [&](Plan& plan) { all_gather_coalesced(plan, outputs, inputs); });
     }
 
     Handle gather_single(Tensor& output, Tensor& input, const c10d::GatherOptions& it) {
-        return collective(Type::GATHER, "gather", it, input, {output}, [&](Plan& plan) { rooted(plan, RW_GATHER, input, it.rootRank, [&] { return output; }); });
+        return collective(Type::GATHER, "gather", it, input, {output},
+                          [&](Plan& plan) { rooted(plan, RW_GATHER, input, it.rootRank, [&] { return output; }); });
     }
 
     Handle reduce_scatter_single(Tensor& output, Tensor& input, const c10d::ReduceScatterOptions& it) {
@@ -218,16 +241,21 @@ public:
 
     Handle all_to_all_single(Tensor& output, Tensor& input, std::vector<int64_t>& received, std::vector<int64_t>& sent,
                              const c10d::AllToAllOptions& it) {
-        return collective(Type::ALLTOALL_BASE, "all_to_all", it, input, {output}, [&](Plan& plan) { all_to_all(plan, output, input, received, sent); });
+        return collective(Type::ALLTOALL_BASE, "all_to_all", it, input, {output},
+                          [&](Plan& plan) { all_to_all(plan, output, input, received, sent); });
     }
 
-    Handle _allgather_base(Tensor& output, Tensor& input, const c10d::AllgatherOptions& it) { return all_gather_single(output, input, it); }
+    Handle _allgather_base(Tensor& output, Tensor& input, const c10d::AllgatherOptions& it) {
+        return all_gather_single(output, input, it);
+    }
 
     Handle allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::AllgatherOptions& it) {
         return all_gather_single_coalesced(outputs, inputs, it);
     }
 
-    Handle gather_into_tensor(Tensor& output, Tensor& input, const c10d::GatherOptions& it) { return gather_single(output, input, it); }
+    Handle gather_into_tensor(Tensor& output, Tensor& input, const c10d::GatherOptions& it) {
+        return gather_single(output, input, it);
+    }
 
     Handle _reduce_scatter_base(Tensor& output, Tensor& input, const c10d::ReduceScatterOptions& it) {
         return reduce_scatter_single(output, input, it);
@@ -276,9 +304,9 @@ private:
             throw;
         }
         const bool is_profiled = at::hasCallbacks();
-        const Handle work = c10::make_intrusive<Work>(rank_, type, is_profiled ? c10::str(name_, ":", title).c_str() : nullptr,
-                                                      is_profiled ? std::optional(inputs.vec()) : std::nullopt,
-                                                      Work::Operations{operation}, collectives_);
+        const Handle work = c10::make_intrusive<Work>(
+            rank_, type, is_profiled ? c10::str(name_, ":", title).c_str() : nullptr,
+            is_profiled ? std::optional(inputs.vec()) : std::nullopt, Work::Operations{operation}, collectives_);
         launch(*operation, is_async, is_message);
         if (is_profiled) operation->finish_unasked();
         if (is_coalescing_) {
@@ -299,7 +327,8 @@ private:
             return;
         }
         // A blocking call that NCCL may carry blocks only its stream.
-        const bool needs_host = plan.procedure || (!is_async && (operation.timeout > 0 || !api->uses_nccl(group_.get())));
+        const bool needs_host =
+            plan.procedure || (!is_async && (operation.timeout > 0 || !api->uses_nccl(group_.get())));
         if (needs_host) return operation.run(group_.get());
         operation.start(group_.get());
         if (!is_async) operation.wait(0);

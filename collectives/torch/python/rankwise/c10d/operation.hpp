@@ -5,11 +5,11 @@
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <cxxabi.h>
-#include <torch/csrc/distributed/c10d/Work.hpp>
 #include <unistd.h>
 
 #include <atomic>
 #include <mutex>
+#include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "plan.hpp"
 
@@ -134,7 +134,9 @@ public:
         is_finished_ = true;
         const Future outputs_future = claim(outputs_future_), result_future = claim(result_future_);
         lock.unlock();
-        if (result_future) result_future->markCompleted(int64_t(has_failed() ? c10d::WorkResult::COMM_ERROR : c10d::WorkResult::SUCCESS));
+        if (result_future)
+            result_future->markCompleted(
+                int64_t(has_failed() ? c10d::WorkResult::COMM_ERROR : c10d::WorkResult::SUCCESS));
         if (outputs_future) complete(*outputs_future);
     }
 
@@ -172,7 +174,9 @@ private:
 
     bool has_failed() const { return bool(Owned<RwError>(error())); }
 
-    c10::Stream current_stream() const { return c10::impl::VirtualGuardImpl(plan.stream->device_type()).getStream(plan.stream->device()); }
+    c10::Stream current_stream() const {
+        return c10::impl::VirtualGuardImpl(plan.stream->device_type()).getStream(plan.stream->device());
+    }
 
     Future future() {
         const std::lock_guard lock(mutex_);
@@ -198,7 +202,8 @@ private:
         // The future's users wait for the current stream, which should have no computation on it.
         c10::OptionalStreamGuard guard;
         if (plan.stream) {
-            guard.reset_stream(c10::impl::VirtualGuardImpl(plan.stream->device_type()).getStreamFromGlobalPool(plan.stream->device()));
+            guard.reset_stream(
+                c10::impl::VirtualGuardImpl(plan.stream->device_type()).getStreamFromGlobalPool(plan.stream->device()));
             follow_writes(*guard.current_stream());
         }
         future.markCompleted(c10::IValue(outputs));

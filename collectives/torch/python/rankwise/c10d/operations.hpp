@@ -1,10 +1,9 @@
 // Each of PyTorch's operations as a plan. Equivalent forms give the same steps, so ranks may mix them.
 #pragma once
 
-#include <torch/csrc/distributed/c10d/Types.hpp>
-
 #include <map>
 #include <numeric>
+#include <torch/csrc/distributed/c10d/Types.hpp>
 
 #include "plan.hpp"
 
@@ -37,9 +36,9 @@ struct Reduction {
         if (!given) refuse("PREMUL_SUM needs a factor");
         const Unobserved unobserved;
         code = ReduceOp::SUM;
-        factor = given->tensor_factor.defined()
-                     ? given->tensor_factor.reshape({}).to(tensor.device(), given->tensor_factor.scalar_type(), false, true)
-                     : at::scalar_tensor(given->double_factor, at::kDouble);
+        factor = given->tensor_factor.defined() ? given->tensor_factor.reshape({}).to(
+                                                      tensor.device(), given->tensor_factor.scalar_type(), false, true)
+                                                : at::scalar_tensor(given->double_factor, at::kDouble);
     }
 
     // Products of half precision are kept in f32, where they neither overflow nor vanish.
@@ -52,7 +51,8 @@ struct Reduction {
     // For an operation in place.
     Tensor update(Plan& plan, const Tensor& data, bool aside = false) const {
         if (!factor.defined()) return plan.write(data, true, aside);
-        if (aside || !is_flat(plan.take(data)) || wide(data) != data.scalar_type()) return plan.copy_out(data, read(plan, data));
+        if (aside || !is_flat(plan.take(data)) || wide(data) != data.scalar_type())
+            return plan.copy_out(data, read(plan, data));
         plan.before.push_back({data, data, factor});
         return data;
     }
@@ -69,7 +69,8 @@ inline void check_count(const char* what, size_t count, size_t expected) {
 }
 
 inline void check_alike(const Tensor& output, const Tensor& input) {
-    if (output.dtype() != input.dtype()) refuse("the call mixes ", name(output.scalar_type()), " and ", name(input.scalar_type()));
+    if (output.dtype() != input.dtype())
+        refuse("the call mixes ", name(output.scalar_type()), " and ", name(input.scalar_type()));
 }
 
 inline int64_t peer(const Plan& plan, const char* role, int64_t rank) {
@@ -96,7 +97,8 @@ inline Tensor join(Plan& plan, at::TensorList parts, bool is_output, const Tenso
     for (int rank = 0; rank < plan.size; ++rank) {
         check_alike(parts[rank], own);
         if ((even || rank == plan.rank) && parts[rank].numel() != own.numel()) {
-            refuse(is_output ? "output " : "input ", rank, " has ", parts[rank].numel(), " elements, but must have ", own.numel());
+            refuse(is_output ? "output " : "input ", rank, " has ", parts[rank].numel(), " elements, but must have ",
+                   own.numel());
         }
     }
     return plan.join(parts, is_output);
@@ -145,12 +147,14 @@ inline void all_reduce_coalesced(Plan& plan, const Tensors& tensors, const Reduc
 inline void reduce(Plan& plan, const Tensor& data, const ReduceOp& op, int64_t root) {
     const Reduction reduction(op, data);
     const bool is_root = peer(plan, "root", root) == plan.rank;
-    plan.step({RW_REDUCE, reduction.code, root}, {}, is_root ? reduction.update(plan, data) : reduction.read(plan, data));
+    plan.step({RW_REDUCE, reduction.code, root}, {},
+              is_root ? reduction.update(plan, data) : reduction.read(plan, data));
 }
 
 inline void all_gather(Plan& plan, const Tensor& output, const Tensor& input, Counts counts = {}) {
     check_alike(plan.take(output), plan.take(input));
-    const bool is_in_place = counts.empty() && is_flat(output) && is_flat(input) && input.numel() * plan.size == output.numel() &&
+    const bool is_in_place = counts.empty() && is_flat(output) && is_flat(input) &&
+                             input.numel() * plan.size == output.numel() &&
                              begin_of(input) == begin_of(output) + plan.rank * input.nbytes();
     if (is_in_place) return plan.step({RW_ALL_GATHER_IN_PLACE}, {}, output);
     exchange(plan, {.kind = RW_ALL_GATHER, .counts = std::move(counts)}, output, input);
@@ -191,7 +195,8 @@ void rooted(Plan& plan, RwKind kind, const Tensor& part, int64_t root, Whole who
     exchange(plan, {.kind = kind, .peer = root}, kind == RW_GATHER ? all : part, kind == RW_GATHER ? part : all);
 }
 
-inline void reduce_scatter(Plan& plan, const Tensor& output, const Tensor& input, const ReduceOp& op, Counts counts = {}) {
+inline void reduce_scatter(Plan& plan, const Tensor& output, const Tensor& input, const ReduceOp& op,
+                           Counts counts = {}) {
     check_alike(output, input);
     const Reduction reduction(op, input);
     const Step step{.kind = RW_REDUCE_SCATTER, .reduction = reduction.code, .counts = std::move(counts)};
@@ -213,15 +218,19 @@ inline void reduce_scatter_coalesced(Plan& plan, const Tensors& outputs, const T
 }
 
 // Adds each rank's length to `counts`. The splits count rows, and none means even ones.
-inline void split(const Plan& plan, const char* what, const Tensor& tensor, std::vector<int64_t> splits, Counts& counts) {
+inline void split(const Plan& plan, const char* what, const Tensor& tensor, std::vector<int64_t> splits,
+                  Counts& counts) {
     const int64_t rows = tensor.dim() ? tensor.size(0) : 1;
     if (splits.empty()) {
-        if (rows % plan.size) refuse("the ", what, " has ", rows, " rows, which ", plan.size, " ranks cannot share evenly");
+        if (rows % plan.size)
+            refuse("the ", what, " has ", rows, " rows, which ", plan.size, " ranks cannot share evenly");
         splits.assign(plan.size, rows / plan.size);
     }
-    const bool are_in_range = std::all_of(splits.begin(), splits.end(), [&](int64_t it) { return it >= 0 && it <= rows; });
+    const bool are_in_range =
+        std::all_of(splits.begin(), splits.end(), [&](int64_t it) { return it >= 0 && it <= rows; });
     if (std::ssize(splits) != plan.size || !are_in_range || std::reduce(splits.begin(), splits.end()) != rows) {
-        refuse("the ", what, " splits ", at::IntArrayRef(splits), " don't share ", rows, " rows among ", plan.size, " ranks");
+        refuse("the ", what, " splits ", at::IntArrayRef(splits), " don't share ", rows, " rows among ", plan.size,
+               " ranks");
     }
     for (const int64_t split : splits) counts.push_back(split * (length(tensor) / std::max<int64_t>(rows, 1)));
 }
@@ -249,7 +258,8 @@ inline void send(Plan& plan, const Tensor& data, int to, int tag) {
 
 inline void recv(Plan& plan, const Tensor& data, std::optional<int> source, int tag) {
     // A short message leaves the rest of the tensor as it is.
-    plan.step({.kind = RW_RECV, .peer = source ? peer(plan, "source", *source) : -1, .tag = tag}, {}, plan.write(data, true));
+    plan.step({.kind = RW_RECV, .peer = source ? peer(plan, "source", *source) : -1, .tag = tag}, {},
+              plan.write(data, true));
 }
 
 }  // namespace rankwise

@@ -57,7 +57,8 @@ public:
     }
 
     void take_device(at::Device device) {
-        if (!device.is_cpu() && !device.is_cuda()) refuse("rankwise takes CPU and CUDA tensors, but this one is on ", device);
+        if (!device.is_cpu() && !device.is_cuda())
+            refuse("rankwise takes CPU and CUDA tensors, but this one is on ", device);
         if (device_ && *device_ != device) refuse("the call mixes the devices ", *device_, " and ", device);
         if (!device_ && device.is_cuda()) stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
         device_ = device;
@@ -97,7 +98,8 @@ public:
         const Tensor whole = at::empty({total}, parts[0].options());
         int64_t start = 0;
         for (const Tensor& part : parts) {
-            const Tensor place = whole.narrow(0, std::exchange(start, start + part.numel()), part.numel()).view(part.sizes());
+            const Tensor place =
+                whole.narrow(0, std::exchange(start, start + part.numel()), part.numel()).view(part.sizes());
             if (is_output) {
                 copy_out(part, place);
             } else {
@@ -124,7 +126,8 @@ public:
             }
         }
         // A stand-in for a stand-in is emptied first.
-        const bool is_nested = std::any_of(after.rbegin(), after.rend(), [&](const Copy& it) { return it.from.is_alias_of(output); });
+        const bool is_nested =
+            std::any_of(after.rbegin(), after.rend(), [&](const Copy& it) { return it.from.is_alias_of(output); });
         after.insert(is_nested ? after.begin() : after.end(), {output, stand_in, {}});
         return stand_in;
     }
@@ -143,8 +146,8 @@ public:
         c10::SmallVector<RwStep, 1> all;
         const RwSpan* next = spans_.data();
         for (const auto& [it, inputs, outputs] : steps_) {
-            all.push_back({uint8_t(it.kind), it.reduction, int32_t(it.peer), it.tag, next, inputs, next + inputs, outputs,
-                           it.counts.data(), it.counts.size()});
+            all.push_back({uint8_t(it.kind), it.reduction, int32_t(it.peer), it.tag, next, inputs, next + inputs,
+                           outputs, it.counts.data(), it.counts.size()});
             next += inputs + outputs;
         }
         return all;

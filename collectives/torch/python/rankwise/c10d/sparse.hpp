@@ -29,11 +29,12 @@ inline void sum_sparse(const Plan& empty, const RwGroup* group, int64_t timeout,
         if (theirs[1] != form) others.push_back(rank);
     }
     if (!others.empty()) {
-        refuse("the sparse all_reduce has the shape ", ours.sizes(), " here, but another shape or reduction on the group's ranks ",
-               at::IntArrayRef(others));
+        refuse("the sparse all_reduce has the shape ", ours.sizes(),
+               " here, but another shape or reduction on the group's ranks ", at::IntArrayRef(others));
     }
     const Tensor all_indices = gather(indices.t(), entries).t(), all_values = gather(ours._values(), entries);
-    const Tensor total = at::_sparse_coo_tensor_unsafe(all_indices, all_values, ours.sizes(), ours.options()).coalesce();
+    const Tensor total =
+        at::_sparse_coo_tensor_unsafe(all_indices, all_values, ours.sizes(), ours.options()).coalesce();
     if (is_mean) total._values().div_(empty.size);
     tensor.copy_(total);
 }

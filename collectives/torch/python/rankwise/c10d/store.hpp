@@ -26,7 +26,8 @@ inline std::string ask(c10d::Store& store, uint8_t call, const std::string& key,
 inline RwStore raw(c10d::Store& store) {
     const auto call = [](void* context, uint8_t call, RwBytes key, RwBytes first, RwBytes second, RwReply* reply) {
         try {
-            api->reply(reply, bytes(ask(*static_cast<c10d::Store*>(context), call, {key.data, key.len}, first, second)));
+            api->reply(reply,
+                       bytes(ask(*static_cast<c10d::Store*>(context), call, {key.data, key.len}, first, second)));
             return true;
         } catch (const c10::Error& error) {
             api->reply(reply, bytes(error.what_without_backtrace()));

@@ -61,8 +61,8 @@ inline void check_dense(const Tensor& tensor) {
         refuse("rankwise cannot reach the data of this subclass of Tensor");
     }
     element(tensor.scalar_type());
-    const size_t needed = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
-                                                           tensor.storage_offset());
+    const size_t needed =
+        at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
     if (tensor.numel() && needed > tensor.storage().nbytes()) refuse("the tensor's storage has been freed or shrunk");
 }
 
@@ -90,7 +90,9 @@ inline bool overlap(at::TensorList outputs, at::TensorList inputs) {
 
 // Whether they lie back to back in one storage.
 inline bool are_joined(at::TensorList tensors) {
-    const auto is_apart = [](const Tensor& a, const Tensor& b) { return !a.is_alias_of(b) || end_of(a) != begin_of(b); };
+    const auto is_apart = [](const Tensor& a, const Tensor& b) {
+        return !a.is_alias_of(b) || end_of(a) != begin_of(b);
+    };
     return std::all_of(tensors.begin(), tensors.end(), [](const Tensor& it) { return it.numel() && is_flat(it); }) &&
            std::adjacent_find(tensors.begin(), tensors.end(), is_apart) == tensors.end();
 }

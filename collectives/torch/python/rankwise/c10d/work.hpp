@@ -16,7 +16,8 @@ public:
     using Operations = c10::SmallVector<std::shared_ptr<Operation>, 1>;
 
     // `title`, which may be null, starts an event in the profiler.
-    Work(int rank, c10d::OpType type, const char* title, const std::optional<Tensors>& inputs, Operations operations, uint64_t sequence)
+    Work(int rank, c10d::OpType type, const char* title, const std::optional<Tensors>& inputs, Operations operations,
+         uint64_t sequence)
         : c10d::Work(rank, type, title, inputs), operations_(std::move(operations)), sequence_(sequence) {
         if (recordFunctionEndCallback_) operations_[0]->end_event = std::exchange(recordFunctionEndCallback_, nullptr);
     }
@@ -68,7 +69,8 @@ public:
     }
 
     Future getFutureResult() override {
-        return operations_.size() == 1 ? operations_[0]->result_future() : gather(&Operation::result_future, c10::AnyEnumType::get());
+        return operations_.size() == 1 ? operations_[0]->result_future()
+                                       : gather(&Operation::result_future, c10::AnyEnumType::get());
     }
 
     // A virtual method from PyTorch 2.16.
