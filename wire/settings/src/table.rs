@@ -40,6 +40,11 @@ table! {
         CHANNEL = "RANKWISE_LAUNCHER",
     }
 
+    /// What the Python package reads when PyTorch is imported.
+    torch {
+        REPLACE_GLOO = "RANKWISE_REPLACE_GLOO",
+    }
+
     /// The JIT's variables.
     jit {
         CACHE = "RANKWISE_JIT_CACHE",

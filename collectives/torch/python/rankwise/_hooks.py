@@ -20,8 +20,19 @@ def install() -> None:
     _wrap(dist, "_register_comm_hook", _mark_ddp_hook)
     _wrap(distributed_c10d, "_get_split_source", _keep_out_of_new_group)
     if not hasattr(c10d.Backend, "options"):
-        # Before 2.14 `split_group` reads this, and takes None for the parent's.
-        c10d.Backend.options = None  # type: ignore[assignment, method-assign]
+        c10d.Backend.options = property(_Options)  # type: ignore[assignment, method-assign]
+    # PyTorch calls this on whatever goes by the name of Gloo.
+    c10d.Backend._set_default_timeout = c10d.Backend.set_timeout  # type: ignore[method-assign]
+
+
+class _Options:
+    """Before 2.14 only PyTorch's own backends show their options. Writing to these does nothing."""
+
+    def __init__(self, backend: c10d.Backend) -> None:
+        self.backend = backend.name()
+
+    def __deepcopy__(self, _: object) -> None:
+        """`split_group` passes a copy to C++, which takes None for the parent's."""
 
 
 def _wrap(owner: object, name: str, wrapper: Callable[..., object]) -> None:

@@ -1,10 +1,46 @@
-"""Runs at the end of every `import torch`, so it stands apart from `rankwise` and is small."""
+"""Runs at the end of every `import torch`, which would fail with it.
 
+So it stands apart from `rankwise`, which may be broken, and imports that only to make a group.
+"""
+
+import os
 import sys
+
+VARIABLE = "RANKWISE_REPLACE_GLOO"
+# The spellings of `rankwise-settings`, which can't be asked without loading the extension.
+_ON = ("1", "true", "yes", "on")
+_OFF = ("", "0", "false", "no", "off", "none")
 
 
 def run() -> None:
-    if "rankwise" in sys.modules and sys.modules["torch"].distributed.is_available():
-        from rankwise._backend import register
+    value = _unquoted(os.environ.get(VARIABLE, ""))
+    if value.lower() not in _OFF:
+        try:
+            from .gloo import replace
 
-        register()
+            mistake = f'{VARIABLE} is "{value}", but must be 1 or 0'
+            replace(refusal=None if value.lower() in _ON else mistake)
+        except Exception as error:  # noqa: BLE001 (see above)
+            _report(f"{VARIABLE} is set, but Gloo can't be replaced", error)
+    if sys.modules.get("rankwise") is not None:
+        try:
+            if sys.modules["torch"].distributed.is_available():
+                from rankwise._backend import register
+
+                register()
+        except Exception as error:  # noqa: BLE001 (see above)
+            _report("the backend can't be registered", error)
+
+
+def _unquoted(value: str) -> str:
+    value = value.strip()
+    is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "\"'"
+    return value[1:-1].strip() if is_quoted else value
+
+
+def _report(what: str, error: Exception) -> None:
+    """Not through `warnings`, whose filters may hide it or raise it."""
+    try:
+        os.write(2, f"rankwise: {what}: {error!r}\n".encode(errors="replace"))
+    except OSError:
+        return

@@ -1,0 +1,43 @@
+"""Making a backend when Gloo's is asked for. `rankwise_autoload` sends those calls here."""
+
+import functools
+import sys
+from datetime import timedelta
+
+import torch.distributed as dist
+from rankwise_autoload import VARIABLE
+from rankwise_autoload.gloo import NAME, making
+from torch._C import _distributed_c10d as c10d
+
+from . import _backend, _native
+
+
+def construct(
+    store: dist.Store,
+    rank: int,
+    size: int,
+    timeout: timedelta | c10d.Backend.Options = dist.default_pg_timeout,
+    enable_reconfigure: bool = False,
+    *,
+    options: c10d.Backend.Options | None = None,
+) -> c10d.Backend:
+    """Takes the arguments of `ProcessGroupGloo`, which has options or a timeout in fourth place."""
+    group_name, ranks = making.get() or ("", [])
+    world = dist.group.WORLD if ranks else None
+    if isinstance(given := options or timeout, c10d.Backend.Options):
+        enable_reconfigure = getattr(given, "enable_reconfigure", False)
+        given = given._timeout
+    if enable_reconfigure:
+        raise dist.DistBackendError(
+            f"{VARIABLE} is set, but rankwise has no enable_reconfigure. Unset it to use Gloo."
+        )
+    backend = _backend.join(store, rank, ranks or list(range(size)), given, group_name, world, NAME)
+    if rank == 0 and (not ranks or ranks[0] == 0):
+        _announce()
+    return backend
+
+
+@functools.cache
+def _announce() -> None:
+    if sys.stderr is not None:
+        sys.stderr.write(f"rankwise: version {_native.VERSION} stands in for Gloo ({VARIABLE})\n")
