@@ -55,6 +55,7 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark("arrays-allreduce", arrays::NEEDS, arrays::all_reduce),
     Benchmark("arrays-others", arrays::NEEDS, arrays::others),
     Benchmark("torch-collectives", BACKEND, torch::collectives),
+    Benchmark("torch-overhead", BACKEND, torch::overhead),
     Benchmark("torch-training", BACKEND, torch::training),
     Benchmark("onnx", lab::onnx::WITH_MINILM, onnx::minilm),
     Benchmark("startup", &[], resources::startup),

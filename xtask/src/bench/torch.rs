@@ -19,6 +19,8 @@ const SIZES: [(usize, f64); 6] =
 const OPS: [&str; 4] = ["allreduce", "broadcast", "allgather", "alltoall"];
 const MODELS: [(&str, &str); 2] = [("mlp", "MLP"), ("transformer", "Transformer")];
 const MLP_FLOOR: f64 = 1.15;
+/// The most that a small all-reduce should take, over the time of a backend that does nothing.
+const OVERHEAD_CEILING: f64 = 1.5;
 
 fn torchrun(script: &str, backend: &str, args: &[String]) -> Result<Vec<Value>> {
     let mut command = backend::offer(TORCH.command("torchrun"), PROFILE);
@@ -79,6 +81,24 @@ pub fn collectives(_: &Lab, rounds: usize) -> Result<Section> {
         targets,
         chart: None,
     })
+}
+
+pub fn overhead(_: &Lab, rounds: usize) -> Result<Section> {
+    let args = ["allreduce", "8"].map(String::from);
+    let measure = |backend| times(&torchrun("torch_bench.py", backend, &args)?, &[8]);
+    let figures = medians(rounds, || Ok([measure("rankwise")?, measure("null")?].concat()))?;
+    let ratio = figures[0] / figures[1];
+    let mut table = Table::new("", ["rankwise", "A backend that does nothing", "Ratio"]);
+    table.row("µs for `dist.all_reduce` of 8 B", [figures[0], figures[1], ratio].map(figure));
+    let target = Target {
+        case: "PyTorch all-reduce of 8 B, time over the peer's".into(),
+        peer: "A backend that does nothing".into(),
+        wanted: format!("at most {OVERHEAD_CEILING}"),
+        measured: figure(ratio),
+        is_met: ratio <= OVERHEAD_CEILING,
+    };
+    let text = format!("2 ranks, {}.\n\n{table}", table::rounds(rounds));
+    Ok(Section { text, targets: vec![target], chart: None })
 }
 
 pub fn training(_: &Lab, rounds: usize) -> Result<Section> {

@@ -25,7 +25,7 @@ def load() -> None:
         torch.ops.load_library(str(prebuilt))
         return
     options = [*flags(Path(torch.__file__).parent), "-iquote", str(SOURCES)]
-    notice = f"compiling the backend for PyTorch {release}, once; this takes about a minute"
+    notice = f"compiling the backend for PyTorch {release}, once; this takes about 30 s"
     try:
         _native.compile_and_load('#include "backend.cpp"\n', options, notice)
     except RuntimeError as error:
