@@ -8,5 +8,5 @@ mod value;
 
 pub use parse::{Expected, NO_LIMIT, duration, expand_home, size, switch, time_limit};
 pub use spelling::{is_ours, nearest};
-pub use table::{cuda, debugger, group, jit, launcher, names};
+pub use table::{cuda, debugger, group, jit, launcher, names, torch};
 pub use value::{Error, Place, Value, Variable};
