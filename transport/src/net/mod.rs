@@ -19,6 +19,8 @@ pub use host_port::HostPort;
 pub(crate) use user::{Door, other_listener, own_user};
 pub use user::{Peer, Users, identify_peer};
 
+pub use crate::sys::host::interface_address;
+
 /// One try at one address. A longer one would let a dead address use up the others' time.
 const CONNECT_TRY: Duration = Duration::from_secs(4);
 

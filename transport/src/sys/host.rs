@@ -1,6 +1,7 @@
 //! Facts about this machine: its name, identity and addresses, and random bytes.
 #![allow(unsafe_code)]
 
+use std::ffi::CStr;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::unix::fs::MetadataExt;
 use std::{fs, io, ptr};
@@ -35,6 +36,19 @@ pub(crate) fn host_identity() -> String {
 /// The addresses of the interfaces that are up, in the kernel's order, without the loopback
 /// range and without IPv6 link-local addresses, which mean nothing to another host.
 pub(crate) fn interface_addresses() -> io::Result<Vec<IpAddr>> {
+    let mut addresses = addresses_of(|_| true)?;
+    addresses.retain(|&address| crate::net::reaches_other_hosts(address));
+    Ok(addresses)
+}
+
+/// The first address of the interface with this name, if it is up and has one that isn't IPv6
+/// link-local.
+pub fn interface_address(name: &str) -> io::Result<Option<IpAddr>> {
+    let addresses = addresses_of(|it| it.to_bytes() == name.as_bytes())?;
+    Ok(addresses.into_iter().find(|&it| it.is_loopback() || crate::net::reaches_other_hosts(it)))
+}
+
+fn addresses_of(is_wanted: impl Fn(&CStr) -> bool) -> io::Result<Vec<IpAddr>> {
     let mut first = ptr::null_mut();
     // SAFETY: `first` is a valid place for the pointer that the call returns.
     if unsafe { libc::getifaddrs(&mut first) } != 0 {
@@ -45,14 +59,16 @@ pub(crate) fn interface_addresses() -> io::Result<Vec<IpAddr>> {
     // SAFETY: `next` is null or a node of the list, which lives until `freeifaddrs`.
     while let Some(interface) = unsafe { next.as_ref() } {
         next = interface.ifa_next;
-        if interface.ifa_flags & libc::IFF_UP as u32 != 0 && !interface.ifa_addr.is_null() {
+        let is_up = interface.ifa_flags & libc::IFF_UP as u32 != 0;
+        // SAFETY: every node has a name, which ends in a NUL and lives as long as the list.
+        let name = unsafe { CStr::from_ptr(interface.ifa_name) };
+        if is_up && is_wanted(name) && !interface.ifa_addr.is_null() {
             // SAFETY: a non-null `ifa_addr` points to a whole address of the family that it names.
             addresses.extend(unsafe { read_address(interface.ifa_addr) });
         }
     }
     // SAFETY: the list came from `getifaddrs`, and no reference into it remains.
     unsafe { libc::freeifaddrs(first) };
-    addresses.retain(|&address| crate::net::reaches_other_hosts(address));
     Ok(addresses)
 }
 

@@ -62,6 +62,9 @@ impl Backend {
             let mut options = group::options()?;
             options.timeout = choose_timeout(timeout);
             options.standing_receives = true;
+            if options.address.is_none() {
+                options.address = super::gloo::address()?;
+            }
             ProcessGroup::from_store(store, rank, size, options)
         })
     }

@@ -3,6 +3,7 @@
 mod backend;
 mod callbacks;
 mod error;
+mod gloo;
 mod interface;
 mod library;
 mod pending;
