@@ -53,7 +53,7 @@ def create(request: c10d._DistributedBackendOptions, options: object = None) -> 
         request.group_id,
         world=dist.group.WORLD if ranks else None,
     )
-    _hooks.record_flights(request, backend)
+    _hooks.record_flights(getattr(request, "process_group", None), backend)
     return backend
 
 

@@ -6,10 +6,10 @@ from datetime import timedelta
 
 import torch.distributed as dist
 from rankwise_autoload import VARIABLE
-from rankwise_autoload.gloo import NAME, making
+from rankwise_autoload.gloo import NAME, Making, making
 from torch._C import _distributed_c10d as c10d
 
-from . import _backend, _native
+from . import _backend, _hooks, _native
 
 
 def construct(
@@ -22,7 +22,7 @@ def construct(
     options: c10d.Backend.Options | None = None,
 ) -> c10d.Backend:
     """Takes the arguments of `ProcessGroupGloo`, which has options or a timeout in fourth place."""
-    group_name, ranks = making.get() or ("", [])
+    group_name, ranks, finishers = making.get() or Making("", [], [])
     world = dist.group.WORLD if ranks else None
     if isinstance(given := options or timeout, c10d.Backend.Options):
         enable_reconfigure = getattr(given, "enable_reconfigure", False)
@@ -32,6 +32,7 @@ def construct(
             f"{VARIABLE} is set, but rankwise has no enable_reconfigure. Unset it to use Gloo."
         )
     backend = _backend.join(store, rank, ranks or list(range(size)), given, group_name, world, NAME)
+    finishers.append(lambda group: _hooks.record_flights(group, backend))
     if rank == 0 and (not ranks or ranks[0] == 0):
         _announce()
     return backend

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch.distributed import distributed_c10d
 
 from . import _native
 
+_CPU = torch.device("cpu")
+_CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 _recorders: dict[dist.ProcessGroup, Any] = {}
 
 
@@ -29,7 +32,13 @@ class _Options:
     """Before 2.14 only PyTorch's own backends show their options. Writing to these does nothing."""
 
     def __init__(self, backend: c10d.Backend) -> None:
-        self.backend = backend.name()
+        carrier = dist.ProcessGroup(dist.HashStore(), backend.rank(), backend.size())
+        carrier._register_backend(_CPU, _CUSTOM, backend)
+        with torch._C._DisableTorchDispatch():
+            milliseconds = torch.ops.rankwise.timeout_of(carrier.boxed())
+        if milliseconds is None:
+            raise AttributeError(f"{type(backend).__name__!r} object has no attribute 'options'")
+        self.backend, self._timeout = backend.name(), timedelta(milliseconds=milliseconds)
 
     def __deepcopy__(self, _: object) -> None:
         """`split_group` passes a copy to C++, which takes None for the parent's."""
@@ -73,7 +82,7 @@ def _keep_out_of_new_group(find: Callable[..., object], *args: object, **named: 
     return None if type(source) is c10d.Backend else source
 
 
-def record_flights(request: c10d._DistributedBackendOptions, backend: c10d.Backend) -> None:
+def record_flights(group: dist.ProcessGroup | None, backend: c10d.Backend) -> None:
     """Attaches the flight recorder, in the versions that have it for any backend but don't."""
     size = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")
     is_automatic = hasattr(distributed_c10d, "_maybe_attach_flight_recorder")
@@ -82,9 +91,8 @@ def record_flights(request: c10d._DistributedBackendOptions, backend: c10d.Backe
     for destroyed in _recorders.keys() - distributed_c10d._world.pg_map.keys():
         _recorders.pop(destroyed).remove()
     # The hook needs the group's name, which is kept in a backend.
-    group = request.process_group
     assert group is not None
-    device = torch.device("cpu")
-    if device not in group._device_types:
-        group._register_backend(device, dist.ProcessGroup.BackendType.CUSTOM, backend)
-    _recorders[group] = c10d.FlightRecorderHook.attach(group)
+    if _CPU not in group._device_types:
+        group._register_backend(_CPU, _CUSTOM, backend)
+    if group not in _recorders:
+        _recorders[group] = c10d.FlightRecorderHook.attach(group)

@@ -7,7 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -15,9 +15,18 @@ from . import VARIABLE
 
 NAME = "gloo"
 
-# Gloo's constructor isn't told a group's name, or who its ranks are in the job. While PyTorch
-# makes a group, this holds both. The ranks of a group that is a job of its own are empty.
-making: ContextVar[tuple[str, list[int]] | None] = ContextVar("making", default=None)
+
+class Making(NamedTuple):
+    """What PyTorch knows of the group that it is making, but doesn't tell Gloo's constructor."""
+
+    name: str
+    # Who its ranks are in the job, or nobody if it is a job of its own.
+    ranks: list[int]
+    # These are called with the finished group.
+    finishers: list[Callable[[dist.ProcessGroup], None]]
+
+
+making: ContextVar[Making | None] = ContextVar("making", default=None)
 
 
 def replace(refusal: str | None) -> None:
@@ -65,10 +74,14 @@ def _noting_the_group(make: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(make)
     def noting(*args: object, **named: object) -> object:
         given = inspect.signature(make).bind(*args, **named).arguments
-        before = making.set((given.get("group_name") or "", list(given["global_ranks_in_group"])))
+        it = Making(given.get("group_name") or "", list(given["global_ranks_in_group"]), [])
+        before = making.set(it)
         try:
-            return make(*args, **named)
+            made = make(*args, **named)
         finally:
             making.reset(before)
+        for finish in it.finishers:
+            finish(made[0])
+        return made
 
     return noting

@@ -70,6 +70,12 @@ Tensor shared_bytes(const std::optional<Carrier>& carrier, int64_t count) {
     return backend->shared_bytes(count);
 }
 
+// In milliseconds, or nothing if the backend is another's.
+std::optional<int64_t> timeout_of(const Carrier& carrier) {
+    Backend* backend = ours(*carrier, at::kCPU);
+    return backend ? std::optional(backend->getBackendOptions()->timeout.count()) : std::nullopt;
+}
+
 void set_in_ddp_hook(bool is_inside) { is_in_ddp_hook = is_inside; }
 
 }  // namespace
@@ -78,6 +84,7 @@ TORCH_LIBRARY(rankwise, library) {
     library.def("bind_api", bind_api);
     library.def("form_backend", form_backend);
     library.def("shared_bytes", shared_bytes);
+    library.def("timeout_of", timeout_of);
     library.def("set_in_ddp_hook", set_in_ddp_hook);
     library.def("raise_interruption() -> ()");
 }
