@@ -5,6 +5,7 @@ mod arrays;
 mod cuda_model;
 mod debugger;
 mod faults;
+mod frameworks;
 mod hosts;
 mod jit;
 mod launchers;
@@ -42,7 +43,7 @@ const SLURM: Need = Need::Tool("slurmctld", "slurm-wlm");
 const BACKEND: Need = Need::Backend(torch::PROFILE);
 const OLDEST: &[Need] = &[Peer(TORCH), BACKEND, Peer(OLDEST_TORCH)];
 const NEWEST: &[Need] = &[Peer(TORCH), BACKEND, Peer(NEWEST_TORCH)];
-/// Suites whose names start with this download gigabytes, so they run only when named.
+/// Suites whose names start with this download much, so they run only when named.
 const ON_REQUEST: &str = "versions-";
 /// In CI, a skip of any other suite is a failure.
 const EXPECTED_SKIPS: &[&str] = &["slurm"];
@@ -61,6 +62,7 @@ const SUITES: &[Suite] = &[
     Suite("torch-upstream", &[Peer(TORCH), BACKEND], |_| torch::upstream(TORCH, &[2])),
     Suite("torch-upstream-subgroups", &[Peer(TORCH), BACKEND], |_| torch::upstream(TORCH, &[4, 8])),
     Suite("torch-hosts", &[Peer(TORCH), BACKEND, Hosts], torch::hosts),
+    Suite("torch-gloo-interface", &[Peer(TORCH), BACKEND, Hosts], frameworks::interface),
     Suite(
         "torch-dual-stack",
         &[Peer(TORCH), BACKEND, Hosts, NFT],
@@ -69,6 +71,7 @@ const SUITES: &[Suite] = &[
     Suite("versions-oldest", OLDEST, |_| torch::tests(OLDEST_TORCH)),
     Suite("versions-newest", NEWEST, |_| torch::tests(NEWEST_TORCH)),
     Suite("versions-newest-upstream", NEWEST, |_| torch::upstream(NEWEST_TORCH, &[2])),
+    Suite("versions-frameworks", frameworks::NEEDS, frameworks::recipes),
     Suite("versions-rust", &[Peer(OLDEST_RUST)], toolchain::check),
     Suite("torchrun", &[Peer(TORCH)], launchers::torchrun),
     Suite("torchrun-restarts", &[Peer(TORCH)], launchers::torchrun_restarts),

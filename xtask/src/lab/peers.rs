@@ -17,6 +17,8 @@ pub struct Peer {
     pub name: &'static str,
     packages: &'static [&'static str],
     pypi: &'static [&'static str],
+    /// If there is one, this is a virtual environment that also sees that peer's packages.
+    base: Option<&'static Peer>,
 }
 
 pub const OPEN_MPI: Peer = Peer::conda("openmpi", &["openmpi>=5"]);
@@ -52,6 +54,11 @@ pub const NEWEST_TORCH: Peer = Peer::conda("torch-newest", &["python=3.13", "pip
     "expecttest",
     "hypothesis",
 ]);
+pub const FRAMEWORKS: Peer = Peer::on_top_of("frameworks", &TORCH).with_pypi(&[
+    "transformers==5.27.*",
+    "accelerate==1.16.*",
+    "lightning==2.6.*",
+]);
 /// Later versions of `onnx` come without the node tests.
 pub const ONNX: Peer = Peer::conda("onnx", &["python=3.13", "pip"]).with_pypi(&[
     "onnx==1.22.0",
@@ -86,7 +93,11 @@ pub const PAGE_LINTERS: Peer = Peer::conda("page-lint", &["biome=2.4", "typescri
 
 impl Peer {
     const fn conda(name: &'static str, packages: &'static [&'static str]) -> Self {
-        Self { name, packages, pypi: &[] }
+        Self { name, packages, pypi: &[], base: None }
+    }
+
+    const fn on_top_of(name: &'static str, base: &'static Peer) -> Self {
+        Self { base: Some(base), ..Self::conda(name, base.packages) }
     }
 
     /// Adds packages from PyPI. Its conda packages must include `pip`.
@@ -132,9 +143,15 @@ impl Peer {
         if self.is_installed() {
             return Ok(());
         }
-        let mut create = Command::new("micromamba");
-        create.args(["create", "--yes", "--quiet", "--override-channels", "-c", "conda-forge"]);
-        run(create.arg("--prefix").arg(&folder).args(self.packages))?;
+        if let Some(base) = self.base {
+            base.install()?;
+            let venv = ["-m", "venv", "--clear", "--system-site-packages"];
+            run(base.command("python").args(venv).arg(&folder))?;
+        } else {
+            let mut create = Command::new("micromamba");
+            create.args(["create", "--yes", "--quiet", "--override-channels", "-c", "conda-forge"]);
+            run(create.arg("--prefix").arg(&folder).args(self.packages))?;
+        }
         if !self.pypi.is_empty() {
             run(self.pip_install().args(self.pypi))?;
         }
