@@ -1,15 +1,19 @@
 //! `rankwise.Work`: an operation under way.
 
 use std::fmt;
+use std::sync::OnceLock;
 use std::time::Duration;
 
-use pyo3::exceptions::PyTimeoutError;
+use pyo3::exceptions::{PyBaseException, PyTimeoutError};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
+use pyo3::sync::OnceLockExt;
 use pyo3::types::PyType;
+use pyo3::{PyTraverseError, PyVisit};
 
 use super::arguments::Argument;
 use super::operations::Operations;
+
+type Outcome = Result<Py<PyAny>, Py<PyBaseException>>;
 
 pub(super) trait Started: Send + Sync + 'static {
     fn is_completed(&self) -> bool;
@@ -28,18 +32,22 @@ pub(super) trait Started: Send + Sync + 'static {
 #[pyclass(frozen, name = "Work", module = "rankwise")]
 pub(super) struct PyWork {
     started: Box<dyn Started>,
-    outcome: PyOnceLock<PyResult<Py<PyAny>>>,
+    outcome: OnceLock<Outcome>,
     group: Py<Operations>,
 }
 
 impl PyWork {
     pub(super) fn new(group: &Bound<'_, Operations>, started: impl Started) -> Self {
         let (started, group) = (Box::new(started), group.clone().unbind());
-        Self { started, outcome: PyOnceLock::new(), group }
+        Self { started, outcome: OnceLock::new(), group }
     }
 
-    fn outcome(&self, py: Python<'_>) -> &PyResult<Py<PyAny>> {
-        self.outcome.get_or_init(py, || self.started.conclude(py))
+    fn outcome(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        let conclude = || self.started.conclude(py).map_err(|error| error.into_value(py));
+        match self.outcome.get_or_init_py_attached(py, conclude) {
+            Ok(result) => Ok(result.clone_ref(py)),
+            Err(error) => Err(PyErr::from_value(error.bind(py).clone().into_any())),
+        }
     }
 }
 
@@ -54,8 +62,7 @@ impl PyWork {
         if !self.group.get().detach(py, || self.started.wait(limit))? {
             return Err(PyTimeoutError::new_err("the operation is still under way"));
         }
-        let outcome = self.outcome(py).as_ref();
-        outcome.map(|result| result.clone_ref(py)).map_err(|error| error.clone_ref(py))
+        self.outcome(py)
     }
 
     /// Whether the operation has ended, well or badly, so that `wait` will not block.
@@ -65,8 +72,16 @@ impl PyWork {
 
     /// The exception that `wait` would raise, if the operation has ended with one.
     fn error(&self, py: Python<'_>) -> Option<PyErr> {
-        let outcome = self.started.is_completed().then(|| self.outcome(py))?;
-        outcome.as_ref().err().map(|error| error.clone_ref(py))
+        self.started.is_completed().then(|| self.outcome(py))?.err()
+    }
+
+    /// An exception leads through its traceback to the frame that holds this.
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        match self.outcome.get() {
+            Some(Ok(result)) => visit.call(result),
+            Some(Err(error)) => visit.call(error),
+            None => Ok(()),
+        }
     }
 
     #[classmethod]
@@ -88,7 +103,7 @@ impl PyWork {
 
 impl Drop for PyWork {
     fn drop(&mut self) {
-        if self.outcome.get_mut().is_none() {
+        if self.outcome.get().is_none() {
             self.started.abandon(self.group.get());
         }
     }

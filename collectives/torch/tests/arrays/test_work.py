@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -131,6 +132,20 @@ def test_an_error_that_nobody_asked_for_comes_from_close(world: ProcessGroup) ->
     with refused("root 3 is out of range"):
         unseen.close()
     unseen.close()
+
+
+@ranks(1)
+def test_failed_work_does_not_keep_its_callers_frame_alive(world: ProcessGroup) -> None:
+    def step() -> weakref.ref:
+        data = np.ones(1)
+        work = world.start_broadcast(data, root=3)
+        with refused("out of range"):
+            work.wait()
+        return weakref.ref(data)
+
+    alive = step()
+    gc.collect()
+    assert alive() is None
 
 
 @ranks(2)
