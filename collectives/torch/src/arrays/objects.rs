@@ -175,11 +175,8 @@ impl Call {
     pub(super) fn all_gather_object(&mut self, object: Object) -> PyResult<impl Job + use<>> {
         job("all_gather_object", vec![pickle(object)?], |group, ours| {
             let mut got = Pickles::with_room(group, &all_lengths(group, ours)?)?;
-            group.all_gather_uneven(
-                &Pickles::of(group, ours)?.bytes,
-                &mut got.bytes,
-                &got.counts,
-            )?;
+            let Pickles { bytes, counts } = &mut got;
+            bytes.view_mut().write(|all| group.all_gather_uneven(&ours[0][..], all, counts))?;
             Ok(Got::List(got))
         })
     }
@@ -194,7 +191,9 @@ impl Call {
             let (all, is_root) = (all_lengths(group, ours)?, group.rank() == root);
             let mut got = Pickles::with_room(group, if is_root { &all } else { &[] })?;
             let counts = Vec::from_iter(all.iter().map(|&len| len as usize));
-            group.gather_uneven(&Pickles::of(group, ours)?.bytes, &mut got.bytes, &counts, root)?;
+            got.bytes
+                .view_mut()
+                .write(|all| group.gather_uneven(&ours[0][..], all, &counts, root))?;
             Ok(if is_root { Got::List(got) } else { Got::Nothing })
         })
     }
