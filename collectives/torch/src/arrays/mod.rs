@@ -22,6 +22,5 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<arguments::ScaledSum>()?;
     module.add_class::<messages::Received>()?;
     module.add_class::<process_group::PyGroup>()?;
-    module.add_class::<work::PyWork>()?;
-    update::register(module)
+    module.add_class::<work::PyWork>()
 }

@@ -1,7 +1,6 @@
 //! The all-reduce that calls a Python function to update the weights on its way.
 
-use std::cell::Cell;
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -13,31 +12,8 @@ use super::collectives::{Call, job};
 use super::errors::{refusal, type_name};
 use super::job::Job;
 use super::memory::Access;
+use crate::exit::{self, Delay};
 use crate::lock;
-
-/// Whether Python is ending. It stops a thread that is in an update by then, with the group's lock.
-static IS_ENDING: RwLock<bool> = RwLock::new(false);
-
-thread_local! {
-    /// Whether this is the thread that ends Python, whose exit handlers may go on with updates.
-    static ENDS_PYTHON: Cell<bool> = const { Cell::new(false) };
-}
-
-pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    let handler = wrap_pyfunction!(await_updates, module)?;
-    module.py().import("atexit")?.call_method1("register", (handler, std::process::id())).map(drop)
-}
-
-#[pyfunction]
-fn await_updates(py: Python<'_>, process: u32) {
-    ENDS_PYTHON.set(true);
-    py.detach(|| {
-        // A forked child may have inherited the lock from a thread that it doesn't have.
-        let is_forked = process != std::process::id();
-        let guard = if is_forked { IS_ENDING.try_write().ok() } else { IS_ENDING.write().ok() };
-        guard.into_iter().for_each(|mut is_ending| *is_ending = true);
-    });
-}
 
 struct Update {
     function: Py<PyAny>,
@@ -47,7 +23,9 @@ struct Update {
 
 impl Update {
     fn run(&self, piece: Piece<'_, Dynamic, Dynamic>) -> Result<(), UpdateError> {
-        let is_ending = IS_ENDING.read().unwrap_or_else(PoisonError::into_inner);
+        // An ending Python would stop any thread but the main one here, with the group's lock.
+        let _delay = Delay::for_callback();
+        let may_call = !exit::has_begun() || rustix::thread::gettid() == rustix::process::getpid();
         let call = |py: Python<'_>| {
             self.call(py, piece).map_err(|error| {
                 let text = error.to_string();
@@ -55,7 +33,7 @@ impl Update {
                 text
             })
         };
-        let called = (!*is_ending || ENDS_PYTHON.get()).then(|| Python::try_attach(call));
+        let called = may_call.then(|| Python::try_attach(call));
         Ok(called.flatten().ok_or("Python has ended")??)
     }
 
