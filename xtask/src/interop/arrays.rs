@@ -43,6 +43,9 @@ pub fn launchers(lab: &Lab) -> Result<()> {
     }
 
     expected["ranks"] = json!([1, 2]);
+    // The launcher ends with the status of the rank that was killed.
+    let mut killed = Command::new("sh");
+    killed.args(["-c", r#""$@"; test $? = 137"#, "sh"]).arg(lab.rankwise());
     let args = ["run", "-n", "3", "--keep-going", "--"];
-    expect(&train(Command::new(lab.rankwise()), &args, &["--crash=0"])?, &expected)
+    expect(&train(killed, &args, &["--crash=0"])?, &expected)
 }
