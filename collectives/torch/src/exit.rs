@@ -14,6 +14,8 @@ use std::{ptr, thread};
 
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
+use rankwise_transport::mesh::Birth;
 
 use crate::group::{Closed, Group};
 use crate::lock;
@@ -35,8 +37,18 @@ unsafe extern "C" {
 }
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    let handler = wrap_pyfunction!(begin, module)?;
-    module.py().import("atexit")?.call_method1("register", (handler,)).map(drop)
+    let py = module.py();
+    let hooks = [("after_in_child", wrap_pyfunction!(forget_parent, module)?)].into_py_dict(py)?;
+    py.import("os")?.call_method("register_at_fork", (), Some(&hooks))?;
+    py.import("atexit")?.call_method1("register", (wrap_pyfunction!(begin, module)?,)).map(drop)
+}
+
+/// A forked child neither waits nor answers for its parent's operations.
+#[pyfunction]
+fn forget_parent() {
+    OPERATIONS.store(0, Ordering::SeqCst);
+    CALLBACKS.store(0, Ordering::SeqCst);
+    HAS_MISSED_ERROR.store(false, Ordering::Relaxed);
 }
 
 pub(crate) fn keep(group: &Arc<Group>) {
@@ -54,7 +66,7 @@ pub(crate) fn has_begun() -> bool {
 
 /// Keeps Python from going while it lives, for a limited time.
 #[derive(Debug)]
-pub(crate) struct Delay(&'static AtomicUsize);
+pub(crate) struct Delay(&'static AtomicUsize, Birth);
 
 impl Delay {
     /// For an operation whose callback will need Python.
@@ -68,13 +80,15 @@ impl Delay {
 
     fn new(count: &'static AtomicUsize) -> Self {
         count.fetch_add(1, Ordering::SeqCst);
-        Self(count)
+        Self(count, Birth::now())
     }
 }
 
 impl Drop for Delay {
     fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::SeqCst);
+        if !self.1.is_inherited() {
+            self.0.fetch_sub(1, Ordering::SeqCst);
+        }
     }
 }
 

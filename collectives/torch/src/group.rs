@@ -1,9 +1,10 @@
 //! A group as a Python program holds it, whether for tensors or for arrays.
 
 use std::collections::BTreeMap;
+use std::fmt::Debug;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use rankwise_collectives::{Cause, Error, Options, ProcessGroup, Work};
 
@@ -58,12 +59,20 @@ pub(crate) enum Closed {
     WithLoss(Error),
 }
 
+/// An operation other than a task, whose outcome the program may never ask for.
+pub(crate) trait Tracked: Debug + Send + Sync {
+    /// Tells its group if it has failed.
+    fn account(&self);
+}
+
 /// If it is still open when the process exits, it is closed then.
 #[derive(Debug)]
 pub(crate) struct Group {
     inner: Arc<ProcessGroup>,
     pub(crate) id: GroupId,
-    failures_shown_before: u64,
+    /// These can't explain a failure of this group, which was sound after them.
+    failures_shown_before: AtomicU64,
+    tracked: Mutex<BTreeMap<u64, Weak<dyn Tracked>>>,
     has_lost_work: Arc<AtomicBool>,
     /// The errors that the binding has looked at and the program has not, by their operation.
     pub(crate) unseen_refusals: Mutex<BTreeMap<u64, Error>>,
@@ -71,10 +80,14 @@ pub(crate) struct Group {
 
 impl Group {
     pub(crate) fn new(id: GroupId, inner: ProcessGroup) -> Arc<Self> {
-        let failures_shown_before = FAILURES_SHOWN.load(Ordering::Relaxed);
-        let (inner, (has_lost_work, unseen_refusals)) = (Arc::new(inner), Default::default());
-        let group =
-            Arc::new(Self { inner, id, failures_shown_before, has_lost_work, unseen_refusals });
+        let group = Arc::new(Self {
+            inner: Arc::new(inner),
+            id,
+            failures_shown_before: FAILURES_SHOWN.load(Ordering::Relaxed).into(),
+            tracked: Mutex::default(),
+            has_lost_work: Arc::default(),
+            unseen_refusals: Mutex::default(),
+        });
         exit::keep(&group);
         group
     }
@@ -86,12 +99,31 @@ impl Group {
         bytes: usize,
         mut task: impl FnMut(&ProcessGroup, &mut B) -> Result<(), Error> + Send + 'static,
     ) -> Work<B> {
+        self.note_start();
         let has_lost_work = self.has_lost_work.clone();
         self.inner.start_task(buffers, bytes, move |group, buffers| {
             task(group, buffers).inspect_err(|error| {
                 has_lost_work.fetch_or(error.failure().is_some(), Ordering::Relaxed);
             })
         })
+    }
+
+    /// A program that goes on with a sound group has got over the failures of others.
+    pub(crate) fn note_start(&self) {
+        let shown = FAILURES_SHOWN.load(Ordering::Relaxed);
+        if shown != self.failures_shown_before.load(Ordering::Relaxed)
+            && self.inner.error().is_none()
+        {
+            self.failures_shown_before.fetch_max(shown, Ordering::Relaxed);
+        }
+    }
+
+    pub(crate) fn track(&self, serial: u64, operation: Weak<dyn Tracked>) {
+        lock(&self.tracked).insert(serial, operation);
+    }
+
+    pub(crate) fn untrack(&self, serial: u64) {
+        lock(&self.tracked).remove(&serial);
     }
 
     /// Notes that the group's failure has cost an operation other than a task.
@@ -126,10 +158,17 @@ impl Group {
 
     /// Says what the result of [`close`](Self::close) means to the program.
     pub(crate) fn judge(&self, closed: Result<(), Error>) -> Closed {
-        let is_known = FAILURES_SHOWN.load(Ordering::Relaxed) > self.failures_shown_before;
+        // A forked child doesn't answer for its parent's operations.
+        if matches!(closed, Err(Error::Forked)) {
+            return Closed::Well;
+        }
+        let tracked = std::mem::take(&mut *lock(&self.tracked));
+        tracked.values().filter_map(Weak::upgrade).for_each(|it| it.account());
+        let is_known = FAILURES_SHOWN.load(Ordering::Relaxed)
+            > self.failures_shown_before.load(Ordering::Relaxed);
         let unseen = std::mem::take(&mut *lock(&self.unseen_refusals)).into_values().next();
         match unseen.map_or(closed, Err) {
-            Ok(()) | Err(Error::Forked) => Closed::Well,
+            Ok(()) => Closed::Well,
             Err(Error::Failed(_)) if is_known => Closed::Well,
             Err(error @ Error::Failed(_)) if !self.has_lost_work.load(Ordering::Relaxed) => {
                 Closed::AfterFailure(error)

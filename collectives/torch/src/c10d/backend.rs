@@ -2,13 +2,14 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
 use pyo3::Python;
 use rankwise_collectives::store::Store;
 use rankwise_collectives::{Error, ProcessGroup, SharedBuffer};
 use rankwise_settings::group::TIMEOUT;
+use rankwise_transport::mesh::Birth;
 
 use super::callbacks::Callbacks;
 use super::error::{Fault, Outcome};
@@ -28,6 +29,9 @@ pub(super) struct Backend {
     job_ranks: Option<Arc<[usize]>>,
     /// By then all errors have been accounted for.
     pub(super) is_closed: AtomicBool,
+    /// That a stream has gone on with bad data.
+    pub(super) warning: Once,
+    pub(super) birth: Birth,
     /// How many subgroups have been made of each list of ranks.
     subgroups: Mutex<HashMap<Vec<usize>, u64>>,
 }
@@ -47,8 +51,8 @@ impl Backend {
         let id = GroupId::new();
         let group = signals::heed(id, form)?.map_err(|it| Fault::of(it, job_ranks.as_deref()))?;
         let (callbacks, is_closed, subgroups) = Default::default();
-        let group = Group::new(id, group);
-        Ok(Arc::new(Self { group, callbacks, job_ranks, is_closed, subgroups }))
+        let (group, warning, birth) = (Group::new(id, group), Once::new(), Birth::now());
+        Ok(Arc::new(Self { group, callbacks, job_ranks, is_closed, warning, birth, subgroups }))
     }
 
     pub(super) fn join(
@@ -102,6 +106,7 @@ impl Backend {
             if self.is_closed.load(Ordering::Relaxed) {
                 return Err(Error::Closed);
             }
+            self.group.note_start();
             parts.extend(started);
             Ok(())
         });
@@ -136,7 +141,7 @@ impl Backend {
         let close = || self.group.close(error.as_deref());
         let is_in_handler = signals::is_reentering(self.group.id);
         let closed = if is_in_handler { Ok(close()) } else { signals::heed(self.group.id, close) };
-        if !is_in_handler {
+        if !is_in_handler && !self.birth.is_inherited() {
             self.callbacks.drain();
         }
         self.is_closed.store(true, Ordering::Relaxed);

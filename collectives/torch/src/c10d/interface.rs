@@ -323,7 +323,7 @@ extern "C" fn start(
             refuse(group)
         }
     });
-    give(stream.and_then(start), out)
+    give(stream.and_then(start).map(Pending::tracked), out)
 }
 
 extern "C" fn start_task(
@@ -365,7 +365,7 @@ extern "C" fn when_completed(
     callback: extern "C" fn(Context, bool),
     context: Context,
 ) -> bool {
-    let is_wanted = python_lives();
+    let is_wanted = python_lives() && !work.is_inherited();
     if is_wanted {
         work.when_completed(move || {
             let _running = Delay::for_callback();

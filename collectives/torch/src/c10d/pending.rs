@@ -11,6 +11,7 @@ use rankwise_collectives::{Error, RawBuffer, Received, Stream, Work};
 
 use super::backend::Backend;
 use super::error::{Fault, Outcome};
+use crate::group::Tracked;
 use crate::{exit, lock};
 
 /// A [`Work`] of any type.
@@ -57,14 +58,29 @@ pub(super) struct Pending {
     /// Whether a stream has been told to wait for it, and the caller has gone on.
     is_trusted: AtomicBool,
     is_examined: AtomicBool,
+    is_tracked: AtomicBool,
 }
 
 impl Pending {
     pub(super) fn new(backend: Arc<Backend>, parts: Vec<Box<dyn Part>>) -> Arc<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        let (is_trusted, is_examined) = Default::default();
+        let (is_trusted, is_examined, is_tracked) = Default::default();
         let serial = NEXT.fetch_add(1, Ordering::Relaxed);
-        Arc::new(Self { backend, parts, serial, is_trusted, is_examined })
+        Arc::new(Self { backend, parts, serial, is_trusted, is_examined, is_tracked })
+    }
+
+    /// Has the group look at it when closing. A task tells the group itself.
+    pub(super) fn tracked(self: Arc<Self>) -> Arc<Self> {
+        if !self.is_inherited() {
+            self.is_tracked.store(true, Ordering::Relaxed);
+            self.backend.group.track(self.serial, Arc::<Self>::downgrade(&self));
+        }
+        self
+    }
+
+    /// A forked child has none of the group's threads, and their locks may be held for ever.
+    pub(super) fn is_inherited(&self) -> bool {
+        self.backend.birth.is_inherited()
     }
 
     pub(super) fn is_completed(&self) -> bool {
@@ -85,14 +101,14 @@ impl Pending {
         )))
     }
 
-    /// If the operation is known to have failed, this waits for it instead.
+    /// If the operation is known to have failed, this waits for it instead. The caller then looks for
+    /// an error, so none comes too early to be printed and too late to be raised.
     pub(super) fn precede(&self, stream: &Stream) -> Outcome {
-        self.is_trusted.store(true, Ordering::SeqCst);
         let precede = || Ok(self.parts.iter().all(|it| it.synchronize_stream(stream).is_ok()));
         if self.backend.call(precede)? {
+            self.is_trusted.store(true, Ordering::SeqCst);
             return Ok(());
         }
-        self.is_trusted.store(false, Ordering::SeqCst);
         self.wait(None)
     }
 
@@ -104,20 +120,38 @@ impl Pending {
         Some(self.receive()?.received()?.source)
     }
 
-    /// Looking makes the library take the error as seen, so from here on it is ours to keep.
-    fn examine(&self) -> Option<Error> {
-        let error = self.parts.iter().find_map(|part| part.error())?;
+    /// The first stands for all. Looking makes the library take them as seen.
+    fn first_error(&self) -> Option<Error> {
+        self.parts.iter().filter_map(|part| part.error()).reduce(|first, _| first)
+    }
+
+    /// From here on the error is ours to keep.
+    fn keep(&self, error: &Error) {
         let mut unseen = lock(&self.backend.group.unseen_refusals);
-        let is_closed = self.backend.is_closed.load(Ordering::Relaxed);
-        if !self.is_examined.swap(true, Ordering::Relaxed) && !is_closed {
-            match &error {
+        if !self.is_examined.swap(true, Ordering::Relaxed) {
+            match error {
                 // A receive may stand until the end, and then nothing was lost.
                 Error::Failed(_) | Error::Closed if self.receive().is_some() => {}
                 Error::Failed(_) => self.backend.group.note_lost_work(),
                 _ => drop(unseen.insert(self.serial, error.clone())),
             }
         }
+    }
+
+    fn examine(&self) -> Option<Error> {
+        let error = self.first_error()?;
+        if !self.backend.is_closed.load(Ordering::Relaxed) && !self.is_inherited() {
+            self.keep(&error);
+        }
         Some(error)
+    }
+
+    fn warn_if_trusted(&self, error: &Error) {
+        if self.is_trusted.load(Ordering::SeqCst) {
+            let warn =
+                || exit::say(format_args!("a CUDA stream has gone on with bad data: {error}"));
+            self.backend.warning.call_once(warn);
+        }
     }
 
     pub(super) fn error(&self) -> Option<Box<Fault>> {
@@ -131,15 +165,30 @@ impl Pending {
             (self.clone(), self.receive().is_none().then(exit::Delay::for_operation));
         let waker = self.backend.callbacks.waker(move || {
             this.parts.iter().for_each(|part| _ = part.wait_completed(None));
-            if let Some(error) = this.examine().filter(|_| this.is_trusted.load(Ordering::SeqCst)) {
-                exit::say(format_args!("a CUDA stream has gone on with bad data: {error}"));
-            }
+            this.examine().iter().for_each(|error| this.warn_if_trusted(error));
             callback();
             drop(delay);
         });
         match self.parts.last() {
             Some(last) => last.wake_when_completed(&waker),
             None => waker.wake(),
+        }
+    }
+}
+
+impl Tracked for Pending {
+    fn account(&self) {
+        if let Some(error) = self.first_error() {
+            self.keep(&error);
+            self.warn_if_trusted(&error);
+        }
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        if *self.is_tracked.get_mut() && !self.is_inherited() {
+            self.backend.group.untrack(self.serial);
         }
     }
 }

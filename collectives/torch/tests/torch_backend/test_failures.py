@@ -169,6 +169,30 @@ def test_an_error_that_the_group_survives_hides_no_later_failure(rank: int, told
     # It is raised once: the harness destroys the group, with no error.
 
 
+@ranks(2, dying=[1])
+def test_a_failure_of_another_group_hides_no_later_loss(rank: int) -> None:
+    with pytest.raises(DistBackendError, match="rank 1 called"):
+        dist.all_reduce(torch.ones(1 + rank), group=dist.new_group())
+    if rank == 0:
+        work = dist.all_reduce(torch.ones(4), async_op=True)
+    die_once_all_are_here(rank, 1)
+    until(work.is_completed)
+    with pytest.raises(DistBackendError, match="rank 1 died"):
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("handle", ["kept", "dropped"])
+@ranks(2, dying=[1])
+def test_a_send_that_nobody_waited_for_is_missed_at_the_end(rank: int, handle: str) -> None:
+    if rank == 0:
+        works = [dist.isend(torch.ones(1 << 22), 1)]
+        if handle == "dropped":
+            works.clear()
+    die_once_all_are_here(rank, 1)
+    with pytest.raises(DistBackendError, match="rank 1 died"):
+        dist.destroy_process_group()
+
+
 @pytest.mark.parametrize("handle", ["kept", "dropped", "polled"])
 @ranks(2)
 def test_a_refusal_that_nobody_waited_for_is_raised_at_the_end(rank: int, handle: str) -> None:
