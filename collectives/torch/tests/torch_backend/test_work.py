@@ -1,6 +1,7 @@
 """Messages, and the handles of operations under way."""
 
 import ctypes
+import os
 import sys
 import threading
 import time
@@ -131,6 +132,50 @@ def test_callbacks_may_wait_for_later_futures(rank: int) -> None:
     signal_peers("chained")
     same(torch.futures.wait_all(sums), [torch.tensor([4.0])] * 3)
     assert dist.barrier(async_op=True).get_future().wait() == []
+
+
+@ranks(2)
+def test_a_callback_of_either_future_may_wait_for_its_work(rank: int) -> None:
+    if rank == 1:
+        await_peer("chained")
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    futures = [
+        it.then(lambda _: work.wait()) for it in (work.get_future_result(), work.get_future())
+    ]
+    signal_peers("chained")
+    assert torch.futures.wait_all(futures) == [True, True]
+
+
+@ranks(2)
+def test_an_output_that_cannot_be_written_fails_its_work(rank: int) -> None:
+    if rank == 1:
+        await_peer("resized")
+        dist.send(torch.ones(4), 0)
+        return
+    work = dist.irecv(column := torch.zeros(4, 2)[:, 0], 1)
+    future = work.get_future()
+    column.resize_(3)
+    signal_peers("resized")
+    for wait in (future.wait, work.wait):
+        with pytest.raises(DistBackendError, match="cannot write the operation's output"):
+            wait()
+
+
+@ranks(2)
+def test_a_forked_child_does_not_answer_for_its_parents_work(rank: int) -> None:
+    until(
+        (refused := dist.all_reduce(torch.ones(1), dist.ReduceOp.BAND, async_op=True)).is_completed
+    )
+    refused.get_future_result().wait()
+    standing = dist.irecv(torch.ones(1), 1 - rank)
+    if (child := os.fork()) == 0:
+        with pytest.raises(DistBackendError, match="fork"):
+            standing.get_future().wait()
+        dist.destroy_process_group()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    with pytest.raises(DistBackendError, match="cannot reduce"):
+        refused.wait()
 
 
 @ranks(2)

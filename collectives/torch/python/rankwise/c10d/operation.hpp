@@ -21,6 +21,7 @@ class Operation : public std::enable_shared_from_this<Operation> {
 public:
     Operation(int rank, int size, Tensors outputs) : plan(rank, size), outputs(std::move(outputs)) {}
 
+    // Once the operation has been launched, only it may use this.
     Plan plan;
     const Tensors outputs;
     // In milliseconds, if the call has one of its own.
@@ -29,6 +30,7 @@ public:
     std::function<void()> end_event;
 
     void run(const RwGroup* group) {
+        stream_ = plan.stream;
         check(attempt(group));
         mark_written();
     }
@@ -46,10 +48,11 @@ public:
     }
 
     void start(const RwGroup* group) {
+        stream_ = plan.stream;
         perform(plan.before);
         const auto steps = plan.raw_steps();
         RwPending* pending = nullptr;
-        check(api->start(group, steps.data(), steps.size(), raw(plan.stream), &pending));
+        check(api->start(group, steps.data(), steps.size(), raw(stream_), &pending));
         pending_.reset(pending);
         owes_copies_ = !plan.after.empty();
         wait_limit_ = timeout;
@@ -59,37 +62,64 @@ public:
     bool is_completed() {
         if (pending_ && !api->is_completed(pending_.get())) return false;
         settle();
+        if (stream_) follow_writes(current_stream());
         return true;
     }
 
-    // It has ended. Null if it went well.
-    RwError* error() const { return pending_ ? api->error(pending_.get()) : nullptr; }
+    bool has_been_waited_for() const { return has_been_waited_for_; }
+
+    // Whether its outputs are written, or some stream has been made to wait for them.
+    bool is_settled() const { return !pending_ || is_finished_ || has_been_waited_for_; }
+
+    bool owes_copies() const { return owes_copies_; }
+
+    // Null unless it is known to have failed.
+    RwError* error() const {
+        if (!pending_) return nullptr;
+        if (!owes_copies_ && !copy_error_.empty()) return api->refusal(bytes(copy_error_));
+        return api->error(pending_.get());
+    }
 
     int64_t source() const { return pending_ ? api->source(pending_.get()) : -1; }
 
     // With a GPU and no limit, the current stream waits and the host goes on.
     void wait(int64_t limit) {
         if (limit <= 0) limit = wait_limit_;
-        if (pending_ && plan.stream && limit <= 0 && !future()) {
-            if (owes_copies_) {
-                check(api->precede(pending_.get(), raw(plan.stream)));
-                copy_back();
-            }
-            check(api->precede(pending_.get(), raw(current_stream())));
-            watch();  // So that a later failure is reported.
+        if (pending_ && stream_ && limit <= 0 && !future()) {
+            precede(current_stream());
         } else {
             if (pending_) check(api->wait(pending_.get(), limit));
             finish();
             if (const Future future = this->future()) future->wait();  // Another thread may be completing it.
+            if (stream_) follow_writes(current_stream());
+            if (pending_) drop_plan();
         }
         check(error());
-        if (plan.stream) follow_writes(current_stream());
+        has_been_waited_for_.store(true, std::memory_order_relaxed);
+    }
+
+    // Makes a stream wait for the outputs, or else the host for a failure.
+    void precede(const c10::Stream& stream) {
+        if (owes_copies_) {
+            check(api->precede(pending_.get(), raw(stream_)));
+            copy_back();
+        }
+        check(api->precede(pending_.get(), raw(stream)));
+        follow_writes(stream);
+        watch();  // So that a later failure is reported.
+    }
+
+    // Makes the copies that it owes, waiting on the host, and leaves an error to its `Work`.
+    void catch_up() {
+        if (!owes_copies_) return;
+        check(api->wait(pending_.get(), 0));
+        settle();
     }
 
     // Its value is the outputs.
     Future outputs_future() {
         std::vector<c10::Device> devices;
-        if (plan.stream) devices.push_back(plan.stream->device());
+        if (stream_) devices.push_back(stream_->device());
         return promise(outputs_future_, c10::ListType::ofTensors(), std::move(devices));
     }
 
@@ -103,6 +133,7 @@ public:
             auto* self = static_cast<std::shared_ptr<Operation>*>(context);
             try {
                 (*self)->finish();
+                if (may_release) (*self)->drop_plan();
             } catch (const abi::__forced_unwind&) {
                 // Python is going, and ends the threads that want its lock. Rust's frames can't take that.
                 while (true) pause();
@@ -124,20 +155,17 @@ public:
     void abandon() {
         if (!pending_ || is_finished_) return;
         watch();
-        if (is_unattended_ && !is_completed()) new std::shared_ptr<Operation>(shared_from_this());
+        if (is_unattended_ && !api->is_completed(pending_.get())) new std::shared_ptr<Operation>(shared_from_this());
     }
 
     // It has ended: writes the outputs, and completes the futures.
     void finish() {
         settle();
-        std::unique_lock lock(mutex_);
         is_finished_ = true;
-        const Future outputs_future = claim(outputs_future_), result_future = claim(result_future_);
-        lock.unlock();
-        if (result_future)
-            result_future->markCompleted(
-                int64_t(has_failed() ? c10d::WorkResult::COMM_ERROR : c10d::WorkResult::SUCCESS));
-        if (outputs_future) complete(*outputs_future);
+        // One at a time, since the callbacks of the first may wait for this operation.
+        if (const Future future = claim(outputs_future_)) complete(*future);
+        if (const Future future = claim(result_future_))
+            future->markCompleted(int64_t(has_failed() ? c10d::WorkResult::COMM_ERROR : c10d::WorkResult::SUCCESS));
     }
 
     std::exception_ptr exception() const {
@@ -152,8 +180,14 @@ public:
 private:
     struct Promise {
         Future future;
+        std::atomic<bool> is_made = false;
         bool is_claimed = false;
     };
+
+    static const char* text_of(const std::exception& error) {
+        const auto* pytorchs = dynamic_cast<const c10::Error*>(&error);
+        return pytorchs ? pytorchs->what_without_backtrace() : error.what();
+    }
 
     RwError* attempt(const RwGroup* group) const {
         try {
@@ -165,8 +199,7 @@ private:
             return api->refusal(bytes(refusal.what()));
         } catch (const std::exception& error) {
             // It may have stopped half way, and peers would take this rank's next call for the rest.
-            const auto* ours = dynamic_cast<const c10::Error*>(&error);
-            const RwBytes reason = bytes(ours ? ours->what_without_backtrace() : error.what());
+            const RwBytes reason = bytes(text_of(error));
             api->abort(group, reason);
             return api->refusal(reason);
         }
@@ -174,23 +207,28 @@ private:
 
     bool has_failed() const { return bool(Owned<RwError>(error())); }
 
-    c10::Stream current_stream() const {
-        return c10::impl::VirtualGuardImpl(plan.stream->device_type()).getStream(plan.stream->device());
-    }
+    c10::impl::VirtualGuardImpl gpu() const { return {stream_->device_type()}; }
+
+    c10::Stream current_stream() const { return gpu().getStream(stream_->device()); }
 
     Future future() {
         const std::lock_guard lock(mutex_);
         return outputs_future_.future;
     }
 
-    static Future claim(Promise& it) { return it.future && !std::exchange(it.is_claimed, true) ? it.future : Future(); }
+    Future claim(Promise& it) {
+        if (!it.is_made) return {};
+        const std::lock_guard lock(mutex_);
+        return std::exchange(it.is_claimed, true) ? Future() : it.future;
+    }
 
     Future promise(Promise& it, c10::TypePtr type, std::vector<c10::Device> devices) {
         std::unique_lock lock(mutex_);
         if (!it.future) it.future = c10::make_intrusive<c10::ivalue::Future>(std::move(type), std::move(devices));
         const Future future = it.future;
-        const bool is_finished = is_finished_ || !pending_;
+        it.is_made = true;
         lock.unlock();
+        const bool is_finished = is_finished_ || !pending_;
         if (!is_finished) watch();
         if (is_unattended_) check(api->wait(pending_.get(), 0));
         if (is_finished || is_unattended_) finish();
@@ -199,14 +237,18 @@ private:
 
     void complete(c10::ivalue::Future& future) {
         if (const std::exception_ptr failure = exception()) return future.setError(failure);
-        // The future's users wait for the current stream, which should have no computation on it.
-        c10::OptionalStreamGuard guard;
-        if (plan.stream) {
-            guard.reset_stream(
-                c10::impl::VirtualGuardImpl(plan.stream->device_type()).getStreamFromGlobalPool(plan.stream->device()));
-            follow_writes(*guard.current_stream());
+        try {
+            // The future's users wait for the current stream, which should have no computation on it.
+            // A program's own streams come from the pool of low priority, unless it asks otherwise.
+            c10::OptionalStreamGuard guard;
+            if (stream_) {
+                guard.reset_stream(gpu().getStreamFromGlobalPool(stream_->device(), true));
+                follow_writes(*guard.current_stream());
+            }
+            future.markCompleted(c10::IValue(outputs));
+        } catch (const std::exception&) {
+            future.setErrorIfNeeded(std::current_exception());
         }
-        future.markCompleted(c10::IValue(outputs));
     }
 
     void settle() {
@@ -220,16 +262,31 @@ private:
     void copy_back() {
         const std::lock_guard lock(mutex_);
         if (!owes_copies_) return;
-        if (!has_failed()) {
-            const c10::OptionalStreamGuard guard(plan.stream);
-            perform(plan.after);
-            mark_written();
+        try {
+            if (!has_failed()) {
+                const c10::OptionalStreamGuard guard(stream_);
+                perform(plan.after);
+                mark_written();
+            }
+        } catch (const std::exception& error) {
+            copy_error_ = c10::str("cannot write the operation's output: ", text_of(error));
+            LOG(ERROR) << "rankwise: " << copy_error_;  // Nobody may be waiting.
         }
         owes_copies_ = false;
     }
 
     void mark_written() {
-        if (plan.stream) written_.emplace(plan.stream->device_type()).record(*plan.stream);
+        if (!stream_ || (plan.after.empty() && !plan.procedure)) return;
+        written_.emplace(stream_->device_type()).record(*stream_);
+        // The copies outlast the operation, and an output's memory may be another stream's to reuse.
+        for (const Copy& copy : plan.after) gpu().recordDataPtrOnStream(copy.to.storage().data_ptr(), *stream_);
+    }
+
+    // It has finished, so a `Work` that is kept need not hold the inputs and stand-ins.
+    void drop_plan() {
+        Plan spent(0, 0);  // Its tensors may take the GIL as they go, so it outlives the lock.
+        const std::lock_guard lock(mutex_);
+        std::swap(plan, spent);
     }
 
     void follow_writes(const c10::Stream& stream) {
@@ -239,12 +296,15 @@ private:
 
     std::shared_ptr<RwGroup> group_;
     Owned<RwPending> pending_;
+    std::optional<c10::Stream> stream_;
     int64_t wait_limit_ = 0;
-    std::atomic<bool> owes_copies_ = false, is_watched_ = false, is_finished_ = false;
-    // Python is going, and no thread will finish it.
+    std::atomic<bool> owes_copies_ = false, is_watched_ = false, is_finished_ = false, has_been_waited_for_ = false;
+    // Python is going, or this is a forked child, and no thread will finish it.
     std::atomic<bool> is_unattended_ = false;
     std::mutex mutex_;
     Promise outputs_future_, result_future_;
+    // It is set before `owes_copies_` is cleared.
+    std::string copy_error_;
     // On a GPU, the end of what PyTorch itself writes to the outputs.
     std::optional<c10::Event> written_;
 };

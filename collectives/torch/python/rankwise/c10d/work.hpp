@@ -46,7 +46,8 @@ public:
     }
 
     Tensors result() override {
-        if (!isCompleted()) raise("the operation has no result yet: wait for it first");
+        const auto has_result = [](const auto& it) { return it->has_been_waited_for() || it->is_completed(); };
+        if (!std::ranges::all_of(operations_, has_result)) raise("the operation has no result yet: wait for it first");
         wait(kNoTimeout);
         Tensors all;
         for (const auto& it : operations_) all.insert(all.end(), it->outputs.begin(), it->outputs.end());
@@ -82,18 +83,30 @@ private:
     // All outputs, or the worst result.
     Future gather(Future (Operation::*future_of)(), const c10::TypePtr& type) const {
         c10::List<Future> futures(c10::FutureType::create(type));
-        for (const auto& it : operations_) futures.push_back(((*it).*future_of)());
-        const auto combine = [futures, type](c10::ivalue::Future&) {
+        std::vector<c10::Device> devices;
+        for (const auto& it : operations_) {
+            const Future future = ((*it).*future_of)();
+            futures.push_back(future);
+            devices.insert(devices.end(), future->devices().begin(), future->devices().end());
+        }
+        // What `collectAll` gives knows of no device, so its successors would order no streams.
+        const auto ended = c10::make_intrusive<c10::ivalue::Future>(c10::NoneType::get(), std::move(devices));
+        c10::collectAll(futures)->addCallback([ended](c10::ivalue::Future& all) {
+            all.hasError() ? ended->setError(all.exception_ptr()) : ended->markCompleted();
+        });
+        const auto combine = [futures, type](c10::ivalue::Future& all) {
+            all.waitAndThrow();
             Tensors outputs;
             int64_t worst = 0;
             for (const Future future : futures) {
+                future->wait();
                 const c10::IValue value = future->value();
                 if (value.isInt()) worst = std::max(worst, value.toInt());
                 if (value.isTensorList()) std::ranges::copy(value.toTensorVector(), std::back_inserter(outputs));
             }
             return type->kind() == c10::ListType::Kind ? c10::IValue(outputs) : c10::IValue(worst);
         };
-        return c10::collectAll(futures)->then(combine, type);
+        return ended->then(combine, type);
     }
 
     // Whether DDP will wait for the future when this backward pass ends. Anyone else's may outlive the pass.
