@@ -5,6 +5,7 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "backlog.hpp"
 #include "sparse.hpp"
 #include "store.hpp"
 #include "work.hpp"
@@ -298,6 +299,7 @@ private:
         operation->timeout = timeout;
         try {
             describe(operation->plan);
+            if (!is_message) backlog_.order(*operation, inputs);
         } catch (const std::exception& error) {
             if (!is_message) api->refuse(group_.get());
             if (dynamic_cast<const Refusal*>(&error)) raise(c10::str(title, ": ", error.what()));
@@ -307,7 +309,12 @@ private:
         const Handle work = c10::make_intrusive<Work>(
             rank_, type, is_profiled ? c10::str(name_, ":", title).c_str() : nullptr,
             is_profiled ? std::optional(inputs.vec()) : std::nullopt, Work::Operations{operation}, collectives_);
+        const auto earlier = is_async ? Backlog::Operations() : backlog_.unsettled();
+        const bool is_gpu_collective = operation->plan.stream && !is_message;
         launch(*operation, is_async, is_message);
+        // After a blocking call, the outputs of all earlier ones are written.
+        for (const auto& it : earlier) it->catch_up();
+        if (is_gpu_collective && !operation->is_settled()) backlog_.add(operation);
         if (is_profiled) operation->finish_unasked();
         if (is_coalescing_) {
             const std::lock_guard lock(mutex_);
@@ -339,6 +346,7 @@ private:
     const std::vector<uint64_t> job_ranks_;
     std::atomic<uint64_t> collectives_ = 0;
     std::atomic<bool> is_coalescing_ = false;
+    Backlog backlog_;
     std::mutex mutex_;
     // Inside a coalescing block, the operations so far.
     std::optional<Work::Operations> batch_;
