@@ -7,7 +7,7 @@
 #   two-cards   the tests for two; left out by default where there is one
 #   huge        the tests of billions of elements
 #   sanitizer   the tests for one GPU under compute-sanitizer
-#   torch       the PyTorch backend's tests; needs pytest, and a PyTorch built for CUDA
+#   torch       the PyTorch backend's tests; needs pytest, a compiler for C++20, and a PyTorch built for CUDA
 #   onnx        the tests of ONNX Runtime's CUDA provider; needs onnxruntime-gpu 1.18 or later, which
 #               ORT_DYLIB_PATH may name, and its CUDA runtime, cuBLAS and cuDNN in the loader's path
 #   kernels     fused kernels beside a copy and torch.compile
@@ -51,7 +51,7 @@ part() {
     torch)
       # Without a GPU these tests skip themselves, and pytest calls that a success.
       "$python" -c 'import sys, torch; torch.cuda.device_count() or sys.exit("run.sh: this PyTorch sees no GPU")' &&
-        "$python" -m pytest --quiet -rs -p no:cacheprovider torch-tests/test_{cuda,driver}.py
+        "$python" -m pytest --quiet -rs -p no:cacheprovider torch-tests/torch_backend/test_cuda.py
       ;;
     onnx) each_program cuda::provider:: ;;
     injected) each_program injected:: ;;

@@ -89,6 +89,7 @@ struct CUstream_st {
     bool is_blocking;
     std::shared_ptr<Queue> queue;
     bool is_destroyed = false;
+    std::atomic<bool> is_capturing = false;
 };
 
 struct CUevent_st {
@@ -180,6 +181,8 @@ CUresult model::stream_device(CUstream stream, int* device) {
 
 CUresult model::submit(CUstream stream, std::function<void()> task) {
     TRY(resolve(&stream));
+    // No graph is ever launched.
+    if (stream->is_capturing) return CUDA_SUCCESS;
     const CUstream legacy = registry.legacy[stream->device];
     const auto before = unfinished(stream->device, [&](CUstream other) {
         return stream->is_blocking && other->is_blocking && (stream == legacy) != (other == legacy);
@@ -230,9 +233,21 @@ CUresult cuStreamGetId(CUstream stream, unsigned long long* id) {
     return CUDA_SUCCESS;
 }
 
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+    TRY(resolve(&stream));
+    if (stream == registry.legacy[stream->device]) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    return stream->is_capturing.exchange(true) ? CUDA_ERROR_ILLEGAL_STATE : CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+    TRY(resolve(&stream));
+    *graph = nullptr;
+    return stream->is_capturing.exchange(false) ? CUDA_SUCCESS : CUDA_ERROR_ILLEGAL_STATE;
+}
+
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
     TRY(resolve(&stream));
-    *status = CU_STREAM_CAPTURE_STATUS_NONE;
+    *status = stream->is_capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
     return CUDA_SUCCESS;
 }
 
@@ -288,6 +303,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     TRY(read(event, &state));
     TRY(resolve(&stream));
     if (state.device != stream->device) return CUDA_ERROR_INVALID_HANDLE;
+    if (stream->is_capturing) model::misuse("events in a graph are not modelled");
     state.time = std::make_shared<Clock::time_point>();
     TRY(model::submit(stream, [time = state.time] { *time = Clock::now(); }));
     state.mark = Mark::end_of(stream->queue);
@@ -312,6 +328,8 @@ CUresult cuEventSynchronize(CUevent event) {
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
     CUevent_st state;
     TRY(read(event, &state));
+    TRY(resolve(&stream));
+    if (stream->is_capturing) return CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
     return model::submit(stream, [mark = state.mark] { mark.wait(); });
 }
 

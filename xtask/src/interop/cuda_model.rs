@@ -1,10 +1,10 @@
 //! The tests that need a GPU, run from a bundle against the model in `xtask/peers/cuda`.
 //! This shows that the code calls NVIDIA's libraries as the model expects, and nothing about hardware.
 
-use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Result, ensure};
 
@@ -12,7 +12,7 @@ use super::{BACKEND, torch};
 use crate::gpu_bundle::{self, SCRIPT};
 use crate::lab::job::reports;
 use crate::lab::peers::{CUDA_HEADERS, TORCH};
-use crate::lab::{Lab, Need, peer_source};
+use crate::lab::{Lab, Need, backend, peer_source};
 use crate::shell::{output, run};
 
 pub const NEEDS: &[Need] = &[Need::Peer(CUDA_HEADERS), Need::Tests(gpu_bundle::TESTS)];
@@ -31,15 +31,21 @@ const NAMES: [&str; 7] = [
     "libnvrtc-builtins.so.13.0",
 ];
 
+/// For a library that uses NVIDIA's headers.
+fn compiler() -> Command {
+    let mut compiler = Command::new("g++");
+    compiler.args(["-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-isystem"]);
+    compiler.arg(CUDA_HEADERS.folder().join("targets/x86_64-linux/include"));
+    compiler
+}
+
 fn build_model(folder: &Path) -> Result<()> {
     let mut sources = Vec::new();
     for entry in fs::read_dir(peer_source("cuda"))? {
         sources.extend(Some(entry?.path()).filter(|it| it.extension() == Some("cpp".as_ref())));
     }
-    let mut compiler = Command::new("g++");
-    compiler.args(["-std=c++17", "-O1", "-fwrapv", "-Wall", "-Wextra", "-Werror"]);
-    compiler.args(["-shared", "-fPIC", "-Wl,-z,nodelete,-Bsymbolic", "-isystem"]);
-    compiler.arg(CUDA_HEADERS.folder().join("targets/x86_64-linux/include"));
+    let mut compiler = compiler();
+    compiler.args(["-std=c++17", "-O1", "-fwrapv", "-Wl,-z,nodelete,-Bsymbolic"]);
     run(compiler.args(sources).arg("-o").arg(folder.join("libmodel.so")))?;
     NAMES.iter().try_for_each(|name| Ok(symlink("libmodel.so", folder.join(name))?))
 }
@@ -84,11 +90,22 @@ pub fn command(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// The PyTorch backend's Rust half.
+/// The PyTorch backend's CUDA tests, with the "cuda" tensors of `xtask/peers/cuda/torch`.
 pub fn backend(lab: &Lab) -> Result<()> {
     build_model(&lab.scratch)?;
-    let mut pytest = on_model(lab, torch::pytest(TORCH));
-    let summary = output(pytest.arg("tests/test_driver.py"))?;
+    let (sources, home) = (peer_source("cuda/torch"), TORCH.folder());
+    let mut compiler = compiler();
+    compiler.args(["-std=c++20", "-isystem"]).arg(home.join("include"));
+    compiler.arg(sources.join("library.cpp")).arg("-o").arg(lab.scratch.join("libmodel_torch.so"));
+    compiler.arg("-L").arg(&lab.scratch).arg("-L").arg(home.join("lib"));
+    compiler.args(["-lmodel", "-ltorch_cpu", "-lc10", "-Xlinker", "-rpath", "-Xlinker"]);
+    run(compiler.arg(home.join("lib")))?;
+
+    // It compiles no kernel, and finds the C++ backend in the usual cache.
+    let mut pytest = torch::pytest(TORCH);
+    pytest.env("LD_LIBRARY_PATH", &lab.scratch).env("OMP_NUM_THREADS", "1");
+    pytest.env("PYTHONPATH", env::join_paths([sources, backend::folder(torch::PROFILE)])?);
+    let summary = output(pytest.arg("tests/torch_backend/test_cuda.py"))?;
     ensure!(!summary.contains("skipped"), "the model was not found: {summary}");
     Ok(())
 }

@@ -1,6 +1,12 @@
-"""CUDA tensors. Two ranks share one GPU, or have one each and so use NCCL."""
+"""CUDA tensors. Two ranks share one GPU, or have one each and so use NCCL.
+
+These run on a card, and on the model in `xtask/peers/cuda`.
+"""
 
 import os
+import subprocess
+import sys
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -9,6 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import (
+    LIMIT_SECONDS,
     all_gather_single,
     await_peer,
     fork,
@@ -16,12 +23,15 @@ from harness import (
     reduce_scatter_single,
     same,
     signal_peers,
+    until,
 )
 from torch.distributed import DistBackendError
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 # Unlike `is_available`, this leaves CUDA fit for use after a fork.
 GPUS = torch.cuda.device_count()
-LONG = 2_000_003
+# Several pieces, when staged.
+LONG = 1_000_003
 # GPU cycles that outlast anything the host does meanwhile.
 PAUSE = 200_000_000
 
@@ -57,6 +67,35 @@ def full(count: int, value: float) -> torch.Tensor:
     return torch.full((count,), float(value), device="cuda")
 
 
+def has_own_gpu() -> bool:
+    return os.environ["TEST_GPUS"] == "2"
+
+
+def column(count: int, value: float) -> torch.Tensor:
+    """A strided tensor."""
+    return full(2 * count, value)[::2]
+
+
+def busy_stream() -> torch.cuda.Stream:
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.cuda._sleep(PAUSE)
+    return stream
+
+
+def premul_sum(factor: object) -> dist.ReduceOp:
+    return torch._C._distributed_c10d._make_nccl_premul_sum(factor)
+
+
+@on_gpus
+def test_only_nccl_lets_the_host_past_a_blocking_call(rank: int) -> None:
+    data = full(4, rank + 1)
+    torch.cuda._sleep(10 * PAUSE)
+    (options := dist.AllreduceOptions()).asyncOp = False
+    assert dist.group.WORLD.allreduce([data], options).is_completed() != has_own_gpu()
+    same(data, full(4, 3))
+
+
 @on_gpus
 def test_every_collective(rank: int) -> None:
     for count in (0, 5, LONG):
@@ -81,6 +120,66 @@ def test_every_collective(rank: int) -> None:
         same(torch.cat(parts), both * (rank + 1))
     dist.all_reduce(bits := full(3, 1 + rank).int(), dist.ReduceOp.BOR)
     same(bits, full(3, 3).int())
+    dist.all_gather_object(objects := [None, None], {"rank": rank})
+    assert objects == [{"rank": 0}, {"rank": 1}]
+    dist.barrier(device_ids=[torch.cuda.current_device()])
+
+
+@on_gpus
+def test_strided_and_uneven_lists(rank: int) -> None:
+    for async_op in (False, True):
+        gathered, shard = [column(3, 0), column(5, 0)], column(3 + 2 * rank, 0)
+        sent, received = (
+            [column(2 + rank, 10 * rank + to) for to in (0, 1)],
+            [full(2, 0), full(3, 0)],
+        )
+        works = [
+            dist.all_gather(gathered, column(3 + 2 * rank, rank + 1), async_op=async_op),
+            dist.reduce_scatter(shard, [column(3, 1), full(5, 2)], async_op=async_op),
+            dist.all_to_all(received, sent, async_op=async_op),
+        ]
+        for work in filter(None, works):
+            work.wait()
+        same(gathered, [full(3, 1), full(5, 2)])
+        same(shard, full(3 + 2 * rank, 2 + 2 * rank))
+        same(received, [full(2, rank), full(3, 10 + rank)])
+
+
+@on_gpus
+def test_each_rank_has_its_own_factor(rank: int) -> None:
+    for dtype in (torch.float32, torch.float16):
+        for factor in (rank + 2.0, full(1, rank + 2).to(dtype)):
+            dist.all_reduce(data := full(5, rank + 1).to(dtype), premul_sum(factor))
+            same(data, full(5, 8).to(dtype))
+            whole, shard = full(10, rank + 1).to(dtype), full(5, 0).to(dtype)
+            reduce_scatter_single(shard, whole, premul_sum(factor), async_op=True).wait()
+            same([shard, whole], [data, full(10, rank + 1).to(dtype)])
+
+
+@on_gpus
+def test_operations_on_one_tensor_follow_each_other(rank: int) -> None:
+    with torch.cuda.stream(busy_stream()):
+        strided, scaled, parts = column(4, 1), full(4, 1), [full(4, 0), full(4, 0)]
+        works = [dist.all_reduce(strided, async_op=True) for _ in range(3)]
+        works += [
+            dist.all_reduce(scaled, op, async_op=True)
+            for op in (dist.ReduceOp.SUM, premul_sum(3.0))
+        ]
+        works += [
+            dist.all_gather(parts, scaled, async_op=True),
+            dist.all_reduce(parts[1], async_op=True),
+        ]
+        for work in works:
+            work.wait()
+        same([strided, scaled, *parts], [full(4, it) for it in (8, 12, 12, 24)])
+
+
+@on_gpus
+def test_a_blocking_call_completes_the_earlier_ones(rank: int) -> None:
+    for value in range(50):
+        dist.all_reduce(data := column(4, value), async_op=True)
+        dist.barrier()
+        same(data.clone(), full(4, 2 * value))
 
 
 @on_gpus
@@ -100,7 +199,7 @@ def test_a_call_follows_the_current_stream_and_a_wait_holds_back_any(rank: int) 
 
 @on_gpus
 def test_a_wait_does_not_block_the_host(rank: int) -> None:
-    if os.environ["TEST_GPUS"] == "2":
+    if has_own_gpu():
         torch.cuda._sleep(10 * PAUSE)
     elif rank == 1:
         await_peer("waited")
@@ -108,6 +207,7 @@ def test_a_wait_does_not_block_the_host(rank: int) -> None:
     work.wait()
     if rank == 0:
         assert not work.is_completed()
+        assert work.result()[0] is data
         signal_peers("waited")
     same(data, full(LONG, 3))
     work.wait(timedelta(seconds=60))
@@ -124,6 +224,62 @@ def test_a_dropped_tensor_is_not_reused_under_its_operation(rank: int) -> None:
     work.wait()
     same(whole, torch.cat([full(LONG, 1), full(LONG, 2)]))
     same(others, [full(LONG, 9)] * 4)
+
+
+@on_gpus
+def test_a_dropped_output_is_not_reused_under_its_copy(rank: int) -> None:
+    data, caller = column(LONG, 1), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    if rank == 1:
+        await_peer("busy")
+    with torch.cuda.stream(caller):
+        work = dist.all_reduce(data, async_op=True)
+        torch.cuda._sleep(5 * PAUSE)
+    signal_peers("busy")
+    memory = weakref.ref(data.untyped_storage())
+    del data, work
+    until(lambda: memory() is None)
+    other = full(2 * LONG, 9)
+    torch.cuda.synchronize()
+    same(other, full(2 * LONG, 9))
+
+
+@on_gpus
+def test_a_kept_work_lets_go_of_its_inputs(rank: int) -> None:
+    memory = weakref.ref((own := full(4, 1)).untyped_storage())
+    (work := dist.all_gather([full(4, 0), full(4, 0)], own, async_op=True)).wait()
+    del own
+    until(lambda: memory() is None)
+    same(work.result(), [full(4, 1)] * 2)
+
+
+@on_gpus
+def test_every_way_of_waiting_follows_a_late_copy(rank: int) -> None:
+    ways: list[Callable[[dist.Work], object]] = [
+        lambda work: work.wait(timedelta(seconds=60)),
+        lambda work: until(work.is_completed),
+        lambda work: work.get_future().wait(),
+        lambda work: work.get_future().then(lambda done: done.value()).wait(),
+    ]
+    for turn, (wait, is_batch) in enumerate(
+        (it, is_batch) for it in ways for is_batch in (False, True)
+    ):
+        data, backend = column(4, rank + 1), dist.group.WORLD._get_backend(torch.device("cuda"))
+        torch.cuda.synchronize()
+        if rank == 1:
+            await_peer(f"busy {turn}")
+        with torch.cuda.stream(torch.cuda.Stream()):
+            if is_batch:
+                backend._start_coalescing()
+                dist.all_reduce(full(1, 0), async_op=True)
+            work = dist.all_reduce(data, async_op=True)
+            if is_batch:
+                work = backend._end_coalescing()
+            if rank == 0:
+                torch.cuda._sleep(PAUSE)
+        signal_peers(f"busy {turn}")
+        wait(work)
+        assert data.tolist() == [3.0] * 4, turn
 
 
 @on_gpus
@@ -155,6 +311,61 @@ def test_a_batch_of_messages(rank: int) -> None:
 
 
 @on_gpus
+def test_a_message_may_cross_to_the_host(rank: int) -> None:
+    with torch.cuda.stream(busy_stream()):
+        if rank == 0:
+            dist.send(column(5, 7), 1)
+            dist.recv(data := column(5, 0))
+            same(data, full(5, 8))
+        else:
+            dist.recv(data := torch.zeros(5), 0)
+            dist.send(data + 1, 0)
+
+
+@on_gpus
+def test_a_capture_is_refused_and_the_group_goes_on(rank: int) -> None:
+    data = full(4, 1)
+    work = dist.all_reduce(data, async_op=True)
+    work.wait()
+    dist.barrier()
+    calls = [
+        lambda: dist.all_reduce(data),
+        lambda: dist.all_reduce(data, async_op=True),
+        lambda: dist.isend(data, 1 - rank),
+        work.wait,
+    ]
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+        data += 1
+        for call in calls:
+            with pytest.raises(DistBackendError, match="cannot be captured"):
+                call()
+    dist.all_reduce(data)
+    same(data, full(4, 4))
+
+
+@pytest.mark.parametrize("gpus", [needs(1), needs(2)])
+def test_a_group_that_is_bound_to_a_device_can_be_split(gpus: int) -> None:
+    def body(rank: int, folder: Path) -> None:
+        torch.cuda.set_device(rank % gpus)
+        join(rank, 3, folder, device_id=torch.device("cuda", rank % gpus))
+        dist.barrier()
+        for pair in (dist.split_group(split_ranks=[[0, 1]]), dist.new_group([0, 1])):
+            if rank < 2:
+                dist.all_reduce(data := full(4, rank + 1), group=pair)
+                same(data, full(4, 3))
+        dist.destroy_process_group()
+
+    fork(3, body)
+
+
+@on_gpus
+def test_a_refusal_is_raised_once(rank: int) -> None:
+    (options := dist.AllreduceCoalescedOptions()).reduceOp = dist.ReduceOp.BAND
+    with pytest.raises(DistBackendError, match="cannot reduce f"):
+        dist.group.WORLD.allreduce_coalesced([full(4, 1), full(4, 1).half()], options).wait()
+
+
+@on_gpus
 def test_a_mismatch_is_raised_by_its_call(rank: int) -> None:
     with pytest.raises(DistBackendError, match=r"rank 1 called all_reduce\(sum, f32 x 5\) on a"):
         dist.all_reduce(full(4 + rank, 1))
@@ -162,31 +373,29 @@ def test_a_mismatch_is_raised_by_its_call(rank: int) -> None:
 
 @on_gpus
 def test_ddp_averages_gradients(rank: int) -> None:
-    layers = [torch.nn.Linear(64, 64, bias=False) for _ in range(4)]
-    for layer in layers:
-        torch.nn.init.eye_(layer.weight)
-    model = torch.nn.Sequential(*layers).cuda()
-    parallel = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)
-    for _ in range(3):
-        parallel.zero_grad()
-        parallel(full(64, rank + 1)).sum().backward()
-        same([layer.weight.grad for layer in layers], [full(64 * 64, 1.5).view(64, 64)] * 4)
+    for hook in (None, default_hooks.allreduce_hook, default_hooks.fp16_compress_hook):
+        layers = [torch.nn.Linear(64, 64, bias=False) for _ in range(4)]
+        for layer in layers:
+            torch.nn.init.eye_(layer.weight)
+        model = torch.nn.Sequential(*layers).cuda()
+        parallel = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)
+        if hook:
+            parallel.register_comm_hook(None, hook)
+        for _ in range(3):
+            parallel.zero_grad()
+            parallel(full(64, rank + 1)).sum().backward()
+            same([layer.weight.grad for layer in layers], [full(64 * 64, 1.5).view(64, 64)] * 4)
 
 
+@pytest.mark.parametrize("ending", ["call", "destroy", "exit", "early exit"])
 @pytest.mark.parametrize("gpus", [needs(1)])
-def test_a_failure_after_the_last_wait_is_not_lost(gpus: int) -> None:
-    def body(rank: int, folder: Path) -> None:
-        os.chdir(folder)
-        torch.cuda.set_device(0)
-        join(rank, 2, folder)
-        dist.all_reduce(data := full(4, 1))
-        if rank == 1:
-            await_peer("waited")
-            os._exit(1)
-        dist.all_reduce(data, async_op=True).wait()
-        signal_peers("waited")
-        torch.cuda.synchronize()
-        with pytest.raises(DistBackendError, match="rank 1 died"):
-            dist.destroy_process_group()
-
-    fork(2, body, dying=[1])
+def test_a_failure_after_the_last_wait_is_not_lost(gpus: int, ending: str, tmp_path: Path) -> None:
+    command = [sys.executable, Path(__file__).with_name("cuda_job.py"), ending]
+    with (tmp_path / "stderr").open("w") as file:
+        done = subprocess.run(
+            command, cwd=tmp_path, stderr=file, timeout=LIMIT_SECONDS, check=False
+        )
+    printed, is_lost = (tmp_path / "stderr").read_text(), ending.endswith("exit")
+    assert printed.count("a CUDA stream has gone on with bad data: rank 1 died") == 1, printed
+    assert ("nobody waited for has failed: rank 1 died" in printed) == is_lost, printed
+    assert done.returncode == is_lost, printed

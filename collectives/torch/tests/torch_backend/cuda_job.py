@@ -1,0 +1,34 @@
+"""A whole interpreter whose peer dies after its stream has been let past three operations."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import rankwise  # noqa: F401
+import torch
+import torch.distributed as dist
+from harness import await_peer, join, signal_peers, until
+
+ending, rank = sys.argv[1], int(os.fork() == 0)
+join(rank, 2, Path.cwd())
+dist.all_reduce(data := torch.ones(4, device="cuda"))
+if rank == 1:
+    await_peer("waited")
+    # By then the other rank's Python has gone.
+    time.sleep(4 if ending == "early exit" else 0)
+    os._exit(1)
+for _ in range(3):
+    dist.all_reduce(data, async_op=True).wait()
+signal_peers("waited")
+if ending != "early exit":
+    torch.cuda.synchronize()
+    until(lambda: "bad data" in Path("stderr").read_text())
+calls = {
+    "call": [lambda: dist.all_reduce(data, async_op=True).wait(), lambda: dist.all_reduce(data)],
+    "destroy": [dist.destroy_process_group],
+}
+for call in calls.get(ending, []):
+    with pytest.raises(dist.DistBackendError, match="rank 1 died"):
+        call()

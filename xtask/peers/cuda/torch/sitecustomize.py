@@ -1,0 +1,41 @@
+"""With this folder on its path, Python starts with a `torch.cuda` that runs on the model."""
+
+import contextlib
+import ctypes
+import importlib
+from collections.abc import Iterator
+
+CYCLES_A_MICROSECOND = 2000
+
+# PyTorch asks for its CUDA hooks only once, while it is imported.
+library = ctypes.CDLL("libmodel_torch.so")
+torch = importlib.import_module("torch")
+
+
+@contextlib.contextmanager
+def graph(_graph: object, **_options: object) -> Iterator[None]:
+    torch.accelerator.synchronize()
+    with torch.Stream():
+        library.set_capturing(True)
+        try:
+            yield
+        finally:
+            library.set_capturing(False)
+
+
+vars(torch.version).update(cuda="13.0")
+vars(torch.cuda).update(
+    _lazy_init=lambda: None,
+    _sleep=lambda cycles: library.delay_stream(cycles // CYCLES_A_MICROSECOND),
+    is_available=lambda: True,
+    device_count=lambda: 4,
+    get_device_capability=lambda _: (9, 0),
+    current_device=torch.accelerator.current_device_index,
+    current_stream=torch.accelerator.current_stream,
+    set_device=torch.accelerator.set_device_index,
+    synchronize=torch.accelerator.synchronize,
+    Stream=torch.Stream,
+    stream=lambda stream: stream,
+    CUDAGraph=object,
+    graph=graph,
+)
