@@ -67,7 +67,7 @@ impl Fault {
         if let Some(failure) = error.failure() {
             if matches!(failure.cause(), Cause::Late | Cause::Unresponsive | Cause::Stalled) {
                 // Scripts and people look for this word.
-                text += " (timeout)";
+                text.insert_str(0, "the timeout has passed: ");
             }
             let in_job =
                 |&rank: &usize| job_ranks.and_then(|it| it.get(rank)).map_or(rank, |it| *it);
