@@ -317,6 +317,45 @@ def test_the_groups_own_short_forms(rank: int) -> None:
 
 
 @ranks(SIZE)
+def test_several_tensors_from_each_rank(rank: int) -> None:
+    def pair(peer: int = rank) -> list[Tensor]:
+        """The first is strided, and they share a storage."""
+        both = torch.full((2, 4), 2 * peer + 1)
+        both[1] += 1
+        return [both[0, ::2], both[1, :2]]
+
+    world = dist.group.WORLD
+    totals = {"SUM": 21, "PRODUCT": 720, "MIN": 1, "MAX": 6, "BAND": 0, "BOR": 7, "BXOR": 7}
+    for name, total in totals.items():
+        world.allreduce(data := pair(), op=getattr(ReduceOp, name)).wait()
+        same(data, [torch.full((2,), total)] * 2)
+    world.allreduce(data := [it.to_sparse() for it in pair()]).wait()
+    same([it.to_dense() for it in data], [torch.full((2,), 21)] * 2)
+
+    options = dist.BroadcastOptions()
+    for options.rootRank, options.rootTensor in ((1, 0), (2, 1)):  # noqa: B020
+        world.broadcast(data := pair(), options).wait()
+        same(data, [pair(options.rootRank)[options.rootTensor]] * 2)
+
+    outputs = [[it for _ in RANKS for it in pair(9)] for _ in range(2)]
+    world.allgather(outputs, pair()).wait()
+    same(outputs, [[it for peer in RANKS for it in pair(peer)]] * 2)
+
+    ones = torch.ones(2)
+    for message, call in [
+        ("is empty", lambda: world._get_backend(ones.device).allreduce([])),
+        ("mixes Sparse and Strided", lambda: world.allreduce([ones.to_sparse(), ones])),
+        ("mixes shapes", lambda: world.allreduce([ones, ones[1:]])),
+        ("BOR cannot reduce several", lambda: world.allreduce([ones, ones], op=ReduceOp.BOR)),
+        ("root tensor 1 is out of range", lambda: world.broadcast([ones], options)),
+        ("3 items, but must have 6", lambda: world.allgather([[ones] * 3] * 2, [ones] * 2)),
+    ]:
+        with pytest.raises(dist.DistBackendError, match=message):
+            call()
+    dist.barrier()
+
+
+@ranks(SIZE)
 def test_the_profiler_sees_operations(rank: int) -> None:
     with torch.profiler.profile(record_shapes=True) as profile:
         dist.all_reduce(torch.ones(4, 2))

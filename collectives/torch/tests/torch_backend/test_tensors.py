@@ -17,6 +17,7 @@ from harness import (
     until,
 )
 from torch.distributed import DistBackendError, ReduceOp
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 @pytest.mark.parametrize("count", [4, 100_000])
@@ -136,10 +137,59 @@ def test_sparse_tensors_are_summed(rank: int, async_op: bool) -> None:
 
 
 @ranks(2)
+def test_raw_bits_and_packed_integers_are_moved(rank: int) -> None:
+    for dtype in (torch.bits8, torch.bits16, torch.uint4, torch.float4_e2m1fn_x2):
+        data = torch.full((4,), rank + 1, dtype=torch.uint8)
+        (dist.send if rank else dist.recv)(data.view(dtype), 1 - rank)
+        assert data.tolist() == [2] * 4
+        with pytest.raises(DistBackendError, match="moved, but not reduced"):
+            dist.all_reduce(data.view(dtype))
+
+
+@ranks(2)
+def test_an_operation_keeps_to_the_memory_that_it_was_given(rank: int) -> None:
+    if rank == 1:
+        await_peer("swapped")
+    dist.barrier(async_op=True)
+    tensors = [torch.ones(3, 2).t(), torch.ones(2), torch.ones(2), torch.ones(2)]
+    given = [it.data for it in tensors]
+    works = [
+        dist.all_reduce(tensors[0], async_op=True),
+        dist.all_reduce(tensors[1], dist._make_nccl_premul_sum(2.0), async_op=True),
+        dist.reduce_scatter(part := torch.zeros(2), tensors[2:], async_op=True),
+    ]
+    for tensor in tensors:
+        tensor.data = torch.full_like(tensor, 7.0)
+    signal_peers("swapped")
+    for work in works:
+        work.wait()
+    assert [it.unique().item() for it in [*given, part, *tensors]] == [2, 4, 1, 1, 2, 7, 7, 7, 7]
+
+
+def test_a_lazy_view_on_another_device_needs_no_backend_for_the_cpu() -> None:
+    group = dist.ProcessGroup(dist.HashStore(), 0, 1).boxed()
+    seen = []
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):  # noqa: ANN001, ANN204
+            if op.namespace != "c10d":
+                return op(*args, **(kwargs or {}))
+            seen.append(args[0][0].is_conj())
+            raise StopIteration
+
+    data = torch.ones(2, dtype=torch.complex64, device="meta").conj()
+    with Recording(), pytest.raises(StopIteration):
+        torch.ops.c10d.broadcast_([data], group, 0, 0, False, -1)
+    assert seen == [False]
+
+
+@ranks(2)
 def test_unusable_arguments_are_refused_and_the_group_goes_on(rank: int) -> None:
     ones, freed = torch.ones(4), torch.ones(4)[1:]
     freed.untyped_storage().resize_(0)
+    tiny = torch.sparse_coo_tensor([[0]], ones[:1].to(torch.float8_e5m2), check_invariants=True)
     for message, call in [
+        ("moved, but not reduced", lambda: dist.all_reduce(tiny)),
         ("moved, but not reduced", lambda: dist.all_reduce(ones.to(torch.float8_e5m2))),
         ("MAX cannot reduce torch.complex64", lambda: dist.reduce(ones * 1j, 0, ReduceOp.MAX)),
         ("and cannot reduce f32", lambda: dist.all_reduce(ones, ReduceOp.BAND)),

@@ -3,11 +3,13 @@
 import contextlib
 import math
 from collections.abc import Callable
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from harness import run
+from harness import TIMEOUT, fork, run
+from rankwise import _backend
 from torch import Tensor, nn
 from torch.distributed import checkpoint
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
@@ -72,6 +74,21 @@ class Branches(nn.Module):
 )
 def test_ddp(options: dict[str, object]) -> None:
     as_on_gloo(3, lambda rank: train(DistributedDataParallel(network(), **options), rank))
+
+
+def test_ddp_may_take_the_backend_for_gloos_own_class() -> None:
+    def body(rank: int, folder: Path) -> int:
+        # As vLLM and RANKWISE_REPLACE_GLOO make a group.
+        store, kind = dist.HashStore(), dist.ProcessGroup.BackendType.GLOO
+        backend = _backend.join(store, 0, [0], TIMEOUT, "0", None, "gloo")
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        group = dist.ProcessGroup(store, 0, 1)
+        group._set_default_backend(kind)
+        group._register_backend(torch.device("cpu"), kind, backend)
+        model = DistributedDataParallel(network(), process_group=group)
+        return model._get_ddp_logging_data()["gloo_num_threads"]
+
+    assert fork(1, body) == [0]
 
 
 def test_ddp_with_buffers_and_unused_parameters() -> None:

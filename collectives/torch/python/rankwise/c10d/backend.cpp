@@ -15,6 +15,8 @@ namespace {
 using Carrier = c10::intrusive_ptr<c10d::ProcessGroup>;
 
 Backend* ours(c10d::ProcessGroup& group, c10::DeviceType device) {
+    const auto has_type = [&](const c10::Device& it) { return it.type() == device; };
+    if (std::ranges::none_of(group.getDeviceTypes(), has_type)) return nullptr;
     return dynamic_cast<Backend*>(group.getBackend(device).get());
 }
 

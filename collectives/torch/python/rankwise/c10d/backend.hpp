@@ -3,10 +3,11 @@
 
 #include <ATen/record_function.h>
 
+#include <array>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "backlog.hpp"
-#include "sparse.hpp"
+#include "several.hpp"
 #include "store.hpp"
 #include "work.hpp"
 
@@ -136,14 +137,13 @@ public:
 
     Handle broadcast(Tensors& data, const c10d::BroadcastOptions& it) override {
         return collective(Type::BROADCAST, "broadcast", it, data, data,
-                          [&](Plan& plan) { rankwise::broadcast(plan, one(data), it.rootRank); });
+                          [&](Plan& plan) { broadcast_several(plan, data, it.rootRank, it.rootTensor); });
     }
 
     Handle allreduce(Tensors& data, const c10d::AllreduceOptions& it) override {
         const bool is_sparse = !data.empty() && data[0].is_sparse();
-        return collective(
-            Type::ALLREDUCE, is_sparse ? "sparse_all_reduce" : "all_reduce", it, data, data,
-            [&](Plan& plan) { (is_sparse ? all_reduce_sparse : all_reduce)(plan, one(data), it.reduceOp); });
+        return collective(Type::ALLREDUCE, is_sparse ? "sparse_all_reduce" : "all_reduce", it, data, data,
+                          [&](Plan& plan) { all_reduce_several(plan, data, it.reduceOp); });
     }
 
     Handle allreduce_sparse(Tensors& data, const c10d::AllreduceOptions& it) override { return allreduce(data, it); }
@@ -159,10 +159,8 @@ public:
     }
 
     Handle allgather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::AllgatherOptions& it) override {
-        return collective(Type::ALLGATHER, "all_gather", it, inputs, flatten(outputs), [&](Plan& plan) {
-            const Tensor whole = rankwise::join(plan, one(outputs), true, one(inputs), false);
-            all_gather(plan, whole, inputs[0], uneven(outputs[0]));
-        });
+        return collective(Type::ALLGATHER, "all_gather", it, inputs, flatten(outputs),
+                          [&](Plan& plan) { all_gather_several(plan, outputs, inputs); });
     }
 
     Handle allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
@@ -274,7 +272,7 @@ public:
 private:
     template <typename T>
     static const T& one(const std::vector<T>& items) {
-        if (items.size() != 1) refuse("a rank has one device, but ", items.size(), " tensors or lists were given");
+        if (items.size() != 1) refuse("it takes one tensor or list, but ", items.size(), " were given");
         return items[0];
     }
 
@@ -341,6 +339,13 @@ private:
         if (!is_async) operation.wait(0);
     }
 
+    // DDP's logger casts any backend that is registered as Gloo's to Gloo's class, and reads `options_->threads`.
+    // This first member covers that pointer, wherever a version has it, and leads to zeros.
+    struct GlooMembers {
+        static constexpr int64_t OPTIONS[128] = {};
+        std::array<const void*, 32> pointers;
+        GlooMembers() { pointers.fill(OPTIONS); }
+    } gloo_members_;
     const std::shared_ptr<RwGroup> group_;
     const std::string name_;
     const std::vector<uint64_t> job_ranks_;

@@ -27,7 +27,7 @@ struct Reduction {
         const at::ScalarType dtype = tensor.scalar_type();
         const bool is_premul = code == ReduceOp::PREMUL_SUM, is_sum = is_premul || code <= ReduceOp::AVG;
         const char* op_name = name(op);
-        if (is_tiny_float(dtype)) refuse(name(dtype), " can be moved, but not reduced");
+        check_reducible(dtype);
         if (tensor.is_complex() ? !is_sum : is_premul && !tensor.is_floating_point()) {
             refuse(op_name, " cannot reduce ", name(dtype));
         }
@@ -53,7 +53,8 @@ struct Reduction {
         if (!factor.defined()) return plan.write(data, true, aside);
         if (aside || !is_flat(plan.take(data)) || wide(data) != data.scalar_type())
             return plan.copy_out(data, read(plan, data));
-        plan.before.push_back({data, data, factor});
+        const Tensor held = snapshot(data);
+        plan.before.push_back({held, held, factor});
         return data;
     }
 

@@ -103,7 +103,7 @@ public:
             if (is_output) {
                 copy_out(part, place);
             } else {
-                before.push_back({place, part, {}});
+                before.push_back({place, snapshot(part), {}});
             }
         }
         return whole;
@@ -115,21 +115,23 @@ public:
     }
 
     Tensor copy_in(const Tensor& tensor, std::optional<at::ScalarType> dtype = {}, const Tensor& factor = {}) {
-        before.push_back({like(take(tensor), dtype), tensor, factor});
+        before.push_back({like(take(tensor), dtype), snapshot(tensor), factor});
         return before.back().to;
     }
 
     Tensor copy_out(const Tensor& output, const Tensor& stand_in) {
-        for (int64_t axis = 0; axis < output.dim() && output.numel(); ++axis) {
-            if (output.size(axis) > 1 && output.stride(axis) == 0) {
-                refuse("an expanded tensor cannot be an output: its elements share memory");
-            }
-        }
+        check_unexpanded(output);
         // A stand-in for a stand-in is emptied first.
         const bool is_nested =
             std::any_of(after.rbegin(), after.rend(), [&](const Copy& it) { return it.from.is_alias_of(output); });
-        after.insert(is_nested ? after.begin() : after.end(), {output, stand_in, {}});
+        after.insert(is_nested ? after.begin() : after.end(), {snapshot(output), stand_in, {}});
         return stand_in;
+    }
+
+    // Gives `output` what an earlier output has got.
+    void duplicate(const Tensor& output, const Tensor& earlier) {
+        check_unexpanded(output);
+        after.push_back({snapshot(output), snapshot(earlier), {}});
     }
 
     // The tensors are flat.

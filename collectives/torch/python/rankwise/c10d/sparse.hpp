@@ -46,6 +46,7 @@ inline void all_reduce_sparse(Plan& plan, const Tensor& tensor, const ReduceOp& 
         refuse("AVG cannot reduce a sparse tensor of ", name(tensor.scalar_type()));
     }
     element(tensor.scalar_type());
+    check_reducible(tensor.scalar_type());
     plan.take_device(tensor.device());
     plan.bytes = SIZE_MAX;
     plan.procedure = [empty = Plan(plan.rank, plan.size), tensor, is_mean](const RwGroup* group, int64_t timeout) {

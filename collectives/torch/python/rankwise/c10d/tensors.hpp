@@ -22,8 +22,15 @@ struct Unobserved {
 
 inline std::string name(at::ScalarType dtype) { return c10::str("torch.", c10::getDtypeNames(dtype).first); }
 
-// These travel as bytes, and cannot be reduced.
-inline bool is_tiny_float(at::ScalarType dtype) { return c10::isFloatingType(dtype) && c10::elementSize(dtype) == 1; }
+// Tiny floats, packed integers and raw bits travel as unsigned integers, and cannot be reduced.
+inline bool is_opaque(at::ScalarType dtype) {
+    const bool is_plain = dtype == at::kChar || dtype == at::kByte || dtype == at::kBool;
+    return dtype == at::kBits16 || (c10::elementSize(dtype) == 1 && !is_plain && !c10::isQIntType(dtype));
+}
+
+inline void check_reducible(at::ScalarType dtype) {
+    if (is_opaque(dtype)) refuse(name(dtype), " can be moved, but not reduced");
+}
 
 // A complex number is two of these.
 inline RwDType element(at::ScalarType dtype) {
@@ -42,7 +49,7 @@ inline RwDType element(at::ScalarType dtype) {
         case at::kUInt64: return RW_U64;
         case at::kBool: return RW_BOOL;
         default:
-            if (is_tiny_float(dtype)) return RW_U8;
+            if (is_opaque(dtype)) return dtype == at::kBits16 ? RW_U16 : RW_U8;
             refuse("rankwise takes no tensors of ", name(dtype));
     }
 }
@@ -57,13 +64,27 @@ inline void check_dense(const Tensor& tensor) {
     if (tensor.layout() != at::kStrided || tensor.is_nested()) {
         refuse("the layout is ", tensor.layout(), "; only all_reduce takes sparse (COO) tensors");
     }
-    if (tensor.unsafeGetTensorImpl()->is_python_dispatch() && !tensor.storage().data()) {
+    if (tensor.unsafeGetTensorImpl()->is_python_dispatch() && tensor.numel() && !tensor.storage().data()) {
         refuse("rankwise cannot reach the data of this subclass of Tensor");
     }
     element(tensor.scalar_type());
     const size_t needed =
         at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
     if (tensor.numel() && needed > tensor.storage().nbytes()) refuse("the tensor's storage has been freed or shrunk");
+}
+
+inline void check_unexpanded(const Tensor& output) {
+    for (int64_t axis = 0; axis < output.dim() && output.numel(); ++axis) {
+        if (output.size(axis) > 1 && output.stride(axis) == 0) {
+            refuse("an expanded tensor cannot be an output: its elements share memory");
+        }
+    }
+}
+
+// The memory and shape that it has now, even if the program assigns to its `data` meanwhile.
+inline Tensor snapshot(const Tensor& tensor) {
+    const Unobserved unobserved;
+    return tensor.alias();
 }
 
 inline const char* begin_of(const Tensor& flat) { return static_cast<const char*>(flat.const_data_ptr()); }
