@@ -16,7 +16,7 @@ def construct(
     store: dist.Store,
     rank: int,
     size: int,
-    timeout: timedelta | c10d.Backend.Options = dist.default_pg_timeout,
+    timeout: timedelta | float | c10d.Backend.Options = dist.default_pg_timeout,
     enable_reconfigure: bool = False,
     *,
     options: c10d.Backend.Options | None = None,
@@ -27,6 +27,8 @@ def construct(
     if isinstance(given := options or timeout, c10d.Backend.Options):
         enable_reconfigure = getattr(given, "enable_reconfigure", False)
         given = given._timeout
+    if isinstance(given, float):  # PyTorch's bindings take this for seconds.
+        given = timedelta(seconds=given)
     if enable_reconfigure:
         raise dist.DistBackendError(
             f"{VARIABLE} is set, but rankwise has no enable_reconfigure. Unset it to use Gloo."

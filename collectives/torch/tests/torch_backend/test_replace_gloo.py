@@ -187,7 +187,7 @@ def test_a_backend_that_the_program_constructs_and_registers() -> None:
         join(1 - rank, 2, folder, "gloo")
         store = dist.PrefixStore("bare", dist.FileStore(str(folder / "other"), 2))
         group = dist.ProcessGroup(store, rank, 2)
-        backend = ProcessGroupGloo(store, rank, 2, timeout=TIMEOUT)
+        backend = ProcessGroupGloo(store, rank, 2, timeout=[TIMEOUT, 60.0][rank])
         group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
         backend._set_sequence_number_for_group()
         group._register_backend(CPU, dist.ProcessGroup.BackendType.GLOO, backend)
