@@ -45,6 +45,9 @@ const OLDEST: &[Need] = &[Peer(TORCH), BACKEND, Peer(OLDEST_TORCH)];
 const NEWEST: &[Need] = &[Peer(TORCH), BACKEND, Peer(NEWEST_TORCH)];
 /// Suites whose names start with this download much, so they run only when named.
 const ON_REQUEST: &str = "versions-";
+/// It needs a folder from the user and far more time, so it too runs only when named.
+const SOURCES: &str = "sources";
+const SOURCES_LIMIT: Duration = Duration::from_secs(3 * 3600);
 /// In CI, a skip of any other suite is a failure.
 const EXPECTED_SKIPS: &[&str] = &["slurm"];
 
@@ -72,6 +75,7 @@ const SUITES: &[Suite] = &[
     Suite("versions-newest", NEWEST, |_| torch::tests(NEWEST_TORCH)),
     Suite("versions-newest-upstream", NEWEST, |_| torch::upstream(NEWEST_TORCH, &[2])),
     Suite("versions-frameworks", frameworks::NEEDS, frameworks::recipes),
+    Suite(SOURCES, &[Peer(TORCH), BACKEND], |_| torch::sources()),
     Suite("versions-rust", &[Peer(OLDEST_RUST)], toolchain::check),
     Suite("torchrun", &[Peer(TORCH)], launchers::torchrun),
     Suite("torchrun-restarts", &[Peer(TORCH)], launchers::torchrun_restarts),
@@ -121,7 +125,7 @@ const SUITES: &[Suite] = &[
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The suites to run, or all but `versions`. `hosts` means every `hosts-*`.
+    /// The suites to run, or all but `versions` and `sources`. `hosts` means every `hosts-*`.
     names: Vec<String>,
     /// Print the suites' names, and run nothing.
     #[arg(long)]
@@ -137,7 +141,8 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         suites.iter().for_each(|suite| println!("{}", suite.0));
         return Ok(ExitCode::SUCCESS);
     }
-    suites.retain(|suite| !args.names.is_empty() || !suite.0.starts_with(ON_REQUEST));
+    let is_on_request = |name: &str| name.starts_with(ON_REQUEST) || name == SOURCES;
+    suites.retain(|suite| !args.names.is_empty() || !is_on_request(suite.0));
     let programs = lab::build("dev")?;
     let is_ci = is_ci(&std::env::var("CI").unwrap_or_default());
     let (mut passed, mut failed, mut skipped) = (0, Vec::new(), 0);
@@ -184,7 +189,8 @@ fn supervise(name: &str, programs: &Path, verbose: bool) -> Result<()> {
     let lab = Lab::new(programs, scratch.path());
     let mut command = sandbox::command("suite", name, &lab)?;
     command.env("RANKWISE_TIMEOUT", RANK_TIMEOUT_SECONDS);
-    sandbox::supervise(&mut command, SUITE_LIMIT, verbose)
+    let limit = if name == SOURCES { SOURCES_LIMIT } else { SUITE_LIMIT };
+    sandbox::supervise(&mut command, limit, verbose)
 }
 
 /// Runs a suite in this process.

@@ -1,8 +1,9 @@
 //! The PyTorch backend, against our tests and PyTorch's own.
 
 use std::process::Command;
+use std::{env, path};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::expect;
@@ -13,6 +14,7 @@ use crate::lab::{Lab, backend, peer_source};
 use crate::shell::{output, root, run};
 
 pub const PROFILE: &str = "dev";
+const COMPARE: &str = "tests/upstream/compare.py";
 
 fn python(peer: Peer) -> Command {
     let mut python = backend::offer(peer.command("python"), PROFILE);
@@ -43,9 +45,16 @@ pub fn tests(peer: Peer) -> Result<()> {
 
 /// PyTorch's `distributed_test.py`.
 pub fn upstream(peer: Peer, sizes: &[usize]) -> Result<()> {
-    sizes.iter().try_for_each(|size| {
-        run(python(peer).arg("tests/torch_backend/upstream.py").arg(size.to_string()))
-    })
+    sizes
+        .iter()
+        .try_for_each(|size| run(python(peer).args([COMPARE, "--ranks", &size.to_string()])))
+}
+
+/// The tests that are only in PyTorch's sources, for which a variable names the folder.
+pub fn sources() -> Result<()> {
+    let folder = env::var_os("PYTORCH_SOURCES").filter(|it| !it.is_empty());
+    let folder = folder.context("set PYTORCH_SOURCES to a folder of PyTorch's sources")?;
+    run(python(TORCH).args([COMPARE, "--sources"]).arg(path::absolute(folder)?))
 }
 
 /// The numbers that the runtime's optimisers are tested against are `torch.optim`'s.

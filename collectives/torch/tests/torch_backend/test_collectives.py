@@ -333,7 +333,7 @@ def test_several_tensors_from_each_rank(rank: int) -> None:
     same([it.to_dense() for it in data], [torch.full((2,), 21)] * 2)
 
     options = dist.BroadcastOptions()
-    for options.rootRank, options.rootTensor in ((1, 0), (2, 1)):  # noqa: B020
+    for options.rootRank, options.rootTensor in ((1, 0), (2, 1)):
         world.broadcast(data := pair(), options).wait()
         same(data, [pair(options.rootRank)[options.rootTensor]] * 2)
 

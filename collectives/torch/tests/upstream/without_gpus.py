@@ -27,7 +27,8 @@ EDITS = {
     r"device_ids=\[(self\.)?rank\]": "device_ids=None",
     r"torch\.cuda\.device_count\(\)": str(DEVICES),
     r"torch\.cuda\.(set_device|synchronize|_sleep)\b": "(lambda *_: None)",
-    r"not (HAS_GPU|TEST_CUDA|torch\.cuda\.is_available\(\))|(?<=skipIf\()not has_triton\(\)": "False",
+    r"not (HAS_GPU|TEST_CUDA|torch\.cuda\.is_available\(\))": "False",
+    r"(?<=skipIf\()not has_triton\(\)": "False",
     r"@requires_(cuda|nccl\(\))(?=\n)": "",
 }
 
