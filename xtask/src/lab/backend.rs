@@ -19,6 +19,7 @@ pub fn folder(profile: &str) -> PathBuf {
 }
 
 /// Builds it with a cargo profile, once in this process. The one wheel serves every Python.
+/// It comes without the command, which [`super::build`] makes.
 pub fn install(profile: &'static str) -> Result<()> {
     static INSTALLED: Mutex<Vec<&str>> = Mutex::new(Vec::new());
     let mut installed = INSTALLED.lock().expect("nothing panics under it");
@@ -26,6 +27,7 @@ pub fn install(profile: &'static str) -> Result<()> {
         let mut pip = TORCH.pip_install();
         forget_own_package(&mut pip);
         pip.env("MATURIN_PEP517_ARGS", format!("--locked --profile {profile}"));
+        pip.arg("--config-settings=command=no");
         run(pip.args(["--no-deps", "--upgrade", "--target"]).arg(folder(profile)).arg(source()))?;
         installed.push(profile);
     }
