@@ -23,6 +23,7 @@ pub(super) fn usual_folders() -> Vec<PathBuf> {
     let prefixes = [
         variable("VIRTUAL_ENV"),
         variable("CONDA_PREFIX"),
+        own_prefix(),
         variable("HOME").map(|home| home.join(".local")),
         Some("/usr/local".into()),
     ];
@@ -35,6 +36,12 @@ pub(super) fn usual_folders() -> Vec<PathBuf> {
         .map(|package| package.join("lib"));
     let folders = toolkits.flat_map(in_toolkit).chain(packages);
     folders.chain(in_toolkit("/usr/local/cuda".into())).collect()
+}
+
+/// The environment that this program is installed in, which need not have been activated.
+fn own_prefix() -> Option<PathBuf> {
+    let program = env::current_exe().ok()?;
+    Some(program.parent().filter(|folder| folder.ends_with("bin"))?.parent()?.into())
 }
 
 /// What is in `folder` under a name that starts with `prefix`, in order.

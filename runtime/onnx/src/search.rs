@@ -36,7 +36,7 @@ pub(crate) fn first<T>(open: impl Fn(&Path) -> Result<T, String>) -> Result<T> {
         });
     }
     let prefixes = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable);
-    let prefixes: Vec<PathBuf> = prefixes.collect();
+    let prefixes: Vec<PathBuf> = prefixes.chain(own_prefix()).collect();
     let pythons = prefixes.iter().map(|prefix| prefix.join("bin/python"));
     let pythons = pythons.chain(["python3", "python"].map(PathBuf::from));
     let candidates = (SYSTEM_NAMES.map(PathBuf::from).into_iter())
@@ -56,6 +56,12 @@ pub(crate) fn first<T>(open: impl Fn(&Path) -> Result<T, String>) -> Result<T> {
 
 fn variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// The environment that this program is installed in, which need not have been activated.
+fn own_prefix() -> Option<PathBuf> {
+    let program = env::current_exe().ok()?;
+    Some(program.parent().filter(|folder| folder.ends_with("bin"))?.parent()?.into())
 }
 
 /// A wheel has the library only under its full version.
