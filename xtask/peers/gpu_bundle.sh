@@ -7,7 +7,8 @@
 #   two-cards   the tests for two; left out by default where there is one
 #   huge        the tests of billions of elements
 #   sanitizer   the tests for one GPU under compute-sanitizer
-#   torch       the PyTorch backend's tests; needs pytest, a compiler for C++20, and a PyTorch built for CUDA
+#   torch       the PyTorch backend's tests; needs pytest, a PyTorch built for CUDA, and a compiler for C++20
+#               unless python/rankwise/c10d/prebuilt has that release
 #   onnx        the tests of ONNX Runtime's CUDA provider; needs onnxruntime-gpu 1.18 or later, which
 #               ORT_DYLIB_PATH may name, and its CUDA runtime, cuBLAS and cuDNN in the loader's path
 #   kernels     fused kernels beside a copy and torch.compile

@@ -7,8 +7,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::lab::peers::TORCH;
+use crate::lab::peers::{NEWEST_TORCH, OLDEST_TORCH, TORCH};
 use crate::lab::{self, backend, peer_source, test_command};
+use crate::package::prebuilt::{self, Torch};
 use crate::shell::{cargo, output, root, run};
 
 const MAX_BYTES: u64 = 50 << 20;
@@ -39,6 +40,8 @@ pub fn main(out: Option<PathBuf>) -> Result<()> {
     let copy =
         |from: PathBuf, to: &str| run(Command::new("cp").arg("-R").arg(from).arg(folder.join(to)));
     copy(backend::folder("release"), "python")?;
+    let torches = [OLDEST_TORCH, TORCH, NEWEST_TORCH].map(Torch::install);
+    prebuilt::add(&folder.join("python"), &torches.into_iter().collect::<Result<Vec<_>>>()?)?;
     copy(backend::source().join("tests"), "torch-tests")?;
     for script in ["fusion_bench.py", "torch_bench.py"] {
         copy(peer_source(script), script)?;

@@ -39,7 +39,10 @@ enum Task {
     /// Inject many random faults, and watch for leaks over a long run.
     Soak(soak::Soak),
     /// Pack the crates and the wheel, and use each from outside the checkout. Publishes nothing.
-    Package,
+    Package {
+        /// Only this part [default: both].
+        part: Option<package::Part>,
+    },
     /// Gather the GPU tests and benchmarks in a folder that needs no Rust and no network.
     GpuBundle {
         /// The folder, which is replaced if it is an earlier bundle [default: target/gpu-bundle].
@@ -73,7 +76,7 @@ fn main() -> Result<ExitCode> {
         Task::Interop(args) => return interop::main(&args),
         Task::Bench(args) => bench::main(&args)?,
         Task::Soak(soak) => soak.run()?,
-        Task::Package => package::main()?,
+        Task::Package { part } => package::main(part)?,
         Task::GpuBundle { out } => gpu_bundle::main(out)?,
         Task::Suite { name, lab } => interop::run_suite(&name, &lab)?,
         Task::Benchmark { name, lab, rounds } => bench::run_benchmark(&name, &lab, rounds)?,

@@ -59,6 +59,24 @@ pub const FRAMEWORKS: Peer = Peer::on_top_of("frameworks", &TORCH).with_pypi(&[
     "accelerate==1.16.*",
     "lightning==2.6.*",
 ]);
+/// The releases between those ends, for which the wheel has a compiled backend too. They borrow
+/// what they depend on from the ends, and so take about 1 GB each.
+pub const MIDDLE_TORCHES: [Peer; 6] = [
+    Peer::python("torch-2.12.0", &["--no-deps", "--no-compile", "torch==2.12.0"]),
+    Peer::python("torch-2.12.1", &["--no-deps", "--no-compile", "torch==2.12.1"]),
+    Peer::python("torch-2.13.0", &["--no-deps", "--no-compile", "torch==2.13.0"]),
+    Peer::python("torch-2.14.0", &["--no-deps", "--no-compile", "torch==2.14.0"]),
+    Peer::python("torch-2.14.1", &["--no-deps", "--no-compile", "torch==2.14.1"]),
+    Peer::python("torch-2.15.0", &["--no-deps", "--no-compile", "torch==2.15.0"]),
+];
+/// What builds the wheel: a compiler for glibc 2.28, and the oldest Python that we support.
+pub const MANYLINUX: Peer = Peer::conda(
+    "manylinux",
+    &["python=3.10", "pip", "gxx_impl_linux-64=12", "sysroot_linux-64=2.28", "patchelf"],
+)
+.with_pypi(&["auditwheel", "build", "twine", "wheel"]);
+/// The newest C++ library that manylinux_2_28 allows.
+pub const MANYLINUX_RUNTIME: Peer = Peer::conda("manylinux-runtime", &["libstdcxx-ng=7.5"]);
 /// Later versions of `onnx` come without the node tests.
 pub const ONNX: Peer = Peer::conda("onnx", &["python=3.13", "pip"]).with_pypi(&[
     "onnx==1.22.0",
@@ -98,6 +116,10 @@ impl Peer {
 
     const fn on_top_of(name: &'static str, base: &'static Peer) -> Self {
         Self { base: Some(base), ..Self::conda(name, base.packages) }
+    }
+
+    const fn python(name: &'static str, pypi: &'static [&'static str]) -> Self {
+        Self::conda(name, &["python=3.13", "pip"]).with_pypi(pypi)
     }
 
     /// Adds packages from PyPI. Its conda packages must include `pip`.

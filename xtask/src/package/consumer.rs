@@ -7,7 +7,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::{Shelf, VERSION};
+use super::VERSION;
+use super::crates::Shelf;
 use crate::shell::{output, run};
 
 /// What the user of a package that extends another library has already.

@@ -2,175 +2,60 @@
 //! Nothing is uploaded.
 
 mod consumer;
+mod crates;
+mod environment;
+mod manylinux;
+pub mod prebuilt;
+mod wheel;
 
-use std::fs;
-use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use anyhow::{Result, ensure};
 
-use self::consumer::Consumer;
 use crate::lab::job::{number, reports};
-use crate::lab::peers::{ONNX, TORCH};
-use crate::lab::{backend, onnx, peer_source};
-use crate::shell::{cargo, forget_own_package, output, root, run};
+use crate::shell::root;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const COMMAND: &str = "rankwise";
-const COLLECTIVES: &str = "rankwise-collectives";
-/// Cargo takes its paths as relative to the folder above its own.
-const PATCHES: &str = "settings/patches.toml";
 
-/// The packages, unpacked in a folder outside the checkout, where they stand in for crates.io.
-struct Shelf {
-    folder: PathBuf,
-    names: Vec<String>,
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Part {
+    /// The crates, and the command from them and from git.
+    Crates,
+    /// The wheel and the sdist, which are left in target/dist.
+    Wheel,
 }
 
-pub fn main() -> Result<()> {
-    let scratch = tempfile::tempdir()?;
-    let shelf = Shelf::pack(scratch.path())?;
-
-    // First, while nothing has been built.
-    let collectives = Consumer::new(&shelf, COLLECTIVES)?;
-    let (ours, others) = collectives.count_crates()?;
-    let start = Instant::now();
-    collectives.build("release")?;
-    let seconds = start.elapsed().as_secs_f64();
-
-    let mut install = shelf.patched_cargo("install");
-    let packaged = shelf.install("packaged", install.arg("--path").arg(shelf.source(COMMAND)))?;
-    main_job(&packaged)?;
-    // The model that one README opens.
-    ONNX.install()?;
-    run(onnx::python("tests/onnx_classifier.py").current_dir(&shelf.folder))?;
-    for name in shelf.names.iter().filter(|name| *name != COMMAND) {
-        let program = Consumer::new(&shelf, name)?.build("dev")?;
-        let mut alone = Command::new(&program);
-        run(alone.current_dir(&shelf.folder).env("ORT_DYLIB_PATH", onnx::library()))?;
-        if name == COLLECTIVES {
-            run(two_ranks(&packaged).arg(&program))?;
-        }
+pub fn main(only: Option<Part>) -> Result<()> {
+    let mut summary = String::new();
+    for part in only.map_or(vec![Part::Crates, Part::Wheel], |part| vec![part]) {
+        let start = Instant::now();
+        let said = match part {
+            Part::Crates => crates::check()?,
+            Part::Wheel => wheel::check()?,
+        };
+        summary += &format!("== {part:?}, in {} s\n{said}\n", start.elapsed().as_secs());
     }
-    let url = format!("file://{}", root().display());
-    main_job(&shelf.install("cloned", shelf.cargo("install").args(["--git", &url, COMMAND]))?)?;
-    wheel(&shelf.folder, &packaged)?;
-
-    println!(
-        "{} packages, the command from them and from git, and the wheel work",
-        shelf.names.len()
-    );
-    println!(
-        "{COLLECTIVES} alone: {ours} crates of ours and {others} others, built for release from \
-         cold in {seconds:.0} s"
-    );
+    print!("{summary}");
     Ok(())
 }
 
-impl Shelf {
-    fn pack(folder: &Path) -> Result<Self> {
-        let metadata = output(cargo().args(["metadata", "--format-version=1", "--no-deps"]))?;
-        let metadata: Value = serde_json::from_str(&metadata)?;
-        let mut names = Vec::new();
-        for package in metadata["packages"].as_array().context("cargo lists no packages")? {
-            if package["publish"].is_null() {
-                names.push(check_manifest(package)?);
-            }
-        }
-        let shelf = Self { folder: folder.into(), names };
-
-        let mut package = cargo();
-        package.args(["package", "--locked", "--no-verify", "--allow-dirty", "--quiet"]);
-        package.arg("--target-dir").arg(folder);
-        run(package.args(shelf.names.iter().map(|name| format!("--package={name}"))))?;
-        let mut patches = String::from("[patch.crates-io]\n");
-        for name in &shelf.names {
-            let archive = folder.join(format!("package/{name}-{VERSION}.crate"));
-            run(Command::new("tar").arg("-xf").arg(archive).current_dir(folder))?;
-            for file in ["README.md", "LICENSE-MIT", "LICENSE-APACHE"] {
-                ensure!(shelf.source(name).join(file).is_file(), "{name} is packed without {file}");
-            }
-            patches += &format!("{name}.path = \"{name}-{VERSION}\"\n");
-        }
-        fs::create_dir(folder.join("settings"))?;
-        fs::write(folder.join(PATCHES), patches)?;
-        Ok(shelf)
-    }
-
-    fn source(&self, name: &str) -> PathBuf {
-        self.folder.join(format!("{name}-{VERSION}"))
-    }
-
-    /// A cargo that sees neither the checkout nor its settings.
-    fn cargo(&self, subcommand: &str) -> Command {
-        let mut cargo = cargo();
-        cargo.current_dir(&self.folder).env("CARGO_TARGET_DIR", self.folder.join("target"));
-        cargo.args([subcommand, "--quiet"]);
-        cargo
-    }
-
-    /// One that finds our crates on the shelf.
-    fn patched_cargo(&self, subcommand: &str) -> Command {
-        let mut cargo = self.cargo(subcommand);
-        cargo.arg("--config").arg(self.folder.join(PATCHES));
-        cargo
-    }
-
-    /// Runs a `cargo install` of the command into the folder `name`. Returns the program.
-    fn install(&self, name: &str, install: &mut Command) -> Result<PathBuf> {
-        run(install.arg("--root").arg(self.folder.join(name)))?;
-        Ok(self.folder.join(name).join("bin").join(COMMAND))
-    }
+/// What is installed from here is the last commit.
+fn git_url() -> String {
+    format!("file://{}", root().display())
 }
 
-/// Returns the package's name.
-fn check_manifest(package: &Value) -> Result<String> {
-    let name = package["name"].as_str().context("a package has no name")?;
-    for field in ["description", "license", "rust_version", "readme"] {
-        ensure!(package[field].is_string(), "{name}'s manifest has no {field}");
-    }
-    let keywords = package["keywords"].as_array().map_or(0, Vec::len);
-    ensure!((1..=5).contains(&keywords), "{name} has {keywords} keywords, not 1 to 5");
-    Ok(name.to_owned())
+fn two_ranks(mut rankwise: Command) -> Command {
+    rankwise.args(["run", "-n", "2", "--"]);
+    rankwise
 }
 
-fn two_ranks(rankwise: &Path) -> Command {
-    let mut command = Command::new(rankwise);
-    command.args(["run", "-n", "2", "--"]);
-    command
-}
-
-fn main_job(rankwise: &Path) -> Result<()> {
-    expect_timed(Command::new(rankwise).args(["bench", "allreduce", "-n", "2", "--json"]))
-}
-
-fn expect_timed(benchmark: &mut Command) -> Result<()> {
-    let rows = reports(benchmark)?;
+fn main_job(mut rankwise: Command) -> Result<()> {
+    let rows = reports(rankwise.args(["bench", "allreduce", "-n", "2", "--json"]))?;
     ensure!(!rows.is_empty(), "the benchmark reported nothing");
     rows.iter().try_for_each(|row| {
         ensure!(row["ranks"] == 2 && number(row, "median_us")? > 0.0, "unexpected: {row}");
         Ok(())
     })
-}
-
-/// Builds the wheel, and installs it in a new environment that borrows only the peer's PyTorch.
-fn wheel(folder: &Path, rankwise: &Path) -> Result<()> {
-    TORCH.install()?;
-    let (environment, wheels) = (folder.join("venv"), folder.join("wheels"));
-    run(TORCH.command("python").args(["-m", "venv", "--system-site-packages"]).arg(&environment))?;
-    let python = environment.join("bin/python");
-    let pip = |subcommand: &str| {
-        let mut pip = Command::new(&python);
-        forget_own_package(&mut pip);
-        pip.args(["-m", "pip", subcommand, "--quiet"]);
-        pip.env("CARGO_TARGET_DIR", folder.join("target"));
-        pip
-    };
-    run(pip("wheel").args(["--no-deps", "--wheel-dir"]).arg(&wheels).arg(backend::source()))?;
-    run(pip("install").args(["--no-index", "--find-links"]).arg(&wheels).arg("rankwise"))?;
-    let mut job = two_ranks(rankwise);
-    job.arg(python).arg(peer_source("torch_bench.py")).current_dir(folder);
-    expect_timed(job.args(["rankwise", "allreduce", "8", "1048576"]))
 }
