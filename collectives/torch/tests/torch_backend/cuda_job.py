@@ -1,4 +1,4 @@
-"""A whole interpreter whose peer dies after its stream has been let past three operations."""
+"""A whole interpreter whose peer dies after its stream has been let past an operation."""
 
 import os
 import sys
@@ -11,15 +11,20 @@ import torch
 import torch.distributed as dist
 from harness import await_peer, join, signal_peers, until
 
-ending, rank = sys.argv[1], int(os.fork() == 0)
+ending, gpus, rank = sys.argv[1], int(sys.argv[2]), int(os.fork() == 0)
+torch.cuda.set_device(rank % gpus)
 join(rank, 2, Path.cwd())
 dist.all_reduce(data := torch.ones(4, device="cuda"))
 if rank == 1:
+    if gpus == 2:
+        # NCCL is entered once all have made the call, but this rank's stream never comes to it.
+        torch.cuda._sleep(100_000_000_000)
+        dist.all_reduce(data, async_op=True).wait()
     await_peer("waited")
     # By then the other rank's Python has gone.
     time.sleep(4 if ending == "early exit" else 0)
     os._exit(1)
-for _ in range(3):
+for _ in range(3 if gpus == 1 else 1):
     dist.all_reduce(data, async_op=True).wait()
 signal_peers("waited")
 if ending != "early exit":

@@ -38,9 +38,9 @@ PAUSE = 200_000_000
 Body = Callable[[int], None]
 
 
-def needs(gpus: int) -> object:
+def needs(gpus: int, *rest: object) -> object:
     reason = f"needs a PyTorch with CUDA, and {gpus} GPU(s)"
-    return pytest.param(gpus, marks=pytest.mark.skipif(gpus > GPUS, reason=reason))
+    return pytest.param(gpus, *rest, marks=pytest.mark.skipif(gpus > GPUS, reason=reason))
 
 
 def on_gpus(body: Body) -> Callable[[int], None]:
@@ -387,10 +387,12 @@ def test_ddp_averages_gradients(rank: int) -> None:
             same([layer.weight.grad for layer in layers], [full(64 * 64, 1.5).view(64, 64)] * 4)
 
 
-@pytest.mark.parametrize("ending", ["call", "destroy", "exit", "early exit"])
-@pytest.mark.parametrize("gpus", [needs(1)])
+@pytest.mark.parametrize(
+    ("gpus", "ending"),
+    [needs(1, "call"), needs(1, "exit"), needs(1, "early exit"), needs(2, "destroy")],
+)
 def test_a_failure_after_the_last_wait_is_not_lost(gpus: int, ending: str, tmp_path: Path) -> None:
-    command = [sys.executable, Path(__file__).with_name("cuda_job.py"), ending]
+    command = [sys.executable, Path(__file__).with_name("cuda_job.py"), ending, str(gpus)]
     with (tmp_path / "stderr").open("w") as file:
         done = subprocess.run(
             command, cwd=tmp_path, stderr=file, timeout=LIMIT_SECONDS, check=False
