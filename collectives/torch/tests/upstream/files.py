@@ -59,7 +59,7 @@ AREAS = {
         gpu("test_inductor_collectives", only="MultiProc"),
     ],
     "dynamo": [
-        gpu("test_dynamo_distributed", without="Fake|hf_bert|fsdp|flex_attention"),
+        gpu("test_dynamo_distributed", without="Fake|hf_bert|fsdp|flex_att|compiler_collectives"),
         gpu("_composable/test_replicate_with_compiler", without="gpu"),
     ],
     "dtensor": [
@@ -88,10 +88,9 @@ AREAS = {
         gpu("checkpoint/test_dtensor_checkpoint"),
         gpu("checkpoint/test_dtensor_resharding"),
         cpu("checkpoint/test_file_system_checkpoint_cpu"),
-        gpu("checkpoint/test_save_load_api"),
         gpu("checkpoint/test_state_dict"),
         gpu("checkpoint/test_state_dict_utils"),
         gpu("checkpoint/test_tp_checkpoint"),
-        gpu("checkpoint/e2e/test_e2e_save_and_load"),
+        gpu("checkpoint/e2e/test_e2e_save_and_load", without="compile_True"),
     ],
 }

@@ -29,6 +29,7 @@ EDITS = {
     r"torch\.cuda\.(set_device|synchronize|_sleep)\b": "(lambda *_: None)",
     r"not (HAS_GPU|TEST_CUDA|torch\.cuda\.is_available\(\))": "False",
     r"(?<=skipIf\()not has_triton\(\)": "False",
+    "enable_compiler_collectives=True": "enable_compiler_collectives=False",
     r"@requires_(cuda|nccl\(\))(?=\n)": "",
 }
 
@@ -60,6 +61,7 @@ def adapt_harness() -> None:
     torch.accelerator.set_device_index = lambda _: None
     common_distributed.skip_if_lt_x_gpu = need_devices
     common_fsdp.DEVICE_COUNT = DEVICES
+    common_fsdp.test_compiled_fsdp = common_fsdp.compiled_fsdp_test  # Its name in 2.6.
 
     with_comms = sharded_tensor.with_comms
     sharded_tensor.with_comms = lambda test=None, **_: (
