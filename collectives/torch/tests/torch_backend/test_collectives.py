@@ -257,7 +257,8 @@ def test_coalesced_calls(rank: int, device: torch.device | None) -> None:
     same(data, tensors(3.0 * rank))
 
     outputs = [tensors(9.0)[:2] for _ in RANKS]
-    dist.all_gather_coalesced(outputs, tensors(float(rank))[:2], async_op=True).wait()
+    future = dist.all_gather_coalesced(outputs, tensors(float(rank))[:2], async_op=True)
+    same(future.wait(), outputs)
     same(outputs, [tensors(float(peer))[:2] for peer in RANKS])
 
 
@@ -338,7 +339,7 @@ def test_several_tensors_from_each_rank(rank: int) -> None:
         same(data, [pair(options.rootRank)[options.rootTensor]] * 2)
 
     outputs = [[it for _ in RANKS for it in pair(9)] for _ in range(2)]
-    world.allgather(outputs, pair()).wait()
+    same(world.allgather(outputs, pair()).get_future().wait(), outputs)
     same(outputs, [[it for peer in RANKS for it in pair(peer)]] * 2)
 
     ones = torch.ones(2)

@@ -63,6 +63,11 @@ EXCUSES = [
         "it wants a transposed input refused, which rankwise takes",
         "ValueError not raised",
     ),
+    wording(
+        "test_pg_wrapper::ProcessGroupGlooWrapperTest.test_collective_hang",
+        "Ranks 1 failed to pass monitoredBarrier",
+        "rank 1 ",
+    ),
 ]
 
 

@@ -297,6 +297,7 @@ private:
         operation->timeout = timeout;
         try {
             describe(operation->plan);
+            operation->output_lists = operation->plan.output_lists;
             if (!is_message) backlog_.order(*operation, inputs);
         } catch (const std::exception& error) {
             if (!is_message) api->refuse(group_.get());

@@ -24,6 +24,8 @@ public:
     // Once the operation has been launched, only it may use this.
     Plan plan;
     const Tensors outputs;
+    // With more than one, the future's value is a list of lists.
+    size_t output_lists = 1;
     // In milliseconds, if the call has one of its own.
     int64_t timeout = 0;
     // Ends its event in PyTorch's profiler.
@@ -120,7 +122,8 @@ public:
     Future outputs_future() {
         std::vector<c10::Device> devices;
         if (stream_) devices.push_back(stream_->device());
-        return promise(outputs_future_, c10::ListType::ofTensors(), std::move(devices));
+        const c10::TypePtr list = c10::ListType::ofTensors();
+        return promise(outputs_future_, output_lists > 1 ? c10::ListType::create(list) : list, std::move(devices));
     }
 
     // Its value is a `WorkResult`.
@@ -235,6 +238,15 @@ private:
         return future;
     }
 
+    c10::IValue value() const {
+        if (output_lists == 1) return outputs;
+        const size_t each = outputs.size() / output_lists;
+        c10::List<c10::List<Tensor>> lists;
+        for (size_t index = 0; index < output_lists; ++index)
+            lists.push_back(c10::List<Tensor>(at::TensorList(outputs).slice(index * each, each)));
+        return lists;
+    }
+
     void complete(c10::ivalue::Future& future) {
         if (const std::exception_ptr failure = exception()) return future.setError(failure);
         try {
@@ -245,7 +257,7 @@ private:
                 guard.reset_stream(gpu().getStreamFromGlobalPool(stream_->device(), true));
                 follow_writes(*guard.current_stream());
             }
-            future.markCompleted(c10::IValue(outputs));
+            future.markCompleted(value());
         } catch (const std::exception&) {
             future.setErrorIfNeeded(std::current_exception());
         }

@@ -176,6 +176,7 @@ inline void all_gather_coalesced(Plan& plan, const Tensors& outputs, const Tenso
 inline void all_gather_rows(Plan& plan, const std::vector<Tensors>& rows, const Tensors& inputs) {
     check_count("the list of output lists", rows.size(), plan.size);
     for (const Tensors& row : rows) check_count("a list of outputs", row.size(), inputs.size());
+    plan.output_lists = rows.size();
     Tensors wholes;
     for (size_t index = 0; index < inputs.size(); ++index) {
         Tensors column;

@@ -48,6 +48,8 @@ public:
     // What takes the place of the steps if each depends on the result of the last.
     std::function<void(const RwGroup*, int64_t timeout)> procedure;
     size_t bytes = 0;
+    // How many lists of equal length the call's outputs came in.
+    size_t output_lists = 1;
 
     // Checks a tensor of the call.
     const Tensor& take(const Tensor& tensor) {

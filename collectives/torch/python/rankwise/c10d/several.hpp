@@ -91,6 +91,7 @@ inline void all_gather_several(Plan& plan, const std::vector<Tensors>& outputs, 
         check_count("a list of outputs", list.size(), inputs.size() * plan.size);
         check_all_like(plan, list, model);
     }
+    plan.output_lists = outputs.size();
     const Tensor input = plan.join(inputs, false);
     all_gather(plan, plan.join(outputs[0], true), input);
     for (size_t list = 1; list < outputs.size(); ++list) {

@@ -103,6 +103,9 @@ private:
                 const c10::IValue value = future->value();
                 if (value.isInt()) worst = std::max(worst, value.toInt());
                 if (value.isTensorList()) std::ranges::copy(value.toTensorVector(), std::back_inserter(outputs));
+                if (!value.isList() || value.isTensorList()) continue;
+                for (const c10::IValue& list : value.toListRef())
+                    std::ranges::copy(list.toTensorVector(), std::back_inserter(outputs));
             }
             return type->kind() == c10::ListType::Kind ? c10::IValue(outputs) : c10::IValue(worst);
         };
