@@ -20,7 +20,8 @@ DEVICES = 4
 EDITS = {
     r'"(cpu:gloo,cuda:)?nccl"|(?<=Backend\.)NCCL': lambda it: '"gloo"' if '"' in it[0] else "GLOO",
     r"cuda:(\d+|\{[^}]*\})": "cpu",
-    r'torch\.device\("cuda", [^)]*\)|torch\.cuda\.current_device\(\)': 'torch.device("cpu")',
+    r'torch\.device\("cuda", ([^()]|\(\))*\)': 'torch.device("cpu")',
+    r"torch\.cuda\.current_device\(\)": 'torch.device("cpu")',
     r'"cuda"': '"cpu"',
     r"\.cuda\([\w.]*(\(\))?\)|\.to\((self\.)?rank\)": ".cpu()",
     r"device=(self\.)?rank\b": 'device="cpu"',
