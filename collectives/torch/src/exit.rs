@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
-use std::{ptr, thread};
+use std::{process, ptr, thread};
 
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
@@ -37,6 +37,7 @@ unsafe extern "C" {
 }
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(close_groups, module)?)?;
     let py = module.py();
     let hooks = [("after_in_child", wrap_pyfunction!(forget_parent, module)?)].into_py_dict(py)?;
     py.import("os")?.call_method("register_at_fork", (), Some(&hooks))?;
@@ -53,6 +54,12 @@ fn forget_parent() {
 
 pub(crate) fn keep(group: &Arc<Group>) {
     lock(&OPEN).push(group.clone());
+    Python::try_attach(|py| {
+        let watch = |it: Bound<'_, PyModule>| it.call_method1("watch", (process::id(),)).map(drop);
+        if let Err(error) = py.import("rankwise._forked").and_then(watch) {
+            error.write_unraisable(py, None);
+        }
+    });
 }
 
 pub(crate) fn forget(group: &Arc<Group>) {
@@ -176,6 +183,14 @@ fn begin(py: Python<'_>) -> PyResult<()> {
     // Registered last, it runs before CUDA and PyTorch are torn down.
     // SAFETY: Python never unloads an extension, so the handler outlives the call.
     unsafe { on_exit(finish, ptr::null_mut()) };
+    Ok(())
+}
+
+/// Both handlers, for a process that is about to leave without them.
+#[pyfunction]
+fn close_groups(py: Python<'_>, status: c_int) -> PyResult<()> {
+    begin(py)?;
+    py.detach(|| finish(status, ptr::null_mut()));
     Ok(())
 }
 

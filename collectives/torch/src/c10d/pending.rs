@@ -14,6 +14,9 @@ use super::error::{Fault, Outcome};
 use crate::group::Tracked;
 use crate::{exit, lock};
 
+/// Only the first refusal that is never seen gets reported, so a group need not keep them all.
+const MAX_UNSEEN: usize = 1 << 16;
+
 /// A [`Work`] of any type.
 pub(super) trait Part: Any + Debug + Send + Sync {
     fn is_completed(&self) -> bool;
@@ -133,7 +136,8 @@ impl Pending {
                 // A receive may stand until the end, and then nothing was lost.
                 Error::Failed(_) | Error::Closed if self.receive().is_some() => {}
                 Error::Failed(_) => self.backend.group.note_lost_work(),
-                _ => drop(unseen.insert(self.serial, error.clone())),
+                _ if unseen.len() < MAX_UNSEEN => drop(unseen.insert(self.serial, error.clone())),
+                _ => {}
             }
         }
     }

@@ -1,12 +1,15 @@
 """The end of a process that has not destroyed its groups."""
 
+import multiprocessing.util
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from harness import LIMIT_SECONDS
+import torch
+import torch.distributed as dist
+from harness import LIMIT_SECONDS, fork, join
 
 JOB = Path(__file__).with_name("job.py")
 
@@ -64,3 +67,25 @@ def test_torchrun_restarts_a_job_that_then_exits_with_work_under_way(tmp_path: P
     assert done.returncode == 0, done.stderr
     assert sorted(path.name for path in tmp_path.glob("done-*")) == ["done-0", "done-1"]
     assert "rankwise:" not in done.stderr
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_forked_child_closes_its_groups(fails: bool) -> None:
+    def body(rank: int, folder: Path) -> None:
+        os.environ["RANKWISE_TRANSPORT"] = "tcp"
+        join(rank, 2, folder)
+        data = torch.full((4,), rank + 1.0)
+        if rank == 0:
+            dist.broadcast(data, 0, async_op=True)
+            if fails:
+                dist.barrier(async_op=True)
+                # The harness would take `sys.exit` for a failure of the test.
+                multiprocessing.util.Finalize(None, lambda: os._exit(3), exitpriority=-1)
+            return
+        dist.broadcast(data, 0)
+        assert data.tolist() == [1.0] * 4
+        if fails:
+            with pytest.raises(dist.DistBackendError, match="it exited with status 3"):
+                dist.recv(data, 0)
+
+    fork(2, body, dying=[0] if fails else [])
