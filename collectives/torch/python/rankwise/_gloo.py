@@ -1,6 +1,5 @@
 """Making a backend when Gloo's is asked for. `rankwise_autoload` sends those calls here."""
 
-import functools
 import sys
 from datetime import timedelta
 
@@ -10,6 +9,8 @@ from rankwise_autoload.gloo import NAME, Making, making
 from torch._C import _distributed_c10d as c10d
 
 from . import _backend, _hooks, _native
+
+_has_joined = False
 
 
 def construct(
@@ -35,12 +36,13 @@ def construct(
         )
     backend = _backend.join(store, rank, ranks or list(range(size)), given, group_name, world, NAME)
     finishers.append(lambda group: _hooks.record_flights(group, backend))
-    if rank == 0 and (not ranks or ranks[0] == 0):
-        _announce()
+    _announce(rank)
     return backend
 
 
-@functools.cache
-def _announce() -> None:
-    if sys.stderr is not None:
+def _announce(rank: int) -> None:
+    """Only for a process's first group, which need not have the job's rank 0 in it."""
+    global _has_joined
+    is_first, _has_joined = not _has_joined, True
+    if is_first and rank == 0 and sys.stderr is not None:
         sys.stderr.write(f"rankwise: version {_native.VERSION} stands in for Gloo ({VARIABLE})\n")

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 SOURCES = Path(__file__).with_name("c10d")
+PREBUILT = SOURCES / "prebuilt"
 
 
 def flags(torch_folder: Path) -> list[str]:
@@ -21,15 +22,19 @@ def load() -> None:
     from . import _native
 
     release = torch.__version__.split("+")[0]
-    if (prebuilt := SOURCES / f"prebuilt/torch-{release}.so").exists():
-        torch.ops.load_library(str(prebuilt))
-        return
+    unfit = ""
+    if (prebuilt := PREBUILT / f"torch-{release}.so").exists():
+        try:
+            torch.ops.load_library(str(prebuilt))
+            return
+        except OSError as error:  # Somebody's own build of this release may have other symbols.
+            unfit = f" (the wheel's does not load: {error.__cause__ or error})"
     options = [*flags(Path(torch.__file__).parent), "-iquote", str(SOURCES)]
-    notice = f"compiling the backend for PyTorch {release}, once; this takes about 30 s"
+    notice = f"compiling the backend for PyTorch {release}{unfit}, once; this takes about 30 s"
     try:
         _native.compile_and_load('#include "backend.cpp"\n', options, notice)
     except RuntimeError as error:
         raise torch.distributed.DistBackendError(
-            f"rankwise has no ready backend for PyTorch {torch.__version__}, and cannot compile "
-            f"one. That needs a compiler for C++20, such as g++ 12: {error}"
+            f"rankwise has no ready backend for PyTorch {torch.__version__}{unfit}, and cannot "
+            f"compile one. That needs a compiler for C++20, such as g++ 12: {error}"
         ) from None

@@ -288,6 +288,25 @@ def test_with_it_no_import_is_needed_and_one_line_says_so() -> None:
     assert errors == f"rankwise: version {rankwise.__version__} stands in for Gloo ({VARIABLE})\n"
 
 
+def test_a_group_without_the_jobs_first_rank_says_so_too(capfd: pytest.CaptureFixture) -> None:
+    def body(rank: int, folder: Path) -> None:
+        join(rank, 3, folder, "fake")
+        pair = dist.new_group([1, 2], backend="gloo")
+        assert rank == 0 or total(pair) == 5
+
+    replaced(3, body)
+    assert capfd.readouterr().err.count("stands in for Gloo") == 1
+
+
+def test_a_ready_backend_that_does_not_load_is_compiled(tmp_path: Path) -> None:
+    (tmp_path / f"torch-{torch.__version__.split('+')[0]}.so").write_text("not a library")
+    start = (
+        f"import pathlib, rankwise._library as it; it.PREBUILT = pathlib.Path({str(tmp_path)!r})"
+    )
+    printed, errors = interpret(start + PROGRAM, RANKWISE_REPLACE_GLOO="1")
+    assert printed[2:] == ["Backend"], errors
+
+
 def assert_only_the_group_fails(reason: str, **variables: str) -> None:
     printed, errors = interpret(RANKWISE_REPLACE_GLOO="1", **variables)
     assert len(printed) == 2, errors
