@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use pyo3::types::PyString;
+use pyo3::types::{PyDict, PyString};
 use rankwise_collectives::ReduceOp;
 
 use super::errors::{refusal, type_name};
@@ -29,6 +29,11 @@ pub(super) const SUM: Op = Argument(Ok(ReduceOp::Sum));
 
 impl<T: Parse> Argument<T> {
     #[inline]
+    pub(super) fn new(object: &Bound<'_, PyAny>) -> Self {
+        Self(T::parse(object).ok_or_else(|| show(object)))
+    }
+
+    #[inline]
     pub(super) fn get(self, name: &str) -> PyResult<T> {
         self.0.map_err(|found| refusal(format_args!("{name} must be {}, not {found}", T::EXPECTED)))
     }
@@ -39,7 +44,7 @@ impl<'py, T: Parse> FromPyObject<'_, 'py> for Argument<T> {
 
     #[inline]
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        Ok(Self(T::parse(&object).ok_or_else(|| show(&object))))
+        Ok(Self::new(&object))
     }
 }
 
@@ -78,6 +83,10 @@ impl Parse for Vec<usize> {
     const EXPECTED: &str = "a sequence of integers from 0 up";
 
     fn parse(object: &Bound<'_, PyAny>) -> Option<Self> {
+        // Its keys would pass for the values.
+        if object.is_instance_of::<PyDict>() {
+            return None;
+        }
         // An iterator might never end.
         let len = object.len().ok()?;
         object.try_iter().ok()?.take(len).map(|item| item.ok()?.extract().ok()).collect()

@@ -13,6 +13,7 @@ mod objects;
 mod operations;
 mod process_group;
 mod shared;
+mod signature;
 mod update;
 mod work;
 

@@ -8,6 +8,7 @@ use super::arguments::{Counts, FIRST_RANK, Op, Rank, SUM, Tag, USUAL_TAG};
 use super::collectives::Call;
 use super::memory::Holds;
 use super::messages::Received;
+use super::signature::{Given, Named, Surplus, bind, shown};
 use super::work::PyWork;
 use crate::group::Group;
 use crate::lock;
@@ -53,19 +54,32 @@ macro_rules! methods {
         #[pymethods]
         impl Operations {
             $(
+                #[doc = shown!($run($($name $(= $default)?),*))]
                 $(#[doc = $doc])*
-                #[pyo3(signature = ($($name $(= $default)?),*))]
-                fn $run(&self, py: Python<'_>, $($name: $type),*) -> PyResult<Py<PyAny>> {
+                #[pyo3(signature = ($($name = Given(None),)* /, *surplus, **named))]
+                #[pyo3(text_signature = None)]
+                fn $run<'py>(
+                    &self, $($name: Given<'py>,)*
+                    surplus: Surplus<'_, 'py>, named: Option<Named<'_, 'py>>,
+                ) -> PyResult<Py<PyAny>> {
+                    bind!(self, surplus, named; $run($($name: $type $(= $default)?),*));
                     let mut call = self.begin();
                     let job = call.$run($($name),*);
-                    self.run(py, job, call.holds)
+                    self.run(surplus.py(), job, call.holds)
                 }
 
+                #[doc = shown!($start($($name $(= $default)?),*))]
                 $(#[doc = $doc])*
                 ///
                 /// This form only starts the operation, and returns its `Work`.
-                #[pyo3(signature = ($($name $(= $default)?),*))]
-                fn $start(this: &Bound<'_, Self>, $($name: $type),*) -> PyResult<PyWork> {
+                #[pyo3(signature = ($($name = Given(None),)* /, *surplus, **named))]
+                #[pyo3(text_signature = None)]
+                fn $start<'py>(
+                    this: &Bound<'py, Self>,
+                    $($name: Given<'py>,)*
+                    surplus: Surplus<'_, 'py>, named: Option<Named<'_, 'py>>,
+                ) -> PyResult<PyWork> {
+                    bind!(this.get(), surplus, named; $start($($name: $type $(= $default)?),*));
                     let mut call = this.get().begin();
                     let job = call.$run($($name),*);
                     Self::start(this, job, call.holds)
@@ -212,10 +226,14 @@ methods! {
         /// Returns a zeroed NumPy array on which this group's collectives copy nothing.
         ///
         /// This is a collective, and far slower than an allocation.
-        #[pyo3(signature = (shape, dtype = None))]
+        #[pyo3(signature = (shape = Given(None), dtype = Given(None), /, *surplus, **named))]
+        #[pyo3(text_signature = "($self, shape, dtype=None)")]
         fn shared_buffer<'py>(
-            &self, shape: &Any<'py>, dtype: Option<&Any<'py>>,
+            &self,
+            shape: Given<'py>, dtype: Given<'py>,
+            surplus: Surplus<'_, 'py>, named: Option<Named<'_, 'py>>,
         ) -> PyResult<Any<'py>> {
+            bind!(self, surplus, named; shared_buffer(shape: &Any, dtype: Option<&Any> = None));
             self.share(shape, dtype)
         }
     }

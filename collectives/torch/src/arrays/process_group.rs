@@ -12,6 +12,7 @@ use rankwise_collectives::{Error, Options, ProcessGroup};
 use super::arguments::{Argument, Counts, Rank, USUAL_KEY};
 use super::errors::{class, exception};
 use super::operations::{DROPPED, Operations};
+use super::signature::{Given, Named, Surplus, bind};
 use crate::group::{self, Closed, Group};
 use crate::signals::{self, GroupId};
 use crate::{exit, lock};
@@ -126,6 +127,16 @@ impl PyGroup {
         set.map_err(|error| exception(this.py(), &error))
     }
 
+    /// Gives collectives a timeout that messages don't have, or with `None` takes it away.
+    #[pyo3(signature = (timeout))]
+    fn set_collective_timeout(
+        this: &Bound<'_, Self>,
+        timeout: Option<Argument<Duration>>,
+    ) -> PyResult<()> {
+        let timeout = timeout.map(|it| it.get("timeout")).transpose()?;
+        inner(this).set_collective_timeout(timeout).map_err(|error| exception(this.py(), &error))
+    }
+
     /// The slice that this rank owns of `length` elements.
     fn shard<'py>(this: &Bound<'py, Self>, length: Rank) -> PyResult<Bound<'py, PyAny>> {
         let shard = inner(this).shard(length.get("length")?);
@@ -145,20 +156,32 @@ impl PyGroup {
     /// Makes a group of `ranks`, in that order, and returns `None` on the ranks that are not listed.
     ///
     /// Every rank of this group calls it, with the same list.
-    fn subgroup(this: &Bound<'_, Self>, ranks: Counts) -> PyResult<Option<Py<Self>>> {
+    #[pyo3(signature = (ranks = Given(None), /, *surplus, **named))]
+    #[pyo3(text_signature = "($self, ranks)")]
+    fn subgroup<'py>(
+        this: &Bound<'py, Self>,
+        ranks: Given<'py>,
+        surplus: Surplus<'_, 'py>,
+        named: Option<Named<'_, 'py>>,
+    ) -> PyResult<Option<Py<Self>>> {
         let (py, parent) = (this.py(), operations(this));
+        bind!(parent, surplus, named; subgroup(ranks: Counts));
         let ranks = parent.admit(py, ranks.get("ranks"))?;
         parent.call(py, |group| group.subgroup(&ranks))?.map(|group| wrap(py, group)).transpose()
     }
 
     /// Makes one group of the ranks of each `colour`, ordered by `key` and then by their rank here.
-    #[pyo3(signature = (colour, key = USUAL_KEY))]
-    fn split(
-        this: &Bound<'_, Self>,
-        colour: Argument<u64>,
-        key: Argument<i64>,
+    #[pyo3(signature = (colour = Given(None), key = Given(None), /, *surplus, **named))]
+    #[pyo3(text_signature = "($self, colour, key=0)")]
+    fn split<'py>(
+        this: &Bound<'py, Self>,
+        colour: Given<'py>,
+        key: Given<'py>,
+        surplus: Surplus<'_, 'py>,
+        named: Option<Named<'_, 'py>>,
     ) -> PyResult<Py<Self>> {
         let (py, parent) = (this.py(), operations(this));
+        bind!(parent, surplus, named; split(colour: Argument<u64>, key: Argument<i64> = USUAL_KEY));
         let wish = colour.get("colour").and_then(|colour| Ok((colour, key.get("key")?)));
         let (colour, key) = parent.admit(py, wish)?;
         wrap(py, parent.call(py, |group| group.split(colour, key))?)

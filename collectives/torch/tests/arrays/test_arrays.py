@@ -160,6 +160,8 @@ def test_unknown_elements_and_memory_are_refused(world: ProcessGroup) -> None:
     ]:
         with refused(text):
             world.broadcast(Foreign(np.ones(2), changes))
+    with refused("the data is a masked array"):
+        world.all_reduce(np.ma.masked_array([1.0, 1e20], [False, True]))
     with refused("both be complex"):
         world.all_gather(np.ones(2, "c8"), np.ones(4, "f4"))
     with refused("the output is f32, but must be f64"):

@@ -1,5 +1,6 @@
 """Errors, recovery, signals, and how a program ends."""
 
+import inspect
 import os
 import pickle
 import signal
@@ -8,7 +9,7 @@ import socket
 import numpy as np
 import pytest
 import rankwise
-from jobs import await_peer, meet, ranks, refused, same, script, signal_peers
+from jobs import await_peer, meet, ranks, refused, same, script, signal_peers, until
 from rankwise import GroupFailedError, ProcessGroup
 
 
@@ -35,6 +36,13 @@ REFUSALS = {
     "pickle": lambda world: world.all_gather_object(it for it in "a generator"),
     "subgroup": lambda world: world.subgroup("all"),
     "shared": lambda world: world.shared_buffer(-1),
+    "missing": lambda world: world.all_reduce(),
+    "misspelt": lambda world: world.start_all_reduce(np.ones(1), opp="sum"),
+    "twice": lambda world: world.all_reduce(np.ones(1), np.ones(1), op="sum"),
+    "surplus": lambda world: world.barrier(1),
+    "split": lambda world: world.split(color=0),
+    "no ranks": lambda world: world.subgroup(),
+    "no shape": lambda world: world.shared_buffer(dtype="f4"),
 }
 
 
@@ -52,22 +60,46 @@ def test_the_call_after_a_refused_one_does_not_match_the_peers(
 
 
 @ranks(2)
+def test_collectives_take_arguments_as_python_functions_do(world: ProcessGroup) -> None:
+    data = np.array([world.rank + 1])
+    for call, text in [
+        (lambda: world.reduce(op="max"), r"reduce\(\) needs 'data'"),
+        (lambda: world.start_reduce(data, rot=1), r"start_reduce\(\) has no argument 'rot'"),
+        (lambda: world.reduce(data, "max", op="max"), "two values for 'op'"),
+        (lambda: world.reduce(data, "max", 1, 2), "at most 3 arguments, not 4"),
+    ]:
+        with pytest.raises(TypeError, match=text):
+            call()
+    with refused("counts must be a sequence"):
+        world.all_gather_uneven(data[: world.rank], data, {0: 1, 1: 0})
+    world.reduce(root=1, data=data, op="sum")
+    same(data, [[1], [3]][world.rank])
+    assert str(inspect.signature(world.start_reduce)) == "(data, op='sum', root=0)"
+    assert str(inspect.signature(world.split)) == "(colour, key=0)"
+    assert world.barrier.__doc__ == "Waits until every rank has called it."
+
+
+@ranks(2)
 def test_a_mismatch_of_objects_names_the_programs_calls(world: ProcessGroup) -> None:
     with pytest.raises(GroupFailedError, match=r"all_gather_object\(\).* gather_object\(\)"):
         (world.gather_object if world.rank else world.all_gather_object)(0)
 
 
+@pytest.mark.parametrize("setter", ["set_timeout", "set_collective_timeout"])
 @ranks(2)
-def test_a_late_rank_is_named(world: ProcessGroup) -> None:
+def test_a_late_rank_is_named(world: ProcessGroup, setter: str) -> None:
+    world.set_timeout(1000)
+    world.set_collective_timeout(None)
     with refused("longer than zero"):
-        world.set_timeout(0)
-    world.set_timeout(0.2)
+        getattr(world, setter)(0)
+    getattr(world, setter)(0.2)
     if world.rank:
-        await_peer("failed")
+        # Until the news has come, its barrier would succeed, as rank 0 has been there.
+        until(world.error)
     with pytest.raises(GroupFailedError) as caught:
         world.barrier()
-    signal_peers("failed")
     assert (caught.value.cause, caught.value.rank) == ("late", 1)
+    meet(world, "failed")
 
 
 @ranks(3)

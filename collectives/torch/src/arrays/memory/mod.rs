@@ -12,6 +12,7 @@ use std::ops::Range;
 
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
+use pyo3::{ffi, intern};
 use rankwise_collectives::{
     Buffer, BufferMut, DType, Dynamic, HostBuffer, RawBuffer, View, ViewMut,
 };
@@ -104,6 +105,11 @@ impl Holds {
 
 #[inline]
 fn export(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Exported> {
+    if is_masked(object)? {
+        return Err(refusal(format_args!(
+            "{name} is a masked array, and its mask would be ignored; pass its .filled() or .data"
+        )));
+    }
     let exported = match buffer::export(object) {
         Ok(exported) => return Ok(exported),
         Err(Some(Unusable::Withheld(_)) | None) if object.hasattr("__dlpack__")? => {
@@ -117,6 +123,16 @@ fn export(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Exported> {
         ))),
     };
     exported.map_err(|unusable| unusable.explain(object, name))
+}
+
+#[inline]
+fn is_masked(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    // Masked arrays are of classes written in Python, so NumPy's own are spared the look-up.
+    // SAFETY: the GIL is held, and an object keeps its type alive.
+    let flags = unsafe { ffi::PyType_GetFlags(object.get_type_ptr()) };
+    Ok(flags & ffi::Py_TPFLAGS_HEAPTYPE != 0
+        && object.hasattr(intern!(object.py(), "filled"))?
+        && object.hasattr("mask")?)
 }
 
 /// Why an array cannot be used.
