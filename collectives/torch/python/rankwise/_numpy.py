@@ -44,6 +44,7 @@ def apply_update(
     gradients = np.frombuffer(memories[0], _dtype(dtypes[0]))
     weights = np.frombuffer(memories[1], _dtype(dtypes[1]))
     piece = Piece(gradients, weights, slice(*places[0]), slice(*places[1]))
-    update(piece)
+    if hasattr(returned := update(piece), "__array__") and returned is not piece.weights:
+        raise TypeError("an update must change piece.weights, but this one returned an array")
     if piece.weights is not weights:
         weights[...] = piece.weights

@@ -222,6 +222,12 @@ def test_an_update_that_raises_fails_the_group_with_its_text(
     assert world.error().rank == 1
 
 
+@ranks(1)
+def test_an_update_that_returns_its_result_is_refused(world: ProcessGroup) -> None:
+    with pytest.raises(TypeError, match="must change piece.weights"):
+        world.all_reduce_update(np.ones(8), np.ones(8), "sum", lambda it: it.weights - it.gradients)
+
+
 @ranks(4)
 def test_subgroups(world: ProcessGroup) -> None:
     with world.split(world.rank % 2, key=-world.rank) as column:
