@@ -143,10 +143,10 @@ pub(crate) fn describe(exception: &Bound<'_, PyAny>) -> Option<String> {
     })
 }
 
-/// Runs `close`. If the program is ending with `error`, and that takes long, the groups fail with it.
-pub(crate) fn hurry<T>(groups: &[Arc<Group>], error: Option<&str>, close: impl FnOnce() -> T) -> T {
+/// Runs `close`. If the program is ending with `error`, and that takes long, the group fails with it.
+pub(crate) fn hurry<T>(group: &Group, error: Option<&str>, close: impl FnOnce() -> T) -> T {
     let Some(error) = error else { return close() };
-    let abort = || groups.iter().for_each(|group| group.abort(error));
+    let abort = || group.abort(error);
     thread::scope(|scope| {
         let (_until_closed, closed) = mpsc::channel::<()>();
         let watch = move || {
@@ -196,10 +196,10 @@ fn close_groups(py: Python<'_>, status: c_int) -> PyResult<()> {
 
 extern "C" fn finish(status: c_int, _: *mut c_void) {
     let open = lock(&OPEN).clone();
-    let error = (status != 0).then(|| format!("it exited with status {status}"));
-    hurry(&open, error.as_deref(), || {
-        open.iter().rev().for_each(|group| report(group.judge(group.close(None))));
-    });
+    if status != 0 {
+        open.iter().for_each(|group| group.abort(&format!("it exited with status {status}")));
+    }
+    open.iter().rev().for_each(|group| report(group.judge(group.close(None))));
     if status == 0 && HAS_MISSED_ERROR.load(Ordering::Relaxed) {
         // SAFETY: both take no memory of ours. `exit` cannot be called from its own handler.
         unsafe {

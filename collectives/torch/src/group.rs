@@ -151,7 +151,7 @@ impl Group {
             self.abort("a signal handler destroyed it");
             return Ok(());
         }
-        let closed = exit::hurry(std::slice::from_ref(self), error, || self.inner.close_shared());
+        let closed = exit::hurry(self, error, || self.inner.close_shared());
         exit::forget(self);
         closed
     }

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from harness import LIMIT_SECONDS, fork, join
+from harness import LIMIT_SECONDS, await_peer, fork, join, signal_peers
 
 JOB = Path(__file__).with_name("job.py")
 
@@ -73,19 +73,21 @@ def test_torchrun_restarts_a_job_that_then_exits_with_work_under_way(tmp_path: P
 def test_a_forked_child_closes_its_groups(fails: bool) -> None:
     def body(rank: int, folder: Path) -> None:
         os.environ["RANKWISE_TRANSPORT"] = "tcp"
+        os.chdir(folder)
         join(rank, 2, folder)
+        signal_peers(f"joined {rank}")
+        await_peer("joined 1")
         data = torch.full((4,), rank + 1.0)
-        if rank == 0:
+        if rank == 0 and fails:
+            # The harness would take `sys.exit` for a failure of the test.
+            multiprocessing.util.Finalize(None, lambda: os._exit(3), exitpriority=-1)
+        elif rank == 0:
             dist.broadcast(data, 0, async_op=True)
-            if fails:
-                dist.barrier(async_op=True)
-                # The harness would take `sys.exit` for a failure of the test.
-                multiprocessing.util.Finalize(None, lambda: os._exit(3), exitpriority=-1)
-            return
-        dist.broadcast(data, 0)
-        assert data.tolist() == [1.0] * 4
-        if fails:
+        elif fails:
             with pytest.raises(dist.DistBackendError, match="it exited with status 3"):
                 dist.recv(data, 0)
+        else:
+            dist.broadcast(data, 0)
+            assert data.tolist() == [1.0] * 4
 
     fork(2, body, dying=[0] if fails else [])
