@@ -1,6 +1,6 @@
 //! Operations of the user's own, made of blocking collectives.
 
-use std::sync::Arc;
+use std::sync::{Arc, Barrier};
 
 use rankwise_collectives::{ArgumentError, Cause, Error, ProcessGroup, ReduceOp};
 
@@ -8,7 +8,12 @@ use crate::cluster::{TRANSPORTS, options, run};
 
 fn on_each_rank(body: impl Fn(Arc<ProcessGroup>) + Sync) {
     for transport in TRANSPORTS {
-        run(3, &options(transport), |group| body(Arc::new(group)));
+        // A rank that fails the group must not do so while others are forming it.
+        let formed = Barrier::new(3);
+        run(3, &options(transport), |group| {
+            formed.wait();
+            body(Arc::new(group));
+        });
     }
 }
 

@@ -195,6 +195,7 @@ table!(
     precede,
     error,
     source,
+    is_attended,
     when_completed,
     release_pending,
     refusal,
@@ -360,21 +361,21 @@ extern "C" fn source(work: &Work) -> i64 {
     work.source().and_then(|it| it.try_into().ok()).unwrap_or(-1)
 }
 
+extern "C" fn is_attended(work: &Work) -> bool {
+    python_lives() && !work.is_inherited()
+}
+
 extern "C" fn when_completed(
     work: &Work,
     callback: extern "C" fn(Context, bool),
     context: Context,
-) -> bool {
-    let is_wanted = python_lives() && !work.is_inherited();
-    if is_wanted {
-        work.when_completed(move || {
-            let _running = Delay::for_callback();
-            if python_lives() {
-                callback(context, !exit::has_begun());
-            }
-        });
-    }
-    is_wanted
+) {
+    work.when_completed(move || {
+        let _running = Delay::for_callback();
+        if python_lives() {
+            callback(context, !exit::has_begun());
+        }
+    });
 }
 
 extern "C" fn release_pending(work: Box<Work>) {

@@ -46,6 +46,11 @@ def test_a_compiled_function_may_wait_for_a_work(rank: int) -> None:
 @ranks(2)
 def test_a_trace_does_not_lose_a_collective(rank: int) -> None:
     same(make_fx(doubled_sum)(torch.zeros(2))(torch.ones(2)), torch.full((2,), 5.0))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no jit.trace")
+@ranks(2)
+def test_jit_trace_refuses_a_collective(rank: int) -> None:
     with pytest.raises(RuntimeError, match="(?i)trac"):
         torch.jit.trace(doubled_sum, torch.zeros(2))
 

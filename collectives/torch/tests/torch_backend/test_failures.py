@@ -28,7 +28,8 @@ def die_once_all_are_here(rank: int, victim: int) -> None:
 def poll(work: dist.Work) -> None:
     until(work.is_completed)
     assert not work.is_success()
-    raise work.exception()
+    # Before 2.14 PyTorch can't convert any backend's exception.
+    raise work.exception() if torch.__version__ >= (2, 14) else work.result()
 
 
 WAITS: dict[str, Callable[[], object]] = {

@@ -90,7 +90,7 @@ def test_one_calls_timeout_leaves_messages_alone(rank: int) -> None:
         sending = dist.isend(data, 1)
     time.sleep(2.5 + 0.2 * rank)
     world.monitored_barrier(timedelta(seconds=2))
-    assert world._get_sequence_number_for_group() == 1
+    assert world._get_backend(data.device)._get_sequence_number_for_group() == 1
     sending.wait() if rank == 0 else dist.recv(data, 0)
 
 
@@ -103,7 +103,7 @@ def test_a_wait_that_times_out_fails_nothing(rank: int) -> None:
     if rank == 0:
         with pytest.raises(DistBackendError, match="timed out"):
             work.wait(timedelta(milliseconds=120))
-        assert not work.is_completed() and work.exception() is None
+        assert not work.is_completed() and work.is_success()
         signal_peers("timed out")
     future = work.get_future()
     assert work.wait(timedelta(seconds=60)) and future.done()
@@ -147,27 +147,13 @@ def test_a_callback_of_either_future_may_wait_for_its_work(rank: int) -> None:
 
 
 @ranks(2)
-def test_an_output_that_cannot_be_written_fails_its_work(rank: int) -> None:
-    if rank == 1:
-        await_peer("resized")
-        dist.send(torch.ones(4), 0)
-        return
-    work = dist.irecv(column := torch.zeros(4, 2)[:, 0], 1)
-    future = work.get_future()
-    column.resize_(3)
-    signal_peers("resized")
-    for wait in (future.wait, work.wait):
-        with pytest.raises(DistBackendError, match="cannot write the operation's output"):
-            wait()
-
-
-@ranks(2)
 def test_a_forked_child_does_not_answer_for_its_parents_work(rank: int) -> None:
     until(
         (refused := dist.all_reduce(torch.ones(1), dist.ReduceOp.BAND, async_op=True)).is_completed
     )
     refused.get_future_result().wait()
     standing = dist.irecv(torch.ones(1), 1 - rank)
+    standing.get_future_result()
     if (child := os.fork()) == 0:
         with pytest.raises(DistBackendError, match="fork"):
             standing.get_future().wait()

@@ -129,9 +129,10 @@ public:
     // Its value is a `WorkResult`.
     Future result_future() { return promise(result_future_, c10::AnyEnumType::get(), {}); }
 
-    // Has it finished, and kept alive until then, with nobody waiting.
-    void watch() {
-        if (is_watched_.exchange(true)) return;
+    // Has it finished, and kept alive until then, with nobody waiting. False if no thread can do that.
+    bool watch() {
+        if (!api->is_attended(pending_.get())) return false;
+        if (is_watched_.exchange(true)) return true;
         const auto callback = [](void* context, bool may_release) {
             auto* self = static_cast<std::shared_ptr<Operation>*>(context);
             try {
@@ -145,20 +146,17 @@ public:
             }
             if (may_release) delete self;
         };
-        auto* self = new std::shared_ptr<Operation>(shared_from_this());
-        if (api->when_completed(pending_.get(), callback, self)) return;
-        is_unattended_ = true;
-        delete self;
+        api->when_completed(pending_.get(), callback, new std::shared_ptr<Operation>(shared_from_this()));
+        return true;
     }
 
     // Has it finished as soon as it ends.
-    void finish_unasked() { pending_ ? watch() : finish(); }
+    void finish_unasked() { pending_ ? void(watch()) : finish(); }
 
     // Its `Work` is gone.
     void abandon() {
         if (!pending_ || is_finished_) return;
-        watch();
-        if (is_unattended_ && !api->is_completed(pending_.get())) new std::shared_ptr<Operation>(shared_from_this());
+        if (!watch() && !api->is_completed(pending_.get())) new std::shared_ptr<Operation>(shared_from_this());
     }
 
     // It has ended: writes the outputs, and completes the futures.
@@ -231,10 +229,11 @@ private:
         const Future future = it.future;
         it.is_made = true;
         lock.unlock();
-        const bool is_finished = is_finished_ || !pending_;
-        if (!is_finished) watch();
-        if (is_unattended_) check(api->wait(pending_.get(), 0));
-        if (is_finished || is_unattended_) finish();
+        if (pending_ && !is_finished_) {
+            if (watch()) return future;
+            check(api->wait(pending_.get(), 0));
+        }
+        finish();
         return future;
     }
 
@@ -311,8 +310,6 @@ private:
     std::optional<c10::Stream> stream_;
     int64_t wait_limit_ = 0;
     std::atomic<bool> owes_copies_ = false, is_watched_ = false, is_finished_ = false, has_been_waited_for_ = false;
-    // Python is going, or this is a forked child, and no thread will finish it.
-    std::atomic<bool> is_unattended_ = false;
     std::mutex mutex_;
     Promise outputs_future_, result_future_;
     // It is set before `owes_copies_` is cleared.

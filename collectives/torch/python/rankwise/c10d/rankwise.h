@@ -105,9 +105,10 @@ typedef struct {
     RwError* (*precede)(const RwPending*, RwStream);
     RwError* (*error)(const RwPending*);
     int64_t (*source)(const RwPending*);
+    // False if Python has gone, or this is a forked child. No callback will then be called.
+    bool (*is_attended)(const RwPending*);
     // Calls `callback` once, on a thread that may block. It must not take the GIL unless it `may_release`.
-    // False if it will never be called: Python has gone, or this is a forked child.
-    bool (*when_completed)(const RwPending*, void (*callback)(void*, bool may_release), void* context);
+    void (*when_completed)(const RwPending*, void (*callback)(void*, bool may_release), void* context);
     // The operation must have ended, since its spans are borrowed.
     void (*release_pending)(RwPending*);
 
