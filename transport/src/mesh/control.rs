@@ -5,6 +5,7 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io::ErrorKind;
+use std::os::fd::AsFd;
 use std::time::Instant;
 
 use mio::Token;
@@ -12,7 +13,9 @@ use mio::Token;
 use super::frame::{Frame, HEADER, Kind};
 use super::presence::Presence;
 use super::socket::{Ending, Socket};
+use super::tripwire::SILENCE_LIMIT;
 use super::{Departure, MAX_CONTROL_BYTES};
+use crate::sys::os;
 
 const MAX_BACKLOG_BYTES: usize = 16 << 20;
 /// How much of what was last flooded is kept for connections that close a gap.
@@ -242,6 +245,19 @@ impl Overlay {
         }
         if ending != Ending::Closed {
             self.to_watch.push(peer);
+        }
+    }
+
+    /// Has the connections to `peer` end if its host falls silent, which would take them 15 minutes.
+    /// Those to a host that is accused already must last, to hear when it is back.
+    pub(super) fn watch_without_tripwire(&self, peer: usize) {
+        let is_watched = |it: &&Connection| it.peer == peer && !self.presence.is_accused(peer);
+        for Connection { socket, .. } in self.connections.values().filter(is_watched) {
+            let watched = os::probe_host(socket.as_fd(), SILENCE_LIMIT)
+                .and_then(|()| os::limit_retransmission(socket.as_fd(), Some(SILENCE_LIMIT)));
+            if let Err(error) = watched {
+                log::warn!("cannot watch the connection to rank {peer}: {error}");
+            }
         }
     }
 

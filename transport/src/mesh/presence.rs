@@ -39,6 +39,10 @@ impl Presence {
         self.silent.contains(&self.hosts[rank])
     }
 
+    pub(super) fn is_accused(&self, rank: usize) -> bool {
+        self.standing(self.hosts[rank]) % 2 == 1
+    }
+
     /// The hosts that have ever been accused.
     pub(super) fn standings(&self) -> impl Iterator<Item = (usize, u64)> {
         self.standings.iter().map(|(&host, &standing)| (host, standing))

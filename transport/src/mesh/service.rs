@@ -175,6 +175,9 @@ impl Service {
                 // Whether the peer is there is for its other connections to show.
                 (Purpose::Tripwire, Outcome::Refused) if !self.dialler.is_local(peer) => {
                     self.tripwires.missing.remove(&peer);
+                    if !self.tripwires.reaches(peer) {
+                        self.overlay.watch_without_tripwire(peer);
+                    }
                 }
                 (Purpose::Tripwire, Outcome::Refused) => self.overlay.note_refusal(peer),
                 // On this host, the peer's local socket tells a death from a firewall.

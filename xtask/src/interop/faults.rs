@@ -172,6 +172,7 @@ pub fn silence(lab: &Lab) -> Result<()> {
             }),
             ("one path of three is cut", &endure_unused_path),
             ("a firewall sends ICMP", &|lab| firewall(lab, &[1, 1], "icmp port-unreachable")),
+            ("only the tripwire is reset", &reset_tripwire),
             ("a firewall prohibits", &|lab| firewall(lab, &[2, 2], "icmp admin-prohibited")),
         ],
     )
@@ -280,6 +281,20 @@ fn firewall(lab: &Lab, shape: Shape, answer: &str) -> Result<()> {
     let mut job = Partition::patient(lab, shape, PATIENCE)?;
     (0..2)
         .try_for_each(|host| job.network.reject(host, &[job.network.address(1 - host)], answer))?;
+    expect_halves(&mut job)
+}
+
+/// As when the other host's kernel gives up first, and its reset gets through a firewall.
+fn reset_tripwire(lab: &Lab) -> Result<()> {
+    let mut job = Partition::patient(lab, &[1, 1], PATIENCE)?;
+    // Lets the last acknowledgements pass, after which only the kernels' probes are bare ones.
+    sleep(Duration::from_secs(1));
+    for host in 0..2 {
+        job.network.reject(host, &[job.network.address(1 - host)], "icmp port-unreachable")?;
+        let rule =
+            "insert rule ip faults input tcp flags == ack ip length 52 reject with tcp reset";
+        crate::shell::output(job.network.command(host, "nft").arg(rule))?;
+    }
     expect_halves(&mut job)
 }
 
