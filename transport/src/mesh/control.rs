@@ -364,6 +364,11 @@ impl Overlay {
                 Kind::Died => self.depart(frame.rank, Departure::Died),
                 Kind::Presence => {
                     self.presence.hear(frame.rank, frame.serial, Instant::now());
+                    // A flood skips the connection that is being read, yet the accuser needs the answer.
+                    for &(host, standing) in &self.presence.news {
+                        let answer = Frame::bare(Kind::Presence, host, standing).encode();
+                        append(&mut connection.outgoing, &answer);
+                    }
                     self.spread_presence();
                 }
             }
@@ -435,6 +440,21 @@ mod tests {
         overlay.note_tripwire_end(1, Ending::Reset);
         overlay.note_refusal(1);
         assert_eq!(overlay.departed[1], Some(Departure::Refused));
+    }
+
+    #[test]
+    fn whoever_accuses_a_host_hears_the_answer() {
+        use std::io::{Read, Write};
+        let (ours, mut theirs) = std::os::unix::net::UnixStream::pair().unwrap();
+        ours.set_nonblocking(true).unwrap();
+        theirs.write_all(&Frame::bare(Kind::Presence, 1, 1).encode()).unwrap();
+        let mut overlay = Overlay::new(0, vec![0, 1, 2]);
+        overlay.note_tripwire(1);
+        overlay.add(Token(9), Socket::new(ours.into()), 2, false);
+        overlay.flush(true);
+        let mut heard = Vec::new();
+        theirs.read_to_end(&mut heard).unwrap();
+        assert_eq!(heard, Frame::bare(Kind::Presence, 1, 2).encode());
     }
 
     #[test]
