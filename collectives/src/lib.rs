@@ -26,7 +26,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use call::Call;
 pub use error::{ArgumentError, Cause, Error, Failure};
 pub use group::ProcessGroup;
-pub use health::Brake;
+pub use health::{Brake, Claim};
 pub use messages::Received;
 pub use options::{Options, Transport};
 pub use rankwise_devices as devices;

@@ -13,7 +13,7 @@ use crate::Cause;
 const PATIENCE: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(40);
 
-/// One rank's reason to stop the job.
+/// One rank's reason to [stop](Brake::stop) the job.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Claim {
@@ -32,7 +32,8 @@ impl Claim {
     }
 }
 
-/// Stops the deadlines in the job of a [group](crate::ProcessGroup::brake), from any thread.
+/// Pauses the deadlines in the job of a [group](crate::ProcessGroup::brake), or stops the group for
+/// the earliest of its ranks' [claims](Claim), from any thread.
 ///
 /// It doesn't keep the group alive, and does nothing once that has been dropped.
 #[derive(Clone, Debug)]
@@ -53,25 +54,21 @@ impl Brake {
     }
 
     /// This process's rank in the whole job.
-    #[doc(hidden)]
     pub fn rank(&self) -> usize {
         self.rank
     }
 
     /// The number of ranks in the whole job.
-    #[doc(hidden)]
     pub fn world_size(&self) -> usize {
         self.world_size
     }
 
     /// A name that all ranks of this job have, and no other job.
-    #[doc(hidden)]
     pub fn job(&self) -> &str {
         &self.job
     }
 
     /// The name of this rank's host.
-    #[doc(hidden)]
     pub fn host(&self) -> &str {
         &self.host
     }
@@ -101,7 +98,6 @@ impl Brake {
     ///
     /// It waits up to 10 s, until each member has made a claim, is waiting for a peer, or has gone.
     /// Then it returns the [`verdict`](Self::verdict).
-    #[doc(hidden)]
     pub fn stop(&self, mut claim: Claim) -> Option<Claim> {
         let health = self.health()?;
         claim.account = Fault::new(Cause::Aborted, Vec::new(), claim.account).account;
@@ -116,15 +112,15 @@ impl Brake {
         self.verdict()
     }
 
-    /// The precedence and the rank of the first claim so far. A rank that has got past it with none of its own
-    /// should [`stop`](Self::stop) with the last, so that the claimant need not wait for it.
-    #[doc(hidden)]
+    /// The precedence and the rank of the first claim so far.
+    ///
+    /// A rank that has got past it with no claim of its own should [`stop`](Self::stop) with a
+    /// precedence of `[u64::MAX; 2]`, so that the claimant need not wait for it.
     pub fn first_claim(&self) -> Option<([u64; 2], usize)> {
         self.health()?.state().first_claim().map(|(rank, claim)| (claim.precedence, rank))
     }
 
     /// The claim for which the group has failed, if that is why it has.
-    #[doc(hidden)]
     pub fn verdict(&self) -> Option<Claim> {
         let health = self.health()?;
         let state = health.state();

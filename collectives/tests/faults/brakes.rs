@@ -3,8 +3,7 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use rankwise_collectives::debugging::Claim;
-use rankwise_collectives::{Brake, Cause, ProcessGroup};
+use rankwise_collectives::{Brake, Cause, Claim, ProcessGroup};
 
 use crate::common::*;
 use rankwise_harness::Job;
