@@ -1,13 +1,12 @@
 #![doc = include_str!("../README.md")]
 
 mod call;
-#[doc(hidden)]
-pub mod debugging;
 mod device;
 mod engine;
 mod error;
 mod group;
 mod health;
+mod launched;
 mod messages;
 mod options;
 mod progress;
@@ -19,6 +18,7 @@ mod shared_buffer;
 pub mod simulator;
 mod trace;
 mod update;
+mod warning;
 mod work;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -40,9 +40,8 @@ pub use reduce::ReduceOp;
 pub use schedule::{Algorithm, UnknownAlgorithm};
 pub use shared_buffer::SharedBuffer;
 pub use update::{Piece, UpdateError, shard};
+pub use warning::warn;
 pub use work::{Failed, Work};
-
-use crate::debugging::warn;
 
 /// A panic under one of this crate's locks fails the group, which is what guards the data after it.
 #[inline]

@@ -41,7 +41,7 @@ impl Job {
         config.timeout = options.timeout;
         config.token = options.token.clone();
         config.job = options.job.clone();
-        config.warn = crate::debugging::warn;
+        config.warn = crate::warn;
         config.address = options.address;
         config.ports = options.ports.clone();
         config.store_file = options.store_file.clone();
@@ -82,7 +82,7 @@ impl Job {
         // Also after a failure, or neighbours that have yet to connect would never hear of it.
         job.mesh.wait_connected(CONTROL_LIMIT);
         refusal.map_or(formed, Err)?;
-        crate::debugging::warn_later_if_unattached();
+        rankwise_settings::warn_of_unread_later(crate::warn);
         Ok(world)
     }
 

@@ -63,7 +63,7 @@ impl ProcessGroup {
 
     /// [`from_env`](Self::from_env) with exactly these options.
     pub fn from_env_with(options: Options) -> Result<Self, Error> {
-        Job::join(options, rendezvous::from_env).inspect(crate::debugging::note_launched)
+        Job::join(options, rendezvous::from_env).inspect(|it| crate::launched::note(it.brake()))
     }
 
     /// Forms a group of `size` ranks that all call this with the same store.
@@ -248,7 +248,7 @@ impl ProcessGroup {
 
     fn shut_down(&self) -> Result<(), Error> {
         if self.health.id == 0 {
-            crate::debugging::warn_if_unattached();
+            rankwise_settings::warn_of_unread(crate::warn);
         }
         let confirmed = self.queue.run_unseen(|engine| engine.confirm_delivery());
         self.messages.deliver();

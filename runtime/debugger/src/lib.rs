@@ -19,7 +19,7 @@ mod watch;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use rankwise_collectives::debugging::warn;
+use rankwise_collectives::warn;
 
 pub use self::debugger::{Debugger, attach};
 pub use self::error::Error;

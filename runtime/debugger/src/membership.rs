@@ -1,6 +1,6 @@
 //! Which rank of which job this process is.
 
-use rankwise_collectives::{Brake, debugging};
+use rankwise_collectives::Brake;
 use rankwise_transport::launch::Launch;
 
 #[derive(Clone, Debug)]
@@ -14,7 +14,7 @@ pub(crate) struct Membership {
 impl Membership {
     /// With no group of its own, a session or a probe still belongs to the job that was launched.
     pub fn new(brake: Option<Brake>) -> Self {
-        let brake = brake.or_else(debugging::launched);
+        let brake = brake.or_else(Brake::launched);
         let (rank, size) = match &brake {
             Some(brake) => (brake.rank(), brake.world_size()),
             None => Launch::detect().ok().flatten().map_or((0, 1), |it| (it.rank, it.size)),

@@ -5,7 +5,6 @@ use std::net::Ipv6Addr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rankwise_collectives::debugging;
 use rankwise_settings::Place;
 use rankwise_settings::debugger::{NAMES, SERVER, TOKEN, WATCH, WATCH_DIR};
 
@@ -63,7 +62,6 @@ impl Options {
     /// # Errors
     /// If one can't be understood.
     pub fn from_env() -> Result<Self, Error> {
-        debugging::note_attached();
         let defaults = Self::default();
         let options = Self {
             server: SERVER.read().text(),

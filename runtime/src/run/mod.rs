@@ -32,7 +32,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
-use rankwise_collectives::{ProcessGroup, debugging};
+use rankwise_collectives::ProcessGroup;
 use rankwise_devices::Tensor;
 
 pub use self::builder::SessionBuilder;
@@ -117,7 +117,7 @@ impl<'a> Session<'a> {
     /// parameter that it reads, or of a scalar by which it updates one.
     pub fn run(&mut self, function: &str, feeds: &[(&str, Feed<'_>)]) -> Result<Outputs<Tensor>> {
         if self.steps == 0 {
-            debugging::warn_if_unattached();
+            rankwise_settings::warn_of_unread(rankwise_collectives::warn);
         }
         let function = self.graph.function(function)?;
         let results = self.step(function, feeds, Provided::default())?;

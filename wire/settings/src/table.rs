@@ -69,3 +69,17 @@ table! {
         WATCH_DIR = "RANKWISE_WATCH_DIR",
     }
 }
+
+/// Those that do nothing unless the program makes a call, each with what follows "is set, but".
+pub(crate) const OPT_IN: [(crate::Variable, &str); 2] = [
+    (
+        debugger::SERVER,
+        "this program has not attached a debugger, so no server sees it. It must call \
+         rankwise_debugger::attach on its session, or report to that crate's Probe",
+    ),
+    (
+        debugger::WATCH,
+        "this program has not attached a watch, so nothing is watched. It must call \
+         rankwise_debugger::attach on its session, or report to a Probe",
+    ),
+];

@@ -3,10 +3,14 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 use std::{env, fmt};
 
 use crate::{Expected, parse, spelling};
+
+/// A bit for each variable that this process has read. A lock could be held in a forked child.
+static READ: AtomicU64 = AtomicU64::new(0);
 
 /// A variable of the table. It prints as its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +25,25 @@ impl Variable {
     /// What the environment holds. A process's first call warns of misspelt variables.
     pub fn read(self) -> Value {
         spelling::warn_once();
+        self.note_read();
+        self.peek()
+    }
+
+    pub(crate) fn peek(self) -> Value {
         self.holding(env::var_os(self.0).unwrap_or_default())
+    }
+
+    pub(crate) fn is_read(self) -> bool {
+        READ.load(Ordering::Relaxed) & self.bit() != 0
+    }
+
+    /// Returns whether it was unread.
+    pub(crate) fn note_read(self) -> bool {
+        READ.fetch_or(self.bit(), Ordering::Relaxed) & self.bit() == 0
+    }
+
+    fn bit(self) -> u64 {
+        crate::names().position(|name| name == self.0).map_or(0, |place| 1 << place)
     }
 
     /// As if the environment held `raw`.
@@ -166,6 +188,12 @@ mod tests {
         }
         assert_eq!(["", " ", "\"\""].map(|raw| TOKEN.holding(raw).text()), [None, None, None]);
         assert_eq!(TOKEN.holding("\"a'").text().as_deref(), Some("\"a'"));
+    }
+
+    #[test]
+    fn each_variable_has_a_bit_of_its_own() {
+        let bits = crate::names().fold(0, |bits, name| bits | Variable(name).bit());
+        assert_eq!(bits.count_ones() as usize, crate::names().count());
     }
 
     #[test]

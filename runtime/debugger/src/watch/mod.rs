@@ -8,7 +8,7 @@ mod rule;
 
 use std::path::PathBuf;
 
-use rankwise_collectives::debugging::Claim;
+use rankwise_collectives::Claim;
 use rankwise_devices::{Device, Tensor, TensorRef};
 
 pub use self::finding::{Finding, SavedTensor};
