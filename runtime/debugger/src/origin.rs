@@ -9,7 +9,9 @@ use std::iter::successors;
 use std::sync::Arc;
 
 use rankwise_devices::{Device, ElementType, Tensor};
-use rankwise_runtime::{Event, Node, NodeId, Result, Scalar, Seen, Step, ValueId};
+use rankwise_runtime::{
+    Collective, Event, Node, NodeId, ReduceOp, Result, Scalar, Seen, Step, ValueId,
+};
 
 use crate::numbers::{Flaws, Statistics, flaws, is_finite};
 
@@ -350,7 +352,10 @@ fn given(node: &Node, flaws: Flaws) -> Source {
 
 /// Whether a collective mixes the ranks' elements, so that an infinity spoils them all.
 fn sums(collective: &Node) -> bool {
-    let attributes = collective.attributes();
-    let operation = attributes.split("\"group\"").next().unwrap_or_default();
-    operation.contains("reduce") && !["\"max\"", "\"min\""].iter().any(|it| operation.contains(it))
+    match collective.collective() {
+        Some(Collective::AllReduce(op) | Collective::ReduceScatter(op)) => {
+            !matches!(op, ReduceOp::Max | ReduceOp::Min)
+        }
+        _ => false,
+    }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rankwise_devices::{DType, DeviceId, ElementType, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::operation::Operation;
+use super::operation::{Collective, Operation};
 use crate::engine::{Dimension, Model, ShapeText};
 use crate::saved::codec;
 use crate::{Error, Fault};
@@ -186,6 +186,14 @@ impl Node {
     /// Whether its result comes from other ranks too.
     pub fn is_collective(&self) -> bool {
         matches!(self.operation, Operation::Collective { .. })
+    }
+
+    /// Which collective it is, with its reduction or root.
+    pub fn collective(&self) -> Option<Collective> {
+        match self.operation {
+            Operation::Collective { kind, .. } => Some(kind),
+            _ => None,
+        }
     }
 
     /// Whether it is a parameter.
