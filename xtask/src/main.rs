@@ -30,8 +30,12 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         args: Vec<String>,
     },
-    /// Check formatting, the layering of the crates, clippy and rustdoc.
-    Lint,
+    /// Check formatting, the layering of crates and modules, clippy and rustdoc.
+    Lint {
+        /// Check only the imports inside the crates in these folders [default: all], and build nothing.
+        #[arg(long, value_name = "FOLDER", num_args = 0..)]
+        imports: Option<Vec<String>>,
+    },
     /// Test against real launchers and PyTorch, and across network namespaces.
     Interop(interop::Args),
     /// Time rankwise beside MPI and Gloo, and write docs/performance.md.
@@ -72,7 +76,8 @@ const EVERYTHING: [&str; 3] = ["--workspace", "--all-features", "--locked"];
 fn main() -> Result<ExitCode> {
     match Task::parse() {
         Task::Test { args } => run(lab::test_command(&[]).arg("--no-fail-fast").args(args))?,
-        Task::Lint => lint()?,
+        Task::Lint { imports: None } => lint()?,
+        Task::Lint { imports: Some(folders) } => layering::check_imports(shell::root(), &folders)?,
         Task::Interop(args) => return interop::main(&args),
         Task::Bench(args) => bench::main(&args)?,
         Task::Soak(soak) => soak.run()?,

@@ -44,7 +44,7 @@ fn sideways_and_upward_arrows_are_breaches() {
 #[test]
 fn a_new_crate_needs_a_place() {
     let found = breaches_of(&[("utils", "wire")]);
-    assert_eq!(found, ["utils has no place in xtask/src/layering/mod.rs"]);
+    assert_eq!(found, ["utils has no place in xtask/src/layering/crates/mod.rs"]);
 }
 
 #[test]
