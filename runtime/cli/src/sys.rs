@@ -80,7 +80,9 @@ pub fn reap() -> Reaped {
 #[derive(Debug, PartialEq)]
 pub struct Process {
     pub pid: Pid,
+    /// `None`, like `session`, if its leader is outside this PID namespace, as under `docker exec`.
     pub group: Option<Pid>,
+    pub session: Option<Pid>,
     /// It is past the point of no return, though its parent may not have been told yet.
     pub is_exiting: bool,
     parent: Option<Pid>,
@@ -98,7 +100,8 @@ impl Process {
         let fields: Vec<&str> = stat.rsplit_once(')')?.1.split_whitespace().collect();
         let id = |field: usize| Pid::from_raw(fields.get(field)?.parse::<i32>().ok()?.max(0));
         let flags: u32 = fields.get(6)?.parse().ok()?;
-        Some(Self { pid, parent: id(1), group: id(2), is_exiting: flags & PF_EXITING != 0 })
+        let is_exiting = flags & PF_EXITING != 0;
+        Some(Self { pid, parent: id(1), group: id(2), session: id(3), is_exiting })
     }
 }
 
@@ -183,6 +186,13 @@ mod tests {
         let pid = Pid::from_raw(9).unwrap();
         let found = Process::parse(pid, "9 (a) R 1 (b) Z 7 8 8 0 -1 4194308 0 0").unwrap();
         let (parent, group) = (Pid::from_raw(7), Pid::from_raw(8));
-        assert_eq!(found, Process { pid, parent, group, is_exiting: true });
+        assert_eq!(found, Process { pid, parent, group, session: group, is_exiting: true });
+    }
+
+    #[test]
+    fn leaders_outside_the_namespace_have_no_id() {
+        let pid = Pid::from_raw(9).unwrap();
+        let found = Process::parse(pid, "9 (a) R 0 0 0 0 -1 4194304 0 0").unwrap();
+        assert_eq!((found.parent, found.group, found.session), (None, None, None));
     }
 }

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use rankwise_settings::group::JOB;
 use rankwise_transport::launch::{Launch, LaunchError, Launcher, StoreLocation};
 use rankwise_transport::net::HostPort;
-use rustix::process::{getpgrp, getsid};
+use rustix::process::getpid;
+
+use crate::sys::Process;
 
 /// PyTorch's default.
 pub const SHARED_PORT: u16 = 29500;
@@ -77,7 +79,8 @@ pub fn find() -> Result<Option<Outer>, String> {
 /// What is typed into `srun --pty bash` runs in one of the step's tasks only. Unlike a script, an
 /// interactive shell gives each command a process group of its own.
 fn is_typed_into_srun() -> bool {
-    text("SLURM_PTY_PORT").is_some() && getsid(None).is_ok_and(|session| session != getpgrp())
+    text("SLURM_PTY_PORT").is_some()
+        && Process::find(getpid()).is_some_and(|me| me.session != me.group)
 }
 
 fn pod_count() -> Result<Option<usize>, String> {
