@@ -103,12 +103,19 @@ fn credit_that_goes_back_to_a_closed_sender_fails_nothing() {
     let len = |index: usize| if index < 8 { 65_000 } else { 4_000 };
     pair(|group, closed| {
         if group.rank() == 0 {
-            (0..11).for_each(|index| group.send(&noise(index, len(index)), 1, 0).unwrap());
+            for index in 0..11 {
+                if index == 8 {
+                    // `close` waits for the receiver's kernel, which has room once it is empty.
+                    group.recv(&mut [0u8], 1, 1).unwrap();
+                }
+                group.send(&noise(index, len(index)), 1, 0).unwrap();
+            }
             group.close().unwrap();
             return closed.open();
         }
         for index in 0..11 {
             if index == 8 {
+                group.send(&[0u8], 0, 1).unwrap();
                 closed.wait();
             }
             let mut buffer = vec![0u8; len(index)];
