@@ -1,78 +1,215 @@
-//! Element types, as run-time values and as Rust types.
+//! The table of dtypes. Every other crate derives what it knows of one from its row here.
 
 use std::fmt;
-use std::str::FromStr;
 
 use half::{bf16, f16};
 
-use crate::Error;
+use crate::number::{Convert, Number};
 
-/// The type of a tensor's elements. It prints and parses as the Rust type's name, such as `f32`.
+/// Dtypes of one class differ only in size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-#[repr(u8)]
-pub enum DType {
+pub enum DTypeClass {
+    /// `bool`.
+    Bool,
+    /// Integers in two's complement.
+    Signed,
+    /// Integers from 0 up.
+    Unsigned,
+    /// The binary floats of IEEE 754.
+    Float,
+    /// `bf16`.
+    BFloat,
+}
+
+/// A Rust type that has a [`DType`]. The trait is sealed.
+pub trait Element:
+    sealed::Sealed + Copy + Default + PartialEq + fmt::Debug + Send + Sync + 'static
+{
+    /// The run-time name of this type.
+    const DTYPE: DType;
+
+    /// Its exact value.
+    fn to_number(self) -> Number;
+
+    /// The element for `number`. Floats round, and integers wrap.
+    fn from_number(number: Number) -> Self;
+}
+
+mod sealed {
+    /// Views rely on this: an element has no padding, and, `bool` apart, any bytes are a value.
+    pub trait Sealed {}
+}
+
+/// Generic code that [`DType::visit`] runs for a dtype that is known only at run time.
+pub trait ElementVisitor {
+    /// What it returns.
+    type Output;
+
+    /// Runs it for the Rust type `T`.
+    fn visit<T: Element>(self) -> Self::Output;
+}
+
+macro_rules! table {
+    ($(
+        $(#[$doc:meta])*
+        $dtype:ident = $code:literal, $element:ident, $long_name:literal, $class:ident,
+        $digits:literal, $accumulator:ident;
+    )*) => {
+        /// The type of a tensor's elements. It prints as the Rust type's name, such as `f32`, and
+        /// parses from that or from its [long name](Self::long_name).
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        #[repr(u8)]
+        pub enum DType {
+            $($(#[$doc])* $dtype = $code,)*
+        }
+
+        impl DType {
+            /// Every dtype, in the order of their codes.
+            pub const ALL: &[DType] = &[$(Self::$dtype),*];
+
+            pub(crate) const fn name(self) -> &'static str {
+                match self { $(Self::$dtype => stringify!($element),)* }
+            }
+
+            /// What NumPy and PyTorch call it, such as `float32`.
+            pub const fn long_name(self) -> &'static str {
+                match self { $(Self::$dtype => $long_name,)* }
+            }
+
+            /// The size of one element in bytes, which is a power of two.
+            #[inline]
+            pub const fn size(self) -> usize {
+                match self { $(Self::$dtype => size_of::<$element>(),)* }
+            }
+
+            #[inline]
+            pub(crate) const fn alignment(self) -> usize {
+                match self { $(Self::$dtype => align_of::<$element>(),)* }
+            }
+
+            /// What kind of number it is.
+            #[inline]
+            pub const fn class(self) -> DTypeClass {
+                match self { $(Self::$dtype => DTypeClass::$class,)* }
+            }
+
+            /// Its precision: it holds every integer from 0 to `2^digits - 1`.
+            #[inline]
+            pub const fn digits(self) -> u32 {
+                match self { $(Self::$dtype => $digits,)* }
+            }
+
+            /// The dtype in which its sums and products are computed before they are rounded.
+            #[inline]
+            pub const fn accumulator(self) -> DType {
+                match self { $(Self::$dtype => Self::$accumulator,)* }
+            }
+
+            /// Runs `visitor` for its Rust type.
+            #[inline(always)]
+            pub fn visit<V: ElementVisitor>(self, visitor: V) -> V::Output {
+                match self { $(Self::$dtype => visitor.visit::<$element>(),)* }
+            }
+
+            /// The value of one element, in the machine's byte order. Any `bool` but 0 is 1.
+            ///
+            /// # Panics
+            /// If `bytes` is not one element long.
+            #[inline]
+            pub fn read(self, bytes: &[u8]) -> Number {
+                use bytemuck::checked::pod_read_unaligned;
+                match (self, bytes) {
+                    (Self::Bool, &[byte]) => (byte != 0).number(),
+                    $((Self::$dtype, _) => pod_read_unaligned::<$element>(bytes).number(),)*
+                }
+            }
+
+            /// Stores `number` as [`Element::from_number`] converts it.
+            ///
+            /// # Panics
+            /// If `bytes` is not one element long.
+            #[inline]
+            pub fn write(self, number: Number, bytes: &mut [u8]) {
+                use bytemuck::bytes_of;
+                match self {
+                    $(Self::$dtype => bytes.copy_from_slice(bytes_of(&$element::nearest(number))),)*
+                }
+            }
+        }
+
+        $(
+            const _: () = assert!(DType::ALL[$code] as u8 == $code);
+            const _: () = assert!(size_of::<$element>().is_power_of_two());
+
+            impl sealed::Sealed for $element {}
+            impl Element for $element {
+                const DTYPE: DType = DType::$dtype;
+
+                #[inline]
+                fn to_number(self) -> Number {
+                    self.number()
+                }
+
+                #[inline]
+                fn from_number(number: Number) -> Self {
+                    Self::nearest(number)
+                }
+            }
+        )*
+    };
+}
+
+// Files and messages hold the codes, so a new row goes last.
+table! {
+    // Code, Rust type, long name, class, digits, accumulator.
+
     /// IEEE 754 half precision.
-    F16 = 0,
+    F16 = 0, f16, "float16", Float, 11, F32;
     /// The upper 16 bits of an `f32`.
-    BF16 = 1,
+    BF16 = 1, bf16, "bfloat16", BFloat, 8, F32;
     /// IEEE 754 single precision.
-    F32 = 2,
+    F32 = 2, f32, "float32", Float, 24, F32;
     /// IEEE 754 double precision.
-    F64 = 3,
+    F64 = 3, f64, "float64", Float, 53, F64;
     /// Signed, 8 bits.
-    I8 = 4,
+    I8 = 4, i8, "int8", Signed, 7, I8;
     /// Signed, 16 bits.
-    I16 = 5,
+    I16 = 5, i16, "int16", Signed, 15, I16;
     /// Signed, 32 bits.
-    I32 = 6,
+    I32 = 6, i32, "int32", Signed, 31, I32;
     /// Signed, 64 bits.
-    I64 = 7,
+    I64 = 7, i64, "int64", Signed, 63, I64;
     /// Unsigned, 8 bits.
-    U8 = 8,
+    U8 = 8, u8, "uint8", Unsigned, 8, U8;
     /// Unsigned, 16 bits.
-    U16 = 9,
+    U16 = 9, u16, "uint16", Unsigned, 16, U16;
     /// Unsigned, 32 bits.
-    U32 = 10,
+    U32 = 10, u32, "uint32", Unsigned, 32, U32;
     /// Unsigned, 64 bits.
-    U64 = 11,
+    U64 = 11, u64, "uint64", Unsigned, 64, U64;
     /// One byte, 0 or 1.
-    Bool = 12,
+    Bool = 12, bool, "bool", Bool, 1, Bool;
 }
 
 impl DType {
-    /// Every dtype, in the order of their codes.
-    pub const ALL: &[DType] = &[
-        Self::F16,
-        Self::BF16,
-        Self::F32,
-        Self::F64,
-        Self::I8,
-        Self::I16,
-        Self::I32,
-        Self::I64,
-        Self::U8,
-        Self::U16,
-        Self::U32,
-        Self::U64,
-        Self::Bool,
-    ];
-
-    /// The size of one element in bytes, which is a power of two.
+    /// The dtype of `class` that has `size` bytes, if there is one.
     #[inline]
-    pub const fn size(self) -> usize {
-        match self {
-            Self::I8 | Self::U8 | Self::Bool => 1,
-            Self::F16 | Self::BF16 | Self::I16 | Self::U16 => 2,
-            Self::F32 | Self::I32 | Self::U32 => 4,
-            Self::F64 | Self::I64 | Self::U64 => 8,
-        }
+    pub fn of(class: DTypeClass, size: usize) -> Option<Self> {
+        Self::ALL.iter().copied().find(|dtype| dtype.class() == class && dtype.size() == size)
     }
 
     /// Whether this is a floating-point type.
     #[inline]
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+        matches!(self.class(), DTypeClass::Float | DTypeClass::BFloat)
+    }
+
+    /// Whether this is a signed or unsigned integer, which `bool` is not.
+    #[inline]
+    pub const fn is_integer(self) -> bool {
+        matches!(self.class(), DTypeClass::Signed | DTypeClass::Unsigned)
     }
 
     /// A number for messages and files. A dtype keeps its code in later versions.
@@ -98,51 +235,4 @@ impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
     }
-}
-
-impl FromStr for DType {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self, Error> {
-        let found = Self::ALL.iter().copied().find(|dtype| dtype.name() == name);
-        found.ok_or_else(|| Error::UnknownDType { name: name.to_owned() })
-    }
-}
-
-/// A Rust type that has a [`DType`]. The trait is sealed.
-pub trait Element: sealed::Sealed + Copy + Send + Sync + 'static {
-    /// The run-time name of this type.
-    const DTYPE: DType;
-}
-
-mod sealed {
-    /// Views rely on this: an element has no padding, and, `bool` apart, any bytes are a value.
-    pub trait Sealed {}
-}
-
-macro_rules! elements {
-    ($($element:ident => $dtype:ident),*) => {
-        $(
-            impl sealed::Sealed for $element {}
-            impl Element for $element {
-                const DTYPE: DType = DType::$dtype;
-            }
-            const _: () = assert!(size_of::<$element>() == DType::$dtype.size());
-        )*
-
-        impl DType {
-            pub(crate) const fn name(self) -> &'static str {
-                match self {
-                    $(Self::$dtype => stringify!($element),)*
-                }
-            }
-        }
-    };
-}
-
-elements! {
-    f16 => F16, bf16 => BF16, f32 => F32, f64 => F64,
-    i8 => I8, i16 => I16, i32 => I32, i64 => I64,
-    u8 => U8, u16 => U16, u32 => U32, u64 => U64,
-    bool => Bool
 }

@@ -57,7 +57,10 @@ impl ElementType {
 
     #[inline]
     pub(crate) const fn alignment(self) -> usize {
-        self.bits().div_ceil(8)
+        match self {
+            Self::Plain(dtype) => dtype.alignment(),
+            Self::Quantized(_) => 1,
+        }
     }
 
     #[inline]

@@ -196,3 +196,12 @@ impl Error {
         Self::BadLayout { reason: reason.to_string() }
     }
 }
+
+impl std::str::FromStr for DType {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let found = Self::ALL.iter().find(|it| it.name() == name || it.long_name() == name);
+        found.copied().ok_or_else(|| Error::UnknownDType { name: name.to_owned() })
+    }
+}

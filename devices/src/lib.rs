@@ -12,6 +12,7 @@ mod error;
 #[allow(unsafe_code)]
 mod host;
 mod layout;
+mod number;
 #[allow(unsafe_code)]
 mod raw;
 mod stream;
@@ -29,12 +30,13 @@ pub use allocator::{
 };
 pub use buffer::{Buffer, BufferMut, Dynamic};
 pub use device::{Device, DeviceId};
-pub use dtype::{DType, Element};
+pub use dtype::{DType, DTypeClass, Element, ElementVisitor};
 pub use element_type::{ElementType, Quantization, QuantizedKind};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use host::HostBuffer;
 pub use layout::{Layout, MAX_RANK, broadcast_shapes};
+pub use number::Number;
 pub use raw::RawBuffer;
 pub use stream::{Counter, Event, Pending, Stream};
 pub use stream_view::StreamView;

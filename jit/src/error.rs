@@ -20,6 +20,8 @@ pub enum Error {
     Operands { op: Op, expected: &'static str, found: Vec<DType> },
     #[error("there is no {reduction} of {dtype}; cast it first")]
     Reduction { reduction: Reduction, dtype: DType },
+    #[error("kernels do not compute in {dtype}")]
+    UnsupportedDType { dtype: DType },
     #[error("{dtype} can't hold {value}")]
     Unrepresentable { value: Scalar, dtype: DType },
     #[error("{what} {index} is used both as {first} and as {second}")]

@@ -7,6 +7,7 @@
 #[allow(unsafe_code)]
 mod avx2;
 mod convert;
+mod finite;
 #[allow(unsafe_code)]
 mod kernel;
 mod op;
@@ -19,5 +20,6 @@ mod reducer;
 mod tests;
 
 pub(crate) use convert::{narrow, widen};
+pub(crate) use finite::first_not_finite;
 pub use op::ReduceOp;
 pub(crate) use reducer::{Pointers, Reducer};

@@ -27,7 +27,7 @@ impl Reducer {
         let scaling = match op {
             ReduceOp::ScaledSum(scale) => Scaling::Multiply(scale),
             // The reciprocal of a power of two is exact, so the product equals the quotient.
-            ReduceOp::Avg if dtype.is_float() && ranks.is_power_of_two() => {
+            ReduceOp::Avg if !dtype.is_integer() && ranks.is_power_of_two() => {
                 Scaling::Multiply(1.0 / ranks as f64)
             }
             _ => Scaling::Divide(ranks.max(1) as u64),
@@ -45,12 +45,12 @@ impl Reducer {
         self.dtype.size()
     }
 
-    /// The same reduction of `f32`, if partial results would lose something in this dtype.
+    /// The same reduction of the dtype's accumulator, if partial results would lose something here.
     #[inline]
     pub(crate) fn widened(&self) -> Option<Self> {
         let is_exact = matches!(self.op, ReduceOp::Min | ReduceOp::Max);
-        let widens = matches!(self.dtype, DType::F16 | DType::BF16) && !is_exact;
-        widens.then(|| Self::new(DType::F32, self.op, self.ranks)).flatten()
+        let wide = Some(self.dtype.accumulator()).filter(|&wide| wide != self.dtype && !is_exact);
+        Self::new(wide?, self.op, self.ranks)
     }
 
     /// Stores the left fold of `sources` to every target, averaged or scaled if `finish`.

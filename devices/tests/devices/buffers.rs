@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use rankwise_devices::{Buffer, BufferMut, DType, Error, HostBuffer, RawBuffer, ViewMut, bf16};
+use rankwise_devices::{
+    Buffer, BufferMut, DType, Error, HostBuffer, Number, RawBuffer, ViewMut, bf16,
+};
 
 #[test]
 fn dtypes_round_trip_through_names_and_codes() {
@@ -19,6 +21,23 @@ fn dtypes_round_trip_through_names_and_codes() {
     assert_eq!(DType::from_code(13), None);
     let message = "float".parse::<DType>().unwrap_err().to_string();
     assert!(message.starts_with("unknown dtype \"float\"; expected one of f16, bf16"), "{message}");
+}
+
+#[test]
+fn every_row_of_the_table_is_true_of_its_rust_type() {
+    for &dtype in DType::ALL {
+        assert_eq!(dtype.long_name().parse(), Ok(dtype));
+        assert_eq!(DType::of(dtype.class(), dtype.size()), Some(dtype));
+        assert!(dtype.accumulator().digits() >= dtype.digits());
+        let holds = |whole: i128| {
+            let mut bytes = vec![0; dtype.size()];
+            dtype.write(Number::Integer(whole), &mut bytes);
+            dtype.read(&bytes).to_i128() == whole
+        };
+        let limit = 1 << dtype.digits();
+        assert!(holds(0) && holds(limit - 1) && !holds(limit + 1), "{dtype}");
+    }
+    assert_eq!(DType::Bool.read(&[7]), Number::Integer(1));
 }
 
 #[test]

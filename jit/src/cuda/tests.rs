@@ -159,7 +159,7 @@ mod nvrtc {
     #[test]
     #[ignore = "needs NVRTC"]
     fn every_operation_and_cast() {
-        for &dtype in DType::ALL {
+        for &dtype in crate::DTYPES {
             let inputs = [0, 1, 2, 3].map(|index| Expr::input(index, dtype));
             let operations = Op::ALL.iter().filter_map(|&op| {
                 let mut operands = inputs[..op.arity()].to_vec();
@@ -171,7 +171,7 @@ mod nvrtc {
             });
             let all = program(
                 0,
-                operations.chain(DType::ALL.iter().copied().map(|to| inputs[0].cast(to))),
+                operations.chain(crate::DTYPES.iter().copied().map(|to| inputs[0].cast(to))),
             );
             compile(&all, &vec![dense([&[1000]])[0]; all.inputs.len()]);
         }
@@ -180,7 +180,7 @@ mod nvrtc {
     #[test]
     #[ignore = "needs NVRTC"]
     fn every_reduction_of_every_dtype() {
-        for dtypes in DType::ALL.chunks(3) {
+        for dtypes in crate::DTYPES.chunks(3) {
             let reductions = dtypes.iter().enumerate().flat_map(|(index, &dtype)| {
                 let taken = Reduction::ALL.iter().filter(move |it| it.result_dtype(dtype).is_ok());
                 taken.map(move |&reduction| Expr::input(index, dtype).reduce(reduction))

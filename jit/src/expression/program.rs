@@ -9,6 +9,9 @@ use super::expr::{Kind, Term};
 use super::{Expr, Op, Reduction};
 use crate::{Error, Result, float_mode};
 
+/// The dtypes that kernels compute in: those up to `bool`. A program with another is refused.
+pub const DTYPES: &[DType] = DType::ALL.split_at(DType::Bool as usize + 1).0;
+
 /// All that one kernel computes. Programs that are built alike are equal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Program {
@@ -133,7 +136,7 @@ impl ProgramBuilder {
             outputs.push(Output { node, updates, is_reduced });
         }
         for &(index, dtype) in &self.declared {
-            declare(&mut list.inputs, ("input", "inputs"), index, dtype)?;
+            declare(&mut list.inputs, ("input", "inputs"), index, supported(dtype)?)?;
         }
         let List { nodes, inputs, scalars, .. } = list;
         let reductions = nodes.iter().filter(|node| matches!(node.source, Source::Reduce(_)));
@@ -176,7 +179,7 @@ impl List {
     }
 
     fn insert(&mut self, term: &Term, operands: Vec<usize>) -> Result<usize> {
-        let dtype = term.dtype;
+        let dtype = supported(term.dtype)?;
         let widest = operands.iter().map(|&operand| self.nodes[operand].extent).max();
         let widest = widest.unwrap_or(Extent::Call);
         let (source, extent) = match term.kind {
@@ -223,6 +226,10 @@ fn declare(
         first if first == dtype => Ok(()),
         first => Err(Error::TwoTypes { what, index, first, second: dtype }),
     }
+}
+
+fn supported(dtype: DType) -> Result<DType> {
+    if DTYPES.contains(&dtype) { Ok(dtype) } else { Err(Error::UnsupportedDType { dtype }) }
 }
 
 fn limit(what: &'static str, count: usize, limit: usize) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Every operation and cast, on every dtype that takes it.
 
 use fastrand::Rng;
-use rankwise_jit::{DType, DeviceId, Expr, Op, Program};
+use rankwise_jit::{DTYPES, DType, DeviceId, Expr, Op, Program};
 
 use crate::array::Number::{self, Float, Whole};
 use crate::array::{Array, Call, edges, run};
@@ -125,7 +125,7 @@ fn large_floats(targets: &[&Target]) {
 }
 
 fn integers_and_bools(targets: &[&Target]) {
-    DType::ALL
+    DTYPES
         .iter()
         .copied()
         .filter(|dtype| !dtype.is_float())
@@ -134,7 +134,7 @@ fn integers_and_bools(targets: &[&Target]) {
 
 fn every_cast_rounds_once_wraps_or_saturates(targets: &[&Target]) {
     let mut rng = Rng::with_seed(2);
-    for &from in DType::ALL {
+    for &from in DTYPES {
         let mut values = edges(from);
         // Powers of two, their neighbours, and what lies just off a tie of each float format.
         for (power, tie, off) in
@@ -156,8 +156,7 @@ fn every_cast_rounds_once_wraps_or_saturates(targets: &[&Target]) {
         let input = [Array { dtype: from, shape: vec![values.len()], values }];
         // Without 64-bit values the vectors are of another kind.
         for widest in [4, 8].into_iter().filter(|&size| size >= from.size()) {
-            let dtypes =
-                Vec::from_iter(DType::ALL.iter().copied().filter(|to| to.size() <= widest));
+            let dtypes = Vec::from_iter(DTYPES.iter().copied().filter(|to| to.size() <= widest));
             let program = program(dtypes.iter().map(|&to| Expr::input(0, from).cast(to)));
             for found in agreed(targets, &program, &dtypes, &input) {
                 let expected = Array::new(found.dtype, &found.shape, |at| {
@@ -180,7 +179,7 @@ fn constants_and_scalars_round_as_casts_do() {
         -0.0,
         f64::NAN,
     ];
-    for &dtype in DType::ALL {
+    for &dtype in DTYPES {
         let mut values = edges(dtype);
         values.extend(doubles.map(Float).into_iter().filter(|_| dtype.is_float()));
         values.extend(Some(Whole((1 << 60) + (1 << 52) + 1)).filter(|_| dtype.is_float()));

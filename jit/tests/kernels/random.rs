@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use rankwise_jit::{DType, Expr, Op, Program, Reduction, Scalar};
+use rankwise_jit::{DTYPES, DType, Expr, Op, Program, Reduction, Scalar};
 
 use crate::array::{Array, Call, Number, edges, run};
 use crate::layouts::{broadcast, part_of};
@@ -57,7 +57,7 @@ impl Builder {
             let operands =
                 Vec::from_iter(operands.into_iter().zip(dtypes).map(|(at, dtype)| cast(at, dtype)));
             self.add(&operands, |operands| Expr::apply(op, operands));
-        } else if let Some(&dtype) = DType::ALL.get(choice - Op::ALL.len()) {
+        } else if let Some(&dtype) = DTYPES.get(choice - Op::ALL.len()) {
             cast(operands[0], dtype);
         } else {
             let reduction = Reduction::ALL[choice % Reduction::ALL.len()];
@@ -73,7 +73,7 @@ type Steps = Vec<(usize, [usize; 4])>;
 
 fn steps() -> impl Strategy<Value = Steps> {
     prop::collection::vec(
-        (0..Op::ALL.len() + DType::ALL.len() + 24, [0..3usize, 0..9, 0..9, 0..99]),
+        (0..Op::ALL.len() + DTYPES.len() + 24, [0..3usize, 0..9, 0..9, 0..99]),
         1..16,
     )
 }
@@ -88,8 +88,7 @@ fn check(target: &Target, steps: Steps, shape: Vec<usize>, seed: u64) {
     let mut rng = Rng::with_seed(seed);
     let axis = rng.isize(-(shape.len() as isize)..shape.len() as isize);
     let mut builder = Builder { shape: shape.clone(), axis, terms: Vec::new() };
-    let dtypes =
-        [(); 3].map(|()| if rng.bool() { DType::F32 } else { DType::ALL[rng.usize(..13)] });
+    let dtypes = [(); 3].map(|()| if rng.bool() { DType::F32 } else { DTYPES[rng.usize(..13)] });
     let [scalar, constant] = [0, 1].map(|at| Array::random(dtypes[at], &[], &mut rng));
     let scalars: &[Scalar] = &[scalar.values[0].scalar()];
     builder.push(Expr::scalar(0, scalar.dtype), &scalar);

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use rankwise_devices::Tensor;
 use rankwise_jit::Reduction::{self, Max, Mean, Min, Sum};
-use rankwise_jit::{DType, Expr, Layout, Op, Program};
+use rankwise_jit::{DTYPES, DType, Expr, Layout, Op, Program};
 
 use crate::array::Number::{self, Float};
 use crate::array::{Array, Call, positions, run};
@@ -88,7 +88,7 @@ fn every_axis_and_layout_follows_the_stated_order(targets: &[&Target]) {
 
 fn every_dtype_reduces(targets: &[&Target]) {
     let mut rng = Rng::with_seed(6);
-    for &dtype in DType::ALL {
+    for &dtype in DTYPES {
         check(dtype, &[2100, 3], targets, &mut rng);
         check(dtype, &[77], targets, &mut rng);
     }

@@ -42,6 +42,14 @@ pub enum Error {
         /// How many it takes.
         limit: usize,
     },
+    /// A probe was given a tensor whose elements it can't judge.
+    #[error("a probe takes no {dtype}, which {name:?} is; report it as f32")]
+    UnsupportedDType {
+        /// The tensor's name.
+        name: String,
+        /// Its dtype.
+        dtype: rankwise_devices::DType,
+    },
     /// A tensor could not be read.
     #[error(transparent)]
     Device(#[from] rankwise_devices::Error),

@@ -5,6 +5,7 @@ use std::fmt;
 use std::panic::Location;
 
 use rankwise_collectives::ProcessGroup;
+use rankwise_devices::DTypeClass::{BFloat, Bool, Float, Signed, Unsigned};
 use rankwise_devices::{Element, TensorRef};
 
 use crate::client::{Entry, Seat};
@@ -73,6 +74,11 @@ impl Probe {
         let (tensor, at) = (tensor.into(), Location::caller());
         if !self.is_active() {
             return Ok(());
+        }
+        if let Some(dtype) = tensor.element_type().dtype()
+            && !matches!(dtype.class(), Bool | Signed | Unsigned | Float | BFloat)
+        {
+            return Err(Error::UnsupportedDType { name: name.into(), dtype });
         }
         let (known, count) = (self.names.get(name).copied(), self.names.len());
         if known.is_none() {

@@ -66,7 +66,7 @@ mod tests {
 
     #[test]
     fn every_type_maps_both_ways() {
-        for &dtype in DType::ALL {
+        for (_, dtype) in PLAIN {
             assert_eq!(code(dtype.into()).and_then(element_type), Some(dtype.into()));
         }
         let quantized = |kind| ElementType::from(Quantization::new(kind, 0.5, 1).unwrap());

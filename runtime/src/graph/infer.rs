@@ -32,6 +32,9 @@ pub fn infer(node: &Node, operands: &[&Fact], ranks: Option<usize>) -> Result<Ve
             }],
         }
     };
+    for dtype in facts.iter().filter_map(|fact| fact.element_type.dtype()) {
+        require!(rankwise_jit::DTYPES.contains(&dtype), "graphs do not compute in {dtype}");
+    }
     for shape in facts.iter().filter_map(|fact| fact.shape.as_ref()) {
         require!(shape.len() <= MAX_RANK, "it has {} axes; the limit is {MAX_RANK}", shape.len());
         shapes::fixed_product(shape)?;
@@ -136,7 +139,7 @@ fn element_type(operation: &Operation, operands: &[&Fact]) -> Result<ElementType
     }
     if matches!(operation, Lookup | Pick | Scatter) {
         first.dtype()?;
-        let is_integer = operands[1].dtype().is_ok_and(|it| !it.is_float() && it != DType::Bool);
+        let is_integer = operands[1].dtype().is_ok_and(DType::is_integer);
         require!(is_integer, "indices must be integers, not {}", operands[1]);
     }
     Ok(first.element_type)

@@ -1,7 +1,7 @@
 //! What a node can do. The serde forms of these types are the saved format: add, never rename.
 
 use rankwise_collectives::ReduceOp;
-use rankwise_devices::{DType, DeviceId, ElementType};
+use rankwise_devices::{DType, DTypeClass, DeviceId, ElementType};
 use rankwise_jit::{Op, Reduction, Scalar};
 use serde::{Deserialize, Serialize};
 
@@ -260,14 +260,13 @@ impl Number {
             Scalar::Bool(x) => (x.into(), Some(x.into())),
             _ => return Err(format!("{scalar} is not a value of {dtype}")),
         };
-        let bits = 8 * dtype.size() as u32;
-        let number = match dtype {
-            _ if dtype.is_float() => Some(Self::Float(Real::new(float))),
-            DType::Bool => whole.filter(|x| (0..2).contains(x)).map(|x| Self::Bool(x == 1)),
-            DType::I8 | DType::I16 | DType::I32 | DType::I64 => whole
-                .filter(|x| (-1 << (bits - 1)..1 << (bits - 1)).contains(x))
-                .map(|x| Self::Signed(x as i64)),
-            _ => whole.filter(|x| (0..1 << bits).contains(x)).map(|x| Self::Unsigned(x as u64)),
+        let limit = 1 << dtype.digits();
+        let from = |least: i128| whole.filter(|x| (least..limit).contains(x));
+        let number = match dtype.class() {
+            DTypeClass::Bool => from(0).map(|x| Self::Bool(x == 1)),
+            DTypeClass::Signed => from(-limit).map(|x| Self::Signed(x as i64)),
+            DTypeClass::Unsigned => from(0).map(|x| Self::Unsigned(x as u64)),
+            _ => Some(Self::Float(Real::new(float))),
         };
         number.ok_or_else(|| format!("{float} is not a value of {dtype}"))
     }

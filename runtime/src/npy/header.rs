@@ -1,6 +1,6 @@
 //! What stands before an array's elements.
 
-use rankwise_devices::{DType, Layout};
+use rankwise_devices::{DType, DTypeClass, Layout};
 
 use super::Error;
 
@@ -9,20 +9,17 @@ const MAGIC: &[u8; 6] = b"\x93NUMPY";
 const ALIGNMENT: usize = 64;
 pub(super) const IS_BIG_ENDIAN: bool = cfg!(target_endian = "big");
 
-pub(super) const CODES: [(&str, DType); 12] = [
-    ("b1", DType::Bool),
-    ("i1", DType::I8),
-    ("i2", DType::I16),
-    ("i4", DType::I32),
-    ("i8", DType::I64),
-    ("u1", DType::U8),
-    ("u2", DType::U16),
-    ("u4", DType::U32),
-    ("u8", DType::U64),
-    ("f2", DType::F16),
-    ("f4", DType::F32),
-    ("f8", DType::F64),
-];
+/// NumPy's letter for the dtype's class, and its size, such as `f4`.
+pub(super) fn code_of(dtype: DType) -> Option<String> {
+    let letter = match dtype.class() {
+        DTypeClass::Bool => 'b',
+        DTypeClass::Signed => 'i',
+        DTypeClass::Unsigned => 'u',
+        DTypeClass::Float => 'f',
+        _ => return None,
+    };
+    Some(format!("{letter}{}", dtype.size()))
+}
 
 /// How an array lies in its file.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,8 +54,8 @@ impl Header {
     /// Version 1, which holds any shape that a tensor can have.
     pub(super) fn encode(&self) -> Result<Vec<u8>, Error> {
         let Self { dtype, shape, .. } = self;
-        let unknown = || Error::Unsupported(format!("NumPy has no {dtype}"));
-        let (code, _) = CODES.iter().find(|row| row.1 == *dtype).ok_or_else(unknown)?;
+        let unknown = || Error::Unsupported(format!("{dtype} can't be written as .npy"));
+        let code = code_of(*dtype).ok_or_else(unknown)?;
         let order = match (dtype.size(), self.big_endian) {
             (1, _) => '|',
             (_, true) => '>',

@@ -5,7 +5,7 @@ use std::io::{Read, Seek};
 use ndarray_npy::npy::header::{self, ParseHeaderError, ReadHeaderError};
 use rankwise_devices::DType;
 
-use super::header::{CODES, IS_BIG_ENDIAN};
+use super::header::{IS_BIG_ENDIAN, code_of};
 use super::{Error, Header};
 
 /// The most that version 1 can hold, and far more than NumPy reads by default.
@@ -85,7 +85,7 @@ fn dtype(descr: &str) -> Result<DType, Error> {
     let name = descr.strip_prefix(['<', '>', '|', '=']).unwrap_or(descr);
     let spelt = SPELLINGS.iter().find(|row| row.1.split(' ').any(|it| it == name));
     let code = spelt.map_or(name, |row| row.0);
-    let found = CODES.iter().find(|row| row.0 == code).map(|row| row.1);
+    let found = DType::ALL.iter().copied().find(|&it| code_of(it).as_deref() == Some(code));
     found.ok_or_else(|| {
         let what = match code.chars().next() {
             Some('O') => "Python objects, perhaps rows of different lengths",

@@ -68,7 +68,7 @@ proptest! {
     #[test]
     fn what_is_written_is_read(
         shape in prop::collection::vec(0..4usize, 0..4),
-        dtype in prop::sample::select(DType::ALL).prop_filter("NumPy's", |it| *it != DType::BF16),
+        dtype in prop::sample::select(DType::ALL).prop_filter("NumPy's", |it| super::header::code_of(*it).is_some()),
     ) {
         let bytes = Vec::from_iter((0..shape.iter().product::<usize>() * dtype.size()).map(|at| at as u8));
         let reversed = Vec::from_iter((0..shape.len()).rev());

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::{self, Write};
 use std::ops::Range;
 
-use rankwise_devices::{DType, Device, ElementType, Tensor};
+use rankwise_devices::{Device, ElementType, Tensor};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
@@ -155,22 +155,8 @@ pub fn damaged(reason: String) -> Error {
 /// The format has no scales, and no 4-bit integers: those are stored as a row of bytes.
 fn stored_form(of: ElementType, shape: &[usize], bytes: usize) -> Option<(Dtype, Vec<usize>)> {
     let Some(dtype) = of.stored_as() else { return Some((Dtype::U8, vec![bytes])) };
-    let dtype = match dtype {
-        DType::F16 => Dtype::F16,
-        DType::BF16 => Dtype::BF16,
-        DType::F32 => Dtype::F32,
-        DType::F64 => Dtype::F64,
-        DType::I8 => Dtype::I8,
-        DType::I16 => Dtype::I16,
-        DType::I32 => Dtype::I32,
-        DType::I64 => Dtype::I64,
-        DType::U8 => Dtype::U8,
-        DType::U16 => Dtype::U16,
-        DType::U32 => Dtype::U32,
-        DType::U64 => Dtype::U64,
-        DType::Bool => Dtype::BOOL,
-        _ => return None,
-    };
+    // It names dtypes as we do, but in capitals.
+    let dtype = serde_json::from_value(dtype.to_string().to_uppercase().into()).ok()?;
     Some((dtype, shape.to_vec()))
 }
 

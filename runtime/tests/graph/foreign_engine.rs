@@ -128,7 +128,11 @@ impl Context for Sieve {
 fn every_type_is_bound_both_ways_without_a_copy() {
     let quantized =
         QuantizedKind::ALL.iter().copied().map(|kind| Quantization::new(kind, 0.5, 1).unwrap());
-    let types = DType::ALL.iter().copied().map(ElementType::from).chain(quantized.map(Into::into));
+    let types = rankwise_jit::DTYPES
+        .iter()
+        .copied()
+        .map(ElementType::from)
+        .chain(quantized.map(Into::into));
     for element_type in types {
         let (graph, model) = (Graph::new(), Sieve::new(element_type, false));
         let (mut call, mut result_type) = (graph.engine(model.clone()), element_type);

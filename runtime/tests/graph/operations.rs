@@ -134,7 +134,7 @@ pub fn lookups_take_any_integer_and_refuse_an_index_out_of_range() {
     let (table, ids) =
         (graph.constant(counting(&[2, 3])).t(), graph.input("ids", DType::I64, ["n"]));
     let good = tensor(&[2i64, 0, 2], &[3]);
-    for dtype in DType::ALL.iter().copied().filter(|it| !it.is_float() && *it != DType::Bool) {
+    for dtype in DType::ALL.iter().copied().filter(|it| it.is_integer()) {
         let rows = compute(&table.lookup(&ids.cast(dtype)), &feeds!["ids" => &good]);
         assert_eq!(floats(&rows), [2.0, 5.0, 0.0, 3.0, 2.0, 5.0]);
     }

@@ -108,7 +108,7 @@ impl<'a, T: Sample> Case<'a, T> {
         let rank = self.group.rank();
         for buffer in [&mut self.full, &mut self.other] {
             for (index, element) in buffer.iter_mut().enumerate() {
-                *element = T::from_number(1 + ((index + rank) % 7) as u64);
+                *element = T::from_low_bits(1 + ((index + rank) % 7) as u64);
             }
         }
         self.upload()

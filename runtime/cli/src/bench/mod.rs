@@ -10,8 +10,8 @@ mod timing;
 
 use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
-use rankwise_collectives::{DType, Options, ProcessGroup, Transport, bf16, f16};
-use rankwise_devices::Device;
+use rankwise_collectives::{DType, Options, ProcessGroup, Transport};
+use rankwise_devices::{Device, Element, ElementVisitor};
 
 pub use self::case::round_trips;
 use self::case::{Case, Op};
@@ -54,7 +54,7 @@ pub struct Args {
     #[arg(long, value_delimiter = ',', value_parser = rankwise_settings::size)]
     sizes: Vec<usize>,
 
-    /// The element type: f16, bf16, f32, f64, i8 to i64, u8 to u64, or bool.
+    /// The element type, such as f32, bf16, i64 or bool.
     #[arg(long, default_value = "f32")]
     dtype: DType,
 
@@ -117,7 +117,7 @@ fn collective(args: &Args) -> Result<u8> {
     let group = ProcessGroup::from_env_with(options)?;
     args.op.check_ranks(group.size())?;
 
-    let (measure, gpu) = (measure_for(args.dtype)?, open_gpu(args.device, &group)?);
+    let (measure, gpu) = (args.dtype.visit(Measure), open_gpu(args.device, &group)?);
     let report = Report::begin(&group, args)?;
     let sizes = match (&args.sizes[..], args.op) {
         ([], Op::Barrier) => &[0],
@@ -133,25 +133,15 @@ fn collective(args: &Args) -> Result<u8> {
     Ok(SUCCESS)
 }
 
-type Measure = fn(&ProcessGroup, &Args, Option<&Device>, usize) -> Result<Row>;
+/// Picks the [`measure`] for a dtype.
+struct Measure;
 
-fn measure_for(dtype: DType) -> Result<Measure, Usage> {
-    Ok(match dtype {
-        DType::F16 => measure::<f16>,
-        DType::BF16 => measure::<bf16>,
-        DType::F32 => measure::<f32>,
-        DType::F64 => measure::<f64>,
-        DType::I8 => measure::<i8>,
-        DType::I16 => measure::<i16>,
-        DType::I32 => measure::<i32>,
-        DType::I64 => measure::<i64>,
-        DType::U8 => measure::<u8>,
-        DType::U16 => measure::<u16>,
-        DType::U32 => measure::<u32>,
-        DType::U64 => measure::<u64>,
-        DType::Bool => measure::<bool>,
-        other => return Err(Usage(format!("the benchmark has no test data for {other}"))),
-    })
+impl ElementVisitor for Measure {
+    type Output = fn(&ProcessGroup, &Args, Option<&Device>, usize) -> Result<Row>;
+
+    fn visit<T: Element>(self) -> Self::Output {
+        measure::<T>
+    }
 }
 
 fn measure<T: Sample>(

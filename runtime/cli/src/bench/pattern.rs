@@ -1,29 +1,51 @@
 //! Test data in which every element depends on its rank and its index.
 
-use std::fmt::Debug;
+use std::ops::Range;
 
-use rankwise_collectives::{Element, bf16, f16};
+use rankwise_devices::{DType, Element, Number};
 
-/// An element type that the benchmark can check.
-pub trait Sample: Element + Debug + Default + PartialEq {
+/// The test data of an element type.
+///
+/// A rank's term of a sum is the gap between two random posts, its own and the next rank's. The total
+/// is then the gap between the outermost posts, which takes no longer to work out with more ranks.
+/// A sum of bools is their or, so there each element is true on one rank at most.
+pub trait Sample: Element {
     /// Keeps as many of the number's low bits as the type holds exactly.
-    fn from_number(number: u64) -> Self;
+    fn from_low_bits(number: u64) -> Self {
+        let unused = if Self::DTYPE.is_integer() { 0 } else { 64 - Self::DTYPE.digits() };
+        Self::from_number(Number::Integer((number << unused >> unused).into()))
+    }
 
     /// What `rank` adds to element `index` of a sum.
-    fn term(rank: usize, ranks: usize, index: usize) -> Self;
+    fn term(rank: usize, ranks: usize, index: usize) -> Self {
+        sum_of_terms(rank..rank + 1, ranks, index)
+    }
 
     /// The sum of all ranks' terms, exact in whatever order they are added.
-    fn total(ranks: usize, index: usize) -> Self;
+    fn total(ranks: usize, index: usize) -> Self {
+        sum_of_terms(0..ranks, ranks, index)
+    }
 
     /// Element `index` of `rank`'s data, for operations that only move it.
     fn mark(rank: usize, index: usize) -> Self {
-        Self::from_number(noise(rank, index))
+        Self::from_low_bits(noise(rank, index))
     }
 
     /// Some other value, to show whether an element was written at all.
     fn other(self) -> Self {
-        Self::from_number(u64::from(self == Self::default()))
+        Self::from_low_bits(u64::from(self == Self::default()))
     }
+}
+
+impl<T: Element> Sample for T {}
+
+fn sum_of_terms<T: Sample>(of: Range<usize>, ranks: usize, index: usize) -> T {
+    let post = |rank| match T::DTYPE {
+        DType::Bool => u64::from(turn(ranks, index) < rank),
+        dtype if dtype.is_integer() => noise(rank, index),
+        dtype => rising_post(rank, ranks, index, dtype.digits()),
+    };
+    T::from_low_bits(post(of.end).wrapping_sub(post(of.start)))
 }
 
 fn noise(rank: usize, index: usize) -> u64 {
@@ -34,57 +56,11 @@ fn noise(rank: usize, index: usize) -> u64 {
     mixed ^ (mixed >> 32)
 }
 
-// A rank's term is the gap between two random posts, its own and the next rank's. The total is then
-// the gap between the outermost posts, which takes no longer to work out with more ranks.
-
-macro_rules! integers {
-    ($($integer:ty),*) => {$(
-        impl Sample for $integer {
-            fn from_number(number: u64) -> Self {
-                number as Self
-            }
-            fn term(rank: usize, _: usize, index: usize) -> Self {
-                Self::mark(rank + 1, index).wrapping_sub(Self::mark(rank, index))
-            }
-            fn total(ranks: usize, index: usize) -> Self {
-                Self::mark(ranks, index).wrapping_sub(Self::mark(0, index))
-            }
-        }
-    )*};
-}
-
-integers!(i8, i16, i32, i64, u8, u16, u32, u64);
-
 /// Posts that rise with the rank and stay below `2^bits`, so that no partial sum is rounded.
 fn rising_post(rank: usize, ranks: usize, index: usize, bits: u32) -> u64 {
     let fraction = |noise: u64| f64::from(noise as u32) / 2f64.powi(32);
     let span = ((1u64 << bits) - 1) as f64 * (1.0 - fraction(noise(ranks + 1, index)) / 2.0);
     ((rank as f64 + fraction(noise(rank, index))) / (ranks + 1) as f64 * span) as u64
-}
-
-macro_rules! floats {
-    ($($float:ty: $bits:expr, $convert:expr;)*) => {$(
-        impl Sample for $float {
-            fn from_number(number: u64) -> Self {
-                $convert((number & ((1 << $bits) - 1)) as i64)
-            }
-            fn term(rank: usize, ranks: usize, index: usize) -> Self {
-                let post = |rank| rising_post(rank, ranks, index, $bits);
-                Self::from_number(post(rank + 1) - post(rank))
-            }
-            fn total(ranks: usize, index: usize) -> Self {
-                let post = |rank| rising_post(rank, ranks, index, $bits);
-                Self::from_number(post(ranks) - post(0))
-            }
-        }
-    )*};
-}
-
-floats! {
-    f16: f16::MANTISSA_DIGITS, |whole| f16::from_f32(whole as f32);
-    bf16: bf16::MANTISSA_DIGITS, |whole| bf16::from_f32(whole as f32);
-    f32: f32::MANTISSA_DIGITS, |whole| whole as f32;
-    f64: f64::MANTISSA_DIGITS, |whole| whole as f64;
 }
 
 /// Whose turn an element is. In each block of `2 * ranks`, every rank has one and half are nobody's.
@@ -93,22 +69,11 @@ fn turn(ranks: usize, index: usize) -> usize {
     (index + noise(0, index / block) as usize % block) % block
 }
 
-/// A sum of bools is their or, so each element is true on one rank at most.
-impl Sample for bool {
-    fn from_number(number: u64) -> Self {
-        number & 1 == 1
-    }
-    fn term(rank: usize, ranks: usize, index: usize) -> Self {
-        turn(ranks, index) == rank
-    }
-    fn total(ranks: usize, index: usize) -> Self {
-        turn(ranks, index) < ranks
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::ops::Add;
+
+    use rankwise_devices::{bf16, f16};
 
     use super::*;
 

@@ -4,9 +4,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use rankwise_collectives::DType;
 use rankwise_runtime::npy::{Header, Reader};
-use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use zip::{CompressionMethod, ZipArchive};
 
@@ -83,10 +81,7 @@ impl ArrayFile {
             }
             Kind::Safetensors(index, data) => {
                 let info = index.info(&name).context("its safetensors header is damaged")?;
-                let dtype = match info.dtype {
-                    Dtype::BOOL => Some(DType::Bool),
-                    other => format!("{other:?}").to_lowercase().parse().ok(),
-                };
+                let dtype = format!("{:?}", info.dtype).to_lowercase().parse().ok();
                 let unknown = || format!("{name:?} is {:?}, which is not supported", info.dtype);
                 let header = Header::new(dtype.with_context(unknown)?, &info.shape);
                 let (start, end) = info.data_offsets;

@@ -210,19 +210,6 @@ impl Dialect {
 }
 
 pub(super) fn data_type(dtype: DType) -> DataType {
-    match dtype {
-        DType::F16 => DataType::DtFloat16,
-        DType::F32 => DataType::DtFloat32,
-        DType::F64 => DataType::DtFloat64,
-        DType::I8 => DataType::DtInt8,
-        DType::I16 => DataType::DtInt16,
-        DType::I32 => DataType::DtInt32,
-        DType::I64 => DataType::DtInt64,
-        DType::U8 => DataType::DtUint8,
-        DType::U16 => DataType::DtUint16,
-        DType::U32 => DataType::DtUint32,
-        DType::U64 => DataType::DtUint64,
-        DType::Bool => DataType::DtBool,
-        _ => DataType::DtUndefined,
-    }
+    let name = format!("DT_{}", dtype.long_name().to_uppercase());
+    DataType::from_str_name(&name).unwrap_or(DataType::DtUndefined)
 }

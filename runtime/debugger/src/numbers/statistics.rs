@@ -3,7 +3,7 @@
 //! Elements are widened to `f64` a block at a time. All further loops run over that block while it
 //! is in the first cache, in independent lanes, which is what lets them be vectorised.
 
-use rankwise_devices::{DType, Element, Error, Result, TensorRef, bf16, f16};
+use rankwise_devices::{DType, Element, ElementVisitor, Error, Result, TensorRef, bf16, f16};
 
 use super::Flaws;
 use super::pieces::side_by_side;
@@ -234,27 +234,21 @@ fn widen(piece: &TensorRef<'_>, start: usize, block: &mut [f64]) -> Result<()> {
             *wide = convert(element);
         }
     }
-    macro_rules! convert {
-        ($element:ty, $convert:expr) => {
-            with::<$element>(&piece.as_slice()?[start..], block, $convert)
-        };
-    }
-    match piece.element_type().dtype() {
-        Some(DType::F16) => convert!(f16, |x| widen_f16(x).into()),
-        Some(DType::BF16) => {
-            convert!(bf16, |x| f32::from_bits(u32::from(x.to_bits()) << 16).into())
+    struct Widen<'a, 'b>(&'a TensorRef<'b>, usize, &'a mut [f64]);
+    impl ElementVisitor for Widen<'_, '_> {
+        type Output = Result<()>;
+
+        #[inline(always)]
+        fn visit<T: Element>(self) -> Result<()> {
+            with(&self.0.as_slice::<T>()?[self.1..], self.2, |x| x.to_number().to_f64());
+            Ok(())
         }
-        Some(DType::F32) => convert!(f32, f64::from),
-        Some(DType::I8) => convert!(i8, f64::from),
-        Some(DType::I16) => convert!(i16, f64::from),
-        Some(DType::I32) => convert!(i32, f64::from),
-        Some(DType::I64) => convert!(i64, |x| x as f64),
-        Some(DType::U8) => convert!(u8, f64::from),
-        Some(DType::U16) => convert!(u16, f64::from),
-        Some(DType::U32) => convert!(u32, f64::from),
-        Some(DType::U64) => convert!(u64, |x| x as f64),
-        Some(DType::Bool) => convert!(bool, f64::from),
-        _ => convert!(f64, |x| x),
+    }
+    let widen_bf16 = |x: bf16| f32::from_bits(u32::from(x.to_bits()) << 16).into();
+    match piece.element_type().dtype().unwrap_or(DType::F64) {
+        DType::F16 => with(&piece.as_slice()?[start..], block, |x| widen_f16(x).into()),
+        DType::BF16 => with(&piece.as_slice()?[start..], block, widen_bf16),
+        other => other.visit(Widen(piece, start, block))?,
     }
     Ok(())
 }

@@ -101,7 +101,7 @@ fn every_half_is_widened_and_checked_rightly() {
 #[test]
 fn integers_bools_and_quantised_values_are_numbers_too() {
     let numbers = [1.0, 0.0, 1.0];
-    for dtype in DType::ALL.iter().copied().filter(|dtype| !dtype.is_float()) {
+    for dtype in DType::ALL.iter().copied().filter(|&it| it.is_integer() || it == DType::Bool) {
         let bytes = numbers.map(|x| (x as u64).to_le_bytes()[..dtype.size()].to_vec()).concat();
         assert_describes(
             &Tensor::from_bytes(&Device::cpu(), dtype, &[3], &bytes).unwrap(),

@@ -1,6 +1,6 @@
 //! A tensor's elements as they were sent: row-major, little-endian and unaligned.
 
-use rankwise_devices::{DType, bf16, f16};
+use rankwise_devices::{DType, Number};
 use rankwise_runtime::npy;
 
 pub struct Array {
@@ -14,34 +14,17 @@ impl Array {
         self.bytes.len() / self.dtype.size()
     }
 
-    fn raw<const N: usize>(&self, index: usize) -> [u8; N] {
-        self.bytes.as_chunks().0[index]
+    fn number(&self, index: usize) -> Number {
+        self.dtype.read(&self.bytes[index * self.dtype.size()..][..self.dtype.size()])
     }
 
     /// The element, if it is an integer or a bool.
     fn integer(&self, index: usize) -> Option<i128> {
-        Some(match self.dtype {
-            DType::I8 => i8::from_le_bytes(self.raw(index)).into(),
-            DType::I16 => i16::from_le_bytes(self.raw(index)).into(),
-            DType::I32 => i32::from_le_bytes(self.raw(index)).into(),
-            DType::I64 => i64::from_le_bytes(self.raw(index)).into(),
-            DType::U8 => self.bytes[index].into(),
-            DType::U16 => u16::from_le_bytes(self.raw(index)).into(),
-            DType::U32 => u32::from_le_bytes(self.raw(index)).into(),
-            DType::U64 => u64::from_le_bytes(self.raw(index)).into(),
-            DType::Bool => (self.bytes[index] != 0).into(),
-            _ => return None,
-        })
+        if let Number::Integer(integer) = self.number(index) { Some(integer) } else { None }
     }
 
     fn get(&self, index: usize) -> f64 {
-        match self.dtype {
-            DType::F16 => f16::from_le_bytes(self.raw(index)).to_f64(),
-            DType::BF16 => bf16::from_le_bytes(self.raw(index)).to_f64(),
-            DType::F32 => f32::from_le_bytes(self.raw(index)).into(),
-            DType::F64 => f64::from_le_bytes(self.raw(index)),
-            _ => self.integer(index).map_or(f64::NAN, |integer| integer as f64),
-        }
+        self.number(index).to_f64()
     }
 
     /// A `.npy` file. NumPy has no bf16, which becomes f32.

@@ -135,21 +135,9 @@ fn shape(dims: &[i64]) -> Result<Vec<usize>, String> {
 
 /// rankwise's name for a type: the one that was sent, or else that of the protocol's number.
 pub fn type_name(sent: &str, number: DataType) -> String {
-    let dtype = match number {
-        _ if !sent.is_empty() => return clip(sent),
-        DataType::DtBool => DType::Bool,
-        DataType::DtInt8 => DType::I8,
-        DataType::DtInt16 => DType::I16,
-        DataType::DtInt32 => DType::I32,
-        DataType::DtInt64 => DType::I64,
-        DataType::DtUint8 => DType::U8,
-        DataType::DtUint16 => DType::U16,
-        DataType::DtUint32 => DType::U32,
-        DataType::DtUint64 => DType::U64,
-        DataType::DtFloat16 => DType::F16,
-        DataType::DtFloat32 => DType::F32,
-        DataType::DtFloat64 => DType::F64,
-        other => return other.as_str_name().trim_start_matches("DT_").to_lowercase(),
-    };
-    dtype.to_string()
+    if !sent.is_empty() {
+        return clip(sent);
+    }
+    let name = number.as_str_name().trim_start_matches("DT_").to_lowercase();
+    name.parse::<DType>().map_or(name, |dtype| dtype.to_string())
 }
