@@ -6,9 +6,8 @@
 use rankwise_transport::mesh::{Channel, Sleeper};
 
 use super::Context;
-use super::steps::Memory;
 use crate::health::{Awaited, Wait};
-use crate::schedule::{SCRATCH_BYTES, Span, Step, WINDOW};
+use crate::schedule::{Memory, SCRATCH_BYTES, Span, Step, WINDOW};
 use crate::{Call, Error};
 
 /// A whole cache line. On AMD's cores the kernel's copy is ten times slower when the target lies 1 to

@@ -1,10 +1,10 @@
 //! All-reduce in place, by recursive doubling or by a reduce-scatter and an all-gather.
 
-use super::Span;
 use super::circulant::{Circle, Pattern, Window};
 use super::cut::Cut;
 use super::emitter::{Emitter, pipeline};
-use super::tuning::{SLOT_BYTES, lane, segment_count};
+use super::step::Span;
+use super::tuning::{SLOT_BYTES, bank, segment_count};
 
 /// In each round, pairs of nodes swap and combine everything. They agree on the result because the
 /// operations are commutative. Each node beyond the largest power of two has a proxy below it,
@@ -14,15 +14,15 @@ pub(super) fn doubling(e: &mut Emitter, len: usize) {
     let core = 1 << swaps;
     let guest = Some(node + core).filter(|&guest| guest < e.nodes.count);
     let segments = segment_count(len, e.piece);
-    let cut = Cut::new(0..len, segments, e.element_size);
+    let cut = Cut::new(0..len, segments, e.elements.size);
 
     // Without guests, the rounds before and after the swaps are left out.
     let edge = usize::from(core < e.nodes.count);
     let (swapped, rounds) = (edge + swaps, swaps + 2 * edge);
     pipeline(segments, rounds, |segment, round| {
         let data = Span::output(cut.share(segment));
-        let slot = e.room(lane(segment), data.len);
-        let sums = e.sums_of(data, lane(segment) + SLOT_BYTES);
+        let slot = e.room(bank(segment), data.len);
+        let sums = e.sums_of(data, bank(segment) + SLOT_BYTES);
         if round == 0 {
             e.load(data, sums);
         }
@@ -60,11 +60,11 @@ pub(super) fn doubling(e: &mut Emitter, len: usize) {
 /// Each block is reduced on one node and then copied to the others, so all have the same bits.
 pub(super) fn circulant(e: &mut Emitter, pattern: Pattern, len: usize) {
     let circle = Circle::new(e, pattern);
-    let segments = segment_count(len, pattern.segment_bytes(e.piece, e.nodes.count, e.growth));
-    let cut = Cut::new(0..len, segments, e.element_size);
+    let segments = segment_count(len, pattern.segment_bytes(e.piece, e.nodes.count, e.elements));
+    let cut = Cut::new(0..len, segments, e.elements.size);
 
     pipeline(segments, 2 * circle.rounds, |segment, round| {
-        let blocks = Cut::new(cut.share(segment), e.nodes.count, e.element_size);
+        let blocks = Cut::new(cut.share(segment), e.nodes.count, e.elements.size);
         let spans = |window| circle.ranges(window).map(|nodes| Span::output(blocks.shares(nodes)));
         let sums = |e: &Emitter, window: Window| {
             let before = || spans(window.before()).iter().map(|span| span.len).sum();

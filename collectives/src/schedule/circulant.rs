@@ -5,11 +5,11 @@
 
 use std::ops::Range;
 
-use super::Parts;
+use super::collective::{Elements, Parts};
 use super::cut::Cut;
 use super::emitter::Emitter;
 use super::topology::Nodes;
-use super::tuning::{self, LANE_BYTES, SLOT_BYTES, lane};
+use super::tuning::{self, BANK_BYTES, SLOT_BYTES, bank};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Pattern {
@@ -27,11 +27,11 @@ impl Pattern {
         }
     }
 
-    /// The most bytes in a segment of blocks that are equally long, if its sums are `growth` times that.
-    pub(super) fn segment_bytes(self, piece: usize, nodes: usize, growth: usize) -> usize {
+    /// The most bytes in a segment of blocks that are equally long.
+    pub(super) fn segment_bytes(self, piece: usize, nodes: usize, elements: Elements) -> usize {
         match self {
             Self::Ring => piece * nodes,
-            Self::Halving => tuning::halving_segment_bytes(piece, nodes, growth),
+            Self::Halving => tuning::halving_segment_bytes(piece, nodes, elements),
         }
     }
 
@@ -44,7 +44,7 @@ impl Pattern {
         window: Window,
         before: impl FnOnce() -> usize,
     ) -> usize {
-        lane(segment)
+        bank(segment)
             + match self {
                 // One block is summed while the one before it is still being sent.
                 Self::Ring => window.offset % 2 * SLOT_BYTES,
@@ -54,7 +54,7 @@ impl Pattern {
 
     /// Where another node's sums arrive.
     pub(super) fn slot_start(self, segment: usize) -> usize {
-        lane(segment) + if self == Self::Ring { 2 * SLOT_BYTES } else { LANE_BYTES / 2 }
+        bank(segment) + if self == Self::Ring { 2 * SLOT_BYTES } else { BANK_BYTES / 2 }
     }
 }
 
@@ -169,8 +169,8 @@ pub(super) struct Slices<'a> {
 
 impl<'a> Slices<'a> {
     pub(super) fn new(e: &Emitter<'a>, circle: Circle, parts: Parts<'a>, segments: usize) -> Self {
-        let Emitter { nodes, element_size, piece, .. } = *e;
-        Self { circle, nodes, parts, segments, element_size, piece }
+        let Emitter { nodes, elements, piece, .. } = *e;
+        Self { circle, nodes, parts, segments, element_size: elements.size, piece }
     }
 
     /// Where a rank's slice lies in the long buffer.

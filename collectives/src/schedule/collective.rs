@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use super::codec::{Codec, VALUE_BYTES};
+
 /// How a buffer is divided among ranks, in rank order.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Parts<'a> {
@@ -97,19 +99,19 @@ impl Collective<'_> {
 /// What a schedule needs to know of an operation's elements.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Elements {
-    /// 1, 2, 4 or 8 bytes.
+    /// 1, 2, 4, 8 or 16 bytes.
     pub(crate) size: usize,
-    /// Whether they are 16-bit floats that accumulate in `f32`.
-    pub(crate) widen: bool,
+    /// That of narrow floats, which are decoded so that they accumulate in `f32`.
+    pub(crate) codec: Option<&'static dyn Codec>,
 }
 
 impl Elements {
     /// Those of an operation that reduces nothing.
-    pub(crate) const BYTES: Self = Self { size: 1, widen: false };
+    pub(crate) const BYTES: Self = Self { size: 1, codec: None };
 
     /// How many times longer a partial sum is than an element.
     #[inline]
     pub(crate) fn growth(self) -> usize {
-        1 + usize::from(self.widen)
+        if self.codec.is_some() { VALUE_BYTES / self.size } else { 1 }
     }
 }

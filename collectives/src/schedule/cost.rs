@@ -4,11 +4,12 @@
 //! ranks must choose alike, and the same again in the next run, since the choice decides the bits.
 //! Phases within a host are left out, as they cost every hierarchical family about the same.
 
+use super::algorithm::Algorithm;
 use super::circulant::Pattern;
-use super::topology::Nodes;
+use super::collective::{Collective, Elements, Parts};
+use super::topology::{Nodes, Topology};
 use super::tree::Tree;
 use super::tuning::{PIECE_BYTES, fold_piece_bytes, folds_whole, segment_count, tree_piece_bytes};
-use super::{Algorithm, Collective, Elements, Parts, Topology};
 
 /// The cost of moving data, in seconds.
 #[derive(Clone, Copy)]
@@ -49,7 +50,7 @@ pub(crate) fn choose(
     let model = Model { link, nodes, growth: elements.growth() };
     match *collective {
         // Two nodes move the same bytes in every family, and doubling has half the rounds.
-        Collective::AllReduce { .. } if nodes.count == 2 && !elements.widen => Algorithm::Tree,
+        Collective::AllReduce { .. } if nodes.count == 2 && model.growth == 1 => Algorithm::Tree,
         Collective::AllReduce { len } => cheapest([
             (Algorithm::Tree, model.doubling(len)),
             (Ring, model.all_reduce(Pattern::Ring, len)),
@@ -98,8 +99,10 @@ impl Model<'_> {
 
     fn all_reduce(&self, pattern: Pattern, len: usize) -> f64 {
         let nodes = self.nodes.count;
-        let segments =
-            segment_count(len * self.growth, pattern.segment_bytes(PIECE_BYTES, nodes, 1));
+        let segments = segment_count(
+            len * self.growth,
+            pattern.segment_bytes(PIECE_BYTES, nodes, Elements::BYTES),
+        );
         let moved = len as f64 * (1.0 - 1.0 / nodes as f64);
         let sums = moved * self.growth as f64;
         self.circulant(pattern, segments, sums)
@@ -138,7 +141,7 @@ impl Model<'_> {
         } else if folds_whole(PIECE_BYTES, len, ranks) {
             self.pairwise(Parts::Even(len))
         } else {
-            let segments = segment_count(len, fold_piece_bytes(PIECE_BYTES, ranks) * ranks);
+            let segments = segment_count(len, fold_piece_bytes(PIECE_BYTES, ranks, 1) * ranks);
             let further_messages = (segments - 1) * (ranks - 1);
             2.0 * (self.pairwise(Parts::Even(len.div_ceil(ranks)))
                 + further_messages as f64 * self.link.per_message)

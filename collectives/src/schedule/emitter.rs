@@ -6,10 +6,11 @@
 //! steps between them are emitted for the leader only. That makes any algorithm hierarchical, with
 //! the work inside a host hidden behind transfers between hosts that are already pending.
 
+use super::collective::Elements;
+use super::step::{Span, Step};
 use super::topology::{Nodes, Team};
 use super::tree::Tree;
 use super::tuning::SPARE_SLOT;
-use super::{Elements, Span, Step};
 
 pub(super) struct Emitter<'a> {
     sink: &'a mut dyn FnMut(Step),
@@ -17,7 +18,7 @@ pub(super) struct Emitter<'a> {
     pub(super) team: Team<'a>,
     pub(super) rank: usize,
     pub(super) node: usize,
-    pub(super) element_size: usize,
+    pub(super) elements: Elements,
     /// How many times longer a sum is than an element.
     pub(super) growth: usize,
     /// The bytes of elements whose sums fill a message.
@@ -33,8 +34,9 @@ impl<'a> Emitter<'a> {
         sink: &'a mut dyn FnMut(Step),
     ) -> Self {
         let (team, node) = (nodes.team_of(rank), nodes.node_of(rank));
-        let (element_size, growth) = (elements.size, elements.growth());
-        Self { sink, nodes, team, rank, node, element_size, growth, piece: piece / growth }
+        let growth = elements.growth();
+        let piece = (piece / growth).next_multiple_of(elements.size);
+        Self { sink, nodes, team, rank, node, elements, growth, piece }
     }
 
     /// Emits a step even if it has no bytes.
@@ -104,20 +106,21 @@ impl<'a> Emitter<'a> {
         if self.growth == 1 { data } else { self.room(start, data.len) }
     }
 
-    /// The leader completes a reduction. Its result is in `into`, which may be `sums` itself.
+    /// The leader completes a reduction. Its result is in `into`, which is `sums` itself unless
+    /// the elements have a codec.
     pub(super) fn finish(&mut self, sums: Span, into: Span) {
         if self.leads() {
             self.step(Step::Finish(sums));
-            if sums != into {
-                self.step(Step::Narrow { from: sums, into });
+            if let Some(codec) = self.elements.codec {
+                self.step(Step::Encode { codec, from: sums, into });
             }
         }
     }
 
     /// Starts `sums` with this rank's contribution, unless that is there already.
     pub(super) fn begin(&mut self, from: Span, sums: Span) {
-        if self.growth > 1 {
-            self.step(Step::Widen { from, into: sums });
+        if let Some(codec) = self.elements.codec {
+            self.step(Step::Decode { codec, from, into: sums });
         } else if from != sums {
             self.step(Step::Copy { from, into: sums });
         }

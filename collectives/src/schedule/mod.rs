@@ -5,9 +5,9 @@
 //! - A *node* is what an algorithm sees as one participant: a host when it runs hierarchically,
 //!   otherwise a rank. Its *leader* talks to other nodes; its other ranks are *followers*.
 //! - A *segment* is the stretch of data that one run of an algorithm handles. Two segments are
-//!   under way at a time, each in its *lane* of scratch memory.
+//!   under way at a time, each in its *bank* of scratch memory.
 //! - A *block* is one node's share of a segment, and a *piece* is what one message carries.
-//! - *Sums* are partial results of a reduction. Those of 16-bit floats are kept and sent as `f32`,
+//! - *Sums* are partial results of a reduction. Those of narrow floats are kept and sent as `f32`,
 //!   and so lie in scratch memory even where others lie in the output.
 //!
 //! No schedule deadlocks, even unbuffered, because its transfers fall into groups on whose order
@@ -18,10 +18,12 @@ mod algorithm;
 mod all_gather;
 mod all_reduce;
 mod circulant;
+pub(crate) mod codec;
 mod collective;
 pub(crate) mod cost;
-mod cut;
+pub(crate) mod cut;
 mod emitter;
+mod memory;
 mod pairwise;
 mod reduce_scatter;
 mod rooted;
@@ -33,6 +35,7 @@ pub(crate) mod tuning;
 pub use algorithm::{Algorithm, UnknownAlgorithm};
 pub(crate) use collective::{Collective, Elements, Parts};
 pub(crate) use cost::choose;
+pub(crate) use memory::{Arithmetic, Memory};
 pub(crate) use step::{Space, Span, Step};
 pub(crate) use topology::Topology;
 pub(crate) use tuning::{MAX_RANKS, SCRATCH_BYTES, WINDOW};
@@ -73,7 +76,7 @@ pub(crate) fn emit_in_pieces(
     let pairwise = algorithm == Algorithm::Pairwise || topology.size() == 1;
     let nodes = Nodes::new(topology, !pairwise, collective.root());
     // A fold accumulates in registers, so it needs no wide sums.
-    let elements = Elements { widen: elements.widen && !pairwise, ..elements };
+    let elements = Elements { codec: elements.codec.filter(|_| !pairwise), ..elements };
     let e = &mut Emitter::new(nodes, rank, elements, piece, sink);
     let pattern = if algorithm == Algorithm::Ring { Pattern::Ring } else { Pattern::Halving };
 

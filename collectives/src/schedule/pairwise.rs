@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
+use super::collective::Parts;
 use super::cut::Cut;
 use super::emitter::{Emitter, pipeline};
-use super::tuning::{SPARE_SLOT, fold_piece_bytes, folds_whole, lane, segment_count};
-use super::{Parts, Span, Step};
+use super::step::{Span, Step};
+use super::tuning::{SPARE_SLOT, bank, fold_piece_bytes, folds_whole, segment_count};
 
 /// Whom to send to and receive from, round by round. In each, every rank has a different target.
 fn shifts(e: &Emitter) -> impl Iterator<Item = (usize, usize)> + use<> {
@@ -27,10 +28,10 @@ pub(super) fn reduce(e: &mut Emitter, len: usize, root: Option<usize>) {
         return fold(e, 0, block(me));
     }
 
-    let segments = segment_count(len, fold_piece_bytes(e.piece, ranks) * ranks);
-    let cut = Cut::new(0..len, segments, e.element_size);
+    let segments = segment_count(len, fold_piece_bytes(e.piece, ranks, e.elements.size) * ranks);
+    let cut = Cut::new(0..len, segments, e.elements.size);
     pipeline(segments, 2, |segment, round| {
-        let blocks = Cut::new(cut.share(segment), ranks, e.element_size);
+        let blocks = Cut::new(cut.share(segment), ranks, e.elements.size);
         let block = |rank| Span::output(blocks.share(rank));
         if round == 0 {
             swap_blocks(e, segment, block);
@@ -53,8 +54,9 @@ pub(super) fn reduce(e: &mut Emitter, len: usize, root: Option<usize>) {
 }
 
 pub(super) fn reduce_scatter(e: &mut Emitter, parts: Parts) {
-    let (ranks, element_size) = (e.nodes.ranks, e.element_size);
-    let segments = segment_count(parts.largest(ranks), fold_piece_bytes(e.piece, ranks));
+    let (ranks, element_size) = (e.nodes.ranks, e.elements.size);
+    let segments =
+        segment_count(parts.largest(ranks), fold_piece_bytes(e.piece, ranks, e.elements.size));
     pipeline(segments, 1, |segment, round| {
         let slice = |part: Range<usize>| Cut::new(part, segments, element_size).share(segment);
         if round == 0 {
@@ -65,10 +67,10 @@ pub(super) fn reduce_scatter(e: &mut Emitter, parts: Parts) {
     });
 }
 
-/// Lines up every rank's version of this rank's block in the segment's lane.
+/// Lines up every rank's version of this rank's block in the segment's bank.
 fn swap_blocks(e: &mut Emitter, segment: usize, block: impl Fn(usize) -> Span) {
     let own = block(e.rank);
-    let slot = |rank: usize| Span::scratch(lane(segment) + rank * own.len, own.len);
+    let slot = |rank: usize| Span::scratch(bank(segment) + rank * own.len, own.len);
     for (to, from) in shifts(e) {
         e.step(Step::Send { to, from: block(to) });
         e.step(Step::Receive { from, into: slot(from) });
@@ -77,7 +79,7 @@ fn swap_blocks(e: &mut Emitter, segment: usize, block: impl Fn(usize) -> Span) {
 }
 
 fn fold(e: &mut Emitter, segment: usize, into: Span) {
-    let first = Span::scratch(lane(segment), into.len);
+    let first = Span::scratch(bank(segment), into.len);
     e.step(Step::Fold { first, count: e.nodes.ranks, into });
 }
 

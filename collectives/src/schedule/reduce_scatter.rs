@@ -1,9 +1,10 @@
 //! Reduce-scatter along a ring, or by halving. The input is read only, so sums are kept in scratch.
 
 use super::circulant::{Circle, Pattern, Slices, Window};
+use super::collective::Parts;
 use super::emitter::{Emitter, pipeline};
+use super::step::{Span, Step};
 use super::tuning::segment_count;
-use super::{Parts, Span, Step};
 
 pub(super) fn emit<'a>(e: &mut Emitter<'a>, pattern: Pattern, parts: Parts<'a>) {
     let (circle, nodes) = (Circle::new(e, pattern), e.nodes);
@@ -11,7 +12,7 @@ pub(super) fn emit<'a>(e: &mut Emitter<'a>, pattern: Pattern, parts: Parts<'a>) 
         Pattern::Ring => segment_count(parts.largest(nodes.ranks) * nodes.widest(), e.piece),
         Pattern::Halving => segment_count(
             parts.total(nodes.ranks),
-            pattern.segment_bytes(e.piece, nodes.count, e.growth),
+            pattern.segment_bytes(e.piece, e.nodes.count, e.elements),
         ),
     };
     let slices = Slices::new(e, circle, parts, segments);

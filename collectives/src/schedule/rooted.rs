@@ -1,10 +1,10 @@
 //! Broadcast and reduce: pieces that flow down or up a tree of nodes.
 
-use super::Span;
 use super::cut::Cut;
 use super::emitter::Emitter;
+use super::step::Span;
 use super::tree::Tree;
-use super::tuning::{SLOT_BYTES, lane, tree_piece_bytes};
+use super::tuning::{SLOT_BYTES, bank, tree_piece_bytes};
 
 /// A node's place in a tree whose vertex 0 is the root's node, and the pieces that pass through it.
 struct Flow {
@@ -20,7 +20,7 @@ impl Flow {
     fn new(e: &Emitter, tree: Tree, len: usize, root: usize) -> Self {
         let (nodes, root_node) = (e.nodes.count, e.nodes.node_of(root));
         let pieces = len.div_ceil(tree_piece_bytes(e.piece, len, tree.lag(nodes))).max(1);
-        let cut = Cut::new(0..len, pieces, e.element_size);
+        let cut = Cut::new(0..len, pieces, e.elements.size);
         Self { tree, nodes, root_node, vertex: (e.node + nodes - root_node) % nodes, pieces, cut }
     }
 
@@ -60,7 +60,7 @@ pub(super) fn broadcast(e: &mut Emitter, tree: Tree, len: usize, root: usize) {
 pub(super) fn reduce(e: &mut Emitter, tree: Tree, len: usize, root: usize) {
     let flow = Flow::new(e, tree, len, root);
     // Arrivals take turns in two slots, so that one is on its way while another is reduced.
-    let slot = |e: &Emitter, arrival: usize, index| e.room(lane(arrival), flow.piece(index).len);
+    let slot = |e: &Emitter, arrival: usize, index| e.room(bank(arrival), flow.piece(index).len);
     let children = flow.children().count();
     let mut arrivals = (0..flow.pieces)
         .flat_map(|index| flow.children().map(move |child| (index, child)))
@@ -73,7 +73,7 @@ pub(super) fn reduce(e: &mut Emitter, tree: Tree, len: usize, root: usize) {
 
     expect_next(e);
     for index in 0..flow.pieces {
-        let (data, start) = (flow.piece(index), lane(index) + SLOT_BYTES);
+        let (data, start) = (flow.piece(index), bank(index) + SLOT_BYTES);
         let sum = if e.rank == root { e.sums_of(data, start) } else { e.room(start, data.len) };
         e.load(data, sum);
         for arrival in index * children..(index + 1) * children {

@@ -2,13 +2,16 @@
 
 use std::ops::Range;
 
+use super::codec::Codec;
+use super::cut::pieces;
+
 /// One of a rank's three buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Space {
     /// Never written.
     Input,
     Output,
-    /// [`SCRATCH_BYTES`](super::SCRATCH_BYTES) long, and never read before it is written.
+    /// [`SCRATCH_BYTES`](super::tuning::SCRATCH_BYTES) long, and never read before it is written.
     Scratch,
 }
 
@@ -46,12 +49,7 @@ impl Span {
 
     /// Consecutive spans of at most `len` bytes; none if this one is empty.
     pub(super) fn pieces(self, len: usize) -> impl Iterator<Item = Span> {
-        let mut rest = self;
-        std::iter::from_fn(move || {
-            let piece = Span { len: rest.len.min(len), ..rest };
-            (rest.start, rest.len) = (rest.start + piece.len, rest.len - piece.len);
-            (piece.len > 0).then_some(piece)
-        })
+        pieces(self.range(), len).map(move |it| Span { start: it.start, len: it.len(), ..self })
     }
 }
 
@@ -59,9 +57,9 @@ impl Span {
 ///
 /// Steps are issued in order, and transfers (sends and receives) stay pending in the background.
 /// A step first waits until it [conflicts](Step::conflicts_with) with no pending transfer and, if
-/// it is a transfer, until fewer than [`WINDOW`](super::WINDOW) are pending. The transfers from one
+/// it is a transfer, until fewer than [`WINDOW`](super::tuning::WINDOW) are pending. The transfers from one
 /// rank to another match in order and have equal lengths. The end waits for all of them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) enum Step {
     /// Never to the rank itself.
     Send {
@@ -91,13 +89,15 @@ pub(crate) enum Step {
     },
     /// Averages or scales a sum over all ranks.
     Finish(Span),
-    /// Turns 16-bit floats into partial sums in `f32`, which take twice the bytes.
-    Widen {
+    /// Turns `f32` values into the codec's form. The spans are disjoint.
+    Encode {
+        codec: &'static dyn Codec,
         from: Span,
         into: Span,
     },
-    /// Rounds finished sums to 16 bits.
-    Narrow {
+    /// The reverse of `Encode`.
+    Decode {
+        codec: &'static dyn Codec,
         from: Span,
         into: Span,
     },
@@ -124,8 +124,8 @@ impl Step {
             Step::Send { from, .. }
             | Step::Copy { from, .. }
             | Step::Reduce { from, .. }
-            | Step::Widen { from, .. }
-            | Step::Narrow { from, .. } => Some(from),
+            | Step::Encode { from, .. }
+            | Step::Decode { from, .. } => Some(from),
             Step::Fold { first, count, .. } => Some(Span { len: first.len * count, ..first }),
             Step::Receive { .. } | Step::Finish(_) => None,
         }
@@ -139,8 +139,8 @@ impl Step {
             | Step::Copy { into, .. }
             | Step::Reduce { into, .. }
             | Step::Fold { into, .. }
-            | Step::Widen { into, .. }
-            | Step::Narrow { into, .. }
+            | Step::Encode { into, .. }
+            | Step::Decode { into, .. }
             | Step::Finish(into) => Some(into),
         }
     }

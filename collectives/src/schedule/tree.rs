@@ -1,6 +1,6 @@
 //! Trees over the numbers `0..size`, rooted at 0.
 
-use super::Algorithm;
+use super::algorithm::Algorithm;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Tree {

@@ -1,5 +1,7 @@
 //! Sizes and limits, and the layout of scratch memory. All ranks must agree on every value here.
 
+use super::collective::Elements;
+
 const KIB: usize = 1024;
 
 /// The usual length of a message in a long operation. A piece should still be in the cache when
@@ -24,37 +26,39 @@ pub(crate) const MAX_RANKS: usize = 65_536;
 /// The largest piece that the layout below has room for.
 pub(crate) const MAX_PIECE_BYTES: usize = 512 * KIB;
 
-/// Cutting each part on element boundaries can make a segment this much longer than planned.
+/// Cutting each part on the boundaries of 8-byte elements can make a segment this much longer than
+/// planned. Segments of longer elements are planned shorter.
 const ROUNDING_BYTES: usize = MAX_RANKS * 8;
 const MAX_HALVING_SEGMENT_BYTES: usize = 2 * MAX_PIECE_BYTES;
 
-/// Scratch memory is two lanes, and then one spare piece. A lane is three
+/// Scratch memory is two banks, and then one spare piece. A bank is three
 /// slots for a ring, or two halves for halving.
 pub(crate) const SCRATCH_BYTES: usize = SPARE_SLOT + MAX_PIECE_BYTES;
-pub(super) const SPARE_SLOT: usize = 2 * LANE_BYTES;
-pub(super) const LANE_BYTES: usize = 3 * SLOT_BYTES;
+pub(super) const SPARE_SLOT: usize = 2 * BANK_BYTES;
+pub(super) const BANK_BYTES: usize = 3 * SLOT_BYTES;
 pub(super) const SLOT_BYTES: usize = MAX_PIECE_BYTES + ROUNDING_BYTES;
 
-const _: () = assert!(2 * (MAX_HALVING_SEGMENT_BYTES + ROUNDING_BYTES) <= LANE_BYTES);
+const _: () = assert!(2 * (MAX_HALVING_SEGMENT_BYTES + ROUNDING_BYTES) <= BANK_BYTES);
 const _: () = assert!(is_valid_piece(PIECE_BYTES) && WINDOW >= 2);
 
 pub(crate) const fn is_valid_piece(bytes: usize) -> bool {
     bytes > 0 && bytes.is_multiple_of(8) && bytes <= MAX_PIECE_BYTES
 }
 
-/// Where a segment's lane starts in scratch memory.
-pub(super) fn lane(segment: usize) -> usize {
-    segment % 2 * LANE_BYTES
+/// Where a segment's bank starts in scratch memory.
+pub(super) fn bank(segment: usize) -> usize {
+    segment % 2 * BANK_BYTES
 }
 
 /// How many segments of at most `limit` bytes to cut `len` into. Unless they would be small, the
-/// number is even, which keeps both lanes busy to the end.
+/// number is even, which keeps both banks busy to the end.
 pub(super) fn segment_count(len: usize, limit: usize) -> usize {
     if len <= limit / 2 { 1 } else { len.div_ceil(limit).next_multiple_of(2) }
 }
 
-pub(super) fn halving_segment_bytes(piece: usize, nodes: usize, growth: usize) -> usize {
-    (piece * nodes.min(HALVING_SEGMENT_PIECES)).min(MAX_HALVING_SEGMENT_BYTES / growth)
+pub(super) fn halving_segment_bytes(piece: usize, nodes: usize, elements: Elements) -> usize {
+    let room = MAX_HALVING_SEGMENT_BYTES / elements.growth() / elements.size.div_ceil(8);
+    (piece * nodes.min(HALVING_SEGMENT_PIECES)).min(room)
 }
 
 /// The piece for a tree that takes `lag` pieces' time to fill. Small pieces fill it sooner but
@@ -67,9 +71,10 @@ pub(super) fn tree_piece_bytes(piece: usize, len: usize, lag: usize) -> usize {
     best.next_multiple_of(64).max(MIN_TREE_PIECE_BYTES).min(piece)
 }
 
-/// The piece for a fold, which holds one from every rank in a lane.
-pub(super) fn fold_piece_bytes(piece: usize, ranks: usize) -> usize {
-    if piece * ranks <= LANE_BYTES { piece } else { LANE_BYTES / ranks / 8 * 8 }
+/// The piece for a fold, which holds one from every rank in a bank.
+pub(super) fn fold_piece_bytes(piece: usize, ranks: usize, element_size: usize) -> usize {
+    let unit = element_size.max(8);
+    if piece * ranks <= BANK_BYTES { piece } else { BANK_BYTES / ranks / unit * unit }
 }
 
 /// Whether a pairwise reduction sends whole tensors in one round rather than blocks in two.

@@ -7,12 +7,16 @@ use std::time::Duration;
 use super::memory::{self, Memory, Value, mix};
 use super::network::{Network, Pair, time_for};
 use super::operation::{Buffers, Plan};
-use super::{Failure, Report, Schedule, Simulation};
+use super::outcome::{Failure, Report};
+use super::simulation::Simulation;
 use crate::Algorithm;
 use crate::schedule::{Span, Step, Topology, WINDOW};
 
 /// The steps that all ranks together hold. A rank that uses up its share emits its schedule again.
 const HELD_STEPS: usize = 1 << 21;
+
+/// Gives the steps of a rank to a sink.
+type Schedule<'a> = &'a dyn Fn(usize, &mut dyn FnMut(Step));
 
 pub(super) fn run(
     simulation: &Simulation,
@@ -29,7 +33,7 @@ pub(super) fn run(
         schedule,
         memories: (0..checked).map(memory).collect::<Result<_, _>>()?,
         ranks,
-        network: Network::new(simulation, topology),
+        network: Network::new(simulation.network, simulation.shared_memory, topology),
         channels: HashMap::new(),
         events: BinaryHeap::new(),
         now: Duration::ZERO,

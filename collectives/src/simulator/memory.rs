@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::Failure;
 use super::operation::{Buffers, Plan};
+use super::outcome::Failure;
+use crate::schedule::codec::VALUE_BYTES;
 use crate::schedule::{Collective, Elements, SCRATCH_BYTES, Space, Span, Step};
 
 /// Stands for one element.
@@ -14,23 +15,16 @@ pub(super) struct Value {
     sum: u32,
     /// Equal only for sums with the same brackets, as a float's bits would be.
     rounding: u32,
-    width: Width,
-}
-
-/// A wide sum takes the place of two elements.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Width {
-    Whole,
-    LowHalf,
-    HighHalf,
+    /// 0 for a whole element. A decoded one takes the places of several, numbered from 1.
+    part: u8,
 }
 
 impl Value {
-    const UNSET: Self = Self { sum: 0, rounding: 0, width: Width::Whole };
+    const UNSET: Self = Self { sum: 0, rounding: 0, part: 0 };
 
     fn own(rank: usize, element: usize) -> Self {
         let bits = mix(mix(rank as u64) ^ element as u64);
-        Self { sum: bits as u32, rounding: (bits >> 32) as u32, width: Width::Whole }
+        Self { sum: bits as u32, rounding: (bits >> 32) as u32, part: 0 }
     }
 
     fn add(self, other: Self) -> Self {
@@ -38,8 +32,9 @@ impl Value {
         Self { sum: self.sum.wrapping_add(other.sum), rounding, ..self }
     }
 
-    fn widen(self) -> [Self; 2] {
-        [Width::LowHalf, Width::HighHalf].map(|width| Self { width, ..self })
+    /// The `growth` parts of this value in `f32`.
+    fn decode(self, growth: usize) -> impl Iterator<Item = Self> {
+        (1..=growth as u8).map(move |part| Self { part, ..self })
     }
 
     fn finish(self) -> Self {
@@ -90,9 +85,12 @@ pub(super) fn check_step(
             _,
         ) if from.len != into.len => Err("its spans differ in length"),
         (
-            Step::Widen { from: narrow, into: wide } | Step::Narrow { from: wide, into: narrow },
+            Step::Encode { codec, from: values, into: encoded }
+            | Step::Decode { codec, from: encoded, into: values },
             _,
-        ) if wide.len != 2 * narrow.len => Err("its wide span is not twice the other"),
+        ) if encoded.len != codec.encoded_len(values.len / VALUE_BYTES) => {
+            Err("its encoded span has not the codec's length")
+        }
         (Step::Fold { first, .. }, _) if first.space != Space::Scratch => {
             Err("it folds outside scratch")
         }
@@ -110,17 +108,14 @@ const PAGE: usize = 32;
 pub(super) struct Memory {
     rank: usize,
     element_size: usize,
-    widens: bool,
+    growth: usize,
     output: Vec<Value>,
     scratch: HashMap<usize, [Value; PAGE]>,
 }
 
 impl Memory {
-    pub(super) fn new(
-        rank: usize,
-        buffers: &Buffers,
-        Elements { size: element_size, widen: widens }: Elements,
-    ) -> Result<Self, Failure> {
+    pub(super) fn new(rank: usize, buffers: &Buffers, elements: Elements) -> Result<Self, Failure> {
+        let (element_size, growth) = (elements.size, elements.growth());
         let (len, mut output) = (buffers.output_len / element_size, Vec::new());
         let too_long = |_| Failure::Invalid(format!("no memory to check {len} elements a rank"));
         output.try_reserve_exact(len).map_err(too_long)?;
@@ -130,7 +125,7 @@ impl Memory {
                 false => Value::UNSET,
             },
         ));
-        Ok(Self { rank, element_size, widens, output, scratch: HashMap::new() })
+        Ok(Self { rank, element_size, growth, output, scratch: HashMap::new() })
     }
 
     /// Carries out a step other than a transfer.
@@ -139,8 +134,8 @@ impl Memory {
             Step::Copy { from, into } => (into, self.read(from)?),
             Step::Reduce { from, into } => {
                 let (ours, theirs) = (self.read(into)?, self.read(from)?);
-                if self.widens {
-                    narrowed(&ours).and(narrowed(&theirs))?;
+                if self.growth > 1 {
+                    self.encode(&ours).and(self.encode(&theirs))?;
                 }
                 (into, ours.into_iter().zip(theirs).map(|(a, b)| a.add(b)).collect())
             }
@@ -150,11 +145,11 @@ impl Memory {
                 let fold = |start| Value::fold(all[start..].iter().copied().step_by(len));
                 (into, (0..len).map(fold).collect())
             }
-            Step::Widen { from, into } if from.space != Space::Scratch => {
-                (into, self.read(from)?.into_iter().flat_map(Value::widen).collect())
+            Step::Decode { from, into, .. } if from.space != Space::Scratch => {
+                (into, self.read(from)?.iter().flat_map(|it| it.decode(self.growth)).collect())
             }
-            Step::Widen { .. } => return Err("it widens what may have been rounded"),
-            Step::Narrow { from, into } => (into, narrowed(&self.read(from)?)?),
+            Step::Decode { .. } => return Err("it decodes what may have been rounded"),
+            Step::Encode { from, into, .. } => (into, self.encode(&self.read(from)?)?),
             Step::Finish(span) => (span, self.read(span)?.into_iter().map(Value::finish).collect()),
             Step::Send { .. } | Step::Receive { .. } => return Ok(()),
         };
@@ -196,14 +191,15 @@ impl Memory {
     fn elements(&self, bytes: Range<usize>) -> Range<usize> {
         bytes.start / self.element_size..bytes.end / self.element_size
     }
-}
 
-fn narrowed(wide: &[Value]) -> Result<Vec<Value>, &'static str> {
-    let whole = |halves: &[Value]| {
-        let whole = Value { width: Width::Whole, ..halves[0] };
-        (*halves == whole.widen()).then_some(whole).ok_or("it needs wide sums")
-    };
-    wide.chunks(2).map(whole).collect()
+    fn encode(&self, decoded: &[Value]) -> Result<Vec<Value>, &'static str> {
+        let whole = |parts: &[Value]| {
+            let whole = Value { part: 0, ..parts[0] };
+            let is_decoded = whole.decode(self.growth).eq(parts.iter().copied());
+            is_decoded.then_some(whole).ok_or("it needs wide sums")
+        };
+        decoded.chunks(self.growth).map(whole).collect()
+    }
 }
 
 /// The pages that `elements` touch, and the range within each.
@@ -233,7 +229,7 @@ pub(super) fn check_outputs(
                     Some(owner) => Value::own(owner, source),
                     None => *sums.entry(source).or_insert_with(fold),
                 };
-                let problem = if (actual.sum, actual.width) != (expected.sum, expected.width) {
+                let problem = if (actual.sum, actual.part) != (expected.sum, expected.part) {
                     "the value is wrong"
                 } else if in_rank_order && actual != expected {
                     "it was not summed in rank order"

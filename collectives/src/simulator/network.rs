@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use super::Simulation;
 use crate::schedule::Topology;
 use crate::schedule::cost::{LinkCost, NETWORK};
 
@@ -50,7 +49,7 @@ struct Port {
 
 impl Port {
     /// When the message's turn starts and ends.
-    fn book(&mut self, now: Duration, link: &Link, len: usize) -> (Duration, Duration) {
+    fn book(&mut self, now: Duration, link: Link, len: usize) -> (Duration, Duration) {
         let start = self.free_at.max(now);
         self.free_at = start.saturating_add(link.occupancy(len));
         self.bytes += len as u64;
@@ -60,16 +59,17 @@ impl Port {
 
 /// A port out and a port in for each host, followed by those of each rank within its host.
 pub(super) struct Network<'a> {
-    simulation: &'a Simulation,
+    between_hosts: Link,
+    within_host: Link,
     topology: &'a Topology,
     outward: Vec<Port>,
     inward: Vec<Port>,
 }
 
 impl<'a> Network<'a> {
-    pub(super) fn new(simulation: &'a Simulation, topology: &'a Topology) -> Self {
+    pub(super) fn new(between_hosts: Link, within_host: Link, topology: &'a Topology) -> Self {
         let ports = vec![Port::default(); topology.host_count() + topology.size()];
-        Self { simulation, topology, outward: ports.clone(), inward: ports }
+        Self { between_hosts, within_host, topology, outward: ports.clone(), inward: ports }
     }
 
     /// Books the sender's port, and says when the message starts to leave and when it has left.
@@ -92,11 +92,11 @@ impl<'a> Network<'a> {
         [&self.outward, &self.inward].map(|ports| ports[..hosts].iter().map(|p| p.bytes).collect())
     }
 
-    fn route(&self, (from, to): Pair) -> (&'a Link, usize, usize) {
+    fn route(&self, (from, to): Pair) -> (Link, usize, usize) {
         let hosts = self.topology.host_count();
         match (self.topology.host_of(from), self.topology.host_of(to)) {
-            (source, target) if source != target => (&self.simulation.network, source, target),
-            _ => (&self.simulation.shared_memory, hosts + from, hosts + to),
+            (source, target) if source != target => (self.between_hosts, source, target),
+            _ => (self.within_host, hosts + from, hosts + to),
         }
     }
 }

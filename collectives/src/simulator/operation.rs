@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Failure, require};
+use super::outcome::{Failure, require};
 use crate::schedule::{Collective, Parts};
 
 /// The longest buffer, so that sums and products of lengths cannot overflow.

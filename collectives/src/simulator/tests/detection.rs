@@ -73,6 +73,7 @@ fn a_receive_over_a_pending_send_deadlocks() {
 fn dropping_or_repeating_any_step_is_noticed() {
     drop_and_repeat_steps(4, false);
     drop_and_repeat_steps(2, true);
+    drop_and_repeat_steps(1, true);
 }
 
 fn drop_and_repeat_steps(element_size: usize, half_precision: bool) {
@@ -88,7 +89,7 @@ fn drop_and_repeat_steps(element_size: usize, half_precision: bool) {
         assert!(all.len() > 5);
         for (index, copies) in (0..all.len()).flat_map(|index| [(index, 0), (index, 2)]) {
             // A conversion gives the same twice.
-            if copies == 2 && matches!(all[index], Step::Widen { .. } | Step::Narrow { .. }) {
+            if copies == 2 && matches!(all[index], Step::Encode { .. } | Step::Decode { .. }) {
                 continue;
             }
             let outcome = tampered(&simulation, algorithm, |rank, steps| {

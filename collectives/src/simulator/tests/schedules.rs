@@ -11,9 +11,9 @@ use crate::schedule::tuning::MAX_PIECE_BYTES;
 use crate::schedule::{self, MAX_RANKS, SCRATCH_BYTES, Space, Step, WINDOW};
 use crate::simulator::{Operation, Simulation};
 
-/// Sizes, and whether the elements are 16-bit floats.
+/// Sizes, and whether the elements are narrow floats.
 const ELEMENTS: &[(usize, bool)] =
-    &[(1, false), (2, false), (2, true), (2, true), (4, false), (8, false)];
+    &[(1, false), (2, false), (1, true), (2, true), (4, false), (8, false), (16, false)];
 
 fn placements() -> impl Strategy<Value = Vec<usize>> {
     prop_oneof![
@@ -114,9 +114,9 @@ fn scratch_is_bounded_in_the_largest_group() {
     const { assert!(SCRATCH_BYTES <= 8 * MIB) };
     for hosts in [grid(MAX_RANKS, 1), grid(2, MAX_RANKS / 2)] {
         // One element more than divides evenly, in every part.
-        let operations = shaped_operations(MAX_RANKS, MAX_RANKS * 40);
+        let operations = shaped_operations(MAX_RANKS, MAX_RANKS * 48);
         for (operation, (element_size, half_precision)) in
-            operations.iter().flat_map(|it| [(it, (8, false)), (it, (2, true))])
+            operations.iter().flat_map(|it| [(it, (8, false)), (it, (16, false)), (it, (2, true))])
         {
             let simulation =
                 Simulation { element_size, half_precision, ..timing(&hosts, operation, None) };
