@@ -11,14 +11,12 @@ use anyhow::{Result, ensure};
 const EXCEPTIONS: &[&str] = &[
     "collectives",
     "collectives/torch",
-    "devices",
     "jit",
     "runtime",
     "runtime/cli",
     "runtime/debugger",
     "runtime/onnx",
     "transport",
-    "wire/settings",
     "xtask",
     "xtask/probe",
 ];

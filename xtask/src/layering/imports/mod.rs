@@ -4,7 +4,7 @@
 //! or below A names something that is defined in or below B, through any number of re-exports. That
 //! graph may have no cycle. These make no arrow:
 //!
-//! - tests, documentation, and a `pub use` of something that the module doesn't use itself;
+//! - tests, generated files, documentation, and a `pub use` of what the module doesn't use itself;
 //! - a child's use of its parent's code, if the child has an `impl` of one of the parent's types.
 //!   It continues that type, so the two are one unit;
 //! - what a module called `error` names in a type's definition. An error holds the values that it

@@ -127,10 +127,8 @@ impl Crate {
             Some(at)
         } else if let Some(import) = module.imported.get(first) {
             through(import, rest)
-        } else if child.is_some() {
-            None
         } else if qualified {
-            module.globs.iter().find_map(|glob| through(glob, path)).or(Some(at))
+            child.or_else(|| module.globs.iter().find_map(|glob| through(glob, path))).or(Some(at))
         } else {
             None
         }
@@ -140,6 +138,9 @@ impl Crate {
 fn parse(root: &Path, file: &Path) -> Result<Vec<Item>> {
     let context = || format!("cannot read {}", file.display());
     let text = fs::read_to_string(root.join(file)).with_context(context)?;
+    if text.lines().next().is_some_and(|line| line.contains("@generated")) {
+        return Ok(Vec::new());
+    }
     Ok(syn::parse_file(&text).with_context(context)?.items)
 }
 

@@ -33,6 +33,7 @@ fn every_way_to_name_an_item_counts() {
     for code in [
         "use super::b::{B as Other};",
         "use crate::b::*;",
+        "use crate::b; #[serde(with = \"b\")] struct S;",
         "use crate::b; fn f() { b::make() }",
         "use crate::b::{self as c}; fn f() { c::make() }",
         "fn f() { use crate::B; }",
