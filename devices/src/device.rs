@@ -1,21 +1,10 @@
-//! Devices, and their names.
+//! Open devices.
 
-use std::fmt;
-use std::str::FromStr;
 use std::sync::{Arc, LazyLock};
 
-use crate::{Allocator, CachingAllocator, Error, Result, Stream, SystemAllocator};
-
-/// The name of a device. It prints and parses as `cpu` or `cuda:0`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub enum DeviceId {
-    /// The host's processors and memory.
-    #[default]
-    Cpu,
-    /// An NVIDIA GPU, by its ordinal.
-    Cuda(u32),
-}
+use crate::{
+    Allocator, CachingAllocator, Counter, DeviceId, Error, Result, Stream, SystemAllocator,
+};
 
 impl DeviceId {
     /// The devices that can be opened, the CPU first.
@@ -23,7 +12,7 @@ impl DeviceId {
     /// With the feature `cuda` this starts the driver, which a child forked later cannot use.
     pub fn available() -> Vec<DeviceId> {
         #[cfg(feature = "cuda")]
-        let gpus = crate::cuda::Card::all().unwrap_or_default().iter().map(|card| card.id());
+        let gpus = crate::driver::Card::all().unwrap_or_default().iter().map(|card| card.id());
         #[cfg(not(feature = "cuda"))]
         let gpus = [];
         [Self::Cpu].into_iter().chain(gpus).collect()
@@ -33,39 +22,6 @@ impl DeviceId {
     pub fn is_available(self) -> bool {
         self == Self::Cpu || Self::available().contains(&self)
     }
-
-    /// Refuses memory that the host cannot address.
-    #[inline]
-    pub(crate) fn require_host(self) -> Result<()> {
-        match self {
-            Self::Cpu => Ok(()),
-            actual => Err(Error::WrongDevice { expected: Self::Cpu, actual }),
-        }
-    }
-}
-
-impl fmt::Display for DeviceId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Cpu => f.pad("cpu"),
-            Self::Cuda(ordinal) => f.pad(&format!("cuda:{ordinal}")),
-        }
-    }
-}
-
-impl FromStr for DeviceId {
-    type Err = Error;
-
-    /// Ignores case and surrounding space. A missing ordinal is 0.
-    fn from_str(name: &str) -> Result<Self> {
-        let text = name.trim().to_ascii_lowercase();
-        let (kind, ordinal) = text.split_once(':').unwrap_or((&text, "0"));
-        match (kind, ordinal.parse()) {
-            ("cpu", Ok(0)) => Ok(Self::Cpu),
-            ("cuda", Ok(ordinal)) => Ok(Self::Cuda(ordinal)),
-            _ => Err(Error::UnknownDevice { name: name.to_owned() }),
-        }
-    }
 }
 
 /// How much freed memory the CPU's default allocator keeps for reuse.
@@ -73,6 +29,16 @@ const HOST_CACHE_BYTES: usize = 256 << 20;
 
 static HOST_ALLOCATOR: LazyLock<Arc<dyn Allocator>> =
     LazyLock::new(|| Arc::new(CachingAllocator::new(Arc::new(SystemAllocator), HOST_CACHE_BYTES)));
+
+/// The allocator of an open device's own memory, or of the host memory that is `pinned` for it.
+#[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+pub(crate) fn usual_allocator(device: DeviceId, pinned: bool) -> Arc<dyn Allocator> {
+    #[cfg(feature = "cuda")]
+    if let Some(pool) = crate::driver::pool(device, pinned) {
+        return pool.clone();
+    }
+    HOST_ALLOCATOR.clone()
+}
 
 /// An open device: its name, an allocator and a default stream. Clones share all three.
 #[derive(Clone, Debug)]
@@ -98,7 +64,7 @@ impl Device {
         match id {
             DeviceId::Cpu => Ok(Self::cpu()),
             #[cfg(feature = "cuda")]
-            DeviceId::Cuda(_) => crate::cuda::open(id).map(|stream| Self::of(&stream)),
+            DeviceId::Cuda(_) => crate::driver::open(id).map(|stream| Self::of(&stream)),
             #[cfg(not(feature = "cuda"))]
             DeviceId::Cuda(_) => Err(Error::DeviceUnavailable {
                 device: id,
@@ -109,16 +75,19 @@ impl Device {
 
     /// The device of `stream`, with its usual allocator, and that stream as the default.
     pub fn of(stream: &Stream) -> Device {
-        let allocator = stream.gpu().map_or_else(|| HOST_ALLOCATOR.clone(), |gpu| gpu.allocator());
-        Self { id: stream.device(), allocator, stream: stream.clone() }
+        Self {
+            id: stream.device(),
+            allocator: usual_allocator(stream.device(), false),
+            stream: stream.clone(),
+        }
     }
 
     /// The CPU, with memory that this device copies to and from without waiting: pinned for a GPU,
     /// of which up to 4 GiB is kept for reuse. For the CPU it is a clone.
     pub fn host(&self) -> Device {
-        match self.stream.gpu() {
-            Some(gpu) => Self { allocator: gpu.pinned_allocator(), ..Self::cpu() },
-            None => self.clone(),
+        match self.id {
+            DeviceId::Cpu => self.clone(),
+            gpu => Self { allocator: usual_allocator(gpu, true), ..Self::cpu() },
         }
     }
 
@@ -173,5 +142,15 @@ impl Device {
     /// If a GPU's driver refuses.
     pub fn new_stream(&self) -> Result<Stream> {
         Self::open(self.id).map(|device| device.stream)
+    }
+}
+
+impl Counter {
+    /// A counter for the CPU's streams and, if `device` is a GPU, for those of every GPU.
+    ///
+    /// # Errors
+    /// If memory runs out.
+    pub fn new(device: &Device) -> Result<Counter> {
+        Self::for_stream(device.stream())
     }
 }

@@ -6,6 +6,10 @@ mod buffer;
 #[allow(unsafe_code)]
 pub mod cuda;
 mod device;
+mod device_id;
+#[cfg(feature = "cuda")]
+#[allow(unsafe_code)]
+mod driver;
 mod dtype;
 mod element_type;
 mod error;
@@ -29,7 +33,8 @@ pub use allocator::{
     AllocationStats, Allocator, Block, CachingAllocator, Leak, SystemAllocator, TrackingAllocator,
 };
 pub use buffer::{Buffer, BufferMut, Dynamic};
-pub use device::{Device, DeviceId};
+pub use device::Device;
+pub use device_id::DeviceId;
 pub use dtype::{DType, DTypeClass, Element, ElementVisitor};
 pub use element_type::{ElementType, Quantization, QuantizedKind};
 pub use error::{Error, Result};

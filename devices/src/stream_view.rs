@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use crate::{DType, Error, Result, Stream, TensorMut, TensorRef};
+use crate::{DType, Stream};
 
 /// A borrow of contiguous elements whose contents a stream orders, as a GPU's are.
 ///
@@ -26,19 +26,6 @@ impl<'a> StreamView<'a> {
     /// For the maker of an exclusive borrow.
     pub(crate) fn writable(self) -> Self {
         Self { is_writable: true, ..self }
-    }
-
-    /// `None` if the tensor has a [`View`](crate::View).
-    pub(crate) fn of(tensor: TensorRef<'a>) -> Option<Result<Self>> {
-        tensor.view().is_err().then(|| {
-            let (dtype, start) = (tensor.packed_dtype()?, tensor.as_ptr().cast_mut());
-            let stream = tensor.stream().ok_or(Error::NoStream { device: tensor.device() })?;
-            Ok(Self::new(stream, start, tensor.layout().len(), dtype))
-        })
-    }
-
-    pub(crate) fn of_mut(tensor: TensorMut<'a>) -> Option<Result<Self>> {
-        Self::of(tensor.into_ref()).map(|view| view.map(Self::writable))
     }
 
     /// The stream that orders the elements.

@@ -8,11 +8,11 @@ use std::{fmt, io};
 
 use crate::stream::{GpuEvent, GpuStream};
 use crate::sys::{HUGE_PAGE, Pages};
-use crate::{Allocator, DeviceId, Result, Stream};
+use crate::{DeviceId, Result, Stream};
 
-/// Memory that an [`Allocator`] gave out.
+/// Memory that an [`Allocator`](crate::Allocator) gave out.
 ///
-/// Hand it back with [`free`](Allocator::free). Dropping it also releases the memory, but
+/// Hand it back with [`free`](crate::Allocator::free). Dropping it also releases the memory, but
 /// behind the allocator's back: it is not reused, and a tracking allocator lists it as leaked.
 pub struct Block {
     device: DeviceId,
@@ -147,7 +147,7 @@ impl Block {
     pub(crate) fn free_after(
         mut self,
         gpu: &dyn GpuStream,
-        allocator: &dyn Allocator,
+        free: impl FnOnce(Block),
     ) -> Option<Arc<dyn GpuEvent>> {
         let fence = gpu.record(false).ok();
         if fence.is_none() && gpu.synchronize().is_err() {
@@ -156,7 +156,7 @@ impl Block {
             return None;
         }
         self.fence = fence.clone().or(self.fence.take());
-        allocator.free(self);
+        free(self);
         fence
     }
 

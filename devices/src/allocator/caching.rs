@@ -21,11 +21,11 @@ const GRAIN: usize = 64;
 pub struct CachingAllocator {
     inner: Arc<dyn Allocator>,
     cap_bytes: usize,
-    shelves: Mutex<Shelves>,
+    free_lists: Mutex<FreeLists>,
 }
 
 #[derive(Default)]
-struct Shelves {
+struct FreeLists {
     /// For each size class, blocks with the time at which they were freed, oldest first.
     classes: BTreeMap<usize, VecDeque<(u64, Block)>>,
     bytes: usize,
@@ -37,25 +37,25 @@ impl CachingAllocator {
     pub fn new(inner: Arc<dyn Allocator>, cap_bytes: usize) -> Self {
         // A whole size class, so that a request is either rounded up or too large to keep.
         let cap_bytes = cap_bytes - cap_bytes % class_step(cap_bytes);
-        Self { inner, cap_bytes, shelves: Mutex::default() }
+        Self { inner, cap_bytes, free_lists: Mutex::default() }
     }
 
     /// The size of the blocks that are waiting for reuse.
     pub fn cached_bytes(&self) -> usize {
-        lock(&self.shelves).bytes
+        lock(&self.free_lists).bytes
     }
 
     /// Gives every waiting block back.
     pub fn clear(&self) {
-        let shelves = std::mem::take(&mut *lock(&self.shelves));
-        shelves.classes.into_values().flatten().for_each(|(_, block)| self.inner.free(block));
+        let free_lists = std::mem::take(&mut *lock(&self.free_lists));
+        free_lists.classes.into_values().flatten().for_each(|(_, block)| self.inner.free(block));
     }
 
     fn obtain(&self, bytes: usize, alignment: usize, stream: Option<&Stream>) -> Result<Block> {
         check_alignment(alignment)?;
         let class = bytes.max(1).checked_next_multiple_of(class_step(bytes));
         let class = class.filter(|&class| class <= self.cap_bytes);
-        let take = |class| lock(&self.shelves).take(class, bytes, alignment, stream);
+        let take = |class| lock(&self.free_lists).take(class, bytes, alignment, stream);
         if let Some(block) = class.and_then(take) {
             return Ok(block);
         }
@@ -90,12 +90,12 @@ impl Allocator for CachingAllocator {
             return self.inner.free(block);
         }
         let mut evicted = Vec::new();
-        let mut shelves = lock(&self.shelves);
-        while shelves.bytes > self.cap_bytes - block.len() {
-            evicted.extend(shelves.take_oldest());
+        let mut free_lists = lock(&self.free_lists);
+        while free_lists.bytes > self.cap_bytes - block.len() {
+            evicted.extend(free_lists.take_oldest());
         }
-        shelves.put(block);
-        drop(shelves);
+        free_lists.put(block);
+        drop(free_lists);
         evicted.into_iter().for_each(|block| self.inner.free(block));
     }
 }
@@ -105,7 +105,7 @@ fn class_step(bytes: usize) -> usize {
     (1 << bytes.max(1).ilog2() >> 3).max(GRAIN)
 }
 
-impl Shelves {
+impl FreeLists {
     fn put(&mut self, block: Block) {
         let class = block.len() - block.len() % class_step(block.len());
         self.bytes += block.len();
@@ -126,15 +126,15 @@ impl Shelves {
         let below = bytes - bytes % class_step(bytes);
         let found = |class| Some((class, choose(self.classes.get(&class)?, suits, stream)?));
         let (class, place) = found(class).or_else(|| (below < class).then(|| found(below))?)?;
-        let shelf = self.classes.get_mut(&class)?;
-        let (_, block) = shelf.remove(place)?;
+        let list = self.classes.get_mut(&class)?;
+        let (_, block) = list.remove(place)?;
         self.bytes -= block.len();
         Some(block)
     }
 
     fn take_oldest(&mut self) -> Option<Block> {
-        let filled = self.classes.values_mut().filter(|shelf| !shelf.is_empty());
-        let (_, block) = filled.min_by_key(|shelf| shelf[0].0)?.pop_front()?;
+        let filled = self.classes.values_mut().filter(|list| !list.is_empty());
+        let (_, block) = filled.min_by_key(|list| list[0].0)?.pop_front()?;
         self.bytes -= block.len();
         Some(block)
     }
@@ -143,12 +143,12 @@ impl Shelves {
 /// Prefers the newest block that is known to be ready, which is likeliest to be in the processor's
 /// caches. Failing that it asks the driver, but only about each GPU stream's oldest.
 fn choose(
-    shelf: &VecDeque<(u64, Block)>,
+    list: &VecDeque<(u64, Block)>,
     suits: impl Fn(&Block) -> bool,
     stream: Option<&Stream>,
 ) -> Option<usize> {
     let ready =
-        shelf.iter().rposition(|(_, block)| suits(block) && block.fence_for(stream).is_none());
+        list.iter().rposition(|(_, block)| suits(block) && block.fence_for(stream).is_none());
     let mut busy = Vec::new();
     let mut has_ended = |fence: &dyn GpuEvent| {
         let is_first = !busy.contains(&fence.stream_id());
@@ -158,7 +158,7 @@ fn choose(
     let is_idle = |(_, block): &(_, Block)| {
         suits(block) && block.fence_for(stream).is_some_and(&mut has_ended)
     };
-    ready.or_else(|| shelf.iter().position(is_idle))
+    ready.or_else(|| list.iter().position(is_idle))
 }
 
 impl Drop for CachingAllocator {

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
-use super::GpuStream;
-use crate::{DType, Device, DeviceId, Error, Result, Stream, Tensor, lock};
+use super::{GpuStream, Word};
+use crate::{DeviceId, Error, Result, Stream, lock};
 
 /// A GPU's write wakes no one, so waiters look: this often at first, and that often at last.
 const PAUSES: (Duration, Duration) = (Duration::from_micros(10), Duration::from_micros(500));
@@ -24,39 +24,29 @@ pub struct Counter(Arc<Shared>);
 
 struct Shared {
     word: Word,
+    is_pinned: bool,
     /// The GPU streams that may still use the word.
     users: Mutex<Vec<Stream>>,
 }
 
-#[derive(Clone)]
-struct Word(Tensor);
-
-impl Word {
-    fn atomic(&self) -> &AtomicU32 {
-        // SAFETY: an aligned `u32` in host memory that the tensor owns, and that no one reads or
-        // writes as a tensor. GPUs access it whole.
-        unsafe { AtomicU32::from_ptr(self.0.as_ref().as_ptr().cast_mut().cast()) }
-    }
-}
-
 impl Counter {
-    /// A counter for the CPU's streams and, if `device` is a GPU, for those of every GPU.
-    ///
-    /// # Errors
-    /// If memory runs out.
-    pub fn new(device: &Device) -> Result<Counter> {
-        let word = Word(Tensor::zeros(&device.host(), DType::U32, &[])?);
-        Ok(Self(Arc::new(Shared { word, users: Mutex::default() })))
+    pub(crate) fn for_stream(stream: &Stream) -> Result<Counter> {
+        let word = match stream.gpu() {
+            Some(gpu) => gpu.pinned_word()?,
+            None => Arc::new(Box::new(AtomicU32::new(0))),
+        };
+        let is_pinned = stream.gpu().is_some();
+        Ok(Self(Arc::new(Shared { word, is_pinned, users: Mutex::default() })))
     }
 
     /// Its value.
     pub fn get(&self) -> u32 {
-        self.0.word.atomic().load(Ordering::Acquire)
+        self.0.word.load(Ordering::Acquire)
     }
 
     /// Changes its value at once.
     pub fn set(&self, value: u32) {
-        self.0.word.atomic().store(value, Ordering::Release);
+        self.0.word.store(value, Ordering::Release);
     }
 
     /// Whether it has reached `value`.
@@ -76,15 +66,15 @@ impl Counter {
     }
 
     /// The address, which stays valid for all work that `stream` gets while the counter lives.
-    fn lend(&self, stream: &Stream, gpu: &dyn GpuStream) -> Result<*mut u32> {
-        if !self.0.word.0.as_ref().is_pinned() {
+    fn address_for(&self, stream: &Stream, gpu: &dyn GpuStream) -> Result<*mut u32> {
+        if !self.0.is_pinned {
             return Err(Error::WrongDevice { expected: gpu.device(), actual: DeviceId::Cpu });
         }
         let mut users = lock(&self.0.users);
         if !users.contains(stream) {
             users.push(stream.clone());
         }
-        Ok(self.0.word.atomic().as_ptr())
+        Ok(self.0.word.as_ptr())
     }
 }
 
@@ -96,7 +86,7 @@ impl Stream {
     pub fn set_counter(&self, counter: &Counter, value: u32) -> Result<()> {
         if let Some(gpu) = self.gpu() {
             // SAFETY: pinned memory that outlives the work, and is only accessed atomically.
-            return unsafe { gpu.write_word(counter.lend(self, gpu)?, value) };
+            return unsafe { gpu.write_word(counter.address_for(self, gpu)?, value) };
         }
         let counter = counter.clone();
         self.submit(move || {
@@ -112,7 +102,7 @@ impl Stream {
     pub fn wait_counter(&self, counter: &Counter, value: u32) -> Result<()> {
         if let Some(gpu) = self.gpu() {
             // SAFETY: as in `set_counter`.
-            return unsafe { gpu.await_word(counter.lend(self, gpu)?, value) };
+            return unsafe { gpu.await_word(counter.address_for(self, gpu)?, value) };
         }
         let counter = counter.clone();
         self.submit(move || {

@@ -1,9 +1,14 @@
-//! What streams, copies and allocators need of a GPU. Only the `cuda` module implements it, so
-//! everything above is the same code with and without that feature.
+//! What streams, copies and allocators need of a GPU. Only the `driver` module implements it, so
+//! everything above is the same code with and without the feature `cuda`.
 
+use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
-use crate::{Allocator, DeviceId, Result};
+use crate::{DeviceId, Result};
+
+/// A number in host memory.
+pub(crate) type Word = Arc<dyn Deref<Target = AtomicU32> + Send + Sync>;
 
 /// Rows of `width` bytes, each a pitch after the one before.
 #[derive(Clone, Copy)]
@@ -24,8 +29,8 @@ pub(crate) trait GpuStream: Send + Sync {
     fn id(&self) -> u64;
     #[cfg(feature = "cuda")]
     fn handle(&self) -> *mut std::ffi::c_void;
-    fn allocator(&self) -> Arc<dyn Allocator>;
-    fn pinned_allocator(&self) -> Arc<dyn Allocator>;
+    /// A zero that every GPU can address.
+    fn pinned_word(&self) -> Result<Word>;
 
     /// A thread that waits for the event `sleeps`, or else may spin.
     fn record(&self, sleeps: bool) -> Result<Arc<dyn GpuEvent>>;

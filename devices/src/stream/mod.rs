@@ -14,10 +14,10 @@ use std::sync::{Arc, Mutex};
 pub use counter::Counter;
 use event::Point;
 pub use event::{Event, Pending};
-pub(crate) use gpu::{GpuEvent, GpuStream, Rows};
+pub(crate) use gpu::{GpuEvent, GpuStream, Rows, Word};
 use queue::{Queue, catch};
 
-use crate::{Device, DeviceId, Result, lock};
+use crate::{DeviceId, Result, lock};
 
 /// Work that runs in the order in which it was submitted, one task at a time. Clones are the same
 /// stream. Submitted work still runs when every handle has been dropped.
@@ -141,7 +141,7 @@ impl Stream {
             (Some(gpu), Point::Gpu(event)) => gpu.wait(&**event),
             _ if event.is_completed() => Ok(()),
             (Some(_), Point::Host(..)) => {
-                let (event, gate) = (event.clone(), Counter::new(&Device::of(self))?);
+                let (event, gate) = (event.clone(), Counter::for_stream(self)?);
                 let opener = gate.clone();
                 // Not our own thread, whose earlier tasks may wait for work behind the gate.
                 Stream::host().submit(move || {
@@ -169,15 +169,15 @@ impl Stream {
         homes: impl IntoIterator<Item = &'s Stream>,
         queue: impl FnOnce() -> T,
     ) -> Result<T> {
-        let mut loan = Loan { borrower: self, lenders: Vec::new() };
+        let mut join = Join { user: self, homes: Vec::new() };
         for home in homes {
-            if home != self && !loan.lenders.contains(&home) {
+            if home != self && !join.homes.contains(&home) {
                 self.wait(&home.record()?)?;
-                loan.lenders.push(home);
+                join.homes.push(home);
             }
         }
         let result = queue();
-        loan.repay().map(|()| result)
+        join.finish().map(|()| result)
     }
 
     /// Blocks until all work submitted so far has ended.
@@ -224,27 +224,27 @@ impl Drop for Earlier {
     }
 }
 
-/// Repaid even if the borrower's code panics.
-struct Loan<'b, 's> {
-    borrower: &'b Stream,
-    lenders: Vec<&'s Stream>,
+/// Makes home streams wait for the stream that used their memory, even if its code panics.
+struct Join<'b, 's> {
+    user: &'b Stream,
+    homes: Vec<&'s Stream>,
 }
 
-impl Loan<'_, '_> {
-    fn repay(&mut self) -> Result<()> {
-        let lenders = std::mem::take(&mut self.lenders);
-        if lenders.is_empty() {
+impl Join<'_, '_> {
+    fn finish(&mut self) -> Result<()> {
+        let homes = std::mem::take(&mut self.homes);
+        if homes.is_empty() {
             return Ok(());
         }
-        let end = self.borrower.record();
-        let repaid = end.and_then(|end| lenders.iter().try_for_each(|lender| lender.wait(&end)));
-        repaid.or_else(|_| self.borrower.synchronize())
+        let end = self.user.record();
+        let joined = end.and_then(|end| homes.iter().try_for_each(|home| home.wait(&end)));
+        joined.or_else(|_| self.user.synchronize())
     }
 }
 
-impl Drop for Loan<'_, '_> {
+impl Drop for Join<'_, '_> {
     fn drop(&mut self) {
-        let _a_failed_device_has_stopped = self.repay();
+        let _a_failed_device_has_stopped = self.finish();
     }
 }
 

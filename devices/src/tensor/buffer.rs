@@ -47,6 +47,21 @@ fn view_mut_of(tensor: TensorMut<'_>) -> ViewMut<'_> {
     tensor.into_view().unwrap_or_else(|error| outline.unwritable(&error))
 }
 
+impl<'a> StreamView<'a> {
+    /// `None` if the tensor has a [`View`](crate::View).
+    fn of(tensor: TensorRef<'a>) -> Option<Result<Self>> {
+        tensor.view().is_err().then(|| {
+            let (dtype, start) = (tensor.packed_dtype()?, tensor.as_ptr().cast_mut());
+            let stream = tensor.stream().ok_or(Error::NoStream { device: tensor.device() })?;
+            Ok(Self::new(stream, start, tensor.layout().len(), dtype))
+        })
+    }
+
+    fn of_mut(tensor: TensorMut<'a>) -> Option<Result<Self>> {
+        Self::of(tensor.into_ref()).map(|view| view.map(Self::writable))
+    }
+}
+
 macro_rules! tensors {
     ($($tensor:ty: |$this:ident| $borrow:expr;)*) => {$(
         impl Buffer for $tensor {

@@ -5,7 +5,6 @@ use std::ptr::NonNull;
 use std::{fmt, slice};
 
 use super::region::{Region, layout_of_slice};
-use super::{copy, transfer};
 use crate::view::repair_bools;
 use crate::{DeviceId, Element, ElementType, Error, Layout, Result, Stream, TensorRef, ViewMut};
 
@@ -318,47 +317,6 @@ impl<'a> TensorMut<'a> {
         let dtype = self.region.plain_dtype()?;
         // SAFETY: initialised bytes of the region, borrowed exclusively for `'a`.
         Ok(ViewMut::new(unsafe { self.region.packed(&self.layout)?.as_mut() }, dtype))
-    }
-
-    /// Sets every byte to 0. On a GPU this is queued on the home stream.
-    ///
-    /// # Errors
-    /// Unless the elements are contiguous from the start of a byte.
-    pub fn clear(&mut self) -> Result<()> {
-        self.region.require_packed(&self.layout)?;
-        if self.device() != DeviceId::Cpu {
-            return transfer::clear(self);
-        }
-        self.spanned()?.fill(0);
-        Ok(())
-    }
-
-    /// Copies every element of `source` to the same index here, whatever the two layouts and
-    /// devices are. A copy to a GPU is queued on the home stream; one to the host is waited for.
-    ///
-    /// # Errors
-    /// If the shapes or the element types differ, or a GPU fails.
-    pub fn copy_from(&mut self, source: TensorRef<'_>) -> Result<()> {
-        self.require_like(source)?;
-        if (self.device(), source.device()) != (DeviceId::Cpu, DeviceId::Cpu) {
-            return transfer::copy(self, source);
-        }
-        let (bits, layout) = (self.element_type().bits(), self.layout);
-        copy::copy(bits, self.spanned()?, &layout, source.spanned()?, source.layout());
-        Ok(())
-    }
-
-    #[inline]
-    pub(super) fn require_like(&self, source: TensorRef<'_>) -> Result<()> {
-        let (actual, requested) = (source.element_type(), self.element_type());
-        if actual != requested {
-            return Err(Error::WrongElementType { actual, requested });
-        }
-        if source.shape() != self.shape() {
-            let (expected, actual) = (self.shape().to_vec(), source.shape().to_vec());
-            return Err(Error::WrongShape { expected, actual });
-        }
-        Ok(())
     }
 
     /// The bytes from the first element to the last. Callers leave `bool`s valid.

@@ -8,7 +8,11 @@ mod exclusive;
 mod owned;
 mod quantize;
 #[allow(unsafe_code)]
+mod queued;
+#[allow(unsafe_code)]
 mod region;
+#[allow(unsafe_code)]
+mod rows;
 #[allow(unsafe_code)]
 mod shared;
 #[allow(unsafe_code)]

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::region::Region;
-use crate::{Block, DType, Device, DeviceId, Element, ElementType, Error, Layout, Result};
+use crate::{Block, Device, DeviceId, ElementType, Error, Layout, Result};
 use crate::{Stream, TensorMut, TensorRef};
 
 /// A cache line, and the widest vector.
@@ -53,9 +53,10 @@ impl Storage {
 impl Drop for Storage {
     fn drop(&mut self) {
         let Some(block) = self.block.take() else { return };
+        let free = |block| self.device.allocator().free(block);
         match self.device.stream().gpu() {
-            Some(gpu) => drop(block.free_after(gpu, &**self.device.allocator())),
-            None => self.device.allocator().free(block),
+            Some(gpu) => drop(block.free_after(gpu, free)),
+            None => free(block),
         }
     }
 }
@@ -175,49 +176,6 @@ impl Tensor {
         Ok(Self { storage: Arc::new(storage), region, layout })
     }
 
-    /// A copy of `elements`, which are in row-major order.
-    ///
-    /// # Errors
-    /// Unless they are exactly the elements of `shape`, or if memory runs out.
-    pub fn from_slice<T: Element>(
-        device: &Device,
-        elements: &[T],
-        shape: &[usize],
-    ) -> Result<Tensor> {
-        TensorRef::from_slice(elements, shape)?.to_tensor(device)
-    }
-
-    /// A copy of `bytes`, which need not be aligned: elements in row-major order, each in the
-    /// machine's byte order. Any byte but 0 is a true `bool`.
-    ///
-    /// # Errors
-    /// Unless they are exactly the elements of `shape`, or if memory runs out.
-    pub fn from_bytes(
-        device: &Device,
-        element_type: impl Into<ElementType>,
-        shape: &[usize],
-        bytes: &[u8],
-    ) -> Result<Tensor> {
-        let element_type = element_type.into();
-        if element_type.bytes(Layout::contiguous(shape)?.len()) != Some(bytes.len()) {
-            let reason = format_args!("{} bytes are not {shape:?} of {element_type}", bytes.len());
-            return Err(Error::layout(reason));
-        }
-        if element_type.is_bool() && device.id() != DeviceId::Cpu {
-            return Self::from_bytes(&Device::cpu(), element_type, shape, bytes)?.to_device(device);
-        }
-        let mut tensor = Self::for_overwrite(device, element_type, shape)?;
-        if device.id() != DeviceId::Cpu {
-            let source = TensorRef::from_slice(bytes, &[bytes.len()])?;
-            tensor.view_mut_as(DType::U8, *source.layout())?.copy_from(source)?;
-        } else if element_type.is_bool() {
-            tensor.as_mut()?.view_mut()?.write(|target| target.copy_from_slice(bytes));
-        } else {
-            tensor.as_mut()?.bytes_mut()?.copy_from_slice(bytes);
-        }
-        Ok(tensor)
-    }
-
     /// The device from which its memory came.
     #[inline]
     pub fn device(&self) -> &Device {
@@ -303,34 +261,6 @@ impl Tensor {
         self.with_layout(self.layout.broadcast_to(shape)?)
     }
 
-    /// A clone if it is contiguous from the start of a byte, and otherwise a copy that is.
-    ///
-    /// # Errors
-    /// If memory runs out.
-    pub fn contiguous(&self) -> Result<Tensor> {
-        let inside_byte = self.element_type().bits() == 4 && self.layout.offset() % 2 == 1;
-        if self.layout.is_contiguous() && !inside_byte {
-            return Ok(self.clone());
-        }
-        self.as_ref().to_tensor(self.device())
-    }
-
-    /// A contiguous copy on `device`, which shares nothing even if that is its own device.
-    ///
-    /// # Errors
-    /// If memory runs out.
-    pub fn to_device(&self, device: &Device) -> Result<Tensor> {
-        self.as_ref().to_tensor(device)
-    }
-
-    /// Copies the elements into a vector, in row-major order.
-    ///
-    /// # Errors
-    /// As [`TensorRef::to_vec`].
-    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        self.as_ref().to_vec()
-    }
-
     /// Borrows the elements.
     #[inline]
     pub fn as_ref(&self) -> TensorRef<'_> {
@@ -348,17 +278,6 @@ impl Tensor {
         self.require_unique()?;
         // SAFETY: the layout was located, and this is the only handle.
         unsafe { TensorMut::new(self.region, self.layout, self.home()) }
-    }
-
-    /// As [`as_mut`](Self::as_mut), but first becomes a copy if it could not be written.
-    ///
-    /// # Errors
-    /// If memory runs out.
-    pub fn make_mut(&mut self) -> Result<TensorMut<'_>> {
-        if !(self.is_unique() && self.layout.is_writable()) {
-            *self = self.to_device(self.device())?;
-        }
-        self.as_mut()
     }
 
     /// Borrows its memory as another type and layout.
@@ -401,6 +320,13 @@ impl Tensor {
             Some(_) => Ok(()),
             None => Err(Error::Shared { handles: Arc::strong_count(&self.storage).max(2) }),
         }
+    }
+}
+
+impl<'a> From<&'a Tensor> for TensorRef<'a> {
+    #[inline]
+    fn from(tensor: &'a Tensor) -> Self {
+        tensor.as_ref()
     }
 }
 

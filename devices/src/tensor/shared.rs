@@ -4,10 +4,10 @@ use std::ptr::NonNull;
 use std::{fmt, slice};
 
 use super::region::{Region, layout_of_slice};
-use crate::{DType, Device, DeviceId, Element, ElementType, Error, Layout, Result};
-use crate::{Stream, Tensor, TensorMut, View};
+use crate::{DType, DeviceId, Element, ElementType, Error, Layout, Result};
+use crate::{Stream, View};
 
-/// A shared borrow of a [`Tensor`] or of a host slice. Its elements are in bounds and aligned,
+/// A shared borrow of a [`Tensor`](crate::Tensor) or of a host slice. Its elements are in bounds and aligned,
 /// and every `bool` is 0 or 1.
 #[derive(Clone, Copy)]
 pub struct TensorRef<'a> {
@@ -108,7 +108,7 @@ impl<'a> TensorRef<'a> {
     }
 
     /// Whether it is host memory that a GPU copies to and from by itself, as
-    /// [`Device::host`] gives.
+    /// [`Device::host`](crate::Device::host) gives.
     #[inline]
     pub fn is_pinned(&self) -> bool {
         self.region.is_pinned
@@ -210,47 +210,11 @@ impl<'a> TensorRef<'a> {
         self.region.plain_dtype()
     }
 
-    /// Copies the elements into a vector, in row-major order. It waits for a GPU's home stream.
-    ///
-    /// # Errors
-    /// If they are not stored as `T`s, or memory runs out.
-    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        self.region.require_stored_as(T::DTYPE)?;
-        let (len, mut elements) = (self.layout.len(), Vec::new());
-        elements.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { dtype: T::DTYPE, len })?;
-        if self.layout.is_contiguous() && self.device() == DeviceId::Cpu {
-            elements.extend_from_slice(self.as_slice()?);
-        } else {
-            // SAFETY: zero bytes are a value of every element type.
-            elements.resize(len, unsafe { std::mem::zeroed() });
-            let stored = self.view_as(T::DTYPE, self.layout)?;
-            TensorMut::from_slice(&mut elements, self.shape())?.copy_from(stored)?;
-        }
-        Ok(elements)
-    }
-
-    /// Copies the elements into a new contiguous tensor on `device`.
-    ///
-    /// # Errors
-    /// If memory runs out.
-    pub fn to_tensor(&self, device: &Device) -> Result<Tensor> {
-        let mut tensor = Tensor::for_overwrite(device, self.element_type(), self.shape())?;
-        tensor.as_mut()?.copy_from(*self)?;
-        Ok(tensor)
-    }
-
     pub(super) fn require_dtype(&self, dtype: DType) -> Result<()> {
         match self.element_type() {
             actual if actual == dtype.into() => Ok(()),
             actual => Err(Error::WrongElementType { actual, requested: dtype.into() }),
         }
-    }
-}
-
-impl<'a> From<&'a Tensor> for TensorRef<'a> {
-    #[inline]
-    fn from(tensor: &'a Tensor) -> Self {
-        tensor.as_ref()
     }
 }
 

@@ -5,6 +5,7 @@
 use std::slice;
 use std::sync::Arc;
 
+use crate::device::usual_allocator;
 use crate::stream::{GpuEvent, GpuStream};
 use crate::view::repair_bools;
 use crate::{Block, Result};
@@ -21,12 +22,14 @@ struct Piece<'a> {
 
 impl<'a> Piece<'a> {
     fn new(gpu: &'a dyn GpuStream, bytes: usize) -> Result<Self> {
-        let block = gpu.pinned_allocator().allocate(bytes, 1)?;
+        let block = usual_allocator(gpu.device(), true).allocate(bytes, 1)?;
         Ok(Self { gpu, start: block.as_ptr(), block: Some(block) })
     }
 
     fn free(&mut self) -> Option<Arc<dyn GpuEvent>> {
-        self.block.take()?.free_after(self.gpu, &*self.gpu.pinned_allocator())
+        self.block
+            .take()?
+            .free_after(self.gpu, |block| usual_allocator(self.gpu.device(), true).free(block))
     }
 }
 
@@ -84,7 +87,11 @@ pub(super) unsafe fn download(
             repair_bools(arrived);
         }
         part.copy_from_slice(arrived);
-        piece.block.take().into_iter().for_each(|idle| gpu.pinned_allocator().free(idle));
+        piece
+            .block
+            .take()
+            .into_iter()
+            .for_each(|idle| usual_allocator(gpu.device(), true).free(idle));
     }
     Ok(())
 }

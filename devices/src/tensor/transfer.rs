@@ -1,38 +1,193 @@
-//! Copies of which one side at least is on a GPU, and copies that own their tensors.
+//! Everything that copies a tensor, whatever the layouts and devices.
 //!
 //! Work on borrowed memory goes to its home stream, or is joined with it. The borrow therefore lasts,
 //! in that stream's order, for as long as the work does.
 
-use super::copy::{self as host, Axis, for_each_index, simplify};
+use super::copy::{self as host, simplify};
+use super::rows::copy_strided;
 use super::staging;
-use crate::stream::{GpuStream, Rows};
-use crate::view::repair_bools;
-use crate::{DType, Device, DeviceId, Error, Layout, Pending, Result, Stream};
+use crate::stream::GpuStream;
+use crate::{DType, Device, DeviceId, Element, ElementType, Error, Layout, Result, Stream};
 use crate::{Tensor, TensorMut, TensorRef};
 
-/// What every GPU takes as the distance between rows.
-const MAX_PITCH: usize = i32::MAX as usize;
+impl Tensor {
+    /// A copy of `elements`, which are in row-major order.
+    ///
+    /// # Errors
+    /// Unless they are exactly the elements of `shape`, or if memory runs out.
+    pub fn from_slice<T: Element>(
+        device: &Device,
+        elements: &[T],
+        shape: &[usize],
+    ) -> Result<Tensor> {
+        TensorRef::from_slice(elements, shape)?.to_tensor(device)
+    }
+
+    /// A copy of `bytes`, which need not be aligned: elements in row-major order, each in the
+    /// machine's byte order. Any byte but 0 is a true `bool`.
+    ///
+    /// # Errors
+    /// Unless they are exactly the elements of `shape`, or if memory runs out.
+    pub fn from_bytes(
+        device: &Device,
+        element_type: impl Into<ElementType>,
+        shape: &[usize],
+        bytes: &[u8],
+    ) -> Result<Tensor> {
+        let element_type = element_type.into();
+        if element_type.bytes(Layout::contiguous(shape)?.len()) != Some(bytes.len()) {
+            let reason = format_args!("{} bytes are not {shape:?} of {element_type}", bytes.len());
+            return Err(Error::layout(reason));
+        }
+        if element_type.is_bool() && device.id() != DeviceId::Cpu {
+            return Self::from_bytes(&Device::cpu(), element_type, shape, bytes)?.to_device(device);
+        }
+        let mut tensor = Self::for_overwrite(device, element_type, shape)?;
+        if device.id() != DeviceId::Cpu {
+            let source = TensorRef::from_slice(bytes, &[bytes.len()])?;
+            tensor.view_mut_as(DType::U8, *source.layout())?.copy_from(source)?;
+        } else if element_type.is_bool() {
+            tensor.as_mut()?.view_mut()?.write(|target| target.copy_from_slice(bytes));
+        } else {
+            tensor.as_mut()?.bytes_mut()?.copy_from_slice(bytes);
+        }
+        Ok(tensor)
+    }
+
+    /// A clone if it is contiguous from the start of a byte, and otherwise a copy that is.
+    ///
+    /// # Errors
+    /// If memory runs out.
+    pub fn contiguous(&self) -> Result<Tensor> {
+        let inside_byte = self.element_type().bits() == 4 && self.layout().offset() % 2 == 1;
+        if self.layout().is_contiguous() && !inside_byte {
+            return Ok(self.clone());
+        }
+        self.as_ref().to_tensor(self.device())
+    }
+
+    /// A contiguous copy on `device`, which shares nothing even if that is its own device.
+    ///
+    /// # Errors
+    /// If memory runs out.
+    pub fn to_device(&self, device: &Device) -> Result<Tensor> {
+        self.as_ref().to_tensor(device)
+    }
+
+    /// Copies the elements into a vector, in row-major order.
+    ///
+    /// # Errors
+    /// As [`TensorRef::to_vec`].
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.as_ref().to_vec()
+    }
+
+    /// As [`as_mut`](Self::as_mut), but first becomes a copy if it could not be written.
+    ///
+    /// # Errors
+    /// If memory runs out.
+    pub fn make_mut(&mut self) -> Result<TensorMut<'_>> {
+        if !(self.is_unique() && self.layout().is_writable()) {
+            *self = self.to_device(self.device())?;
+        }
+        self.as_mut()
+    }
+}
+
+impl TensorMut<'_> {
+    /// Sets every byte to 0. On a GPU this is queued on the home stream.
+    ///
+    /// # Errors
+    /// Unless the elements are contiguous from the start of a byte.
+    pub fn clear(&mut self) -> Result<()> {
+        self.region.require_packed(self.layout())?;
+        if self.device() != DeviceId::Cpu {
+            let (start, view) = (self.as_mut_ptr(), self.as_ref());
+            // SAFETY: exclusively borrowed bytes, on their home stream.
+            return unsafe { view.home()?.1.clear(start, view.span()?) };
+        }
+        self.spanned()?.fill(0);
+        Ok(())
+    }
+
+    /// Copies every element of `source` to the same index here, whatever the two layouts and
+    /// devices are. A copy to a GPU is queued on the home stream; one to the host is waited for.
+    ///
+    /// # Errors
+    /// If the shapes or the element types differ, or a GPU fails.
+    pub fn copy_from(&mut self, source: TensorRef<'_>) -> Result<()> {
+        self.require_like(source)?;
+        if (self.device(), source.device()) != (DeviceId::Cpu, DeviceId::Cpu) {
+            return copy(self, source);
+        }
+        let (bits, layout) = (self.element_type().bits(), *self.layout());
+        host::copy(bits, self.spanned()?, &layout, source.spanned()?, source.layout());
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn require_like(&self, source: TensorRef<'_>) -> Result<()> {
+        let (actual, requested) = (source.element_type(), self.element_type());
+        if actual != requested {
+            return Err(Error::WrongElementType { actual, requested });
+        }
+        if source.shape() != self.shape() {
+            let (expected, actual) = (self.shape().to_vec(), source.shape().to_vec());
+            return Err(Error::WrongShape { expected, actual });
+        }
+        Ok(())
+    }
+}
 
 impl<'a> TensorRef<'a> {
+    /// Copies the elements into a vector, in row-major order. It waits for a GPU's home stream.
+    ///
+    /// # Errors
+    /// If they are not stored as `T`s, or memory runs out.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.region.require_stored_as(T::DTYPE)?;
+        let (len, mut elements) = (self.layout().len(), Vec::new());
+        elements.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { dtype: T::DTYPE, len })?;
+        if self.layout().is_contiguous() && self.device() == DeviceId::Cpu {
+            elements.extend_from_slice(self.as_slice()?);
+        } else {
+            // SAFETY: zero bytes are a value of every element type.
+            elements.resize(len, unsafe { std::mem::zeroed() });
+            let stored = self.view_as(T::DTYPE, *self.layout())?;
+            TensorMut::from_slice(&mut elements, self.shape())?.copy_from(stored)?;
+        }
+        Ok(elements)
+    }
+
+    /// Copies the elements into a new contiguous tensor on `device`.
+    ///
+    /// # Errors
+    /// If memory runs out.
+    pub fn to_tensor(&self, device: &Device) -> Result<Tensor> {
+        let mut tensor = Tensor::for_overwrite(device, self.element_type(), self.shape())?;
+        tensor.as_mut()?.copy_from(*self)?;
+        Ok(tensor)
+    }
+
     fn home(&self) -> Result<(&'a Stream, &'a dyn GpuStream)> {
         let home = self.stream.and_then(|stream| Some((stream, stream.gpu()?)));
         home.ok_or(Error::NoStream { device: self.device() })
     }
 
     /// The number of bytes from the first element to the last.
-    fn span(&self) -> Result<usize> {
+    pub(super) fn span(&self) -> Result<usize> {
         Ok(self.region.locate(self.layout())?.len())
     }
 
     /// Whether its span is its elements in order, and nothing else.
-    fn is_whole(&self) -> bool {
+    pub(super) fn is_whole(&self) -> bool {
         let layout = self.layout();
         let are_even = layout.offset().is_multiple_of(2) && layout.len().is_multiple_of(2);
         layout.is_contiguous() && (self.element_type().bits() > 4 || are_even)
     }
 
     /// A contiguous copy beside it, unless it is so already or cannot be made so where it is.
-    fn gathered(&self) -> Result<Option<Tensor>> {
+    pub(super) fn gathered(&self) -> Result<Option<Tensor>> {
         if self.layout().is_contiguous() || self.element_type().bits() == 4 {
             return Ok(None);
         }
@@ -54,13 +209,7 @@ impl<'a> TensorRef<'a> {
     }
 }
 
-pub(super) fn clear(target: &mut TensorMut<'_>) -> Result<()> {
-    let (start, view) = (target.as_mut_ptr(), target.as_ref());
-    // SAFETY: exclusively borrowed bytes, on their home stream.
-    unsafe { view.home()?.1.clear(start, view.span()?) }
-}
-
-/// The two have one shape and type.
+/// The two have one shape and type, and one at least is on a GPU.
 #[cold]
 pub(super) fn copy(target: &mut TensorMut<'_>, source: TensorRef<'_>) -> Result<()> {
     if source.layout().is_empty() {
@@ -118,7 +267,7 @@ fn download(target: &mut TensorMut<'_>, source: TensorRef<'_>) -> Result<()> {
 }
 
 /// Fills a host tensor from the span of `layout`, in which any `bool`s are valid.
-fn scatter(target: &mut TensorMut<'_>, span: &[u8], layout: &Layout) -> Result<()> {
+pub(super) fn scatter(target: &mut TensorMut<'_>, span: &[u8], layout: &Layout) -> Result<()> {
     let (bits, to) = (target.element_type().bits(), *target.layout());
     host::copy(bits, target.spanned()?, &to, span, layout);
     Ok(())
@@ -132,158 +281,4 @@ fn through_host(target: &mut TensorMut<'_>, source: TensorRef<'_>) -> Result<()>
     host::copy(bits, to, view.layout(), from.as_ref().bytes()?, source.layout());
     // SAFETY: the whole span is borrowed exclusively, gaps included, and this is its home stream.
     unsafe { staging::upload(view.home()?.1, start, to) }
-}
-
-/// Copies elements of `size` bytes as rows, which needs no kernel. False if the driver refused.
-///
-/// # Safety
-/// In the stream's order, the elements that `axes` name may be written and read.
-unsafe fn copy_strided(
-    gpu: &dyn GpuStream,
-    target: *mut u8,
-    source: *const u8,
-    size: usize,
-    axes: &[Axis],
-) -> Result<bool> {
-    let mut axes = Vec::from_iter(axes.iter().copied().filter(|axis| axis.size > 1));
-    // A pitch cannot be 0, so a repeated part is copied once, and then doubled within the target.
-    if let Some(place) = axes.iter().position(|axis| axis.from == 0) {
-        let repeats = axes.remove(place);
-        // SAFETY: some of the caller's elements.
-        let mut queued = unsafe { copy_strided(gpu, target, source, size, &axes)? };
-        axes.iter_mut().for_each(|axis| axis.from = axis.to);
-        axes.insert(place, Axis { from: repeats.to, ..repeats });
-        let mut filled = 1;
-        while queued && filled < repeats.size {
-            axes[place].size = filled.min(repeats.size - filled);
-            let rest = target.wrapping_add(filled * repeats.to * size);
-            // SAFETY: from elements of the target that are filled, to others.
-            queued = unsafe { copy_strided(gpu, rest, target, size, &axes)? };
-            filled += axes[place].size;
-        }
-        return Ok(queued);
-    }
-    let mut run = 1;
-    while let Some(place) = axes.iter().position(|axis| (axis.to, axis.from) == (run, run)) {
-        run *= axes.remove(place).size;
-    }
-    let fits = |stride: usize| (run..=MAX_PITCH / size).contains(&stride);
-    let suitable = (0..axes.len()).filter(|&at| fits(axes[at].to) && fits(axes[at].from));
-    let rows =
-        suitable.max_by_key(|&at| axes[at].size).map(|at| axes.remove(at)).map(|axis| Rows {
-            count: axis.size,
-            width: run * size,
-            target_pitch: axis.to * size,
-            source_pitch: axis.from * size,
-        });
-    let mut outcome = Ok(true);
-    for_each_index(&axes, 0, 0, &mut |to, from| {
-        let (target, source) = (target.wrapping_add(to * size), source.wrapping_add(from * size));
-        if outcome == Ok(true) {
-            // SAFETY: some of the caller's elements.
-            outcome = unsafe {
-                match rows {
-                    Some(rows) => gpu.copy_rows(target, source, rows),
-                    None => gpu.copy(target, source, run * size).map(|()| true),
-                }
-            };
-        }
-    });
-    outcome
-}
-
-impl Stream {
-    /// Copies `source` into `target` after all earlier work of this stream and of their home
-    /// streams, and holds back no other stream of this device. `target` comes back from [`Pending::wait`].
-    ///
-    /// Between a GPU and contiguous [pinned](Device::host) memory, the host touches no byte.
-    ///
-    /// # Errors
-    /// As [`Tensor::as_mut`] and [`TensorMut::copy_from`]; [`Error::WrongDevice`] unless this is a
-    /// stream of the target's GPU or, for a host target, of the source's device.
-    pub fn start_copy(&self, source: &Tensor, mut target: Tensor) -> Result<Pending<Tensor>> {
-        let (mut to, mut from) = (target.as_mut()?, source.as_ref());
-        to.require_like(from)?;
-        let actual = if to.device() == DeviceId::Cpu { from.device() } else { to.device() };
-        if actual != self.device() {
-            return Err(Error::WrongDevice { expected: self.device(), actual });
-        }
-        let source = source.clone();
-        if self.gpu().is_none() {
-            let copy = move || target.as_mut()?.copy_from(source.as_ref()).map(|()| target);
-            return Ok(self.try_enqueue(copy));
-        }
-        // The task below owns both tensors, so nothing else writes or frees them meanwhile.
-        for home in [&mut to.stream, &mut from.stream] {
-            if let Some(other) = home.filter(|home| home.device() == actual && *home != self) {
-                self.wait(&other.record()?)?;
-                *home = Some(self);
-            }
-        }
-        let mut landing = None;
-        let queued = self.queue_owned(&mut to, from, &mut landing);
-        let pending = self.try_enqueue(move || {
-            drop(source);
-            if let Some((mut span, layout)) = landing {
-                let span = span.as_mut()?.into_slice::<u8>()?;
-                if target.element_type().is_bool() {
-                    repair_bools(span);
-                }
-                scatter(&mut target.as_mut()?, span, &layout)?;
-            }
-            Ok(target)
-        });
-        queued.map(|()| pending)
-    }
-
-    /// The caller keeps both tensors, and any `landing` for a host target, until the work has ended.
-    fn queue_owned(
-        &self,
-        target: &mut TensorMut<'_>,
-        source: TensorRef<'_>,
-        landing: &mut Option<(Tensor, Layout)>,
-    ) -> Result<()> {
-        let (start, view) = (target.as_mut_ptr(), target.as_ref());
-        let is_pinned = source.is_pinned() || view.is_pinned() && !view.element_type().is_bool();
-        if is_pinned && view.is_whole() && source.is_whole() {
-            // SAFETY: two spans of one length, which the caller keeps from all other use.
-            return unsafe { self.copy_raw(start, source.as_ptr(), source.span()?) };
-        } else if view.device() != DeviceId::Cpu {
-            return copy(target, source);
-        }
-        let gathered = source.gathered()?;
-        let source = gathered.as_ref().map_or(source, Tensor::as_ref);
-        let span = Tensor::for_overwrite(&Device::of(self).host(), DType::U8, &[source.span()?])?;
-        let (span, _) = landing.insert((span, *source.layout()));
-        // SAFETY: as above; a gathered source is at home on this stream.
-        unsafe { self.copy_raw(span.as_mut()?.as_mut_ptr(), source.as_ptr(), source.span()?) }
-    }
-
-    /// Copies `bytes` bytes after all earlier work. On a GPU's stream either side may be on the host
-    /// or on any GPU, and the call may block unless host memory is [pinned](Device::host).
-    ///
-    /// # Errors
-    /// If a GPU's driver refuses, or no thread can be started.
-    ///
-    /// # Safety
-    /// From the end of the earlier work until the copy has ended, both ranges are valid and apart,
-    /// nothing else writes the source or uses the target, and the target's type may hold those
-    /// bytes. On the CPU's stream both are in host memory.
-    pub unsafe fn copy_raw(&self, target: *mut u8, source: *const u8, bytes: usize) -> Result<()> {
-        struct Ends(*mut u8, *const u8);
-        // SAFETY: the caller's promise holds on any thread.
-        unsafe impl Send for Ends {}
-        let ends = Ends(target, source);
-        match self.gpu() {
-            _ if bytes == 0 => Ok(()),
-            // SAFETY: the caller's promise.
-            Some(gpu) => unsafe { gpu.copy(target, source, bytes) },
-            None => self.submit(move || {
-                let Ends(target, source) = { ends };
-                // SAFETY: the caller's promise.
-                unsafe { target.copy_from_nonoverlapping(source, bytes) };
-                Ok(())
-            }),
-        }
-    }
 }

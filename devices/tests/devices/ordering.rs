@@ -120,7 +120,7 @@ fn the_cpus_stream_keeps_every_order() {
 }
 
 #[test]
-fn a_borrower_comes_between_the_lenders_earlier_and_later_work_even_if_it_panics() {
+fn a_borrower_comes_between_the_home_streams_earlier_and_later_work_even_if_it_panics() {
     let [home, borrower] = [(); 2].map(|()| Device::cpu().stream().clone());
     let (gate, used) = (Gate::on(&home), Counter::new(&Device::cpu()).unwrap());
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {

@@ -1,16 +1,12 @@
 //! What a variable holds.
 
 use std::ffi::{OsStr, OsString};
+use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
-use std::{env, fmt};
 
-use crate::{Expected, parse, spelling};
-
-/// A bit for each variable that this process has read. A lock could be held in a forked child.
-static READ: AtomicU64 = AtomicU64::new(0);
+use crate::{Expected, parse};
 
 /// A variable of the table. It prints as its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,30 +16,6 @@ impl Variable {
     /// Its name.
     pub const fn name(self) -> &'static str {
         self.0
-    }
-
-    /// What the environment holds. A process's first call warns of misspelt variables.
-    pub fn read(self) -> Value {
-        spelling::warn_once();
-        self.note_read();
-        self.peek()
-    }
-
-    pub(crate) fn peek(self) -> Value {
-        self.holding(env::var_os(self.0).unwrap_or_default())
-    }
-
-    pub(crate) fn is_read(self) -> bool {
-        READ.load(Ordering::Relaxed) & self.bit() != 0
-    }
-
-    /// Returns whether it was unread.
-    pub(crate) fn note_read(self) -> bool {
-        READ.fetch_or(self.bit(), Ordering::Relaxed) & self.bit() == 0
-    }
-
-    fn bit(self) -> u64 {
-        crate::names().position(|name| name == self.0).map_or(0, |place| 1 << place)
     }
 
     /// As if the environment held `raw`.
@@ -191,12 +163,6 @@ mod tests {
     }
 
     #[test]
-    fn each_variable_has_a_bit_of_its_own() {
-        let bits = crate::names().fold(0, |bits, name| bits | Variable(name).bit());
-        assert_eq!(bits.count_ones() as usize, crate::names().count());
-    }
-
-    #[test]
     fn a_switch_is_never_taken_for_a_path() {
         let place = |raw: &[u8]| TRACE.holding(OsStr::from_bytes(raw)).place();
         assert_eq!(place(b""), None);
@@ -204,6 +170,6 @@ mod tests {
         assert_eq!(place(b"1"), Some(Place::Usual));
         assert_eq!(place(b"./1"), Some(Place::At("./1".into())));
         assert_eq!(place(b"A\xff "), Some(Place::At(OsStr::from_bytes(b"A\xff").into())));
-        assert_eq!(place(b"~/a"), Some(Place::At(env::home_dir().unwrap().join("a"))));
+        assert_eq!(place(b"~/a"), Some(Place::At(std::env::home_dir().unwrap().join("a"))));
     }
 }

@@ -1,12 +1,13 @@
 //! NVIDIA's libraries, loaded at run time. A missing library or function is an error, never a panic.
 
-use std::ffi::{CStr, CString, OsStr, c_int, c_void};
+use std::error::Error as _;
+use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::ptr::NonNull;
 use std::sync::OnceLock;
 
-use super::driver_version;
+use libloading::os::unix::{Library as Handle, RTLD_LAZY};
+
 use super::search::{FOLDERS, chosen_folders, entries, usual_folders};
 use crate::{Error, Result};
 
@@ -21,22 +22,17 @@ const TOOLKITS: [u32; 2] = [13, 12];
 #[derive(Debug)]
 pub struct Library {
     name: &'static str,
-    handle: NonNull<c_void>,
+    handle: Handle,
     path: PathBuf,
 }
-
-// SAFETY: the loader's handles belong to no thread, and its functions take their own lock.
-unsafe impl Send for Library {}
-// SAFETY: as above.
-unsafe impl Sync for Library {}
 
 struct Wanted {
     name: &'static str,
     files: Vec<String>,
     /// A function that every version has.
-    landmark: &'static CStr,
+    known_function: &'static CStr,
     /// The stem of a library beside it that it loads by name, where the loader may not look.
-    companion: Option<&'static str>,
+    dependency: Option<&'static str>,
     source: &'static str,
 }
 
@@ -50,8 +46,8 @@ impl Library {
         Self::once(&FOUND, || Wanted {
             name: "the CUDA driver",
             files: vec!["libcuda.so.1".into()],
-            landmark: c"cuInit",
-            companion: None,
+            known_function: c"cuInit",
+            dependency: None,
             source: "NVIDIA's display or data-centre driver",
         })
     }
@@ -65,8 +61,8 @@ impl Library {
         Self::once(&FOUND, || Wanted {
             name: "NVRTC",
             files: toolkit_files("libnvrtc"),
-            landmark: c"nvrtcVersion",
-            companion: Some("libnvrtc-builtins"),
+            known_function: c"nvrtcVersion",
+            dependency: Some("libnvrtc-builtins"),
             source: "the CUDA toolkit, or pip's nvidia-cuda-nvrtc",
         })
     }
@@ -80,8 +76,8 @@ impl Library {
         Self::once(&FOUND, || Wanted {
             name: "cuBLAS",
             files: toolkit_files("libcublas"),
-            landmark: c"cublasCreate_v2",
-            companion: Some("libcublasLt"),
+            known_function: c"cublasCreate_v2",
+            dependency: Some("libcublasLt"),
             source: "the CUDA toolkit, or pip's nvidia-cublas",
         })
     }
@@ -95,8 +91,8 @@ impl Library {
         Self::once(&FOUND, || Wanted {
             name: "NCCL",
             files: vec!["libnccl.so.2".into()],
-            landmark: c"ncclGetVersion",
-            companion: None,
+            known_function: c"ncclGetVersion",
+            dependency: None,
             source: "pip's nvidia-nccl-cu13 or nvidia-nccl-cu12",
         })
     }
@@ -113,25 +109,39 @@ impl Library {
         &self.path
     }
 
-    /// A function of the library.
+    /// A function of the library. Its address stays valid for the life of the process.
     ///
     /// # Errors
     /// [`Error::MissingLibrary`] if this version lacks it.
     ///
     /// # Safety
     /// `F` is the `extern "C"` function pointer type of `name`.
-    #[doc(hidden)]
     pub unsafe fn symbol<F: Copy>(&self, name: &CStr) -> Result<F> {
-        const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
-        // SAFETY: a live handle and a C string.
-        let address = unsafe { libc::dlsym(self.handle.as_ptr(), name.as_ptr()) };
-        if address.is_null() {
+        // SAFETY: the caller's promise. The library is never unloaded.
+        unsafe { self.handle.get::<F>(name) }.map(|function| *function).map_err(|_| {
             let (path, name) = (self.path.display(), name.to_string_lossy());
             let reason = format!("{path} has no function {name}, and is probably too old");
-            return Err(Error::MissingLibrary { name: self.name, reason });
-        }
-        // SAFETY: a function's address, which stays valid, as the caller's type of the same size.
-        Ok(unsafe { std::mem::transmute_copy(&address) })
+            Error::MissingLibrary { name: self.name, reason }
+        })
+    }
+}
+
+/// The latest version of CUDA that the driver supports, such as `(13, 0)`. It starts nothing.
+///
+/// # Errors
+/// If there is no driver.
+pub fn driver_version() -> Result<(u32, u32)> {
+    let mut version = 0;
+    // SAFETY: the function has this type, and may be called before `cuInit`.
+    let code = unsafe {
+        let name = c"cuDriverGetVersion";
+        Library::driver()?.symbol::<unsafe extern "C" fn(*mut u32) -> i32>(name)?(&mut version)
+    };
+    // Not `check`, which needs the driver's functions, which are loaded only if its version suits.
+    let reason = || format!("the CUDA driver gave error {code}");
+    match code {
+        0 => Ok((version / 1000, version % 1000 / 10)),
+        _ => Err(Error::Cuda { call: "cuDriverGetVersion", code, reason: reason() }),
     }
 }
 
@@ -175,29 +185,29 @@ impl Wanted {
     }
 
     fn open(&self, path: &Path, flags: c_int) -> Result<Library, String> {
-        self.load_companions(path);
+        self.load_dependencies(path);
         let handle = load(path, flags)?;
-        // SAFETY: a live handle and a C string; all zeros are a valid `Dl_info`, whose name is a C
+        // SAFETY: the function is not called. All zeros are a valid `Dl_info`, whose name is a C
         // string if `dladdr` succeeds.
         let path = unsafe {
-            let landmark = libc::dlsym(handle.as_ptr(), self.landmark.as_ptr());
+            let function = handle.get::<*const c_void>(self.known_function);
             let mut info: libc::Dl_info = std::mem::zeroed();
-            if landmark.is_null() || libc::dladdr(landmark, &mut info) == 0 {
-                let landmark = self.landmark.to_string_lossy();
-                return Err(format!("{} has no function {landmark}", path.display()));
+            if !function.is_ok_and(|address| libc::dladdr(*address, &mut info) != 0) {
+                let name = self.known_function.to_string_lossy();
+                return Err(format!("{} has no function {name}", path.display()));
             }
             PathBuf::from(OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()))
         };
-        self.load_companions(&path);
+        self.load_dependencies(&path);
         Ok(Library { name: self.name, handle, path })
     }
 
     /// Once it is loaded, the library finds it by name.
-    fn load_companions(&self, path: &Path) {
-        let (Some(stem), Some(folder)) = (self.companion, path.parent()) else { return };
+    fn load_dependencies(&self, path: &Path) {
+        let (Some(stem), Some(folder)) = (self.dependency, path.parent()) else { return };
         let major = path.extension().unwrap_or_default().to_string_lossy();
-        let companions = entries(folder, &format!("{stem}.so.{major}"));
-        companions.iter().for_each(|path| drop(load(path, 0)));
+        let dependencies = entries(folder, &format!("{stem}.so.{major}"));
+        dependencies.iter().for_each(|path| drop(load(path, 0)));
     }
 }
 
@@ -206,14 +216,8 @@ fn absent(path: &Path) -> String {
     format!("{}: cannot open shared object file", path.display())
 }
 
-fn load(path: &Path, flags: c_int) -> Result<NonNull<c_void>, String> {
-    let name = CString::new(path.as_os_str().as_bytes()).map_err(|error| error.to_string())?;
-    // SAFETY: NVIDIA's libraries are sound to initialise, and are never unloaded. The loader's
-    // message is this thread's own, and is copied at once.
-    unsafe {
-        NonNull::new(libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | flags)).ok_or_else(|| {
-            let message = NonNull::new(libc::dlerror());
-            message.map_or(absent(path), |it| CStr::from_ptr(it.as_ptr()).to_string_lossy().into())
-        })
-    }
+fn load(path: &Path, flags: c_int) -> Result<Handle, String> {
+    // SAFETY: NVIDIA's libraries are sound to initialise, and dropping the handle unloads nothing.
+    let handle = unsafe { Handle::open(Some(path), RTLD_LAZY | libc::RTLD_NODELETE | flags) };
+    handle.map_err(|error| error.source().map_or_else(|| absent(path), ToString::to_string))
 }

@@ -2,18 +2,16 @@
 
 use std::collections::VecDeque;
 use std::ffi::c_void;
-use std::marker::PhantomData;
+use std::ptr;
 use std::sync::{Arc, Mutex};
-use std::{fmt, ptr};
 
 use cudarc::driver::sys::{CUDA_MEMCPY2D, CUmemorytype, CUstream, CUstream_flags};
 
-use super::Card;
-use super::card::Entered;
-use super::driver::{INVALID_VALUE, call};
+use super::api::{INVALID_VALUE, call};
 use super::event::{Kind, Recorded};
-use crate::stream::{GpuEvent, GpuStream, Rows};
-use crate::{Allocator, DeviceId, Error, Result, Stream, lock};
+use super::{Card, Current, memory};
+use crate::stream::{GpuEvent, GpuStream, Rows, Word};
+use crate::{DeviceId, Error, Result, Stream, lock};
 
 /// How much staging the uploads queued on one stream may hold.
 const MAX_STAGED_BYTES: usize = 64 << 20;
@@ -22,49 +20,7 @@ const MIN_STAGED_BYTES: usize = 64 << 10;
 /// `CU_STREAM_PER_THREAD`, which names another stream on each thread.
 const PER_THREAD: usize = 2;
 
-/// What lets other CUDA code queue work on a [`Stream`]: while it lives, the card's primary context
-/// is current on this thread. Drop several in the reverse order of their making.
-pub struct Current<'a> {
-    card: &'static Card,
-    stream: *mut c_void,
-    pub(super) stream_id: u64,
-    _entered: Entered,
-    borrow: PhantomData<&'a Stream>,
-}
-
-impl<'a> Current<'a> {
-    /// Makes the stream's context current.
-    ///
-    /// # Errors
-    /// [`Error::DeviceUnavailable`] if it is the CPU's stream, or a parent process's.
-    pub fn of(stream: &'a Stream) -> Result<Self> {
-        let card = Card::get(stream.device())?;
-        Self::on(card, stream.gpu().ok_or(Error::NoStream { device: card.id() })?)
-    }
-
-    fn on(card: &'static Card, gpu: &'a dyn GpuStream) -> Result<Self> {
-        let (stream, stream_id) = (gpu.handle(), gpu.id());
-        Ok(Self { card, stream, stream_id, _entered: card.enter()?, borrow: PhantomData })
-    }
-
-    /// The `CUstream`, which is also a `cudaStream_t`. It is valid as long as the [`Stream`].
-    pub fn stream(&self) -> *mut c_void {
-        self.stream
-    }
-
-    /// The stream's GPU.
-    pub fn card(&self) -> &'static Card {
-        self.card
-    }
-}
-
-impl fmt::Debug for Current<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Current({:p} on {})", self.stream, self.card.id())
-    }
-}
-
-pub(super) struct Handle {
+pub(crate) struct Handle {
     card: &'static Card,
     stream: CUstream,
     id: u64,
@@ -99,7 +55,7 @@ impl Handle {
 
     /// # Safety
     /// `stream` lives as long as the result. With no `owner`, no one else destroys it.
-    pub(super) unsafe fn adopt(
+    pub(crate) unsafe fn adopt(
         card: &'static Card,
         stream: CUstream,
         owner: Option<Box<dyn Send + Sync>>,
@@ -152,16 +108,12 @@ impl GpuStream for Handle {
         self.stream.cast()
     }
 
-    fn allocator(&self) -> Arc<dyn Allocator> {
-        self.card.memory()
-    }
-
-    fn pinned_allocator(&self) -> Arc<dyn Allocator> {
-        self.card.pinned()
+    fn pinned_word(&self) -> Result<Word> {
+        memory::pinned_word(self.card)
     }
 
     fn record(&self, sleeps: bool) -> Result<Arc<dyn GpuEvent>> {
-        let kind = if sleeps { Kind::Sleepy } else { Kind::Plain };
+        let kind = if sleeps { Kind::Blocking } else { Kind::Plain };
         Ok(Arc::new(Recorded::new(&Current::on(self.card, self)?, kind)?))
     }
 
@@ -211,7 +163,7 @@ impl GpuStream for Handle {
         peer: DeviceId,
     ) -> Result<()> {
         let (peer, entered) = (Card::get(peer)?, self.card.enter()?);
-        self.card.befriend(peer, &entered);
+        self.card.enable_peer_access(peer, &entered);
         let (ours, theirs) = (self.card.context()?, peer.context()?);
         // SAFETY: the caller's promise.
         unsafe {
@@ -275,4 +227,34 @@ impl Drop for Handle {
             (Err(_), owner) => std::mem::forget(owner),
         }
     }
+}
+
+/// A stream that someone else owns, such as PyTorch's current one. Null is the legacy default
+/// stream.
+///
+/// # Errors
+/// Unless it belongs to the primary context of `device`, or if it is the per-thread stream.
+///
+/// # Safety
+/// `stream` is a `CUstream` that lives as long as the result, its clones, and every device, tensor
+/// and counter that has used them.
+pub unsafe fn stream_from_raw(device: DeviceId, stream: *mut c_void) -> Result<Stream> {
+    // SAFETY: the caller's promise.
+    unsafe { Handle::adopt(Card::get(device)?, stream.cast(), Some(Box::new(()))) }
+        .map(Stream::on_gpu)
+}
+
+/// Whether work that is queued on someone else's stream now would go into a CUDA graph.
+///
+/// # Errors
+/// The driver's, as for the legacy default stream while another is being captured.
+///
+/// # Safety
+/// `stream` is a live `CUstream`, or null.
+pub unsafe fn is_capturing(device: DeviceId, stream: *mut c_void) -> Result<bool> {
+    let (card, mut status) = (Card::get(device)?, 0);
+    let _entered = card.enter()?;
+    // SAFETY: the caller's promise, and a valid place.
+    unsafe { call!(card.driver, cuStreamIsCapturing(stream.cast(), &mut status)) }?;
+    Ok(status != 0)
 }

@@ -1,11 +1,42 @@
-//! Variables that are set but are not in the table.
+//! Reading the environment, with a warning for variables that are set but are not in the table.
 
+use std::env;
 use std::io::Write;
 use std::sync::Once;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::names;
+use crate::{Value, Variable, names};
 
 const PREFIX: &str = "RANKWISE_";
+
+/// A bit for each variable that this process has read. A lock could be held in a forked child.
+static READ: AtomicU64 = AtomicU64::new(0);
+
+impl Variable {
+    /// What the environment holds. A process's first call warns of misspelt variables.
+    pub fn read(self) -> Value {
+        warn_once();
+        self.note_read();
+        self.peek()
+    }
+
+    pub(crate) fn peek(self) -> Value {
+        self.holding(env::var_os(self.0).unwrap_or_default())
+    }
+
+    pub(crate) fn is_read(self) -> bool {
+        READ.load(Ordering::Relaxed) & self.bit() != 0
+    }
+
+    /// Returns whether it was unread.
+    pub(crate) fn note_read(self) -> bool {
+        READ.fetch_or(self.bit(), Ordering::Relaxed) & self.bit() == 0
+    }
+
+    fn bit(self) -> u64 {
+        names().position(|name| name == self.0).map_or(0, |place| 1 << place)
+    }
+}
 
 /// Whether a variable of this name is meant for rankwise, be it spelt rightly or not.
 pub fn is_ours(name: &str) -> bool {
@@ -31,10 +62,10 @@ fn edits(from: &[u8], to: &[u8]) -> usize {
     row[to.len()]
 }
 
-pub(crate) fn warn_once() {
+fn warn_once() {
     static WARNED: Once = Once::new();
     WARNED.call_once(|| {
-        for (name, value) in std::env::vars_os() {
+        for (name, value) in env::vars_os() {
             let name = name.to_string_lossy();
             let is_blank = value.as_encoded_bytes().trim_ascii().is_empty();
             if is_ours(&name) && !is_blank && !names().any(|known| known == name) {
@@ -53,6 +84,12 @@ pub(crate) fn warn_once() {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_variable_has_a_bit_of_its_own() {
+        let bits = names().fold(0, |bits, name| bits | Variable(name).bit());
+        assert_eq!(bits.count_ones() as usize, names().count());
+    }
 
     #[test]
     fn a_slip_leads_to_the_name_that_was_meant() {

@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 
 use cudarc::driver::sys::{CUDA_MEMCPY2D, CUcontext, CUdevice, CUdeviceptr, CUevent, CUstream};
 
-use super::Library;
+use super::{Library, driver_version};
 use crate::{Error, Result};
 
 pub(super) const INVALID_VALUE: i32 = 1;
@@ -83,7 +83,7 @@ functions! {
 /// Calls a function of a [`Driver`], and makes a `Result` of its code.
 macro_rules! call {
     ($driver:expr, $name:ident($($argument:expr),* $(,)?)) => {
-        $crate::cuda::check(stringify!($name), ($driver.$name)($($argument),*))
+        $crate::driver::check(stringify!($name), ($driver.$name)($($argument),*))
     };
 }
 pub(super) use call;
@@ -102,30 +102,11 @@ impl Driver {
     }
 }
 
-/// The latest version of CUDA that the driver supports, such as `(13, 0)`. It starts nothing.
-///
-/// # Errors
-/// If there is no driver.
-pub fn driver_version() -> Result<(u32, u32)> {
-    let mut version = 0;
-    // SAFETY: the function has this type, and may be called before `cuInit`.
-    let code = unsafe {
-        let name = c"cuDriverGetVersion";
-        Library::driver()?.symbol::<unsafe extern "C" fn(*mut u32) -> i32>(name)?(&mut version)
-    };
-    // Not `check`, which would load the driver, and so come back here.
-    let reason = || format!("the CUDA driver gave error {code}");
-    match code {
-        0 => Ok((version / 1000, version % 1000 / 10)),
-        _ => Err(Error::Cuda { call: "cuDriverGetVersion", code, reason: reason() }),
-    }
-}
-
-/// Makes a `Result` of the code that the driver's function `call` returned.
+/// Makes a `Result` of the code that the driver's function `call` returned, for those who call one
+/// that they have from [`Library::symbol`].
 ///
 /// # Errors
 /// [`Error::Cuda`] unless it is 0.
-#[doc(hidden)]
 #[inline]
 pub fn check(call: &'static str, code: i32) -> Result<()> {
     if code == 0 { Ok(()) } else { Err(Error::Cuda { call, code, reason: explain(code) }) }

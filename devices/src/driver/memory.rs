@@ -1,13 +1,16 @@
 //! A GPU's memory, and pinned host memory.
 
+use std::ops::Deref;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys::{CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE};
 
-use super::Card;
-use super::driver::{OUT_OF_MEMORY, call};
+use super::api::{OUT_OF_MEMORY, call};
+use super::card::{Card, cards};
 use crate::allocator::check_alignment;
+use crate::stream::Word;
 use crate::{Allocator, Block, CachingAllocator, DeviceId, Error, Result, Stream};
 
 /// The driver aligns every allocation at least so.
@@ -16,20 +19,38 @@ const PINNED_CACHE_BYTES: usize = 4 << 30;
 
 /// A cache over the driver, whose own calls take long and wait for the whole GPU.
 #[derive(Debug)]
-pub(super) struct Pool {
+pub(crate) struct Pool {
     card: &'static Card,
-    pub(super) cache: CachingAllocator,
+    cache: CachingAllocator,
 }
 
-impl Pool {
-    pub(super) fn on_device(card: &'static Card) -> Self {
-        let source = Arc::new(Source { card, is_pinned: false });
-        Self { card, cache: CachingAllocator::new(source, card.memory_bytes()) }
+/// The pool of a GPU's own memory, or of the host memory that is pinned for it.
+pub(crate) fn pool(device: DeviceId, is_pinned: bool) -> Option<&'static Arc<Pool>> {
+    static POOLS: OnceLock<Vec<[Arc<Pool>; 2]>> = OnceLock::new();
+    let DeviceId::Cuda(ordinal) = device else { return None };
+    let of_card = |card: &'static Card| {
+        [(false, card.memory_bytes()), (true, PINNED_CACHE_BYTES)].map(|(is_pinned, cap)| {
+            let cache = CachingAllocator::new(Arc::new(Source { card, is_pinned }), cap);
+            Arc::new(Pool { card, cache })
+        })
+    };
+    let pools = POOLS.get_or_init(|| cards().unwrap_or_default().iter().map(of_card).collect());
+    Some(&pools.get(ordinal as usize)?[usize::from(is_pinned)])
+}
+
+impl Card {
+    /// How much of its memory the default allocator keeps for reuse.
+    pub fn cached_bytes(&self) -> usize {
+        pool(self.id(), false).map_or(0, |pool| pool.cache.cached_bytes())
     }
 
-    pub(super) fn pinned(card: &'static Card) -> Self {
-        let source = Arc::new(Source { card, is_pinned: true });
-        Self { card, cache: CachingAllocator::new(source, PINNED_CACHE_BYTES) }
+    /// Gives that memory, and the pinned memory that is kept, back to the driver, so that other
+    /// libraries can have it. It waits for the GPU.
+    pub fn empty_cache(&self) {
+        [false, true]
+            .iter()
+            .filter_map(|&pinned| pool(self.id(), pinned))
+            .for_each(|it| it.cache.clear());
     }
 }
 
@@ -50,7 +71,7 @@ impl Allocator for Pool {
     }
 
     fn free(&self, block: Block) {
-        // A stranger's host block must not come out again as if it were pinned.
+        // Another allocator's host block must not come out again as if it were pinned.
         let is_foreign = block.device() == DeviceId::Cpu && !block.is_pinned();
         if !is_foreign && self.card.require_unforked().is_ok() {
             self.cache.free(block);
@@ -134,5 +155,35 @@ impl Drop for Allocation {
                 (card.driver.cuMemFree_v2)(self.address as u64);
             }
         }
+    }
+}
+
+/// A pinned block that is used as one number, and then goes back to its pool.
+struct PinnedWord {
+    address: usize,
+    block: Option<Block>,
+    pool: &'static Pool,
+}
+
+pub(super) fn pinned_word(card: &Card) -> Result<Word> {
+    let pool = pool(card.id(), true).ok_or(Error::NoStream { device: card.id() })?;
+    let block = pool.allocate(size_of::<AtomicU32>(), align_of::<AtomicU32>())?;
+    let word = PinnedWord { address: block.as_ptr().expose_provenance(), block: Some(block), pool };
+    word.store(0, Ordering::Relaxed);
+    Ok(Arc::new(word))
+}
+
+impl Deref for PinnedWord {
+    type Target = AtomicU32;
+
+    fn deref(&self) -> &AtomicU32 {
+        // SAFETY: an aligned `u32` in the block, which is used as nothing else. GPUs access it whole.
+        unsafe { AtomicU32::from_ptr(ptr::with_exposed_provenance_mut(self.address)) }
+    }
+}
+
+impl Drop for PinnedWord {
+    fn drop(&mut self) {
+        self.block.take().into_iter().for_each(|block| self.pool.free(block));
     }
 }

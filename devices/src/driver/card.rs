@@ -2,13 +2,12 @@
 
 use std::ffi::{CStr, c_int};
 use std::marker::PhantomData;
-use std::sync::{Arc, Mutex, Once, OnceLock};
+use std::sync::{Mutex, Once, OnceLock};
 use std::{fmt, ptr};
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute as Attribute};
 
-use super::driver::{Driver, call};
-use super::memory::Pool;
+use super::api::{Driver, call};
 use crate::sys::fork_depth;
 use crate::{DeviceId, Error, Result};
 
@@ -28,13 +27,11 @@ pub struct Card {
     context: OnceLock<usize>,
     /// For each ordinal, the attempt to reach that card's memory directly.
     peers: Vec<Once>,
-    memory: OnceLock<Arc<Pool>>,
-    pinned: OnceLock<Arc<Pool>>,
     /// Events to record again, by whether their waiters sleep.
     pub(super) spare_events: [Mutex<Vec<usize>>; 2],
 }
 
-fn cards() -> Result<&'static [Card]> {
+pub(super) fn cards() -> Result<&'static [Card]> {
     static CARDS: OnceLock<Result<Vec<Card>>> = OnceLock::new();
     let find = || {
         let (driver, mut count) = (Driver::load()?, 0);
@@ -104,8 +101,6 @@ impl Card {
             fork_depth: fork_depth(),
             context: OnceLock::new(),
             peers: (0..count).map(|_| Once::new()).collect(),
-            memory: OnceLock::new(),
-            pinned: OnceLock::new(),
             spare_events: Default::default(),
         })
     }
@@ -138,28 +133,6 @@ impl Card {
     /// The size of its memory.
     pub fn memory_bytes(&self) -> usize {
         self.memory_bytes
-    }
-
-    /// How much of its memory the default allocator keeps for reuse.
-    pub fn cached_bytes(&self) -> usize {
-        self.memory.get().map_or(0, |pool| pool.cache.cached_bytes())
-    }
-
-    /// Gives that memory, and the pinned memory that is kept, back to the driver, so that other
-    /// libraries can have it. It waits for the GPU.
-    pub fn empty_cache(&self) {
-        [&self.memory, &self.pinned]
-            .iter()
-            .filter_map(|it| it.get())
-            .for_each(|it| it.cache.clear());
-    }
-
-    pub(super) fn memory(&'static self) -> Arc<Pool> {
-        self.memory.get_or_init(|| Arc::new(Pool::on_device(self))).clone()
-    }
-
-    pub(super) fn pinned(&'static self) -> Arc<Pool> {
-        self.pinned.get_or_init(|| Arc::new(Pool::pinned(self))).clone()
     }
 
     #[inline]
@@ -197,7 +170,7 @@ impl Card {
     }
 
     /// Lets copies from `peer` skip the host where the hardware can. They work either way.
-    pub(super) fn befriend(&self, peer: &Card, _: &Entered) {
+    pub(super) fn enable_peer_access(&self, peer: &Card, _: &Entered) {
         let (DeviceId::Cuda(ordinal), Ok(context)) = (peer.id, peer.context()) else { return };
         self.peers[ordinal as usize].call_once(|| {
             let mut can = 0;

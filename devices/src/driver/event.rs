@@ -7,7 +7,7 @@ use std::{fmt, ptr};
 
 use cudarc::driver::sys::{CUevent, CUevent_flags as Flag};
 
-use super::driver::{NOT_READY, call};
+use super::api::{NOT_READY, call};
 use super::{Card, Current};
 use crate::stream::GpuEvent;
 use crate::{Result, Stream, lock};
@@ -19,7 +19,7 @@ const MAX_SPARES: usize = 1024;
 pub(super) enum Kind {
     Plain,
     /// Those who wait for it sleep.
-    Sleepy,
+    Blocking,
     Timed,
 }
 
@@ -44,7 +44,7 @@ impl Recorded {
             let untimed = Flag::CU_EVENT_DISABLE_TIMING as u32;
             let flags = match kind {
                 Kind::Plain => untimed,
-                Kind::Sleepy => untimed | Flag::CU_EVENT_BLOCKING_SYNC as u32,
+                Kind::Blocking => untimed | Flag::CU_EVENT_BLOCKING_SYNC as u32,
                 Kind::Timed => 0,
             };
             // SAFETY: a valid place.

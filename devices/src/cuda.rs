@@ -1,47 +1,21 @@
-//! Streams and memory that cudarc, or any other CUDA code, has made.
+//! NVIDIA GPUs: their properties, their libraries, and the way in for other CUDA code.
+//!
+//! Tensors, streams and copies need nothing from here: [`Device::open`](crate::Device::open) a
+//! [`DeviceId::Cuda`]. Everything runs in the cards' primary contexts, as in PyTorch and cudarc, and
+//! leaves the calling thread's current context as it was.
 
-use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 
+pub use cudarc;
 use cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut};
 use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceSlice};
 
-use super::Card;
-use super::driver::call;
-use super::stream::Handle;
+use crate::driver::Handle;
+pub use crate::driver::{Card, Current, Library, Timer, VARIABLES};
+pub use crate::driver::{check, driver_version, is_capturing, stream_from_raw};
 use crate::tensor::layout_of_slice;
 use crate::{Device, DeviceId, Element, Result, Stream, Tensor, TensorMut, TensorRef};
-
-/// A stream that someone else owns, such as PyTorch's current one. Null is the legacy default
-/// stream.
-///
-/// # Errors
-/// Unless it belongs to the primary context of `device`, or if it is the per-thread stream.
-///
-/// # Safety
-/// `stream` is a `CUstream` that lives as long as the result, its clones, and every device, tensor
-/// and counter that has used them.
-pub unsafe fn stream_from_raw(device: DeviceId, stream: *mut c_void) -> Result<Stream> {
-    // SAFETY: the caller's promise.
-    unsafe { Handle::adopt(Card::get(device)?, stream.cast(), Some(Box::new(()))) }
-        .map(Stream::on_gpu)
-}
-
-/// Whether work that is queued on someone else's stream now would go into a CUDA graph.
-///
-/// # Errors
-/// The driver's, as for the legacy default stream while another is being captured.
-///
-/// # Safety
-/// `stream` is a live `CUstream`, or null.
-pub unsafe fn is_capturing(device: DeviceId, stream: *mut c_void) -> Result<bool> {
-    let (card, mut status) = (Card::get(device)?, 0);
-    let _entered = card.enter()?;
-    // SAFETY: the caller's promise, and a valid place.
-    unsafe { call!(card.driver, cuStreamIsCapturing(stream.cast(), &mut status)) }?;
-    Ok(status != 0)
-}
 
 /// The same stream as cudarc's. [`Device::of`] makes a device that uses it.
 ///
