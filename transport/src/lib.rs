@@ -1,5 +1,9 @@
 #![doc = include_str!("../README.md")]
 
+// The tests of links also run as unit tests, over another kind of link.
+#[cfg(test)]
+extern crate self as rankwise_transport;
+
 mod clues;
 pub mod launch;
 pub mod limits;

@@ -3,7 +3,7 @@
 //! The first transfer of an operation on a link, and every long one, starts with a header: the call,
 //! and that transfer's length. Everything else is bare data, read straight into its place.
 
-use rankwise_transport::mesh::{Channel, Sleeper};
+use rankwise_transport::mesh::{Channel, Region, Sleeper};
 
 use super::Context;
 use crate::health::{Awaited, Wait};
@@ -29,6 +29,8 @@ struct Transfer {
     header: [u8; HEADER],
     /// Bytes moved, counting the header, which is skipped by starting past it.
     moved: usize,
+    /// How many of the bytes sent the link has yet to complete, once all are posted.
+    incomplete: usize,
     /// How many earlier transfers are pending on the same link in the same direction.
     ahead: usize,
 }
@@ -57,16 +59,37 @@ impl Links {
         }
     }
 
-    /// Lends out the scratch memory, whose pages cost nothing until they are used.
-    pub(super) fn with_scratch<T>(&mut self, body: impl FnOnce(&mut Self, &mut [u8]) -> T) -> T {
+    /// Runs one operation's steps, with its operands and the scratch memory registered with the
+    /// links. The scratch memory's pages cost nothing until they are used.
+    #[inline]
+    #[allow(unsafe_code)]
+    pub(super) fn with_memory<T>(
+        &mut self,
+        input: &[u8],
+        output: &mut [u8],
+        body: impl FnOnce(&mut Self, &mut Memory<'_>) -> T,
+    ) -> T {
+        struct Registered<'a>(&'a mut Links, Vec<u8>);
+        impl Drop for Registered<'_> {
+            fn drop(&mut self) {
+                self.0.channel.deregister();
+                self.0.scratch = std::mem::take(&mut self.1);
+            }
+        }
+
         let mut scratch = std::mem::take(&mut self.scratch);
         if scratch.is_empty() {
             scratch = vec![0; SCRATCH_BYTES + SCRATCH_ALIGNMENT];
         }
         let skew = scratch.as_ptr().addr().wrapping_neg() % SCRATCH_ALIGNMENT;
-        let result = body(self, &mut scratch[skew..]);
-        self.scratch = scratch;
-        result
+        let Registered(links, scratch) = &mut Registered(self, scratch);
+        let scratch = &mut scratch[skew..];
+        let regions =
+            [Region::readable(input), Region::writable(output), Region::writable(scratch)];
+        // SAFETY: the guard deregisters however this call ends. Until then a step waits for the
+        // pending transfers that it conflicts with, and a transfer is pending until it is complete.
+        unsafe { links.channel.register(&regions) };
+        body(links, &mut Memory { input, output, scratch })
     }
 
     /// Frees the scratch memory until it is next needed.
@@ -128,7 +151,8 @@ impl Links {
             self.pending.iter().filter(|it| it.peer == peer && it.sending == sending).count();
         let has_header = is_first || span.len >= LONG_BYTES;
         let (header, moved) = (header(call, span.len), if has_header { 0 } else { HEADER });
-        let mut transfer = Transfer { step, peer, sending, span, header, moved, ahead };
+        let mut transfer =
+            Transfer { step, peer, sending, span, header, moved, incomplete: 0, ahead };
         if sending && ahead == 0 {
             transfer.advance(&mut self.channel, context, memory)?;
         }
@@ -215,6 +239,10 @@ impl Links {
 
 impl Transfer {
     fn is_done(&self) -> bool {
+        self.is_posted() && self.incomplete == 0
+    }
+
+    fn is_posted(&self) -> bool {
         self.moved == HEADER + self.span.len
     }
 
@@ -226,19 +254,24 @@ impl Transfer {
         memory: &mut Memory<'_>,
     ) -> Result<bool, Error> {
         let (head, body) = (self.moved.min(HEADER), self.moved.saturating_sub(HEADER));
-        let count = if self.sending {
+        let lost = |reason| context.health.link_lost(self.peer, &reason, context.call);
+        let count = if self.is_posted() {
+            Ok(0)
+        } else if self.sending {
             channel.write(self.peer, &self.header[head..], &memory.read(self.span)[body..])
         } else {
             channel.read(self.peer, &mut self.header[head..], &mut memory.write(self.span)[body..])
         };
-        let count =
-            count.map_err(|reason| context.health.link_lost(self.peer, &reason, context.call))?;
+        let (count, incomplete) = (count.map_err(lost)?, self.incomplete);
         self.moved += count;
+        if self.sending && self.is_posted() {
+            self.incomplete = channel.poll(self.peer).map_err(lost)?;
+        }
         let has_new_header = !self.sending && head < HEADER && self.moved >= HEADER;
         if has_new_header && self.header != header(context.call, self.span.len) {
             return Err(self.object(context));
         }
-        Ok(count > 0)
+        Ok(count > 0 || self.incomplete < incomplete)
     }
 
     #[cold]

@@ -3,7 +3,7 @@
 use super::links::Links;
 use super::{Context, Task};
 use crate::reduce::Pointers;
-use crate::schedule::{self, Arithmetic, Collective, Memory, Step, Topology};
+use crate::schedule::{self, Arithmetic, Collective, Step, Topology};
 use crate::{Algorithm, Error};
 
 pub(super) fn run(
@@ -20,8 +20,7 @@ pub(super) fn run(
     let mut arithmetic = Arithmetic::new(reducer, context.size, pointers);
     let elements = arithmetic.elements;
     let algorithm = forced.unwrap_or_else(|| schedule::choose(&collective, topology, elements));
-    links.with_scratch(|links, scratch| {
-        let memory = &mut Memory { input, output, scratch };
+    links.with_memory(input, output, |links, memory| {
         let mut result = Ok(());
         schedule::emit(&collective, algorithm, topology, context.rank, elements, &mut |step| {
             if result.is_ok() {

@@ -268,7 +268,7 @@ impl<S: AsRef<[u8]>, R: AsMut<[u8]>> Mailbox<S, R> {
 
     /// Whether there are bytes to write that only [`advance`](Self::advance) will send.
     pub fn has_output(&self) -> bool {
-        self.known().any(|(_, peer)| peer.outgoing.has_frames() && peer.write_error.is_none())
+        self.known().any(|(_, peer)| peer.outgoing.has_output() && peer.write_error.is_none())
     }
 
     /// The peers whose hosts have not acknowledged all that was written to them.

@@ -29,6 +29,10 @@ pub(super) struct Outgoing<S> {
     offered: HashMap<Ticket, S>,
     /// How many eager messages in the queue still use their sender's buffer.
     lent_eager: usize,
+    /// How many of the last bytes written the link has yet to complete, and how many followed the
+    /// last message.
+    incomplete: usize,
+    after_message: usize,
     credit: usize,
     limits: Limits,
 }
@@ -36,7 +40,15 @@ pub(super) struct Outgoing<S> {
 impl<S: AsRef<[u8]>> Outgoing<S> {
     pub(super) fn new(limits: Limits) -> Self {
         let (queue, offered) = Default::default();
-        Self { queue, offered, lent_eager: 0, credit: limits.credit, limits }
+        Self {
+            queue,
+            offered,
+            lent_eager: 0,
+            incomplete: 0,
+            after_message: 0,
+            credit: limits.credit,
+            limits,
+        }
     }
 
     /// Whether a message could go eagerly but for lack of credit.
@@ -92,6 +104,7 @@ impl<S: AsRef<[u8]>> Outgoing<S> {
                 Ok(count) => written += count,
             }
         }
+        (self.incomplete, self.after_message) = (channel.poll(peer).unwrap_or(written), 0);
         self.credit -= Limits::cost(bytes.len());
         true
     }
@@ -119,13 +132,19 @@ impl<S: AsRef<[u8]>> Outgoing<S> {
         !self.queue.is_empty()
     }
 
+    #[inline]
+    pub(super) fn has_output(&self) -> bool {
+        self.has_frames() || self.incomplete > 0
+    }
+
     /// Whether a message has still to go. Credit and acceptances do not count.
     pub(super) fn has_messages(&self) -> bool {
         !self.offered.is_empty()
+            || self.incomplete > self.after_message
             || self.queue.iter().any(|queued| !matches!(queued.body, Body::None))
     }
 
-    /// Writes what the link takes, and returns how many bytes that was.
+    /// Writes what the link takes, and returns how many bytes moved.
     pub(super) fn flush<R>(
         &mut self,
         channel: &mut Channel,
@@ -146,6 +165,11 @@ impl<S: AsRef<[u8]>> Outgoing<S> {
             }
             total += count;
             *written += count;
+            self.after_message = if matches!(frame.kind, Kind::Eager | Kind::Payload) {
+                0
+            } else {
+                self.after_message + count
+            };
             if *written == HEADER + bytes.len()
                 && let Some(Queued { frame, body: Body::Lent(ticket, buffer), .. }) =
                     self.queue.pop_front()
@@ -154,6 +178,8 @@ impl<S: AsRef<[u8]>> Outgoing<S> {
                 completed.push_back((ticket, Completion::Sent(buffer)));
             }
         }
+        let before = std::mem::replace(&mut self.incomplete, channel.poll(peer)?);
+        total += before.saturating_sub(self.incomplete);
         // Until there is a link the sender waits, so that a first message survives an abrupt exit.
         if self.lent_eager > 0 && channel.is_linked(peer) {
             self.copy_eager(completed);

@@ -98,7 +98,7 @@ impl<S: AsRef<[u8]>, R: AsMut<[u8]>> Peer<S, R> {
 
     #[inline]
     pub(super) fn flush(&mut self, channel: &mut Channel, matcher: &mut Matcher<S, R>) -> usize {
-        if !self.outgoing.has_frames() || self.write_error.is_some() {
+        if !self.outgoing.has_output() || self.write_error.is_some() {
             return 0;
         }
         self.outgoing.flush(channel, self.rank, &mut matcher.completed).unwrap_or_else(|error| {
@@ -158,7 +158,7 @@ impl<S: AsRef<[u8]>, R: AsMut<[u8]>> Peer<S, R> {
         label: u8,
         into: &mut [u8],
     ) -> Attempt {
-        if self.arriving.is_some() || self.read_error.is_some() || self.outgoing.has_frames() {
+        if self.arriving.is_some() || self.read_error.is_some() || self.outgoing.has_output() {
             return Attempt::Post;
         }
         if self.unread.is_empty() {

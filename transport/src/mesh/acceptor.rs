@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use mio::{Registry, Token};
 
-use super::Shared;
 use super::handshake::{Exchange, Hello, Transcript, same};
-use super::service::{LISTENERS, Tokens};
+use super::shared::Shared;
 use super::socket::Socket;
+use super::tokens::{LISTENERS, Tokens};
 use crate::limits;
 use crate::sys::{host, os};
 

@@ -1,68 +1,32 @@
 //! A private set of links to the other ranks, each made when first used.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use mio::{Events, Poll, Registry, Token, Waker};
 
 use super::handshake::Purpose;
-use super::link::Link;
-use super::{Command, Shared};
+use super::inbox::{Contents, Inbox};
+use super::link::{self, Link, Path, Region};
+use super::shared::{Command, Shared};
 use crate::lock;
 use crate::shm::Segment;
 
 const WAKER: Token = Token(usize::MAX);
 
-/// Where the service thread leaves what it has obtained for a channel.
 #[derive(Debug)]
-pub(super) struct Inbox {
-    contents: Mutex<Contents>,
-    has_links: AtomicBool,
-    waker: Waker,
-}
-
-#[derive(Debug, Default)]
-pub(super) struct Contents {
-    /// By the job's rank. A peer stays in `linked` after its link is taken.
-    links: Vec<(usize, Link)>,
-    pub(super) linked: std::collections::HashSet<usize>,
-    /// What peers may fetch, by serial number. `None` tells them that there is nothing.
-    pub(super) offered: Option<(u64, Option<Segment>)>,
-    fetched: Option<(u64, Option<Segment>)>,
-}
-
-impl Inbox {
-    pub(super) fn contents(&self) -> std::sync::MutexGuard<'_, Contents> {
-        lock(&self.contents)
-    }
-
-    pub(super) fn deliver_link(&self, peer: usize, link: Link) {
-        let mut contents = self.contents();
-        contents.linked.insert(peer);
-        contents.links.push((peer, link));
-        self.has_links.store(true, Ordering::Release);
-        self.wake();
-    }
-
-    pub(super) fn deliver_segment(&self, serial: u64, segment: Option<Segment>) {
-        self.contents().fetched = Some((serial, segment));
-        self.wake();
-    }
-
-    fn wake(&self) {
-        // Sleeps are bounded, so a lost wake-up only delays.
-        let _ = self.waker.wake();
-    }
-}
-
-#[derive(Debug, Default)]
 enum Slot {
-    #[default]
     Unused,
     Dialling,
-    Linked(Box<Link>),
+    Linked { link: Box<dyn Link>, is_registered: bool },
+}
+
+impl Slot {
+    #[inline]
+    fn link(&mut self) -> Option<&mut dyn Link> {
+        if let Self::Linked { link, .. } = self { Some(&mut **link) } else { None }
+    }
 }
 
 /// Ordered, non-blocking byte streams between some ranks of a job.
@@ -81,6 +45,9 @@ pub struct Channel {
     sleepy: bool,
     /// The peers whose links hold back wake-ups during this sleep.
     batching: Vec<usize>,
+    memory: Vec<Region>,
+    /// The peers whose links know `memory`. Each learns of it at its first transfer.
+    registered: Vec<usize>,
 }
 
 /// The half of a channel that sleeps, so that other threads can use the channel meanwhile.
@@ -103,19 +70,26 @@ impl Channel {
         let poll = Poll::new()?;
         let waker = Waker::new(poll.registry(), WAKER)?;
         let registry = poll.registry().try_clone()?;
-        let inbox = Arc::new(Inbox {
-            contents: Mutex::default(),
-            has_links: AtomicBool::new(false),
-            waker,
-        });
+        let inbox = Arc::new(Inbox::new(waker));
         match lock(&shared.inboxes).entry(id) {
             std::collections::hash_map::Entry::Vacant(entry) => entry.insert(inbox.clone()),
             _ => return Err(io::Error::other(format!("channel {id} is already open"))),
         };
         let slots = members.iter().map(|_| Slot::Unused).collect();
-        let (linked, batching, sleepy) = Default::default();
-        let channel =
-            Self { shared, id, members, slots, linked, inbox, registry, sleepy, batching };
+        let (linked, batching, sleepy, memory, registered) = Default::default();
+        let channel = Self {
+            shared,
+            id,
+            members,
+            slots,
+            linked,
+            inbox,
+            registry,
+            sleepy,
+            batching,
+            memory,
+            registered,
+        };
         Ok((channel, Sleeper { poll, events: Events::with_capacity(64) }))
     }
 
@@ -139,7 +113,7 @@ impl Channel {
     #[inline]
     pub fn write(&mut self, peer: usize, head: &[u8], body: &[u8]) -> io::Result<usize> {
         let sleepy = self.sleepy;
-        self.link(peer)?.map_or(Ok(0), |link| link.write(head, body, sleepy))
+        self.link(peer)?.map_or(Ok(0), |link| link.send(head, body, sleepy))
     }
 
     /// Reads what has come into `head` followed by `body`, and returns the count. They must not both
@@ -147,18 +121,61 @@ impl Channel {
     #[inline]
     pub fn read(&mut self, peer: usize, head: &mut [u8], body: &mut [u8]) -> io::Result<usize> {
         let sleepy = self.sleepy;
-        self.link(peer)?.map_or(Ok(0), |link| link.read(head, body, sleepy))
+        self.link(peer)?.map_or(Ok(0), |link| link.receive(head, body, sleepy))
     }
 
+    /// Advances what was written to `peer`, and returns how many of its last bytes are not complete.
+    /// Call it until that is 0, after which they go on by themselves. Over TCP and shared memory
+    /// it is 0 at once.
     #[inline]
-    fn link(&mut self, peer: usize) -> io::Result<Option<&mut Link>> {
+    pub fn poll(&mut self, peer: usize) -> io::Result<usize> {
+        let sleepy = self.sleepy;
+        self.slots[peer].link().map_or(Ok(0), |link| link.poll(sleepy))
+    }
+
+    /// Lets links use a `body` that lies in `memory` in place and between calls, as RDMA does. It
+    /// replaces the last registration.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay valid until [`deregister`](Self::deregister) or the channel's drop,
+    /// also in a panic. Until then, such a body
+    /// - that was written must not change before [`poll`](Self::poll) shows it complete;
+    /// - that a [`read`](Self::read) has left empty must not be used, but for the next read from that
+    ///   peer, which must be given it again.
+    #[inline]
+    #[allow(unsafe_code)]
+    pub unsafe fn register(&mut self, memory: &[Region]) {
+        self.deregister();
+        self.memory.extend_from_slice(memory);
+    }
+
+    /// Ends all use of the registered memory, without waiting. That may break a link which had
+    /// still to complete a transfer there.
+    #[inline]
+    pub fn deregister(&mut self) {
+        self.memory.clear();
+        for peer in self.registered.drain(..) {
+            if let Slot::Linked { link, is_registered } = &mut self.slots[peer] {
+                link.deregister();
+                *is_registered = false;
+            }
+        }
+    }
+
+    /// The link to `peer`, ready for a transfer, unless it is still being made.
+    #[inline]
+    fn link(&mut self, peer: usize) -> io::Result<Option<&mut dyn Link>> {
         if !self.is_linked(peer) {
             self.connect(peer)?;
         }
-        Ok(match &mut self.slots[peer] {
-            Slot::Linked(link) => Some(link),
-            _ => None,
-        })
+        let Slot::Linked { link, is_registered } = &mut self.slots[peer] else { return Ok(None) };
+        if !*is_registered && !self.memory.is_empty() {
+            *is_registered = true;
+            self.registered.push(peer);
+            link.register(&self.memory)?;
+        }
+        Ok(Some(&mut **link))
     }
 
     #[cold]
@@ -166,7 +183,7 @@ impl Channel {
         self.adopt_links()?;
         if matches!(self.slots[peer], Slot::Unused) {
             if self.is_self(peer) {
-                self.install(peer, Link::Loopback(Default::default()))?;
+                self.install(peer, link::choose(Path::Itself))?;
             } else {
                 self.slots[peer] = Slot::Dialling;
                 self.shared.command(Command::Dial(self.members[peer], Purpose::Link(self.id)));
@@ -175,9 +192,9 @@ impl Channel {
         Ok(())
     }
 
-    fn install(&mut self, peer: usize, link: Link) -> io::Result<()> {
-        link.register(&self.registry, Token(peer))?;
-        self.slots[peer] = Slot::Linked(Box::new(link));
+    fn install(&mut self, peer: usize, link: Box<dyn Link>) -> io::Result<()> {
+        link.attach(&self.registry, Token(peer))?;
+        self.slots[peer] = Slot::Linked { link, is_registered: false };
         self.linked.push(peer);
         Ok(())
     }
@@ -185,12 +202,7 @@ impl Channel {
     /// Takes in the links that have been made since the last call, whoever asked for them.
     #[inline]
     pub(crate) fn adopt_links(&mut self) -> io::Result<()> {
-        if !self.inbox.has_links.load(Ordering::Acquire) {
-            return Ok(());
-        }
-        self.inbox.has_links.store(false, Ordering::Relaxed);
-        let links = std::mem::take(&mut self.inbox.contents().links);
-        for (rank, link) in links {
+        for (rank, link) in self.inbox.take_links() {
             if let Some(peer) = self.members.iter().position(|&member| member == rank) {
                 self.install(peer, link)?;
             }
@@ -205,12 +217,12 @@ impl Channel {
 
     #[inline]
     pub(crate) fn is_linked(&self, peer: usize) -> bool {
-        matches!(self.slots[peer], Slot::Linked(_))
+        matches!(self.slots[peer], Slot::Linked { .. })
     }
 
     /// Whether dropping the channel now could lose bytes written to `peer`.
     pub(crate) fn is_in_flight(&self, peer: usize) -> bool {
-        matches!(&self.slots[peer], Slot::Linked(link) if link.is_in_flight())
+        matches!(&self.slots[peer], Slot::Linked { link, .. } if link.is_in_flight())
     }
 
     /// From now until [`wake_up`](Self::wake_up), whatever would block arranges to end a sleep.
@@ -220,9 +232,8 @@ impl Channel {
 
     /// Until [`wake_up`](Self::wake_up), fewer than `bytes` from `peer` need not end a sleep. The end
     /// of its stream still does.
-    #[doc(hidden)]
     pub fn wake_only_for(&mut self, peer: usize, bytes: usize) {
-        if let Slot::Linked(link) = &self.slots[peer] {
+        if let Some(link) = self.slots[peer].link() {
             link.wake_only_for(bytes);
             self.batching.push(peer);
         }
@@ -232,13 +243,13 @@ impl Channel {
     pub fn wake_up(&mut self, sleeper: &mut Sleeper) {
         self.sleepy = false;
         for peer in self.batching.drain(..) {
-            if let Slot::Linked(link) = &self.slots[peer] {
+            if let Some(link) = self.slots[peer].link() {
                 link.wake_only_for(1);
             }
         }
         for event in &sleeper.events {
-            if let Some(Slot::Linked(link)) = self.slots.get_mut(event.token().0) {
-                link.answer_doorbell();
+            if let Some(link) = self.slots.get_mut(event.token().0).and_then(Slot::link) {
+                link.woken();
             }
         }
         sleeper.events.clear();
@@ -246,13 +257,11 @@ impl Channel {
 
     /// Lets peers on this host fetch `segment` under `serial`, in place of any earlier offer.
     /// Offering `None` tells them not to wait for one.
-    #[doc(hidden)]
     pub fn offer_segment(&self, serial: u64, segment: Option<Segment>) {
         self.inbox.contents().offered = Some((serial, segment));
     }
 
     /// Starts fetching the segment of `len` bytes that `peer` offers, now or later, under `serial`.
-    #[doc(hidden)]
     pub fn request_segment(&self, peer: usize, serial: u64, len: usize) {
         let purpose = Purpose::Segment { channel: self.id, serial, len: len as u64 };
         self.shared.command(Command::Dial(self.members[peer], purpose));
@@ -260,7 +269,6 @@ impl Channel {
 
     /// The answer to [`request_segment`](Self::request_segment) once it has come, which is `None`
     /// if memory could not be shared. Its coming ends a sleep.
-    #[doc(hidden)]
     pub fn take_segment(&self, serial: u64) -> Option<Option<Segment>> {
         let fetched = self.inbox.contents().fetched.take_if(|(found, _)| *found == serial);
         fetched.map(|(_, segment)| segment)

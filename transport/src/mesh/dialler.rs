@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use mio::{Registry, Token};
 
-use super::Shared;
 use super::handshake::{Exchange, Hello, Purpose, Transcript, Verdict, same};
-use super::service::Tokens;
+use super::shared::Shared;
 use super::socket::Socket;
+use super::tokens::Tokens;
 use super::tripwire::SILENCE_LIMIT;
 use crate::shm::{Ring, Segment};
 use crate::sys::{host, os};
@@ -307,7 +307,7 @@ fn is_wanted((peer, purpose): Key, shared: &Shared) -> bool {
     match purpose {
         Purpose::Control | Purpose::Tripwire => true,
         Purpose::Link(_) => {
-            shared.inbox(purpose).is_some_and(|inbox| !inbox.contents().linked.contains(&peer))
+            shared.inbox(purpose).is_some_and(|inbox| !inbox.contents().linked.contains_key(&peer))
         }
         Purpose::Segment { .. } => shared.inbox(purpose).is_some(),
     }

@@ -1,7 +1,9 @@
 //! The frames of the control channel.
 
-use super::{Departure, MAX_CONTROL_BYTES};
+use super::departure::Departure;
 
+/// The longest control message. Longer ones are dropped.
+pub const MAX_CONTROL_BYTES: usize = 1 << 20;
 pub(super) const HEADER: usize = 17;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

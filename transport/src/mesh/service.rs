@@ -8,33 +8,22 @@ use std::time::{Duration, Instant};
 use mio::{Events, Poll, Token};
 
 use super::acceptor::Acceptor;
-use super::control::{Event, Overlay, neighbours};
+use super::control::{Control, Observer};
+use super::departure::Departure;
 use super::dialler::{Dialler, Outcome};
 use super::handshake::{Exchange, Hello, Purpose, Verdict};
-use super::link::Link;
+use super::link::{self, Path};
+use super::overlay::{Event, Overlay, neighbours};
+use super::shared::Command;
+use super::tokens::{LISTENERS, Tokens};
 use super::tripwire::{SILENCE_LIMIT, Tripwires};
-use super::{Command, Control, Departure, Observer};
 use crate::shm::{Ring, Segment};
 use crate::sys::os;
-
-pub(super) const WAKER: Token = Token(0);
-pub(super) const LISTENERS: Token = Token(1);
 
 /// How long a goodbye waits for peers to close their ends, which proves that they heard it.
 const GOODBYE_LIMIT: Duration = Duration::from_secs(1);
 /// How long to wait for a neighbour to dial before dialling it, to learn whether it is there.
 const NEIGHBOUR_PATIENCE: Duration = Duration::from_millis(250);
-
-/// Hands out tokens that are never used twice, so that a stale event finds nothing.
-#[derive(Debug)]
-pub(super) struct Tokens(usize);
-
-impl Tokens {
-    pub(super) fn next(&mut self) -> Token {
-        self.0 += 1;
-        Token(self.0)
-    }
-}
 
 pub(super) struct Service {
     control: Control,
@@ -59,7 +48,7 @@ impl Service {
         let overlay = Overlay::new(rank, members.iter().map(|member| member.host).collect());
         let distant = neighbours(rank, members.len()).filter(|&peer| !dialler.is_local(peer));
         let tripwires = Tripwires::new(distant.collect());
-        let tokens = Tokens(LISTENERS.0);
+        let tokens = Tokens::new();
         Self { control, poll, tokens, acceptor, dialler, overlay, tripwires, observer }
     }
 
@@ -67,7 +56,7 @@ impl Service {
     pub(super) fn run(mut self, commands: &mpsc::Receiver<Command>, connecting: mpsc::Sender<()>) {
         let mut events = Events::with_capacity(256);
         let mut connecting = Some(connecting);
-        let mut roll_call = Some(Instant::now() + NEIGHBOUR_PATIENCE);
+        let mut dial_missing = Some(Instant::now() + NEIGHBOUR_PATIENCE);
         loop {
             let mut flushes = Vec::new();
             for command in commands.try_iter() {
@@ -78,13 +67,14 @@ impl Service {
                     Command::Broadcast(bytes) => self.overlay.broadcast(&bytes),
                     Command::Flush(done) => flushes.push(done),
                     Command::Stop => return self.say_goodbye(&mut events),
+                    Command::Sever(_done) => return self.sever(),
                 }
             }
-            if roll_call.take_if(|due| *due <= Instant::now()).is_some() {
+            if dial_missing.take_if(|due| *due <= Instant::now()).is_some() {
                 self.overlay.to_dial = self.overlay.missing().collect();
                 self.overlay.to_watch.extend(&self.tripwires.missing);
             }
-            let due = self.settle().into_iter().chain(roll_call).min();
+            let due = self.settle().into_iter().chain(dial_missing).min();
             drop(flushes);
             self.tally_shortage();
             connecting.take_if(|_| {
@@ -235,7 +225,7 @@ impl Service {
             (Purpose::Link(_), Some(inbox)) => {
                 // When two dials cross, the lower rank's wins.
                 let ours_wins = self.control.rank() < peer && self.dialler.has_proved(key);
-                if ours_wins || inbox.contents().linked.contains(&peer) {
+                if ours_wins || inbox.contents().linked.contains_key(&peer) {
                     return refuse(&exchange, Verdict::NotNow);
                 }
                 if exchange.is_local {
@@ -283,16 +273,22 @@ impl Service {
             self.tripwires.add(token, socket, peer);
             self.overlay.note_tripwire(peer);
         } else if let Some(inbox) = self.control.0.inbox(purpose) {
-            let link = match ring {
-                Some(ring) => Link::Shared { ring, doorbell: socket, closed: false },
+            let socket = Arc::new(socket);
+            let path = match ring {
+                Some(ring) => Path::Host(socket.clone(), ring),
                 None => {
                     crate::lock(&self.control.0.linked_by_tcp).insert(peer);
-                    Link::Tcp(socket)
+                    Path::Network(socket.clone())
                 }
             };
-            inbox.deliver_link(peer, link);
+            inbox.deliver_link(peer, link::choose(path), &socket);
         }
         Ok(())
+    }
+
+    /// Dropping the service closes its own sockets. Those of links belong to their channels.
+    fn sever(self) {
+        crate::lock(&self.control.0.inboxes).values().for_each(|inbox| inbox.shut_down_links());
     }
 
     fn say_goodbye(mut self, events: &mut Events) {

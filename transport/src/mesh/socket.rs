@@ -114,8 +114,8 @@ impl Socket {
         rustix::event::poll(&mut sockets, Some(&Timespec::default())) == Ok(1)
     }
 
-    pub(super) fn end_writing(&self) {
-        let _already_closed = net::shutdown(&self.0, net::Shutdown::Write);
+    pub(super) fn shut_down(&self, how: net::Shutdown) {
+        let _already_closed = net::shutdown(&self.0, how);
     }
 }
 

@@ -5,10 +5,10 @@ use std::sync::Barrier;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rankwise_transport::mesh::{Channel, Sleeper};
+use rankwise_transport::mesh::{Channel, Departure, Region, Sleeper};
 use rankwise_transport::shm::{Segment, Window};
 
-use crate::support::{PATIENCE, job, noise, until};
+use super::support::{Heard, PATIENCE, job, noise, until};
 
 /// Repeats `step` until it moves something, sleeping as the channel's documentation says to.
 fn block(
@@ -30,14 +30,15 @@ fn block(
     }
 }
 
-fn write_all(end: &mut (Channel, Sleeper), peer: usize, mut bytes: &[u8]) {
+pub fn write_all(end: &mut (Channel, Sleeper), peer: usize, mut bytes: &[u8]) {
     while !bytes.is_empty() {
-        let (head, body) = bytes.split_at(bytes.len().min(5));
+        let (head, body) = bytes.split_at(bytes.len() % 6);
         bytes = &bytes[block(end, |channel| channel.write(peer, head, body)).unwrap()..];
     }
+    block(end, |channel| Ok(usize::from(channel.poll(peer)? == 0))).unwrap();
 }
 
-fn read_exact(end: &mut (Channel, Sleeper), peer: usize, len: usize) -> Vec<u8> {
+pub fn read_exact(end: &mut (Channel, Sleeper), peer: usize, len: usize) -> Vec<u8> {
     let (mut bytes, mut filled) = (vec![0; len], 0);
     while filled < len {
         let (head, body) = bytes[filled..].split_at_mut((len - filled).min(7));
@@ -85,6 +86,46 @@ fn a_stream_longer_than_any_buffer_arrives_in_order_and_then_ends() {
             let error = block(&mut end, |channel| channel.read(0, &mut [], &mut [0])).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::UnexpectedEof);
         });
+    }
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn registered_memory_is_sent_and_received_again_and_again() {
+    for ranks in [job([true; 2]), job([false; 2])] {
+        let [mut writer, mut reader] = ranks.each_ref().map(|rank| rank.open(1));
+        for seed in 0..3 {
+            let (sent, mut received) = (noise(seed, 1 << 20), vec![0; 1 << 20]);
+            // SAFETY: both outlive the registration, and only the reads below use `received`.
+            unsafe {
+                writer.0.register(&[Region::readable(&sent)]);
+                reader.0.register(&[Region::writable(&mut received)]);
+            }
+            let mut filled = 0;
+            thread::scope(|scope| {
+                scope.spawn(|| write_all(&mut writer, 1, &sent));
+                while filled < sent.len() {
+                    let rest = &mut received[filled..];
+                    filled += block(&mut reader, |channel| channel.read(0, &mut [], rest)).unwrap();
+                }
+            });
+            writer.0.deregister();
+            reader.0.deregister();
+            assert!(received == sent);
+        }
+    }
+}
+
+#[test]
+fn a_severed_mesh_has_died_and_its_streams_end_after_their_last_bytes() {
+    for ranks in [job([true; 2]), job([false; 2])] {
+        let [mut dying, mut survivor] = ranks.each_ref().map(|rank| rank.open(1));
+        write_all(&mut dying, 1, b"last");
+        ranks[0].mesh.sever();
+        assert_eq!(read_exact(&mut survivor, 0, 4), b"last");
+        let error = block(&mut survivor, |channel| channel.read(0, &mut [], &mut [0])).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::UnexpectedEof);
+        until(|| ranks[1].heard().contains(&Heard::Departure(0, Departure::Died)));
     }
 }
 

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use rankwise_transport::mailbox::{Completion, Mailbox};
 
-use crate::support::{job, noise, until};
+use super::support::{job, noise, until};
 
 type Bytes = Mailbox<Vec<u8>, Vec<u8>>;
 

@@ -1,7 +1,7 @@
 //! The memory orderings of the shared-memory protocols, checked with loom.
 //!
 //! The primitives are the library's own source. The arena and the ring around them are models,
-//! because loom cannot see into a mapping: keep them in step with `src/shm` and `src/mesh/link.rs`.
+//! because loom cannot see into a mapping: keep them in step with `src/shm` and `src/mesh/link/local.rs`.
 
 mod arena;
 mod atomic;

@@ -1,0 +1,40 @@
+//! What carries the bytes to one peer. Each kind is a file, and [`choose`] picks one.
+
+mod interface;
+#[cfg(test)]
+#[allow(unsafe_code)]
+mod late;
+mod local;
+mod loopback;
+mod tcp;
+
+use std::sync::Arc;
+
+pub(super) use interface::Link;
+pub use interface::Region;
+
+use super::socket::Socket;
+use crate::shm::Ring;
+
+/// What a link is made from.
+#[derive(Debug)]
+pub(super) enum Path {
+    /// A TCP connection that has passed the handshake.
+    Network(Arc<Socket>),
+    /// A local socket that has passed it, and the memory that came over that.
+    Host(Arc<Socket>, Ring),
+    /// From a rank to itself.
+    Itself,
+}
+
+/// Both ends must choose alike.
+pub(super) fn choose(path: Path) -> Box<dyn Link> {
+    let link: Box<dyn Link> = match path {
+        Path::Network(socket) => Box::new(tcp::Tcp(socket)),
+        Path::Host(doorbell, ring) => Box::new(local::Local::new(ring, doorbell)),
+        Path::Itself => Box::<loopback::Loopback>::default(),
+    };
+    #[cfg(test)]
+    let link = Box::new(late::Late::new(link));
+    link
+}

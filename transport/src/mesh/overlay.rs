@@ -1,0 +1,474 @@
+//! The control channel: a sparse overlay that floods broadcasts and notices when a rank goes.
+//!
+//! A rank forwards a broadcast before it acts on it. So whoever hears that a rank went has already
+//! heard everything that rank knew, and survivors who exit on an error are not blamed for it.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::io::ErrorKind;
+use std::os::fd::AsFd;
+use std::time::Instant;
+
+use mio::Token;
+use rustix::net::Shutdown;
+
+use super::departure::Departure;
+use super::frame::{Frame, HEADER, Kind, MAX_CONTROL_BYTES};
+use super::presence::Presence;
+use super::socket::{Ending, Socket};
+use super::tripwire::SILENCE_LIMIT;
+use crate::sys::os;
+
+const MAX_BACKLOG_BYTES: usize = 16 << 20;
+/// How much of what was last flooded is kept for connections that close a gap.
+const RECENT_BYTES: usize = 64 << 10;
+
+/// Which of an origin's last 128 broadcasts have been seen.
+#[derive(Clone, Copy, Debug, Default)]
+struct Seen {
+    newest: u64,
+    recent: u128,
+}
+
+impl Seen {
+    fn insert(&mut self, serial: u64) -> bool {
+        if serial > self.newest {
+            let shift = (serial - self.newest).min(128) as u32;
+            (self.newest, self.recent) = (serial, self.recent.checked_shl(shift).unwrap_or(0));
+        }
+        let bit = 1u128.checked_shl((self.newest - serial).min(128) as u32).unwrap_or(0);
+        let fresh = bit & !self.recent != 0;
+        self.recent |= bit;
+        fresh
+    }
+}
+
+#[derive(Debug)]
+struct Connection {
+    socket: Socket,
+    peer: usize,
+    incoming: Vec<u8>,
+    outgoing: Vec<u8>,
+    /// Whether its closing, unannounced, means that the peer died.
+    ready: bool,
+    /// The kernel reports an error once, so after a write has taken it a read sees a plain close.
+    write_error: Option<ErrorKind>,
+}
+
+#[derive(Debug)]
+pub(super) enum Event {
+    Message(usize, Vec<u8>),
+    Departure(usize, Departure),
+    Return(usize),
+}
+
+#[derive(Debug)]
+pub(super) struct Overlay {
+    rank: usize,
+    serial: u64,
+    seen: Vec<Seen>,
+    departed: Vec<Option<Departure>>,
+    presence: Presence,
+    /// Peers whose connection ended without telling why.
+    broken: HashSet<usize>,
+    /// Peers that have closed a tripwire. They are dead, but may have last words under way.
+    closed: HashSet<usize>,
+    connections: HashMap<Token, Connection>,
+    /// Frames for peers whose connection is still being made.
+    backlog: HashMap<usize, Vec<u8>>,
+    recent: VecDeque<Vec<u8>>,
+    recent_bytes: usize,
+    /// Peers that the service thread should start dialling.
+    pub(super) to_dial: Vec<usize>,
+    /// Peers that have become neighbours, and so need a tripwire.
+    pub(super) to_watch: Vec<usize>,
+    pub(super) events: Vec<Event>,
+}
+
+/// How far each rank reaches along the ring. Chords make paths short and many.
+fn steps(size: usize) -> impl Iterator<Item = usize> {
+    let steps = std::iter::successors(Some(4usize), |step| step.checked_mul(4));
+    [1, 2].into_iter().chain(steps).take_while(move |&step| step < size)
+}
+
+/// The ranks that `rank` dials.
+fn chords(rank: usize, size: usize) -> HashSet<usize> {
+    steps(size).map(|step| (rank + step) % size).collect()
+}
+
+/// The ranks that `rank` dials or is dialled by.
+pub(super) fn neighbours(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+    steps(size).flat_map(move |step| [(rank + step) % size, (rank + size - step) % size])
+}
+
+impl Overlay {
+    /// `hosts` has the host of each rank.
+    pub(super) fn new(rank: usize, hosts: Vec<usize>) -> Self {
+        let size = hosts.len();
+        let mut overlay = Self {
+            rank,
+            serial: 0,
+            seen: vec![Seen::default(); size],
+            departed: vec![None; size],
+            presence: Presence::new(rank, hosts),
+            broken: HashSet::new(),
+            closed: HashSet::new(),
+            connections: HashMap::new(),
+            backlog: HashMap::new(),
+            recent: VecDeque::new(),
+            recent_bytes: 0,
+            to_dial: Vec::new(),
+            to_watch: Vec::new(),
+            events: Vec::new(),
+        };
+        for peer in chords(rank, size) {
+            // Where two ranks would dial each other, the higher only waits.
+            if rank < peer || !chords(peer, size).contains(&rank) {
+                overlay.to_dial.push(peer);
+                overlay.to_watch.push(peer);
+            }
+            overlay.backlog.insert(peer, Vec::new());
+        }
+        overlay
+    }
+
+    /// The neighbours that are neither connected, silent nor gone.
+    pub(super) fn missing(&self) -> impl Iterator<Item = usize> {
+        self.backlog.keys().copied().filter(|&peer| !self.presence.is_silent(peer))
+    }
+
+    pub(super) fn has_connections(&self) -> bool {
+        !self.connections.is_empty()
+    }
+
+    pub(super) fn has_departed(&self, rank: usize) -> bool {
+        self.departed[rank].is_some()
+    }
+
+    pub(super) fn add(&mut self, token: Token, socket: Socket, peer: usize, dialled: bool) {
+        let ready = Frame::bare(Kind::Ready, self.rank, 0);
+        let mut outgoing = if dialled { ready.encode() } else { Vec::new() };
+        for (host, standing) in self.presence.standings() {
+            outgoing.extend(Frame::bare(Kind::Presence, host, standing).encode());
+        }
+        if self.departed.iter().any(Option::is_some) || self.presence.standings().next().is_some() {
+            // Departures may have cut the overlay in two for a while. What is repeated is ignored.
+            outgoing.extend(self.recent.iter().flatten());
+        }
+        outgoing.extend(self.backlog.remove(&peer).unwrap_or_default());
+        for (rank, how) in self.departed.iter().enumerate() {
+            outgoing.extend(
+                how.iter()
+                    .filter_map(|how| Frame::of_departure(rank, how))
+                    .flat_map(|it| it.encode()),
+            );
+        }
+        let connection = Connection {
+            socket,
+            peer,
+            incoming: Vec::new(),
+            outgoing,
+            ready: dialled,
+            write_error: None,
+        };
+        self.broken.remove(&peer);
+        self.connections.insert(token, connection);
+        self.receive(token);
+    }
+
+    /// The queue of frames for `peer`, which is dialled if it has no connection.
+    fn queue(&mut self, peer: usize) -> &mut Vec<u8> {
+        match self.connections.values_mut().find(|connection| connection.peer == peer) {
+            Some(connection) => &mut connection.outgoing,
+            None => {
+                self.to_dial.push(peer);
+                self.backlog.entry(peer).or_default()
+            }
+        }
+    }
+
+    pub(super) fn send(&mut self, peer: usize, payload: &[u8]) {
+        if peer != self.rank && self.departed.get(peer) == Some(&None) {
+            let frame = Frame { kind: Kind::Direct, rank: self.rank, serial: 0, payload }.encode();
+            append(self.queue(peer), &frame);
+        }
+    }
+
+    pub(super) fn broadcast(&mut self, payload: &[u8]) {
+        self.serial += 1;
+        self.flood(&Frame { kind: Kind::Broadcast, rank: self.rank, serial: self.serial, payload });
+    }
+
+    pub(super) fn say_goodbye(&mut self) {
+        self.flood(&Frame::bare(Kind::Goodbye, self.rank, 0));
+    }
+
+    fn flood(&mut self, frame: &Frame<'_>) {
+        let bytes = frame.encode();
+        let connected = self.connections.values_mut().map(|connection| &mut connection.outgoing);
+        connected.chain(self.backlog.values_mut()).for_each(|queue| append(queue, &bytes));
+        self.recent_bytes += bytes.len();
+        self.recent.push_back(bytes);
+        while self.recent_bytes > RECENT_BYTES {
+            self.recent_bytes -= self.recent.pop_front().map_or(0, |oldest| oldest.len());
+        }
+    }
+
+    /// Notes that `rank` refuses connections, which by itself may be a firewall's doing.
+    pub(super) fn note_refusal(&mut self, rank: usize) {
+        let is_dead = self.closed.contains(&rank);
+        self.depart(rank, if is_dead { Departure::Died } else { Departure::Refused });
+    }
+
+    pub(super) fn note_tripwire(&mut self, peer: usize) {
+        self.presence.gain_tripwire(peer);
+        self.spread_presence();
+    }
+
+    pub(super) fn note_tripwire_end(&mut self, peer: usize, ending: Ending) {
+        self.presence.lose_tripwire(peer);
+        match ending {
+            Ending::Closed => {
+                self.closed.insert(peer);
+                if self.broken.contains(&peer) || self.has_departed(peer) {
+                    self.depart(peer, Departure::Died);
+                }
+            }
+            Ending::Silent => self.note_silence(peer),
+            Ending::Reset => {}
+        }
+        if ending != Ending::Silent && !self.has_departed(peer) {
+            let ready = Frame::bare(Kind::Ready, self.rank, 0).encode();
+            let queue = self.queue(peer);
+            if ending == Ending::Reset {
+                // An idle connection learns that its host has restarted only when it sends.
+                append(queue, &ready);
+            }
+        }
+        if ending != Ending::Closed {
+            self.to_watch.push(peer);
+        }
+    }
+
+    /// Has the connections to `peer` end if its host falls silent, which would take them 15 minutes.
+    /// Those to a host that is accused already must last, to hear when it is back.
+    pub(super) fn watch_without_tripwire(&self, peer: usize) {
+        let is_watched = |it: &&Connection| it.peer == peer && !self.presence.is_accused(peer);
+        for Connection { socket, .. } in self.connections.values().filter(is_watched) {
+            let watched = os::probe_host(socket.as_fd(), SILENCE_LIMIT)
+                .and_then(|()| os::limit_retransmission(socket.as_fd(), Some(SILENCE_LIMIT)));
+            if let Err(error) = watched {
+                log::warn!("cannot watch the connection to rank {peer}: {error}");
+            }
+        }
+    }
+
+    /// Notes that the host of `peer` has not answered this rank for the whole limit.
+    pub(super) fn note_silence(&mut self, peer: usize) {
+        self.presence.accuse(peer, Instant::now());
+        self.spread_presence();
+    }
+
+    /// Gives up the hosts that nobody has vouched for, and returns when to be called again.
+    pub(super) fn tick(&mut self) -> Option<Instant> {
+        let due = self.presence.tick(Instant::now());
+        self.spread_presence();
+        due
+    }
+
+    fn spread_presence(&mut self) {
+        for (host, standing) in std::mem::take(&mut self.presence.news) {
+            self.flood(&Frame::bare(Kind::Presence, host, standing));
+        }
+        for (rank, is_silent) in std::mem::take(&mut self.presence.changes) {
+            if self.has_departed(rank) {
+                continue;
+            }
+            self.events.push(match is_silent {
+                true => Event::Departure(rank, Departure::Silent),
+                false => Event::Return(rank),
+            });
+            self.close_ring();
+        }
+    }
+
+    pub(super) fn depart(&mut self, rank: usize, how: Departure) {
+        // A refusal is a guess, which real news replaces.
+        let known = self.departed[rank].as_ref();
+        if rank == self.rank
+            || known.is_some_and(|known| *known != Departure::Refused || *known == how)
+        {
+            return;
+        }
+        self.backlog.remove(&rank);
+        if let Some(frame) = Frame::of_departure(rank, &how) {
+            self.flood(&frame);
+        }
+        self.departed[rank] = Some(how.clone());
+        self.events.push(Event::Departure(rank, how));
+        self.close_ring();
+    }
+
+    /// Keeps those who remain connected, however many go.
+    fn close_ring(&mut self) {
+        let size = self.departed.len();
+        let mut after = (1..size).map(|step| (self.rank + step) % size);
+        let is_there = |&peer: &usize| !self.has_departed(peer) && !self.presence.is_silent(peer);
+        if let Some(successor) = after.find(is_there) {
+            self.queue(successor);
+            self.to_watch.push(successor);
+        }
+    }
+
+    /// Reads a connection, if it is one of ours.
+    pub(super) fn receive(&mut self, token: Token) {
+        let Some(mut connection) = self.connections.remove(&token) else { return };
+        let mut chunk = [0; 16 << 10];
+        let error = loop {
+            match connection.socket.read(&mut [], &mut chunk) {
+                Ok(0) => return drop(self.connections.insert(token, connection)),
+                Ok(count) => connection.incoming.extend(&chunk[..count]),
+                Err(error) => break error.kind(),
+            }
+            if self.digest(&mut connection).is_err() {
+                log::warn!("rank {} sent a malformed control frame", connection.peer);
+                break ErrorKind::InvalidData;
+            }
+        };
+        // A process that dies with unread data resets its connections. But so does a firewall, or
+        // a router that has forgotten them, so then only the tripwire can tell.
+        let is_closed = Ending::of(connection.write_error.unwrap_or(error)) == Ending::Closed;
+        if is_closed && connection.ready || self.closed.contains(&connection.peer) {
+            self.depart(connection.peer, Departure::Died);
+        }
+        self.broken.insert(connection.peer);
+        if !self.has_departed(connection.peer) {
+            self.queue(connection.peer);
+        }
+    }
+
+    fn digest(&mut self, connection: &mut Connection) -> Result<(), ()> {
+        let mut used = 0;
+        while let Some(frame) = Frame::decode(&connection.incoming[used..], self.seen.len())? {
+            used += HEADER + frame.payload.len();
+            match frame.kind {
+                Kind::Ready => connection.ready = true,
+                Kind::Direct => {
+                    self.events.push(Event::Message(connection.peer, frame.payload.to_vec()))
+                }
+                Kind::Broadcast => {
+                    if frame.rank != self.rank && self.seen[frame.rank].insert(frame.serial) {
+                        self.flood(&frame);
+                        self.events.push(Event::Message(frame.rank, frame.payload.to_vec()));
+                    }
+                }
+                Kind::Goodbye => self.depart(frame.rank, Departure::Goodbye),
+                Kind::Died => self.depart(frame.rank, Departure::Died),
+                Kind::Presence => {
+                    self.presence.hear(frame.rank, frame.serial, Instant::now());
+                    // A flood skips the connection that is being read, yet the accuser needs the answer.
+                    for &(host, standing) in &self.presence.news {
+                        let answer = Frame::bare(Kind::Presence, host, standing).encode();
+                        append(&mut connection.outgoing, &answer);
+                    }
+                    self.spread_presence();
+                }
+            }
+        }
+        connection.incoming.drain(..used);
+        Ok(())
+    }
+
+    /// Writes what the sockets take. With `last`, ends each stream once it is written.
+    pub(super) fn flush(&mut self, last: bool) {
+        for Connection { socket, outgoing, write_error, .. } in self.connections.values_mut() {
+            while !outgoing.is_empty() {
+                match socket.write(&[], outgoing) {
+                    Ok(0) => break,
+                    Ok(count) => drop(outgoing.drain(..count)),
+                    // Reading tells what happened, after whatever the peer said first.
+                    Err(error) => {
+                        write_error.get_or_insert(error.kind());
+                        outgoing.clear();
+                    }
+                }
+            }
+            if last && outgoing.is_empty() {
+                socket.shut_down(Shutdown::Write);
+            }
+        }
+    }
+}
+
+fn append(queue: &mut Vec<u8>, frame: &[u8]) {
+    if frame.len() <= HEADER + MAX_CONTROL_BYTES && queue.len() < MAX_BACKLOG_BYTES {
+        queue.extend(frame);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_broadcast_is_fresh_once_in_any_order() {
+        let mut seen = Seen::default();
+        let fresh = [3, 1, 3, 2, 1, 500, 499, 500, 3].map(|serial| seen.insert(serial));
+        assert_eq!(fresh, [true, true, false, true, false, true, true, false, false]);
+    }
+
+    /// Rank 0 of 2, after rank 1 has closed or reset their connection.
+    fn after_hang_up(reset: bool) -> Overlay {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let ours = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let theirs = listener.accept().unwrap().0;
+        let linger = reset.then_some(std::time::Duration::ZERO);
+        rustix::net::sockopt::set_socket_linger(&theirs, linger).unwrap();
+        drop(theirs);
+        let mut overlay = Overlay::new(0, vec![0, 1]);
+        overlay.to_dial.clear();
+        overlay.note_tripwire(1);
+        // The socket blocks, so this reads until the end.
+        overlay.add(Token(9), Socket::new(ours.into()), 1, true);
+        overlay
+    }
+
+    #[test]
+    fn a_close_proves_a_death_but_resets_and_refusals_do_not() {
+        assert_eq!(after_hang_up(false).departed[1], Some(Departure::Died));
+
+        let mut overlay = after_hang_up(true);
+        assert_eq!((&overlay.departed[1], &overlay.to_dial[..]), (&None, &[1][..]));
+        overlay.note_tripwire_end(1, Ending::Reset);
+        overlay.note_refusal(1);
+        assert_eq!(overlay.departed[1], Some(Departure::Refused));
+    }
+
+    #[test]
+    fn whoever_accuses_a_host_hears_the_answer() {
+        use std::io::{Read, Write};
+        let (ours, mut theirs) = std::os::unix::net::UnixStream::pair().unwrap();
+        ours.set_nonblocking(true).unwrap();
+        theirs.write_all(&Frame::bare(Kind::Presence, 1, 1).encode()).unwrap();
+        let mut overlay = Overlay::new(0, vec![0, 1, 2]);
+        overlay.note_tripwire(1);
+        overlay.add(Token(9), Socket::new(ours.into()), 2, false);
+        overlay.flush(true);
+        let mut heard = Vec::new();
+        theirs.read_to_end(&mut heard).unwrap();
+        assert_eq!(heard, Frame::bare(Kind::Presence, 1, 2).encode());
+    }
+
+    #[test]
+    fn a_closed_tripwire_proves_a_death_once_no_last_words_can_come() {
+        let mut overlay = after_hang_up(true);
+        overlay.note_tripwire_end(1, Ending::Closed);
+        assert_eq!(overlay.departed[1], Some(Departure::Died));
+
+        let mut overlay = Overlay::new(0, vec![0, 1]);
+        overlay.note_tripwire(1);
+        overlay.note_tripwire_end(1, Ending::Closed);
+        assert_eq!(overlay.departed[1], None);
+        overlay.note_refusal(1);
+        assert_eq!(overlay.departed[1], Some(Departure::Died));
+    }
+}
