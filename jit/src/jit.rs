@@ -9,7 +9,8 @@ use rankwise_settings::jit;
 
 use crate::cpu::{self, Pool};
 use crate::native::{self, Cache, Compiler, Language, warn};
-use crate::{Error, Kernel, Program, Result};
+use crate::tools::Tools;
+use crate::{Error, Kernel, Program, Result, float_mode};
 
 /// Past this many, kernels that nobody else holds are unloaded.
 /// Well under the usual limit on descriptors: a kernel that was loaded from memory holds one.
@@ -76,29 +77,6 @@ pub struct Jit(Arc<Shared>);
 struct Shared {
     tools: Arc<Tools>,
     memory: Mutex<Memory>,
-}
-
-/// What kernels need for as long as they live.
-#[derive(Debug)]
-pub(crate) struct Tools {
-    pub compiler: Option<Compiler>,
-    pub pool: Pool,
-    cache: OnceLock<Cache>,
-}
-
-impl Tools {
-    /// The default one is opened only when there is something to compile.
-    pub fn cache(&self) -> Result<&Cache> {
-        once(&self.cache, || Ok(Cache::from_env()?))
-    }
-}
-
-/// Fills a cell unless it is full. A failure leaves it empty, and racing threads may each `make`.
-pub(crate) fn once<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
-    match cell.get() {
-        Some(value) => Ok(value),
-        None => make().map(|value| cell.get_or_init(|| value)),
-    }
 }
 
 #[derive(Debug, Default)]
@@ -176,18 +154,44 @@ impl Jit {
         self.tools().pool.threads()
     }
 
+    /// Calls `task` once with each number below `tasks`, on the threads that run kernels, the
+    /// caller's included. While another call has those, the caller does all the work.
+    ///
+    /// As in a kernel, denormals are kept and rounding is to nearest, on whichever thread.
+    ///
+    /// # Panics
+    /// If a task does.
+    pub fn parallel_for(&self, tasks: usize, task: impl Fn(usize) + Sync) {
+        float_mode::standard(|| self.tools().pool.run(tasks, tasks, &task));
+    }
+
     /// What it has done so far.
     pub fn stats(&self) -> Stats {
         let cache = self.tools().cache.get().map(Cache::stats).unwrap_or_default();
         Stats { compilations: cache.compilations, cache_hits: cache.hits, ..self.memory().stats }
     }
 
-    pub(crate) fn tools(&self) -> &Arc<Tools> {
+    fn tools(&self) -> &Arc<Tools> {
         &self.0.tools
     }
 
     fn memory(&self) -> MutexGuard<'_, Memory> {
         self.0.memory.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl crate::cuda::Module {
+    /// Compiles `source` for a GPU through the [`Jit`]'s cache, and loads it unless the process has
+    /// done so before. Loading may wait for the work that the GPU has been given.
+    ///
+    /// The source is C++17. No header comes with it, and one that includes any is compiled every
+    /// time. Arithmetic is not contracted, and keeps denormals.
+    ///
+    /// # Errors
+    /// [`Error::Nvrtc`], with the compiler's log; [`Error::Device`] if the GPU or NVRTC is missing.
+    pub fn compile(jit: &Jit, device: DeviceId, source: &str) -> Result<Self> {
+        Self::through(jit.tools().cache()?, device, source)
     }
 }
 

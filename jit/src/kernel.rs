@@ -7,11 +7,11 @@ use std::sync::{Arc, Once, OnceLock};
 use rankwise_devices::{DType, DeviceId, ElementType, Stream, TensorMut, TensorRef};
 
 use crate::cpu::{self, Call, Geometry, Lease, recycled};
-use crate::jit::{Tools, once};
 use crate::lower::Schedule;
 use crate::native::{Compiler, warn};
 use crate::shapes::{Shape, count};
 use crate::strides::Strides;
+use crate::tools::{Tools, once};
 use crate::{Error, Program, Result, Scalar, float_mode};
 
 /// A compiler's time grows faster than a function's length. This much takes it some seconds.

@@ -13,6 +13,8 @@ mod math;
 pub mod native;
 mod shapes;
 mod strides;
+mod tools;
+
 pub use rankwise_devices as devices;
 pub use rankwise_devices::{DType, DeviceId, Layout, Stream, TensorMut, TensorRef, bf16, f16};
 

@@ -1,7 +1,9 @@
 //! A program's code for the CPU.
 #![allow(unsafe_code)]
 
-use super::{Entry, Interpreter, Routine, c};
+use super::c;
+use super::interpreter::Interpreter;
+use super::pass::{Entry, Routine};
 use crate::Result;
 use crate::lower::Schedule;
 use crate::native::{Cache, Compiler, Library};

@@ -5,10 +5,12 @@
 //! *group* at a time. The rest are *outer*. A tile is a *piece* of the axis in each line of a
 //! group. Its rows are the lines, unless lines lie side by side in memory: then it runs *across*.
 
-use super::GRANULE;
 use super::tile::Tile;
 use crate::lower::BLOCK;
 use crate::strides::{Dimension, SPARE, Strided, Strides};
+
+/// A routine is given rows whose length is a multiple of this.
+pub(super) const GRANULE: usize = 32;
 
 /// The elements of a tile that passes through scratch space, which should stay in the first cache.
 pub(super) const TILE: usize = 2 * BLOCK;

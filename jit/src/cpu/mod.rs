@@ -7,11 +7,11 @@
 
 mod budget;
 pub(crate) mod c;
-mod call;
 mod code;
 mod fold;
 mod geometry;
 mod interpreter;
+mod parallel;
 mod pass;
 mod pool;
 mod scratch;
@@ -20,13 +20,8 @@ mod tile;
 mod worker;
 
 pub(crate) use self::budget::thread_budget;
-pub(crate) use self::call::Call;
 pub(crate) use self::code::Code;
 pub(crate) use self::geometry::Geometry;
-use self::interpreter::Interpreter;
-use self::pass::{Entry, Routine};
 pub(crate) use self::pool::Pool;
 pub(crate) use self::scratch::{Lease, Recycled, recycled};
-
-/// A routine is given rows whose length is a multiple of this.
-const GRANULE: usize = 32;
+pub(crate) use self::worker::Call;

@@ -1,10 +1,10 @@
 //! Runs one pass over one tile of each operand, whatever their strides and lengths.
 #![allow(unsafe_code)]
 
-use super::geometry::LONG_ROW;
+use super::geometry::{GRANULE, LONG_ROW};
+use super::interpreter::Interpreter;
 use super::scratch::Buffers;
 use super::tile::Tile;
-use super::{GRANULE, Interpreter};
 use crate::lower::Operand;
 
 /// A compiled pass. It takes its operands, the scalars, and the numbers of rows and columns.

@@ -20,12 +20,12 @@ pub(crate) struct Pool {
     process: u32,
     /// Held for the length of a job.
     helpers: Mutex<Vec<JoinHandle<()>>>,
-    board: Arc<Board>,
+    shared: Arc<Shared>,
 }
 
 #[derive(Default)]
-struct Board {
-    notice: Mutex<Notice>,
+struct Shared {
+    job: Mutex<Job>,
     posted: Condvar,
     finished: Condvar,
     /// These two change under the lock, and are atomic only to be polled.
@@ -35,16 +35,16 @@ struct Board {
 }
 
 #[derive(Default)]
-struct Notice {
+struct Job {
     work: Option<Work<'static>>,
-    vacancies: usize,
+    helpers_wanted: usize,
     is_closed: bool,
 }
 
 impl Pool {
     pub fn new(threads: usize) -> Self {
-        let (helpers, board) = Default::default();
-        Self { threads, process: std::process::id(), helpers, board }
+        let (helpers, shared) = Default::default();
+        Self { threads, process: std::process::id(), helpers, shared }
     }
 
     pub fn threads(&self) -> usize {
@@ -60,9 +60,9 @@ impl Pool {
             return (0..tasks).for_each(task);
         };
         while helpers.len() < wanted {
-            let board = Arc::clone(&self.board);
+            let shared = Arc::clone(&self.shared);
             let builder = thread::Builder::new().name("rankwise-jit".into());
-            let Ok(helper) = builder.spawn(move || board.serve()) else { break };
+            let Ok(helper) = builder.spawn(move || shared.serve()) else { break };
             helpers.push(helper);
         }
         let next = AtomicUsize::new(0);
@@ -74,10 +74,10 @@ impl Pool {
         // SAFETY: only the lifetime changes, and `withdraw`, which no panic can skip, returns once
         // no helper has the reference or can get it.
         let posted = unsafe { std::mem::transmute::<Work<'_>, Work<'static>>(&work) };
-        self.board.post(Notice { work: Some(posted), vacancies: wanted, is_closed: false });
-        self.board.perform(&work);
-        self.board.withdraw();
-        let panicked = self.board.panicked.swap(false, Ordering::Relaxed);
+        self.shared.post(Job { work: Some(posted), helpers_wanted: wanted, is_closed: false });
+        self.shared.perform(&work);
+        self.shared.withdraw();
+        let panicked = self.shared.panicked.swap(false, Ordering::Relaxed);
         drop(helpers);
         assert!(!panicked, "a kernel's task panicked");
     }
@@ -90,21 +90,21 @@ impl Drop for Pool {
         if self.process != std::process::id() {
             return std::mem::forget(helpers);
         }
-        self.board.post(Notice { is_closed: true, ..Notice::default() });
+        self.shared.post(Job { is_closed: true, ..Job::default() });
         helpers.into_iter().for_each(|helper| drop(helper.join()));
     }
 }
 
-impl Board {
-    fn notice(&self) -> MutexGuard<'_, Notice> {
-        self.notice.lock().unwrap_or_else(PoisonError::into_inner)
+impl Shared {
+    fn job(&self) -> MutexGuard<'_, Job> {
+        self.job.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn post(&self, new: Notice) {
-        let mut notice = self.notice();
-        *notice = new;
+    fn post(&self, new: Job) {
+        let mut job = self.job();
+        *job = new;
         self.postings.fetch_add(1, Ordering::Relaxed);
-        drop(notice);
+        drop(job);
         self.posted.notify_all();
     }
 
@@ -115,43 +115,42 @@ impl Board {
     }
 
     fn withdraw(&self) {
-        self.notice().work = None;
+        self.job().work = None;
         drop(self.wait(&self.finished, || self.working.load(Ordering::Relaxed) == 0));
     }
 
     fn serve(&self) {
         let mut seen = 0;
         loop {
-            let mut notice =
-                self.wait(&self.posted, || self.postings.load(Ordering::Relaxed) != seen);
+            let mut job = self.wait(&self.posted, || self.postings.load(Ordering::Relaxed) != seen);
             seen = self.postings.load(Ordering::Relaxed);
-            if notice.is_closed {
+            if job.is_closed {
                 return;
             }
-            let Some(work) = notice.work.filter(|_| notice.vacancies > 0) else { continue };
-            notice.vacancies -= 1;
+            let Some(work) = job.work.filter(|_| job.helpers_wanted > 0) else { continue };
+            job.helpers_wanted -= 1;
             self.working.fetch_add(1, Ordering::Relaxed);
-            drop(notice);
+            drop(job);
             self.perform(work);
-            let _notice = self.notice();
+            let _job = self.job();
             if self.working.fetch_sub(1, Ordering::Relaxed) == 1 {
                 self.finished.notify_one();
             }
         }
     }
 
-    fn wait(&self, signal: &Condvar, is_over: impl Fn() -> bool) -> MutexGuard<'_, Notice> {
+    fn wait(&self, signal: &Condvar, is_over: impl Fn() -> bool) -> MutexGuard<'_, Job> {
         let start = Instant::now();
         while !is_over() && start.elapsed() < SPIN {
             std::hint::spin_loop();
         }
-        signal.wait_while(self.notice(), |_| !is_over()).unwrap_or_else(PoisonError::into_inner)
+        signal.wait_while(self.job(), |_| !is_over()).unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl std::fmt::Debug for Board {
+impl std::fmt::Debug for Shared {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Board").finish_non_exhaustive()
+        f.debug_struct("Shared").finish_non_exhaustive()
     }
 }
 
@@ -163,13 +162,13 @@ mod tests {
 
     #[test]
     fn helpers_work_at_the_same_time_and_outlive_a_panic() {
-        let (pool, meeting) = (Pool::new(3), Barrier::new(3));
+        let (pool, barrier) = (Pool::new(3), Barrier::new(3));
         let panicking = AssertUnwindSafe(|| pool.run(3, 9, &|task| assert_ne!(task, 5)));
         assert!(panic::catch_unwind(panicking).is_err());
         let leaders = AtomicUsize::new(0);
         for _ in 0..20 {
             pool.run(3, 3, &|_| {
-                leaders.fetch_add(meeting.wait().is_leader().into(), Ordering::Relaxed);
+                leaders.fetch_add(barrier.wait().is_leader().into(), Ordering::Relaxed);
             });
         }
         assert_eq!(leaders.into_inner(), 20);

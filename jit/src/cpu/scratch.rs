@@ -11,7 +11,7 @@ const CACHE_LINE: usize = 64;
 
 /// A type whose values each thread keeps for their capacity.
 pub(crate) trait Recycled: Default + 'static {
-    const SHELF: &'static LocalKey<RefCell<Vec<Box<Self>>>>;
+    const SPARES: &'static LocalKey<RefCell<Vec<Box<Self>>>>;
 
     fn is_worth_keeping(&self) -> bool {
         true
@@ -22,9 +22,9 @@ pub(crate) trait Recycled: Default + 'static {
 macro_rules! recycled {
     ($type:ty $(, $($methods:tt)*)?) => {
         impl $crate::cpu::Recycled for $type {
-            const SHELF: &'static std::thread::LocalKey<std::cell::RefCell<Vec<Box<Self>>>> = {
-                thread_local!(static SHELF: std::cell::RefCell<Vec<Box<$type>>> = const { std::cell::RefCell::new(Vec::new()) });
-                &SHELF
+            const SPARES: &'static std::thread::LocalKey<std::cell::RefCell<Vec<Box<Self>>>> = {
+                thread_local!(static SPARES: std::cell::RefCell<Vec<Box<$type>>> = const { std::cell::RefCell::new(Vec::new()) });
+                &SPARES
             };
             $($($methods)*)?
         }
@@ -32,12 +32,12 @@ macro_rules! recycled {
 }
 pub(crate) use recycled;
 
-/// A value off this thread's shelf, with whatever its last user left in it.
+/// A value from this thread's spares, with whatever its last user left in it.
 pub(crate) struct Lease<T: Recycled>(Option<Box<T>>);
 
 impl<T: Recycled> Lease<T> {
     pub fn new() -> Self {
-        let kept = T::SHELF.try_with(|shelf| shelf.borrow_mut().pop());
+        let kept = T::SPARES.try_with(|spares| spares.borrow_mut().pop());
         Self(Some(kept.ok().flatten().unwrap_or_default()))
     }
 
@@ -49,7 +49,7 @@ impl<T: Recycled> Lease<T> {
 impl<T: Recycled> Drop for Lease<T> {
     fn drop(&mut self) {
         if let Some(value) = self.0.take().filter(|value| value.is_worth_keeping()) {
-            let _ = T::SHELF.try_with(|shelf| shelf.borrow_mut().push(value));
+            let _ = T::SPARES.try_with(|spares| spares.borrow_mut().push(value));
         }
     }
 }

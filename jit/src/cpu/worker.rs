@@ -4,13 +4,32 @@
 use std::ops::Range;
 
 use super::fold::Accumulator;
-use super::geometry::Group;
-use super::pass::Stager;
+use super::geometry::{GRANULE, Group};
+use super::pass::{Routine, Stager};
 use super::scratch::{Arena, Buffers};
 use super::tile::Tile;
-use super::{Call, GRANULE, Geometry, recycled};
+use super::{Geometry, recycled};
 use crate::Result;
-use crate::lower::{BLOCK, Place, Stage};
+use crate::lower::{BLOCK, Place, Schedule, Stage};
+
+/// One call of a kernel.
+pub(crate) struct Call<'a> {
+    pub schedule: &'a Schedule,
+    /// One for each of the schedule's passes.
+    pub routines: &'a [Routine],
+    pub scalars: &'a [u64],
+    pub geometry: &'a Geometry,
+    /// Primitives an element.
+    pub cost: usize,
+}
+
+impl Call<'_> {
+    pub(super) fn carried_sizes(&self) -> [(usize, usize); 2] {
+        let Geometry { group, axis, .. } = *self.geometry;
+        let words = (group * axis).div_ceil(if self.schedule.keeps_wide { 1 } else { 2 });
+        [(self.schedule.lines, group.next_multiple_of(GRANULE)), (self.schedule.kept, words)]
+    }
+}
 
 /// What the stages of one group hand to each other.
 #[derive(Clone, Copy)]

@@ -11,7 +11,7 @@ use rankwise_devices::{DeviceId, Stream};
 
 use super::nvrtc::{Nvrtc, includes};
 use crate::native::{Cache, Key};
-use crate::{Error, Jit, Result};
+use crate::{Error, Result};
 
 // The driver's codes.
 const OUT_OF_MEMORY: c_int = 2;
@@ -42,19 +42,7 @@ pub struct Module {
 }
 
 impl Module {
-    /// Compiles `source` for a GPU through the [`Jit`]'s cache, and loads it unless the process has
-    /// done so before. Loading may wait for the work that the GPU has been given.
-    ///
-    /// The source is C++17. No header comes with it, and one that includes any is compiled every
-    /// time. Arithmetic is not contracted, and keeps denormals.
-    ///
-    /// # Errors
-    /// [`Error::Nvrtc`], with the compiler's log; [`Error::Device`] if the GPU or NVRTC is missing.
-    pub fn compile(jit: &Jit, device: DeviceId, source: &str) -> Result<Module> {
-        Self::through(jit.tools().cache()?, device, source)
-    }
-
-    pub(super) fn through(cache: &Cache, device: DeviceId, source: &str) -> Result<Module> {
+    pub(crate) fn through(cache: &Cache, device: DeviceId, source: &str) -> Result<Module> {
         static LOADED: LazyLock<Mutex<HashMap<(DeviceId, Key), Module>>> =
             LazyLock::new(Mutex::default);
         let loaded = || LOADED.lock().unwrap_or_else(PoisonError::into_inner);

@@ -12,3 +12,4 @@ pub use self::operators::Operand;
 pub use self::program::{DTYPES, Program, ProgramBuilder};
 pub(crate) use self::program::{Extent, Node, Source};
 pub use self::scalar::Scalar;
+pub(crate) use self::scalar::range;

@@ -48,7 +48,7 @@ impl Scalar {
             DType::F16 => f16::from_f32(odd()).to_f32(),
             DType::BF16 => bf16::from_f32(odd()).to_f32(),
             _ => {
-                let (least, most) = crate::lower::range(dtype);
+                let (least, most) = range(dtype);
                 let whole = whole.filter(|whole| (least..=most).contains(whole));
                 let whole = whole.ok_or(Error::Unrepresentable { value: self, dtype })?;
                 return Ok(if dtype == DType::Bool { -whole } else { whole } as u64);
@@ -56,6 +56,17 @@ impl Scalar {
         };
         Ok(single.to_bits().into())
     }
+}
+
+/// The least and the greatest value of an integer dtype or `bool`.
+pub(crate) fn range(dtype: DType) -> (i128, i128) {
+    let values = if dtype == DType::Bool { 2 } else { 1 << (8 * dtype.size()) };
+    let least = if matches!(dtype, DType::I8 | DType::I16 | DType::I32 | DType::I64) {
+        -values / 2
+    } else {
+        0
+    };
+    (least, least + values - 1)
 }
 
 impl fmt::Display for Scalar {

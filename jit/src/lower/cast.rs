@@ -5,13 +5,7 @@
 use rankwise_devices::DType;
 
 use super::{Lane, Primitive, Value};
-
-/// The least and the greatest value of an integer dtype or `bool`.
-pub(crate) fn range(dtype: DType) -> (i128, i128) {
-    let values = if dtype == DType::Bool { 2 } else { 1 << (8 * dtype.size()) };
-    let least = if Lane::of(dtype).is_signed() { -values / 2 } else { 0 };
-    (least, least + values - 1)
-}
+use crate::expression::range;
 
 pub(crate) fn load(operand: usize, dtype: DType) -> Value {
     match dtype {

@@ -6,7 +6,7 @@ mod primitive;
 mod schedule;
 mod trace;
 
-pub(crate) use self::cast::{cast, load, narrow, range, store, to_scratch};
+pub(crate) use self::cast::{cast, load, narrow, store, to_scratch};
 pub(crate) use self::ops::apply;
 pub(crate) use self::primitive::{Body, Instruction, Lane, Primitive};
 pub(crate) use self::schedule::{BLOCK, Fold, Operand, PARTIALS, Pass, Place, Schedule, Stage};

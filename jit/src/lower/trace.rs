@@ -284,8 +284,10 @@ impl<const DOUBLE: bool> Real for Traced<DOUBLE> {
     fn or_rarely(self, rare: Value, slow: fn(Self, Self) -> Self, a: Self, b: Self) -> Self {
         let lane = self.0.lane;
         let body = trace(|| {
-            let [a, b] = [0, 1].map(|operand| Self(super::load(operand, lane.dtype())));
-            super::store(2, lane.dtype(), slow(a, b).0);
+            let load =
+                |operand| Self(Value::new(Primitive::Load(operand, lane.dtype()), lane, &[]));
+            let (a, b) = (load(0), load(1));
+            Value::new(Primitive::Store(2, lane.dtype()), lane, &[slow(a, b).0]);
         });
         let slow = Value::new(Primitive::Rarely(Arc::new(body)), lane, &[rare, a.0, b.0]);
         Self(rare.select(slow, self.0))

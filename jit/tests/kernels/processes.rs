@@ -173,6 +173,12 @@ fn the_callers_floating_point_mode_changes_no_bit_and_stays() {
         scope.spawn(|| {
             change();
             assert!(compute(false) == expected && compute(true) == expected);
+            let (jit, together) =
+                (jit(|options| options.threads = Some(3)), std::sync::Barrier::new(3));
+            jit.parallel_for(3, |_| {
+                together.wait();
+                assert_eq!((tiny() + tiny()).to_bits(), 6);
+            });
             assert_eq!((tiny() + tiny()).to_bits(), 0);
         });
     });

@@ -175,12 +175,12 @@ fn a_failed_build_leaves_nothing_and_a_frozen_one_is_not_waited_for_for_ever() {
 #[test]
 fn the_size_is_limited_and_what_is_in_use_stays() {
     let root = scratch();
-    let (shelf, mut options) = (root.path().join("v1"), CacheOptions::default());
+    let (entries, mut options) = (root.path().join("v1"), CacheOptions::default());
     options.max_bytes = 100_000;
     let cache = Cache::open(&root, options).unwrap();
     for name in ["abandoned.draft", "someone else's"] {
-        fs::write(shelf.join(name), [0; 9000]).unwrap();
-        age(&shelf.join(name), 7200);
+        fs::write(entries.join(name), [0; 9000]).unwrap();
+        age(&entries.join(name), 7200);
     }
     get(&cache, "favourite", &[1; 8000]);
     for round in 0..60 {
@@ -190,15 +190,15 @@ fn the_size_is_limited_and_what_is_in_use_stays() {
         age(&entry(&cache, "favourite"), 5000);
         assert_eq!(get(&cache, "favourite", &[])[0], 1);
         let sizes =
-            files(&shelf, ".entry").into_iter().map(|path| fs::metadata(path).unwrap().len());
+            files(&entries, ".entry").into_iter().map(|path| fs::metadata(path).unwrap().len());
         assert!(sizes.sum::<u64>() <= 100_000);
         if round == 30 {
-            fs::remove_file(shelf.join("tally")).unwrap();
+            fs::remove_file(entries.join("tally")).unwrap();
         }
     }
     assert!(entry(&cache, "52").exists() && !entry(&cache, "40").exists());
-    assert_eq!(cache.stats().evictions as usize, 61 - files(&shelf, ".entry").len());
-    assert!(files(&shelf, ".draft").is_empty() && shelf.join("someone else's").exists());
+    assert_eq!(cache.stats().evictions as usize, 61 - files(&entries, ".entry").len());
+    assert!(files(&entries, ".draft").is_empty() && entries.join("someone else's").exists());
 
     assert_eq!(get(&cache, "huge", &[3; 100_000]).len(), 100_000);
     assert!(!entry(&cache, "huge").exists() && cache.stats().failed_stores == 1);

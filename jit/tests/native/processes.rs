@@ -160,14 +160,14 @@ fn a_killed_builders_folder_goes_with_the_next_build_but_no_live_or_kept_one() {
 #[test]
 fn a_kill_in_the_middle_of_a_write_leaves_no_entry() {
     let root = scratch();
-    let (root, shelf) = (root.path(), root.path().join(".cache/rankwise/jit/v1"));
+    let (root, entries) = (root.path(), root.path().join(".cache/rankwise/jit/v1"));
     let status = job(root, "bytes", "ulimit -c 0; ulimit -f 100").output().unwrap().status;
     assert_eq!(status.signal(), Some(libc::SIGXFSZ));
-    assert!(fs::metadata(&files(&shelf, ".draft")[0]).unwrap().len() > 0);
-    assert!(files(&shelf, ".entry").is_empty());
+    assert!(fs::metadata(&files(&entries, ".draft")[0]).unwrap().len() > 0);
+    assert!(files(&entries, ".entry").is_empty());
     assert_says(run(&mut job(root, "bytes", "")), "result 1048576, built 1");
     assert_says(run(&mut job(root, "bytes", "")), "result 1048576, built 0");
-    assert!(files(&shelf, ".draft").is_empty());
+    assert!(files(&entries, ".draft").is_empty());
 }
 
 #[test]

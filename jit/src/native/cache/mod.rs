@@ -1,7 +1,7 @@
 //! A cache on disk, shared by ranks and runs.
 
 mod entry;
-mod shelf;
+mod folder;
 
 use std::io::ErrorKind;
 use std::path::{self, Path, PathBuf};
@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use folder::{Draft, Entries};
 use rankwise_settings::{Place, jit};
-use shelf::{Draft, Shelf};
 
 use super::{Error, Key, Result, WorkOptions, settings, warn};
 
@@ -116,7 +116,7 @@ impl Cache {
     pub fn open(folder: impl AsRef<Path>, options: CacheOptions) -> Result<Cache> {
         let folder = folder.as_ref();
         let folder = path::absolute(folder).map_err(|error| Error::io("open", folder, error))?;
-        match Shelf::open(&folder) {
+        match Entries::open(&folder) {
             Err(error @ Error::UnsafeFolder { .. }) => Err(error),
             Err(error) if error.io_kind() == Some(ErrorKind::NotADirectory) => Err(error),
             _ => Ok(Self { folder: Some(folder), ..Self::disabled(options) }),
@@ -148,7 +148,7 @@ impl Cache {
     /// # Errors
     /// [`Error::UnsafeFolder`] or [`Error::Io`].
     pub fn clear(&self) -> Result<()> {
-        self.folder().map_or(Ok(()), |folder| Shelf::open(folder)?.trim(0, None).map(drop))
+        self.folder().map_or(Ok(()), |folder| Entries::open(folder)?.trim(0, None).map(drop))
     }
 
     /// The bytes stored under `key`, or else those that `build` returns, which are then stored.
@@ -195,20 +195,21 @@ impl Cache {
     /// Waits until there is an entry, or it is our turn to build it.
     fn look_up(&self, key: &Key, is_current: &dyn Fn(&[u8]) -> bool) -> Result<Lookup> {
         let Some(folder) = self.folder() else { return Ok(Lookup::Missing(None)) };
-        let read = |shelf: &Shelf| Ok::<_, Error>(shelf.read(key)?.filter(|it| is_current(it)));
+        let read =
+            |entries: &Entries| Ok::<_, Error>(entries.read(key)?.filter(|it| is_current(it)));
         let start = Instant::now();
         loop {
             // Opened anew each time, since the folder may be wiped at any moment.
-            let shelf = match Shelf::open(folder) {
-                Ok(shelf) => shelf,
+            let entries = match Entries::open(folder) {
+                Ok(entries) => entries,
                 Err(error @ Error::UnsafeFolder { .. }) => return Err(error),
                 Err(_) => return Ok(Lookup::Missing(None)),
             };
-            let mut found = read(&shelf);
+            let mut found = read(&entries);
             if let Ok(Some(payload)) = found {
                 return Ok(Lookup::Found(payload));
             }
-            let draft = match shelf.claim(key) {
+            let draft = match entries.claim(key) {
                 Ok(None) if start.elapsed() < self.options.max_wait => {
                     thread::sleep((start.elapsed() / 16).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
                     continue;
@@ -217,7 +218,7 @@ impl Cache {
                 Ok(None) | Err(_) => None,
                 Ok(Some(draft)) => {
                     // The last builder may have finished since we looked.
-                    found = read(draft.shelf());
+                    found = read(draft.entries());
                     Some(draft)
                 }
             };
@@ -235,14 +236,14 @@ impl Cache {
 
     fn store(&self, key: &Key, payload: &[u8], draft: Option<Draft>) -> Result<()> {
         let (Some(folder), limit) = (self.folder(), self.options.max_bytes) else { return Ok(()) };
-        if shelf::footprint(payload) > limit {
+        if folder::footprint(payload) > limit {
             let reason = format!("{} bytes exceed the cache's limit of {limit}", payload.len());
             return Err(Error::io("write in", folder, std::io::Error::other(reason)));
         }
         let evicted = match draft.map(|draft| draft.publish(key, payload, limit)) {
             Some(Ok(evicted)) => evicted,
             // There was no lock to be had, or the folder was wiped during the build.
-            _ => Shelf::open(folder)?.private_draft()?.publish(key, payload, limit)?,
+            _ => Entries::open(folder)?.private_draft()?.publish(key, payload, limit)?,
         };
         self.count(|stats| stats.evictions += evicted);
         Ok(())

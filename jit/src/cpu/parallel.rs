@@ -6,26 +6,15 @@ use std::sync::OnceLock;
 
 use super::geometry::Group;
 use super::scratch::Arena;
-use super::worker::{Carried, Memory, Worker};
-use super::{GRANULE, Geometry, Lease, Pool, Routine};
+use super::worker::{Call, Carried, Memory, Worker};
+use super::{Lease, Pool};
 use crate::Result;
-use crate::lower::{BLOCK, Schedule};
+use crate::lower::BLOCK;
 
 /// Primitives that are worth waking another thread for: some tens of microseconds.
 const WORK_A_THREAD: usize = 1 << 20;
 /// Several, so that a thread that is late or slow holds nobody up.
 const TASKS_A_THREAD: usize = 4;
-
-/// One call of a kernel.
-pub(crate) struct Call<'a> {
-    pub schedule: &'a Schedule,
-    /// One for each of the schedule's passes.
-    pub routines: &'a [Routine],
-    pub scalars: &'a [u64],
-    pub geometry: &'a Geometry,
-    /// Primitives an element.
-    pub cost: usize,
-}
 
 /// Lets pointers into a task.
 struct Shared<T>(T);
@@ -62,12 +51,6 @@ impl Call<'_> {
     /// What the axis is cut into first.
     fn block(&self) -> usize {
         if self.schedule.stages.len() > 1 { BLOCK } else { self.geometry.piece }
-    }
-
-    pub(super) fn carried_sizes(&self) -> [(usize, usize); 2] {
-        let Geometry { group, axis, .. } = *self.geometry;
-        let words = (group * axis).div_ceil(if self.schedule.keeps_wide { 1 } else { 2 });
-        [(self.schedule.lines, group.next_multiple_of(GRANULE)), (self.schedule.kept, words)]
     }
 
     fn run_groups(&self, groups: Range<usize>) -> Result<()> {

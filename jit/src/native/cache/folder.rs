@@ -22,14 +22,14 @@ const FRESH: Duration = Duration::from_secs(60);
 /// A draft of this age has been abandoned.
 const ABANDONED: Duration = Duration::from_secs(3600);
 
-pub(super) struct Shelf {
+pub(super) struct Entries {
     path: PathBuf,
     folder: File,
 }
 
 /// A file that will become an entry. It is removed if it does not.
 pub(super) struct Draft {
-    shelf: Shelf,
+    entries: Entries,
     name: String,
     file: File,
     is_published: bool,
@@ -40,9 +40,9 @@ pub(super) fn footprint(payload: &[u8]) -> u64 {
     ((entry::HEADER_BYTES + payload.len()) as u64).next_multiple_of(BLOCK_BYTES)
 }
 
-impl Shelf {
+impl Entries {
     /// Opens this version's folder in `root`, and makes either if it is missing.
-    pub(super) fn open(root: &Path) -> Result<Shelf> {
+    pub(super) fn open(root: &Path) -> Result<Entries> {
         let inspect =
             |path, found: io::Result<_>| found.map_err(|error| Error::io("open", path, error));
         if !root.is_dir() {
@@ -118,7 +118,7 @@ impl Shelf {
         }
         // The last holder may have published or removed this file since we opened it.
         let is_current = self.names(&name, &metadata);
-        Ok(is_current.then(|| Draft { shelf: self, name, file, is_published: false }))
+        Ok(is_current.then(|| Draft { entries: self, name, file, is_published: false }))
     }
 
     fn names(&self, name: &str, file: &Metadata) -> bool {
@@ -131,7 +131,7 @@ impl Shelf {
         let name = format!("{}.draft", unique_name("private"));
         let opened = self.open_file(&name, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL);
         let (file, _) = opened.map_err(|error| Error::io("write in", &self.path, error))?;
-        Ok(Draft { shelf: self, name, file, is_published: false })
+        Ok(Draft { entries: self, name, file, is_published: false })
     }
 
     /// Removes abandoned drafts, then the entries that were used least recently until `goal`
@@ -180,27 +180,27 @@ impl Shelf {
 }
 
 impl Draft {
-    pub(super) fn shelf(&self) -> &Shelf {
-        &self.shelf
+    pub(super) fn entries(&self) -> &Entries {
+        &self.entries
     }
 
     /// Makes it the entry for `key`, and returns how many others went to make room. There is no
     /// `fsync`: after a power cut, the digest tells.
     pub(super) fn publish(mut self, key: &Key, payload: &[u8], max_bytes: u64) -> Result<u64> {
-        let (name, folder) = (format!("{key}.entry"), &self.shelf.folder);
+        let (name, folder) = (format!("{key}.entry"), &self.entries.folder);
         let mut write = || {
             self.file.set_len(0)?;
             self.file.write_all(&entry::header(key, payload))?;
             self.file.write_all(payload)?;
             io::Result::Ok(rustix::fs::renameat(folder, &self.name, folder, &name)?)
         };
-        write().map_err(|error| Error::io("write in", &self.shelf.path, error))?;
+        write().map_err(|error| Error::io("write in", &self.entries.path, error))?;
         self.is_published = true;
-        match self.shelf.count(footprint(payload)) {
+        match self.entries.count(footprint(payload)) {
             Some(total) if total <= max_bytes => Ok(0),
             // Going below the limit leaves room for many stores before the next listing.
-            Some(_) => self.shelf.trim(max_bytes - max_bytes / 8, Some(&name)),
-            None => self.shelf.trim(max_bytes, Some(&name)),
+            Some(_) => self.entries.trim(max_bytes - max_bytes / 8, Some(&name)),
+            None => self.entries.trim(max_bytes, Some(&name)),
         }
     }
 }
@@ -208,7 +208,7 @@ impl Draft {
 impl Drop for Draft {
     fn drop(&mut self) {
         if !self.is_published {
-            self.shelf.remove(&self.name);
+            self.entries.remove(&self.name);
         }
         // Closing is not enough if a forked child has the descriptor too.
         let _ = self.file.unlock();
