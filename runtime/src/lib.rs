@@ -1,12 +1,15 @@
 #![doc = include_str!("../README.md")]
 
+mod codec;
 pub mod engine;
 mod error;
 mod gradient;
 mod graph;
+mod nested;
 pub mod npy;
 pub mod optimizer;
 mod outputs;
+mod packed;
 mod plan;
 mod run;
 mod saved;
@@ -25,10 +28,10 @@ pub use self::graph::{
     Collective, EngineCall, Fact, Graph, Location, Node, NodeId, Operand, Scope, Update, Value,
     ValueId, WORLD,
 };
+pub use self::nested::{GraphFormat, GraphModel};
 pub use self::outputs::Outputs;
 pub use self::plan::Summary;
 pub use self::run::{
     Event, Feed, Observer, Profile, ProfileEntry, Recording, Seen, Session, SessionBuilder,
     SessionStats, Step, Stop,
 };
-pub use self::saved::{GraphFormat, GraphModel};

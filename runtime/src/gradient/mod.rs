@@ -1,11 +1,13 @@
 //! Reverse-mode differentiation, which adds ordinary nodes to the graph.
 
 mod elementwise;
+mod pull;
 mod structure;
 
 use std::borrow::Borrow;
 use std::collections::{HashMap, HashSet};
 
+use self::pull::Pull;
 use crate::graph::definition::Definition;
 use crate::graph::operation::Operation;
 use crate::{Error, Operand, Result, Value, ValueId};
@@ -61,25 +63,6 @@ impl Value {
             gradients.push(gradient);
         }
         Ok(gradients)
-    }
-}
-
-/// One step backwards: from the gradient of a node's output to that of one operand.
-struct Pull<'a> {
-    inputs: &'a [Value],
-    output: &'a Value,
-    gradient: &'a Value,
-    operand: usize,
-}
-
-impl Pull<'_> {
-    /// Sums over the axes along which the operand was broadcast.
-    fn unbroadcast(&self, gradient: Value) -> Value {
-        let input = &self.inputs[self.operand];
-        match (gradient.fact(), input.fact()) {
-            (Ok(have), Ok(want)) if have.has_shape_of(&want) => gradient,
-            _ => gradient.then(Operation::SumLike, &[input]),
-        }
     }
 }
 

@@ -5,13 +5,13 @@ use std::ops;
 use rankwise_devices::DType;
 use rankwise_jit::{Op, Scalar};
 
-use super::operation::{Operation, Real};
+use super::operation::Operation;
 use super::{Graph, Value};
+use crate::codec::Real;
 
 /// A value, or a number that takes the dtype and device of the value beside it.
 pub trait Operand {
-    /// The value for this, next to `other`.
-    #[doc(hidden)]
+    /// This as a value. A number becomes a literal in the graph of `other`.
     #[track_caller]
     fn beside(self, other: &Value) -> Value;
 }

@@ -8,10 +8,13 @@ use rankwise_devices::DeviceId;
 use super::infer::infer;
 use super::node::Flaw;
 use super::operation::Operation;
-use super::{Fact, MAX_NAME_BYTES, Node, NodeId, ValueId, shapes};
+use super::{Fact, Node, NodeId, ValueId, shapes};
 use crate::engine::Dimension;
 use crate::error::{choices, require};
 use crate::{Error, Result};
+
+/// The longest name of a node, with its scopes.
+const MAX_NAME_BYTES: usize = 512;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Definition {

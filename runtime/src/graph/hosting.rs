@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use rankwise_devices::{DeviceId, ElementType, Quantization};
 
+use super::infer::list;
 use super::node::Payload;
 use super::operation::Operation;
-use super::shapes::{self, Bindings};
+use super::shapes;
 use super::{Fact, Graph, Node, Value, ValueId};
 use crate::engine::{Dimension, Format, Model, Port};
 use crate::error::{choices, require};
@@ -124,40 +125,6 @@ impl EngineCall {
     fn refuse(&self, reason: String) -> crate::Error {
         self.graph.flaw(self.draft(Vec::new()), reason).into()
     }
-}
-
-fn list(ports: &[Port]) -> String {
-    let texts: Vec<String> = ports.iter().map(Port::to_string).collect();
-    format!("({})", choices(texts.iter().map(String::as_str)))
-}
-
-/// Checks the operands against the model's inputs, and gives its outputs in their terms.
-pub fn infer(
-    model: &dyn Model,
-    device: DeviceId,
-    types: &[ElementType],
-    operands: &[&Fact],
-) -> Result<Vec<Fact>, String> {
-    let (inputs, outputs, given) = (model.inputs(), model.outputs(), operands.len());
-    require!(given == inputs.len(), "the model takes {}, but got {given} inputs", list(inputs));
-    let mut bindings = Bindings::default();
-    for (port, operand) in inputs.iter().zip(operands) {
-        let (name, place) = (&port.name, operand.device);
-        require!(place == device, "the engine is on {device}, but its input {name} is on {place}");
-        require!(port.accepts(operand.element_type), "the model takes {port}, not {operand}");
-        if let (Some(declared), Some(shape)) = (&port.shape, &operand.shape) {
-            let bound = bindings.bind(declared, shape);
-            bound.map_err(|why| format!("the model takes {port}, not {operand}{why}"))?;
-        }
-    }
-    require!(!outputs.is_empty(), "the model has no outputs");
-    require!(types.len() == outputs.len(), "the node doesn't give {}", list(outputs));
-    let fact = |(port, &element_type): (&Port, _)| {
-        require!(port.accepts(element_type), "the model gives {port}, not {element_type}");
-        let shape = port.shape.as_ref().map(|declared| bindings.apply(declared));
-        Ok(Fact { element_type, shape, device })
-    };
-    outputs.iter().zip(types).map(fact).collect()
 }
 
 /// Holds an engine to its model's word, on which later nodes and their gradients were built.

@@ -7,10 +7,11 @@ use rankwise_devices::{DType, DeviceId, ElementType, MAX_RANK, QuantizedKind};
 use rankwise_jit::{Expr, Program, Reduction};
 
 use super::operation::{Collective, Extent, Number, Operation};
-use super::shapes::{self, Shape, text};
-use super::{Fact, Node, hosting};
+use super::shapes::{self, Bindings, Shape, text};
+use super::{Fact, Node};
 use crate::engine::Dimension::{self, Fixed, Named, Unknown};
-use crate::error::require;
+use crate::engine::{Model, Port};
+use crate::error::{choices, require};
 
 /// In bytes. Every value that has the axis holds a copy.
 const MAX_AXIS_NAME: usize = 64;
@@ -20,7 +21,7 @@ pub fn infer(node: &Node, operands: &[&Fact], ranks: Option<usize>) -> Result<Ve
     let operation = &node.operation;
     let facts = if let Operation::Engine { device, outputs } = operation {
         let model = node.model().ok_or("it has no model")?;
-        hosting::infer(&**model, *device, outputs, operands)?
+        engine(&**model, *device, outputs, operands)?
     } else {
         check_count(operation, operands.len())?;
         match operation.source() {
@@ -301,4 +302,38 @@ fn exchange(kind: Collective, shape: &mut Shape, ranks: Option<usize>) -> Result
         (_, None) => Unknown,
     };
     Ok(())
+}
+
+/// Checks the operands against the model's inputs, and gives its outputs in their terms.
+fn engine(
+    model: &dyn Model,
+    device: DeviceId,
+    types: &[ElementType],
+    operands: &[&Fact],
+) -> Result<Vec<Fact>, String> {
+    let (inputs, outputs, given) = (model.inputs(), model.outputs(), operands.len());
+    require!(given == inputs.len(), "the model takes {}, but got {given} inputs", list(inputs));
+    let mut bindings = Bindings::default();
+    for (port, operand) in inputs.iter().zip(operands) {
+        let (name, place) = (&port.name, operand.device);
+        require!(place == device, "the engine is on {device}, but its input {name} is on {place}");
+        require!(port.accepts(operand.element_type), "the model takes {port}, not {operand}");
+        if let (Some(declared), Some(shape)) = (&port.shape, &operand.shape) {
+            let bound = bindings.bind(declared, shape);
+            bound.map_err(|why| format!("the model takes {port}, not {operand}{why}"))?;
+        }
+    }
+    require!(!outputs.is_empty(), "the model has no outputs");
+    require!(types.len() == outputs.len(), "the node doesn't give {}", list(outputs));
+    let fact = |(port, &element_type): (&Port, _)| {
+        require!(port.accepts(element_type), "the model gives {port}, not {element_type}");
+        let shape = port.shape.as_ref().map(|declared| bindings.apply(declared));
+        Ok(Fact { element_type, shape, device })
+    };
+    outputs.iter().zip(types).map(fact).collect()
+}
+
+pub fn list(ports: &[Port]) -> String {
+    let texts: Vec<String> = ports.iter().map(Port::to_string).collect();
+    format!("({})", choices(texts.iter().map(String::as_str)))
 }

@@ -6,7 +6,7 @@ use rankwise_jit::{Op, Reduction, Scalar};
 use serde::{Deserialize, Serialize};
 
 use super::Fact;
-use crate::saved::codec;
+use crate::codec::{self, Real};
 
 /// A negative axis counts from the last. "Like" is an operand of which only the shape is used.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -208,35 +208,6 @@ impl Cut {
                 Err(format!("{}..{end} is not within an axis of {size}", self.start))
             }
         }
-    }
-}
-
-/// An `f64` that compares and hashes by its bits, and is saved as text, so that NaN survives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-pub(crate) struct Real(u64);
-
-impl Real {
-    pub fn new(value: f64) -> Self {
-        Self(value.to_bits())
-    }
-
-    pub fn get(self) -> f64 {
-        f64::from_bits(self.0)
-    }
-}
-
-impl From<Real> for String {
-    fn from(real: Real) -> Self {
-        format!("{:?}", real.get())
-    }
-}
-
-impl TryFrom<String> for Real {
-    type Error = std::num::ParseFloatError;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        text.parse().map(Self::new)
     }
 }
 

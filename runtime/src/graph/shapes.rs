@@ -84,7 +84,7 @@ pub fn reshape(from: &[Dimension], mut to: Shape, rest: Option<usize>) -> Result
     let mut has_names = false;
     for size in others.iter().filter(|size| size.fixed().is_none()) {
         match open.iter().position(|&open| open == size && *size != Unknown) {
-            Some(twin) => drop(open.remove(twin)),
+            Some(equal) => drop(open.remove(equal)),
             None => return Ok(to),
         }
         has_names = true;

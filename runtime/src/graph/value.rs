@@ -1,14 +1,15 @@
-//! A handle to one output of a node.
+//! A handle to one output of a node, and the graph's calls that take and give one.
 
 use std::fmt;
 use std::sync::Arc;
 
 use rankwise_devices::{DType, DeviceId};
 
+use super::definition::Function;
 use super::node::Flaw;
 use super::operation::Operation;
-use super::{Fact, Graph, ValueId};
-use crate::Result;
+use super::{Fact, Graph, Node, NodeId, ValueId};
+use crate::{Error, Result};
 
 /// A tensor that a graph will compute. Methods and operators add nodes to its graph.
 ///
@@ -104,4 +105,67 @@ impl fmt::Debug for Value {
 pub struct Update {
     pub(super) parameter: Value,
     pub(super) value: Value,
+}
+
+impl Graph {
+    /// Names a set of outputs and updates, which [`Session::run`](crate::Session::run) computes.
+    ///
+    /// Every node of a run sees the parameters as they were at its start. A graph's functions
+    /// share its parameters, so one can train and another evaluate.
+    pub fn define(&self, name: &str, outputs: &[(&str, &Value)], updates: &[Update]) -> Result<()> {
+        let update = |it: &Update| Ok((self.own(&it.parameter)?.node, self.own(&it.value)?));
+        let function = Function {
+            name: name.into(),
+            output_names: outputs.iter().map(|(name, _)| name.to_string()).collect(),
+            outputs: outputs.iter().map(|(_, value)| self.own(value)).collect::<Result<_>>()?,
+            updates: updates.iter().map(update).collect::<Result<_>>()?,
+        };
+        Arc::make_mut(&mut self.lock().definition).define(function)
+    }
+
+    /// The first output of the node that was given this name, scopes included.
+    pub fn value(&self, name: &str) -> Result<Value> {
+        let id = self.definition().find(name).map(Node::id);
+        let id = id.ok_or_else(|| Error::Argument(format!("no node is named {name:?}")))?;
+        Ok(self.value_of(id.into()))
+    }
+
+    /// Every parameter, in the order of their making.
+    pub fn parameters(&self) -> Vec<Value> {
+        self.definition().parameters().map(|node| self.value_of(node.id.into())).collect()
+    }
+
+    pub(crate) fn value_of(&self, id: ValueId) -> Value {
+        Value { graph: self.clone(), id: Ok(id) }
+    }
+
+    pub(crate) fn own(&self, value: &Value) -> Result<ValueId> {
+        let id = value.id()?;
+        if !Arc::ptr_eq(&self.state, &value.graph.state) {
+            return Err(Error::Argument(format!("{} belongs to another graph", value.name()?)));
+        }
+        Ok(id)
+    }
+
+    #[track_caller]
+    pub(crate) fn add(&self, operation: Operation, operands: &[&Value]) -> Value {
+        let id = self.insert(Node::draft(operation), operands).map(Into::into);
+        Value { graph: self.clone(), id }
+    }
+
+    #[track_caller]
+    pub(super) fn refuse(&self, operation: Operation, reason: String) -> Value {
+        Value { graph: self.clone(), id: Err(self.flaw(Node::draft(operation), reason)) }
+    }
+
+    pub(super) fn insert(&self, mut node: Node, operands: &[&Value]) -> Result<NodeId, Flaw> {
+        node.inputs =
+            operands.iter().map(|operand| operand.id.clone()).collect::<Result<_, _>>()?;
+        if operands.iter().any(|operand| !Arc::ptr_eq(&self.state, &operand.graph.state)) {
+            return Err(self.flaw(node, "an operand belongs to another graph".into()));
+        }
+        let mut state = self.lock();
+        state.place(&mut node);
+        Arc::make_mut(&mut state.definition).push(node)
+    }
 }

@@ -3,7 +3,8 @@
 use rankwise_devices::{DType, DeviceId, ElementType, Layout};
 use rankwise_jit::{Op, Reduction};
 
-use crate::graph::operation::{Number, Real};
+use crate::codec::Real;
+use crate::graph::operation::Number;
 use crate::{NodeId, ValueId};
 
 /// An item's place in its list.

@@ -35,7 +35,7 @@ pub fn merge_equal(flow: Flow) -> Flow {
         let key = (item.action.clone(), item.inputs.clone(), element_type, device, layout);
         let place = *known.entry(key).or_insert(items.len());
         match items.get_mut(place) {
-            Some(twin) => twin.values.extend(item.values),
+            Some(equal) => equal.values.extend(item.values),
             None => items.push(item),
         }
         Some(place)

@@ -35,7 +35,7 @@ pub enum Task {
     Kernel(Kernel, Vec<Argument>),
     /// Whatever the action of its one member says.
     Single,
-    /// Starts a collective. Its buffers are on loan until the `Finish` with the same member.
+    /// Starts a collective. Its buffers are in flight until the `Finish` with the same member.
     Start,
     Finish,
     /// Copies a new value into its parameter.
@@ -128,7 +128,7 @@ pub fn steps(
         writer.steps.push(Step::new(Task::Commit, old, vec![new], vec![old]));
     }
     if request.watched.is_none() {
-        update::mark_blocking(&mut writer.steps);
+        mark_blocking(&mut writer.steps);
     }
     Ok(writer.steps)
 }
@@ -221,4 +221,15 @@ fn by_kernels(flow: &Flow, units: &[Unit]) -> HashMap<ItemId, ItemId> {
         makers.get(&new).is_some_and(|&maker| maker >= free_from[old].max(quiet_from))
     };
     flow.updates.iter().filter(is_safe).map(|&(old, new)| (new, old)).collect()
+}
+
+/// Marks the updates that are followed only by others, up to a wait.
+fn mark_blocking(steps: &mut [Step]) {
+    let mut is_awaited = false;
+    for step in steps.iter_mut().rev() {
+        match step.update.as_mut().and_then(Arc::get_mut) {
+            Some(update) => update.blocks = is_awaited,
+            None => is_awaited = matches!(step.task, Task::Finish),
+        }
+    }
 }

@@ -3,8 +3,15 @@
 use rankwise_devices::{DType, Layout};
 
 use super::steps::Task;
+use std::collections::BTreeMap;
+
+use rankwise_jit::Jit;
+
+use super::order::Order;
 use super::*;
 use crate::Graph;
+use crate::engine::Needs;
+use crate::{Fault, Node};
 
 struct TwoRanks(Jit);
 
@@ -52,7 +59,7 @@ fn memory_that_is_shared_too_early_is_found() {
     }
     let Plan { flow, mut steps, placement, .. } = plan();
     steps.swap(4, 5);
-    assert!(verify::memory(&flow, &steps, &placement).unwrap_err().contains("on loan"));
+    assert!(verify::memory(&flow, &steps, &placement).unwrap_err().contains("in flight"));
 }
 
 #[test]

@@ -4,7 +4,6 @@
 //! weight, and this rank's shards of the new state follow it as further outputs.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use rankwise_collectives::ReduceOp;
 use rankwise_devices::DType;
@@ -14,7 +13,6 @@ use super::builder::Builder;
 use super::fuse::Unit;
 use super::item::{Action, Argument, Flow, ItemId};
 use super::shard::ShardedUpdate;
-use super::steps::{Step, Task};
 use crate::graph::definition::Definition;
 use crate::graph::operation::Operation;
 use crate::{Fault, ValueId};
@@ -97,17 +95,6 @@ pub fn hold_back(flow: &Flow, units: &mut Vec<Unit>) -> HashMap<ItemId, ItemId> 
     placed.sort_by_key(|&(place, _)| place);
     units.extend(placed.into_iter().map(|(_, unit)| unit));
     in_place
-}
-
-/// Marks the updates that are followed only by others, up to a wait.
-pub fn mark_blocking(steps: &mut [Step]) {
-    let mut is_awaited = false;
-    for step in steps.iter_mut().rev() {
-        match step.update.as_mut().and_then(Arc::get_mut) {
-            Some(update) => update.blocks = is_awaited,
-            None => is_awaited = matches!(step.task, Task::Finish),
-        }
-    }
 }
 
 /// The kernel for the item `id`, and the tensors that it reads apart from the targets.

@@ -103,7 +103,7 @@ pub fn units(flow: &Flow, units: &[Unit]) -> Result<(), String> {
 }
 
 /// Plays the steps through, noting which item each byte holds. Whatever a step reads must still be
-/// there after its writes, so no step's writes overlap its reads, each other, or a buffer on loan.
+/// there after its writes, so no step's writes overlap its reads, each other, or a buffer in flight.
 pub fn memory(flow: &Flow, steps: &[Step], placement: &Placement) -> Result<(), String> {
     let mut contents = Contents { flow, placement, ranges: BTreeMap::new() };
     for (id, item) in flow.items.iter().enumerate() {
@@ -111,11 +111,11 @@ pub fn memory(flow: &Flow, steps: &[Step], placement: &Placement) -> Result<(), 
             contents.write(id)?;
         }
     }
-    let mut on_loan = HashSet::<ItemId>::new();
+    let mut in_flight = HashSet::<ItemId>::new();
     for step in steps {
         let is_finish = matches!(step.task, Task::Finish);
         require!(
-            !is_finish || step.writes.iter().all(|id| on_loan.remove(id)),
+            !is_finish || step.writes.iter().all(|id| in_flight.remove(id)),
             "{step:?} ends nothing"
         );
         let replaced = step.replaces.iter().map(|(_, old)| old);
@@ -126,20 +126,20 @@ pub fn memory(flow: &Flow, steps: &[Step], placement: &Placement) -> Result<(), 
         }
         step.reads.iter().chain(&step.writes).try_for_each(|&id| contents.check(id))?;
         for &id in step.reads.iter().chain(&step.writes).chain(replaced) {
-            require!(!on_loan.contains(&flow.storage(id)), "item {id} is used while on loan");
+            require!(!in_flight.contains(&flow.storage(id)), "item {id} is used while in flight");
         }
         let is_update = |&id: &ItemId| {
             let block = placement.places[id].map(|place| placement.blocks[place.block]);
             matches!(block, Some(Block::Updated(_)))
         };
         let is_sharded = matches!(flow.items[step.item()].action, Action::Update { .. });
-        let is_quiet = on_loan.is_empty() || is_sharded || !step.writes.iter().any(is_update);
+        let is_quiet = in_flight.is_empty() || is_sharded || !step.writes.iter().any(is_update);
         require!(is_quiet, "{step:?} updates a parameter while a collective runs");
         if matches!(step.task, Task::Start) {
-            on_loan.extend(step.writes.iter().copied());
+            in_flight.extend(step.writes.iter().copied());
         }
     }
-    require!(on_loan.is_empty(), "a collective is never waited for");
+    require!(in_flight.is_empty(), "a collective is never waited for");
     flow.results.iter().try_for_each(|&(_, id)| contents.check(id))
 }
 

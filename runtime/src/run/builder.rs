@@ -20,6 +20,18 @@ use crate::graph::definition::Definition;
 use crate::graph::outdated::Outdated;
 use crate::{Graph, Node, NodeId, Result, WORLD, optimizer};
 
+impl<'a> Session<'a> {
+    /// A session with the default settings, and no group.
+    pub fn new(graph: &Graph) -> Result<Self> {
+        Self::builder(graph).build()
+    }
+
+    /// Starts the settings of a session.
+    pub fn builder(graph: &Graph) -> SessionBuilder<'a> {
+        SessionBuilder::new(graph)
+    }
+}
+
 /// The settings of a [`Session`].
 #[must_use = "the session is made by `build`"]
 pub struct SessionBuilder<'a> {

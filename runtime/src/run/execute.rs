@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use rankwise_devices::{DeviceId, Tensor, TensorMut, TensorRef};
-use rankwise_jit::Scalar;
 
 use super::checks::Checks;
+use super::feed::number;
 use super::gpu::Timer;
 use super::memory::Memory;
 use super::observer::{Context, Event, Observer, Seen};
@@ -22,20 +22,10 @@ use crate::graph::hosting::check_output;
 use crate::graph::infer::infer;
 use crate::graph::operation::Operation;
 use crate::plan::Plan;
-use crate::plan::item::{Action, Argument};
+use crate::plan::item::Action;
 use crate::plan::order::Order;
 use crate::plan::steps::{Step, Task};
 use crate::{Error, Fact, Fault, Node, Result, ValueId};
-
-pub fn number(argument: &Argument, feeds: &[Feed<'_>]) -> Scalar {
-    match *argument {
-        Argument::Literal(number) | Argument::Planned(number) => number.scalar(),
-        Argument::Feed(place) => match feeds[place] {
-            Feed::Number(number) => number,
-            Feed::Tensor(_) => unreachable!("arranging turns a scalar's feed into a number"),
-        },
-    }
-}
 
 /// How far a run has come with its collectives.
 pub struct Progress<'a> {
@@ -110,7 +100,7 @@ impl Execution<'_, '_, '_> {
                 profiler.record(self.function, self.plan.flow(), step, time);
             }
         }
-        // Before the memory waits for its loans, which an abort cuts short.
+        // Before the memory waits for its collectives, which an abort cuts short.
         outcome.inspect_err(|error| self.progress.abandon(self.resources, error))
     }
 
@@ -140,14 +130,18 @@ impl Execution<'_, '_, '_> {
     fn take(&mut self, step: &Step, node: &Node, memory: &mut Memory<'_>) -> Result<(), Fault> {
         match (&step.task, &node.operation) {
             (Task::Show, _) => return Ok(()),
-            (Task::Finish, _) => return Ok(memory.collect(step.item())?),
+            (Task::Finish, _) => return Ok(memory.finish(step.item())?),
             (Task::Start, Operation::Collective { kind, group }) => {
                 let group = self.resources.group(group)?;
                 match &step.update {
-                    Some(call) => {
-                        memory.lend_update(step, call, self.feeds, group, &self.progress.written)?
-                    }
-                    None => memory.lend(step, *kind, group)?,
+                    Some(call) => memory.start_update(
+                        step,
+                        call,
+                        self.feeds,
+                        group,
+                        &self.progress.written,
+                    )?,
+                    None => memory.start(step, *kind, group)?,
                 }
                 self.progress.started += 1;
                 return Ok(());
@@ -170,9 +164,7 @@ impl Execution<'_, '_, '_> {
         match action {
             Action::Source(_) => Ok(output.copy_from(inputs[0])?),
             Action::Copy { windows, clear } => host::copy(&inputs, windows, *clear, output),
-            Action::Matmul => {
-                matmul::matmul(inputs[0], inputs[1], output, self.resources.jit.threads())
-            }
+            Action::Matmul => matmul::matmul(inputs[0], inputs[1], output, &self.resources.jit),
             Action::Lookup => host::lookup(inputs[0], inputs[1], output),
             Action::Scatter => host::scatter(inputs[0], inputs[1], output),
             Action::Pick => host::pick(inputs[0], inputs[1], output),

@@ -7,6 +7,7 @@ use crate::error::{choices, require};
 use crate::graph::definition::Definition;
 use crate::graph::operation::{Number, Operation};
 use crate::graph::shapes::Bindings;
+use crate::plan::item::Argument;
 use crate::plan::order::Order;
 use crate::{Error, Fact, Node, Result};
 
@@ -131,4 +132,14 @@ pub(super) fn check_fact<'g>(
     let shape = |fact: &'g Fact| fact.shape.as_deref().unwrap_or_default();
     let bound = bindings.bind(shape(fact), given.shape.as_deref().unwrap_or_default());
     bound.map_err(|why| format!("it is {fact}, but was fed {given}{why}"))
+}
+
+pub fn number(argument: &Argument, feeds: &[Feed<'_>]) -> Scalar {
+    match *argument {
+        Argument::Literal(number) | Argument::Planned(number) => number.scalar(),
+        Argument::Feed(place) => match feeds[place] {
+            Feed::Number(number) => number,
+            Feed::Tensor(_) => unreachable!("arranging turns a scalar's feed into a number"),
+        },
+    }
 }

@@ -1,11 +1,14 @@
 //! Matrix products on the CPU, which read their operands under any strides.
 
+use std::sync::{Mutex, PoisonError};
+
 use rankwise_devices::{DType, DeviceId, Element, Layout, TensorMut, TensorRef};
+use rankwise_jit::Jit;
 
 use crate::Fault;
 use crate::error::require;
 
-/// The multiply-adds that make a thread worth its start: about a millisecond's.
+/// The multiply-adds that are worth another thread, which packs the right operand again: about a millisecond's.
 const WORK_PER_THREAD: usize = 1 << 25;
 
 /// `matrixmultiply`'s signature: sizes, then each matrix with its row and column strides.
@@ -18,15 +21,15 @@ pub fn matmul(
     a: TensorRef<'_>,
     b: TensorRef<'_>,
     product: &mut TensorMut<'_>,
-    threads: usize,
+    jit: &Jit,
 ) -> Result<(), Fault> {
     let fits = |x: TensorRef<'_>| {
         x.device() == DeviceId::Cpu && x.element_type() == product.element_type()
     };
     require!(fits(a) && fits(b), "it can't multiply {a:?} by {b:?}");
     match product.element_type().dtype() {
-        Some(DType::F64) => run::<f64>(matrixmultiply::dgemm, a, b, product, threads),
-        _ => run::<f32>(matrixmultiply::sgemm, a, b, product, threads),
+        Some(DType::F64) => run::<f64>(matrixmultiply::dgemm, a, b, product, jit),
+        _ => run::<f32>(matrixmultiply::sgemm, a, b, product, jit),
     }
 }
 
@@ -35,7 +38,7 @@ fn run<T: Element + From<u8>>(
     a: TensorRef<'_>,
     b: TensorRef<'_>,
     product: &mut TensorMut<'_>,
-    threads: usize,
+    jit: &Jit,
 ) -> Result<(), Fault> {
     let whole = *product.layout();
     let (&[ref batch @ .., rows, columns], &[.., inner]) = (whole.shape(), a.shape()) else {
@@ -50,22 +53,16 @@ fn run<T: Element + From<u8>>(
     let product = Product { gemm, a: a.with_layout(left)?, b: b.with_layout(right)? };
 
     // Each row is summed in the same order whoever computes it, so threads change no bit.
-    let threads = threads.min(elements.len().saturating_mul(inner) / WORK_PER_THREAD);
-    if threads < 2 {
-        product.compute(0, elements);
-        return Ok(());
-    }
-    let share = (elements.len() / columns).div_ceil(threads);
-    std::thread::scope(|scope| {
-        let (own, others) = elements.split_at_mut(share * columns);
-        for (index, rows) in others.chunks_mut(share * columns).enumerate() {
-            let work = move || product.compute((index + 1) * share, rows);
-            let started = std::thread::Builder::new().spawn_scoped(scope, work);
-            started.map_err(|error| format!("cannot start a thread: {error}"))?;
+    let tasks = (elements.len().saturating_mul(inner) / WORK_PER_THREAD).clamp(1, jit.threads());
+    let share = (elements.len() / columns).div_ceil(tasks);
+    let parts = Mutex::new(elements.chunks_mut(share * columns).enumerate());
+    jit.parallel_for(tasks, |_| {
+        let part = parts.lock().unwrap_or_else(PoisonError::into_inner).next();
+        if let Some((index, rows)) = part {
+            product.compute(index * share, rows);
         }
-        product.compute(0, own);
-        Ok(())
-    })
+    });
+    Ok(())
 }
 
 /// The operands' layouts over the whole batch. Many matrices times one become a single tall

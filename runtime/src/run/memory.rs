@@ -1,7 +1,7 @@
-//! Cuts a run's few tensors into the operands of each step, and lends some to collectives.
+//! Cuts a run's few tensors into the operands of each step, and starts collectives on some.
 //!
 //! Safety rests on `plan::verify`, which every [`Plan`] has passed: taken in order, no step writes
-//! memory that it also reads or that is on loan, and each reads only what was written before.
+//! memory that it also reads or that is in flight, and each reads only what was written before.
 //!
 //! On a GPU that order is the session's stream's, which is the home of every operand.
 
@@ -13,16 +13,16 @@ use std::sync::atomic::AtomicBool;
 use rankwise_collectives::{ProcessGroup, Work};
 use rankwise_devices::{DType, DeviceId, RawBuffer, Stream, TensorMut, TensorRef};
 
-use super::execute::number;
-use super::store::unbound;
+use super::feed::number;
 use super::update::{self, UpdateWork};
 use crate::error::require;
+use crate::packed::is_packed;
 use crate::plan::Plan;
 use crate::plan::item::{Item, ItemId};
 use crate::plan::memory::Block;
 use crate::plan::steps::Step;
 use crate::plan::update::UpdateKernel;
-use crate::{Collective, Fault, Feed};
+use crate::{Collective, Error, Fault, Feed};
 
 /// The tensor for one of a plan's blocks. It must be contiguous.
 pub enum Binding<'a> {
@@ -37,7 +37,7 @@ struct Span {
     is_bool: bool,
 }
 
-enum Loan {
+enum Pending {
     One(Work<RawBuffer>),
     Two(Work<(RawBuffer, RawBuffer)>),
     Update(UpdateWork),
@@ -49,12 +49,12 @@ pub struct Memory<'a> {
     spans: Vec<Span>,
     /// One for each of the session's GPUs.
     streams: &'a [Stream],
-    loans: BTreeMap<ItemId, Loan>,
+    in_flight: BTreeMap<ItemId, Pending>,
     borrows: PhantomData<Binding<'a>>,
 }
 
 impl<'a> Memory<'a> {
-    /// Calls `run` with the memory. It cannot keep or forget it, so every loan ends in time.
+    /// Calls `run` with the memory. It cannot keep or forget it, so every collective ends in time.
     pub fn with<T>(
         plan: &'a Plan,
         bindings: Vec<Binding<'a>>,
@@ -64,7 +64,13 @@ impl<'a> Memory<'a> {
         let mut homes = Vec::new();
         let spans = Self::spans(plan, bindings, &mut homes).map_err(unbound)?;
         let run = || {
-            run(&mut Self { plan, spans, streams, loans: BTreeMap::new(), borrows: PhantomData })
+            run(&mut Self {
+                plan,
+                spans,
+                streams,
+                in_flight: BTreeMap::new(),
+                borrows: PhantomData,
+            })
         };
         Ok(borrowing(streams, &homes, run)?)
     }
@@ -147,7 +153,7 @@ impl<'a> Memory<'a> {
                 unsafe { start.write_bytes(0, bytes) };
             }
             // SAFETY: the bytes lie in an exclusively borrowed tensor, apart from the step's other
-            // operands and from every loan. Any `bool`s in host memory are valid.
+            // operands and from those in flight. Any `bool`s in host memory are valid.
             Ok(unsafe {
                 match self.stream(device) {
                     Some(home) => {
@@ -170,7 +176,7 @@ impl<'a> Memory<'a> {
     }
 
     /// Starts the collective of a `Start` step.
-    pub fn lend(
+    pub fn start(
         &mut self,
         step: &Step,
         kind: Collective,
@@ -182,28 +188,28 @@ impl<'a> Memory<'a> {
             output.copy_from(*input)?;
         }
         let start = output.as_mut_ptr();
-        // SAFETY: no step uses it before `collect`, and dropping `self` waits for the operation too.
+        // SAFETY: no step uses it before `finish`, and dropping `self` waits for the operation too.
         let output = unsafe { raw_buffer(output.as_ref(), start)? };
         let input = || {
             let input = input.ok_or_else(|| "it has no operand".to_owned())?;
             // SAFETY: as above, except that other steps may read it. The operation only reads.
             unsafe { raw_buffer(*input, input.as_ptr().cast_mut()) }
         };
-        let loan = match kind {
-            Collective::AllReduce(op) => Loan::One(group.start_all_reduce(output, op)),
-            Collective::Broadcast(root) => Loan::One(group.start_broadcast(output, root)),
-            Collective::AllGather => Loan::Two(group.start_all_gather(input()?, output)),
-            Collective::AllToAll => Loan::Two(group.start_all_to_all(input()?, output)),
+        let pending = match kind {
+            Collective::AllReduce(op) => Pending::One(group.start_all_reduce(output, op)),
+            Collective::Broadcast(root) => Pending::One(group.start_broadcast(output, root)),
+            Collective::AllGather => Pending::Two(group.start_all_gather(input()?, output)),
+            Collective::AllToAll => Pending::Two(group.start_all_to_all(input()?, output)),
             Collective::ReduceScatter(op) => {
-                Loan::Two(group.start_reduce_scatter(input()?, output, op))
+                Pending::Two(group.start_reduce_scatter(input()?, output, op))
             }
         };
-        self.loans.insert(step.item(), loan);
+        self.in_flight.insert(step.item(), pending);
         Ok(())
     }
 
     /// Starts the sharded update of a `Start` step.
-    pub fn lend_update(
+    pub fn start_update(
         &mut self,
         step: &Step,
         call: &Arc<UpdateKernel>,
@@ -212,20 +218,20 @@ impl<'a> Memory<'a> {
         written: &Arc<AtomicBool>,
     ) -> Result<(), Fault> {
         let scalars = call.scalars.iter().map(|it| number(it, feeds)).collect();
-        // SAFETY: no step writes its reads or uses its writes before `collect`, and dropping `self`
+        // SAFETY: no step writes its reads or uses its writes before `finish`, and dropping `self`
         // waits for the operation too.
         let work = unsafe { update::start(group, call, scalars, self.operands(step)?, written)? };
-        self.loans.extend(work.map(|work| (step.item(), Loan::Update(work))));
+        self.in_flight.extend(work.map(|work| (step.item(), Pending::Update(work))));
         Ok(())
     }
 
     /// Waits for a collective. On a GPU too the host waits, since no parameter may be written
     /// before the outcome is known.
-    pub fn collect(&mut self, id: ItemId) -> Result<(), rankwise_collectives::Error> {
-        match self.loans.remove(&id) {
-            Some(Loan::One(work)) => _ = work.wait()?,
-            Some(Loan::Two(work)) => _ = work.wait()?,
-            Some(Loan::Update(work)) => _ = work.wait()?,
+    pub fn finish(&mut self, id: ItemId) -> Result<(), rankwise_collectives::Error> {
+        match self.in_flight.remove(&id) {
+            Some(Pending::One(work)) => _ = work.wait()?,
+            Some(Pending::Two(work)) => _ = work.wait()?,
+            Some(Pending::Update(work)) => _ = work.wait()?,
             None => {}
         }
         Ok(())
@@ -234,8 +240,8 @@ impl<'a> Memory<'a> {
 
 impl Drop for Memory<'_> {
     fn drop(&mut self) {
-        while let Some((&id, _)) = self.loans.first_key_value() {
-            let _the_run_has_failed_already = self.collect(id);
+        while let Some((&id, _)) = self.in_flight.first_key_value() {
+            let _the_run_has_failed_already = self.finish(id);
         }
     }
 }
@@ -265,8 +271,6 @@ fn borrowing<T>(
     stream.borrowing(beside, || borrowing(others, homes, run))?
 }
 
-/// Whether the elements follow each other from the start of a byte.
-pub fn is_packed(tensor: TensorRef<'_>) -> bool {
-    let is_inside_byte = tensor.element_type().bits() == 4 && tensor.layout().offset() % 2 == 1;
-    tensor.layout().is_contiguous() && !is_inside_byte
+pub fn unbound(problem: String) -> Error {
+    Error::Unsound { pass: "binding memory", problem }
 }

@@ -47,12 +47,12 @@ use self::replicas::Replicas;
 use self::resources::Resources;
 pub(crate) use self::resources::in_turn;
 use self::sharding::Sharding;
+pub(crate) use self::store::Provided;
 use self::store::Store;
-pub(crate) use self::store::{Provided, settle};
 use crate::graph::definition::Definition;
 use crate::graph::outdated::Outdated;
 use crate::plan::order::Order;
-use crate::{Error, Graph, Node, NodeId, Outputs, Result, Summary};
+use crate::{Error, Node, NodeId, Outputs, Result, Summary};
 
 /// A graph as it was when the session was made, with parameters, plans and memory of its own.
 ///
@@ -89,16 +89,6 @@ pub struct SessionStats {
 }
 
 impl<'a> Session<'a> {
-    /// A session with the default settings, and no group.
-    pub fn new(graph: &Graph) -> Result<Self> {
-        Self::builder(graph).build()
-    }
-
-    /// Starts the settings of a session.
-    pub fn builder(graph: &Graph) -> SessionBuilder<'a> {
-        SessionBuilder::new(graph)
-    }
-
     /// Computes a function's outputs, and makes its updates.
     ///
     /// The first run on inputs of new shapes makes a plan. Later ones allocate no tensor memory,

@@ -9,7 +9,7 @@ use rankwise_devices::{Tensor, TensorRef};
 use rankwise_jit::Scalar;
 
 use super::Feed;
-use super::execute::number;
+use super::feed::number;
 use super::memory::Memory;
 use super::resources::Resources;
 use crate::graph::definition::{Definition, Function};

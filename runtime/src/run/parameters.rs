@@ -7,10 +7,10 @@ use std::sync::Arc;
 use rankwise_devices::Tensor;
 
 use super::Session;
-use super::store::settle;
 use crate::error::choices;
 use crate::graph::definition::check_update;
 use crate::graph::node::Payload;
+use crate::packed::packed_on;
 use crate::saved::file;
 use crate::{Error, Fact, Graph, Node, NodeId, Result, saved};
 
@@ -28,7 +28,7 @@ impl Session<'_> {
     /// Replaces a parameter's value with one of the same type and shape.
     pub fn set_parameter(&mut self, name: &str, value: &Tensor) -> Result<()> {
         let node = self.find_parameter(name)?;
-        let value = settle(value, self.resources.device(node.outputs[0].device))?;
+        let value = packed_on(value, self.resources.device(node.outputs[0].device))?;
         check_update(node, &Fact::of(&value)).map_err(Error::Argument)?;
         self.replace(vec![(node.id, value)], false)
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rankwise_devices::{Device, DeviceId, Tensor};
 use rankwise_jit::{Jit, Scalar};
 
-use super::execute::number;
+use super::feed::number;
 use super::observer::Context;
 use super::{Event, Feed, Step};
 use crate::plan::item::{Action, Flow, ItemId, Source};

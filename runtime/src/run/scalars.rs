@@ -3,11 +3,12 @@
 //! A learning rate that differs parts the replicas as surely as first weights do. As with those, the
 //! ranks compare only what is not as it was when they last agreed.
 
+use std::collections::BTreeSet;
+
 use rankwise_collectives::ProcessGroup;
 use rankwise_jit::Scalar;
 
 use super::compare::{checksum, require_equal};
-use super::replicas::Ledger;
 use super::{Feed, Session};
 use crate::graph::definition::Definition;
 use crate::graph::operation::Operation;
@@ -28,9 +29,9 @@ pub struct Scalars {
 }
 
 impl Scalars {
-    fn new(graph: &Definition, function: usize, group: &str, ledger: &Ledger) -> Self {
+    fn new(graph: &Definition, function: usize, group: &str, local: &BTreeSet<NodeId>) -> Self {
         let updates = graph.functions[function].updates.iter();
-        let shared = updates.filter(|(parameter, _)| !ledger.local.contains(parameter));
+        let shared = updates.filter(|(parameter, _)| !local.contains(parameter));
         let sources = uniform::sources(graph, group, shared.map(|(_, value)| value.node));
         let (mut fed, mut fixed) = (Vec::new(), Vec::new());
         for id in sources {
@@ -61,7 +62,9 @@ impl Session<'_> {
                 continue;
             };
             if !ledger.scalars.contains_key(&function) {
-                ledger.scalars.insert(function, Scalars::new(&self.graph, function, name, ledger));
+                ledger
+                    .scalars
+                    .insert(function, Scalars::new(&self.graph, function, name, &ledger.local));
             }
             let Scalars { fed, agreed, .. } = &ledger.scalars[&function];
             if agreed.as_ref().is_some_and(|it| it.iter().copied().eq(fed.iter().map(value))) {

@@ -10,11 +10,11 @@ use rankwise_collectives::{ProcessGroup, ReduceOp};
 use rankwise_devices::{Device, Tensor};
 
 use super::resources::Resources;
-use super::store::settle;
 use super::{Feed, Session};
 use crate::error::choices;
 use crate::graph::definition::Definition;
 use crate::graph::operation::Operation;
+use crate::packed::packed_on;
 use crate::plan::order::Order;
 use crate::plan::shard::{self, ShardedUpdate};
 use crate::{Error, Fault, Node, NodeId, Result, WORLD};
@@ -285,7 +285,7 @@ impl Session<'_> {
         );
         self.gather_state_for("run")?;
         for node in self.sharding.state.keys().map(|&id| self.graph.node(id)) {
-            let packed = settle(&self.store.held[&node.id], self.home(node));
+            let packed = packed_on(&self.store.held[&node.id], self.home(node));
             self.store.held.insert(node.id, packed.map_err(|error| node.error(error))?);
         }
         let group = std::mem::take(&mut self.sharding.group);
@@ -318,7 +318,7 @@ pub fn for_each_chunk(
     let len = row.layout().len();
     for start in (0..len).step_by(CHUNK) {
         let range = start..len.min(start + CHUNK);
-        visit(settle(&row.slice(0, range, 1)?, &host)?.as_ref().bytes()?);
+        visit(packed_on(&row.slice(0, range, 1)?, &host)?.as_ref().bytes()?);
     }
     Ok(())
 }

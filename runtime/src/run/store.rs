@@ -5,14 +5,15 @@ use std::collections::{BTreeMap, HashMap};
 use rankwise_devices::{DType, Device, ElementType, Tensor, TensorMut};
 
 use super::Feed;
-use super::memory::{Binding, is_packed};
+use super::memory::{Binding, unbound};
 use super::resources::Resources;
 use super::sharding::Sharding;
 use crate::graph::definition::Definition;
+use crate::packed::packed_on;
 use crate::plan::Plan;
 use crate::plan::item::Source;
 use crate::plan::memory::Block;
-use crate::{Error, NodeId, Result, ValueId};
+use crate::{NodeId, Result, ValueId};
 
 /// A caller may hold the outputs of the last run while it makes the next.
 const SPARES: usize = 2;
@@ -44,7 +45,7 @@ impl Store {
                 held.insert(node.id, tensor.clone());
                 continue;
             }
-            let tensor = settle(tensor, resources.device(node.outputs[0].device));
+            let tensor = packed_on(tensor, resources.device(node.outputs[0].device));
             held.insert(node.id, tensor.map_err(|error| node.error(error))?);
         }
         Ok(Self { held, arenas: HashMap::new(), spares: HashMap::new() })
@@ -152,14 +153,4 @@ impl Store {
         let bindings: Option<_> = plan.placement().blocks.iter().map(binding).collect();
         bindings.ok_or_else(|| unbound("a block has no tensor".into()))
     }
-}
-
-pub fn unbound(problem: String) -> Error {
-    Error::Unsound { pass: "binding memory", problem }
-}
-
-/// The tensor itself if it is contiguous on that kind of device, and otherwise a copy that is.
-pub fn settle(tensor: &Tensor, device: &Device) -> rankwise_devices::Result<Tensor> {
-    let is_settled = tensor.device().id() == device.id() && is_packed(tensor.as_ref());
-    if is_settled { Ok(tensor.clone()) } else { tensor.to_device(device) }
 }

@@ -11,7 +11,7 @@ use std::path::Path;
 use rankwise_devices::{Device, Tensor};
 use safetensors::tensor::TensorInfo;
 
-use super::container::{self, Header, damaged};
+use super::container::{self, Header};
 use super::file::{self, Unfinished};
 use super::scales::Scales;
 use crate::{Error, Fact, Node, Result};
@@ -117,7 +117,7 @@ impl<'a> Reader<'a> {
         }
         let (mut place, mut shape) = self.header.locate(name, fact)?;
         if let Some(elements) = elements {
-            let size = fact.dtype().map_err(damaged)?.size();
+            let size = fact.dtype().map_err(Error::Format)?.size();
             place = place.start + elements.start * size..place.start + elements.end * size;
             shape = vec![elements.len()];
         }

@@ -9,6 +9,8 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::scales::Scales;
+use super::version::after_version;
+use crate::packed::packed_on;
 use crate::{Error, Fact, Result, optimizer};
 
 const _: () = assert!(cfg!(target_endian = "little"), "safetensors are little-endian");
@@ -25,7 +27,7 @@ pub struct Header {
 }
 
 fn not_safetensors(why: impl std::fmt::Display) -> Error {
-    damaged(format!("not a safetensors file: {why}"))
+    Error::Format(format!("not a safetensors file: {why}"))
 }
 
 impl Header {
@@ -57,7 +59,7 @@ impl Header {
 
     /// The checksum in the stamp under `key`, which must be of this version or an earlier one.
     pub fn stamp(&self, key: &str, version: u32, if_missing: &str) -> Result<&str> {
-        after_version(self.metadata(key).ok_or_else(|| damaged(if_missing.into()))?, version)
+        after_version(self.metadata(key).ok_or_else(|| Error::Format(if_missing.into()))?, version)
     }
 
     /// Whether the tensor of this name is left out because it is zero.
@@ -70,7 +72,7 @@ impl Header {
             it.data_offsets.0 <= it.data_offsets.1 && it.data_offsets.1 <= self.tensors.data_len()
         };
         let info = self.tensors.info(name).filter(is_inside);
-        let info = info.ok_or_else(|| damaged(format!("it has no tensor named {name:?}")))?;
+        let info = info.ok_or_else(|| Error::Format(format!("it has no tensor named {name:?}")))?;
         Ok((info, info.data_offsets.0..info.data_offsets.1))
     }
 
@@ -82,25 +84,15 @@ impl Header {
                 == Some((info.dtype, info.shape.clone()))
         };
         let shape = fact.fixed_shape().filter(fits).ok_or_else(|| {
-            damaged(format!("its {name} is {:?}{:?}, and not {fact}", info.dtype, info.shape))
+            Error::Format(format!("its {name} is {:?}{:?}, and not {fact}", info.dtype, info.shape))
         })?;
         self.scales.as_ref().map_or(Ok(()), |scales| scales.check(name, fact))?;
         Ok((place, shape))
     }
 }
 
-/// What follows the version in a value of the metadata, if this release reads that version.
-pub fn after_version(value: &str, latest: u32) -> Result<&str> {
-    let (found, rest) = value.split_once(' ').unwrap_or((value, ""));
-    if (1..=latest).any(|version| found == version.to_string()) {
-        return Ok(rest);
-    }
-    let known = if latest == 1 { "1".into() } else { format!("1 to {latest}") };
-    Err(damaged(format!("it has version {found:.20}; this release reads {known}")))
-}
-
 pub fn check_sum(stamped: &str, computed: u32) -> Result<()> {
-    let wrong = || damaged("it is damaged: its checksum is wrong".into());
+    let wrong = || Error::Format("it is damaged: its checksum is wrong".into());
     (stamped == format!("{computed:08x}")).then_some(()).ok_or_else(wrong)
 }
 
@@ -148,10 +140,6 @@ impl<'a> Container<'a> {
     }
 }
 
-pub fn damaged(reason: String) -> Error {
-    Error::Format(reason)
-}
-
 /// The format has no scales, and no 4-bit integers: those are stored as a row of bytes.
 fn stored_form(of: ElementType, shape: &[usize], bytes: usize) -> Option<(Dtype, Vec<usize>)> {
     let Some(dtype) = of.stored_as() else { return Some((Dtype::U8, vec![bytes])) };
@@ -168,7 +156,7 @@ pub fn describe(fact: &Fact, start: usize) -> Result<TensorInfo> {
         let (dtype, shape) = stored_form(fact.element_type, &shape, bytes)?;
         Some(TensorInfo { dtype, shape, data_offsets: (start, start.checked_add(bytes)?) })
     };
-    info().ok_or_else(|| damaged(format!("{fact} can't be saved")))
+    info().ok_or_else(|| Error::Format(format!("{fact} can't be saved")))
 }
 
 /// All that comes before a file's tensors.
@@ -176,11 +164,11 @@ pub fn encode_header(
     metadata: Option<HashMap<String, String>>,
     tensors: Vec<(String, TensorInfo)>,
 ) -> Result<Vec<u8>> {
-    let header = Metadata::new(metadata, tensors).map_err(|it| damaged(it.to_string()))?;
-    let mut header = serde_json::to_vec(&header).map_err(|it| damaged(it.to_string()))?;
+    let header = Metadata::new(metadata, tensors).map_err(|it| Error::Format(it.to_string()))?;
+    let mut header = serde_json::to_vec(&header).map_err(|it| Error::Format(it.to_string()))?;
     header.resize(header.len().next_multiple_of(8), b' ');
     if header.len() > MAX_HEADER_BYTES {
-        return Err(damaged(format!("the list of tensors is over {MAX_HEADER_BYTES} bytes")));
+        return Err(Error::Format(format!("the list of tensors is over {MAX_HEADER_BYTES} bytes")));
     }
     Ok([&(header.len() as u64).to_le_bytes()[..], &header].concat())
 }
@@ -201,7 +189,7 @@ impl Draft {
         let mut checksum = crc32fast::Hasher::new();
         let host = Device::cpu();
         for (name, tensor) in named {
-            let tensor = crate::run::settle(&tensor, &host)?;
+            let tensor = packed_on(&tensor, &host)?;
             let info = describe(&Fact::of(&tensor), end)?;
             end = info.data_offsets.1;
             infos.push((name, info));

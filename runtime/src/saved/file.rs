@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use rankwise_devices::Tensor;
 use tempfile::NamedTempFile;
 
-use super::container::{Draft, damaged};
+use super::container::Draft;
 use crate::{Error, Result};
 
 /// A file that is written beside its place, and deleted unless it is finished.
@@ -61,7 +61,7 @@ pub fn unreadable(path: &Path) -> impl Fn(io::Error) -> Error {
 /// Puts a file's name into what is wrong with its contents.
 pub fn name_file(path: &Path, error: Error) -> Error {
     match error {
-        Error::Format(reason) => damaged(format!("cannot load {}: {reason}", path.display())),
+        Error::Format(reason) => Error::Format(format!("cannot load {}: {reason}", path.display())),
         error => error,
     }
 }

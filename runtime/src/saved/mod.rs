@@ -3,11 +3,10 @@
 //! Loading builds the graph anew, node by node, through the checks that any graph passes.
 
 pub mod checkpoint;
-pub mod codec;
 pub mod container;
 pub mod file;
-mod model;
 mod scales;
+mod version;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -16,11 +15,9 @@ use std::sync::Arc;
 use rankwise_devices::{DType, Device, Tensor};
 use serde::{Deserialize, Serialize};
 
-use self::container::{Container, Draft, damaged};
-pub use self::model::{GraphFormat, GraphModel};
+use self::container::{Container, Draft};
 use self::scales::Scales;
-use crate::engine::{Format, Model};
-use crate::error::choices;
+use crate::engine::Model;
 use crate::graph::definition::{Definition, Function};
 use crate::graph::node::Payload;
 use crate::graph::operation::Operation;
@@ -28,8 +25,6 @@ use crate::{Error, Graph, Location, Node, NodeId, Result, ValueId};
 
 const VERSION: u32 = 1;
 const GRAPH: &str = "#graph";
-/// How many graphs may lie one inside another.
-const MAX_NESTING: usize = 8;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -83,19 +78,6 @@ impl Graph {
         self.outdated().check(&self.definition(), "session.to_graph()")?;
         to_bytes(&self.definition())
     }
-
-    /// Reads a saved graph. `formats` load the models that it hosts, other than rankwise graphs.
-    ///
-    /// # Errors
-    /// If the file is damaged, is of another version, or has a model of another format.
-    pub fn load(path: impl AsRef<Path>, formats: &[&dyn Format]) -> Result<Self> {
-        file::load(path.as_ref(), |bytes| Self::from_bytes(bytes, formats))
-    }
-
-    /// [`load`](Self::load), from memory.
-    pub fn from_bytes(bytes: &[u8], formats: &[&dyn Format]) -> Result<Self> {
-        Ok(Self::from_definition(Arc::new(decode(bytes, formats, 0)?)))
-    }
 }
 
 fn tensor_name(node: &Node) -> String {
@@ -106,10 +88,10 @@ fn model_name(index: usize) -> String {
     format!("#model{index}")
 }
 
-fn to_bytes(graph: &Definition) -> Result<Vec<u8>> {
+pub fn to_bytes(graph: &Definition) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let written = Draft::new(encode(graph)?, Some(VERSION))?.write(&mut bytes);
-    written.map(|()| bytes).map_err(|error| damaged(error.to_string()))
+    written.map(|()| bytes).map_err(|error| Error::Format(error.to_string()))
 }
 
 fn encode(graph: &Definition) -> Result<Vec<(String, Tensor)>> {
@@ -143,14 +125,14 @@ fn encode(graph: &Definition) -> Result<Vec<(String, Tensor)>> {
     };
     let functions = graph.functions.iter().map(function).collect();
     let text = serde_json::to_vec(&GraphRecord { nodes, functions, models });
-    tensors.push((GRAPH.into(), row(&text.map_err(|error| damaged(error.to_string()))?)?));
+    tensors.push((GRAPH.into(), row(&text.map_err(|error| Error::Format(error.to_string()))?)?));
     Ok(tensors)
 }
 
 fn read_record(file: &Container<'_>) -> Result<GraphRecord> {
     file.check_stamp(container::STAMP, VERSION, "it holds tensors, but no graph")?;
     serde_json::from_slice(file.bytes(GRAPH)?)
-        .map_err(|error| damaged(format!("its graph can't be read: {error}")))
+        .map_err(|error| Error::Format(format!("its graph can't be read: {error}")))
 }
 
 /// Opens any safetensors file for its weights. A graph or a checkpoint is checked as it is when loaded.
@@ -170,18 +152,18 @@ pub fn weights(bytes: &[u8]) -> Result<Container<'_>> {
     Ok(file)
 }
 
-fn decode(bytes: &[u8], formats: &[&dyn Format], nesting: usize) -> Result<Definition> {
-    if nesting > MAX_NESTING {
-        return Err(damaged(format!("its graphs lie more than {MAX_NESTING} deep")));
-    }
+/// `load_model` is given the format and the bytes of each model that the graph hosts.
+pub fn decode(
+    bytes: &[u8],
+    load_model: impl Fn(&str, &[u8]) -> Result<Arc<dyn Model>>,
+) -> Result<Definition> {
     let file = Container::parse(bytes)?;
     let record = read_record(&file)?;
-    let model = |(index, format): (usize, &String)| {
-        load_model(format, file.bytes(&model_name(index))?, formats, nesting)
-    };
+    let model =
+        |(index, format): (usize, &String)| load_model(format, file.bytes(&model_name(index))?);
     let models: Vec<_> = record.models.iter().enumerate().map(model).collect::<Result<_>>()?;
 
-    let unfit = |error: Error| damaged(format!("its graph is not valid: {error}"));
+    let unfit = |error: Error| Error::Format(format!("its graph is not valid: {error}"));
     let value = |(node, output): Edge| ValueId { node: NodeId(node), output };
     let (host, mut graph) = (Device::cpu(), Definition::default());
     for NodeRecord { op, inputs, scope, name, model, at: (path, line, column) } in record.nodes {
@@ -211,20 +193,4 @@ fn decode(bytes: &[u8], formats: &[&dyn Format], nesting: usize) -> Result<Defin
             .map_err(unfit)?;
     }
     Ok(graph)
-}
-
-fn load_model(
-    name: &str,
-    bytes: &[u8],
-    formats: &[&dyn Format],
-    nesting: usize,
-) -> Result<Arc<dyn Model>> {
-    if name == model::FORMAT {
-        return Ok(Arc::new(GraphModel::whole(decode(bytes, formats, nesting + 1)?)?));
-    }
-    let format = formats.iter().find(|format| format.name() == name).ok_or_else(|| {
-        let known = choices(formats.iter().map(|format| format.name()).chain([model::FORMAT]));
-        damaged(format!("it hosts a model of the format {name:?}, and these were given: {known}"))
-    })?;
-    Ok(format.load(bytes)?)
 }

@@ -5,9 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 use rankwise_devices::{DType, ElementType};
 use serde::{Deserialize, Serialize};
 
-use super::codec;
-use super::container::damaged;
-use crate::{Fact, Result};
+use super::version::after_version;
+use crate::{Error, Fact, Result, codec};
 
 const VERSION: u32 = 1;
 /// In the metadata: `VERSION JSON`.
@@ -45,16 +44,17 @@ impl Scales {
         if !tensors.iter().any(|(_, fact)| is_bytes(fact.element_type)) {
             return Ok(None);
         }
-        let text =
-            serde_json::to_string(&Self::of(tensors)).map_err(|it| damaged(it.to_string()))?;
+        let text = serde_json::to_string(&Self::of(tensors))
+            .map_err(|it| Error::Format(it.to_string()))?;
         Ok(Some((KEY.into(), format!("{VERSION} {text}"))))
     }
 
     /// `None` if the file doesn't say, as one from another program.
     pub fn read(metadata: Option<&HashMap<String, String>>) -> Result<Option<Self>> {
         let Some(value) = metadata.and_then(|it| it.get(KEY)) else { return Ok(None) };
-        let text = super::container::after_version(value, VERSION)?;
-        serde_json::from_str(text).map_err(|it| damaged(format!("its scales can't be read: {it}")))
+        let text = after_version(value, VERSION)?;
+        serde_json::from_str(text)
+            .map_err(|it| Error::Format(format!("its scales can't be read: {it}")))
     }
 
     /// Checks that the integers of a tensor stand for the numbers that `fact` takes them for.
@@ -64,6 +64,6 @@ impl Scales {
             Some(Entry { element_type, shape }) => format!("{element_type}{shape:?}"),
             None => "plain integers".into(),
         };
-        Err(damaged(format!("its {name} is {stored}, and not {fact}")))
+        Err(Error::Format(format!("its {name} is {stored}, and not {fact}")))
     }
 }

@@ -29,11 +29,11 @@ pub(super) struct Bridge {
 
 #[derive(Default)]
 struct State {
-    lent: HashMap<usize, Loan>,
+    live: HashMap<usize, Allocation>,
     refusal: Option<Error>,
 }
 
-struct Loan {
+struct Allocation {
     block: Block,
     /// `Some` while [`Bridge::reclaim`] waits for it, and then whether it has been freed.
     reclaimed: Option<bool>,
@@ -55,16 +55,16 @@ impl Bridge {
     }
 
     /// The block at `address`, with its contents, if `release` makes the library free it.
-    /// `release` is not called unless such a block has been lent.
+    /// `release` is not called unless such a block has been allocated.
     pub(super) fn reclaim(&self, address: usize, release: impl FnOnce()) -> Option<Block> {
-        self.state().lent.get_mut(&address)?.reclaimed = Some(false);
+        self.state().live.get_mut(&address)?.reclaimed = Some(false);
         release();
         let mut state = self.state();
-        let was_freed = state.lent.get_mut(&address)?.reclaimed.take()?;
-        was_freed.then(|| state.lent.remove(&address)).flatten().map(|loan| loan.block)
+        let was_freed = state.live.get_mut(&address)?.reclaimed.take()?;
+        was_freed.then(|| state.live.remove(&address)).flatten().map(|allocation| allocation.block)
     }
 
-    fn lend(&self, bytes: usize) -> Result<*mut u8, Error> {
+    fn allocate(&self, bytes: usize) -> Result<*mut u8, Error> {
         let (allocator, bytes) = (self.device.allocator(), bytes.saturating_add(OVERRUN_BYTES));
         let failed = |reason| Error::AllocationFailed { device: DeviceId::Cpu, bytes, reason };
         let block = panic::catch_unwind(AssertUnwindSafe(|| allocator.allocate(bytes, ALIGNMENT)));
@@ -74,13 +74,13 @@ impl Bridge {
             return Err(failed(format!("the allocator gave {block:?}")));
         }
         let start = block.as_ptr();
-        self.state().lent.insert(block.address(), Loan { block, reclaimed: None });
+        self.state().live.insert(block.address(), Allocation { block, reclaimed: None });
         Ok(start)
     }
 }
 
 unsafe extern "C-unwind" fn alloc(bridge: &Bridge, bytes: usize) -> *mut u8 {
-    match bridge.lend(bytes) {
+    match bridge.allocate(bytes) {
         Ok(start) => return start,
         Err(error) => bridge.state().refusal = Some(error),
     }
@@ -95,11 +95,11 @@ unsafe extern "C-unwind" fn alloc(bridge: &Bridge, bytes: usize) -> *mut u8 {
 
 extern "C" fn free(bridge: &Bridge, start: *mut u8) {
     let mut state = bridge.state();
-    if let Some(Loan { reclaimed: Some(was_freed), .. }) = state.lent.get_mut(&start.addr()) {
+    if let Some(Allocation { reclaimed: Some(was_freed), .. }) = state.live.get_mut(&start.addr()) {
         *was_freed = true;
-    } else if let Some(loan) = state.lent.remove(&start.addr()) {
+    } else if let Some(allocation) = state.live.remove(&start.addr()) {
         drop(state);
-        bridge.device.allocator().free(loan.block);
+        bridge.device.allocator().free(allocation.block);
     }
 }
 

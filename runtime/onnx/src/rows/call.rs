@@ -1,14 +1,12 @@
-//! One node with what is known of its inputs, and what follows for its outputs.
+//! One node with what is known of its inputs.
 
 use std::cell::Cell;
 
-use super::index::Index;
-use super::scale::Scale;
-use super::value::{
-    Axis, COUNTS, Element, Found, Int, MIXES, Shape, UNCLEAR, Value, no_rows, place,
-};
-use super::{fold, operators};
+use super::value::{Axis, Element, Found, Index, Int, Shape, UNCLEAR, Value, no_rows, place};
 use crate::file::graph::Attribute;
+
+/// The shapes of the first outputs. Any further output is in doubt, unless all inputs are shared.
+pub(super) type Shapes = Found<Vec<Shape>>;
 
 pub(super) type Attributes<'a> = [(&'a str, &'a Attribute<'a>)];
 
@@ -23,14 +21,14 @@ pub(super) struct Call<'a> {
     pub(super) inputs: &'a [Option<&'a Value>],
     pub(super) outputs: usize,
     attributes: &'a Attributes<'a>,
-    answered: Vec<Cell<Answered>>,
+    pub(super) answered: Vec<Cell<Answered>>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Answered {
-    rows: bool,
-    count: bool,
-    index: bool,
+pub(super) struct Answered {
+    pub(super) rows: bool,
+    pub(super) count: bool,
+    pub(super) index: bool,
 }
 
 impl<'a> Call<'a> {
@@ -44,49 +42,6 @@ impl<'a> Call<'a> {
     ) -> Self {
         let answered = vec![Cell::default(); inputs.len()];
         Self { operator, number, opset, inputs, outputs, attributes, answered }
-    }
-
-    /// One for each output.
-    pub(super) fn results(&self) -> Found<Vec<Found<Value>>> {
-        let rule = operators::rule(self)?;
-        let is_shared = self.inputs.iter().flatten().all(|input| input.is_shared());
-        let shapes = if is_shared { rule(self).unwrap_or_default() } else { rule(self)? };
-        let mut folded = shapes.first().and_then(|shape| fold::elements(self, shape));
-        for (input, answered) in self.inputs.iter().zip(&self.answered) {
-            if input.is_some_and(Value::has_rows) && !answered.get().rows {
-                return Err(UNCLEAR);
-            } else if input.is_some_and(Value::counts) && !answered.get().count && folded.is_none()
-            {
-                return Err(COUNTS);
-            }
-        }
-        let is_measure = matches!(self.operator, "Shape" | "Size");
-        let mut inputs = self.inputs.iter().zip(&self.answered);
-        let moves = inputs.any(|(input, answered)| {
-            input.is_some_and(|it| it.index.moves()) && !answered.get().index && !is_measure
-        });
-        let mut index = shapes.first().and_then(|shape| Index::after(self, shape));
-        let result = |place| {
-            let scale = Scale::after(self, place)?;
-            let mut value = match shapes.get(place) {
-                Some(shape) => Value::of(Shape::clone(shape)),
-                None if is_shared => Value::default(),
-                None => return Err(UNCLEAR),
-            };
-            let has_rows = self.inputs.iter().flatten().any(|input| input.has_rows());
-            let may_lose_rows = scale.is_parameter() || is_measure || self.operator == "CastLike";
-            match value.shape.iter().flatten().filter(|axis| axis.is_rows()).count() {
-                0 if has_rows && !may_lose_rows => return Err(MIXES),
-                0 | 1 => {}
-                _ => return Err(MIXES),
-            }
-            value.elements = folded.take().or(value.elements);
-            // What is known of the first output doesn't hold of any other.
-            let index =
-                index.take().filter(|_| place == 0).unwrap_or(Index::unless_it_moves(moves));
-            Ok(Value { scale, index, ..value })
-        };
-        Ok((0..self.outputs).map(result).collect())
     }
 
     pub(super) fn input(&self, index: usize) -> Option<&'a Value> {

@@ -4,58 +4,12 @@
 //! whatever else is made from it may be measured, but is no result.
 
 use super::call::Call;
-use super::value::{Axis, Element, Int, Spread, Value};
+use super::value::{Axis, Element, Index, Int, Value};
 
 /// More axes than any tensor has.
 const MAX_COLUMNS: Int = 64;
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(super) enum Index {
-    #[default]
-    None,
-    /// Each element is `stride` times its row's index, plus an integer within these bounds. That
-    /// integer doesn't depend on the index.
-    Linear { stride: Int, least: Int, most: Int },
-    /// Along the last axis, whether an element is its row's index or doesn't depend on it.
-    Columns(Vec<bool>),
-    /// Depends on the index in another way.
-    Other,
-}
-
 impl Index {
-    const OWN: Self = Self::Linear { stride: 1, least: 0, most: 0 };
-
-    /// Whether the value depends on where its row is in the batch.
-    pub(super) fn moves(&self) -> bool {
-        !matches!(self, Self::None | Self::Linear { stride: 0, .. })
-    }
-
-    /// For a value of which nothing is known but whether it [moves](Self::moves).
-    pub(super) fn unless_it_moves(moves: bool) -> Self {
-        if moves { Self::Other } else { Self::None }
-    }
-
-    /// Whether these indices stay within their own row on that axis of rows.
-    pub(super) fn picks_own(&self, axis: Axis) -> bool {
-        matches!((self, axis), (&Self::Linear { stride, least, most }, Axis::Rows(rows))
-            if rows == Spread { outer: 1, inner: stride } && 0 <= least && most < stride)
-    }
-
-    /// The same for indices whose last axis holds one for each of these axes.
-    pub(super) fn picks_own_among(&self, axes: &[Axis]) -> bool {
-        let fits = |(&is_own, &axis): (&bool, &Axis)| match is_own {
-            true => Self::OWN.picks_own(axis),
-            false => !axis.is_rows(),
-        };
-        match (self, axes) {
-            (Self::Columns(columns), _) => {
-                columns.len() == axes.len() && columns.iter().zip(axes).all(fits)
-            }
-            (_, &[axis]) => self.picks_own(axis),
-            _ => false,
-        }
-    }
-
     /// Of the first output, which has this shape, if the operator keeps anything known.
     pub(super) fn after(call: &Call, shape: &[Axis]) -> Option<Self> {
         let operand = |index| linear(call.input(index)?);

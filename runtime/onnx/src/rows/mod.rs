@@ -14,12 +14,12 @@ mod call;
 mod fold;
 mod index;
 mod operators;
+mod results;
 mod scale;
 mod value;
 mod walk;
 
-use self::scale::Scale;
-use self::value::{Axis, Spread, Value};
+use self::value::{Axis, Scale, Spread, Value};
 use crate::Result;
 use crate::file::graph::Program;
 

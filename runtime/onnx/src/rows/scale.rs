@@ -4,27 +4,9 @@
 //! for nothing else.
 
 use super::call::Call;
-use super::value::{Found, UNCLEAR};
+use super::value::{Found, Scale, Sources};
 
 const OWN_SCALE: &str = "depends on each batch's own scale by more than its rounding";
-
-/// The numbers of one or two quantising nodes in order, after a 0 for each that is lacking.
-type Sources = [usize; 2];
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Scale {
-    #[default]
-    None,
-    /// Numbers that were quantised and scaled back, or are made from such.
-    Applied,
-    /// The integers that the node of this number made.
-    Quantized(usize),
-    ZeroPoint(usize),
-    /// The product of these nodes' scales, and perhaps of shared values.
-    Factor(Sources),
-    /// Numbers that are rid of their zero points, and still lack these scales.
-    Pending(Sources),
-}
 
 impl Scale {
     /// Of the output at `place`.
@@ -48,23 +30,6 @@ impl Scale {
             _ if inputs().any(|input| input.scale == Self::Applied) => Self::Applied,
             _ => Self::None,
         })
-    }
-
-    pub(super) fn either(self, other: Self) -> Found<Self> {
-        match self == other {
-            true => Ok(self),
-            false if self.is_plain() && other.is_plain() => Ok(Self::Applied),
-            false => Err(UNCLEAR),
-        }
-    }
-
-    /// Whether the value is one for all rows of a batch.
-    pub(super) fn is_parameter(self) -> bool {
-        matches!(self, Self::Factor(_) | Self::ZeroPoint(_))
-    }
-
-    fn is_plain(self) -> bool {
-        matches!(self, Self::None | Self::Applied)
     }
 }
 

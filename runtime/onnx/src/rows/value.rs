@@ -1,7 +1,5 @@
 //! What is known of a tensor without running the model.
 
-use super::index::Index;
-use super::scale::Scale;
 use crate::file::graph::{Constant, MAX_ELEMENTS};
 
 /// Wide enough for arithmetic on a file's 64-bit integers and on lengths up to [`MAX_LEN`].
@@ -105,6 +103,93 @@ impl From<Axis> for Element {
             Axis::Unknown => Self::Unknown,
             Axis::Rows(spread) => Self::Count(spread),
         }
+    }
+}
+
+/// How integers depend on their own row's index.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) enum Index {
+    #[default]
+    None,
+    /// Each element is `stride` times its row's index, plus an integer within these bounds. That
+    /// integer doesn't depend on the index.
+    Linear { stride: Int, least: Int, most: Int },
+    /// Along the last axis, whether an element is its row's index or doesn't depend on it.
+    Columns(Vec<bool>),
+    /// Depends on the index in another way.
+    Other,
+}
+
+impl Index {
+    pub(super) const OWN: Self = Self::Linear { stride: 1, least: 0, most: 0 };
+
+    /// Whether the value depends on where its row is in the batch.
+    pub(super) fn moves(&self) -> bool {
+        !matches!(self, Self::None | Self::Linear { stride: 0, .. })
+    }
+
+    /// For a value of which nothing is known but whether it [moves](Self::moves).
+    pub(super) fn unless_it_moves(moves: bool) -> Self {
+        if moves { Self::Other } else { Self::None }
+    }
+
+    /// Whether these indices stay within their own row on that axis of rows.
+    pub(super) fn picks_own(&self, axis: Axis) -> bool {
+        matches!((self, axis), (&Self::Linear { stride, least, most }, Axis::Rows(rows))
+            if rows == Spread { outer: 1, inner: stride } && 0 <= least && most < stride)
+    }
+
+    /// The same for indices whose last axis holds one for each of these axes.
+    pub(super) fn picks_own_among(&self, axes: &[Axis]) -> bool {
+        let fits = |(&is_own, &axis): (&bool, &Axis)| match is_own {
+            true => Self::OWN.picks_own(axis),
+            false => !axis.is_rows(),
+        };
+        match (self, axes) {
+            (Self::Columns(columns), _) => {
+                columns.len() == axes.len() && columns.iter().zip(axes).all(fits)
+            }
+            (_, &[axis]) => self.picks_own(axis),
+            _ => false,
+        }
+    }
+}
+
+/// The numbers of one or two quantising nodes in order, after a 0 for each that is lacking.
+pub(super) type Sources = [usize; 2];
+
+/// A value's part in a dynamic quantisation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Scale {
+    #[default]
+    None,
+    /// Numbers that were quantised and scaled back, or are made from such.
+    Applied,
+    /// The integers that the node of this number made.
+    Quantized(usize),
+    ZeroPoint(usize),
+    /// The product of these nodes' scales, and perhaps of shared values.
+    Factor(Sources),
+    /// Numbers that are rid of their zero points, and still lack these scales.
+    Pending(Sources),
+}
+
+impl Scale {
+    pub(super) fn either(self, other: Self) -> Found<Self> {
+        match self == other {
+            true => Ok(self),
+            false if self.is_plain() && other.is_plain() => Ok(Self::Applied),
+            false => Err(UNCLEAR),
+        }
+    }
+
+    /// Whether the value is one for all rows of a batch.
+    pub(super) fn is_parameter(self) -> bool {
+        matches!(self, Self::Factor(_) | Self::ZeroPoint(_))
+    }
+
+    pub(super) fn is_plain(self) -> bool {
+        matches!(self, Self::None | Self::Applied)
     }
 }
 

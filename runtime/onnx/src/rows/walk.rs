@@ -6,8 +6,7 @@ use std::iter;
 use std::rc::Rc;
 
 use super::call::{Attributes, Call};
-use super::scale::Scale;
-use super::value::{Axis, Element, Found, MIXES, UNCLEAR, Value, no_rows, place};
+use super::value::{Axis, Element, Found, MIXES, Scale, UNCLEAR, Value, no_rows, place};
 use crate::file::graph::{Constant, Graph, Node, Program};
 
 const MAX_DEPTH: usize = 32;

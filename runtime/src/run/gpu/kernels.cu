@@ -50,18 +50,18 @@ extern "C" __global__ void gather_8(Indexed it, u64 step) { gather<u64>(it, step
 extern "C" __global__ void gather_16(Indexed it, u64 step) { gather<u128>(it, step); }
 
 // Adds the rows to the table in their order: no atomics, and the CPU's bits. A block owns BLOCK
-// columns of the table's rows that are congruent modulo `lanes`, a power of two. Its threads look
+// columns of the table's rows that are congruent modulo `groups`, a power of two. Its threads look
 // at BLOCK indices at a time, and mark those that are the block's, to be skipped eight at once.
 template <typename T>
-__device__ void scatter(const Indexed& it, u64 lanes) {
+__device__ void scatter(const Indexed& it, u64 groups) {
     __shared__ u64 indices[BLOCK], marks[BLOCK / 8];
     const u64 strips = (it.width + BLOCK - 1) / BLOCK;
-    for (u64 part = blockIdx.x; part < lanes * strips; part += gridDim.x) {
-        const u64 lane = part / strips, column = part % strips * BLOCK + threadIdx.x;
+    for (u64 part = blockIdx.x; part < groups * strips; part += gridDim.x) {
+        const u64 group = part / strips, column = part % strips * BLOCK + threadIdx.x;
         for (u64 first = 0; first < it.rows; first += BLOCK) {
             const u64 index = first + threadIdx.x < it.rows ? it.index(first + threadIdx.x) : it.count;
             indices[threadIdx.x] = index;
-            ((u8*)marks)[threadIdx.x] = index < it.count && (index & (lanes - 1)) == lane;
+            ((u8*)marks)[threadIdx.x] = index < it.count && (index & (groups - 1)) == group;
             __syncthreads();
             for (int word = 0; word < BLOCK / 8 && column < it.width; word++) {
                 int at = word * 8;
@@ -75,8 +75,8 @@ __device__ void scatter(const Indexed& it, u64 lanes) {
     }
 }
 
-extern "C" __global__ void scatter_f32(Indexed it, u64 lanes) { scatter<float>(it, lanes); }
-extern "C" __global__ void scatter_f64(Indexed it, u64 lanes) { scatter<double>(it, lanes); }
+extern "C" __global__ void scatter_f32(Indexed it, u64 groups) { scatter<float>(it, groups); }
+extern "C" __global__ void scatter_f64(Indexed it, u64 groups) { scatter<double>(it, groups); }
 
 extern "C" __global__ void positions(u64* target, u64 count) {
     FOR_EACH(at, count) target[at] = at;

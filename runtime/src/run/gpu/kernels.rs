@@ -9,7 +9,7 @@ use rankwise_jit::cuda::{Function, Module};
 
 use crate::Fault;
 use crate::error::require;
-use crate::run::memory::is_packed;
+use crate::packed::is_packed;
 
 const SOURCE: &str = include_str!("kernels.cu");
 /// As in `kernels.cu`.
@@ -129,14 +129,14 @@ impl Kernels {
             _ => return Err(format!("it can't add {source:?} to {table:?}").into()),
         };
         table.clear()?;
-        // Every lane reads all the indices, so there are no more than fill the GPU.
+        // Every group of rows reads all the indices, so there are no more than fill the GPU.
         let threads = width.max(1).next_multiple_of(BLOCK);
-        let lanes = 1usize << (self.threads / threads).min(count).min(rows).max(1).ilog2();
+        let groups = 1usize << (self.threads / threads).min(count).min(rows).max(1).ilog2();
         let (target, source, indices) = (table.as_mut_ptr(), source.as_ptr(), indices.as_ptr());
         let indexed = Indexed { target, source, indices, index_size, rows, width, count };
         // SAFETY: the kernel's parameters. `clear` found the table contiguous, and the kernel skips
         // any index past its rows.
-        unsafe { launch!(self, function, lanes * threads, indexed, lanes) }
+        unsafe { launch!(self, function, groups * threads, indexed, groups) }
     }
 
     pub fn positions(&self, target: &mut TensorMut<'_>) -> Outcome {

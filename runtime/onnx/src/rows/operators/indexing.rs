@@ -1,8 +1,7 @@
 //! Operators that choose, join or add elements by their places.
 
-use super::Shapes;
 use super::layout::steps;
-use crate::rows::call::Call;
+use crate::rows::call::{Call, Shapes};
 use crate::rows::value::Element::{self, Count, Float, Integer};
 use crate::rows::value::{Axis, COUNTS, Found, Int, MIXES, UNCLEAR, merge, no_rows, place};
 

@@ -1,9 +1,8 @@
 //! The layers of networks and classical models, which treat each sample of a batch by itself.
 
-use super::Shapes;
 use super::indexing::same;
 use super::layout::steps;
-use crate::rows::call::Call;
+use crate::rows::call::{Call, Shapes};
 use crate::rows::value::{Axis, Found, Int, MIXES, Shape, UNCLEAR, broadcast, no_rows, place};
 
 /// The shape of an input whose samples lie along its first axis.

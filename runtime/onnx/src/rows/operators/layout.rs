@@ -1,7 +1,6 @@
 //! Operators that measure a shape, fill one, or lay the same elements out in another.
 
-use super::Shapes;
-use crate::rows::call::Call;
+use crate::rows::call::{Call, Shapes};
 use crate::rows::value::{
     Axis, COUNTS, Element, Found, Int, MIXES, Shape, Spread, UNCLEAR, broadcast, merge, no_rows,
     place, product,

@@ -2,8 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::Shapes;
-use crate::rows::call::Call;
+use crate::rows::call::{Call, Shapes};
 use crate::rows::value::{
     Axis, Element, Found, Int, MIXES, Shape, UNCLEAR, broadcast, no_rows, place, product,
 };

@@ -5,11 +5,8 @@ mod layers;
 pub(super) mod layout;
 mod maths;
 
-use super::call::Call;
-use super::value::{Element, Found, Shape, UNCLEAR};
-
-/// The shapes of the first outputs. Any further output is in doubt, unless all inputs are shared.
-type Shapes = Found<Vec<Shape>>;
+use super::call::{Call, Shapes};
+use super::value::{Element, Found, UNCLEAR};
 
 const RANDOM: &str = "draws random numbers, which would differ from those of one whole run";
 const UNKNOWN: &str = "is of a kind that is not known to keep rows apart";

@@ -1,9 +1,36 @@
-//! How other crates' types stand in a saved graph. Each module serves `#[serde(with)]`.
+//! How floats and other crates' types stand in a saved graph. Each module serves `#[serde(with)]`.
 
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::graph::operation::Real;
+/// An `f64` that compares and hashes by its bits, and is saved as text, so that NaN survives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub(crate) struct Real(u64);
+
+impl Real {
+    pub fn new(value: f64) -> Self {
+        Self(value.to_bits())
+    }
+
+    pub fn get(self) -> f64 {
+        f64::from_bits(self.0)
+    }
+}
+
+impl From<Real> for String {
+    fn from(real: Real) -> Self {
+        format!("{:?}", real.get())
+    }
+}
+
+impl TryFrom<String> for Real {
+    type Error = std::num::ParseFloatError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse().map(Self::new)
+    }
+}
 
 /// By its stable name.
 pub mod text {

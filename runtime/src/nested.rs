@@ -1,14 +1,15 @@
-//! One function of a rankwise graph, as the model of another graph's engine node.
+//! One function of a rankwise graph, as the model of another graph's engine node, and the loading of
+//! graphs, which may host such models.
 //!
 //! Its memory plan's arena is the workspace, so its temporaries share memory with the outer graph's.
 
 use std::borrow::Cow;
+use std::path::Path;
 use std::sync::Arc;
 
 use rankwise_devices::{Device, ElementType, Stream, TensorMut, TensorRef};
 use rankwise_jit::Jit;
 
-use super::container::damaged;
 use crate::engine::{Context, Engine, EngineError, Format, Model, Needs, Output, Port};
 use crate::error::choices;
 use crate::graph::definition::Definition;
@@ -16,9 +17,12 @@ use crate::graph::node::Payload;
 use crate::graph::operation::Operation;
 use crate::plan::order::Order;
 use crate::run::{Provided, in_turn};
+use crate::saved::{self, file};
 use crate::{Error, Fact, Feed, Graph, Result, Session};
 
-pub const FORMAT: &str = "rankwise";
+const FORMAT: &str = "rankwise";
+/// How many graphs may lie one inside another.
+const MAX_NESTING: usize = 8;
 
 /// Loads a saved graph that has one function, as a [`GraphModel`].
 ///
@@ -32,7 +36,7 @@ impl Format for GraphFormat {
     }
 
     fn load(&self, bytes: &[u8]) -> Result<Arc<dyn Model>, EngineError> {
-        match super::decode(bytes, &[], 0).and_then(GraphModel::whole) {
+        match decode(bytes, &[], 0).and_then(GraphModel::whole) {
             Ok(model) => Ok(Arc::new(model)),
             Err(error) => Err(EngineError::InvalidModel(error.to_string())),
         }
@@ -68,10 +72,10 @@ impl GraphModel {
         Self { jit: Some(jit), ..self }
     }
 
-    pub(super) fn whole(graph: Definition) -> Result<Self> {
+    fn whole(graph: Definition) -> Result<Self> {
         let [function] = &graph.functions[..] else {
             let names = choices(graph.functions.iter().map(|function| function.name.as_str()));
-            return Err(damaged(format!(
+            return Err(Error::Format(format!(
                 "a model has one function, and this graph has: {names}; choose one with Graph::load and GraphModel::new"
             )));
         };
@@ -116,7 +120,7 @@ impl Model for GraphModel {
     }
 
     fn to_bytes(&self) -> Result<Cow<'_, [u8]>, EngineError> {
-        Ok(super::to_bytes(&self.graph)?.into())
+        Ok(saved::to_bytes(&self.graph)?.into())
     }
 
     fn inputs(&self) -> &[Port] {
@@ -236,4 +240,44 @@ impl Context for GraphContext {
         }
         Ok(())
     }
+}
+
+impl Graph {
+    /// Reads a saved graph. `formats` load the models that it hosts, other than rankwise graphs.
+    ///
+    /// # Errors
+    /// If the file is damaged, is of another version, or has a model of another format.
+    pub fn load(path: impl AsRef<Path>, formats: &[&dyn Format]) -> Result<Self> {
+        file::load(path.as_ref(), |bytes| Self::from_bytes(bytes, formats))
+    }
+
+    /// [`load`](Self::load), from memory.
+    pub fn from_bytes(bytes: &[u8], formats: &[&dyn Format]) -> Result<Self> {
+        Ok(Self::from_definition(Arc::new(decode(bytes, formats, 0)?)))
+    }
+}
+
+fn decode(bytes: &[u8], formats: &[&dyn Format], nesting: usize) -> Result<Definition> {
+    if nesting > MAX_NESTING {
+        return Err(Error::Format(format!("its graphs lie more than {MAX_NESTING} deep")));
+    }
+    saved::decode(bytes, |name, bytes| load_model(name, bytes, formats, nesting))
+}
+
+fn load_model(
+    name: &str,
+    bytes: &[u8],
+    formats: &[&dyn Format],
+    nesting: usize,
+) -> Result<Arc<dyn Model>> {
+    if name == FORMAT {
+        return Ok(Arc::new(GraphModel::whole(decode(bytes, formats, nesting + 1)?)?));
+    }
+    let format = formats.iter().find(|format| format.name() == name).ok_or_else(|| {
+        let known = choices(formats.iter().map(|format| format.name()).chain([FORMAT]));
+        Error::Format(format!(
+            "it hosts a model of the format {name:?}, and these were given: {known}"
+        ))
+    })?;
+    Ok(format.load(bytes)?)
 }
