@@ -18,7 +18,7 @@ use anyhow::Result;
 use clap::Parser;
 
 use crate::lab::Lab;
-use crate::shell::{cargo, run};
+use crate::shell::{EVERYTHING, cargo, run};
 
 /// Development tasks for the rankwise workspace.
 #[derive(Debug, Parser)]
@@ -70,8 +70,6 @@ enum Task {
         rounds: usize,
     },
 }
-
-const EVERYTHING: [&str; 3] = ["--workspace", "--all-features", "--locked"];
 
 fn main() -> Result<ExitCode> {
     match Task::parse() {

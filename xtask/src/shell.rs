@@ -5,6 +5,9 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+/// Cargo's arguments for the whole workspace.
+pub const EVERYTHING: [&str; 3] = ["--workspace", "--all-features", "--locked"];
+
 /// The workspace's top folder.
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies inside the workspace")
@@ -50,6 +53,12 @@ fn describe(command: &Command) -> String {
     let program = Path::new(command.get_program()).file_name().unwrap_or_default();
     let words = std::iter::once(program).chain(command.get_args());
     words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ")
+}
+
+pub fn has_tool(name: &str) -> bool {
+    let mut lookup = Command::new("sh");
+    lookup.args(["-c", "command -v \"$0\"", name]).stdout(Stdio::null());
+    lookup.status().is_ok_and(|status| status.success())
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "lane.h"
+#include "thread.h"
 #include "model.h"
 
 namespace {

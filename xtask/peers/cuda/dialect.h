@@ -1,5 +1,5 @@
 // CUDA C's keywords and intrinsics, for a host compiler.
-#include "lane.h"
+#include "thread.h"
 
 #define __CUDA_ARCH__ 900
 #define __global__
@@ -12,11 +12,11 @@
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__ static thread_local
 
-static thread_local model::Lane* model_lane;
-#define threadIdx model_lane->thread
-#define blockIdx model_lane->block
-#define blockDim model_lane->block_size
-#define gridDim model_lane->grid_size
+static thread_local model::Thread* model_thread;
+#define threadIdx model_thread->thread
+#define blockIdx model_thread->block
+#define blockDim model_thread->block_size
+#define gridDim model_thread->grid_size
 
 struct __align__(8) uint2 { unsigned x, y; };
 struct __align__(16) uint4 { unsigned x, y, z, w; };
@@ -24,19 +24,19 @@ struct __align__(16) float4 { float x, y, z, w; };
 
 namespace model {
 
-static void meet(unsigned mask) {
-    Lane* const self = model_lane;
-    self->meet(self, mask);
-    model_lane = self;
+static void synchronize_threads(unsigned mask) {
+    Thread* const self = model_thread;
+    self->sync(self, mask);
+    model_thread = self;
 }
 
 template <class T>
 static T shuffle(unsigned mask, T value, unsigned source) {
-    Lane* const self = model_lane;
+    Thread* const self = model_thread;
     __builtin_memcpy(self->exchange + self->number, &value, sizeof value);
-    meet(mask);
+    synchronize_threads(mask);
     __builtin_memcpy(&value, self->exchange + (self->number & ~31u) + source, sizeof value);
-    meet(mask);
+    synchronize_threads(mask);
     return value;
 }
 
@@ -48,8 +48,8 @@ struct Entry<kernel, void (*)(Parameter...)> {
     static constexpr unsigned long SIZES[] = {sizeof(Parameter)..., 0};
 
     template <unsigned long... at>
-    static void call(Lane* lane, void** parameters) {
-        model_lane = lane;
+    static void call(Thread* thread, void** parameters) {
+        model_thread = thread;
         kernel(*static_cast<Parameter*>(parameters[at])...);
     }
 
@@ -64,23 +64,23 @@ inline float cvt_f32_f16(unsigned short x) { return widen<F16>(x); }
 
 }  // namespace model
 
-inline void __syncthreads() { model::meet(0); }
-inline void __syncwarp(unsigned mask = ~0u) { model::meet(mask); }
+inline void __syncthreads() { model::synchronize_threads(0); }
+inline void __syncwarp(unsigned mask = ~0u) { model::synchronize_threads(mask); }
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, unsigned source, unsigned width = 32) {
-    return model::shuffle(mask, value, (model_lane->number % 32 & -width) + source % width);
+    return model::shuffle(mask, value, (model_thread->number % 32 & -width) + source % width);
 }
 
 template <class T>
 T __shfl_down_sync(unsigned mask, T value, unsigned delta, unsigned width = 32) {
-    const unsigned lane = model_lane->number % 32;
+    const unsigned lane = model_thread->number % 32;
     return model::shuffle(mask, value, lane % width + delta < width ? lane + delta : lane);
 }
 
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, unsigned bits, unsigned width = 32) {
-    const unsigned lane = model_lane->number % 32;
+    const unsigned lane = model_thread->number % 32;
     return model::shuffle(mask, value, (lane ^ bits) / width <= lane / width ? lane ^ bits : lane);
 }
 

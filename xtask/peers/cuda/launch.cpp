@@ -12,7 +12,7 @@
 #include <deque>
 #include <vector>
 
-#include "lane.h"
+#include "thread.h"
 #include "model.h"
 
 struct CUfunc_st {
@@ -29,12 +29,12 @@ struct CUmod_st {
 namespace {
 
 using model::Index;
-using model::Lane;
+using model::Thread;
 
 constexpr size_t STACK = 256 << 10, MAX_PARAMETER_BYTES = 32764;
 constexpr unsigned MAX_THREADS = 1024;
 
-struct Fibre : Lane {
+struct Fibre : Thread {
     enum { READY, WAITING, DONE } state;
     unsigned mask;
     bool has_stack = false;
@@ -59,15 +59,15 @@ void yield(Fibre* fibre) {
     if (!_setjmp(fibre->resume)) _longjmp(block->scheduler, 1);
 }
 
-void meet(Lane* lane, unsigned mask) {
-    Fibre* fibre = static_cast<Fibre*>(lane);
-    if (mask && !(mask >> lane->number % 32 & 1)) model::misuse("a lane is missing from its own mask");
+void synchronize_threads(Thread* thread, unsigned mask) {
+    Fibre* fibre = static_cast<Fibre*>(thread);
+    if (mask && !(mask >> thread->number % 32 & 1)) model::misuse("a lane is missing from its own mask");
     fibre->state = Fibre::WAITING;
     fibre->mask = mask;
     yield(fibre);
 }
 
-// A fibre serves the same lane of every block.
+// A fibre serves the same thread of every block.
 void fibre_main() {
     for (Fibre* fibre = block->running;; yield(fibre)) {
         block->kernel->run(fibre, block->parameters);
@@ -88,7 +88,7 @@ void resume(Fibre* fibre) {
     setcontext(&context);
 }
 
-// Frees the lanes that wait with `first`, if all that it waits for have come or ended.
+// Frees the threads that wait with `first`, if all that it waits for have come or ended.
 bool release(const Fibre& first) {
     const unsigned mask = first.mask, size = block->fibres.size();
     const unsigned begin = mask ? first.number & ~31u : 0, end = mask ? std::min(begin + 32, size) : size;
@@ -103,7 +103,7 @@ bool release(const Fibre& first) {
     return true;
 }
 
-// Both orders of lanes are used, so that a missing barrier shows in one of them.
+// Both orders of threads are used, so that a missing barrier shows in one of them.
 void run_block(bool is_backwards) {
     auto& fibres = block->fibres;
     for (bool is_live = true; is_live;) {
@@ -133,7 +133,7 @@ void run_grid(const model::Kernel* kernel, Index grid, Index size, void** parame
         const Index place = unflatten(at, grid);
         for (unsigned number = 0; number < state.fibres.size(); number++) {
             Fibre& fibre = state.fibres[number];
-            static_cast<Lane&>(fibre) = {unflatten(number, size), place, size, grid, number, state.exchange.data(), meet};
+            static_cast<Thread&>(fibre) = {unflatten(number, size), place, size, grid, number, state.exchange.data(), synchronize_threads};
             fibre.state = Fibre::READY;
             if (!kernel->has_barriers) kernel->run(&fibre, parameters);
         }

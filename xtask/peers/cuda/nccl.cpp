@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-#include "lane.h"
+#include "thread.h"
 #include "model.h"
 
 namespace {

@@ -4,7 +4,8 @@ use anyhow::{Context, Result, ensure};
 use rankwise_collectives::ProcessGroup;
 use serde_json::json;
 
-use crate::{checked, kernel, report};
+use crate::lines::report;
+use crate::{checked, kernel};
 
 /// Empty, fewer elements than ranks, odd, and several pieces long.
 const LENS: [usize; 4] = [0, 1, 1001, 700_001];

@@ -8,7 +8,8 @@ use rankwise_collectives::{Error, Options, ProcessGroup, ReduceOp};
 use rustix::process::{Signal, getpid, kill_process};
 use serde_json::json;
 
-use crate::{checked, exercise, report, told_to_proceed};
+use crate::lines::{report, told_to_proceed};
+use crate::{checked, exercise};
 
 /// More elements than the buffers of a connection hold.
 const LONG: usize = 8 << 20;

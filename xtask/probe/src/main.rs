@@ -6,11 +6,11 @@ mod checked;
 mod exercise;
 mod faults;
 mod kernel;
+mod lines;
 mod measure;
 mod native;
 mod store;
 
-use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -75,14 +75,4 @@ fn main() -> Result<()> {
             measure::predict(bytes, gigabits, &ranks_on_each_host)
         }
     }
-}
-
-/// Prints a line in one write, so that ranks that share a pipe cannot mix theirs.
-fn report(value: serde_json::Value) -> Result<()> {
-    Ok(io::stdout().write_all(format!("{value}\n").as_bytes())?)
-}
-
-/// Waits for a line of input, and returns false if there are no more.
-fn told_to_proceed() -> Result<bool> {
-    Ok(io::stdin().read_line(&mut String::new())? > 0)
 }

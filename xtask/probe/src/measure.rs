@@ -9,7 +9,8 @@ use rankwise_collectives::simulator::{Link, Operation, Simulation};
 use rankwise_collectives::{ProcessGroup, ReduceOp};
 use serde_json::json;
 
-use crate::{checked, kernel, report};
+use crate::lines::report;
+use crate::{checked, kernel};
 
 /// What Linux lets a socket's send buffer grow to.
 const SOCKET_BUFFER_BYTES: usize = 4 << 20;

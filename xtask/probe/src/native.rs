@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 /// Reports what a kernel that returns `value` returned, or why it could not be had.
 pub fn load(value: i32) -> Result<()> {
-    crate::report(call(value).unwrap_or_else(|error| json!({"error": error.to_string()})))
+    crate::lines::report(call(value).unwrap_or_else(|error| json!({"error": error.to_string()})))
 }
 
 #[allow(unsafe_code)]

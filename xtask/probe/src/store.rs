@@ -7,7 +7,7 @@ use anyhow::Result;
 use rankwise_transport::store::{Store, StoreServer, TcpStore};
 use serde_json::json;
 
-use crate::{report, told_to_proceed};
+use crate::lines::{report, told_to_proceed};
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 const LARGE: usize = 3_000_000;

@@ -34,7 +34,7 @@ const SECTION_FILE: &str = "section.json";
 const CC: Need = Tool("cc", "gcc");
 const MPIS: &[Need] = &[CC, Peer(OPEN_MPI), Peer(MPICH)];
 
-const BACKEND: &[Need] = &[Peer(TORCH), Need::Backend(torch::PROFILE)];
+const BACKEND: &[Need] = &[Peer(TORCH), Need::Backend(contender::PROFILE)];
 
 struct Benchmark(&'static str, &'static [Need], fn(&Lab, usize) -> Result<Section>);
 
@@ -57,7 +57,7 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark("torch-collectives", BACKEND, torch::collectives),
     Benchmark("torch-overhead", BACKEND, torch::overhead),
     Benchmark("torch-training", BACKEND, torch::training),
-    Benchmark("onnx", lab::onnx::WITH_MINILM, onnx::minilm),
+    Benchmark("onnx", lab::WITH_MINILM, onnx::minilm),
     Benchmark("startup", &[], resources::startup),
     Benchmark("memory", &[], resources::memory),
     Benchmark("graph", &[CC, Peer(TORCH), Need::Example(graph::EXAMPLE)], graph::step),

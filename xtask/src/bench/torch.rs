@@ -3,14 +3,12 @@
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::contender::times;
+use super::contender::{PROFILE, times};
 use super::page::{Section, Target};
 use super::table::{self, KIB, MIB, Table, figure, medians};
 use crate::lab::job::{number, reports};
 use crate::lab::peers::TORCH;
 use crate::lab::{Lab, backend, peer_source};
-
-pub const PROFILE: &str = "release";
 
 const BACKENDS: [(&str, &str); 2] = [("rankwise", "rankwise"), ("gloo", "Gloo")];
 /// Each size, with the ratio that an all-reduce should reach there.

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::expect_exercised;
+use super::expect::expect_exercised;
 use super::torch::PROFILE;
 use crate::lab::job::all_reports;
 use crate::lab::network::{Family, Network};

@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::expect;
+use super::expect::expect;
 use super::torch::{PROFILE, pytest};
 use crate::lab::Need::{self, Backend, Peer};
 use crate::lab::job::last_report;

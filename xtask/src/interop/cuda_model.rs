@@ -8,7 +8,7 @@ use std::{env, fs};
 
 use anyhow::{Result, ensure};
 
-use super::{BACKEND, torch};
+use super::torch::{self, BACKEND};
 use crate::gpu_bundle::{self, SCRIPT};
 use crate::lab::job::reports;
 use crate::lab::peers::{CUDA_HEADERS, TORCH};

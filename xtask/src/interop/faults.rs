@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use super::{expect, expect_exercised};
+use super::expect::{expect, expect_exercised};
 use crate::lab::Lab;
 use crate::lab::job::{Job, all_reports, number, start_all};
 use crate::lab::network::{Family, Network, Shape};

@@ -4,8 +4,8 @@ use anyhow::Result;
 use rankwise_settings::torch::REPLACE_GLOO;
 use serde_json::json;
 
-use super::torch::{PROFILE, pytest};
-use super::{BACKEND, expect};
+use super::expect::expect;
+use super::torch::{BACKEND, PROFILE, pytest};
 use crate::lab::job::all_reports;
 use crate::lab::network::{Family, Network};
 use crate::lab::peers::{FRAMEWORKS, TORCH};

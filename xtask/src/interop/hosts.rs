@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use super::expect_exercised;
+use super::expect::expect_exercised;
 use crate::lab::Lab;
 use crate::lab::job::{Job, all_reports, start_all};
 use crate::lab::network::{Family, Network, Shape};
@@ -57,13 +57,13 @@ pub fn nodes(lab: &Lab) -> Result<()> {
         for (shape, master) in SHAPES.into_iter().zip([&network.address(0), "h0", "h0"]) {
             exercise_nodes(lab, &network, shape, master)?;
         }
-        strangers(lab, &network)?;
+        outsiders(lab, &network)?;
     }
     Ok(())
 }
 
 /// The store of `rankwise run` answers its own user on its own nodes, and nobody else.
-fn strangers(lab: &Lab, network: &Network) -> Result<()> {
+fn outsiders(lab: &Lab, network: &Network) -> Result<()> {
     const PING: &str =
         r"exec 3<>/dev/tcp/h0/29500 && printf '\0\316\367\205\74\15ping' >&3 && head -c4 <&3";
     let mut nodes = start_all([0, 1].map(|host| {

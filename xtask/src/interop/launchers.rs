@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
-use super::{expect, expect_exercised};
+use super::expect::{expect, expect_exercised};
 use crate::lab::Lab;
 use crate::lab::job::{Job, all_reports, reports};
 use crate::lab::network::{Family, Network, Shape};

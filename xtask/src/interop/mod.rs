@@ -4,6 +4,7 @@ mod admission;
 mod arrays;
 mod cuda_model;
 mod debugger;
+mod expect;
 mod faults;
 mod frameworks;
 mod hosts;
@@ -25,10 +26,9 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Value, json};
 
+use self::torch::BACKEND;
 use crate::lab::Need::{self, Hosts, Peer};
-use crate::lab::network::{Shape, placement};
 use crate::lab::peers::{LINTERS, MPICH, NEWEST_TORCH, OLDEST_RUST, OLDEST_TORCH, OPEN_MPI, TORCH};
 use crate::lab::{self, Lab, sandbox};
 
@@ -40,7 +40,6 @@ const NFT: Need = Need::Tool("nft", "nftables");
 /// conda-forge's build cannot load its own plugins.
 const SLURM: Need = Need::Tool("slurmctld", "slurm-wlm");
 
-const BACKEND: Need = Need::Backend(torch::PROFILE);
 const OLDEST: &[Need] = &[Peer(TORCH), BACKEND, Peer(OLDEST_TORCH)];
 const NEWEST: &[Need] = &[Peer(TORCH), BACKEND, Peer(NEWEST_TORCH)];
 /// Suites whose names start with this download much, so they run only when named.
@@ -84,7 +83,7 @@ const SUITES: &[Suite] = &[
     Suite("onnx-old", onnx::WITH_OLD, onnx::old_versions),
     Suite("onnx-nodes", onnx::TESTS, onnx::nodes),
     Suite("onnx-minilm", onnx::WITH_MINILM, onnx::minilm),
-    Suite("onnx-infer", lab::onnx::WITH_MINILM, onnx::infer),
+    Suite("onnx-infer", lab::WITH_MINILM, onnx::infer),
     Suite("page-lint", &[Peer(lab::peers::PAGE_LINTERS)], page::lint),
     Suite("page-browser", page::NEEDS, page::browser),
     Suite("debugger-users", debugger::NEEDS, debugger::users),
@@ -196,26 +195,6 @@ fn supervise(name: &str, programs: &Path, verbose: bool) -> Result<()> {
 /// Runs a suite in this process.
 pub fn run_suite(name: &str, lab: &Lab) -> Result<()> {
     SUITES.iter().find(|suite| suite.0 == name).context("no such suite")?.2(lab)
-}
-
-/// Checks that each rank passed `probe exercise` once, and saw the hosts as they are.
-fn expect_exercised(reports: &[Value], shape: Shape) -> Result<()> {
-    let hosts = placement(shape);
-    let expected = hosts.iter().flat_map(|host| {
-        let hosts = &hosts;
-        host.iter().map(move |rank| {
-            let others: Vec<_> = host.iter().filter(|other| *other != rank).collect();
-            json!({"rank": rank, "hosts": hosts, "shares_memory_with": others})
-        })
-    });
-    let mut reports = reports.to_vec();
-    reports.sort_by_key(|report| report["rank"].as_u64());
-    expect(&reports.into(), &expected.collect())
-}
-
-fn expect(found: &Value, expected: &Value) -> Result<()> {
-    ensure!(found == expected, "expected {expected}\n   found {found}");
-    Ok(())
 }
 
 #[cfg(test)]

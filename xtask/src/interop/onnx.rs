@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use super::expect;
+use super::expect::expect;
 use crate::lab::job::{last_report, number, reports};
 use crate::lab::onnx::{MINILM, library, python};
 use crate::lab::peers::ONNX;

@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::Result;
 use serde_json::json;
 
-use super::expect;
+use super::expect::expect;
 use crate::lab::job::{Job, reports};
 use crate::lab::peers::{LINTERS, TORCH};
 use crate::lab::{Lab, peer_source};

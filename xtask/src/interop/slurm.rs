@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::Result;
 
-use super::expect_exercised;
+use super::expect::expect_exercised;
 use crate::lab::Lab;
 use crate::lab::job::{Job, reports};
 use crate::lab::network::{Family, Network};

@@ -13,7 +13,7 @@ pub fn check(_: &Lab) -> Result<()> {
     cargo.current_dir(root()).env("RUSTC", OLDEST_RUST.program("rustc"));
     cargo
         .args(["check", "--offline", "--keep-going"])
-        .args(crate::EVERYTHING)
+        .args(crate::shell::EVERYTHING)
         .arg("--exclude=rankwise-candle");
     cargo.args(["--target=x86_64-unknown-linux-gnu", "--target=aarch64-unknown-linux-gnu"]);
     run(cargo.arg("--target-dir").arg(root().join("target/oldest-rust")))

@@ -6,7 +6,7 @@ use std::{env, path};
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::expect;
+use super::expect::expect;
 use crate::lab::job::all_reports;
 use crate::lab::network::{Family, Network};
 use crate::lab::peers::{Peer, TORCH};
@@ -14,6 +14,7 @@ use crate::lab::{Lab, backend, peer_source};
 use crate::shell::{output, root, run};
 
 pub const PROFILE: &str = "dev";
+pub const BACKEND: crate::lab::Need = crate::lab::Need::Backend(PROFILE);
 const COMPARE: &str = "tests/upstream/compare.py";
 
 fn python(peer: Peer) -> Command {

@@ -5,13 +5,12 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use super::peer_source;
 use super::peers::ONNX;
-use super::{Need, peer_source};
 use crate::shell::output;
 
 /// The peer's folder with Xenova/all-MiniLM-L6-v2.
 pub const MINILM: &str = "minilm";
-pub const WITH_MINILM: &[Need] = &[Need::Peer(ONNX), Need::OnnxFiles(MINILM)];
 
 /// A value for `ORT_DYLIB_PATH`.
 pub fn library() -> PathBuf {

@@ -10,7 +10,8 @@ use std::{env, fs};
 
 use anyhow::{Result, bail};
 
-use super::{Lab, has_tool, job};
+use super::{Lab, job};
+use crate::shell::has_tool;
 
 const LOG_LINES_SHOWN: usize = 60;
 
@@ -59,7 +60,7 @@ fn enter() -> Command {
 pub fn command(task: &str, name: &str, lab: &Lab) -> Result<Command> {
     let mut command = if obstacle().is_none() { enter() } else { Command::new("env") };
     command.arg(env::current_exe()?).args([task, name]);
-    command.arg("--programs").arg(&lab.programs).arg("--scratch").arg(&lab.scratch);
+    command.arg("--programs").arg(lab.programs()).arg("--scratch").arg(&lab.scratch);
     for (name, _) in env::vars_os() {
         if FOREIGN.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
             command.env_remove(name);

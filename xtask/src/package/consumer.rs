@@ -7,8 +7,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::VERSION;
-use super::crates::Shelf;
+use super::installed::VERSION;
+use super::registry::Registry;
 use crate::shell::{output, run};
 
 /// What the user of a package that extends another library has already.
@@ -19,14 +19,14 @@ const EXTENDED: &[(&str, &str)] = &[
 ];
 
 pub(super) struct Consumer<'a> {
-    shelf: &'a Shelf,
+    registry: &'a Registry,
     name: String,
 }
 
 impl<'a> Consumer<'a> {
-    pub fn new(shelf: &'a Shelf, package: &str) -> Result<Self> {
+    pub fn new(registry: &'a Registry, package: &str) -> Result<Self> {
         let name = format!("uses-{package}");
-        let folder = shelf.folder.join(&name);
+        let folder = registry.folder.join(&name);
         fs::create_dir_all(folder.join("src"))?;
         let beside = EXTENDED.iter().find(|it| it.0 == package).map_or("", |it| it.1);
         let manifest = format!(
@@ -34,17 +34,17 @@ impl<'a> Consumer<'a> {
              [dependencies]\n{package} = \"{VERSION}\"\n{beside}"
         );
         fs::write(folder.join("Cargo.toml"), manifest)?;
-        let readme = fs::read_to_string(shelf.source(package).join("README.md"))?;
+        let readme = fs::read_to_string(registry.source(package).join("README.md"))?;
         let program = program(&readme).with_context(|| format!("{package} has no example"))?;
         fs::write(folder.join("src/main.rs"), program)?;
-        let consumer = Self { shelf, name };
+        let consumer = Self { registry, name };
         run(&mut consumer.cargo("fetch"))?;
         Ok(consumer)
     }
 
     fn cargo(&self, subcommand: &str) -> Command {
-        let mut cargo = self.shelf.patched_cargo(subcommand);
-        cargo.current_dir(self.shelf.folder.join(&self.name));
+        let mut cargo = self.registry.patched_cargo(subcommand);
+        cargo.current_dir(self.registry.folder.join(&self.name));
         cargo
     }
 
@@ -61,7 +61,7 @@ impl<'a> Consumer<'a> {
     pub fn build(&self, profile: &str) -> Result<PathBuf> {
         run(self.cargo("build").args(["--profile", profile]))?;
         let folder = if profile == "dev" { "debug" } else { profile };
-        Ok(self.shelf.folder.join("target").join(folder).join(&self.name))
+        Ok(self.registry.folder.join("target").join(folder).join(&self.name))
     }
 }
 

@@ -1,129 +1,55 @@
 //! The crates, packed as for crates.io.
 
-use std::fs;
-use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use anyhow::Result;
 
 use super::consumer::Consumer;
-use super::{COMMAND, VERSION, git_url, main_job, two_ranks};
+use super::installed::{COMMAND, git_url, main_job, two_ranks};
+use super::registry::Registry;
 use crate::lab::onnx;
 use crate::lab::peers::ONNX;
-use crate::shell::{cargo, output, run};
+use crate::shell::run;
 
 const COLLECTIVES: &str = "rankwise-collectives";
-/// Cargo takes its paths as relative to the folder above its own.
-const PATCHES: &str = "settings/patches.toml";
-
-/// The packages, unpacked in a folder outside the checkout, where they stand in for crates.io.
-pub(super) struct Shelf {
-    pub folder: PathBuf,
-    names: Vec<String>,
-}
 
 /// Returns what there is to say.
 pub(super) fn check() -> Result<String> {
     let scratch = tempfile::tempdir()?;
-    let shelf = Shelf::pack(scratch.path())?;
+    let registry = Registry::pack(scratch.path())?;
 
     // First, while nothing has been built.
-    let collectives = Consumer::new(&shelf, COLLECTIVES)?;
+    let collectives = Consumer::new(&registry, COLLECTIVES)?;
     let (ours, others) = collectives.count_crates()?;
     let start = Instant::now();
     collectives.build("release")?;
     let seconds = start.elapsed().as_secs_f64();
 
-    let mut install = shelf.patched_cargo("install");
-    let packaged = shelf.install("packaged", install.arg("--path").arg(shelf.source(COMMAND)))?;
+    let mut install = registry.patched_cargo("install");
+    let packaged =
+        registry.install("packaged", install.arg("--path").arg(registry.source(COMMAND)))?;
     main_job(Command::new(&packaged))?;
     // The model that one README opens.
     ONNX.install()?;
-    run(onnx::python("tests/onnx_classifier.py").current_dir(&shelf.folder))?;
-    for name in shelf.names.iter().filter(|name| *name != COMMAND) {
-        let program = Consumer::new(&shelf, name)?.build("dev")?;
+    run(onnx::python("tests/onnx_classifier.py").current_dir(&registry.folder))?;
+    for name in registry.names.iter().filter(|name| *name != COMMAND) {
+        let program = Consumer::new(&registry, name)?.build("dev")?;
         let mut alone = Command::new(&program);
-        run(alone.current_dir(&shelf.folder).env("ORT_DYLIB_PATH", onnx::library()))?;
+        run(alone.current_dir(&registry.folder).env("ORT_DYLIB_PATH", onnx::library()))?;
         if name == COLLECTIVES {
             run(two_ranks(Command::new(&packaged)).arg(&program))?;
         }
     }
-    let mut install = shelf.cargo("install");
-    main_job(Command::new(shelf.install("cloned", install.args(["--git", &git_url(), COMMAND]))?))?;
+    let mut install = registry.cargo("install");
+    main_job(Command::new(
+        registry.install("cloned", install.args(["--git", &git_url(), COMMAND]))?,
+    ))?;
 
     Ok(format!(
         "{} crates work, as does the command from them and from git\n\
          {COLLECTIVES} alone: {ours} crates of ours and {others} others, built for release from \
          cold in {seconds:.0} s",
-        shelf.names.len()
+        registry.names.len()
     ))
-}
-
-impl Shelf {
-    fn pack(folder: &Path) -> Result<Self> {
-        let metadata = output(cargo().args(["metadata", "--format-version=1", "--no-deps"]))?;
-        let metadata: Value = serde_json::from_str(&metadata)?;
-        let mut names = Vec::new();
-        for package in metadata["packages"].as_array().context("cargo lists no packages")? {
-            if package["publish"].is_null() {
-                names.push(check_manifest(package)?);
-            }
-        }
-        let shelf = Self { folder: folder.into(), names };
-
-        let mut package = cargo();
-        package.args(["package", "--locked", "--no-verify", "--allow-dirty", "--quiet"]);
-        package.arg("--target-dir").arg(folder);
-        run(package.args(shelf.names.iter().map(|name| format!("--package={name}"))))?;
-        let mut patches = String::from("[patch.crates-io]\n");
-        for name in &shelf.names {
-            let archive = folder.join(format!("package/{name}-{VERSION}.crate"));
-            run(Command::new("tar").arg("-xf").arg(archive).current_dir(folder))?;
-            for file in ["README.md", "LICENSE-MIT", "LICENSE-APACHE"] {
-                ensure!(shelf.source(name).join(file).is_file(), "{name} is packed without {file}");
-            }
-            patches += &format!("{name}.path = \"{name}-{VERSION}\"\n");
-        }
-        fs::create_dir(folder.join("settings"))?;
-        fs::write(folder.join(PATCHES), patches)?;
-        Ok(shelf)
-    }
-
-    pub fn source(&self, name: &str) -> PathBuf {
-        self.folder.join(format!("{name}-{VERSION}"))
-    }
-
-    /// A cargo that sees neither the checkout nor its settings.
-    fn cargo(&self, subcommand: &str) -> Command {
-        let mut cargo = cargo();
-        cargo.current_dir(&self.folder).env("CARGO_TARGET_DIR", self.folder.join("target"));
-        cargo.args([subcommand, "--quiet"]);
-        cargo
-    }
-
-    /// One that finds our crates on the shelf.
-    pub fn patched_cargo(&self, subcommand: &str) -> Command {
-        let mut cargo = self.cargo(subcommand);
-        cargo.arg("--config").arg(self.folder.join(PATCHES));
-        cargo
-    }
-
-    /// Runs a `cargo install` of the command into the folder `name`. Returns the program.
-    fn install(&self, name: &str, install: &mut Command) -> Result<PathBuf> {
-        run(install.arg("--root").arg(self.folder.join(name)))?;
-        Ok(self.folder.join(name).join("bin").join(COMMAND))
-    }
-}
-
-/// Returns the package's name.
-fn check_manifest(package: &Value) -> Result<String> {
-    let name = package["name"].as_str().context("a package has no name")?;
-    for field in ["description", "license", "rust_version", "readme"] {
-        ensure!(package[field].is_string(), "{name}'s manifest has no {field}");
-    }
-    let keywords = package["keywords"].as_array().map_or(0, Vec::len);
-    ensure!((1..=5).contains(&keywords), "{name} has {keywords} keywords, not 1 to 5");
-    Ok(name.to_owned())
 }

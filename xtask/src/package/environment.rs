@@ -8,8 +8,8 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+use super::installed::{COMMAND, VERSION, main_job, two_ranks};
 use super::prebuilt::Torch;
-use super::{COMMAND, VERSION, main_job, two_ranks};
 use crate::lab::job::reports;
 use crate::lab::peer_source;
 use crate::lab::peers::Peer;

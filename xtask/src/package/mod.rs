@@ -1,23 +1,18 @@
-//! `cargo xtask package`: packs what would be published, and uses it as a stranger would.
+//! `cargo xtask package`: packs what would be published, and uses it as a new user would.
 //! Nothing is uploaded.
 
 mod consumer;
 mod crates;
 mod environment;
+mod installed;
 mod manylinux;
 pub mod prebuilt;
+mod registry;
 mod wheel;
 
-use std::process::Command;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
-
-use crate::lab::job::{number, reports};
-use crate::shell::root;
-
-const VERSION: &str = env!("CARGO_PKG_VERSION");
-const COMMAND: &str = "rankwise";
+use anyhow::Result;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Part {
@@ -39,23 +34,4 @@ pub fn main(only: Option<Part>) -> Result<()> {
     }
     print!("{summary}");
     Ok(())
-}
-
-/// What is installed from here is the last commit.
-fn git_url() -> String {
-    format!("file://{}", root().display())
-}
-
-fn two_ranks(mut rankwise: Command) -> Command {
-    rankwise.args(["run", "-n", "2", "--"]);
-    rankwise
-}
-
-fn main_job(mut rankwise: Command) -> Result<()> {
-    let rows = reports(rankwise.args(["bench", "allreduce", "-n", "2", "--json"]))?;
-    ensure!(!rows.is_empty(), "the benchmark reported nothing");
-    rows.iter().try_for_each(|row| {
-        ensure!(row["ranks"] == 2 && number(row, "median_us")? > 0.0, "unexpected: {row}");
-        Ok(())
-    })
 }

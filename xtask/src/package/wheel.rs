@@ -7,8 +7,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::environment::Environment;
+use super::installed::git_url;
+use super::manylinux;
 use super::prebuilt::{self, Torch};
-use super::{git_url, manylinux};
 use crate::lab::peers::{MANYLINUX, MIDDLE_TORCHES, NEWEST_TORCH, OLDEST_TORCH, ONNX, TORCH};
 use crate::lab::{backend, onnx};
 use crate::shell::{root, run};

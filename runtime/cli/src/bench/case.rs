@@ -1,63 +1,14 @@
-//! The operations, and the calls that are timed.
+//! The calls that are timed.
 
-use std::{fmt, mem};
+use std::mem;
 
 use anyhow::Result;
-use clap::ValueEnum;
 use rankwise_collectives::{BufferMut, Error, ProcessGroup, ReduceOp};
 use rankwise_devices::{Device, Tensor, TensorMut};
 
-use super::Args;
+use super::args::{Args, Op};
 use super::buffer::Storage;
 use super::pattern::Sample;
-use crate::status::Usage;
-
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-pub enum Op {
-    /// Sum, in place.
-    #[value(name = "allreduce", aliases = ["all_reduce", "all-reduce"])]
-    AllReduce,
-    /// From each rank in turn.
-    Broadcast,
-    #[value(name = "allgather", aliases = ["all_gather", "all-gather"])]
-    AllGather,
-    /// Sum.
-    #[value(name = "reduce_scatter", aliases = ["reducescatter", "reduce-scatter"])]
-    ReduceScatter,
-    #[value(name = "alltoall", aliases = ["all_to_all", "all-to-all"])]
-    AllToAll,
-    /// Ignores the size.
-    Barrier,
-    /// A round trip between ranks 0 and 1.
-    #[value(name = "pingpong")]
-    PingPong,
-}
-
-impl Op {
-    pub fn check_ranks(self, ranks: usize) -> Result<(), Usage> {
-        if self == Self::PingPong && ranks < 2 {
-            return Err(Usage("pingpong needs at least 2 ranks; add -n 2".into()));
-        }
-        Ok(())
-    }
-
-    /// Bus bandwidth over algorithm bandwidth: how often the data must cross a rank's link.
-    pub fn bus_factor(self, ranks: usize) -> f64 {
-        let others = (ranks - 1) as f64 / ranks as f64;
-        match self {
-            Self::AllReduce => 2.0 * others,
-            Self::AllGather | Self::ReduceScatter | Self::AllToAll => others,
-            Self::Broadcast | Self::Barrier => 1.0,
-            Self::PingPong => 2.0,
-        }
-    }
-}
-
-impl fmt::Display for Op {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.to_possible_value().map_or(Ok(()), |value| f.write_str(value.get_name()))
-    }
-}
 
 /// One operation at one size, with its buffers.
 pub struct Case<'a, T: Sample> {

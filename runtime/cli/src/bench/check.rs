@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use rankwise_collectives::{ProcessGroup, ReduceOp};
 
-use super::case::{Case, Op};
+use super::args::Op;
+use super::case::Case;
 use super::pattern::Sample;
 
 /// Fails on every rank if the result is wrong on any.

@@ -1,5 +1,6 @@
 //! `rankwise bench`: checks one operation at each size, then times it.
 
+mod args;
 mod buffer;
 mod case;
 mod check;
@@ -9,12 +10,12 @@ mod report;
 mod timing;
 
 use anyhow::{Context, Result, bail};
-use clap::ValueEnum;
-use rankwise_collectives::{DType, Options, ProcessGroup, Transport};
+use rankwise_collectives::{Options, ProcessGroup, Transport};
 use rankwise_devices::{Device, Element, ElementVisitor};
 
+use self::args::{Args, Op, TransportArg};
+use self::case::Case;
 pub use self::case::round_trips;
-use self::case::{Case, Op};
 use self::pattern::Sample;
 use self::report::{Report, Row};
 use crate::place::Place;
@@ -38,55 +39,6 @@ pub struct Command {
 enum Other {
     /// Check four of the JIT's fused kernels, then time them.
     Fusion(fusion::Args),
-}
-
-#[derive(Debug, clap::Args)]
-pub struct Args {
-    /// The operation to time.
-    #[arg(ignore_case = true)]
-    op: Op,
-
-    /// Start this many local ranks. Without it, be one rank of the launcher's job.
-    #[arg(short = 'n', long, value_name = "N", value_parser = run::count)]
-    ranks: Option<usize>,
-
-    /// Bytes in a rank's largest buffer; K, M and G are powers of 1024 [default: 8,1K,64K,1M,25M,128M]
-    #[arg(long, value_delimiter = ',', value_parser = rankwise_settings::size)]
-    sizes: Vec<usize>,
-
-    /// The element type, such as f32, bf16, i64 or bool.
-    #[arg(long, default_value = "f32")]
-    dtype: DType,
-
-    /// With tcp, even ranks on one host use TCP [default: RANKWISE_TRANSPORT, or auto]
-    #[arg(long, ignore_case = true)]
-    transport: Option<TransportArg>,
-
-    /// Where the buffers lie: cpu, cuda:N on every rank, or cuda for each host's GPUs in turn.
-    #[arg(long, default_value = "cpu")]
-    device: Place,
-
-    /// Keep the buffers in memory that a host's ranks share.
-    #[arg(long)]
-    shared_buffers: bool,
-
-    /// For allreduce: start each call asynchronously, then wait for it at once.
-    #[arg(long = "async", conflicts_with = "shared_buffers")]
-    asynchronous: bool,
-
-    /// Print one line of JSON for each size.
-    #[arg(long)]
-    json: bool,
-
-    /// Marks the ranks that -n started.
-    #[arg(long, hide = true)]
-    as_rank: bool,
-}
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-enum TransportArg {
-    Auto,
-    Tcp,
 }
 
 pub fn main(command: &Command) -> Result<u8> {

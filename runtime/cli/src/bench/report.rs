@@ -5,7 +5,8 @@ use std::io::{self, Write};
 use anyhow::Result;
 use rankwise_collectives::ProcessGroup;
 
-use super::{Args, Place};
+use super::args::Args;
+use crate::place::Place;
 use crate::{group, text};
 
 /// A size that has passed its check and been timed.

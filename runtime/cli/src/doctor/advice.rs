@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use rankwise_collectives::Error;
 use rankwise_transport::rendezvous::RendezvousError;
 
-use super::Survey;
 use super::facts::Facts;
+use super::survey::Survey;
 use crate::text;
 
 pub const FIX_VARIABLE: &str = "correct that variable, or unset it";

@@ -5,17 +5,19 @@ mod facts;
 mod gpus;
 mod links;
 mod report;
+mod survey;
 
 use std::io::{self, Write};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
-use rankwise_collectives::{Options, ProcessGroup, ReduceOp};
-use rankwise_transport::launch::{Launch, Launcher, StoreLocation};
+use anyhow::{Result, anyhow};
+use rankwise_collectives::{Options, ProcessGroup};
+use rankwise_transport::launch::Launch;
 
 use self::facts::Facts;
+use self::survey::survey;
+use crate::run;
 use crate::status::SUCCESS;
-use crate::{group, run};
 
 /// Somebody is watching, and shouldn't wait the usual ten minutes to hear that a rank is missing.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -65,48 +67,4 @@ pub fn main(args: &Args) -> Result<u8> {
 
 fn problem(what: impl std::fmt::Display, fix: &str) -> anyhow::Error {
     anyhow!("{what:#}\n  fix: {fix}")
-}
-
-/// What the ranks found out together.
-#[derive(Debug)]
-struct Survey {
-    /// By rank.
-    facts: Vec<Facts>,
-    /// The ranks of each host.
-    hosts: Vec<Vec<usize>>,
-    transport: &'static str,
-    links: Vec<links::Link>,
-    /// Whether the launcher passes on a secret, or else the ranks have warned that it does not.
-    has_launchers_secret: bool,
-}
-
-fn survey(group: &ProcessGroup, mine: &Facts, launch: Option<&Launch>) -> Result<Survey> {
-    let mut sum = [group.rank() as u64 + 1];
-    group.all_reduce(&mut sum, ReduceOp::Sum)?;
-    let expected = (1..=group.size() as u64).sum::<u64>();
-    ensure!(sum[0] == expected, "an all-reduce gave {} in place of {expected}", sum[0]);
-    // First, since a link shows only in use whether it can share memory.
-    let links = links::measure(group)?;
-    Ok(Survey {
-        facts: mine.clone().exchange(group)?,
-        hosts: group.hosts(),
-        transport: group::transport(group)?,
-        links,
-        has_launchers_secret: launch.is_some_and(|launch| {
-            matches!(launch.store, StoreLocation::Announced(_))
-                || matches!(launch.launcher, Launcher::OpenMpi | Launcher::Pmix)
-        }),
-    })
-}
-
-impl Survey {
-    fn name_of(&self, link: &links::Link) -> String {
-        let [first, second] = link.ranks;
-        let [here, there] = link.ranks.map(|rank| &self.facts[rank].host);
-        if link.crosses_hosts {
-            format!("{here} (rank {first}) to {there} (rank {second})")
-        } else {
-            format!("within {here} (ranks {first} and {second})")
-        }
-    }
 }

@@ -4,9 +4,9 @@ use std::io::{self, Write};
 
 use rankwise_transport::launch::Launch;
 
-use super::Survey;
 use super::advice::Warning;
 use super::facts::Facts;
+use super::survey::Survey;
 use crate::text;
 
 fn field(out: &mut impl Write, name: &str, value: impl std::fmt::Display) -> io::Result<()> {

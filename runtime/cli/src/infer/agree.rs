@@ -3,11 +3,11 @@
 use std::io;
 
 use anyhow::{Context, Result, bail};
-use rankwise_collectives::ProcessGroup;
+use rankwise_collectives::{ProcessGroup, ReduceOp};
 use serde::{Deserialize, Serialize};
 
+use super::Args;
 use super::opened::Opened;
-use super::{Args, together};
 use crate::group;
 
 /// Far more than the names of a model's files take.
@@ -93,4 +93,15 @@ fn differences(group: &ProcessGroup, own: Result<Vec<Fact>>) -> Result<Vec<Strin
         ))
     };
     Ok(all.first().into_iter().flatten().filter_map(describe).collect())
+}
+
+/// Goes on only if every rank has a result. Otherwise the lowest rank without one says why.
+pub fn together<T>(group: &ProcessGroup, result: Result<T>) -> Result<T> {
+    let mut first_failed = [if result.is_ok() { u64::MAX } else { group.rank() as u64 }];
+    group.all_reduce(&mut first_failed, ReduceOp::Min)?;
+    if ![u64::MAX, group.rank() as u64].contains(&first_failed[0]) {
+        // Ends with that rank's abort, so that its message is out before the job is stopped.
+        group.barrier()?;
+    }
+    result
 }

@@ -7,7 +7,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rankwise_collectives::{Buffer, Dynamic, ProcessGroup, View, Work};
 use rankwise_devices::{MAX_RANK, Tensor};
 
-use super::hosted::{self, Hosted};
+use super::file_types::dtype_written;
+use super::hosted::Hosted;
 use super::inputs::Inputs;
 use super::outputs::Outputs;
 use super::plan::{Batches, Plan};
@@ -56,7 +57,7 @@ fn receive(group: &ProcessGroup, from: usize, hosted: &Hosted) -> Result<Vec<Ten
     let receive_one = |element_type| {
         let mut shape = [0u64; MAX_RANK];
         let rank = group.recv(&mut shape, from, SHAPE)?.len;
-        let (dtype, shape) = (hosted::dtype_written(element_type), shape.map(|size| size as usize));
+        let (dtype, shape) = (dtype_written(element_type), shape.map(|size| size as usize));
         let mut tensor = Tensor::for_overwrite(hosted.device(), dtype, &shape[..rank])?;
         group.recv(&mut tensor.as_mut()?.view_mut()?, from, ELEMENTS)?;
         Ok(tensor)

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use rankwise_devices::{ElementType, Number, Tensor};
 use rankwise_runtime::engine::Port;
 
-use super::hosted;
+use super::file_types::dtype_in_files;
 
 /// `first_row` is the number in its file of the tensor's first row.
 pub fn exactly(tensor: Tensor, first_row: usize, port: &Port) -> Result<Tensor> {
@@ -13,7 +13,7 @@ pub fn exactly(tensor: Tensor, first_row: usize, port: &Port) -> Result<Tensor> 
     else {
         return Ok(tensor);
     };
-    let to = hosted::dtype_in_files(port.element_type);
+    let to = dtype_in_files(port.element_type);
     let nibbles = match port.element_type {
         ElementType::Quantized(quantization) => Some(quantization.kind().range()),
         _ => None,

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use rankwise_debugger::Debugger;
-use rankwise_devices::{DType, Device, DeviceId, ElementType, QuantizedKind, Tensor, bf16};
+use rankwise_devices::{DType, Device, DeviceId, ElementType, Tensor, bf16};
 use rankwise_onnx::OnnxModel;
 use rankwise_runtime::engine::{Model, Port};
 use rankwise_runtime::{Error, Feed, Graph, Session};
 
+use super::file_types::dtype_written;
 use super::inputs::{Input, Inputs};
 
 const FUNCTION: &str = "infer";
@@ -94,19 +95,6 @@ fn plain(error: Error) -> anyhow::Error {
         Error::Node { fault, .. } => (*fault).into(),
         other => other.into(),
     }
-}
-
-/// The nearest that a file can hold. No file has 4-bit integers, so they come as bytes.
-pub fn dtype_in_files(element_type: ElementType) -> DType {
-    match element_type {
-        ElementType::Quantized(it) if it.kind() == QuantizedKind::I4 => DType::I8,
-        other => other.stored_as().unwrap_or(DType::U8),
-    }
-}
-
-/// What an output file holds. NumPy has no bf16, and f32 holds it exactly.
-pub fn dtype_written(element_type: ElementType) -> DType {
-    Some(dtype_in_files(element_type)).filter(|&it| it != DType::BF16).unwrap_or(DType::F32)
 }
 
 fn for_file(tensor: Tensor) -> Result<Tensor> {

@@ -13,8 +13,8 @@ use rankwise_onnx::OnnxModel;
 use rankwise_runtime::engine::{Dimension, Port};
 use rankwise_runtime::npy::Reader;
 
+use super::args::Split;
 use super::files::ArrayFile;
-use super::plan::Split;
 use super::source::Source;
 use super::{Args, convert};
 use crate::status::Usage;

@@ -7,9 +7,10 @@ use anyhow::{Context, Result, bail};
 use rankwise_onnx::{OnnxModel, Options};
 use rankwise_runtime::engine::Port;
 
+use super::args::Split;
 use super::inputs::Inputs;
 use super::opened::Opened;
-use super::plan::{Plan, Split};
+use super::plan::Plan;
 use super::{Args, outputs};
 
 const SHARED_SCALES: &str = "the model quantises dynamically, with a scale for each batch, so its \

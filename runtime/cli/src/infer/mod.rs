@@ -1,8 +1,10 @@
 //! `rankwise infer`: runs an ONNX model on files, in batches that the ranks take in turn.
 
 mod agree;
+mod args;
 mod batches;
 mod convert;
+mod file_types;
 mod files;
 mod hosted;
 mod inputs;
@@ -12,80 +14,25 @@ mod outputs;
 mod plan;
 mod source;
 
-use std::ffi::OsString;
 use std::io::{self, Write};
-use std::num::NonZero;
-use std::path::PathBuf;
 use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use rankwise_collectives::{Cause, ProcessGroup, ReduceOp};
+use rankwise_collectives::{Cause, ProcessGroup};
 use rankwise_debugger::Debugger;
 use rankwise_devices::{Device, DeviceId};
 use rankwise_onnx::Runtime;
 use serde_json::json;
 
+use self::agree::together;
+pub use self::args::Args;
 use self::hosted::Hosted;
 use self::job::Job;
 use self::outputs::{Outputs, Written};
-use self::plan::{Plan, Split};
-use crate::place::Place;
+use self::plan::Plan;
 use crate::status::{FAILURE, SUCCESS};
 use crate::{group, run, sys};
-
-#[derive(Debug, clap::Args)]
-pub struct Args {
-    /// The model's .onnx file.
-    model: PathBuf,
-
-    /// Start this many local ranks. Without it, be one rank of the launcher's job.
-    #[arg(short = 'n', long, value_name = "N", value_parser = run::count)]
-    ranks: Option<usize>,
-
-    /// An input, as a .npy, .npz or safetensors file. NAME= may be left out if the model has one
-    /// input, or the file has the inputs under their names.
-    #[arg(long = "input", value_name = "NAME=FILE", num_args = 1..)]
-    inputs: Vec<OsString>,
-
-    /// The folder that gets NAME.npy for each output.
-    #[arg(long, value_name = "DIR")]
-    out: PathBuf,
-
-    /// Write only these outputs.
-    #[arg(long, value_name = "NAME", num_args = 1..)]
-    only: Vec<String>,
-
-    /// Rows in one run of the model [default: 32]
-    #[arg(long, visible_alias = "batch", value_name = "ROWS")]
-    batch_size: Option<NonZero<usize>>,
-
-    /// Whether to split the inputs along their first axis.
-    #[arg(long, ignore_case = true, default_value = "auto")]
-    split: Split,
-
-    /// Where the model runs: cpu, cuda:N, or cuda for each host's GPUs in turn.
-    #[arg(long, default_value = "cpu")]
-    device: Place,
-
-    /// Threads for each rank [default: the host's cores, shared among its ranks]
-    #[arg(long, value_name = "N", value_parser = run::count)]
-    threads: Option<usize>,
-
-    /// Print the files and the time as one line of JSON.
-    #[arg(long)]
-    json: bool,
-
-    /// Marks the ranks that -n started.
-    #[arg(long, hide = true)]
-    as_rank: bool,
-}
-
-impl Args {
-    fn batch_rows(&self) -> usize {
-        self.batch_size.map_or(32, usize::from)
-    }
-}
 
 pub fn main(args: &Args) -> Result<u8> {
     Runtime::load()?;
@@ -124,17 +71,6 @@ fn usable(device: DeviceId) -> Result<DeviceId> {
         Runtime::load()?.require_cuda()?;
     }
     Ok(device)
-}
-
-/// Goes on only if every rank has a result. Otherwise the lowest rank without one says why.
-fn together<T>(group: &ProcessGroup, result: Result<T>) -> Result<T> {
-    let mut first_failed = [if result.is_ok() { u64::MAX } else { group.rank() as u64 }];
-    group.all_reduce(&mut first_failed, ReduceOp::Min)?;
-    if ![u64::MAX, group.rank() as u64].contains(&first_failed[0]) {
-        // Ends with that rank's abort, so that its message is out before the job is stopped.
-        group.barrier()?;
-    }
-    result
 }
 
 fn set_up(args: &Args, group: &ProcessGroup, job: &Job) -> Result<(Hosted, Plan)> {

@@ -14,9 +14,10 @@ use rankwise_runtime::engine::{Model, Port};
 use rankwise_runtime::npy::Writer;
 use tempfile::{Builder, TempPath};
 
+use super::Args;
+use super::file_types::dtype_written;
 use super::opened::Opened;
 use super::plan::Unsplittable;
-use super::{Args, hosted};
 use crate::status::Usage;
 use crate::sys;
 
@@ -106,7 +107,7 @@ impl Outputs {
                     named.map(|named| named.into_parts()).map(|(file, path)| (file, Some(path)))
                 })
                 .with_context(unwritable)?;
-            let dtype = hosted::dtype_written(port.element_type);
+            let dtype = dtype_written(port.element_type);
             let result = Written { name: port.name.clone(), path, dtype, shape: Vec::new() };
             Ok(Draft { result, file, temporary, writer: None })
         };

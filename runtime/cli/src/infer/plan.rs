@@ -7,18 +7,8 @@ use std::ops::Range;
 use rankwise_onnx::{OnnxModel, Rows};
 use rankwise_runtime::engine::{Dimension, Port};
 
-use super::Args;
+use super::args::{Args, Split};
 use super::inputs::{Input, Inputs};
-
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-pub enum Split {
-    /// If the model's graph shows that rows don't affect each other.
-    Auto,
-    /// Even if it doesn't.
-    Always,
-    /// Run the model once, on the whole input.
-    Never,
-}
 
 #[derive(Debug)]
 pub enum Plan {

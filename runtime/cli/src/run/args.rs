@@ -9,7 +9,7 @@ use rankwise_settings::{duration, group::TOKEN, time_limit};
 use rankwise_transport::net::HostPort;
 
 use super::outer::{self, Outer, SHARED_PORT};
-use super::roster::MAX_COUNT;
+use super::roster::count;
 use super::{Job, Labels};
 use crate::status::Usage;
 use crate::sys;
@@ -146,10 +146,4 @@ impl Args {
             self.master_port.get_or_insert(master.port());
         }
     }
-}
-
-/// Parses a number of ranks or nodes.
-pub fn count(text: &str) -> Result<usize, String> {
-    let number = text.trim().parse().ok().filter(|number| (1..=MAX_COUNT).contains(number));
-    number.ok_or_else(|| format!("expected a whole number from 1 to {MAX_COUNT}"))
 }

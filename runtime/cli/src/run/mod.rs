@@ -4,7 +4,9 @@ mod args;
 mod awake;
 mod blame;
 mod bus;
+mod event;
 mod guard;
+mod job;
 mod lines;
 mod outer;
 mod ranks;
@@ -14,69 +16,12 @@ mod roster;
 mod shutdown;
 mod supervisor;
 
-use std::collections::BTreeMap;
-use std::ffi::OsString;
-use std::time::Duration;
-
 use anyhow::Result;
-use rankwise_transport::net::HostPort;
 
-pub use self::args::{Args, count};
+pub use self::args::Args;
+use self::job::{Job, Labels};
+pub use self::roster::count;
 use self::supervisor::Supervisor;
-
-/// One node's part of a job.
-pub struct Job {
-    program: OsString,
-    arguments: Vec<OsString>,
-    /// How many ranks this node starts.
-    ranks: usize,
-    node: usize,
-    nodes: usize,
-    /// Where node 0 serves the store.
-    master: HostPort,
-    /// The secret that launchers and ranks prove to each other.
-    token: String,
-    /// The variables that name the job.
-    marks: BTreeMap<String, String>,
-    labels: Labels,
-    /// The ranks are this command, which says itself why it fails.
-    is_relaunch: bool,
-    keep_going: bool,
-    kill_after: Duration,
-    timeout: Duration,
-}
-
-/// Which of the ranks' streams are labelled. The others go straight to ours.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Labels {
-    Both,
-    Stderr,
-    Neither,
-}
-
-/// What wakes the supervisor.
-#[derive(Debug)]
-enum Event {
-    ChildChanged,
-    Signal {
-        number: i32,
-        from_guard: bool,
-    },
-    GuardDied,
-    Heard(roster::Message),
-    /// A rank has sent a report.
-    Reported,
-    /// Something for the user to know.
-    Note(String),
-    /// Why node 0 has not been reached so far.
-    Obstacle(String),
-    BusFailed(String),
-    BusClosed,
-    OutputLost,
-    OutputEnded {
-        complete: bool,
-    },
-}
 
 pub fn main(args: Args) -> Result<u8> {
     launch(args.into_job(false)?)

@@ -86,7 +86,7 @@ fn is_typed_into_srun() -> bool {
 fn pod_count() -> Result<Option<usize>, String> {
     let fixed = |value: &str| {
         let (least, most) = value.split_once(':').unwrap_or((value, value));
-        super::count(least).ok().filter(|_| least == most)
+        super::roster::count(least).ok().filter(|_| least == most)
     };
     parsed("PET_NNODES", "a fixed number of nodes", fixed)
 }

@@ -10,7 +10,7 @@ use crossbeam_channel::{Receiver, Sender};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 
-use super::Event;
+use super::event::Event;
 use super::lines::Lines;
 
 const READ_BYTES: usize = 64 << 10;

@@ -8,8 +8,8 @@ use crossbeam_channel::Sender;
 use rankwise_transport::report::{Inbox, Report};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use super::Event;
 use super::blame::Verdict;
+use super::event::Event;
 use crate::sys;
 
 /// More than the kernel queues, so one look takes all that was sent before it.

@@ -1,40 +1,11 @@
-//! What the nodes of a job tell each other, and what follows from it.
-//!
-//! Every node hears the same messages in the same order, so all reach the same conclusions.
+//! The nodes of a job, and where their ranks lie.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::blame::Evidence;
-
 /// The most ranks that one node may start, and the most nodes in a job.
 pub const MAX_COUNT: usize = 1 << 16;
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Message {
-    Join(Member),
-    /// Node 0 has refused a launcher that is not of this job, for this reason.
-    TurnedAway(String),
-    /// A rank has failed. The details follow in `Done`.
-    Failing {
-        node: usize,
-    },
-    /// The job ends for a reason other than a rank's failure.
-    Stop {
-        node: usize,
-        reason: String,
-    },
-    /// The node has no process left.
-    Done {
-        node: usize,
-        evidence: Evidence,
-    },
-    /// Node 0 has stopped hearing from this node.
-    Lost {
-        node: usize,
-    },
-}
 
 /// One launcher, and what it was asked for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -135,6 +106,12 @@ impl Roster {
     pub fn all_done(&self) -> bool {
         self.members.keys().all(|node| self.done.contains(node))
     }
+}
+
+/// Parses a number of ranks or nodes.
+pub fn count(text: &str) -> Result<usize, String> {
+    let number = text.trim().parse().ok().filter(|number| (1..=MAX_COUNT).contains(number));
+    number.ok_or_else(|| format!("expected a whole number from 1 to {MAX_COUNT}"))
 }
 
 #[cfg(test)]

@@ -12,12 +12,13 @@ use rustix::process::Signal;
 
 use super::blame::{Evidence, Failure};
 use super::bus::Bus;
+use super::event::{Event, Message};
 use super::ranks::Ranks;
 use super::relay::Relay;
 use super::reports::Reports;
-use super::roster::{Member, Message, Roster};
+use super::roster::{Member, Roster};
 use super::shutdown::{GRACE, KILL_PATIENCE, Phase, Shutdown};
-use super::{Event, Job, awake, guard};
+use super::{Job, awake, guard};
 use crate::status::{self, FAILURE, SUCCESS};
 use crate::{sys, text};
 

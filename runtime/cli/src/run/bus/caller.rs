@@ -11,10 +11,10 @@ use rankwise_transport::net::{self, HostPort, Peer, deadline_after, identify_pee
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::link::{Break, Link, Side};
-use super::protocol::{Answer, Call, Ends, Hello};
-use super::{LINGER, SILENCE};
-use crate::run::roster::{Member, Message};
-use crate::run::{Event, Job, awake};
+use super::protocol::{Answer, CLOSE_TIMEOUT, Call, Ends, Hello, SILENCE_TIMEOUT};
+use crate::run::event::{Event, Message};
+use crate::run::roster::Member;
+use crate::run::{Job, awake};
 
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 const DIAL_TIME: Duration = Duration::from_secs(1);
@@ -71,7 +71,7 @@ impl Caller {
     }
 
     /// Asks once to join, and says whether the hub took this launcher for one of its job.
-    pub fn knock(self) -> bool {
+    pub fn probe(self) -> bool {
         let Ok(mut link) = self.dial() else { return false };
         while awake::since(link.last_heard()) < DIAL_TIME * 3 {
             link.flush();
@@ -106,7 +106,7 @@ impl Caller {
                 reason = format!("{reason}; when it last answered, {refusal}");
             }
             if let Some(since) = self.leaving {
-                if is_vacant || is_refused || is_foreign || awake::since(since) > LINGER {
+                if is_vacant || is_refused || is_foreign || awake::since(since) > CLOSE_TIMEOUT {
                     return Ok(());
                 }
             } else if self.heard > 0 {
@@ -129,18 +129,18 @@ impl Caller {
 
     /// Node 0 may start as late as the timeout allows, but must then answer sooner.
     fn is_overdue(&self) -> bool {
-        let limit = if self.heard > 0 { self.timeout.min(SILENCE) } else { self.timeout };
+        let limit = if self.heard > 0 { self.timeout.min(SILENCE_TIMEOUT) } else { self.timeout };
         awake::since(self.last_heard) > limit
     }
 
     fn describe(&self, setback: &Setback) -> String {
-        let deed = match setback {
+        let what = match setback {
             Setback::Unreachable(error) => return error.to_string(),
             Setback::Broken(fault) => fault.to_string(),
             Setback::Refused(reason) => reason.clone(),
             Setback::Silent => "does not answer".into(),
         };
-        format!("the launcher at {} {deed}", self.master)
+        format!("the launcher at {} {what}", self.master)
     }
 
     fn dial(&self) -> Result<Link, Setback> {

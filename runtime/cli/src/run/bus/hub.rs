@@ -8,15 +8,15 @@ use anyhow::Result;
 use crossbeam_channel::Sender;
 use rustix::event::{Timespec, poll};
 
-use super::door::{Arrival, Door};
+use super::acceptor::{Acceptor, Arrival};
 use super::link::Link;
-use super::protocol::{Answer, Call, Ends, Hello};
-use super::{LINGER, SILENCE};
-use crate::run::roster::{Member, Message, Roster};
-use crate::run::{Event, Job, awake};
+use super::protocol::{Answer, CLOSE_TIMEOUT, Call, Ends, Hello, SILENCE_TIMEOUT};
+use crate::run::event::{Event, Message};
+use crate::run::roster::{Member, Roster};
+use crate::run::{Job, awake};
 
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
-/// Strangers can add no more than this to the log.
+/// Launchers of other jobs can add no more than this to the log.
 const MAX_TURNED_AWAY: usize = 4;
 
 /// One launcher, through all its links.
@@ -37,7 +37,7 @@ struct Session {
 }
 
 pub struct Hub {
-    door: Door,
+    acceptor: Acceptor,
     marks: BTreeMap<String, String>,
     silence: Duration,
     log: Vec<Message>,
@@ -55,9 +55,9 @@ impl Hub {
         events: Sender<Event>,
     ) -> Result<Self> {
         let mut hub = Self {
-            door: Door::new(listener, &job.token, events)?,
+            acceptor: Acceptor::new(listener, &job.token, events)?,
             marks: job.marks.clone(),
-            silence: job.timeout.min(SILENCE),
+            silence: job.timeout.min(SILENCE_TIMEOUT),
             log: Vec::new(),
             roster: Roster::default(),
             sessions: Vec::new(),
@@ -74,7 +74,7 @@ impl Hub {
             for index in self.wait() {
                 self.listen_to(index);
             }
-            for arrival in self.door.tend() {
+            for arrival in self.acceptor.poll() {
                 match arrival {
                     Arrival::Launcher(link, hello) => self.greet(link, hello),
                     Arrival::Impostor(ends, fault) => {
@@ -87,7 +87,7 @@ impl Hub {
             self.tell_all();
             if self.sessions[0].has_gone {
                 let is_empty = self.sessions.iter().all(|session| session.has_gone);
-                if is_empty || awake::since(*closing.get_or_insert(awake::now())) > LINGER {
+                if is_empty || awake::since(*closing.get_or_insert(awake::now())) > CLOSE_TIMEOUT {
                     return;
                 }
             }
@@ -99,7 +99,7 @@ impl Hub {
         let links = self.sessions.iter().enumerate();
         let links = links.filter_map(|(index, it)| Some((index, it.link.as_ref()?.interest())));
         let (indices, mut polled): (Vec<_>, Vec<_>) = links.unzip();
-        polled.extend(self.door.interests());
+        polled.extend(self.acceptor.interests());
         // After a signal, nothing is ready.
         let _ = poll(&mut polled, Some(&TICK));
         let ready = indices.into_iter().zip(polled).filter(|(_, it)| !it.revents().is_empty());
@@ -120,7 +120,7 @@ impl Hub {
                     session.posted += 1;
                     self.log.push(message);
                 }
-                Call::Vouch { ticket, is_ours } => self.door.settle(ticket, is_ours),
+                Call::Vouch { ticket, is_ours } => self.acceptor.settle(ticket, is_ours),
                 Call::Leave => {
                     link.send(&Answer::Goodbye);
                     session.has_gone = true;
@@ -153,7 +153,7 @@ impl Hub {
             session.sources.extend(hello.sources);
         }
         // Its last link may have broken with questions under way.
-        for (ticket, ends) in self.door.unsettled() {
+        for (ticket, ends) in self.acceptor.unsettled() {
             if self.sessions[index].sources.contains(&ends.client.ip()) {
                 self.challenge(ticket, ends);
             }
@@ -216,13 +216,13 @@ impl Hub {
         for session in self.sessions.iter_mut().filter(|it| it.is_member && !it.has_gone) {
             if session.sources.contains(&ends.client.ip()) {
                 if session.is_translated {
-                    return self.door.settle(ticket, true);
+                    return self.acceptor.settle(ticket, true);
                 }
                 asked += 1;
                 session.link.iter_mut().for_each(|it| it.send(&Answer::Challenge { ticket, ends }));
             }
         }
-        self.door.challenge(ticket, asked);
+        self.acceptor.challenge(ticket, asked);
     }
 
     fn give_up_on_the_silent(&mut self) {

@@ -2,11 +2,11 @@
 //!
 //! Node 0 runs the *hub*, which keeps the log of messages. Every launcher, node 0's too, calls it
 //! over a link on which both prove the job's token. The log and each caller's messages are counted,
-//! so a caller whose link breaks calls again and goes on where it was. The hub's *door* shares the
+//! so a caller whose link breaks calls again and goes on where it was. The hub's *acceptor* shares the
 //! port between launchers and the store.
 
+mod acceptor;
 mod caller;
-mod door;
 mod hub;
 mod link;
 mod protocol;
@@ -14,7 +14,6 @@ mod protocol;
 use std::io::{self, PipeWriter, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::thread;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use crossbeam_channel::Sender;
@@ -23,13 +22,10 @@ use rankwise_transport::store::StoreServer;
 
 use self::caller::Caller;
 use self::hub::Hub;
-use super::roster::{Member, Message};
-use super::{Event, Job};
+use super::Job;
+use super::event::{Event, Message};
+use super::roster::Member;
 
-/// A node that is silent for this long, or for the job's timeout if less, is lost.
-const SILENCE: Duration = Duration::from_secs(60);
-/// How long the end may take, for nodes that have yet to hear the last messages.
-const LINGER: Duration = Duration::from_secs(10);
 const NO_STORE: &str = "cannot serve the store (--master-port chooses its port)";
 
 #[derive(Debug)]
@@ -92,7 +88,7 @@ fn start_hub(
     let listener = net::listen(address).map_err(|error| {
         // A job there that has our token could take our other nodes for its own, so it must know.
         let is_taken = error.io_kind() == Some(io::ErrorKind::AddrInUse) && job.nodes > 1;
-        let is_rival = is_taken && Caller::new(job, me, events.clone()).knock();
+        let is_rival = is_taken && Caller::new(job, me, events.clone()).probe();
         let rival = "two launchers have --node-rank 0 and one token, and the other has the port";
         anyhow::Error::new(error).context(if is_rival { rival } else { NO_STORE })
     })?;

@@ -3,10 +3,17 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::run::roster::{Member, Message};
+use crate::run::event::Message;
+use crate::run::roster::Member;
+
+/// A node that is silent for this long, or for the job's timeout if less, is lost.
+pub const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long the end may take, for nodes that have yet to hear the last messages.
+pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// From a launcher to the hub.
 #[derive(Debug, Serialize, Deserialize)]

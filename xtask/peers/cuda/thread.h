@@ -8,17 +8,17 @@ struct Index {
 };
 
 // One thread of a block.
-struct Lane {
+struct Thread {
     Index thread, block, block_size, grid_size;
     unsigned number;
-    // A word for each lane of the block, through which a warp shuffles.
+    // A word for each thread of the block, through which a warp shuffles.
     unsigned long long* exchange;
     // Waits for the lanes of `mask` in this warp, or with 0 for the block.
-    void (*meet)(Lane*, unsigned mask);
+    void (*sync)(Thread*, unsigned mask);
 };
 
 struct Kernel {
-    void (*run)(Lane*, void** parameters);
+    void (*run)(Thread*, void** parameters);
     // Ends with 0.
     const unsigned long* parameter_sizes;
     bool has_barriers;

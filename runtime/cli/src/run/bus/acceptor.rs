@@ -16,16 +16,17 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::link::{Break, GREETING, Link, Side};
 use super::protocol::{Call, Ends, Hello};
-use crate::run::{Event, awake};
+use crate::run::awake;
+use crate::run::event::Event;
 
 /// The most connections that have not said what they are, and that wait to be vouched for.
-const MAX_STRANGERS: usize = 256;
+const MAX_UNIDENTIFIED: usize = 256;
 const MAX_CHALLENGED: usize = 1 << 16;
 /// How long either may stay.
-const PATIENCE: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const ACCEPTS_A_TURN: usize = 64;
 
-enum Stranger {
+enum Unidentified {
     Silent(TcpStream),
     Proving(Box<Link>),
 }
@@ -44,25 +45,25 @@ pub enum Arrival {
     Launcher(Box<Link>, Hello),
     /// One that has not, and what is wrong with it.
     Impostor(Ends, Break),
-    /// A client of the store on another host, which waits for [`Door::challenge`].
+    /// A client of the store on another host, which waits for [`Acceptor::challenge`].
     Client(u64, Ends),
 }
 
-pub struct Door {
+pub struct Acceptor {
     listener: TcpListener,
     /// False for a turn after descriptors have run out.
     can_accept: bool,
     store: StoreServer,
     token: String,
     /// Oldest first, each with the time at which it came.
-    strangers: VecDeque<(Duration, Stranger)>,
+    unidentified: VecDeque<(Duration, Unidentified)>,
     challenged: BTreeMap<u64, Challenged>,
     next_ticket: u64,
     /// Until the first refusal has been noted.
     events: Option<Sender<Event>>,
 }
 
-impl Door {
+impl Acceptor {
     pub fn new(listener: TcpListener, token: &str, events: Sender<Event>) -> Result<Self> {
         listener.set_nonblocking(true)?;
         Ok(Self {
@@ -70,7 +71,7 @@ impl Door {
             listener,
             can_accept: true,
             token: token.to_owned(),
-            strangers: VecDeque::new(),
+            unidentified: VecDeque::new(),
             challenged: BTreeMap::new(),
             next_ticket: 0,
             events: Some(events),
@@ -78,28 +79,29 @@ impl Door {
     }
 
     pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
-        let strangers = self.strangers.iter().map(|(_, stranger)| match stranger {
-            Stranger::Silent(stream) => PollFd::new(stream, PollFlags::IN),
-            Stranger::Proving(link) => link.interest(),
+        let unidentified = self.unidentified.iter().map(|(_, connection)| match connection {
+            Unidentified::Silent(stream) => PollFd::new(stream, PollFlags::IN),
+            Unidentified::Proving(link) => link.interest(),
         });
-        strangers.chain(self.can_accept.then(|| PollFd::new(&self.listener, PollFlags::IN)))
+        unidentified.chain(self.can_accept.then(|| PollFd::new(&self.listener, PollFlags::IN)))
     }
 
     /// Does what can be done without waiting.
-    pub fn tend(&mut self) -> Vec<Arrival> {
+    pub fn poll(&mut self) -> Vec<Arrival> {
         self.accept();
         let mut arrivals = Vec::new();
-        for (since, stranger) in std::mem::take(&mut self.strangers) {
-            let still = match stranger {
-                Stranger::Silent(stream) => self.sort(stream, &mut arrivals),
-                Stranger::Proving(link) => examine(link, &mut arrivals),
+        for (since, connection) in std::mem::take(&mut self.unidentified) {
+            let still = match connection {
+                Unidentified::Silent(stream) => self.sort(stream, &mut arrivals),
+                Unidentified::Proving(link) => examine(link, &mut arrivals),
             };
-            let still = still.filter(|_| awake::since(since) < PATIENCE);
-            self.strangers.extend(still.map(|stranger| (since, stranger)));
+            let still = still.filter(|_| awake::since(since) < HANDSHAKE_TIMEOUT);
+            self.unidentified.extend(still.map(|connection| (since, connection)));
         }
-        self.strangers.drain(..self.strangers.len().saturating_sub(MAX_STRANGERS));
+        self.unidentified.drain(..self.unidentified.len().saturating_sub(MAX_UNIDENTIFIED));
         while let Some((_, oldest)) = self.challenged.first_key_value()
-            && (awake::since(oldest.since) > PATIENCE || self.challenged.len() > MAX_CHALLENGED)
+            && (awake::since(oldest.since) > HANDSHAKE_TIMEOUT
+                || self.challenged.len() > MAX_CHALLENGED)
         {
             self.challenged.pop_first();
         }
@@ -136,20 +138,20 @@ impl Door {
         for _ in 0..ACCEPTS_A_TURN {
             match self.listener.accept() {
                 Ok((stream, _)) if stream.set_nonblocking(true).is_ok() => {
-                    self.strangers.push_back((awake::now(), Stranger::Silent(stream)));
+                    self.unidentified.push_back((awake::now(), Unidentified::Silent(stream)));
                 }
                 Ok(_) => {}
                 Err(error) if error.kind() == WouldBlock => return,
-                Err(_) => return self.can_accept = self.strangers.pop_front().is_some(),
+                Err(_) => return self.can_accept = self.unidentified.pop_front().is_some(),
             }
         }
     }
 
     /// Tells by its first byte what a connection is for.
-    fn sort(&mut self, stream: TcpStream, arrivals: &mut Vec<Arrival>) -> Option<Stranger> {
+    fn sort(&mut self, stream: TcpStream, arrivals: &mut Vec<Arrival>) -> Option<Unidentified> {
         let mut first = [0];
         match stream.peek(&mut first) {
-            Err(error) if error.kind() == WouldBlock => return Some(Stranger::Silent(stream)),
+            Err(error) if error.kind() == WouldBlock => return Some(Unidentified::Silent(stream)),
             Ok(0) | Err(_) => return None,
             Ok(_) if first[0] == GREETING[0] => {
                 return examine(
@@ -191,10 +193,10 @@ impl Door {
     }
 }
 
-fn examine(mut link: Box<Link>, arrivals: &mut Vec<Arrival>) -> Option<Stranger> {
+fn examine(mut link: Box<Link>, arrivals: &mut Vec<Arrival>) -> Option<Unidentified> {
     link.flush();
     match link.receive::<Call>().map(|calls| calls.into_iter().next()) {
-        Ok(None) => return Some(Stranger::Proving(link)),
+        Ok(None) => return Some(Unidentified::Proving(link)),
         Ok(Some(Call::Hello(hello))) => arrivals.push(Arrival::Launcher(link, hello)),
         Err(fault @ (Break::OtherToken | Break::OtherVersion)) => {
             arrivals.push(Arrival::Impostor(Ends::of_accepted(link.stream()).ok()?, fault));

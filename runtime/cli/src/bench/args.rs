@@ -1,0 +1,106 @@
+//! The arguments of `rankwise bench` for a collective.
+
+use std::fmt;
+
+use clap::ValueEnum;
+use rankwise_collectives::DType;
+
+use crate::place::Place;
+use crate::run;
+use crate::status::Usage;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The operation to time.
+    #[arg(ignore_case = true)]
+    pub op: Op,
+
+    /// Start this many local ranks. Without it, be one rank of the launcher's job.
+    #[arg(short = 'n', long, value_name = "N", value_parser = run::count)]
+    pub ranks: Option<usize>,
+
+    /// Bytes in a rank's largest buffer; K, M and G are powers of 1024 [default: 8,1K,64K,1M,25M,128M]
+    #[arg(long, value_delimiter = ',', value_parser = rankwise_settings::size)]
+    pub sizes: Vec<usize>,
+
+    /// The element type, such as f32, bf16, i64 or bool.
+    #[arg(long, default_value = "f32")]
+    pub dtype: DType,
+
+    /// With tcp, even ranks on one host use TCP [default: RANKWISE_TRANSPORT, or auto]
+    #[arg(long, ignore_case = true)]
+    pub transport: Option<TransportArg>,
+
+    /// Where the buffers lie: cpu, cuda:N on every rank, or cuda for each host's GPUs in turn.
+    #[arg(long, default_value = "cpu")]
+    pub device: Place,
+
+    /// Keep the buffers in memory that a host's ranks share.
+    #[arg(long)]
+    pub shared_buffers: bool,
+
+    /// For allreduce: start each call asynchronously, then wait for it at once.
+    #[arg(long = "async", conflicts_with = "shared_buffers")]
+    pub asynchronous: bool,
+
+    /// Print one line of JSON for each size.
+    #[arg(long)]
+    pub json: bool,
+
+    /// Marks the ranks that -n started.
+    #[arg(long, hide = true)]
+    pub as_rank: bool,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum TransportArg {
+    Auto,
+    Tcp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Op {
+    /// Sum, in place.
+    #[value(name = "allreduce", aliases = ["all_reduce", "all-reduce"])]
+    AllReduce,
+    /// From each rank in turn.
+    Broadcast,
+    #[value(name = "allgather", aliases = ["all_gather", "all-gather"])]
+    AllGather,
+    /// Sum.
+    #[value(name = "reduce_scatter", aliases = ["reducescatter", "reduce-scatter"])]
+    ReduceScatter,
+    #[value(name = "alltoall", aliases = ["all_to_all", "all-to-all"])]
+    AllToAll,
+    /// Ignores the size.
+    Barrier,
+    /// A round trip between ranks 0 and 1.
+    #[value(name = "pingpong")]
+    PingPong,
+}
+
+impl Op {
+    pub fn check_ranks(self, ranks: usize) -> Result<(), Usage> {
+        if self == Self::PingPong && ranks < 2 {
+            return Err(Usage("pingpong needs at least 2 ranks; add -n 2".into()));
+        }
+        Ok(())
+    }
+
+    /// Bus bandwidth over algorithm bandwidth: how often the data must cross a rank's link.
+    pub fn bus_factor(self, ranks: usize) -> f64 {
+        let others = (ranks - 1) as f64 / ranks as f64;
+        match self {
+            Self::AllReduce => 2.0 * others,
+            Self::AllGather | Self::ReduceScatter | Self::AllToAll => others,
+            Self::Broadcast | Self::Barrier => 1.0,
+            Self::PingPong => 2.0,
+        }
+    }
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.to_possible_value().map_or(Ok(()), |value| f.write_str(value.get_name()))
+    }
+}
