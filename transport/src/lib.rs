@@ -4,7 +4,7 @@
 #[cfg(test)]
 extern crate self as rankwise_transport;
 
-mod clues;
+mod hints;
 pub mod launch;
 pub mod limits;
 pub mod mailbox;
@@ -12,12 +12,9 @@ pub mod mesh;
 pub mod net;
 pub mod rendezvous;
 pub mod report;
-// What the docs hide serves rankwise's other crates, and may change in any release.
-#[doc(hidden)]
 pub mod shm;
 pub mod store;
 mod sys;
-#[doc(hidden)]
 pub mod text;
 
 /// Locks a mutex whose data stays valid even if a holder panicked.

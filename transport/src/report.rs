@@ -11,6 +11,8 @@ use std::time::Duration;
 
 use rankwise_wire::{Encoder, Error, Fields};
 
+use crate::text::shortened;
+
 const VERSION: u32 = 1;
 /// Longer texts and lists are cut, so that a report fits a datagram.
 const TEXT_LIMIT: usize = 4 << 10;
@@ -77,12 +79,13 @@ impl Reporter {
         out.value(self.secret.to_le_bytes()).value(VERSION).value(self.place.0 as u64);
         match report {
             Report::Verdict { ranks, account } => {
-                out.value(0u8).vec(&numbers(ranks)).str(shortened(account))
+                out.value(0u8).vec(&numbers(ranks)).str(shortened(account, TEXT_LIMIT))
             }
             Report::Recovered { left_out } => out.value(1u8).vec(&numbers(left_out)),
-            Report::Unseen { source, error } => {
-                out.value(2u8).value(*source).str(error.as_deref().map_or("", shortened))
-            }
+            Report::Unseen { source, error } => out
+                .value(2u8)
+                .value(*source)
+                .str(error.as_deref().map_or("", |it| shortened(it, TEXT_LIMIT))),
         };
         loop {
             match self.socket.send_to_addr(out.as_bytes(), &self.address) {
@@ -160,23 +163,13 @@ fn numbers(ranks: &[usize]) -> Vec<u64> {
     ranks.iter().take(RANKS_LIMIT).map(|&rank| rank as u64).collect()
 }
 
-fn shortened(text: &str) -> &str {
-    &text[..(0..=TEXT_LIMIT).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0)]
-}
-
 /// An abstract name leaves nothing behind, however the launcher ends.
-#[cfg(target_os = "linux")]
 fn address(name: &str) -> io::Result<SocketAddr> {
     use std::os::linux::net::SocketAddrExt;
     SocketAddr::from_abstract_name(name)
 }
 
-#[cfg(not(target_os = "linux"))]
-fn address(_: &str) -> io::Result<SocketAddr> {
-    Err(io::ErrorKind::Unsupported.into())
-}
-
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(test)]
 mod tests {
     use super::*;
 

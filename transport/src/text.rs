@@ -1,4 +1,4 @@
-//! Wording that the crates' messages share.
+//! Wording for messages about ranks and hosts.
 
 /// "rank 3", or "ranks 0-2,5". The numbers must ascend.
 pub fn numbered(noun: &str, numbers: &[usize]) -> String {

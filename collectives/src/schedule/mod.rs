@@ -36,7 +36,9 @@ pub use algorithm::{Algorithm, UnknownAlgorithm};
 pub(crate) use collective::{Collective, Elements, Parts};
 pub(crate) use cost::choose;
 pub(crate) use memory::{Arithmetic, Memory};
-pub(crate) use step::{Space, Span, Step};
+#[cfg(any(test, feature = "simulator"))]
+pub(crate) use step::Space;
+pub(crate) use step::{Span, Step};
 pub(crate) use topology::Topology;
 pub(crate) use tuning::{MAX_RANKS, SCRATCH_BYTES, WINDOW};
 

@@ -15,7 +15,7 @@ use super::{Error, Key, sys, trust, warn};
 /// How the folders' names start. It tells the host, since a shared file system's locks may not reach
 /// the others.
 pub(super) fn prefix() -> String {
-    let host = Key::new("host").with(rustix::system::uname().nodename().to_bytes());
+    let host = Key::new("host").with(rankwise_settings::host::name().as_bytes());
     format!("rankwise_jit_{host:.16}")
 }
 

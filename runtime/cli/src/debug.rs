@@ -57,7 +57,7 @@ pub fn main(args: &Args) -> Result<u8> {
 /// Other hosts can't use the address that means all of this one's.
 fn reachable(address: SocketAddr) -> String {
     if address.ip().is_unspecified() {
-        format!("{}:{}", crate::sys::host_name(), address.port())
+        format!("{}:{}", rankwise_settings::host::name(), address.port())
     } else {
         address.to_string()
     }

@@ -123,12 +123,6 @@ pub fn descendants(spared: &[Pid]) -> Vec<Process> {
     found
 }
 
-/// The cores that this thread may run on.
-pub fn allowed_cores() -> Vec<usize> {
-    let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
-    (0..rustix::thread::CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect()
-}
-
 /// Turns a crash, such as ONNX Runtime's on an integer division that overflows, into a message and
 /// the status of a failure.
 pub fn exit_on_crash() {
@@ -159,10 +153,6 @@ pub fn nameless_file(folder: &Path) -> io::Result<fs::File> {
 pub fn give_name(nameless: &fs::File, path: &Path) -> io::Result<()> {
     let handle = format!("/proc/self/fd/{}", nameless.as_raw_fd());
     Ok(rustix::fs::linkat(CWD, handle, CWD, path, AtFlags::SYMLINK_FOLLOW)?)
-}
-
-pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 /// 128 random bits, in hexadecimal.

@@ -1,6 +1,7 @@
 //! What the launchers and schedulers around a process say about the job that it belongs to.
 
-use super::detect::{self, Variables};
+use super::detect;
+use super::variables::Variables;
 use super::{Launch, Launcher, slurm};
 use crate::sys;
 

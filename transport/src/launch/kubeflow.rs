@@ -1,6 +1,6 @@
 //! Reads the `PET_*` variables, by which Kubeflow passes torchrun its arguments.
 
-use super::detect::{DEFAULT_PORT, Variables};
+use super::variables::{DEFAULT_PORT, Variables};
 use super::{Launch, LaunchError, Launcher, StoreLocation};
 
 /// The least number of nodes that the variables ask for, whatever else they say.

@@ -3,7 +3,7 @@
 
 use std::io::ErrorKind;
 
-use super::detect::Variables;
+use super::variables::Variables;
 use crate::sys;
 
 const RUN: &str = "TORCHELASTIC_RUN_ID";

@@ -1,6 +1,6 @@
 //! Reads the variables of a Slurm job step.
 
-use super::detect::Variables;
+use super::variables::Variables;
 use super::{Launch, LaunchError, Launcher, StoreLocation};
 use crate::net::HostPort;
 

@@ -5,94 +5,22 @@
 //! matches it. So unasked messages take bounded memory, yet never stand in another's way.
 
 mod frame;
+mod limits;
 mod matching;
 mod outgoing;
 mod peer;
+mod status;
 
 use std::io;
 
 use frame::{Frame, Kind};
+use limits::Limits;
+pub use limits::MAX_PENDING;
 use matching::{Matcher, Posted};
 use peer::Peer;
+pub use status::{Attempt, Completion, Envelope, Need, Ticket};
 
 use crate::mesh::Channel;
-
-/// The most sends and receives that a mailbox holds at once.
-pub const MAX_PENDING: usize = 16_384;
-
-#[derive(Clone, Copy, Debug)]
-struct Limits {
-    /// The longest message that is sent unasked.
-    eager: usize,
-    credit: usize,
-}
-
-impl Limits {
-    const PEER: Self = Self { eager: 64 << 10, credit: 2 << 20 };
-    /// Larger, because a thread that waits to send to itself can never make the receive.
-    const SELF: Self = Self { eager: 64 << 20, credit: 128 << 20 };
-
-    fn cost(len: usize) -> usize {
-        len + 128
-    }
-}
-
-/// Names a send or a receive until it completes. Later ones are greater.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Ticket(u64);
-
-/// What is known of a message without its payload.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Envelope {
-    /// The peer that sent it.
-    pub source: usize,
-    /// What receives are matched by.
-    pub tag: u64,
-    /// The kind of content, on which sender and receiver must agree.
-    pub label: u8,
-    /// The payload's length in bytes.
-    pub len: usize,
-}
-
-/// How a send or a receive ended, with its buffer.
-#[derive(Debug)]
-pub enum Completion<S, R> {
-    /// The message is on its way, as long as the mailbox is kept advancing.
-    Sent(S),
-    /// The message is at the start of the buffer.
-    Received(R, Envelope),
-    /// The matching message is too long or has another label. It stays for another receive.
-    Unfit(R, Envelope),
-    /// The send was given up.
-    SendCancelled(S),
-    /// The receive was given up.
-    ReceiveCancelled(R),
-}
-
-/// What [`Mailbox::try_receive`] found.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[doc(hidden)]
-pub enum Attempt {
-    /// A message of this many bytes is at the start of the buffer.
-    Received(usize),
-    /// Nothing has come yet.
-    Nothing,
-    /// It takes a posted [`Mailbox::receive`] to go on.
-    Post,
-}
-
-/// Something that a mailbox needs from a peer.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Need<'a> {
-    /// The peer, or `None` if any will do.
-    pub peer: Option<usize>,
-    /// Whether the peer must take a message, as opposed to sending one.
-    pub sending: bool,
-    /// Why the need can no longer be met, if so.
-    pub broken: Option<&'a io::Error>,
-}
 
 /// Sends from buffers `S` and receives into buffers `R`, which it holds meanwhile.
 ///
@@ -140,9 +68,9 @@ impl<S: AsRef<[u8]>, R: AsMut<[u8]>> Mailbox<S, R> {
         (peer, &mut self.channel, &mut self.matcher)
     }
 
-    fn advance_peer(&mut self, rank: usize, curious: bool) {
+    fn advance_peer(&mut self, rank: usize, always_read: bool) {
         let (peer, channel, matcher) = self.parts(rank);
-        let moved = peer.advance(channel, matcher, curious) as u64;
+        let moved = peer.advance(channel, matcher, always_read) as u64;
         peer.moved += moved;
         self.moved += moved;
     }
@@ -183,7 +111,6 @@ impl<S: AsRef<[u8]>, R: AsMut<[u8]>> Mailbox<S, R> {
 
     /// A short cut for [`send`](Self::send) that needs no hold on the buffer, and says if it worked.
     #[inline]
-    #[doc(hidden)]
     pub fn try_send(&mut self, to: usize, tag: u64, label: u8, bytes: &[u8]) -> bool {
         let (peer, channel, _) = self.parts(to);
         let frame = Frame { kind: Kind::Eager, label, tag, len: bytes.len() as u64, id: 0 };
@@ -195,7 +122,6 @@ impl<S: AsRef<[u8]>, R: AsMut<[u8]>> Mailbox<S, R> {
 
     /// A short cut for [`receive`](Self::receive), while no other message or receive is waiting.
     #[inline]
-    #[doc(hidden)]
     pub fn try_receive(&mut self, from: usize, tag: u64, label: u8, into: &mut [u8]) -> Attempt {
         if self.issued != self.returned || !self.matcher.held.is_empty() {
             return Attempt::Post;

@@ -12,7 +12,7 @@ type Completed<S, R> = VecDeque<(Ticket, Completion<S, R>)>;
 #[derive(Debug)]
 enum Body<S> {
     None,
-    Lent(Ticket, S),
+    Held(Ticket, S),
     Copied(Vec<u8>),
 }
 
@@ -28,7 +28,7 @@ pub(super) struct Outgoing<S> {
     queue: VecDeque<Queued<S>>,
     offered: HashMap<Ticket, S>,
     /// How many eager messages in the queue still use their sender's buffer.
-    lent_eager: usize,
+    held_eager: usize,
     /// How many of the last bytes written the link has yet to complete, and how many followed the
     /// last message.
     incomplete: usize,
@@ -43,7 +43,7 @@ impl<S: AsRef<[u8]>> Outgoing<S> {
         Self {
             queue,
             offered,
-            lent_eager: 0,
+            held_eager: 0,
             incomplete: 0,
             after_message: 0,
             credit: limits.credit,
@@ -61,8 +61,8 @@ impl<S: AsRef<[u8]>> Outgoing<S> {
         let frame = Frame { kind: Kind::Offer, label, tag, len: len as u64, id: ticket.0 };
         if len <= self.limits.eager && Limits::cost(len) <= self.credit {
             self.credit -= Limits::cost(len);
-            self.lent_eager += 1;
-            self.push(Frame { kind: Kind::Eager, ..frame }, Body::Lent(ticket, buffer));
+            self.held_eager += 1;
+            self.push(Frame { kind: Kind::Eager, ..frame }, Body::Held(ticket, buffer));
         } else {
             self.offered.insert(ticket, buffer);
             self.push_frame(frame);
@@ -120,7 +120,7 @@ impl<S: AsRef<[u8]>> Outgoing<S> {
     /// Queues the payload of an accepted offer. False if there is no such offer.
     pub(super) fn accepted(&mut self, id: u64) -> bool {
         let Some(buffer) = self.offered.remove(&Ticket(id)) else { return false };
-        self.push(Frame { id, ..Frame::of(Kind::Payload) }, Body::Lent(Ticket(id), buffer));
+        self.push(Frame { id, ..Frame::of(Kind::Payload) }, Body::Held(Ticket(id), buffer));
         true
     }
 
@@ -155,7 +155,7 @@ impl<S: AsRef<[u8]>> Outgoing<S> {
         while let Some(Queued { frame, body, written }) = self.queue.front_mut() {
             let bytes = match body {
                 Body::None => &[],
-                Body::Lent(_, buffer) => (*buffer).as_ref(),
+                Body::Held(_, buffer) => (*buffer).as_ref(),
                 Body::Copied(bytes) => &bytes[..],
             };
             let head = &frame.encode()[HEADER.min(*written)..];
@@ -171,17 +171,17 @@ impl<S: AsRef<[u8]>> Outgoing<S> {
                 self.after_message + count
             };
             if *written == HEADER + bytes.len()
-                && let Some(Queued { frame, body: Body::Lent(ticket, buffer), .. }) =
+                && let Some(Queued { frame, body: Body::Held(ticket, buffer), .. }) =
                     self.queue.pop_front()
             {
-                self.lent_eager -= usize::from(frame.kind == Kind::Eager);
+                self.held_eager -= usize::from(frame.kind == Kind::Eager);
                 completed.push_back((ticket, Completion::Sent(buffer)));
             }
         }
         let before = std::mem::replace(&mut self.incomplete, channel.poll(peer)?);
         total += before.saturating_sub(self.incomplete);
         // Until there is a link the sender waits, so that a first message survives an abrupt exit.
-        if self.lent_eager > 0 && channel.is_linked(peer) {
+        if self.held_eager > 0 && channel.is_linked(peer) {
             self.copy_eager(completed);
         }
         Ok(total)
@@ -191,8 +191,8 @@ impl<S: AsRef<[u8]>> Outgoing<S> {
     #[cold]
     fn copy_eager<R>(&mut self, completed: &mut Completed<S, R>) {
         let eager = self.queue.iter_mut().rev().filter(|queued| queued.frame.kind == Kind::Eager);
-        for queued in eager.take(std::mem::take(&mut self.lent_eager)) {
-            if let Body::Lent(ticket, buffer) = std::mem::replace(&mut queued.body, Body::None) {
+        for queued in eager.take(std::mem::take(&mut self.held_eager)) {
+            if let Body::Held(ticket, buffer) = std::mem::replace(&mut queued.body, Body::None) {
                 queued.body = Body::Copied(buffer.as_ref().to_vec());
                 completed.push_back((ticket, Completion::Sent(buffer)));
             }
@@ -200,11 +200,11 @@ impl<S: AsRef<[u8]>> Outgoing<S> {
     }
 
     pub(super) fn cancel<R>(self, completed: &mut Completed<S, R>) {
-        let lent = self.queue.into_iter().filter_map(|queued| match queued.body {
-            Body::Lent(ticket, buffer) => Some((ticket, buffer)),
+        let held = self.queue.into_iter().filter_map(|queued| match queued.body {
+            Body::Held(ticket, buffer) => Some((ticket, buffer)),
             _ => None,
         });
-        let all = lent.chain(self.offered);
+        let all = held.chain(self.offered);
         completed.extend(all.map(|(ticket, buffer)| (ticket, Completion::SendCancelled(buffer))));
     }
 }

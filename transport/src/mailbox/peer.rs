@@ -78,15 +78,15 @@ impl<S: AsRef<[u8]>, R: AsMut<[u8]>> Peer<S, R> {
             || self.outgoing.has_messages()
     }
 
-    /// Moves what can move, and returns how many bytes that was. `curious` reads without a need.
+    /// Moves what can move, and returns how many bytes that was. `always_read` reads without a need.
     pub(super) fn advance(
         &mut self,
         channel: &mut Channel,
         matcher: &mut Matcher<S, R>,
-        curious: bool,
+        always_read: bool,
     ) -> usize {
         let mut moved = self.flush(channel, matcher);
-        while self.read_error.is_none() && (curious || self.is_needed(matcher)) {
+        while self.read_error.is_none() && (always_read || self.is_needed(matcher)) {
             match self.read(channel, matcher) {
                 Ok(0) => break,
                 Ok(count) => moved += count + self.flush(channel, matcher),

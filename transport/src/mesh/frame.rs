@@ -14,7 +14,7 @@ pub(super) enum Kind {
     Broadcast,
     Goodbye,
     Died,
-    /// `rank` is a host's number, and `serial` its [standing](super::presence).
+    /// `rank` is a host's number, and `serial` its [incarnation](super::presence).
     Presence,
 }
 

@@ -1,5 +1,6 @@
 //! What ranks tell each other so that those on one host can share memory and cores.
 
+use rankwise_settings::host::{allowed_cores, core_quota};
 use rankwise_wire::{Encoder, WireRead};
 
 use super::socket::Socket;
@@ -47,7 +48,7 @@ impl Locality {
     pub fn attachment(&self) -> Vec<u8> {
         let name = self.listener.as_ref().map_or(&[][..], |(name, _)| name);
         let mut encoder = Encoder::new();
-        encoder.vec(name).vec(&os::cpu_mask()).vec(&[u8::from(self.shares_memory)]);
+        encoder.vec(name).vec(&core_mask()).vec(&[u8::from(self.shares_memory)]);
         encoder.into_bytes()
     }
 
@@ -67,11 +68,11 @@ impl Locality {
                 *shares = field() == [1] && is_ours && name.is_some() && self.shares_memory;
             }
         }
-        // Launchers pin each rank to cores of its own, so the masks count together. The standard
-        // library's figure falls below this rank's own mask only under a cgroup quota.
-        let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-        let own = count_bits(&os::cpu_mask());
-        let cores = if own == allowed { count_bits(&cpus) } else { allowed };
+        // Launchers pin each rank to cores of its own, so the masks count together, unless a quota
+        // leaves this rank fewer than its own.
+        let quota = core_quota().filter(|&quota| quota < allowed_cores().len());
+        let cores =
+            quota.unwrap_or(cpus.iter().map(|byte| byte.count_ones() as usize).sum()).max(1);
         Survey { names, shares_memory, crowded: neighbours > cores }
     }
 
@@ -80,6 +81,12 @@ impl Locality {
     }
 }
 
-fn count_bits(mask: &[u8]) -> usize {
-    mask.iter().map(|byte| byte.count_ones() as usize).sum()
+/// The cores that this thread may run on, one bit each.
+fn core_mask() -> Vec<u8> {
+    let mut mask = Vec::new();
+    for core in allowed_cores() {
+        mask.resize(core / 8 + 1, 0);
+        mask[core / 8] |= 1 << (core % 8);
+    }
+    mask
 }

@@ -35,7 +35,7 @@ pub use locality::Locality;
 use shared::{Command, Shared};
 
 use crate::lock;
-use crate::net::Door;
+use crate::net::UserCheck;
 use crate::rendezvous::Roster;
 pub use crate::sys::fork::Birth;
 
@@ -67,7 +67,7 @@ impl Mesh {
             job,
             key,
             users,
-            door: Door::new(users)?,
+            user_check: UserCheck::new(users)?,
             birth: Birth::now(),
             commands,
             waker: mio::Waker::new(poll.registry(), tokens::WAKER)?,

@@ -147,10 +147,12 @@ impl Overlay {
     pub(super) fn add(&mut self, token: Token, socket: Socket, peer: usize, dialled: bool) {
         let ready = Frame::bare(Kind::Ready, self.rank, 0);
         let mut outgoing = if dialled { ready.encode() } else { Vec::new() };
-        for (host, standing) in self.presence.standings() {
-            outgoing.extend(Frame::bare(Kind::Presence, host, standing).encode());
+        for (host, incarnation) in self.presence.incarnations() {
+            outgoing.extend(Frame::bare(Kind::Presence, host, incarnation).encode());
         }
-        if self.departed.iter().any(Option::is_some) || self.presence.standings().next().is_some() {
+        if self.departed.iter().any(Option::is_some)
+            || self.presence.incarnations().next().is_some()
+        {
             // Departures may have cut the overlay in two for a while. What is repeated is ignored.
             outgoing.extend(self.recent.iter().flatten());
         }
@@ -250,9 +252,9 @@ impl Overlay {
     }
 
     /// Has the connections to `peer` end if its host falls silent, which would take them 15 minutes.
-    /// Those to a host that is accused already must last, to hear when it is back.
+    /// Those to a host that is suspected already must last, to hear when it is back.
     pub(super) fn watch_without_tripwire(&self, peer: usize) {
-        let is_watched = |it: &&Connection| it.peer == peer && !self.presence.is_accused(peer);
+        let is_watched = |it: &&Connection| it.peer == peer && !self.presence.is_suspected(peer);
         for Connection { socket, .. } in self.connections.values().filter(is_watched) {
             let watched = os::probe_host(socket.as_fd(), SILENCE_LIMIT)
                 .and_then(|()| os::limit_retransmission(socket.as_fd(), Some(SILENCE_LIMIT)));
@@ -264,7 +266,7 @@ impl Overlay {
 
     /// Notes that the host of `peer` has not answered this rank for the whole limit.
     pub(super) fn note_silence(&mut self, peer: usize) {
-        self.presence.accuse(peer, Instant::now());
+        self.presence.suspect(peer, Instant::now());
         self.spread_presence();
     }
 
@@ -276,8 +278,8 @@ impl Overlay {
     }
 
     fn spread_presence(&mut self) {
-        for (host, standing) in std::mem::take(&mut self.presence.news) {
-            self.flood(&Frame::bare(Kind::Presence, host, standing));
+        for (host, incarnation) in std::mem::take(&mut self.presence.news) {
+            self.flood(&Frame::bare(Kind::Presence, host, incarnation));
         }
         for (rank, is_silent) in std::mem::take(&mut self.presence.changes) {
             if self.has_departed(rank) {
@@ -365,9 +367,9 @@ impl Overlay {
                 Kind::Died => self.depart(frame.rank, Departure::Died),
                 Kind::Presence => {
                     self.presence.hear(frame.rank, frame.serial, Instant::now());
-                    // A flood skips the connection that is being read, yet the accuser needs the answer.
-                    for &(host, standing) in &self.presence.news {
-                        let answer = Frame::bare(Kind::Presence, host, standing).encode();
+                    // A flood skips the connection that is being read, yet its sender needs the answer.
+                    for &(host, incarnation) in &self.presence.news {
+                        let answer = Frame::bare(Kind::Presence, host, incarnation).encode();
                         append(&mut connection.outgoing, &answer);
                     }
                     self.spread_presence();
@@ -444,7 +446,7 @@ mod tests {
     }
 
     #[test]
-    fn whoever_accuses_a_host_hears_the_answer() {
+    fn whoever_suspects_a_host_hears_the_answer() {
         use std::io::{Read, Write};
         let (ours, mut theirs) = std::os::unix::net::UnixStream::pair().unwrap();
         ours.set_nonblocking(true).unwrap();

@@ -132,7 +132,7 @@ impl Service {
             let accepts = self.acceptor.tick(registry, &mut self.tokens);
             let has_outcomes = !self.dialler.outcomes.is_empty();
             self.take_outcomes();
-            let hearings = self.overlay.tick();
+            let suspicions = self.overlay.tick();
             self.overlay.flush(false);
             for event in std::mem::take(&mut self.overlay.events) {
                 match event {
@@ -152,7 +152,7 @@ impl Service {
             }
             if !has_outcomes && self.overlay.to_dial.is_empty() && self.overlay.to_watch.is_empty()
             {
-                return dials.into_iter().chain(accepts).chain(hearings).min();
+                return dials.into_iter().chain(accepts).chain(suspicions).min();
             }
         }
     }

@@ -9,7 +9,7 @@ use std::{fmt, io};
 use super::handshake::{Exchange, Purpose};
 use super::inbox::Inbox;
 use crate::lock;
-use crate::net::{Door, Users};
+use crate::net::{UserCheck, Users};
 use crate::rendezvous::Member;
 use crate::sys::fork::Birth;
 use crate::sys::os;
@@ -33,7 +33,7 @@ pub(super) struct Shared {
     pub(super) job: [u8; 16],
     pub(super) key: [u8; 32],
     pub(super) users: Users,
-    pub(super) door: Door,
+    pub(super) user_check: UserCheck,
     pub(super) birth: Birth,
     pub(super) commands: mpsc::Sender<Command>,
     pub(super) waker: mio::Waker,
@@ -57,7 +57,7 @@ impl Shared {
         let socket = exchange.socket.as_fd();
         if !exchange.is_local {
             // Not `PermissionDenied`, which a dialler takes for a firewall.
-            return self.door.check(socket).map_err(io::Error::other);
+            return self.user_check.check(socket).map_err(io::Error::other);
         }
         let is_let_in = self.users == Users::All || os::peer_is_same_user(socket);
         if is_let_in { Ok(()) } else { Err(io::Error::other("it belongs to another user")) }

@@ -72,7 +72,7 @@ impl HostPort {
         }
         match (self.host.as_str(), self.port).to_socket_addrs() {
             Ok(addresses) => Ok(addresses.collect()),
-            Err(_) if self.host == crate::sys::host::host_name() => Ok(loopback),
+            Err(_) if self.host == rankwise_settings::host::name() => Ok(loopback),
             Err(error) => Err(error),
         }
     }

@@ -1,13 +1,13 @@
 //! Blocking TCP with deadlines: listen, connect, accept, `host:port` parsing, and who a peer is.
 
 mod deadline;
+mod error;
 mod host_port;
 mod user;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::ops::RangeInclusive;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -15,62 +15,16 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
 pub use deadline::deadline_after;
 pub(crate) use deadline::{Backoff, Timed, time_left};
+pub use error::NetError;
 pub use host_port::HostPort;
-pub(crate) use user::{Door, other_listener, own_user};
 pub use user::{Peer, Users, identify_peer};
+pub(crate) use user::{UserCheck, other_listener, own_user};
 
 pub use crate::sys::host::interface_address;
+pub(crate) use crate::sys::host::reaches_other_hosts;
 
 /// One try at one address. A longer one would let a dead address use up the others' time.
 const CONNECT_TRY: Duration = Duration::from_secs(4);
-
-/// Why an address could not be parsed, listened on or reached.
-#[derive(Clone, Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum NetError {
-    /// The text is not an address.
-    #[error("{text:?} is not an address: {reason}")]
-    BadAddress {
-        /// The text as it was given.
-        text: String,
-        /// What is wrong with it.
-        reason: &'static str,
-    },
-    /// The address could not be bound.
-    #[error("cannot listen on {address}: {cause}")]
-    Listen {
-        /// The address, with its port or range of ports.
-        address: String,
-        /// The system's error.
-        cause: Arc<io::Error>,
-    },
-    /// No try at connecting had succeeded by the deadline.
-    #[error("cannot connect to {address}: {cause}")]
-    Connect {
-        /// The address as it was given.
-        address: HostPort,
-        /// The error of the last try.
-        cause: Arc<io::Error>,
-    },
-    /// Nobody had connected by the deadline.
-    #[error("nobody connected before the deadline")]
-    AcceptTimeout,
-    /// The listener failed.
-    #[error("cannot accept a connection: {0}")]
-    Accept(Arc<io::Error>),
-}
-
-impl NetError {
-    /// The kind of the system's error, where there is one.
-    pub fn io_kind(&self) -> Option<io::ErrorKind> {
-        match self {
-            Self::Listen { cause, .. } | Self::Connect { cause, .. } | Self::Accept(cause) => {
-                Some(cause.kind())
-            }
-            Self::BadAddress { .. } | Self::AcceptTimeout => None,
-        }
-    }
-}
 
 /// Listens with the largest backlog that the system allows. Port 0 picks a free port.
 ///
@@ -178,10 +132,4 @@ pub fn accept(
             Err(error) => return Err(failed(error.into())),
         }
     }
-}
-
-/// Whether an address of this host could be dialled from another.
-pub(crate) fn reaches_other_hosts(ip: IpAddr) -> bool {
-    let link_local = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-    !(ip.is_loopback() || ip.is_unspecified() || link_local)
 }

@@ -71,12 +71,12 @@ pub(crate) fn other_listener(stream: &TcpStream) -> Option<u32> {
 
 /// Turns away the TCP connections of all but some [`Users`] of this host.
 #[derive(Debug)]
-pub(crate) struct Door {
+pub(crate) struct UserCheck {
     /// Opened beforehand, so that the check works when descriptors have run out.
     sockets: Option<Sockets>,
 }
 
-impl Door {
+impl UserCheck {
     pub(crate) fn new(users: Users) -> io::Result<Self> {
         match (users == Users::Own).then(Sockets::open).transpose() {
             Err(error) if error.kind() == io::ErrorKind::Unsupported => Ok(Self { sockets: None }),
@@ -112,7 +112,6 @@ struct Entry {
 }
 
 impl Sockets {
-    #[cfg(target_os = "linux")]
     fn open() -> io::Result<Self> {
         use rustix::net::{AddressFamily, SocketFlags, SocketType, netlink, socket_with};
 
@@ -124,11 +123,6 @@ impl Sockets {
             }
             Err(_) => Err(io::ErrorKind::Unsupported.into()),
         }
-    }
-
-    #[cfg(not(target_os = "linux"))]
-    fn open() -> io::Result<Self> {
-        Err(io::ErrorKind::Unsupported.into())
     }
 
     fn peer(&self, local: SocketAddr, peer: SocketAddr) -> io::Result<Peer> {

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 
-use super::participant::Participant;
+use super::config::Config;
 use super::record::{ADDRESS_LIMIT, Offer};
 use super::{Member, RendezvousError};
 use crate::net::{self, reaches_other_hosts};
@@ -21,17 +21,17 @@ pub(super) fn spans_hosts(members: &[Member]) -> bool {
 
 /// Listens as narrowly as lets all of `members` connect to this rank.
 pub(super) fn listen(
-    me: &Participant,
+    config: &Config,
+    rank: usize,
+    is_launched_on_one_host: bool,
     route: Option<Route>,
     members: &[Member],
 ) -> Result<(TcpListener, Offer), RendezvousError> {
-    let (config, rank) = (me.config, me.rank());
     let mut neighbours = Vec::new();
     for (other, member) in members.iter().enumerate() {
         // A dead rank's beacon is missing too, so the launcher's word comes first.
         if member.host == members[rank].host
-            && (me.is_launched_on_one_host
-                || !Beacon::is_elsewhere(member.beacon).map_err(system)?)
+            && (is_launched_on_one_host || !Beacon::is_elsewhere(member.beacon).map_err(system)?)
         {
             neighbours.push(other);
         }

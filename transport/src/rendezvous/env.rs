@@ -1,4 +1,4 @@
-//! Finds or serves the store that a launcher implies, and meets the other ranks there.
+//! Finds or serves the store that a launcher implies, and joins the other ranks there.
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, TcpListener};
@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use super::address::{self, Dialler, EVERYWHERE, LOOPBACK};
-use super::leader::LINGER;
+use super::leader::LATE_WAIT;
 use super::participant::Participant;
 use super::record::Offer;
 use super::{Config, RendezvousError, Roster, from_store, secret};
@@ -48,32 +48,32 @@ pub fn from_launch(launch: &Launch, config: &Config) -> Result<Roster, Rendezvou
     }
     Participant::new(launch.rank, launch.size, config, Some(launch))?.run(|me| {
         if let Some(path) = &config.store_file {
-            return meet_in_file(me, path);
+            return join_in_file(me, path);
         }
-        let venue = match &launch.store {
-            StoreLocation::File(path) => return meet_in_file(me, path),
+        let site = match &launch.store {
+            StoreLocation::File(path) => return join_in_file(me, path),
             StoreLocation::Unknown { advice } => return Err(LaunchError::NoStore { advice }.into()),
-            StoreLocation::Launcher(address) => Venue::at(vec![address.clone()], false),
+            StoreLocation::Launcher(address) => TcpSite::at(vec![address.clone()], false),
             StoreLocation::RankZero(address) => {
                 secret::share_through_pmix(me)?;
                 let bind = (launch.rank == 0).then(|| bind_address(address, launch));
                 if bind.is_some_and(|bind| bind.ip().is_loopback()) && !launch.is_on_one_host() {
-                    me.vigil.clues.add(format!(
+                    me.progress.hints.add(format!(
                         "other hosts cannot reach the store: it is on loopback, since rank 0's \
                          MASTER_ADDR is {}",
                         address.host()
                     ));
                 }
-                Venue { bind, ..Venue::at(vec![address.clone()], true) }
+                TcpSite { bind, ..TcpSite::at(vec![address.clone()], true) }
             }
-            StoreLocation::Announced(messenger) => Venue::announced(me, launch, messenger)?,
+            StoreLocation::Announced(messenger) => TcpSite::announced(me, launch, messenger)?,
         };
         launcher::release_session();
-        venue.meet(me)
+        site.join(me)
     })
 }
 
-fn meet_in_file(me: &Participant, path: &Path) -> Result<Roster, RendezvousError> {
+fn join_in_file(me: &Participant, path: &Path) -> Result<Roster, RendezvousError> {
     let store = FileStore::open(path);
     if let Ok(user) = path.metadata().map(|file| file.uid())
         && (me.rules().users == Users::Own && user != own_user())
@@ -82,7 +82,7 @@ fn meet_in_file(me: &Participant, path: &Path) -> Result<Roster, RendezvousError
         let reason = format!("it belongs to user {user}, and this job has no token");
         return Err(StoreError::File { path: path.into(), reason }.into());
     }
-    me.meet(&PrefixStore::new(PREFIX, store?))
+    me.join(&PrefixStore::new(PREFIX, store?))
 }
 
 /// The narrowest address on which rank 0 can serve all who were told `address`.
@@ -96,7 +96,7 @@ fn bind_address(address: &HostPort, launch: &Launch) -> SocketAddr {
 }
 
 /// A TCP store, which may come and go.
-struct Venue {
+struct TcpSite {
     /// Where to look for it, best first.
     addresses: Vec<HostPort>,
     served_by_rank_zero: bool,
@@ -105,7 +105,7 @@ struct Venue {
     server: Option<StoreServer>,
 }
 
-impl Venue {
+impl TcpSite {
     fn at(addresses: Vec<HostPort>, served_by_rank_zero: bool) -> Self {
         Self { addresses, served_by_rank_zero, bind: None, server: None }
     }
@@ -146,14 +146,14 @@ impl Venue {
         Ok(Self { bind, server, ..Self::at(notice.addresses, true) })
     }
 
-    fn meet(mut self, me: &Participant) -> Result<Roster, RendezvousError> {
+    fn join(mut self, me: &Participant) -> Result<Roster, RendezvousError> {
         let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(500));
         let outcome = loop {
             let store = match self.open(me) {
                 Ok(store) => PrefixStore::new(PREFIX, store),
                 Err(error) => break Err(error),
             };
-            match me.meet(&store) {
+            match me.join(&store) {
                 // That may have been the server of this job's previous rendezvous.
                 Err(RendezvousError::Store(StoreError::Disconnected { .. }))
                     if backoff.pause(me.deadline) => {}
@@ -167,7 +167,7 @@ impl Venue {
                 match &error {
                     // The other rank 0 may be the one that leads, and waits here for latecomers.
                     RendezvousError::DuplicateRank { first, .. } if first.rank == 0 => {
-                        server.serve_until_idle(LINGER + DRAIN_TIME);
+                        server.serve_until_idle(LATE_WAIT + DRAIN_TIME);
                     }
                     _ => server.drain(DRAIN_TIME),
                 }
@@ -202,7 +202,7 @@ impl Venue {
             }
             let store = TcpStore::connect_by(&own.into(), give_up, me.config.timeout, Users::All);
             return store.map_err(|error| {
-                let error = me.vigil.clues.after(&error.to_string());
+                let error = me.progress.hints.after(&error.to_string());
                 RendezvousError::System(format!("rank 0 cannot reach its own store: {error}"))
             });
         }
@@ -210,7 +210,7 @@ impl Venue {
 
     fn await_server(&self, me: &Participant) -> Result<TcpStore, RendezvousError> {
         loop {
-            let error = match self.connect(me, me.deadline.min(me.vigil.next_report())) {
+            let error = match self.connect(me, me.deadline.min(me.progress.next_report())) {
                 Err(error @ (StoreError::Net(_) | StoreError::Disconnected { .. })) => error,
                 outcome => return Ok(outcome?),
             };
@@ -224,8 +224,8 @@ impl Venue {
             }
             if self.served_by_rank_zero {
                 me.report_if_due(&me.no_leader(&error.to_string()));
-            } else if me.vigil.is_report_due() {
-                me.vigil.report("its launcher", &error.to_string());
+            } else if me.progress.is_report_due() {
+                me.progress.report("its launcher", &error.to_string());
             }
         }
     }
@@ -267,7 +267,7 @@ fn serve(address: SocketAddr, me: &Participant) -> Result<StoreServer, StoreErro
 }
 
 fn serve_on(listener: TcpListener, me: &Participant) -> Result<StoreServer, StoreError> {
-    StoreServer::serve_to(listener, me.rules().users, me.vigil.clues.clone())
+    StoreServer::serve_to(listener, me.rules().users, me.progress.hints.clone())
 }
 
 /// What rank 0 announces through the launcher.

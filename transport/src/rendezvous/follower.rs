@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::attempt::{Attempt, Envelope, Published};
 use super::participant::Participant;
 use super::record::{Entry, Round, VERSION, Verdict};
-use super::{Claimant, RendezvousError, Roster, address};
+use super::{Claimant, RendezvousError, Roster};
 use crate::net::{Backoff, deadline_after};
 use crate::store::Store;
 
@@ -37,12 +37,12 @@ pub(super) fn follow(
             }
         }
         let pause = waits.next(me.deadline);
-        if pause.is_none() || me.vigil.is_look_due() {
+        if pause.is_none() || me.progress.is_look_due() {
             me.look_around(store);
         }
         let Some(pause) = pause else { return Err(me.no_leader("")) };
         me.report_if_due(&me.no_leader(""));
-        Attempt::wait_for_any(keys, me.vigil.limit(pause))?;
+        Attempt::wait_for_any(keys, me.progress.limit(pause))?;
     }
 }
 
@@ -64,7 +64,8 @@ impl Follower<'_> {
             Some(Verdict::Members(members)) if members.len() == size && rank < size => members,
             Some(_) => return Err(unreadable("it does not list every rank")),
         };
-        let (listener, offer) = address::listen(me, route, &members)
+        let (listener, offer) = me
+            .listen(route, &members)
             .inspect_err(|error| _ = self.post(Entry::Failed(error.to_string())))?;
         self.post(Entry::Offer(offer.clone()))?;
         match self.await_verdict(Round::Offers, me.deadline.max(deadline_after(GRACE)))? {
@@ -115,8 +116,8 @@ impl Follower<'_> {
                 (out_of_time, deadline) = (true, deadline_after(GRACE));
                 continue;
             };
-            self.keep_vigil(&published)?;
-            let pause = self.me.vigil.limit(pause);
+            self.report_progress(&published)?;
+            let pause = self.me.progress.limit(pause);
             match published {
                 Published::Nothing => _ = self.attempt.wait_for_verdict(round, pause)?,
                 _ if told_replaced => std::thread::sleep(pause),
@@ -125,9 +126,9 @@ impl Follower<'_> {
         }
     }
 
-    fn keep_vigil(&self, published: &Published) -> Result<(), RendezvousError> {
-        let vigil = &self.me.vigil;
-        if vigil.is_look_due() || vigil.is_report_due() {
+    fn report_progress(&self, published: &Published) -> Result<(), RendezvousError> {
+        let progress = &self.me.progress;
+        if progress.is_look_due() || progress.is_report_due() {
             self.me.look_around(self.store);
             let outlook = self.read_outlook()?.filter(|_| matches!(published, Published::Nothing));
             let own = || self.me.no_leader(&self.explain(published));
@@ -136,14 +137,14 @@ impl Follower<'_> {
         Ok(())
     }
 
-    /// Whom the leader waits for, if it has seated this rank. A refusal is kept as a clue.
+    /// Whom the leader waits for, if it has admitted this rank. A refusal is kept as a hint.
     fn read_outlook(&self) -> Result<Option<RendezvousError>, RendezvousError> {
         let Published::Sealed(envelope) = self.attempt.outlook()? else { return Ok(None) };
         let Err(outlook) = self.open(&envelope) else { return Ok(None) };
         let RendezvousError::Missing { ranks, hint, .. } = &outlook else { return Ok(None) };
         if envelope.ids.contains(&self.me.id) {
             self.is_refused.set(true);
-            self.me.vigil.clues.add(hint.clone());
+            self.me.progress.hints.add(hint.clone());
         }
         Ok((!self.is_refused.get() && !ranks.contains(&self.me.rank())).then_some(outlook))
     }

@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use super::admission::Admission;
 use super::attempt::Attempt;
 use super::follower::GRACE;
 use super::participant::Participant;
 use super::record::{Entry, Round, Verdict};
-use super::roll::Roll;
-use super::{RendezvousError, Roster, address};
+use super::{RendezvousError, Roster};
 use crate::net::{deadline_after, time_left};
 use crate::store::{Store, StoreError};
 use crate::text::numbered;
@@ -17,9 +17,9 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// How often the followers are told who is missing, while that changes.
 const OUTLOOK_EVERY: Duration = Duration::from_millis(250);
 /// After a conflict, how long to wait for each further rank, so that it hears the cause too.
-pub(super) const LINGER: Duration = Duration::from_secs(5);
+pub(super) const LATE_WAIT: Duration = Duration::from_secs(5);
 /// The same, once there are as many processes as ranks.
-const SHORT_LINGER: Duration = Duration::from_millis(500);
+const SHORT_LATE_WAIT: Duration = Duration::from_millis(500);
 
 /// Returns `None` if another rank 0 replaced this attempt.
 pub(super) fn lead(
@@ -31,7 +31,7 @@ pub(super) fn lead(
         me,
         attempt,
         store,
-        roll: Roll::new(me.id, &me.claim, me.rules()),
+        admission: Admission::new(me.id, &me.claim, me.rules()),
         log_offset: 0,
         outlook: String::new(),
         next_outlook: deadline_after(OUTLOOK_EVERY),
@@ -48,7 +48,7 @@ struct Leader<'a> {
     attempt: Attempt<'a>,
     /// The whole store, of which the attempt has the job's part.
     store: &'a dyn Store,
-    roll: Roll,
+    admission: Admission,
     log_offset: usize,
     /// The last that was posted.
     outlook: String,
@@ -61,16 +61,16 @@ impl Leader<'_> {
         if !self.gather(Round::Claims, self.me.deadline)? {
             return Ok(None);
         }
-        let members = self.roll.members();
-        let (listener, offer) = address::listen(self.me, route, &members)?;
+        let members = self.admission.members();
+        let (listener, offer) = self.me.listen(route, &members)?;
         if !self.publish(Round::Claims, Verdict::Members(members.clone()))? {
             return Ok(None);
         }
-        self.roll.enter(0, self.me.id, Entry::Offer(offer));
+        self.admission.enter(0, self.me.id, Entry::Offer(offer));
         if !self.gather(Round::Offers, self.me.deadline.max(deadline_after(GRACE)))? {
             return Ok(None);
         }
-        let offers = self.roll.offers();
+        let offers = self.admission.offers();
         // The verdict comes last: after it, whoever serves the store may leave.
         self.attempt.delete_log()?;
         if !self.publish(Round::Offers, Verdict::Offers(offers.clone()))? {
@@ -82,7 +82,7 @@ impl Leader<'_> {
 
     /// Where nothing tells two jobs apart, this is the only sign that they have mixed.
     fn warn_of_other_commands(&self) {
-        let ranks = self.roll.other_commands();
+        let ranks = self.admission.other_commands();
         if self.me.identity.is_bare && self.me.config.token.is_none() && !ranks.is_empty() {
             (self.me.config.warn)(format_args!(
                 "the command line of {} is not that of rank 0, so two jobs may have mixed. Give \
@@ -93,7 +93,7 @@ impl Leader<'_> {
     }
 
     fn publish(&self, round: Round, verdict: Verdict) -> Result<bool, StoreError> {
-        self.attempt.publish(round, self.roll.arrivals(), &verdict)
+        self.attempt.publish(round, self.admission.arrivals(), &verdict)
     }
 
     /// Waits for every rank's part of a round. Returns false if the attempt was replaced.
@@ -102,37 +102,37 @@ impl Leader<'_> {
             if !self.look()? {
                 return Ok(false);
             }
-            if let Some(fault) = &self.roll.fault {
+            if let Some(fault) = &self.admission.fault {
                 return Err(fault.clone());
             }
-            if self.roll.missing(round).next().is_none() {
+            if self.admission.missing(round).next().is_none() {
                 return Ok(true);
             }
             let left = time_left(deadline);
             let own_timeout = left.is_zero().then_some(self.me.config.timeout);
-            if let Some(timeout) = self.roll.out_of_time(round).or(own_timeout) {
+            if let Some(timeout) = self.admission.out_of_time(round).or(own_timeout) {
                 self.me.look_around(self.store);
-                return Err(self.roll.timeout_error(round, timeout, &self.me.vigil.clues));
+                return Err(self.admission.timeout_error(round, timeout, &self.me.progress.hints));
             }
             let pause = self.tell(round)?;
-            self.attempt.wait_for_bell(self.me.vigil.limit(left.min(pause)))?;
+            self.attempt.wait_for_bell(self.me.progress.limit(left.min(pause)))?;
         }
     }
 
     /// Keeps the user and the followers told who is missing. Returns when to do so again.
     fn tell(&mut self, round: Round) -> Result<Duration, StoreError> {
-        let vigil = &self.me.vigil;
-        if vigil.is_look_due() {
+        let progress = &self.me.progress;
+        if progress.is_look_due() {
             self.me.look_around(self.store);
         }
-        if Instant::now() < self.next_outlook && !vigil.is_report_due() {
+        if Instant::now() < self.next_outlook && !progress.is_report_due() {
             return Ok(time_left(self.next_outlook));
         }
-        let outlook = self.roll.timeout_error(round, self.me.config.timeout, &vigil.clues);
+        let outlook = self.admission.timeout_error(round, self.me.config.timeout, &progress.hints);
         self.me.report_if_due(&outlook);
-        let summary = format!("{outlook} {}", self.roll.refused.len());
+        let summary = format!("{outlook} {}", self.admission.refused.len());
         if summary != self.outlook {
-            self.attempt.post_outlook(self.roll.refused.clone(), &Verdict::Failed(outlook))?;
+            self.attempt.post_outlook(self.admission.refused.clone(), &Verdict::Failed(outlook))?;
             (self.outlook, self.next_outlook) = (summary, deadline_after(OUTLOOK_EVERY));
         }
         Ok(LOOK_EVERY)
@@ -141,7 +141,7 @@ impl Leader<'_> {
     /// Reads what is new in the log. Returns false if the attempt was replaced.
     fn look(&mut self) -> Result<bool, StoreError> {
         for envelope in self.attempt.read_log(&mut self.log_offset)? {
-            self.roll.read(envelope);
+            self.admission.read(envelope);
         }
         self.attempt.is_latest()
     }
@@ -159,21 +159,21 @@ impl Leader<'_> {
             RendezvousError::Store(_) => return Ok(()),
             _ => error.clone(),
         };
-        self.roll.fault = Some(shared.clone());
+        self.admission.fault = Some(shared.clone());
         let verdict = Verdict::Failed(shared);
         let timed_out = matches!(error, RendezvousError::Missing { .. });
         let (mut told, mut until) = (0, Instant::now());
         loop {
-            let arrivals = self.roll.arrivals();
+            let arrivals = self.admission.arrivals();
             if arrivals.len() > told {
                 told = arrivals.len();
                 self.attempt.overrule(arrivals, &verdict)?;
-                let linger = match self.roll.attendance() {
+                let wait = match self.admission.attendance() {
                     (_, all_ranks) if all_ranks || timed_out => Duration::ZERO,
-                    (true, _) => SHORT_LINGER,
-                    (false, _) => LINGER,
+                    (true, _) => SHORT_LATE_WAIT,
+                    (false, _) => LATE_WAIT,
                 };
-                until = deadline_after(linger).min(self.me.deadline);
+                until = deadline_after(wait).min(self.me.deadline);
             }
             let left = time_left(until);
             if left.is_zero() {

@@ -8,16 +8,16 @@ use std::time::{Duration, Instant};
 use hmac_sha256::{HMAC, Hash};
 use rankwise_wire::Encoder;
 
+use super::address;
+use super::admission::Rules;
 use super::attempt::Attempt;
+use super::progress::Progress;
 use super::record::{Claim, Id, Offer};
-use super::roll::Rules;
-use super::vigil::Vigil;
-use super::visitors::Visitor;
+use super::waiters::Waiter;
 use super::{Claimant, Config, MAX_FIELD_BYTES, MAX_RANKS, Member, RendezvousError, Roster};
-use super::{address, follower, leader};
 use crate::launch::{Identity, Launch};
 use crate::net::{Users, deadline_after, own_user};
-use crate::store::{MemoryStore, PrefixStore, Route, Store};
+use crate::store::{Route, Store};
 use crate::sys::beacon::Beacon;
 use crate::sys::host;
 use crate::text::numbered;
@@ -32,8 +32,8 @@ pub(super) struct Participant<'a> {
     pub(super) deadline: Instant,
     pub(super) identity: Identity,
     /// By any launcher, with or without a token.
-    pub(super) is_launched_on_one_host: bool,
-    pub(super) vigil: Vigil<'a>,
+    is_launched_on_one_host: bool,
+    pub(super) progress: Progress<'a>,
     /// What the launcher passed on.
     launchers_secret: OnceCell<String>,
     _beacon: Beacon,
@@ -56,7 +56,7 @@ impl<'a> Participant<'a> {
         let beacon = Beacon::new()
             .map_err(|error| RendezvousError::System(format!("cannot open a socket: {error}")))?;
         let claim = Claim {
-            who: Box::new(Claimant { rank, host_name: host::host_name(), pid }),
+            who: Box::new(Claimant { rank, host_name: rankwise_settings::host::name(), pid }),
             size,
             host_identity: host::host_identity(),
             beacon: beacon.id,
@@ -77,41 +77,10 @@ impl<'a> Participant<'a> {
             identity,
             is_launched_on_one_host: launch
                 .is_some_and(|it| it.size == size && it.is_on_one_host()),
-            vigil: Vigil::new(rank, config),
+            progress: Progress::new(rank, config),
             launchers_secret: OnceCell::new(),
             _beacon: beacon,
         })
-    }
-
-    /// Calls `meet` with the others, if there are any.
-    pub(super) fn run(
-        &self,
-        meet: impl FnOnce(&Self) -> Result<Roster, RendezvousError>,
-    ) -> Result<Roster, RendezvousError> {
-        match (self.rank(), self.claim.size) {
-            (0, 1) => self.meet(&MemoryStore::new()),
-            (rank, size) if rank < size => meet(self),
-            // Its size may be what is wrong, which only the others can show.
-            (rank, size) => match meet(self) {
-                Err(error @ RendezvousError::SizeMismatch { .. }) => Err(error),
-                _ => Err(RendezvousError::BadRank { rank, size }),
-            },
-        }
-    }
-
-    pub(super) fn meet(&self, store: &dyn Store) -> Result<Roster, RendezvousError> {
-        let space = self.space();
-        let prefixed = PrefixStore::new(&space, store);
-        let keys = if space.is_empty() { store } else { &prefixed };
-        if self.rank() == 0 {
-            self.look_around(store);
-            let attempt = Attempt::begin(keys, self.secret(), random()?)?;
-            if let Some(roster) = leader::lead(self, attempt, store)? {
-                return Ok(roster);
-            }
-            // Another rank 0 took over. Claiming the rank from it lets it tell everyone.
-        }
-        follower::follow(self, keys, store)
     }
 
     pub(super) fn rank(&self) -> usize {
@@ -135,7 +104,7 @@ impl<'a> Participant<'a> {
     }
 
     /// The prefix of this job's keys. A job with neither a name nor a secret has none.
-    fn space(&self) -> String {
+    pub(super) fn space(&self) -> String {
         let name = self.identity.name.as_deref().unwrap_or_default();
         if name.is_empty() && self.secret().is_empty() {
             return String::new();
@@ -147,15 +116,16 @@ impl<'a> Participant<'a> {
     /// Lets the ranks of other jobs in `store` see this one, and takes note of them.
     pub(super) fn look_around(&self, store: &dyn Store) {
         let job = self.identity.name.clone().unwrap_or_default();
-        self.vigil.look(store, &Visitor { space: self.space(), job, who: *self.claim.who.clone() });
+        self.progress
+            .look(store, &Waiter { space: self.space(), job, who: *self.claim.who.clone() });
     }
 
     /// Tells the user what error a timeout would give, if the wait has been long.
     pub(super) fn report_if_due(&self, outlook: &RendezvousError) {
         if let RendezvousError::Missing { ranks, size, hint, .. } = outlook
-            && self.vigil.is_report_due()
+            && self.progress.is_report_due()
         {
-            self.vigil.report(&format!("{} of {size}", numbered("rank", ranks)), hint);
+            self.progress.report(&format!("{} of {size}", numbered("rank", ranks)), hint);
         }
     }
 
@@ -166,8 +136,16 @@ impl<'a> Participant<'a> {
             ranks: vec![0],
             size,
             timeout,
-            hint: self.vigil.clues.after(hint),
+            hint: self.progress.hints.after(hint),
         }
+    }
+
+    pub(super) fn listen(
+        &self,
+        route: Option<Route>,
+        members: &[Member],
+    ) -> Result<(TcpListener, Offer), RendezvousError> {
+        address::listen(self.config, self.rank(), self.is_launched_on_one_host, route, members)
     }
 
     /// Puts the two rounds' verdicts together. Both have one item a rank.

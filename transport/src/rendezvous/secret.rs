@@ -28,11 +28,11 @@ pub(super) fn broadcast(
     text: String,
 ) -> Result<String, LaunchError> {
     messenger.broadcast(topic, text, me.deadline, || {
-        if me.vigil.is_report_due() {
+        if me.progress.is_report_due() {
             let hint = format!("{messenger} cannot say which are missing");
-            me.vigil.report(&format!("all {} ranks", me.claim.size), &hint);
+            me.progress.report(&format!("all {} ranks", me.claim.size), &hint);
         }
-        me.vigil.next_report()
+        me.progress.next_report()
     })
 }
 

@@ -5,12 +5,12 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::admission::{Admission, Rules};
 use super::attempt::{Attempt, Envelope};
 use super::participant::Participant;
 use super::record::{Entry, Offer, Round, VERSION, Verdict};
-use super::roll::{Roll, Rules};
-use super::{Config, RendezvousError, address, from_store};
-use crate::clues::Clues;
+use super::{Config, RendezvousError, from_store};
+use crate::hints::Hints;
 use crate::launch::Launch;
 use crate::net::Users;
 use crate::store::{MemoryStore, Store};
@@ -83,15 +83,15 @@ proptest! {
     fn damaged_records_are_refused_or_read_consistently(
         damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 0..3),
     ) {
-        let mut roll = Roll::new([0; 16], &claim(0, 2, "a"), RULES);
+        let mut admission = Admission::new([0; 16], &claim(0, 2, "a"), RULES);
         for entry in entries() {
             let body = damaged(entry.encode(), &damage);
             prop_assert!(!damage.is_empty() || Entry::decode(&body)?.encode() == body);
-            roll.read(Some(Envelope { version: VERSION, rank: 1, ids: vec![[1; 16]], body }));
+            admission.read(Some(Envelope { version: VERSION, rank: 1, ids: vec![[1; 16]], body }));
         }
-        let timeout = Verdict::Failed(roll.timeout_error(Round::Offers, Duration::MAX, &Clues::default()));
-        let verdicts = [Verdict::Members(roll.members()), Verdict::Offers(roll.offers()), timeout];
-        for verdict in verdicts.into_iter().chain(roll.fault.map(Verdict::Failed)) {
+        let timeout = Verdict::Failed(admission.timeout_error(Round::Offers, Duration::MAX, &Hints::default()));
+        let verdicts = [Verdict::Members(admission.members()), Verdict::Offers(admission.offers()), timeout];
+        for verdict in verdicts.into_iter().chain(admission.fault.map(Verdict::Failed)) {
             prop_assert_eq!(Verdict::decode(&verdict.encode())?.encode(), verdict.encode());
             if let Ok(read) = Verdict::decode(&damaged(verdict.encode(), &damage)) {
                 prop_assert_eq!(Verdict::decode(&read.encode())?.encode(), read.encode());
@@ -110,21 +110,21 @@ fn an_entry_is_of_no_use_in_another_attempt_or_with_another_token() {
     for (token, name) in [(b"token", [0; 16]), (b"other", [1; 16])] {
         let other = Attempt::begin(&store, token, name).unwrap();
         assert_ne!(other.member_key(), attempt.member_key());
-        let mut roll = Roll::new([0; 16], &claim(0, 2, "a"), RULES);
-        other.read_log(&mut 0).unwrap().into_iter().for_each(|envelope| roll.read(envelope));
+        let mut admission = Admission::new([0; 16], &claim(0, 2, "a"), RULES);
+        other.read_log(&mut 0).unwrap().into_iter().for_each(|envelope| admission.read(envelope));
         let error =
-            roll.timeout_error(Round::Claims, Duration::ZERO, &Clues::default()).to_string();
+            admission.timeout_error(Round::Claims, Duration::ZERO, &Hints::default()).to_string();
         assert!(error.starts_with("rank 1 of 2") && error.contains("token differs: 1"), "{error}");
     }
 }
 
 #[test]
 fn hosts_are_numbered_in_the_order_of_their_first_ranks() {
-    let mut roll = Roll::new([0; 16], &claim(0, 5, "z"), RULES);
+    let mut admission = Admission::new([0; 16], &claim(0, 5, "z"), RULES);
     for (rank, host) in [(4, "a"), (3, "m"), (2, "z"), (1, "m")] {
-        roll.enter(rank, [rank as u8; 16], Entry::Claim(claim(rank, 5, host)));
+        admission.enter(rank, [rank as u8; 16], Entry::Claim(claim(rank, 5, host)));
     }
-    let hosts: Vec<usize> = roll.members().iter().map(|member| member.host).collect();
+    let hosts: Vec<usize> = admission.members().iter().map(|member| member.host).collect();
     assert_eq!(hosts, [0, 1, 0, 1, 2]);
 }
 
@@ -145,15 +145,15 @@ fn another_version_is_refused_and_told_so() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
 fn a_job_of_one_host_turns_a_clone_away_and_keeps_the_seat() {
     let config = Config::default();
     let [leader, mate] = [0, 1].map(|rank| Participant::new(rank, 2, &config, None).unwrap());
-    let mut roll = Roll::new(leader.id, &leader.claim, Rules { is_one_host: true, ..RULES });
-    roll.enter(1, [9; 16], Entry::Claim(claim(1, 2, &leader.claim.host_identity)));
-    roll.enter(1, mate.id, Entry::Claim(mate.claim.clone()));
-    assert_eq!(roll.refused, [[9; 16]]);
-    assert!(roll.fault.is_none() && roll.missing(Round::Claims).next().is_none());
+    let mut admission =
+        Admission::new(leader.id, &leader.claim, Rules { is_one_host: true, ..RULES });
+    admission.enter(1, [9; 16], Entry::Claim(claim(1, 2, &leader.claim.host_identity)));
+    admission.enter(1, mate.id, Entry::Claim(mate.claim.clone()));
+    assert_eq!(admission.refused, [[9; 16]]);
+    assert!(admission.fault.is_none() && admission.missing(Round::Claims).next().is_none());
 }
 
 #[test]
@@ -165,8 +165,8 @@ fn a_dead_rank_does_not_make_a_job_of_one_host_listen_beyond_loopback() {
     });
     let config = Config::default();
     let me = Participant::new(0, 2, &config, launch.unwrap().as_ref()).unwrap();
-    let mut roll = Roll::new(me.id, &me.claim, RULES);
-    roll.enter(1, [9; 16], Entry::Claim(claim(1, 2, &me.claim.host_identity)));
-    let (listener, _) = address::listen(&me, None, &roll.members()).unwrap();
+    let mut admission = Admission::new(me.id, &me.claim, RULES);
+    admission.enter(1, [9; 16], Entry::Claim(claim(1, 2, &me.claim.host_identity)));
+    let (listener, _) = me.listen(None, &admission.members()).unwrap();
     assert!(listener.local_addr().unwrap().ip().is_loopback());
 }

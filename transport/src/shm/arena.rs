@@ -1,11 +1,11 @@
-//! A meeting place where all ranks of a host show each other data.
+//! Memory in which all ranks of a host show each other data.
 //!
-//! Ranks go through *meetings* in lockstep. Each writes what it has to show, publishes it with a
-//! stamp, waits for everyone else, and may then read what they showed. Whoever publishes meeting
-//! `n + 1` has finished reading meeting `n`, so no closing barrier is needed.
+//! Ranks go through *phases* in lockstep. Each writes what it has to show, publishes it with a
+//! stamp, waits for everyone else, and may then read what they showed. Whoever publishes phase
+//! `n + 1` has finished reading phase `n`, so no closing barrier is needed.
 //!
 //! What is for everyone goes in an *outbox*, of which a rank has two, used in turn. What is for one
-//! peer goes in a *slot*. A pair has two slots and swaps them at every meeting, so that a rank writes
+//! peer goes in a *slot*. A pair has two slots and swaps them in every phase, so that a rank writes
 //! where it has just read: those cache lines are on its core already, and cross once, not twice.
 #![allow(unsafe_code)]
 
@@ -37,9 +37,9 @@ pub struct Arena {
     ranks: usize,
     capacity: usize,
     slot_capacity: usize,
-    meeting: u64,
-    /// The ranks below this one are known to have reached the meeting.
-    present: usize,
+    phase: u64,
+    /// The ranks below this one are known to have reached the phase.
+    arrived: usize,
 }
 
 /// Interrupts [`Arena::sleep`] from another thread.
@@ -47,7 +47,7 @@ pub struct Arena {
 pub struct ArenaWaker(Arc<Mapping>);
 
 impl Arena {
-    /// The size of a segment for `ranks` ranks that each show up to `capacity` bytes at a meeting.
+    /// The size of a segment for `ranks` ranks that each show up to `capacity` bytes in a phase.
     pub fn segment_len(ranks: usize, capacity: usize) -> usize {
         let slots = stride(slot_capacity(ranks, capacity)).saturating_mul(ranks);
         let each = stride(capacity).saturating_mul(2).saturating_add(slots);
@@ -68,7 +68,7 @@ impl Arena {
     ) -> io::Result<Self> {
         let mapping = Arc::new(segment.map(0, Self::segment_len(ranks, capacity))?);
         let slot_capacity = slot_capacity(ranks, capacity);
-        Ok(Self { mapping, rank, ranks, capacity, slot_capacity, meeting: 0, present: ranks })
+        Ok(Self { mapping, rank, ranks, capacity, slot_capacity, phase: 0, arrived: ranks })
     }
 
     /// The most bytes that an outbox holds.
@@ -89,50 +89,50 @@ impl Arena {
     }
 
     #[inline]
-    fn outbox_offset(&self, rank: usize, meeting: u64) -> usize {
-        FIRST_OUTBOX + (2 * rank + (meeting & 1) as usize) * stride(self.capacity)
+    fn outbox_offset(&self, rank: usize, phase: u64) -> usize {
+        FIRST_OUTBOX + (2 * rank + (phase & 1) as usize) * stride(self.capacity)
     }
 
-    /// Where `len` bytes lie that `from` shows at `meeting`, to one rank or to all.
+    /// Where `len` bytes lie that `from` shows in `phase`, to one rank or to all.
     #[inline]
-    fn place(&self, from: usize, to: Option<usize>, meeting: u64, len: usize) -> *mut u8 {
-        assert!(self.present == self.ranks && from < self.ranks);
+    fn place(&self, from: usize, to: Option<usize>, phase: u64, len: usize) -> *mut u8 {
+        assert!(self.arrived == self.ranks && from < self.ranks);
         // Between two ranks, to all and to one are the same, and each takes the better way.
         let is_tiny = len <= LINE - TINY;
         let to = if self.ranks == 2 { (!is_tiny).then_some(from ^ 1) } else { to };
         let offset = match to {
             Some(to) => {
                 assert!(len <= self.slot_capacity && to < self.ranks && to != from);
-                let (row, column) = if meeting & 1 == 0 { (from, to) } else { (to, from) };
+                let (row, column) = if phase & 1 == 0 { (from, to) } else { (to, from) };
                 self.outbox_offset(self.ranks, 0)
                     + (row * self.ranks + column) * stride(self.slot_capacity)
             }
             None => {
                 assert!(len <= self.capacity);
-                self.outbox_offset(from, meeting) + if is_tiny { TINY } else { PAYLOAD }
+                self.outbox_offset(from, phase) + if is_tiny { TINY } else { PAYLOAD }
             }
         };
         self.mapping.at(offset, len)
     }
 
-    /// Room for `len` bytes to show at the next meeting, to one peer or to all, but not both.
+    /// Room for `len` bytes to show in the next phase, to one peer or to all, but not both.
     ///
     /// # Panics
     ///
-    /// Like every access, if the last meeting is not complete or an argument is out of range.
+    /// Like every access, if the last phase is not complete or an argument is out of range.
     #[inline]
     pub fn outgoing(&mut self, to: Option<usize>, len: usize) -> &mut [u8] {
-        // SAFETY: all ranks have published the last meeting, so none still uses these bytes, and
+        // SAFETY: all ranks have published the last phase, so none still uses these bytes, and
         // none will before `publish`, which needs this borrow to have ended.
-        unsafe { slice::from_raw_parts_mut(self.place(self.rank, to, self.meeting + 1, len), len) }
+        unsafe { slice::from_raw_parts_mut(self.place(self.rank, to, self.phase + 1, len), len) }
     }
 
-    /// The `len` bytes that peer `from` showed at the last meeting, `to_all` or to this rank.
+    /// The `len` bytes that peer `from` showed in the last phase, `to_all` or to this rank.
     #[inline]
     pub fn incoming(&self, from: usize, to_all: bool, len: usize) -> &[u8] {
-        let start = self.place(from, (!to_all).then_some(self.rank), self.meeting, len);
+        let start = self.place(from, (!to_all).then_some(self.rank), self.phase, len);
         // SAFETY: the peer has published them, and nobody else writes them before this rank has
-        // entered the next meeting, which needs this borrow to have ended.
+        // entered the next phase, which needs this borrow to have ended.
         unsafe { slice::from_raw_parts(start, len) }
     }
 
@@ -146,7 +146,7 @@ impl Arena {
         }
     }
 
-    /// The slots from all peers, in rank order. What is left in them goes back at the next meeting.
+    /// The slots from all peers, in rank order. What is left in them goes back in the next phase.
     /// `len` is at least a cache line.
     #[inline]
     pub fn slots(&mut self, len: usize) -> impl Iterator<Item = &mut [u8]> {
@@ -156,73 +156,73 @@ impl Arena {
             // SAFETY: as in `outgoing`, and each peer's slot is apart from the others'.
             unsafe {
                 slice::from_raw_parts_mut(
-                    this.place(this.rank, Some(peer), this.meeting + 1, len),
+                    this.place(this.rank, Some(peer), this.phase + 1, len),
                     len,
                 )
             }
         })
     }
 
-    /// What `rank` published at the last meeting.
+    /// What `rank` published in the last phase.
     #[inline]
     pub fn stamp(&self, rank: usize) -> Stamp {
-        assert!(self.present == self.ranks && rank < self.ranks);
-        let offset = self.outbox_offset(rank, self.meeting) + STAMP;
+        assert!(self.arrived == self.ranks && rank < self.ranks);
+        let offset = self.outbox_offset(rank, self.phase) + STAMP;
         // SAFETY: aligned and in bounds, and stable as in `incoming`.
         unsafe { self.mapping.at(offset, size_of::<Stamp>()).cast::<Stamp>().read() }
     }
 
-    /// Enters the next meeting.
+    /// Enters the next phase.
     ///
     /// # Panics
     ///
-    /// If the last meeting is not complete.
+    /// If the last phase is not complete.
     #[inline]
     pub fn publish(&mut self, stamp: &Stamp) {
-        assert!(self.present == self.ranks);
-        self.meeting += 1;
-        self.present = 0;
-        let outbox = self.outbox_offset(self.rank, self.meeting);
+        assert!(self.arrived == self.ranks);
+        self.phase += 1;
+        self.arrived = 0;
+        let outbox = self.outbox_offset(self.rank, self.phase);
         // SAFETY: aligned and in bounds, and nobody reads it, as in `outgoing`.
         unsafe {
             self.mapping.at(outbox + STAMP, size_of::<Stamp>()).cast::<Stamp>().write(*stamp)
         };
-        self.mapping.signal(outbox).publish(self.meeting);
+        self.mapping.signal(outbox).publish(self.phase);
     }
 
-    /// Whether `rank` has entered the current meeting.
+    /// Whether `rank` has entered the current phase.
     #[inline]
     pub fn has_arrived(&self, rank: usize) -> bool {
         assert!(rank < self.ranks);
         rank == self.rank
-            || self.mapping.signal(self.outbox_offset(rank, self.meeting)).read() == self.meeting
+            || self.mapping.signal(self.outbox_offset(rank, self.phase)).read() == self.phase
     }
 
     #[inline]
-    fn all_present(&mut self) -> bool {
-        while self.present < self.ranks && self.has_arrived(self.present) {
-            self.present += 1;
+    fn all_arrived(&mut self) -> bool {
+        while self.arrived < self.ranks && self.has_arrived(self.arrived) {
+            self.arrived += 1;
         }
-        self.present == self.ranks
+        self.arrived == self.ranks
     }
 
-    /// Whether everyone has entered the meeting. The first rank to see that wakes the sleepers.
+    /// Whether everyone has entered the phase. The first rank to see that wakes the sleepers.
     #[inline]
     pub fn poll(&mut self) -> bool {
-        let complete = self.all_present();
+        let complete = self.all_arrived();
         if complete {
-            wake(bell(&self.mapping, self.meeting));
+            wake(bell(&self.mapping, self.phase));
         }
         complete
     }
 
-    /// Sleeps until the meeting is complete, a waker is used, or `limit` passes.
+    /// Sleeps until the phase is complete, a waker is used, or `limit` passes.
     ///
     /// `interrupted` is asked last, so what is set before a waker is used is never slept through.
     pub fn sleep(&mut self, limit: Duration, interrupted: impl FnOnce() -> bool) {
-        let value = bell(&self.mapping, self.meeting).listen();
-        if !self.all_present() && !interrupted() {
-            os::futex_wait(&bell(&self.mapping, self.meeting).0, value, limit);
+        let value = bell(&self.mapping, self.phase).listen();
+        if !self.all_arrived() && !interrupted() {
+            os::futex_wait(&bell(&self.mapping, self.phase).0, value, limit);
         }
     }
 }
@@ -230,7 +230,7 @@ impl Arena {
 impl ArenaWaker {
     /// Wakes this rank, and harmlessly any other that sleeps.
     pub fn wake(&self) {
-        (0..2).for_each(|meeting| wake(bell(&self.0, meeting)));
+        (0..2).for_each(|phase| wake(bell(&self.0, phase)));
     }
 }
 
@@ -243,10 +243,10 @@ fn stride(capacity: usize) -> usize {
     capacity.saturating_add(2 * PAYLOAD - 1) / PAYLOAD * PAYLOAD
 }
 
-/// Alternate meetings have a bell each, so a slow rank leaving one wakes nobody in the next.
+/// Alternate phases have a bell each, so a slow rank leaving one wakes nobody in the next.
 #[inline]
-fn bell(mapping: &Mapping, meeting: u64) -> &Bell {
-    mapping.bell((meeting & 1) as usize * 128)
+fn bell(mapping: &Mapping, phase: u64) -> &Bell {
+    mapping.bell((phase & 1) as usize * 128)
 }
 
 #[inline]

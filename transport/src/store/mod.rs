@@ -9,7 +9,9 @@
 
 mod error;
 mod file;
+mod interface;
 mod journal;
+mod limits;
 mod memory;
 mod prefix;
 mod protocol;
@@ -17,126 +19,11 @@ mod server;
 mod table;
 mod tcp;
 
-use std::fmt::Debug;
-use std::net::IpAddr;
-use std::sync::Arc;
-use std::time::Duration;
-
 pub use error::StoreError;
 pub use file::FileStore;
+pub use interface::{Route, Store};
+pub use limits::{MAX_KEY_BYTES, MAX_STORE_BYTES, MAX_VALUE_BYTES};
 pub use memory::MemoryStore;
 pub use prefix::PrefixStore;
 pub use server::StoreServer;
 pub use tcp::TcpStore;
-
-use crate::net::{Backoff, deadline_after};
-
-/// The longest key, in bytes. PyTorch's server has the same limit.
-pub const MAX_KEY_BYTES: usize = 8 << 10;
-/// The longest value in one call, in bytes. PyTorch's server has the same limit.
-pub const MAX_VALUE_BYTES: usize = 8 << 20;
-/// The most that a store of this crate holds, in bytes.
-pub const MAX_STORE_BYTES: usize = 256 << 20;
-
-/// The two ends of a connection to a store.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Route {
-    /// This host's address, which others who reach the store can probably reach too.
-    pub local: IpAddr,
-    /// The store's address.
-    pub remote: IpAddr,
-}
-
-/// A map from text to bytes, with the meaning of PyTorch's `Store`. Each call that names one key
-/// is atomic, and its effect is visible to everyone once it returns.
-pub trait Store: Send + Sync + Debug {
-    /// Creates or replaces a value.
-    fn set(&self, key: &str, value: &[u8]) -> Result<(), StoreError>;
-
-    /// Reads a value, without waiting for it.
-    fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError>;
-
-    /// Adds to a counter, kept as decimal text, and returns the total. An absent key counts as 0.
-    fn add(&self, key: &str, delta: i64) -> Result<i64, StoreError>;
-
-    /// Stores `desired` if the value is `expected`, where an absent key counts as empty.
-    ///
-    /// Returns the value that is there afterwards. As in PyTorch, if the key stays absent the
-    /// result is `expected`.
-    fn compare_set(
-        &self,
-        key: &str,
-        expected: &[u8],
-        desired: &[u8],
-    ) -> Result<Vec<u8>, StoreError>;
-
-    /// Adds bytes to the end of a value, creating it if it is absent.
-    fn append(&self, key: &str, value: &[u8]) -> Result<(), StoreError>;
-
-    /// Removes a key, and says whether it was there.
-    fn delete(&self, key: &str) -> Result<bool, StoreError>;
-
-    /// Whether all of `keys` exist.
-    fn check(&self, keys: &[&str]) -> Result<bool, StoreError> {
-        for key in keys {
-            if self.get(key)?.is_none() {
-                return Ok(false);
-            }
-        }
-        Ok(true)
-    }
-
-    /// Waits until all of `keys` exist, and returns false if `timeout` passes first.
-    /// The provided form polls [`check`](Self::check).
-    fn wait(&self, keys: &[&str], timeout: Duration) -> Result<bool, StoreError> {
-        let deadline = deadline_after(timeout);
-        let mut backoff = Backoff::new(Duration::from_micros(500), Duration::from_millis(100));
-        while !self.check(keys)? {
-            if !backoff.pause(deadline) {
-                return Ok(false);
-            }
-        }
-        Ok(true)
-    }
-
-    /// How this process reaches the store, if it does so over a network.
-    fn route(&self) -> Option<Route> {
-        None
-    }
-}
-
-macro_rules! forward_store {
-    ($($pointer:ty),*) => {$(
-        impl<S: Store + ?Sized> Store for $pointer {
-            fn set(&self, key: &str, value: &[u8]) -> Result<(), StoreError> {
-                (**self).set(key, value)
-            }
-            fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
-                (**self).get(key)
-            }
-            fn add(&self, key: &str, delta: i64) -> Result<i64, StoreError> {
-                (**self).add(key, delta)
-            }
-            fn compare_set(&self, key: &str, old: &[u8], new: &[u8]) -> Result<Vec<u8>, StoreError> {
-                (**self).compare_set(key, old, new)
-            }
-            fn append(&self, key: &str, value: &[u8]) -> Result<(), StoreError> {
-                (**self).append(key, value)
-            }
-            fn delete(&self, key: &str) -> Result<bool, StoreError> {
-                (**self).delete(key)
-            }
-            fn check(&self, keys: &[&str]) -> Result<bool, StoreError> {
-                (**self).check(keys)
-            }
-            fn wait(&self, keys: &[&str], timeout: Duration) -> Result<bool, StoreError> {
-                (**self).wait(keys, timeout)
-            }
-            fn route(&self) -> Option<Route> {
-                (**self).route()
-            }
-        }
-    )*};
-}
-
-forward_store!(&S, Box<S>, Arc<S>);

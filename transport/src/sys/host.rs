@@ -1,4 +1,4 @@
-//! Facts about this machine: its name, identity and addresses, and random bytes.
+//! Facts about this machine: its identity and addresses, and random bytes.
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
@@ -19,25 +19,20 @@ pub(crate) fn random_bytes<const N: usize>() -> io::Result<[u8; N]> {
     Ok(bytes)
 }
 
-/// The host's name, which need not resolve or be unique.
-pub(crate) fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
-}
-
 /// Text that is equal for callers that share a kernel and a network namespace, and also for a
 /// machine's clones, which only a [beacon](super::beacon) tells apart. Without `/proc`, the host's
 /// name has to do.
 pub(crate) fn host_identity() -> String {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id");
     let namespace = fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
-    format!("{}/{namespace}", boot.unwrap_or_else(|_| host_name()).trim())
+    format!("{}/{namespace}", boot.unwrap_or_else(|_| rankwise_settings::host::name()).trim())
 }
 
 /// The addresses of the interfaces that are up, in the kernel's order, without the loopback
 /// range and without IPv6 link-local addresses, which mean nothing to another host.
 pub(crate) fn interface_addresses() -> io::Result<Vec<IpAddr>> {
     let mut addresses = addresses_of(|_| true)?;
-    addresses.retain(|&address| crate::net::reaches_other_hosts(address));
+    addresses.retain(|&address| reaches_other_hosts(address));
     Ok(addresses)
 }
 
@@ -45,7 +40,13 @@ pub(crate) fn interface_addresses() -> io::Result<Vec<IpAddr>> {
 /// link-local.
 pub fn interface_address(name: &str) -> io::Result<Option<IpAddr>> {
     let addresses = addresses_of(|it| it.to_bytes() == name.as_bytes())?;
-    Ok(addresses.into_iter().find(|&it| it.is_loopback() || crate::net::reaches_other_hosts(it)))
+    Ok(addresses.into_iter().find(|&it| it.is_loopback() || reaches_other_hosts(it)))
+}
+
+/// Whether an address of this host could be dialled from another.
+pub(crate) fn reaches_other_hosts(ip: IpAddr) -> bool {
+    let link_local = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    !(ip.is_loopback() || ip.is_unspecified() || link_local)
 }
 
 fn addresses_of(is_wanted: impl Fn(&CStr) -> bool) -> io::Result<Vec<IpAddr>> {

@@ -4,6 +4,4 @@ pub(crate) mod beacon;
 pub(crate) mod fork;
 pub(crate) mod host;
 pub(crate) mod launcher;
-#[cfg_attr(target_os = "linux", path = "linux.rs")]
-#[cfg_attr(not(target_os = "linux"), path = "elsewhere.rs")]
 pub(crate) mod os;

@@ -1,4 +1,4 @@
-//! The arena's meetings. Sleeps have no time limit here, so a lost wake-up is a deadlock.
+//! The arena's phases. Sleeps have no time limit here, so a lost wake-up is a deadlock.
 
 use std::array;
 use std::sync::Arc;
@@ -40,8 +40,8 @@ struct Arena<const RANKS: usize> {
     futexes: [Futex; 2],
 }
 
-fn turn(meeting: u64) -> usize {
-    meeting as usize % 2
+fn turn(phase: u64) -> usize {
+    phase as usize % 2
 }
 
 impl<const RANKS: usize> Arena<RANKS> {
@@ -53,31 +53,31 @@ impl<const RANKS: usize> Arena<RANKS> {
         })
     }
 
-    /// A pair swaps its two slots at every meeting.
-    fn slot(&self, from: usize, to: usize, meeting: u64) -> &Data {
-        if turn(meeting) == 0 { &self.slots[from][to] } else { &self.slots[to][from] }
+    /// A pair swaps its two slots in every phase.
+    fn slot(&self, from: usize, to: usize, phase: u64) -> &Data {
+        if turn(phase) == 0 { &self.slots[from][to] } else { &self.slots[to][from] }
     }
 
-    /// Goes through a meeting, unless `interrupted` says to give up.
-    fn meet(&self, rank: usize, meeting: u64, interrupted: impl Fn() -> bool) {
+    /// Goes through a phase, unless `interrupted` says to give up.
+    fn meet(&self, rank: usize, phase: u64, interrupted: impl Fn() -> bool) {
         let peers = (0..RANKS).filter(|&peer| peer != rank);
         let (outbox, futex) =
-            (|rank: usize| &self.outboxes[rank][turn(meeting)], &self.futexes[turn(meeting)]);
-        let shown = |rank: usize| 10 * meeting + rank as u64;
-        peers.clone().for_each(|peer| _ = self.slot(rank, peer, meeting).replace(shown(rank)));
+            (|rank: usize| &self.outboxes[rank][turn(phase)], &self.futexes[turn(phase)]);
+        let shown = |rank: usize| 10 * phase + rank as u64;
+        peers.clone().for_each(|peer| _ = self.slot(rank, peer, phase).replace(shown(rank)));
         outbox(rank).1.replace(shown(rank));
-        outbox(rank).0.publish(meeting);
+        outbox(rank).0.publish(phase);
 
         let mut absent = peers.clone().peekable();
-        let mut all_present = || {
-            while absent.next_if(|&peer| outbox(peer).0.read() == meeting).is_some() {}
+        let mut all_arrived = || {
+            while absent.next_if(|&peer| outbox(peer).0.read() == phase).is_some() {}
             absent.peek().is_none()
         };
-        while !all_present() {
+        while !all_arrived() {
             let value = futex.bell.listen();
             if interrupted() {
                 return;
-            } else if !all_present() {
+            } else if !all_arrived() {
                 futex.wait(value);
             }
         }
@@ -85,16 +85,16 @@ impl<const RANKS: usize> Arena<RANKS> {
 
         for peer in peers {
             assert_eq!(outbox(peer).1.get(), shown(peer));
-            assert_eq!(self.slot(peer, rank, meeting).replace(0), shown(peer));
+            assert_eq!(self.slot(peer, rank, phase).replace(0), shown(peer));
         }
     }
 }
 
-pub fn meetings<const RANKS: usize, const MEETINGS: u64>() {
+pub fn phases<const RANKS: usize, const PHASES: u64>() {
     let arena = Arena::<RANKS>::new();
     let attend = |rank| {
         let arena = arena.clone();
-        move || (1..=MEETINGS).for_each(|meeting| arena.meet(rank, meeting, || false))
+        move || (1..=PHASES).for_each(|phase| arena.meet(rank, phase, || false))
     };
     (1..RANKS).for_each(|rank| drop(thread::spawn(attend(rank))));
     attend(0)();

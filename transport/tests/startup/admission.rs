@@ -92,7 +92,6 @@ fn an_empty_token_opens_no_door() {
 }
 
 #[test]
-#[cfg_attr(not(target_os = "linux"), ignore = "needs /proc")]
 fn a_torchrun_of_one_runs_alone_only_inside_the_other_launcher() {
     if play_rank() {
         return;

@@ -76,7 +76,7 @@ fn jobs_with_names_or_tokens_of_their_own_share_a_store() {
 }
 
 #[test]
-fn junk_in_the_list_of_visitors_changes_nothing() {
+fn junk_in_the_list_of_waiters_changes_nothing() {
     let store = MemoryStore::new();
     for junk in [vec![0xff; 100], vec![0; 100], vec![1; 1 << 20]] {
         store.set("rankwise/visitors", &junk).unwrap();

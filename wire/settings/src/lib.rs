@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod environment;
+pub mod host;
 mod parse;
 mod table;
 mod unread;

@@ -5,11 +5,12 @@ use std::net::SocketAddr;
 
 use anyhow::Result;
 use rankwise_collectives::ProcessGroup;
+use rankwise_settings::host;
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
 use super::gpus::Gpus;
-use crate::{group, sys};
+use crate::group;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Facts {
@@ -31,8 +32,7 @@ pub struct Facts {
 impl Facts {
     /// All that is known before the group forms.
     pub fn collect() -> Self {
-        let cores = sys::allowed_cores();
-        let usable = std::thread::available_parallelism().ok().map(usize::from);
+        let cores = host::allowed_cores();
         let variables = std::env::vars_os().filter_map(|(name, value)| {
             let name = name.into_string().ok().filter(|name| rankwise_settings::is_ours(name))?;
             // That is no setting, and it holds a secret.
@@ -44,8 +44,8 @@ impl Facts {
             (!value.trim().is_empty()).then(|| (name, shown.to_owned()))
         });
         Self {
-            host: sys::host_name(),
-            core_quota: usable.filter(|&usable| usable < cores.len()),
+            host: host::name(),
+            core_quota: host::core_quota().filter(|&quota| quota < cores.len()),
             cores,
             descriptor_limit: getrlimit(Resource::Nofile).current,
             variables: variables.collect(),

@@ -15,7 +15,6 @@ mod plan;
 mod source;
 
 use std::io::{self, Write};
-use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -89,7 +88,7 @@ fn set_up(args: &Args, group: &ProcessGroup, job: &Job) -> Result<(Hosted, Plan)
 }
 
 fn infer(args: &Args, group: &ProcessGroup, debugger: Debugger) -> Result<u8> {
-    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let cores = rankwise_settings::host::usable_cores();
     let share = (cores / (group::neighbours(group).len() + 1)).max(1);
     let mut job = together(group, Job::open(args, args.threads.unwrap_or(share)))?;
     agree::check(group, args, &job.files())?;

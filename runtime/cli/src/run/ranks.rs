@@ -120,7 +120,7 @@ impl Ranks {
             };
             let (since, dying) = self.note_first_failure();
             let is_suspect = since.elapsed() < SAME_MOMENT || dying.contains(&pid);
-            let (host, pid) = (sys::host_name(), pid.as_raw_pid());
+            let (host, pid) = (rankwise_settings::host::name(), pid.as_raw_pid());
             failures.push(Failure { rank, host, pid, ending, is_suspect });
         };
         self.any_process_left = matches!(last, Reaped::AllRunning);
@@ -145,7 +145,7 @@ impl Ranks {
     pub fn unaware(&self, reports: &Reports) -> Vec<Failure> {
         let failure = |&(rank, pid): &(usize, Pid)| {
             let ending = Ending::Unaware(reports.unseen(rank)?.clone());
-            let (host, pid) = (sys::host_name(), pid.as_raw_pid());
+            let (host, pid) = (rankwise_settings::host::name(), pid.as_raw_pid());
             Some(Failure { rank, host, pid, ending, is_suspect: false })
         };
         let mut failures = Vec::from_iter(self.succeeded.iter().filter_map(failure));

@@ -71,7 +71,7 @@ impl Supervisor {
             node: job.node,
             nodes: job.nodes,
             ranks: job.ranks,
-            host: sys::host_name(),
+            host: rankwise_settings::host::name(),
             pid: rustix::process::getppid().map_or(0, |guard| guard.as_raw_pid()),
             id: sys::random_id()?,
         };

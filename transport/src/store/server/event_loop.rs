@@ -4,18 +4,18 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::sync::mpsc::Receiver;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use mio::net::{TcpListener, TcpStream};
 use mio::{Events, Interest, Poll, Token, Waker};
 use rankwise_wire::Fill;
 
-use super::SharedStop;
 use super::request::Parser;
 use super::service::{Client, Service};
-use crate::clues::Clues;
+use crate::hints::Hints;
 use crate::lock;
-use crate::net::{Door, time_left};
+use crate::net::{UserCheck, time_left};
 use crate::store::MAX_STORE_BYTES;
 use crate::store::protocol::READY;
 
@@ -31,6 +31,15 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 const OWED_LIMIT: usize = 1 << 20;
 /// Accepts, reads or requests in one turn, after which the others get theirs.
 const TURN_STEPS: usize = 64;
+
+/// Asks the server's thread to stop once it has no clients.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Stop {
+    pub(super) latest: Instant,
+    pub(super) admits_more: bool,
+}
+
+pub(super) type SharedStop = Arc<Mutex<Option<Stop>>>;
 
 struct Connection {
     stream: TcpStream,
@@ -68,8 +77,8 @@ pub(super) struct EventLoop {
     stop: SharedStop,
     listener: Option<TcpListener>,
     adopted: Receiver<std::net::TcpStream>,
-    door: Door,
-    clues: Clues,
+    user_check: UserCheck,
+    hints: Hints,
     accept_at: Option<Instant>,
     service: Service,
     connections: HashMap<Client, Connection>,
@@ -84,8 +93,8 @@ impl EventLoop {
     pub(super) fn new(
         listener: Option<std::net::TcpListener>,
         adopted: Receiver<std::net::TcpStream>,
-        door: Door,
-        clues: Clues,
+        user_check: UserCheck,
+        hints: Hints,
         stop: SharedStop,
     ) -> io::Result<(Self, Waker)> {
         listener.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
@@ -100,8 +109,8 @@ impl EventLoop {
             stop,
             listener,
             adopted,
-            door,
-            clues,
+            user_check,
+            hints,
             accept_at: None,
             service: Service::default(),
             connections: HashMap::new(),
@@ -171,7 +180,7 @@ impl EventLoop {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    self.clues.add(format!("the store cannot accept a connection: {error}"));
+                    self.hints.add(format!("the store cannot accept a connection: {error}"));
                     // The newest stranger is spared: it may be a client whose greeting is on its way.
                     if self.strangers.len() > 1
                         && let Some((oldest, _)) = self.strangers.pop_first()
@@ -191,13 +200,13 @@ impl EventLoop {
         let client = self.next_client;
         self.next_client += 1;
         let interest = Interest::READABLE | Interest::WRITABLE;
-        let prepared = (self.door.check(stream.as_fd()))
+        let prepared = (self.user_check.check(stream.as_fd()))
             .and_then(|()| stream.set_nodelay(true))
             .and_then(|()| Ok(rustix::net::sockopt::set_socket_keepalive(&stream, true)?))
             .and_then(|()| self.poll.registry().register(&mut stream, Token(client), interest));
         if let Err(error) = prepared {
             if error.kind() == io::ErrorKind::PermissionDenied {
-                self.clues.add(format!("the store {error}"));
+                self.hints.add(format!("the store {error}"));
             }
             return log::debug!("the store server drops a new connection: {error}");
         }

@@ -7,26 +7,17 @@ mod service;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use mio::Waker;
 
 use super::StoreError;
-use crate::clues::Clues;
+use crate::hints::Hints;
 use crate::lock;
-use crate::net::{self, Door, Users, deadline_after};
-use event_loop::EventLoop;
-
-/// Asks the server's thread to stop once it has no clients.
-#[derive(Clone, Copy, Debug)]
-struct Stop {
-    latest: Instant,
-    admits_more: bool,
-}
-
-type SharedStop = Arc<Mutex<Option<Stop>>>;
+use crate::net::{self, UserCheck, Users, deadline_after};
+use event_loop::{EventLoop, SharedStop, Stop};
 
 /// Serves a store to [`TcpStore`](super::TcpStore) and PyTorch clients, on a thread of its own,
 /// until it is dropped.
@@ -59,23 +50,23 @@ impl StoreServer {
 
     /// Starts serving an empty store on a listener that is already bound.
     pub fn serve(listener: TcpListener) -> Result<Self, StoreError> {
-        Self::serve_to(listener, Users::Own, Clues::default())
+        Self::serve_to(listener, Users::Own, Hints::default())
     }
 
-    /// `clues` hears why a client was not served.
+    /// `hints` hears why a client was not served.
     pub(crate) fn serve_to(
         listener: TcpListener,
         users: Users,
-        clues: Clues,
+        hints: Hints,
     ) -> Result<Self, StoreError> {
-        Self::start(listener.local_addr(), Some(listener), users, clues)
+        Self::start(listener.local_addr(), Some(listener), users, hints)
     }
 
     /// Starts serving an empty store to the connections that it is given to [`adopt`](Self::adopt).
     /// The caller listens on `address`, and decides who may use the store, among `users` of this
     /// host and anyone on another.
     pub fn behind(address: SocketAddr, users: Users) -> Result<Self, StoreError> {
-        Self::start(Ok(address), None, users, Clues::default())
+        Self::start(Ok(address), None, users, Hints::default())
     }
 
     /// Serves a connection that the caller has accepted, and from which it has read nothing.
@@ -89,13 +80,13 @@ impl StoreServer {
         address: io::Result<SocketAddr>,
         listener: Option<TcpListener>,
         users: Users,
-        clues: Clues,
+        hints: Hints,
     ) -> Result<Self, StoreError> {
         let start = || {
             let (address, stop) = (address?, SharedStop::default());
             let (adopted, arrivals) = mpsc::channel();
             let (event_loop, waker) =
-                EventLoop::new(listener, arrivals, Door::new(users)?, clues, stop.clone())?;
+                EventLoop::new(listener, arrivals, UserCheck::new(users)?, hints, stop.clone())?;
             let builder = thread::Builder::new().name("rankwise-store".into());
             let thread = Some(builder.spawn(|| event_loop.run())?);
             Ok(Self { address, stop, adopted, waker, thread })

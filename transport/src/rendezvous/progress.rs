@@ -5,28 +5,28 @@ use std::time::{Duration, Instant};
 
 use super::Config;
 use super::error::Hint;
-use super::visitors::Visitor;
-use crate::clues::Clues;
+use super::waiters::Waiter;
+use crate::hints::Hints;
 use crate::net::{deadline_after, time_left};
 use crate::store::Store;
 
 /// A wait is reported after this long, or after half the timeout.
 const REPORT_AFTER: Duration = Duration::from_secs(30);
-/// Most start-ups are over before a follower first looks at the list of visitors.
+/// Most start-ups are over before a follower first looks at the list of waiters.
 const FIRST_LOOK: Duration = Duration::from_millis(250);
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 
-pub(super) struct Vigil<'a> {
+pub(super) struct Progress<'a> {
     config: &'a Config,
     rank: usize,
     began: Instant,
     next_report: Cell<Instant>,
     last_report: RefCell<String>,
     next_look: Cell<Instant>,
-    pub(super) clues: Clues,
+    pub(super) hints: Hints,
 }
 
-impl<'a> Vigil<'a> {
+impl<'a> Progress<'a> {
     pub(super) fn new(rank: usize, config: &'a Config) -> Self {
         let patience = REPORT_AFTER.min(config.timeout / 2);
         Self {
@@ -36,7 +36,7 @@ impl<'a> Vigil<'a> {
             next_report: Cell::new(deadline_after(patience)),
             last_report: RefCell::default(),
             next_look: Cell::new(deadline_after(FIRST_LOOK.min(patience))),
-            clues: Clues::default(),
+            hints: Hints::default(),
         }
     }
 
@@ -68,9 +68,9 @@ impl<'a> Vigil<'a> {
     }
 
     /// Lets the ranks of other jobs in `store` see this one, and takes note of them.
-    pub(super) fn look(&self, store: &dyn Store, me: &Visitor) {
+    pub(super) fn look(&self, store: &dyn Store, me: &Waiter) {
         self.next_look.set(deadline_after(LOOK_EVERY));
         // A store that has failed will say so at its next use.
-        me.sign(store).into_iter().flatten().for_each(|clue| self.clues.add(clue));
+        me.sign(store).into_iter().flatten().for_each(|hint| self.hints.add(hint));
     }
 }

@@ -1,4 +1,4 @@
-//! What only Linux offers: sealed memory files, futexes, abstract sockets and CPU masks.
+//! What only Linux offers: sealed memory files, futexes and abstract sockets.
 #![allow(unsafe_code)]
 
 use std::io::{self, IoSlice, IoSliceMut};
@@ -13,7 +13,7 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt,
 };
-use rustix::thread::{CpuSet, futex};
+use rustix::thread::futex;
 
 /// Makes a memory file that can never shrink, so that touching a mapping of it cannot fault.
 pub(crate) fn create_sealed(len: usize) -> io::Result<OwnedFd> {
@@ -172,15 +172,4 @@ pub(crate) fn set_low_water_mark(socket: BorrowedFd<'_>, bytes: usize) {
     unsafe {
         libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len)
     };
-}
-
-/// The CPUs that this thread may run on, one bit each.
-pub(crate) fn cpu_mask() -> Vec<u8> {
-    let Ok(set) = rustix::thread::sched_getaffinity(None) else { return Vec::new() };
-    let mut mask = Vec::new();
-    for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)) {
-        mask.resize(cpu / 8 + 1, 0);
-        mask[cpu / 8] |= 1 << (cpu % 8);
-    }
-    mask
 }

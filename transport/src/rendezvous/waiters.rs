@@ -1,4 +1,4 @@
-//! The list of who waits in a store, by which ranks that will never meet learn of each other.
+//! The list of who waits in a store, by which ranks that will never be one job learn of each other.
 //!
 //! Anyone can write it, so it serves only to explain a wait.
 
@@ -19,26 +19,26 @@ const RENEWAL: Duration = Duration::from_secs(5);
 
 /// One of the ranks that share a job's name and a secret.
 #[derive(Debug)]
-pub(super) struct Visitor {
+pub(super) struct Waiter {
     /// The prefix of their keys.
     pub(super) space: String,
     pub(super) job: String,
     pub(super) who: Claimant,
 }
 
-impl Visitor {
-    /// Enters this visitor in the list, and describes those of other jobs who are there.
+impl Waiter {
+    /// Enters this waiter in the list, and describes those of other jobs who are there.
     pub(super) fn sign(&self, store: &dyn Store) -> Result<Vec<String>, StoreError> {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let list = store.get(KEY)?.unwrap_or_default();
         let mut fields = Fields::new(if list.len() > LIST_LIMIT { &[] } else { &list });
         let (mut is_listed, mut others) = (false, Vec::<Self>::new());
-        while let Ok((visitor, time)) = Self::decode(&mut fields) {
+        while let Ok((waiter, time)) = Self::decode(&mut fields) {
             let age = Duration::from_secs(now.abs_diff(time));
-            if visitor.space == self.space {
+            if waiter.space == self.space {
                 is_listed |= age < RENEWAL;
-            } else if age < 2 * RENEWAL && others.iter().all(|other| other.space != visitor.space) {
-                others.push(visitor);
+            } else if age < 2 * RENEWAL && others.iter().all(|other| other.space != waiter.space) {
+                others.push(waiter);
             }
         }
         match is_listed {

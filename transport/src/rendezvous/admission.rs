@@ -6,11 +6,11 @@ use std::time::Duration;
 use super::attempt::Envelope;
 use super::record::{Claim, Entry, Id, Offer, Round, VERSION};
 use super::{MAX_RANKS, Member, RendezvousError};
-use crate::clues::Clues;
+use crate::hints::Hints;
 use crate::net::Users;
 use crate::sys::beacon::Beacon;
 
-/// Whom the leader seats, among those who have its keys.
+/// Whom the leader admits, among those who have its keys.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Rules {
     pub(super) users: Users,
@@ -18,41 +18,41 @@ pub(super) struct Rules {
 }
 
 #[derive(Debug)]
-struct Seat {
+struct Admitted {
     id: Id,
     claim: Claim,
     offer: Option<Offer>,
 }
 
 #[derive(Debug)]
-pub(super) struct Roll {
+pub(super) struct Admission {
     /// Rank 0's claim, against which the others are checked.
     leader: Claim,
     /// By rank.
-    seats: Vec<Option<Seat>>,
-    /// Everyone who is to hear of a failure, seated or not.
+    ranks: Vec<Option<Admitted>>,
+    /// Everyone who is to hear of a failure, admitted or not.
     arrivals: HashSet<Id>,
     callers: HashSet<u64>,
     ranks_seen: HashSet<usize>,
     size_votes: HashMap<usize, usize>,
     ignored: usize,
     rules: Rules,
-    /// The first seated rank on each host, and the first with each mark.
+    /// The first admitted rank on each host, and the first with each mark.
     first_on_host: HashMap<String, usize>,
     first_marked: HashMap<String, usize>,
     pub(super) refused: Vec<Id>,
-    refusals: Clues,
+    refusals: Hints,
     /// The first thing that went wrong.
     pub(super) fault: Option<RendezvousError>,
     /// The first follower's timeout to run out, in each round.
     out_of_time: [Option<Duration>; 2],
 }
 
-impl Roll {
+impl Admission {
     pub(super) fn new(id: Id, leader: &Claim, rules: Rules) -> Self {
-        let mut roll = Self {
+        let mut admission = Self {
             leader: leader.clone(),
-            seats: (0..leader.size).map(|_| None).collect(),
+            ranks: (0..leader.size).map(|_| None).collect(),
             arrivals: HashSet::new(),
             callers: HashSet::new(),
             ranks_seen: HashSet::new(),
@@ -62,12 +62,12 @@ impl Roll {
             first_on_host: HashMap::new(),
             first_marked: HashMap::new(),
             refused: Vec::new(),
-            refusals: Clues::default(),
+            refusals: Hints::default(),
             fault: None,
             out_of_time: [None; 2],
         };
-        roll.enter(0, id, Entry::Claim(leader.clone()));
-        roll
+        admission.enter(0, id, Entry::Claim(leader.clone()));
+        admission
     }
 
     /// Takes one item of the log, where `None` had the wrong seal.
@@ -91,18 +91,19 @@ impl Roll {
     }
 
     pub(super) fn enter(&mut self, rank: usize, id: Id, entry: Entry) {
-        let seat = self.seats.get_mut(rank).and_then(Option::as_mut).filter(|seat| seat.id == id);
-        match (entry, seat) {
+        let admitted =
+            self.ranks.get_mut(rank).and_then(Option::as_mut).filter(|admitted| admitted.id == id);
+        match (entry, admitted) {
             (Entry::Claim(claim), None) => self.claim(id, claim),
-            (Entry::Offer(offer), Some(seat)) => seat.offer = Some(offer),
+            (Entry::Offer(offer), Some(admitted)) => admitted.offer = Some(offer),
             (Entry::OutOfTime(round, timeout), Some(_)) => {
                 self.out_of_time[round as usize - 1].get_or_insert(timeout);
             }
-            (Entry::Failed(reason), Some(seat)) => {
-                let who = seat.claim.who.clone();
+            (Entry::Failed(reason), Some(admitted)) => {
+                let who = admitted.claim.who.clone();
                 self.fault.get_or_insert(RendezvousError::RankFailed { who, reason });
             }
-            // A claim is repeated after a lost connection, and the rest concern nobody seated.
+            // A claim is repeated after a lost connection, and the rest concern nobody admitted.
             _ => {}
         }
     }
@@ -130,14 +131,14 @@ impl Roll {
                 for (name, _) in &claim.marks {
                     self.first_marked.entry(name.clone()).or_insert(rank);
                 }
-                self.seats[rank] = Some(Seat { id, claim, offer: None });
+                self.ranks[rank] = Some(Admitted { id, claim, offer: None });
             }
         }
     }
 
     /// Why `claim` is from another job, if it is.
     fn refusal(&self, claim: &Claim) -> Option<String> {
-        let seated = |rank: Option<&usize>| Some(&self.seats[*rank?].as_ref()?.claim);
+        let claim_of = |rank: Option<&usize>| Some(&self.ranks[*rank?].as_ref()?.claim);
         let is_elsewhere = || {
             claim.host_identity != self.leader.host_identity
                 || Beacon::is_elsewhere(claim.beacon).unwrap_or(false)
@@ -146,7 +147,7 @@ impl Roll {
             return Some("the launcher started all ranks on one host, and it has no token".into());
         }
         if self.rules.users == Users::Own
-            && let Some(first) = seated(self.first_on_host.get(&claim.host_identity))
+            && let Some(first) = claim_of(self.first_on_host.get(&claim.host_identity))
             && first.user != claim.user
         {
             return Some(format!(
@@ -155,7 +156,7 @@ impl Roll {
             ));
         }
         claim.marks.iter().find_map(|(name, value)| {
-            let first = seated(self.first_marked.get(name))?;
+            let first = claim_of(self.first_marked.get(name))?;
             let (_, theirs) =
                 first.marks.iter().find(|mark| mark.0 == *name && mark.1 != *value)?;
             Some(format!(
@@ -168,7 +169,7 @@ impl Roll {
 
     /// The ranks whose command line is not rank 0's.
     pub(super) fn other_commands(&self) -> Vec<usize> {
-        let claims = self.seats.iter().flatten().map(|seat| &seat.claim);
+        let claims = self.ranks.iter().flatten().map(|admitted| &admitted.claim);
         claims.filter(|it| it.command != self.leader.command).map(|it| it.who.rank).collect()
     }
 
@@ -187,9 +188,11 @@ impl Roll {
         if claim.size != size {
             return Some(SizeMismatch { first, first_size: size, second, second_size: claim.size });
         }
-        match self.seats.get(second.rank) {
+        match self.ranks.get(second.rank) {
             None => Some(BadRank { rank: second.rank, size }),
-            Some(Some(seat)) => Some(DuplicateRank { first: seat.claim.who.clone(), second }),
+            Some(Some(admitted)) => {
+                Some(DuplicateRank { first: admitted.claim.who.clone(), second })
+            }
             Some(None) => (claim.settings != self.leader.settings).then(|| SettingsMismatch {
                 first,
                 first_settings: self.leader.settings.clone(),
@@ -201,32 +204,32 @@ impl Roll {
 
     /// The ranks that have not done their part of a round.
     pub(super) fn missing(&self, round: Round) -> impl Iterator<Item = usize> {
-        let done = move |seat: &Seat| round == Round::Claims || seat.offer.is_some();
-        (0..self.seats.len()).filter(move |&rank| !self.seats[rank].as_ref().is_some_and(done))
+        let done = move |admitted: &Admitted| round == Round::Claims || admitted.offer.is_some();
+        (0..self.ranks.len()).filter(move |&rank| !self.ranks[rank].as_ref().is_some_and(done))
     }
 
     pub(super) fn out_of_time(&self, round: Round) -> Option<Duration> {
         self.out_of_time[round as usize - 1]
     }
 
-    /// What a timeout means, with the leader's own `clues`.
+    /// What a timeout means, with the leader's own `hints`.
     pub(super) fn timeout_error(
         &self,
         round: Round,
         timeout: Duration,
-        clues: &Clues,
+        hints: &Hints,
     ) -> RendezvousError {
-        let mut hints = Vec::new();
+        let mut own = Vec::new();
         if round == Round::Offers {
-            hints.push("arrived, but then died or froze".to_owned());
+            own.push("arrived, but then died or froze".to_owned());
         }
         if self.ignored > 0 {
             let count = self.ignored;
-            hints.push(format!("records ignored because their token differs: {count}"));
+            own.push(format!("records ignored because their token differs: {count}"));
         }
         let ranks = self.missing(round).collect();
-        let hint = clues.after(&self.refusals.after(&hints.join("; ")));
-        RendezvousError::Missing { ranks, size: self.seats.len(), timeout, hint }
+        let hint = hints.after(&self.refusals.after(&own.join("; ")));
+        RendezvousError::Missing { ranks, size: self.ranks.len(), timeout, hint }
     }
 
     pub(super) fn arrivals(&self) -> Vec<Id> {
@@ -243,7 +246,7 @@ impl Roll {
 
     pub(super) fn members(&self) -> Vec<Member> {
         let mut hosts = HashMap::new();
-        let claims = self.seats.iter().flatten().map(|seat| &seat.claim);
+        let claims = self.ranks.iter().flatten().map(|admitted| &admitted.claim);
         claims
             .map(|claim| {
                 let next_host = hosts.len();
@@ -261,6 +264,6 @@ impl Roll {
     }
 
     pub(super) fn offers(&self) -> Vec<Offer> {
-        self.seats.iter().flatten().filter_map(|seat| seat.offer.clone()).collect()
+        self.ranks.iter().flatten().filter_map(|admitted| admitted.offer.clone()).collect()
     }
 }
