@@ -5,52 +5,14 @@ use std::fmt;
 use rankwise_devices::DType;
 
 use crate::ReduceOp;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
-    SetUp,
-    Refused,
-    Barrier,
-    Split,
-    Subgroup,
-    SharedBuffer,
-    AllGather,
-    AllToAll,
-    Broadcast,
-    Gather,
-    Scatter,
-    AllReduce,
-    ReduceScatter,
-    Reduce,
-    Send,
-    Recv,
-    AllReduceUpdate,
-}
-
-const KINDS: [(Kind, &str); 17] = [
-    (Kind::SetUp, "set-up"),
-    (Kind::Refused, "a collective with arguments that were refused"),
-    (Kind::Barrier, "barrier"),
-    (Kind::Split, "split"),
-    (Kind::Subgroup, "subgroup"),
-    (Kind::SharedBuffer, "shared_buffer"),
-    (Kind::AllGather, "all_gather"),
-    (Kind::AllToAll, "all_to_all"),
-    (Kind::Broadcast, "broadcast"),
-    (Kind::Gather, "gather"),
-    (Kind::Scatter, "scatter"),
-    (Kind::AllReduce, "all_reduce"),
-    (Kind::ReduceScatter, "reduce_scatter"),
-    (Kind::Reduce, "reduce"),
-    (Kind::Send, "send"),
-    (Kind::Recv, "recv"),
-    (Kind::AllReduceUpdate, "all_reduce_update"),
-];
+use crate::kind::{Flow, Kind};
 
 // The second word is `root << 32 | form << 24 | reduce op << 16 | dtype << 8 | kind`.
 const UNEVEN: u64 = 1 << 24;
 const COALESCED: u64 = 2 << 24;
 const HAS_PURPOSE: u64 = 4 << 24;
+const OF_BYTES: u64 = 8 << 24;
+const OF_STRING: u64 = 16 << 24;
 const ON_DEVICE: u64 = 1 << 31;
 const ANY_SOURCE: u64 = u32::MAX as u64;
 
@@ -143,6 +105,11 @@ impl Call {
         self.with(1, COALESCED).listing(lengths)
     }
 
+    /// Marks a call on bytes or a string, whose length only its sender knows.
+    pub(crate) fn of_unknown_length(self, is_string: bool) -> Self {
+        self.with(1, if is_string { OF_STRING } else { OF_BYTES })
+    }
+
     /// Marks a call on a device's buffers, whose data takes another way than the host's.
     pub(crate) fn on_device(self) -> Self {
         self.with(1, ON_DEVICE)
@@ -179,27 +146,24 @@ impl Call {
         DType::from_code((self.0[1] >> 8) as u8)
     }
 
-    fn entry(&self) -> (Kind, &'static str) {
-        KINDS
-            .get(usize::from(self.0[1] as u8))
-            .copied()
-            .unwrap_or((Kind::Refused, "something unknown"))
+    fn kind(&self) -> Kind {
+        Kind::from_code(self.0[1] as u8).unwrap_or(Kind::Refused)
     }
 
     pub(crate) fn name(&self) -> &'static str {
-        self.entry().1
+        self.kind().name()
     }
 
     pub(crate) fn was_refused(&self) -> bool {
-        self.entry().0 == Kind::Refused
+        self.kind() == Kind::Refused
     }
 
     pub(crate) fn has_update(&self) -> bool {
-        self.entry().0 == Kind::AllReduceUpdate
+        self.kind() == Kind::AllReduceUpdate
     }
 
     pub(crate) fn is_collective(&self) -> bool {
-        !matches!(self.entry().0, Kind::Send | Kind::Recv)
+        !matches!(self.kind(), Kind::Send | Kind::Recv)
     }
 }
 
@@ -211,8 +175,9 @@ impl fmt::Display for Call {
             return write!(f, "{} on a device", self.with(1, ON_DEVICE));
         }
         let [_, description, count, digest] = self.0;
-        let (kind, name) = self.entry();
-        let (form, root) = (description & (UNEVEN | COALESCED), description >> 32);
+        let (kind, name, shape) = (self.kind(), self.name(), self.kind().shape());
+        let (form, root) =
+            (description & (UNEVEN | COALESCED | OF_BYTES | OF_STRING), description >> 32);
         let short_digest = (digest ^ digest >> 32) as u32;
         match kind {
             Kind::SetUp | Kind::Refused => return f.write_str(name),
@@ -223,13 +188,18 @@ impl fmt::Display for Call {
         let suffix = match form {
             UNEVEN => "_uneven",
             COALESCED => "_coalesced",
+            OF_BYTES => "_bytes",
+            OF_STRING => "_string",
             _ => "",
         };
         write!(f, "{name}{suffix}(")?;
-        if matches!(
-            kind,
-            Kind::AllReduce | Kind::AllReduceUpdate | Kind::ReduceScatter | Kind::Reduce
-        ) {
+        if matches!(form, OF_BYTES | OF_STRING) {
+            return if shape.flow == Flow::All {
+                f.write_str(")")
+            } else {
+                write!(f, "root {root})")
+            };
+        } else if shape.reduces {
             let scaled = ReduceOp::ScaledSum(f64::from_bits(digest));
             match (description >> 16) as u8 {
                 code if code == scaled.code() && form == 0 => write!(f, "{scaled}, ")?,
@@ -244,9 +214,7 @@ impl fmt::Display for Call {
             None => write!(f, "unknown x {count}")?,
         }
         match kind {
-            Kind::Broadcast | Kind::Gather | Kind::Scatter | Kind::Reduce => {
-                write!(f, ", root {root}")?
-            }
+            _ if shape.flow != Flow::All => write!(f, ", root {root}")?,
             Kind::AllReduceUpdate => match DType::from_code(root as u8) {
                 Some(weights) => write!(f, ", weights {weights}")?,
                 None => f.write_str(", unknown weights")?,
@@ -282,11 +250,6 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_table_of_kinds_is_in_order() {
-        assert!(KINDS.iter().enumerate().all(|(index, (kind, _))| *kind as usize == index));
-    }
-
-    #[test]
     fn calls_print_as_they_were_written() {
         let of = |kind| Call::new(kind).of(DType::F32, 8);
         let cases = [
@@ -299,6 +262,7 @@ mod tests {
             (of(Kind::AllToAll).uneven(&[]), "all_to_all_uneven(f32)"),
             (of(Kind::AllGather).on_device(), "all_gather(f32 x 8) on a device"),
             (Call::new(Kind::Barrier), "barrier()"),
+            (Call::new(Kind::Gather).rooted(2).of_unknown_length(true), "gather_string(root 2)"),
         ];
         for (call, text) in cases {
             assert_eq!(call.to_string(), text);

@@ -1,13 +1,19 @@
 #![doc = include_str!("../README.md")]
 
 mod call;
+mod carrier;
+mod collective;
+mod cut;
 mod device;
 mod engine;
 mod error;
 mod group;
 mod health;
+mod job;
+mod kind;
 mod launched;
 mod messages;
+mod operation;
 mod options;
 mod progress;
 mod queue;
@@ -27,7 +33,6 @@ pub use call::Call;
 pub use error::{ArgumentError, Cause, Error, Failure};
 pub use group::ProcessGroup;
 pub use health::{Brake, Claim};
-pub use messages::Received;
 pub use options::{Options, Transport};
 pub use rankwise_devices as devices;
 pub use rankwise_devices::{
@@ -41,7 +46,7 @@ pub use schedule::{Algorithm, UnknownAlgorithm};
 pub use shared_buffer::SharedBuffer;
 pub use update::{Piece, UpdateError, shard};
 pub use warning::warn;
-pub use work::{Failed, Work};
+pub use work::{Failed, Received, Work};
 
 /// A panic under one of this crate's locks fails the group, which is what guards the data after it.
 #[inline]

@@ -54,7 +54,7 @@ pub(crate) fn contain(user_code: impl FnOnce()) {
     let _panic_was_printed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(user_code));
 }
 
-/// Fails the group if an operation is left half done, and then takes back what it was lent.
+/// Fails the group if an operation is left half done, and then takes back its buffers.
 ///
 /// It is forgotten once the operation has ended.
 pub(crate) struct AbortOnPanic<'a, F: FnMut()>(pub(crate) &'a Health, pub(crate) F);

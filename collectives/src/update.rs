@@ -1,13 +1,12 @@
 //! What the closure of an all-reduce with an update sees: shards, and the pieces of one.
 
-use std::cell::RefCell;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
 
 use rankwise_devices::{DType, Element};
 
-use crate::health::Health;
+use crate::cut::Cut;
 
 /// Why an update gave up. Its text reaches every rank.
 pub type UpdateError = Box<dyn std::error::Error + Send + Sync>;
@@ -25,27 +24,7 @@ pub type UpdateError = Box<dyn std::error::Error + Send + Sync>;
 /// ```
 #[inline]
 pub fn shard(len: usize, rank: usize, size: usize) -> Range<usize> {
-    if rank < size { Owners::new(len, size).shard(rank) } else { len..len }
-}
-
-/// The division that [`shard`] needs, done once.
-#[derive(Clone, Copy)]
-pub(crate) struct Owners {
-    short_len: usize,
-    long_shards: usize,
-}
-
-impl Owners {
-    #[inline]
-    pub(crate) fn new(len: usize, size: usize) -> Self {
-        Self { short_len: len / size, long_shards: len % size }
-    }
-
-    #[inline]
-    pub(crate) fn shard(self, rank: usize) -> Range<usize> {
-        let start = rank * self.short_len + rank.min(self.long_shards);
-        start..start + self.short_len + usize::from(rank < self.long_shards)
-    }
+    if rank < size { Cut::new(0..len, size, 1).share(rank) } else { len..len }
 }
 
 /// Some of the elements that this rank owns: their reduced gradients, and their weights.
@@ -113,33 +92,4 @@ impl<G, W> fmt::Debug for Piece<'_, G, W> {
         let Bytes { range, dtypes: [gradients, weights], .. } = &self.bytes;
         write!(f, "Piece({range:?} of {gradients} gradients and {weights} weights)")
     }
-}
-
-thread_local! {
-    /// The groups whose closures this thread is inside, by the address of their health.
-    static UPDATING: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
-}
-
-/// Notes that this thread is in an update, where another collective of the group could never run.
-pub(crate) struct Updating(());
-
-impl Updating {
-    pub(crate) fn begin(health: &Health) -> Self {
-        let _thread_is_ending = UPDATING.try_with(|all| all.borrow_mut().push(address(health)));
-        Self(())
-    }
-
-    pub(crate) fn is_inside(health: &Health) -> bool {
-        UPDATING.try_with(|all| all.borrow().contains(&address(health))).unwrap_or(false)
-    }
-}
-
-impl Drop for Updating {
-    fn drop(&mut self) {
-        let _thread_is_ending = UPDATING.try_with(|all| all.borrow_mut().pop());
-    }
-}
-
-fn address(health: &Health) -> usize {
-    std::ptr::from_ref(health).addr()
 }

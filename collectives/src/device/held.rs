@@ -5,20 +5,8 @@ use std::sync::{Arc, Mutex};
 use rankwise_devices::Stream;
 
 use crate::health::Health;
-use crate::work::Slot;
+use crate::work::{OnDevice, Precede, Slot};
 use crate::{Error, lock};
-
-/// An operation that streams can wait for.
-pub(crate) trait Precede: Send + Sync {
-    /// Makes `stream` wait, or else its buffers' streams. False if the host has to wait instead.
-    fn precede(&self, stream: Option<&Stream>) -> bool;
-}
-
-/// What a [`Work`](crate::Work) that yields `T` needs of such an operation.
-pub(crate) trait OnDevice<T>: Precede {
-    /// The buffers, and where the outcome will then be left, unless the operation has ended.
-    fn hand_back(&self) -> Option<(T, Arc<Slot<(), ()>>)>;
-}
 
 pub(crate) struct Held<B> {
     buffers: Mutex<Option<B>>,

@@ -1,8 +1,8 @@
 //! Operations on buffers that a stream orders, such as a GPU's.
 //!
-//! A collective becomes a [`Plan`], and then a [`Transfer`] on its group's [`Lane`]. There either
-//! NCCL carries it, or it is *staged*: cut into pieces, which go through pinned memory and the
-//! host's transports. Nothing but `nccl` knows CUDA, so the CPU's stream runs the same code.
+//! A checked collective becomes a [`Transfer`] on its group's [`SideStream`]. There either NCCL
+//! carries it, or it is *staged*: cut into pieces, which go through pinned memory and the host's
+//! carrier. Nothing here knows CUDA, so the CPU's stream runs the same code.
 //!
 //! One rule keeps this free of deadlocks. Streams may share a hardware queue, and a driver call
 //! may wait for every stream. So once a stream waits for the host, the thread that is to release it
@@ -13,18 +13,13 @@
 //! NCCL's kernels wait for other ranks, so earlier transfers are committed before those too.
 
 mod held;
-mod lane;
-#[cfg(feature = "cuda")]
-pub(crate) mod nccl;
 mod operands;
-mod plan;
-mod strands;
+mod side_stream;
 mod transfer;
 mod watch;
 
-pub(crate) use held::{Held, OnDevice, Precede};
-pub(crate) use lane::{Lane, Pinned};
+pub(crate) use held::Held;
 pub(crate) use operands::{Operand, Operands};
-pub(crate) use plan::{Plan, Request};
+pub(crate) use side_stream::{Pinned, SideStream};
 pub(crate) use transfer::{Backlog, Transfer};
 pub(crate) use watch::{Prober, device_failure, watch};

@@ -1,12 +1,9 @@
 //! Where a call's buffers lie, once any of them is more than plain host memory.
-//!
-//! Each constructor gives `None` for host buffers, which for slices and vectors is known at compile
-//! time.
 
 use rankwise_devices::{Buffer, BufferMut, DType, DeviceId, Stream, StreamView, View};
 
 use crate::ArgumentError;
-use crate::engine::seat::{Checked, Extent};
+use crate::operation::{Buffers, Checked, Extent};
 
 /// One buffer, which whoever holds this keeps borrowed or owned.
 #[derive(Clone, Copy, Debug)]
@@ -16,11 +13,13 @@ pub(crate) struct Operand {
     pub(crate) len: usize,
 }
 
-impl Operand {
-    pub(crate) fn extent(&self) -> Extent {
+impl Extent for Operand {
+    fn extent(&self) -> (DType, usize) {
         (self.dtype, self.len)
     }
+}
 
+impl Operand {
     pub(crate) fn bytes(&self) -> usize {
         self.len * self.dtype.size()
     }
@@ -35,7 +34,7 @@ pub(crate) struct Operands {
     /// Empty for an operation in place.
     pub(crate) inputs: Vec<Operand>,
     pub(crate) outputs: Vec<Operand>,
-    pub(crate) is_list: bool,
+    is_list: bool,
     /// The streams that order them, each once.
     pub(crate) homes: Vec<Stream>,
     has_host_data: bool,
@@ -43,42 +42,23 @@ pub(crate) struct Operands {
 }
 
 impl Operands {
+    /// `None` for plain host memory.
     #[inline]
-    pub(crate) fn read<B: Buffer + ?Sized>(data: &B) -> Option<Self> {
-        data.on_stream().is_some().then(|| Self::default().input(data))
-    }
-
-    #[inline]
-    pub(crate) fn one<B: BufferMut + ?Sized>(data: &mut B) -> Option<Self> {
-        data.on_stream_mut().is_some().then(|| Self::default().output(data))
-    }
-
-    #[inline]
-    pub(crate) fn pair<I, O>(input: &I, output: &mut O) -> Option<Self>
-    where
-        I: Buffer + ?Sized,
-        O: BufferMut + ?Sized,
-    {
-        let any = input.on_stream().is_some() || output.on_stream_mut().is_some();
-        any.then(|| Self::default().input(input).output(output))
-    }
-
-    #[inline]
-    pub(crate) fn list<B: BufferMut>(tensors: &mut [B]) -> Option<Self> {
-        Self::lists::<B, B>(&[], tensors)
-    }
-
-    #[inline]
-    pub(crate) fn lists<I: Buffer, O: BufferMut>(inputs: &[I], outputs: &mut [O]) -> Option<Self> {
-        let any = inputs.iter().any(|it| it.on_stream().is_some())
-            || outputs.iter_mut().any(|it| it.on_stream_mut().is_some());
-        any.then(|| {
-            let list = inputs.iter().fold(Self { is_list: true, ..Self::default() }, Self::input);
-            outputs.iter_mut().fold(list, Self::output)
+    pub(crate) fn of(buffers: &mut Buffers<'_, impl Buffer, impl BufferMut>) -> Option<Self> {
+        (!buffers.are_on_host()).then(|| {
+            let empty = Self { is_list: buffers.is_list, ..Self::default() };
+            buffers
+                .outputs
+                .iter_mut()
+                .fold(buffers.inputs.iter().fold(empty, Self::input), Self::output)
         })
     }
 
-    fn input<B: Buffer + ?Sized>(mut self, buffer: &B) -> Self {
+    pub(crate) fn buffers(&mut self) -> Buffers<'_, Operand, Operand> {
+        Buffers { inputs: &self.inputs, outputs: &mut self.outputs, is_list: self.is_list }
+    }
+
+    fn input(mut self, buffer: &impl Buffer) -> Self {
         let operand = match buffer.on_stream() {
             Some(view) => view.map(|view| self.on_stream(view.as_ptr(), &view)),
             None => Ok(self.on_host(buffer.view())),
@@ -90,7 +70,7 @@ impl Operands {
         self
     }
 
-    fn output<B: BufferMut + ?Sized>(mut self, buffer: &mut B) -> Self {
+    fn output(mut self, buffer: &mut impl BufferMut) -> Self {
         let on_stream = buffer.on_stream_mut().map(|view| {
             let mut view = view.map_err(|error| error.to_string())?;
             let start = view.as_mut_ptr().ok_or("its buffer does not lend it for writing")?;

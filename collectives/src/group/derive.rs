@@ -5,8 +5,10 @@ use std::time::Duration;
 use rankwise_devices::DType;
 
 use super::ProcessGroup;
-use crate::call::{Kind, digest};
+use crate::call::digest;
+use crate::carrier::all_gather_words;
 use crate::engine::Engine;
+use crate::kind::Kind;
 use crate::{ArgumentError, Call, Error};
 
 /// How often a shrink that loses nobody may fail to form its group, as when only data is blocked.
@@ -19,11 +21,10 @@ impl ProcessGroup {
     /// is independent of this one, and may be used at the same time from another thread.
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Option<Self>, Error> {
         self.check_process()?;
-        let (id, ()) = self.conceive(0, |engine| {
-            self.check_ranks(ranks).map_err(|reason| engine.refuse(reason))?;
-            engine.meet(
-                Call::new(Kind::Subgroup).of(DType::U8, ranks.len()).listing(ranks.iter().copied()),
-            )
+        let (id, ()) = self.name_subgroup(0, |engine| {
+            engine.or_refuse(self.check_ranks(ranks))?;
+            let call = Call::new(Kind::Subgroup).of(DType::U8, ranks.len());
+            engine.barrier(call.listing(ranks.iter().copied()))
         })?;
         ranks.contains(&self.rank).then(|| self.derive(id, ranks, self.timeout())).transpose()
     }
@@ -33,8 +34,10 @@ impl ProcessGroup {
     /// This is a collective, and otherwise like [`subgroup`](Self::subgroup).
     pub fn split(&self, colour: u64, key: i64) -> Result<Self, Error> {
         self.check_process()?;
-        let (id, wishes) = self.conceive(colour, |engine| {
-            engine.exchange(Call::new(Kind::Split), &[colour, key as u64])
+        let (id, wishes) = self.name_subgroup(colour, |engine| {
+            engine.operate(Call::new(Kind::Split), |context, carriers| {
+                all_gather_words(&mut carriers.host, context, &[colour, key as u64])
+            })
         })?;
         let mut ranks: Vec<usize> =
             (0..self.size()).filter(|rank| wishes[2 * rank] == colour).collect();
@@ -113,15 +116,17 @@ impl ProcessGroup {
     }
 
     /// Runs the collective that leads to a new group of `colour`, and returns that group's id.
-    fn conceive<T>(
+    fn name_subgroup<T>(
         &self,
         colour: u64,
-        meet: impl FnOnce(&mut Engine) -> Result<T, Error>,
+        collective: impl FnOnce(&mut Engine) -> Result<T, Error>,
     ) -> Result<(u64, T), Error> {
         self.queue.run(|engine| {
-            let id = digest([self.health.id, engine.sequence() + 1, colour]) >> 1;
+            let id = digest([self.health.id, engine.sequence + 1, colour]) >> 1;
             // It may have succeeded on other ranks, which then wait for this one in the new group.
-            meet(engine).map(|value| (id, value)).inspect_err(|_| self.health.fail_offspring(id))
+            collective(engine)
+                .map(|value| (id, value))
+                .inspect_err(|_| self.health.fail_offspring(id))
         })
     }
 

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::ProcessGroup;
-use crate::device::{Held, Lane, Operands, Plan, Request, Transfer, device_failure};
+use crate::device::{Held, Operands, SideStream, Transfer, device_failure};
 use crate::engine::Engine;
-use crate::engine::seat::Seat;
 use crate::health::Health;
+use crate::operation::{Operation, Plan};
 use crate::progress::contain;
 use crate::work::Driver;
 use crate::{ArgumentError, Error, Work, queue};
@@ -19,7 +19,7 @@ struct Queued<B> {
 }
 
 impl<B: Send + 'static> queue::Job for Queued<B> {
-    fn run(&mut self, engine: &mut Option<Engine>) {
+    fn run(&mut self, engine: &mut Option<Box<Engine>>) {
         let Some(engine) = engine else { return };
         self.held.slot.stage.begun.store(true, Ordering::Relaxed);
         self.held.rest.stage.begun.store(true, Ordering::Relaxed);
@@ -35,7 +35,7 @@ impl<B: Send + 'static> queue::Job for Queued<B> {
             Err(health.error(None))
         });
         contain(|| self.held.finish(result, health));
-        self.transfer.lane.clone().discard(self);
+        self.transfer.side.clone().discard(self);
     }
 }
 
@@ -46,42 +46,24 @@ impl ProcessGroup {
     /// They choose it if each has a GPU of its own, the same version of NCCL, and
     /// [`Options::nccl`](crate::Options::nccl). Reductions that it lacks still go through the host.
     pub fn uses_nccl(&self) -> bool {
-        self.lane.get().is_some_and(|lane| lane.uses_nccl.get() == Some(&true))
+        self.side_stream.get().is_some_and(|side| side.uses_nccl.get() == Some(&true))
     }
 
-    #[inline(never)]
-    pub(super) fn run_on_device(
+    /// The progress thread is woken as for an operation of `urgency` bytes.
+    pub(super) fn queue_on_device<B: Send + 'static>(
         &self,
-        request: Request<'_>,
-        operands: Operands,
-    ) -> Result<(), Error> {
-        // Waking the progress thread would only take the operation from this one.
-        self.queue_on_device(request, operands, (), 0).outlast(&self.health)
-    }
-
-    pub(super) fn start_on_device<B: Send + 'static>(
-        &self,
-        request: Request<'_>,
-        operands: Operands,
-        buffers: B,
-    ) -> Work<B> {
-        self.queue_on_device(request, operands, buffers, usize::MAX)
-    }
-
-    fn queue_on_device<B: Send + 'static>(
-        &self,
-        request: Request<'_>,
+        operation: &Operation<'_>,
         operands: Operands,
         buffers: B,
         urgency: usize,
     ) -> Work<B> {
-        if self.check_process().is_err() {
-            return self.inherited(buffers);
+        if let Err(error) = self.check_process() {
+            return Work::failed(error, buffers, self.queue.clone());
         }
-        let transfer = match self.transfer(request, operands) {
+        let transfer = match self.transfer(operation, operands) {
             Ok(transfer) => transfer,
             Err(error) => {
-                return self.start(0, buffers, move |engine, _| match &error {
+                return self.queue.start(buffers, 0, move |engine, _| match &error {
                     Error::Argument(reason) => Err(engine.refuse(reason.clone())),
                     other => Err(other.clone()),
                 });
@@ -95,25 +77,28 @@ impl ProcessGroup {
         Work::new(held.slot.clone(), self.queue.driver()).on_device(held)
     }
 
-    fn transfer(&self, request: Request<'_>, operands: Operands) -> Result<Arc<Transfer>, Error> {
+    fn transfer(
+        &self,
+        operation: &Operation<'_>,
+        mut operands: Operands,
+    ) -> Result<Arc<Transfer>, Error> {
         self.queue.check_outside()?;
         let device = operands.device()?;
-        let plan = Plan::new(Seat { rank: self.rank, size: self.size() }, request, &operands)?;
+        let plan = Plan::new(operation, &operands.buffers(), self.rank, self.size())?;
         let failure = |error| device_failure(&self.health, device, error);
-        let lane = match self.lane.get() {
-            Some(lane) => lane,
+        let side = match self.side_stream.get() {
+            Some(side) => side,
             None => {
-                let lane = Lane::new(&operands.homes[0], self.size()).map_err(failure)?;
-                self.lane.get_or_init(|| lane)
+                let side = SideStream::new(&operands.homes[0], self.size()).map_err(failure)?;
+                self.side_stream.get_or_init(|| side)
             }
         };
-        if lane.device() != device {
+        if side.device() != device {
             let others = "the group's earlier collectives were";
-            return Err(ArgumentError::Device { device, others, expected: lane.device() }.into());
+            return Err(ArgumentError::Device { device, others, expected: side.device() }.into());
         }
         let driver: Arc<dyn Driver> = self.queue.clone();
         let (allows_nccl, backlog) = (self.options().allows_nccl(), self.job.backlog.clone());
-        Transfer::new(plan, lane.clone(), operands.homes, allows_nccl, &driver, backlog)
-            .map_err(failure)
+        Transfer::new(plan, side.clone(), operands, allows_nccl, &driver, backlog).map_err(failure)
     }
 }

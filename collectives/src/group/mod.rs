@@ -1,11 +1,14 @@
 //! The process group: forming it, asking about it, and ending it.
 
-mod blocking;
+mod bytes;
 mod derive;
 mod device;
-mod job;
+mod dispatch;
+mod join;
+mod messages;
+mod movement;
 mod purpose;
-mod start;
+mod reduction;
 mod update;
 
 use std::collections::BTreeMap;
@@ -15,14 +18,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub(crate) use job::Job;
 use rankwise_transport::mesh::Birth;
 use rankwise_transport::rendezvous::{self, Member};
 use rankwise_transport::store::Store;
 
-use crate::device::Lane;
+use crate::device::SideStream;
 use crate::engine::Engine;
 use crate::health::{Brake, Health};
+use crate::job::Job;
+use crate::kind::Kind;
 use crate::messages::Messages;
 use crate::queue::Queue;
 use crate::{ArgumentError, Call, Cause, Error, Options};
@@ -30,9 +34,14 @@ use crate::{ArgumentError, Call, Cause, Error, Options};
 /// Processes that call the same collectives in the same order, and send each other messages.
 ///
 /// Each operation has a blocking form, which borrows its buffers, and a `start_` form, which owns
-/// them until its [`Work`](crate::Work) is done. The two may be mixed, also between ranks. A group
-/// can be shared between threads, but its collectives run in the order of their calls, so threads
-/// that need collectives at once should have a [subgroup](Self::subgroup) each.
+/// them until its [`Work`](crate::Work) is done, and gives every error through that, a bad argument
+/// included. The two may be mixed, also between ranks. A group can be shared between threads, but
+/// its collectives run in the order of their calls, so threads that need collectives at once should
+/// have a [subgroup](Self::subgroup) each.
+///
+/// A *part* is one rank's share of a longer buffer, in which the parts lie in rank order. The plain
+/// forms have equal parts. The `_uneven` forms take each rank's element count, and all ranks pass
+/// the same counts. The `_coalesced` forms treat a list of tensors of one dtype as one operation.
 ///
 /// A buffer may be a contiguous [`Tensor`](crate::Tensor) on a GPU. The operation then starts after
 /// what the tensor's stream has queued. In one collective either all ranks pass such buffers or
@@ -49,7 +58,7 @@ pub struct ProcessGroup {
     queue: Arc<Queue>,
     messages: Arc<Messages>,
     /// Made by the first collective on a device.
-    lane: OnceLock<Arc<Lane>>,
+    side_stream: OnceLock<Arc<SideStream>>,
 }
 
 impl ProcessGroup {
@@ -63,7 +72,7 @@ impl ProcessGroup {
 
     /// [`from_env`](Self::from_env) with exactly these options.
     pub fn from_env_with(options: Options) -> Result<Self, Error> {
-        Job::join(options, rendezvous::from_env).inspect(|it| crate::launched::note(it.brake()))
+        Self::join(options, rendezvous::from_env).inspect(|it| crate::launched::note(it.brake()))
     }
 
     /// Forms a group of `size` ranks that all call this with the same store.
@@ -76,7 +85,7 @@ impl ProcessGroup {
         size: usize,
         options: Options,
     ) -> Result<Self, Error> {
-        Job::join(options, |config| rendezvous::from_store(store, rank, size, config))
+        Self::join(options, |config| rendezvous::from_store(store, rank, size, config))
     }
 
     /// Makes this rank's end of a group of these world ranks, of which it is one.
@@ -92,8 +101,8 @@ impl ProcessGroup {
         let (registry, ledger) = (job.registry.clone(), job.ledger.clone());
         let health =
             Health::new(id, members.clone(), control, registry, ledger, timeout, &job.options);
-        let open = |lane: u64| {
-            let opened = job.mesh.open(id << 1 | lane, members.clone());
+        let open = |channel: u64| {
+            let opened = job.mesh.open(id << 1 | channel, members.clone());
             let opened = opened.inspect_err(|error| {
                 health.confess(Cause::Aborted, format_args!("cannot join: {error}"));
                 health.note_failure_known();
@@ -101,9 +110,9 @@ impl ProcessGroup {
             opened.map_err(Error::system("open a group's channel"))
         };
         let (collectives, messages) = (open(0)?, open(1)?);
-        let engine = Engine::new(job.clone(), health.clone(), rank, collectives.0, collectives.1);
+        let engine = Engine::new(job.clone(), health.clone(), rank, collectives);
         let queue = Queue::new(health.clone(), engine);
-        let messages = Messages::new(job.clone(), health.clone(), messages.0, messages.1);
+        let messages = Messages::new(job.clone(), health.clone(), messages);
         Ok(Self {
             rank,
             birth: Birth::now(),
@@ -112,12 +121,19 @@ impl ProcessGroup {
             health,
             queue,
             messages,
-            lane: OnceLock::new(),
+            side_stream: OnceLock::new(),
         })
     }
 
+    /// The group's first operation, which also waits for all its ranks.
     fn set_up(&self) -> Result<(), Error> {
-        self.queue.run(Engine::set_up)
+        let is_local = self.size() > 1 && self.job.all_share_memory(self.world_ranks());
+        let wants_arena = is_local && self.options().algorithm.is_none();
+        self.queue.run(|engine| {
+            engine.operate(Call::new(Kind::SetUp), |context, carriers| {
+                carriers.host.set_up(context, wants_arena, self.job.mesh.is_crowded())
+            })
+        })
     }
 
     /// This process's rank in the group.
@@ -250,13 +266,13 @@ impl ProcessGroup {
         if self.health.id == 0 {
             rankwise_settings::warn_of_unread(crate::warn);
         }
-        let confirmed = self.queue.run_unseen(|engine| engine.confirm_delivery());
+        let confirmed = self.queue.run_unseen(|it| it.carriers.host.confirm_delivery(&self.health));
         self.messages.deliver();
         let result = confirmed.and(self.health.conclude());
         self.health.leave(true);
         self.messages.close();
         drop(self.queue.close());
-        self.lane.get().into_iter().for_each(|lane| lane.close());
+        self.side_stream.get().into_iter().for_each(|side| side.close());
         self.job.trace.iter().for_each(|trace| trace.flush());
         result
     }
@@ -271,7 +287,7 @@ impl Drop for ProcessGroup {
                 self.health.clone(),
                 self.queue.clone(),
                 self.messages.clone(),
-                self.lane.take(),
+                self.side_stream.take(),
             ));
         } else if !*self.closed.get_mut() {
             if std::thread::panicking() && !self.health.has_failed() {

@@ -4,13 +4,17 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::panic::resume_unwind;
 
-use rankwise_devices::{Buffer, BufferMut};
+use rankwise_devices::{Buffer, BufferMut, View, ViewMut};
 
 use super::ProcessGroup;
+use crate::carrier::{Closure, Panic, Update};
 use crate::device::Operands;
-use crate::engine::Engine;
+use crate::engine::{Carriers, Engine};
+use crate::kind::Kind;
+use crate::operation::{check_len, pair, reducer};
+use crate::queue::scope;
 use crate::update::Bytes;
-use crate::{Error, Piece, ReduceOp, UpdateError, Work, shard};
+use crate::{ArgumentError, Call, Error, Piece, ReduceOp, UpdateError, Work, shard};
 
 /// An optimiser's step inside the all-reduce.
 impl ProcessGroup {
@@ -61,20 +65,18 @@ impl ProcessGroup {
         G: Buffer + ?Sized,
         W: BufferMut + ?Sized,
     {
-        self.check_process()?;
-        if let Some(operands) = Operands::pair(gradients, weights) {
-            return self.queue.run(|engine| Err(engine.refuse(operands.not_on_host())));
+        let both = &mut (gradients, weights);
+        if let Some(operands) = Operands::of(&mut pair(both)) {
+            return self.with_engine(|engine| Err(engine.refuse(operands.not_on_host())));
         }
-        let (gradients, weights) = (gradients.view(), weights.view_mut());
+        let (views, mut panic) = ((both.0.view(), both.1.view_mut()), None);
         let update = &mut |bytes: Bytes<'_>| update(Piece { bytes, elements: PhantomData });
-        let mut panic = None;
-        let result = (self.queue)
-            .run(|engine| engine.all_reduce_update(gradients, weights, op, update, &mut panic));
+        let result = self.with_engine(|engine| run(engine, views, op, update, &mut panic));
         panic.map_or(result, |panic| resume_unwind(panic))
     }
 
     /// Starts [`all_reduce_update`](Self::all_reduce_update). `update` runs on the group's thread, or
-    /// on one that waits, and is lent `state`. A panic in it is an error of the [`Work`].
+    /// on one that waits, and is given `state`. A panic in it is an error of the [`Work`].
     pub fn start_all_reduce_update<G, W, S>(
         &self,
         gradients: G,
@@ -90,26 +92,41 @@ impl ProcessGroup {
         W: BufferMut + Send + 'static,
         S: Send + 'static,
     {
-        if let Some(operands) = Operands::pair(&gradients, &mut weights) {
+        if let Some(operands) = Operands::of(&mut pair(&mut (&gradients, &mut weights))) {
             let refuse =
                 move |engine: &mut Engine, _: &mut _| Err(engine.refuse(operands.not_on_host()));
-            return self.start(0, (gradients, weights, state), refuse);
+            return self.start_with_engine((gradients, weights, state), 0, refuse);
         }
-        let bytes = gradients.view().bytes().len();
-        self.start(
-            bytes,
-            (gradients, weights, state),
-            move |engine, (gradients, weights, state)| {
-                let update =
-                    &mut |bytes: Bytes<'_>| update(state, Piece { bytes, elements: PhantomData });
-                engine.all_reduce_update(
-                    G::view(gradients),
-                    weights.view_mut(),
-                    op,
-                    update,
-                    &mut None,
-                )
-            },
-        )
+        let (bytes, all) = (gradients.view().bytes().len(), (gradients, weights, state));
+        self.start_with_engine(all, bytes, move |engine, (gradients, weights, state)| {
+            let update =
+                &mut |bytes: Bytes<'_>| update(state, Piece { bytes, elements: PhantomData });
+            run(engine, (G::view(gradients), weights.view_mut()), op, update, &mut None)
+        })
     }
+}
+
+/// If `closure` panics, that is an error, and the payload is left in `panic`.
+fn run(
+    engine: &mut Engine,
+    (gradients, mut weights): (View<'_>, ViewMut<'_>),
+    op: ReduceOp,
+    closure: Closure<'_>,
+    panic: &mut Panic,
+) -> Result<(), Error> {
+    let (len, dtypes) = (gradients.len(), [gradients.dtype(), weights.dtype()]);
+    let checked = check_len("the buffer of weights", weights.len(), len);
+    let reducer = &engine.or_refuse(checked.and(reducer(dtypes[0], op, engine.size)))?;
+    let call = Call::new(Kind::AllReduceUpdate).of(dtypes[0], len).reducing(op).updating(dtypes[1]);
+    engine.operate(call, |context, Carriers { host, scratch, .. }| {
+        if context.checks_finite {
+            context.check_finite(dtypes[0], gradients.bytes(), 0, None)?;
+        }
+        weights.write(|weights| {
+            let (gradients, weights) = ((gradients.bytes(), reducer), (weights, dtypes[1]));
+            let update = Update::new(context, gradients, weights, scratch, closure, panic);
+            let refusal = ArgumentError::InsideUpdate;
+            scope::enter(context.health, refusal, &mut None, || host.update(context, update))
+        })
+    })
 }

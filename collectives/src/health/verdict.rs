@@ -192,7 +192,7 @@ mod tests {
 
     use super::*;
     use crate::ReduceOp;
-    use crate::call::Kind;
+    use crate::kind::Kind;
 
     fn sum(sequence: u64, count: usize) -> Call {
         Call::new(Kind::AllReduce).of(DType::F32, count).reducing(ReduceOp::Sum).numbered(sequence)

@@ -8,12 +8,12 @@ use std::sync::{Arc, Mutex};
 
 use rankwise_devices::{Counter, Device, Event, RawBuffer, Stream};
 
-use super::loan::Loan;
+use super::payload::Payload;
 use super::{Messages, Outcome, Received, Request};
-use crate::device::{Held, Operand, Operands, Pinned, Precede, Prober, device_failure, watch};
+use crate::device::{Held, Operand, Operands, Pinned, Prober, device_failure, watch};
 use crate::health::{Awaited, Health};
 use crate::progress::contain;
-use crate::work::Slot;
+use crate::work::{Precede, Slot};
 use crate::{Call, Cause, Error, Work, lock};
 
 /// Past this much pinned memory in sends, synchronizing one waits for it to end.
@@ -67,8 +67,8 @@ impl Relay {
     }
 }
 
-/// A device buffer, and its twin in pinned memory.
-struct Twin {
+/// A device buffer, and its bounce buffer in pinned memory.
+struct Bounce {
     health: Arc<Health>,
     data: Operand,
     home: Stream,
@@ -79,7 +79,7 @@ struct Twin {
     mark: Event,
 }
 
-impl Twin {
+impl Bounce {
     fn new(health: &Arc<Health>, mut operands: Operands) -> Result<Self, Error> {
         let device = operands.device()?;
         let (home, sent) = (operands.homes.remove(0), operands.inputs.pop());
@@ -89,7 +89,7 @@ impl Twin {
             let copied = Counter::new(&Device::of(&home))?;
             if sent.is_some() {
                 // SAFETY: both have this length. The buffer's own stream orders its later uses, and
-                // keeps the twin if the send ends first.
+                // keeps the bounce buffer if the send ends first.
                 unsafe { home.copy_raw(pinned.at(0), data.pointer(), data.bytes()) }?;
                 home.set_counter(&copied, 1)?;
             }
@@ -100,7 +100,7 @@ impl Twin {
 
     /// # Safety
     ///
-    /// The twin outlives the result, which is used only while no copy is under way.
+    /// The bounce buffer outlives the result, which is used only while no copy is under way.
     unsafe fn on_host(&self) -> RawBuffer {
         // SAFETY: the caller's promise.
         unsafe { RawBuffer::new(self.pinned.at(0), self.data.len, self.data.dtype) }
@@ -142,31 +142,31 @@ impl Twin {
 
 /// A send whose copy is on its buffer's stream.
 struct Departure {
-    twin: Twin,
+    bounce: Bounce,
     unsent_bytes: Arc<AtomicUsize>,
     /// Whether its caller has gone on, and may never look at how it ends.
     is_trusted: AtomicBool,
 }
 
 impl Departure {
-    fn new(twin: Twin, relay: &Relay) -> Arc<Self> {
+    fn new(bounce: Bounce, relay: &Relay) -> Arc<Self> {
         let unsent_bytes = relay.unsent_bytes.clone();
-        let departure = Self { twin, unsent_bytes, is_trusted: AtomicBool::new(false) };
+        let departure = Self { bounce, unsent_bytes, is_trusted: AtomicBool::new(false) };
         departure.unsent_bytes.fetch_add(departure.weight(), Ordering::Relaxed);
         Arc::new(departure)
     }
 
     fn weight(&self) -> usize {
-        self.twin.data.bytes().max(MIN_UNSENT_BYTES)
+        self.bounce.data.bytes().max(MIN_UNSENT_BYTES)
     }
 
     fn finish<B>(&self, held: &Held<B>, result: Result<(), Error>) {
         self.unsent_bytes.fetch_sub(self.weight(), Ordering::Relaxed);
         if let (Err(error), true) = (&result, self.is_trusted.load(Ordering::SeqCst)) {
             // Otherwise later messages would take its place.
-            self.twin.health.confess(Cause::Aborted, format_args!("could not send: {error}"));
+            self.bounce.health.confess(Cause::Aborted, format_args!("could not send: {error}"));
         }
-        held.finish(result, &self.twin.health);
+        held.finish(result, &self.bounce.health);
     }
 }
 
@@ -176,18 +176,12 @@ impl Precede for Departure {
             return false;
         }
         self.is_trusted.store(true, Ordering::SeqCst);
-        let waited = stream.map_or(Ok(()), |stream| stream.wait(&self.twin.mark));
-        waited.map_err(|error| self.twin.failure(error)).is_ok()
+        let waited = stream.map_or(Ok(()), |stream| stream.wait(&self.bounce.mark));
+        waited.map_err(|error| self.bounce.failure(error)).is_ok()
     }
 }
 
 impl Messages {
-    fn failed<T, B>(self: &Arc<Self>, error: Error, buffer: B) -> Work<T, B> {
-        let slot = Slot::new();
-        slot.fail(error, buffer, &self.health);
-        Work::new(slot, self.driver())
-    }
-
     /// Runs `task` on one of the relay's threads. A waiter may be asleep on the mailbox meanwhile.
     fn relay(self: &Arc<Self>, thread: &Stream, task: impl FnOnce(&Arc<Self>) + Send + 'static) {
         let (messages, task) = (self.clone(), Mutex::new(Some(task)));
@@ -213,10 +207,10 @@ impl Messages {
 
     /// Starts a send, which must not overtake one whose data is still on a device.
     #[inline]
-    pub(super) fn start_behind_held_sends(self: &Arc<Self>, request: Request, loan: Loan) {
+    pub(super) fn start_behind_held_sends(self: &Arc<Self>, request: Request, payload: Payload) {
         match self.relay.holds_sends() {
-            true => self.hold_send(move |messages| messages.start(request, loan)),
-            false => self.start(request, loan),
+            true => self.hold_send(move |messages| messages.start(request, payload)),
+            false => self.start(request, payload),
         }
     }
 
@@ -230,26 +224,27 @@ impl Messages {
     ) -> Work<B> {
         let request = Request::Send { to, tag };
         let checked = self.check(request, request.call());
-        let departure = match checked.and_then(|()| Twin::new(&self.health, operands)) {
-            Ok(twin) => Departure::new(twin, &self.relay),
-            Err(error) => return self.failed(error, buffer),
+        let departure = match checked.and_then(|()| Bounce::new(&self.health, operands)) {
+            Ok(bounce) => Departure::new(bounce, &self.relay),
+            Err(error) => return Work::failed(error, buffer, self.clone()),
         };
         let held = Held::new(buffer, departure.clone());
         let work = Work::new(held.slot.clone(), self.driver()).on_device(held.clone());
         self.hold_send(move |messages| {
-            let twin = &departure.twin;
-            if let Err(error) = twin.wait_until_copied(&messages.relay, &twin.home, request.call())
+            let bounce = &departure.bounce;
+            if let Err(error) =
+                bounce.wait_until_copied(&messages.relay, &bounce.home, request.call())
             {
-                twin.home.keep(twin.pinned.clone());
+                bounce.home.keep(bounce.pinned.clone());
                 return departure.finish(&held, Err(error));
             }
-            // SAFETY: the copy has been made, and `finish` holds the twin until the loan has ended.
-            let (on_host, janitor) = (unsafe { twin.on_host() }, messages.relay.arrivals.clone());
+            // SAFETY: the copy has been made, and `finish` holds the bounce buffer until the payload has been dropped.
+            let (on_host, janitor) = (unsafe { bounce.on_host() }, messages.relay.arrivals.clone());
             let finish = move |_, outcome: Outcome, _: &Health| {
                 departure.finish(&held, outcome.map(drop));
                 drop(janitor.enqueue(move || drop((held, departure))));
             };
-            messages.start(request, Loan::owning(on_host, request.call(), finish));
+            messages.start(request, Payload::owning(on_host, request.call(), finish));
         });
         work
     }
@@ -262,24 +257,24 @@ impl Messages {
         from: Option<usize>,
         tag: u64,
     ) -> Work<(B, Received), B> {
-        let twin = match Twin::new(&self.health, operands) {
-            Ok(twin) => twin,
-            Err(error) => return self.failed(error, buffer),
+        let bounce = match Bounce::new(&self.health, operands) {
+            Ok(bounce) => bounce,
+            Err(error) => return Work::failed(error, buffer, self.clone()),
         };
         let (request, slot, messages) = (Request::Receive { from, tag }, Slot::new(), self.clone());
         let work = Work::new(slot.clone(), self.driver());
-        // SAFETY: `finish` holds the twin until the loan has ended, and copies only then.
-        let on_host = unsafe { twin.on_host() };
+        // SAFETY: `finish` holds the bounce buffer until the payload has been dropped, and copies only then.
+        let on_host = unsafe { bounce.on_host() };
         let finish = move |_, outcome: Outcome, _: &Health| {
             messages.relay(&messages.relay.arrivals, move |messages| {
-                let store = |it: Received| twin.store(&messages.relay, it.len, request.call());
+                let store = |it: Received| bounce.store(&messages.relay, it.len, request.call());
                 match outcome.and_then(|received| store(received).map(|()| received)) {
                     Ok(received) => slot.fill((buffer, received)),
                     Err(error) => slot.fail(error, buffer, &messages.health),
                 }
             });
         };
-        self.start(request, Loan::owning_mut(on_host, request.call(), finish));
+        self.start(request, Payload::owning_mut(on_host, request.call(), finish));
         work
     }
 }

@@ -10,7 +10,7 @@ use rankwise_devices::DType;
 use rankwise_transport::mailbox::{Completion, Envelope, Mailbox, Ticket};
 
 use super::deadline::{Deadline, Mark};
-use super::loan::{Finish, Loan};
+use super::payload::{Finish, Payload};
 use super::{Guard, Messages, Outcome, Received, State};
 use crate::health::{Pace, Wait};
 use crate::progress::contain;
@@ -168,32 +168,33 @@ impl Messages {
         self.announce(state, finished)
     }
 
-    /// Ends a loan. A blocking caller's outcome is filed, and an asynchronous one's returned.
+    /// Lets go of a payload. A blocking caller's outcome is filed, and an asynchronous one's returned.
     fn settle(
         &self,
         state: &mut State,
         ticket: Ticket,
-        completion: Completion<Loan, Loan>,
+        completion: Completion<Payload, Payload>,
     ) -> Option<(Finish, Outcome)> {
-        let (outcome, loan) = match completion {
-            Completion::Sent(loan) => (Ok(Received { source: 0, len: 0 }), loan),
-            Completion::Received(loan, Envelope { source, len, .. }) => {
-                (Ok(Received { source, len: len >> loan.dtype.size().trailing_zeros() }), loan)
-            }
-            Completion::Unfit(loan, Envelope { source, tag, label, len, .. }) => {
+        let (outcome, payload) = match completion {
+            Completion::Sent(payload) => (Ok(Received { source: 0, len: 0 }), payload),
+            Completion::Received(payload, Envelope { source, len, .. }) => (
+                Ok(Received { source, len: len >> payload.dtype.size().trailing_zeros() }),
+                payload,
+            ),
+            Completion::Unfit(payload, Envelope { source, tag, label, len, .. }) => {
                 let dtype = DType::from_code(label).unwrap_or(DType::U8);
                 let message = (dtype, len / dtype.size());
-                let buffer = (loan.dtype, loan.as_ref().len() / loan.dtype.size());
-                (Err(Error::Unfit { source_rank: source, tag, message, buffer }), loan)
+                let buffer = (payload.dtype, payload.as_ref().len() / payload.dtype.size());
+                (Err(Error::Unfit { source_rank: source, tag, message, buffer }), payload)
             }
-            Completion::SendCancelled(loan) | Completion::ReceiveCancelled(loan) => {
-                (Err(self.health.error(Some(loan.call))), loan)
+            Completion::SendCancelled(payload) | Completion::ReceiveCancelled(payload) => {
+                (Err(self.health.error(Some(payload.call))), payload)
             }
         };
-        if let (Some(began), Some(trace)) = (loan.began, state.trace()) {
-            trace.add(self.health.id, loan.call, began, outcome.as_ref().err());
+        if let (Some(began), Some(trace)) = (payload.began, state.trace()) {
+            trace.add(self.health.id, payload.call, began, outcome.as_ref().err());
         }
-        let Some(finish) = loan.into_owner() else {
+        let Some(finish) = payload.into_owner() else {
             state.returned.push((ticket, outcome));
             return None;
         };

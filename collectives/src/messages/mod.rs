@@ -3,7 +3,7 @@
 mod deadline;
 mod device;
 mod drive;
-mod loan;
+mod payload;
 mod short_cut;
 
 use std::collections::BTreeMap;
@@ -11,28 +11,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
 
 use device::Relay;
-use loan::{Finish, Loan};
+use payload::{Finish, Payload};
 use rankwise_devices::{Buffer, BufferMut, View, ViewMut};
 use rankwise_transport::mailbox::{MAX_PENDING, Mailbox, Ticket};
 use rankwise_transport::mesh::{Channel, ChannelWaker, Sleeper};
 
-use crate::call::Kind;
-use crate::group::Job;
 use crate::health::{Health, Pace};
+use crate::job::Job;
+use crate::kind::Kind;
 use crate::progress::{AbortOnPanic, ProgressThread};
 use crate::trace::{self, Trace};
 use crate::work::{Driver, Slot, Stage, Work};
-use crate::{ArgumentError, Call, Cause, Error, lock};
-
-/// What a receive got.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Received {
-    /// The sender's rank in the group.
-    pub source: usize,
-    /// How many elements at the start of the buffer hold the message.
-    pub len: usize,
-}
+use crate::{ArgumentError, Call, Cause, Error, Received, lock};
 
 /// A send's is meaningless if it is `Ok`.
 type Outcome = Result<Received, Error>;
@@ -56,7 +46,7 @@ impl Request {
 #[derive(Debug)]
 struct State {
     /// `None` once the group has failed or closed.
-    mailbox: Option<Mailbox<Loan, Loan>>,
+    mailbox: Option<Mailbox<Payload, Payload>>,
     /// The outcomes that blocking callers have yet to pick up.
     returned: Vec<(Ticket, Outcome)>,
     /// The asynchronous operations under way.
@@ -98,8 +88,7 @@ impl Messages {
     pub(crate) fn new(
         job: Arc<Job>,
         health: Arc<Health>,
-        channel: Channel,
-        sleeper: Sleeper,
+        (channel, sleeper): (Channel, Sleeper),
     ) -> Arc<Self> {
         let (waker, on_news) = (channel.waker(), channel.waker());
         health.on_news(move || on_news.wake());
@@ -134,8 +123,8 @@ impl Messages {
             return Ok(());
         }
         let request = Request::Send { to, tag };
-        // SAFETY: `complete` neither returns nor unwinds while the loan exists.
-        self.complete(request, unsafe { Loan::reading(data, request.call()) }).map(drop)
+        // SAFETY: `complete` neither returns nor unwinds while the payload exists.
+        self.complete(request, unsafe { Payload::reading(data, request.call()) }).map(drop)
     }
 
     #[allow(unsafe_code)]
@@ -150,7 +139,7 @@ impl Messages {
         }
         let request = Request::Receive { from, tag };
         // SAFETY: as in `send`.
-        self.complete(request, unsafe { Loan::writing(data, request.call()) })
+        self.complete(request, unsafe { Payload::writing(data, request.call()) })
     }
 
     pub(crate) fn start_send<B: Buffer + Send + 'static>(
@@ -165,7 +154,7 @@ impl Messages {
             Ok(_) => slot.fill(data),
             Err(error) => slot.fail(error, data, health),
         };
-        self.start_behind_held_sends(request, Loan::owning(data, request.call(), finish));
+        self.start_behind_held_sends(request, Payload::owning(data, request.call(), finish));
         work
     }
 
@@ -181,7 +170,7 @@ impl Messages {
             Ok(received) => slot.fill((data, received)),
             Err(error) => slot.fail(error, data, health),
         };
-        self.start(request, Loan::owning_mut(data, request.call(), finish));
+        self.start(request, Payload::owning_mut(data, request.call(), finish));
         work
     }
 
@@ -210,40 +199,40 @@ impl Messages {
         }
     }
 
-    /// Hands the loan to the mailbox, or ends it and gives the reason.
+    /// Hands the payload to the mailbox, or drops it and gives the reason.
     fn post(
         &self,
         request: Request,
-        mut loan: Loan,
+        mut payload: Payload,
     ) -> Result<(Guard<'_>, Ticket, Call), (Option<Finish>, Error)> {
-        if let Err(error) = self.check(request, loan.call) {
-            return Err((loan.into_owner(), error));
+        if let Err(error) = self.check(request, payload.call) {
+            return Err((payload.into_owner(), error));
         }
         let mut guard = lock(&self.state);
         let state = &mut *guard;
-        loan.began = state.trace().map(|_| trace::now());
+        payload.began = state.trace().map(|_| trace::now());
         let Some(mailbox) = &mut state.mailbox else {
-            return Err((loan.into_owner(), self.health.error(None)));
+            return Err((payload.into_owner(), self.health.error(None)));
         };
-        loan.call = self.health.begin_message(loan.call);
-        let (call, label) = (loan.call, loan.dtype.code());
+        payload.call = self.health.begin_message(payload.call);
+        let (call, label) = (payload.call, payload.dtype.code());
         let posted = match request {
             Request::Send { to, tag } => {
                 state.last_send = call;
-                mailbox.send(to, tag, label, loan)
+                mailbox.send(to, tag, label, payload)
             }
-            Request::Receive { from, tag } => mailbox.receive(from, tag, label, loan),
+            Request::Receive { from, tag } => mailbox.receive(from, tag, label, payload),
         };
         let what = "the number of sends and receives under way";
-        let refuse = |loan: Loan| {
-            (loan.into_owner(), ArgumentError::Limit { what, limit: MAX_PENDING }.into())
+        let refuse = |payload: Payload| {
+            (payload.into_owner(), ArgumentError::Limit { what, limit: MAX_PENDING }.into())
         };
         posted.map(|ticket| (guard, ticket, call)).map_err(refuse)
     }
 
-    fn complete(self: &Arc<Self>, request: Request, loan: Loan) -> Outcome {
+    fn complete(self: &Arc<Self>, request: Request, payload: Payload) -> Outcome {
         let recall = AbortOnPanic(&self.health, || drop(self.shut(lock(&self.state))));
-        let outcome = self.post(request, loan).map_err(|(_, error)| error).and_then(
+        let outcome = self.post(request, payload).map_err(|(_, error)| error).and_then(
             |(state, ticket, call)| {
                 let (state, outcome) = self.drive(state, self.pace, Some(call), |state| {
                     let index =
@@ -258,8 +247,8 @@ impl Messages {
         outcome.inspect_err(|error| self.health.note_shown(error))
     }
 
-    fn start(self: &Arc<Self>, request: Request, loan: Loan) {
-        match self.post(request, loan) {
+    fn start(self: &Arc<Self>, request: Request, payload: Payload) {
+        match self.post(request, payload) {
             Ok((mut state, ticket, call)) => {
                 state.unattended.insert(ticket, call);
                 self.delegate(self.advance(state));
@@ -306,7 +295,7 @@ impl Messages {
         let mut state = lock(&self.state);
         state.mailbox.iter_mut().for_each(Mailbox::cancel_receives);
         let is_delivered = |state: &mut State| {
-            let is_busy = |it: &Mailbox<Loan, Loan>| {
+            let is_busy = |it: &Mailbox<Payload, Payload>| {
                 it.needs().next().is_some() || it.in_flight().next().is_some()
             };
             (!state.mailbox.as_ref().is_some_and(is_busy)).then_some(())

@@ -1,4 +1,4 @@
-//! Blocking sends and receives that can end at once, without lending their buffer to the mailbox.
+//! Blocking sends and receives that can end at once, without handing their buffer to the mailbox.
 
 use std::sync::Arc;
 

@@ -3,7 +3,7 @@
 //! Jobs leave the queue only under the engine's lock, so anyone who holds that may run the next:
 //! the progress thread, a thread that waits, or a blocking call that has to queue behind them.
 
-mod task;
+pub(crate) mod scope;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -16,7 +16,6 @@ use crossbeam_channel::{Receiver, Sender};
 use crate::engine::Engine;
 use crate::health::{Health, Pace, Wait};
 use crate::progress::{AbortOnPanic, ProgressThread, contain};
-use crate::update::Updating;
 use crate::work::{Driver, Slot, Stage, Work};
 use crate::{ArgumentError, Error, lock};
 
@@ -31,7 +30,7 @@ const URGENT_BYTES: usize = 32 << 10;
 
 pub(crate) trait Job: Send {
     /// The engine is there. A job may take it for a while.
-    fn run(&mut self, engine: &mut Option<Engine>);
+    fn run(&mut self, engine: &mut Option<Box<Engine>>);
 
     /// Hands over the outcome. This runs user code, so no lock may be held.
     fn finish(self: Box<Self>, health: &Health);
@@ -47,9 +46,9 @@ struct Started<B, F> {
 impl<B, F> Job for Started<B, F>
 where
     B: Send,
-    F: FnMut(&mut Option<Engine>, &mut B) -> Result<(), Error> + Send,
+    F: FnMut(&mut Option<Box<Engine>>, &mut B) -> Result<(), Error> + Send,
 {
-    fn run(&mut self, engine: &mut Option<Engine>) {
+    fn run(&mut self, engine: &mut Option<Box<Engine>>) {
         self.slot.stage.begun.store(true, Ordering::Relaxed);
         self.result = Some((self.body)(engine, &mut self.buffers));
     }
@@ -65,7 +64,7 @@ where
 pub(crate) struct Queue {
     health: Arc<Health>,
     /// `None` once the group is closed.
-    engine: Mutex<Option<Engine>>,
+    engine: Mutex<Option<Box<Engine>>>,
     pace: Pace,
     sender: Sender<Box<dyn Job>>,
     receiver: Receiver<Box<dyn Job>>,
@@ -79,7 +78,7 @@ impl Queue {
     pub(crate) fn new(health: Arc<Health>, engine: Engine) -> Arc<Self> {
         let (sender, receiver) = crossbeam_channel::unbounded();
         let (started, thread, asleep, stopping) = Default::default();
-        let (pace, engine) = (engine.pace, Mutex::new(Some(engine)));
+        let (pace, engine) = (engine.pace, Mutex::new(Some(Box::new(engine))));
         Arc::new(Self { health, engine, pace, sender, receiver, started, thread, asleep, stopping })
     }
 
@@ -90,7 +89,7 @@ impl Queue {
         body: impl FnOnce(&mut Engine) -> Result<T, Error>,
     ) -> Result<T, Error> {
         self.run_unseen(body).inspect_err(|error| {
-            if !task::is_inside(self) {
+            if self.check_outside().is_ok() {
                 self.health.note_shown(error);
             }
         })
@@ -103,12 +102,16 @@ impl Queue {
         body: impl FnOnce(&mut Engine) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let idle = self.engine.try_lock().ok().filter(|_| self.receiver.is_empty());
-        if idle.is_none() {
-            match self.check_outside() {
-                Ok(()) => {}
-                Err(ArgumentError::InsideTask) => return task::with_engine(self, body),
-                Err(reason) => return Err(reason.into()),
-            }
+        let run = |engine: &mut Engine| {
+            let on_panic = AbortOnPanic(&self.health, || ());
+            let result = body(engine);
+            std::mem::forget(on_panic);
+            result
+        };
+        if idle.is_none()
+            && let Err(refusal) = self.check_outside()
+        {
+            return scope::with_engine(&self.health, run).unwrap_or(Err(refusal.into()));
         }
         let mut guard = idle.unwrap_or_else(|| self.wait_for_turn());
         while !self.receiver.is_empty() {
@@ -117,22 +120,16 @@ impl Queue {
         }
         let engine = guard.as_mut().ok_or(Error::Closed)?;
         engine.pace = self.pace;
-        let on_panic = AbortOnPanic(&self.health, || ());
-        let result = body(engine);
-        std::mem::forget(on_panic);
-        result
+        run(engine)
     }
 
     /// Refuses a thread that holds the engine, and so would wait for itself.
     pub(crate) fn check_outside(&self) -> Result<(), ArgumentError> {
-        if Updating::is_inside(&self.health) {
-            return Err(ArgumentError::InsideUpdate);
-        }
-        if task::is_inside(self) { Err(ArgumentError::InsideTask) } else { Ok(()) }
+        scope::refusal(&self.health).map_or(Ok(()), Err)
     }
 
     #[cold]
-    fn wait_for_turn(self: &Arc<Self>) -> MutexGuard<'_, Option<Engine>> {
+    fn wait_for_turn(self: &Arc<Self>) -> MutexGuard<'_, Option<Box<Engine>>> {
         if self.health.is_interruptible() && !self.stopping.load(Ordering::Acquire) {
             // A wait for the lock could not be interrupted, but one for an empty job can.
             self.start((), 0, |_, ()| Ok(())).wait_completed(None);
@@ -142,7 +139,7 @@ impl Queue {
 
     /// Runs the oldest job, and says whether there was one.
     #[inline(never)]
-    fn run_next(&self, mut guard: MutexGuard<'_, Option<Engine>>, pace: Pace) -> bool {
+    fn run_next(&self, mut guard: MutexGuard<'_, Option<Box<Engine>>>, pace: Pace) -> bool {
         let Ok(mut job) = self.receiver.try_recv() else { return false };
         if let Some(engine) = guard.as_mut() {
             engine.pace = pace;
@@ -174,9 +171,9 @@ impl Queue {
         bytes: usize,
         mut body: impl FnMut(&mut B) -> Result<(), Error> + Send + 'static,
     ) -> Work<B> {
-        let queue = self.clone();
+        let health = self.health.clone();
         self.start_job(buffers, bytes, move |engine, buffers| {
-            task::lend(&queue, engine, || body(buffers))
+            scope::enter(&health, ArgumentError::InsideTask, engine, || body(buffers))
         })
     }
 
@@ -184,13 +181,12 @@ impl Queue {
         self: &Arc<Self>,
         buffers: B,
         bytes: usize,
-        body: impl FnMut(&mut Option<Engine>, &mut B) -> Result<(), Error> + Send + 'static,
+        body: impl FnMut(&mut Option<Box<Engine>>, &mut B) -> Result<(), Error> + Send + 'static,
     ) -> Work<B> {
-        let slot = Slot::new();
         if let Err(reason) = self.check_outside() {
-            slot.fail(reason.into(), buffers, &self.health);
-            return Work::new(slot, self.driver());
+            return Work::failed(reason.into(), buffers, self.clone());
         }
+        let slot = Slot::new();
         self.make_room();
         self.push(Box::new(Started { buffers, body, result: None, slot: slot.clone() }));
         self.get_going(bytes);
@@ -251,7 +247,7 @@ impl Queue {
     }
 
     /// Stops the progress thread and gives up the engine. The queue must be empty.
-    pub(crate) fn close(&self) -> Option<Engine> {
+    pub(crate) fn close(&self) -> Option<Box<Engine>> {
         self.stopping.store(true, Ordering::Release);
         self.thread.join();
         lock(&self.engine).take()

@@ -1,10 +1,10 @@
 //! All-gather along a ring, or by doubling what each node holds.
 
 use super::circulant::{Circle, Pattern, Slices, Window};
-use super::collective::Parts;
 use super::emitter::{Emitter, pipeline};
 use super::step::{Span, Step};
 use super::tuning;
+use crate::collective::Parts;
 
 pub(super) fn emit<'a>(e: &mut Emitter<'a>, pattern: Pattern, parts: Parts<'a>) {
     let (circle, ranks) = (Circle::new(e, pattern), e.nodes.ranks);

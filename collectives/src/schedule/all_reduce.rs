@@ -1,10 +1,10 @@
 //! All-reduce in place, by recursive doubling or by a reduce-scatter and an all-gather.
 
 use super::circulant::{Circle, Pattern, Window};
-use super::cut::Cut;
 use super::emitter::{Emitter, pipeline};
 use super::step::Span;
 use super::tuning::{SLOT_BYTES, bank, segment_count};
+use crate::cut::Cut;
 
 /// In each round, pairs of nodes swap and combine everything. They agree on the result because the
 /// operations are commutative. Each node beyond the largest power of two has a proxy below it,

@@ -5,11 +5,12 @@
 
 use std::ops::Range;
 
-use super::collective::{Elements, Parts};
-use super::cut::Cut;
+use super::elements::Elements;
 use super::emitter::Emitter;
 use super::topology::Nodes;
 use super::tuning::{self, BANK_BYTES, SLOT_BYTES, bank};
+use crate::collective::Parts;
+use crate::cut::Cut;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Pattern {

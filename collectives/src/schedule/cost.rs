@@ -6,10 +6,12 @@
 
 use super::algorithm::Algorithm;
 use super::circulant::Pattern;
-use super::collective::{Collective, Elements, Parts};
+use super::elements::Elements;
 use super::topology::{Nodes, Topology};
 use super::tree::Tree;
 use super::tuning::{PIECE_BYTES, fold_piece_bytes, folds_whole, segment_count, tree_piece_bytes};
+use crate::collective::{Collective, Parts};
+use crate::kind::Kind;
 
 /// The cost of moving data, in seconds.
 #[derive(Clone, Copy)]
@@ -48,16 +50,17 @@ pub(crate) fn choose(
     let nodes = Nodes::new(topology, true, None);
     let link = if topology.host_count() > 1 { NETWORK } else { SHARED_MEMORY };
     let model = Model { link, nodes, growth: elements.growth() };
-    match *collective {
+    let (parts, len) = (collective.parts, collective.parts.range(0).len());
+    match collective.kind {
         // Two nodes move the same bytes in every family, and doubling has half the rounds.
-        Collective::AllReduce { .. } if nodes.count == 2 && model.growth == 1 => Algorithm::Tree,
-        Collective::AllReduce { len } => cheapest([
+        Kind::AllReduce if nodes.count == 2 && model.growth == 1 => Algorithm::Tree,
+        Kind::AllReduce => cheapest([
             (Algorithm::Tree, model.doubling(len)),
             (Ring, model.all_reduce(Pattern::Ring, len)),
             (Halving, model.all_reduce(Pattern::Halving, len)),
             (Pairwise, model.fold(len)),
         ]),
-        Collective::Broadcast { len, .. } | Collective::Reduce { len, .. } => {
+        Kind::Broadcast | Kind::Reduce => {
             let along = |family| (family, model.tree(Tree::of(family), len));
             cheapest([
                 along(Algorithm::Tree),
@@ -66,14 +69,12 @@ pub(crate) fn choose(
                 (Pairwise, model.fold(len)),
             ])
         }
-        Collective::AllGather { parts } | Collective::ReduceScatter { parts } => cheapest([
+        Kind::AllGather | Kind::ReduceScatter => cheapest([
             (Pairwise, model.pairwise(parts)),
             (Ring, model.parts(Pattern::Ring, parts)),
             (Halving, model.parts(Pattern::Halving, parts)),
         ]),
-        Collective::Gather { .. } | Collective::Scatter { .. } | Collective::AllToAll { .. } => {
-            Pairwise
-        }
+        _ => Pairwise,
     }
 }
 

@@ -6,7 +6,7 @@
 //! steps between them are emitted for the leader only. That makes any algorithm hierarchical, with
 //! the work inside a host hidden behind transfers between hosts that are already pending.
 
-use super::collective::Elements;
+use super::elements::Elements;
 use super::step::{Span, Step};
 use super::topology::{Nodes, Team};
 use super::tree::Tree;

@@ -1,7 +1,7 @@
 //! A rank's real buffers, and the steps that need no other rank.
 
 use super::codec;
-use super::collective::Elements;
+use super::elements::Elements;
 use super::step::{Space, Span, Step};
 use crate::reduce::{Pointers, Reducer};
 

@@ -19,9 +19,8 @@ mod all_gather;
 mod all_reduce;
 mod circulant;
 pub(crate) mod codec;
-mod collective;
 pub(crate) mod cost;
-pub(crate) mod cut;
+mod elements;
 mod emitter;
 mod memory;
 mod pairwise;
@@ -33,8 +32,8 @@ mod tree;
 pub(crate) mod tuning;
 
 pub use algorithm::{Algorithm, UnknownAlgorithm};
-pub(crate) use collective::{Collective, Elements, Parts};
 pub(crate) use cost::choose;
+pub(crate) use elements::Elements;
 pub(crate) use memory::{Arithmetic, Memory};
 #[cfg(any(test, feature = "simulator"))]
 pub(crate) use step::Space;
@@ -46,6 +45,9 @@ use circulant::Pattern;
 use emitter::Emitter;
 use topology::Nodes;
 use tree::Tree;
+
+use crate::collective::Collective;
+use crate::kind::Kind;
 
 /// Gives `sink` the steps of `rank`, in order. It allocates nothing.
 ///
@@ -82,23 +84,21 @@ pub(crate) fn emit_in_pieces(
     let e = &mut Emitter::new(nodes, rank, elements, piece, sink);
     let pattern = if algorithm == Algorithm::Ring { Pattern::Ring } else { Pattern::Halving };
 
-    match *collective {
-        Collective::AllReduce { len } if pairwise => pairwise::reduce(e, len, None),
-        Collective::AllReduce { len } if algorithm == Algorithm::Tree => {
-            all_reduce::doubling(e, len);
-        }
-        Collective::AllReduce { len } => all_reduce::circulant(e, pattern, len),
-        Collective::Reduce { len, root } if pairwise => pairwise::reduce(e, len, Some(root)),
-        Collective::Reduce { len, root } => rooted::reduce(e, Tree::of(algorithm), len, root),
-        Collective::Broadcast { len, root } => rooted::broadcast(e, Tree::of(algorithm), len, root),
-        Collective::AllGather { parts } if pairwise => pairwise::all_gather(e, parts),
-        Collective::AllGather { parts } => all_gather::emit(e, pattern, parts),
-        Collective::ReduceScatter { parts } if pairwise => {
-            pairwise::reduce_scatter(e, parts);
-        }
-        Collective::ReduceScatter { parts } => reduce_scatter::emit(e, pattern, parts),
-        Collective::Gather { parts, root } => pairwise::gather(e, parts, root),
-        Collective::Scatter { parts, root } => pairwise::scatter(e, parts, root),
-        Collective::AllToAll { send, receive } => pairwise::all_to_all(e, send, receive),
+    let Collective { kind, root, parts, received } = *collective;
+    let len = parts.range(0).len();
+    match kind {
+        Kind::AllReduce | Kind::Reduce if pairwise => pairwise::reduce(e, len, collective.root()),
+        Kind::AllReduce if algorithm == Algorithm::Tree => all_reduce::doubling(e, len),
+        Kind::AllReduce => all_reduce::circulant(e, pattern, len),
+        Kind::Reduce => rooted::reduce(e, Tree::of(algorithm), len, root),
+        Kind::Broadcast => rooted::broadcast(e, Tree::of(algorithm), len, root),
+        Kind::AllGather if pairwise => pairwise::all_gather(e, parts),
+        Kind::AllGather => all_gather::emit(e, pattern, parts),
+        Kind::ReduceScatter if pairwise => pairwise::reduce_scatter(e, parts),
+        Kind::ReduceScatter => reduce_scatter::emit(e, pattern, parts),
+        Kind::Gather => pairwise::gather(e, parts, root),
+        Kind::Scatter => pairwise::scatter(e, parts, root),
+        Kind::AllToAll => pairwise::all_to_all(e, parts, received),
+        _ => unreachable!("{kind:?} has no schedule"),
     }
 }

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use super::collective::Parts;
-use super::cut::Cut;
 use super::emitter::{Emitter, pipeline};
 use super::step::{Span, Step};
 use super::tuning::{SPARE_SLOT, bank, fold_piece_bytes, folds_whole, segment_count};
+use crate::collective::Parts;
+use crate::cut::Cut;
 
 /// Whom to send to and receive from, round by round. In each, every rank has a different target.
 fn shifts(e: &Emitter) -> impl Iterator<Item = (usize, usize)> + use<> {

@@ -1,10 +1,10 @@
 //! Reduce-scatter along a ring, or by halving. The input is read only, so sums are kept in scratch.
 
 use super::circulant::{Circle, Pattern, Slices, Window};
-use super::collective::Parts;
 use super::emitter::{Emitter, pipeline};
 use super::step::{Span, Step};
 use super::tuning::segment_count;
+use crate::collective::Parts;
 
 pub(super) fn emit<'a>(e: &mut Emitter<'a>, pattern: Pattern, parts: Parts<'a>) {
     let (circle, nodes) = (Circle::new(e, pattern), e.nodes);

@@ -1,10 +1,10 @@
 //! Broadcast and reduce: pieces that flow down or up a tree of nodes.
 
-use super::cut::Cut;
 use super::emitter::Emitter;
 use super::step::Span;
 use super::tree::Tree;
 use super::tuning::{SLOT_BYTES, bank, tree_piece_bytes};
+use crate::cut::Cut;
 
 /// A node's place in a tree whose vertex 0 is the root's node, and the pieces that pass through it.
 struct Flow {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::codec::Codec;
-use super::cut::pieces;
+use crate::cut::pieces;
 
 /// One of a rank's three buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,6 +1,6 @@
 //! Sizes and limits, and the layout of scratch memory. All ranks must agree on every value here.
 
-use super::collective::Elements;
+use super::elements::Elements;
 
 const KIB: usize = 1024;
 

@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use super::operation::{Buffers, Plan};
 use super::outcome::Failure;
+use crate::kind::Kind;
 use crate::schedule::codec::VALUE_BYTES;
-use crate::schedule::{Collective, Elements, SCRATCH_BYTES, Space, Span, Step};
+use crate::schedule::{Elements, SCRATCH_BYTES, Space, Span, Step};
 
 /// Stands for one element.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -217,7 +218,7 @@ pub(super) fn check_outputs(
     memories: &[Memory],
     in_rank_order: bool,
 ) -> Result<(), Failure> {
-    let shared = matches!(plan.collective(0), Collective::AllReduce { .. });
+    let shared = plan.collective(0).kind == Kind::AllReduce;
     let mut sums = HashMap::new();
     for (rank, memory) in memories.iter().enumerate() {
         for origin in plan.origins(rank) {

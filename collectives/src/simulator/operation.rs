@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use super::outcome::{Failure, require};
-use crate::schedule::{Collective, Parts};
+use crate::collective::{Collective, Division, Parts};
+use crate::kind::Kind;
 
 /// The longest buffer, so that sums and products of lengths cannot overflow.
 const MAX_BYTES: usize = usize::MAX >> 20;
@@ -31,30 +32,6 @@ pub enum Operation {
     AllToAll { len: usize },
     /// Rank `i` sends `parts[i][j]` bytes to rank `j`.
     UnevenAllToAll { parts: Vec<Vec<usize>> },
-}
-
-/// [`Parts`] that own their offsets.
-enum Division {
-    Even(usize),
-    Uneven(Vec<usize>),
-}
-
-impl Division {
-    fn new(lens: &[usize]) -> Self {
-        if lens.iter().all(|&len| len == lens[0]) {
-            return Self::Even(lens[0]);
-        }
-        let mut offsets = vec![0];
-        lens.iter().for_each(|len| offsets.push(offsets[offsets.len() - 1] + len));
-        Self::Uneven(offsets)
-    }
-
-    fn parts(&self) -> Parts<'_> {
-        match self {
-            Self::Even(len) => Parts::Even(*len),
-            Self::Uneven(offsets) => Parts::Uneven(offsets),
-        }
-    }
 }
 
 /// A checked operation.
@@ -98,13 +75,19 @@ impl<'a> Plan<'a> {
             |count: usize| require(count == ranks, || format!("{count} parts for {ranks} ranks"));
         let divide = |lens: &[usize]| {
             check_count(lens.len())?;
-            lens.iter().try_for_each(check_len).map(|()| Division::new(lens))
+            lens.iter().try_for_each(check_len)?;
+            let is_even = lens.iter().all(|&len| len == lens[0]);
+            Ok(if is_even {
+                Division::Even(lens[0])
+            } else {
+                Division::uneven(lens.iter().copied())
+            })
         };
         let divisions = match operation {
             Operation::AllReduce { len }
             | Operation::Broadcast { len, .. }
             | Operation::Reduce { len, .. }
-            | Operation::AllToAll { len } => check_len(len).map(|()| Vec::new())?,
+            | Operation::AllToAll { len } => check_len(len).map(|()| vec![Division::Even(*len)])?,
             Operation::AllGather { parts }
             | Operation::Gather { parts, .. }
             | Operation::Scatter { parts, .. }
@@ -124,39 +107,36 @@ impl<'a> Plan<'a> {
 
     pub(super) fn collective(&self, rank: usize) -> Collective<'_> {
         let parts = |index: usize| self.divisions[index].parts();
-        match *self.operation {
-            Operation::AllReduce { len } => Collective::AllReduce { len },
-            Operation::Broadcast { len, root } => Collective::Broadcast { len, root },
-            Operation::Reduce { len, root } => Collective::Reduce { len, root },
-            Operation::AllGather { .. } => Collective::AllGather { parts: parts(0) },
-            Operation::Gather { root, .. } => Collective::Gather { parts: parts(0), root },
-            Operation::Scatter { root, .. } => Collective::Scatter { parts: parts(0), root },
-            Operation::ReduceScatter { .. } => Collective::ReduceScatter { parts: parts(0) },
-            Operation::AllToAll { len } => {
-                Collective::AllToAll { send: Parts::Even(len), receive: Parts::Even(len) }
-            }
+        let (kind, root) = match *self.operation {
+            Operation::AllReduce { .. } => (Kind::AllReduce, 0),
+            Operation::Broadcast { root, .. } => (Kind::Broadcast, root),
+            Operation::Reduce { root, .. } => (Kind::Reduce, root),
+            Operation::AllGather { .. } => (Kind::AllGather, 0),
+            Operation::Gather { root, .. } => (Kind::Gather, root),
+            Operation::Scatter { root, .. } => (Kind::Scatter, root),
+            Operation::ReduceScatter { .. } => (Kind::ReduceScatter, 0),
+            Operation::AllToAll { .. } => (Kind::AllToAll, 0),
             Operation::UnevenAllToAll { .. } => {
-                Collective::AllToAll { send: parts(rank), receive: parts(self.ranks + rank) }
+                let (parts, received) = (parts(rank), parts(self.ranks + rank));
+                return Collective { kind: Kind::AllToAll, root: 0, parts, received };
             }
-        }
+        };
+        Collective::new(kind, root, parts(0))
     }
 
     pub(super) fn buffers(&self, rank: usize) -> Buffers {
-        let (own, total) = (|p: Parts| p.range(rank).len(), |p: Parts| p.total(self.ranks));
-        let on_root = |root: usize, len: usize| if rank == root { len } else { 0 };
-        let (input_len, output_len, given, output_is_read_only) = match self.collective(rank) {
-            Collective::AllReduce { len } => (0, len, 0..len, false),
-            Collective::Broadcast { len, root } => (0, len, 0..on_root(root, len), rank == root),
-            Collective::Reduce { len, root } => (0, len, 0..len, rank != root),
-            Collective::AllGather { parts } => (0, total(parts), parts.range(rank), false),
-            Collective::Gather { parts, root } => {
-                (own(parts), on_root(root, total(parts)), 0..0, false)
-            }
-            Collective::Scatter { parts, root } => {
-                (on_root(root, total(parts)), own(parts), 0..0, false)
-            }
-            Collective::ReduceScatter { parts } => (total(parts), own(parts), 0..0, false),
-            Collective::AllToAll { send, receive } => (total(send), total(receive), 0..0, false),
+        let Collective { kind, root, parts, received } = self.collective(rank);
+        let (len, total) = (parts.range(rank).len(), parts.total(self.ranks));
+        let on_root = |len: usize| if rank == root { len } else { 0 };
+        let (input_len, output_len, given, output_is_read_only) = match kind {
+            Kind::AllReduce => (0, len, 0..len, false),
+            Kind::Broadcast => (0, len, 0..on_root(len), rank == root),
+            Kind::Reduce => (0, len, 0..len, rank != root),
+            Kind::AllGather => (0, total, parts.range(rank), false),
+            Kind::Gather => (len, on_root(total), 0..0, false),
+            Kind::Scatter => (on_root(total), len, 0..0, false),
+            Kind::ReduceScatter => (total, len, 0..0, false),
+            _ => (total, received.total(self.ranks), 0..0, false),
         };
         Buffers { input_len, output_len, output_is_read_only, given }
     }
@@ -171,21 +151,18 @@ impl<'a> Plan<'a> {
                 |from| Origin { output: parts.range(from), rank: Some(from), start: start(from) };
             (0..self.ranks).map(origin).collect()
         };
-        match self.collective(rank) {
-            Collective::AllReduce { len } => whole(None, 0..len),
-            Collective::Broadcast { len, root } => whole(Some(root), 0..len),
-            Collective::Reduce { len, root } => whole((rank != root).then_some(rank), 0..len),
-            Collective::AllGather { parts } => each(parts, &|from| parts.range(from).start),
-            Collective::Gather { parts, root } if rank == root => each(parts, &|_| 0),
-            Collective::Gather { .. } => Vec::new(),
-            Collective::Scatter { parts, root } => whole(Some(root), parts.range(rank)),
-            Collective::ReduceScatter { parts } => whole(None, parts.range(rank)),
-            Collective::AllToAll { receive, .. } => {
-                each(receive, &|from| match self.collective(from) {
-                    Collective::AllToAll { send, .. } => send.range(rank).start,
-                    _ => unreachable!("all ranks run the same operation"),
-                })
-            }
+        let Collective { kind, root, parts, received } = self.collective(rank);
+        let len = parts.range(rank).len();
+        match kind {
+            Kind::AllReduce => whole(None, 0..len),
+            Kind::Broadcast => whole(Some(root), 0..len),
+            Kind::Reduce => whole((rank != root).then_some(rank), 0..len),
+            Kind::AllGather => each(parts, &|from| parts.range(from).start),
+            Kind::Gather if rank == root => each(parts, &|_| 0),
+            Kind::Gather => Vec::new(),
+            Kind::Scatter => whole(Some(root), parts.range(rank)),
+            Kind::ReduceScatter => whole(None, parts.range(rank)),
+            _ => each(received, &|from| self.collective(from).parts.range(rank).start),
         }
     }
 }

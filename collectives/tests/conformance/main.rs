@@ -3,6 +3,7 @@
 
 mod arguments;
 mod buffers;
+mod bytes;
 mod closing;
 mod cluster;
 mod huge;

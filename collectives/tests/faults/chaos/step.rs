@@ -1,7 +1,7 @@
 //! One random operation, performed and checked.
 
 use fastrand::Rng;
-use rankwise_collectives::{Error, ProcessGroup, ReduceOp, SharedBuffer};
+use rankwise_collectives::{Error, Piece, ProcessGroup, ReduceOp, SharedBuffer, UpdateError};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -14,13 +14,15 @@ pub enum Kind {
     AllGather,
     AllToAll,
     Barrier,
+    /// An all-reduce whose owners subtract the result from weights that start at -1.
+    Update,
     /// Each rank sends to the next.
     Ring,
 }
 
 use Kind::*;
 
-const KINDS: [Kind; 12] = [
+const KINDS: [Kind; 14] = [
     AllReduce,
     AllReduce,
     AllReduce,
@@ -32,6 +34,8 @@ const KINDS: [Kind; 12] = [
     AllGather,
     AllToAll,
     Barrier,
+    Update,
+    Update,
     Ring,
 ];
 
@@ -65,7 +69,7 @@ impl Step {
     }
 
     pub fn reduces(&self) -> bool {
-        matches!(self.kind, AllReduce | Reduce | ReduceScatter)
+        matches!(self.kind, AllReduce | Reduce | ReduceScatter | Update)
     }
 
     pub fn has_root(&self) -> bool {
@@ -88,6 +92,7 @@ impl Step {
             Reduce if rank != root => self.value(rank, index),
             Gather if rank != root => -1.0,
             AllReduce | Reduce | Barrier => reduced(index),
+            Update => -1.0 - reduced(index),
             ReduceScatter => reduced(rank * len + index),
             Broadcast => self.value(root, index),
             Gather | AllGather => self.value(index / len, index % len),
@@ -105,7 +110,7 @@ impl Step {
     ) -> Result<(), Error> {
         let (rank, size, len) = (group.rank(), group.size(), self.len);
         let (input_len, output_len) = match self.kind {
-            AllReduce | Reduce | Broadcast | Ring => (len, len),
+            AllReduce | Reduce | Broadcast | Update | Ring => (len, len),
             ReduceScatter | Scatter => (len * size, len),
             Gather | AllGather => (len, len * size),
             AllToAll => (len * size, len * size),
@@ -118,6 +123,14 @@ impl Step {
         let output = vec![-1.0; output_len];
         let output = match shared.filter(|shared| shared.len() >= input_len) {
             _ if self.asynchronous => self.start(group, input, output)?,
+            // The weights are shared too, so that peers write them.
+            Some(shared) if self.kind == Update && shared.len() >= 2 * len => {
+                let (gradients, weights) = shared[..2 * len].split_at_mut(len);
+                gradients.copy_from_slice(&input);
+                weights.copy_from_slice(&output);
+                group.all_reduce_update(gradients, weights, self.op, subtract)?;
+                weights.to_vec()
+            }
             Some(shared) => {
                 shared[..input_len].copy_from_slice(&input);
                 self.block(group, &mut shared[..input_len], output)?
@@ -148,6 +161,7 @@ impl Step {
             AllGather => group.all_gather(input, &mut output)?,
             AllToAll => group.all_to_all(input, &mut output)?,
             Barrier => group.barrier()?,
+            Update => group.all_reduce_update(input, &mut output, op, subtract)?,
             Ring => {
                 let (next, previous) = neighbours(group);
                 let posted = group.start_recv(output, previous, 0);
@@ -179,6 +193,10 @@ impl Step {
                 work.wait_timeout(std::time::Duration::MAX).unwrap()?.1
             }
             Barrier => group.start_barrier().wait().map(|()| output)?,
+            Update => {
+                let update = |(): &mut (), piece: Piece<'_, f32, f32>| subtract(piece);
+                group.start_all_reduce_update(input, output, (), op, update).wait()?.1
+            }
             Ring => {
                 let (next, previous) = neighbours(group);
                 let sending = group.start_send(input, next, 0);
@@ -187,6 +205,12 @@ impl Step {
             }
         })
     }
+}
+
+fn subtract(piece: Piece<'_, f32, f32>) -> Result<(), UpdateError> {
+    let (gradients, weights) = piece.into_slices();
+    weights.iter_mut().zip(gradients).for_each(|(weight, gradient)| *weight -= gradient);
+    Ok(())
 }
 
 fn neighbours(group: &ProcessGroup) -> (usize, usize) {

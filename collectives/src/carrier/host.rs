@@ -1,0 +1,148 @@
+//! The carrier of a group's host memory, and how its ranks come to share memory.
+//!
+//! Rank 0 makes a segment and the others fetch it. Then all vote, so that if any rank could not map
+//! it, all go without.
+
+use std::io;
+use std::sync::Arc;
+
+use rankwise_transport::mesh::{Channel, Sleeper};
+use rankwise_transport::shm::{Arena, Segment, Window};
+
+use super::interface::{Carrier, Context, Pass};
+use super::links::Schedules;
+use super::shared_memory::{SharedMemory, has_places, outbox_bytes};
+use super::small::all_agree;
+use super::update::Update;
+use crate::health::Health;
+use crate::schedule::Topology;
+use crate::{Algorithm, Cause, Element, Error, SharedBuffer};
+
+#[derive(Debug)]
+pub(crate) struct Host {
+    schedules: Schedules,
+    /// Carries everything, once the ranks have it.
+    shared: Option<SharedMemory>,
+    /// How many segments the group has shared.
+    segments: u64,
+}
+
+impl Carrier<Pass<'_>> for Host {
+    #[inline]
+    fn run(&mut self, context: &Context<'_>, pass: Pass<'_>) -> Result<(), Error> {
+        match &mut self.shared {
+            Some(shared) => shared.run(context, pass),
+            None => self.schedules.run(context, pass),
+        }
+    }
+}
+
+impl Host {
+    pub(crate) fn new(
+        (channel, sleeper): (Channel, Sleeper),
+        topology: Topology,
+        forced: Option<Algorithm>,
+    ) -> Self {
+        let schedules = Schedules::new(channel, sleeper, topology, forced);
+        Self { schedules, shared: None, segments: 0 }
+    }
+
+    /// Waits for all ranks, and compares their calls.
+    #[inline]
+    pub(crate) fn barrier(&mut self, context: &Context<'_>) -> Result<(), Error> {
+        match &mut self.shared {
+            Some(shared) => shared.barrier(context),
+            None => all_agree(&mut self.schedules, context, true).map(drop),
+        }
+    }
+
+    pub(crate) fn update(
+        &mut self,
+        context: &Context<'_>,
+        update: Update<'_>,
+    ) -> Result<(), Error> {
+        match &mut self.shared {
+            _ if update.gradients.is_empty() => self.barrier(context),
+            Some(shared) => shared.update(context, update),
+            None => update.run_in_passes(&mut self.schedules, context),
+        }
+    }
+
+    /// Waits until peers have accepted everything that this rank sent them.
+    pub(crate) fn confirm_delivery(&self, health: &Health) -> Result<(), Error> {
+        self.schedules.links.last_sent().try_for_each(|(peer, call)| health.confirm(peer, call))
+    }
+
+    /// The group's first operation. `is_crowded` says that ranks here share cores.
+    pub(crate) fn set_up(
+        &mut self,
+        context: &Context<'_>,
+        wants_arena: bool,
+        is_crowded: bool,
+    ) -> Result<(), Error> {
+        let Context { rank, size, .. } = *context;
+        // Ranks may differ in what they can see of the host's limits, but must cut pieces alike.
+        let capacity = outbox_bytes(size, !all_agree(self, context, !is_crowded)?);
+        if !wants_arena {
+            return Ok(());
+        }
+        #[allow(unsafe_code)]
+        // SAFETY: the segment is new, and goes only to this group's ranks, which all do this.
+        let attach = |segment| unsafe { Arena::attach(&segment, rank, size, capacity) };
+        if let Some(arena) = self.share(context, Arena::segment_len(size, capacity), attach)? {
+            let waker = arena.waker();
+            context.health.on_news(move || waker.wake());
+            self.shared = Some(SharedMemory::new(arena, size));
+            self.schedules.links.release_scratch();
+        }
+        Ok(())
+    }
+
+    pub(crate) fn shared_buffer<T: Element>(
+        &mut self,
+        context: &Context<'_>,
+        len: usize,
+    ) -> Result<SharedBuffer<T>, Error> {
+        let (Context { rank, size, .. }, bytes) = (*context, len * T::DTYPE.size());
+        self.barrier(context)?;
+        let is_shareable = self.shared.is_some() && has_places(self.segments + 1, bytes);
+        let attach = |segment| Window::attach(segment, rank, size, bytes);
+        let window = match Window::segment_len(size, bytes).filter(|_| is_shareable) {
+            Some(total) => self.share(context, total, attach)?.map(Arc::new),
+            None => None,
+        };
+        if let (Some(window), Some(shared)) = (window, &mut self.shared) {
+            shared.windows.add(self.segments, &window);
+            return Ok(SharedBuffer::in_window(window, len));
+        }
+        SharedBuffer::private(len).map_err(|error| {
+            context.fail(Cause::Aborted, format_args!("has no memory for a shared buffer: {error}"))
+        })
+    }
+
+    /// Gives every rank a new segment of `len` bytes to `attach`, or gives none of them one.
+    fn share<T>(
+        &mut self,
+        context: &Context<'_>,
+        len: usize,
+        attach: impl FnOnce(Segment) -> io::Result<T>,
+    ) -> Result<Option<T>, Error> {
+        self.segments += 1;
+        let (serial, links) = (self.segments, &mut self.schedules.links);
+        let segment = if context.rank == 0 {
+            let segment = Segment::create(len);
+            links.channel.offer_segment(serial, segment.as_ref().ok().cloned());
+            segment
+        } else {
+            links.channel.request_segment(0, serial, len);
+            let segment = links.wait_for(context, 0, |channel| channel.take_segment(serial))?;
+            segment.ok_or_else(|| io::Error::other("the group's first rank could not pass it"))
+        };
+        let attached = segment
+            .and_then(attach)
+            .inspect_err(|error| log::warn!("going without {len} bytes of shared memory: {error}"));
+        let everyone = all_agree(self, context, attached.is_ok());
+        self.schedules.links.channel.offer_segment(serial, None);
+        everyone.map(|everyone| attached.ok().filter(|_| everyone))
+    }
+}

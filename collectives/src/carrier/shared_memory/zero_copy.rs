@@ -1,0 +1,107 @@
+//! Collectives on shared buffers, which peers read and write where they lie.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::ptr::null_mut;
+use std::slice;
+
+use rankwise_transport::shm::copy;
+
+use super::SharedMemory;
+use super::exposure::MIN_BYTES;
+use crate::Error;
+use crate::carrier::{Context, Pass};
+use crate::cut::{Cut, LINE};
+use crate::kind::Kind;
+
+impl SharedMemory {
+    /// Runs the pass if all ranks' data lies in one shared buffer, and says whether it did.
+    pub(super) fn run_without_copies(
+        &mut self,
+        context: &Context<'_>,
+        pass: &mut Pass<'_>,
+    ) -> Result<bool, Error> {
+        let (collective, rank) = (&pass.collective, context.rank);
+        let given = match collective.kind {
+            Kind::Gather | Kind::Scatter => return Ok(false),
+            _ if collective.has_private_counts() => return Ok(false),
+            _ if pass.input.is_empty() => &pass.output[collective.target(rank, rank)],
+            _ => pass.input,
+        };
+        // SAFETY: peers write only an all-reduce's output, which is borrowed exclusively.
+        let expose = || unsafe { self.windows.expose(given, collective.kind == Kind::AllReduce) };
+        let Some(exposure) = (given.len() >= MIN_BYTES).then(expose).flatten() else {
+            return Ok(false);
+        };
+        self.publish(context, exposure.place);
+        self.wait_for_all(context)?;
+        let place = |peer| self.arena.stamp(peer)[4];
+        // Ranks with plain buffers brought data, and start over when they see a place.
+        let all_share = context.peers().all(|peer| exposure.is_beside(place(peer)));
+        if all_share {
+            let locate = |peer, bytes| exposure.locate(context, (peer, place(peer)), bytes);
+            if pass.reducer.is_some() {
+                fold(context, pass, locate)
+            } else {
+                pull(context, pass, locate)
+            }?;
+            self.barrier(context)?;
+        }
+        exposure.end();
+        Ok(all_share)
+    }
+}
+
+/// Copies what this rank gets. `locate` finds bytes of what a peer has exposed.
+fn pull(
+    context: &Context<'_>,
+    Pass { collective, input, output, .. }: &mut Pass<'_>,
+    locate: impl Fn(usize, Range<usize>) -> Result<*mut u8, Error>,
+) -> Result<(), Error> {
+    let rank = context.rank;
+    for sender in collective.senders(context.size) {
+        let source = collective.source(sender, rank);
+        let into = &mut output[collective.target(sender, rank)];
+        if sender != rank {
+            // SAFETY: the peer has exposed these bytes, which nobody writes in such a collective.
+            copy(unsafe { slice::from_raw_parts(locate(sender, source)?, into.len()) }, into);
+        } else if !input.is_empty() {
+            into.copy_from_slice(&input[source]);
+        }
+    }
+    Ok(())
+}
+
+/// Folds this rank's share of everyone's data into its output, or in an all-reduce into everyone's.
+fn fold(
+    context: &Context<'_>,
+    Pass { collective, reducer, input, output }: &mut Pass<'_>,
+    locate: impl Fn(usize, Range<usize>) -> Result<*mut u8, Error>,
+) -> Result<(), Error> {
+    let Context { rank, size, .. } = *context;
+    let Some(reducer) = reducer.filter(|_| collective.writes(rank)) else { return Ok(()) };
+    let is_for_all = collective.kind == Kind::AllReduce;
+    let share = match is_for_all {
+        true => Cut::new(0..output.len(), size, LINE).share(rank),
+        false => collective.source(rank, rank),
+    };
+    let into = output.as_mut_ptr();
+    let ours = if input.is_empty() { into } else { input.as_ptr().cast_mut() };
+    let (mut few, mut many) = ([null_mut(); 16], Vec::new());
+    let all = few.get_mut(..size).unwrap_or_else(|| {
+        many.resize(size, null_mut());
+        &mut many
+    });
+    all[rank] = ours.wrapping_add(share.start);
+    for peer in context.peers() {
+        all[peer] = locate(peer, share.clone())?;
+    }
+    let targets = if is_for_all { &*all } else { slice::from_ref(&into) };
+    // SAFETY: `*mut` and `*const` have one layout. Each pointer is to the share's bytes, which no
+    // other rank writes, and which none reads if this one writes them.
+    unsafe {
+        let sources = slice::from_raw_parts(all.as_ptr().cast(), size);
+        reducer.fold_raw(sources, targets, share.len(), true);
+    }
+    Ok(())
+}

@@ -1,0 +1,62 @@
+//! Moves strings of bytes whose lengths only their senders know: first those, then the bytes.
+
+use std::borrow::Cow;
+
+use super::interface::{Carrier, Context, Pass};
+use super::small::{all_gather_words, exchange_words};
+use crate::collective::{Collective, Division};
+use crate::kind::Kind;
+use crate::{Cause, Error};
+
+/// The longest value, which is also what one peer can make this rank allocate.
+pub(crate) const MAX_VALUE_BYTES: usize = 1 << 30;
+
+/// `ours` has a value for each part of the input. The result has one for each part of the output.
+pub(crate) fn exchange_values(
+    carrier: &mut impl for<'a> Carrier<Pass<'a>>,
+    context: &Context<'_>,
+    kind: Kind,
+    root: usize,
+    ours: &[&[u8]],
+) -> Result<Vec<Vec<u8>>, Error> {
+    let (Context { rank, size, .. }, shape) = (*context, kind.shape());
+    let mut sent = Vec::from_iter(ours.iter().map(|it| it.len() as u64));
+    sent.resize(if shape.scatters { size } else { 1 }, 0);
+    let lengths = match kind {
+        Kind::AllToAll => exchange_words(carrier, context, (kind, 0), &sent)?,
+        _ if shape.gathers => all_gather_words(carrier, context, &sent)?,
+        _ => exchange_words(carrier, context, (Kind::Broadcast, root), &sent)?,
+    };
+    if let Some(len) = lengths.iter().find(|&&len| len > MAX_VALUE_BYTES as u64) {
+        let told = format_args!("was told of a value of {len} bytes, which is over the limit");
+        return Err(context.fail(Cause::Aborted, told));
+    }
+    let divide = |lengths: &[u64]| match shape.is_in_place() {
+        true => Division::Even(lengths[0] as usize),
+        false => Division::uneven(lengths.iter().map(|&len| len as usize)),
+    };
+    let (received, sent) = (divide(&lengths), (kind == Kind::AllToAll).then(|| divide(&sent)));
+    let (parts, received) = (sent.as_ref().unwrap_or(&received).parts(), received.parts());
+    let collective = Collective { kind, root, parts, received };
+
+    let senders = collective.senders(size);
+    let senders = if collective.writes(rank) || shape.is_in_place() { senders } else { 0..0 };
+    let len = senders.clone().last().map_or(0, |last| collective.target(last, rank).end);
+    let mut output = zeroed(context, len)?;
+    let mut input = if let [only] = ours { Cow::Borrowed(*only) } else { ours.concat().into() };
+    if shape.is_in_place() && rank == root {
+        output.copy_from_slice(&std::mem::take(&mut input));
+    }
+    carrier.run(context, Pass { collective, reducer: None, input: &input, output: &mut output })?;
+    if senders.len() == 1 {
+        return Ok(vec![output]);
+    }
+    Ok(senders.map(|sender| output[collective.target(sender, rank)].to_vec()).collect())
+}
+
+/// Peers are committed by now, so a lack of memory ends the group.
+fn zeroed(context: &Context<'_>, len: usize) -> Result<Vec<u8>, Error> {
+    bytemuck::try_zeroed_vec(len).map_err(|()| {
+        context.fail(Cause::Aborted, format_args!("has no memory for {len} bytes of values"))
+    })
+}

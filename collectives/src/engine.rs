@@ -1,0 +1,155 @@
+//! Runs one group's collectives, one at a time, on whichever thread holds it.
+//!
+//! It has each checked, numbered and traced, and then hands it to a carrier.
+
+use std::sync::Arc;
+
+use rankwise_devices::{View, ViewMut};
+use rankwise_transport::mesh::{Channel, Sleeper};
+
+use crate::call::Purpose;
+use crate::carrier::{Carrier, Context, Gpu, Host, List, Packing, Pass};
+use crate::device::Transfer;
+use crate::health::{Health, Pace};
+use crate::job::Job;
+use crate::kind::Kind;
+use crate::operation::{Buffers, Checked, Operation, Plan};
+use crate::{ArgumentError, Call, Error, trace};
+
+#[derive(Debug)]
+pub(crate) struct Carriers {
+    pub(crate) host: Host,
+    gpu: Gpu,
+    /// For packed tensors and reduced gradients. It has a bound.
+    pub(crate) scratch: Vec<u8>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Engine {
+    job: Arc<Job>,
+    health: Arc<Health>,
+    rank: usize,
+    pub(crate) size: usize,
+    /// Set by whoever takes the engine.
+    pub(crate) pace: Pace,
+    pub(crate) purpose: Option<Purpose>,
+    /// The number of the last operation.
+    pub(crate) sequence: u64,
+    pub(crate) carriers: Carriers,
+}
+
+impl Engine {
+    pub(crate) fn new(
+        job: Arc<Job>,
+        health: Arc<Health>,
+        rank: usize,
+        channel: (Channel, Sleeper),
+    ) -> Self {
+        let (size, pace, waker) = (health.members.len(), job.pace(), channel.0.waker());
+        health.on_news(move || waker.wake());
+        let host =
+            Host::new(channel, job.topology(&health.members), job.options.forced_algorithm());
+        let carriers = Carriers { host, gpu: Gpu::default(), scratch: Vec::new() };
+        Self { job, health, rank, size, pace, purpose: None, sequence: 0, carriers }
+    }
+
+    /// Runs a collective on host memory.
+    pub(crate) fn run(
+        &mut self,
+        operation: &Operation<'_>,
+        buffers: Buffers<'_, View<'_>, ViewMut<'_>>,
+    ) -> Result<(), Error> {
+        let plan = &self.or_refuse(Plan::new(operation, &buffers, self.rank, self.size))?;
+        let (Buffers { inputs, outputs, .. }, reducer) = (buffers, plan.reducer.as_ref());
+        self.operate(plan.call, |context, Carriers { host, scratch, .. }| {
+            if context.checks_finite && reducer.is_some() {
+                for (index, output) in outputs.iter().enumerate() {
+                    let fed = inputs.get(index).map_or(output.bytes(), |input| input.bytes());
+                    context.check_finite(
+                        plan.dtype,
+                        fed,
+                        0,
+                        plan.list.is_some().then_some(index),
+                    )?;
+                }
+            }
+            match outputs {
+                [] => host.barrier(context),
+                [output] => output.write(|output| {
+                    let input = inputs.first().map_or(&[][..], View::bytes);
+                    host.run(
+                        context,
+                        Pass { collective: plan.collective(), reducer, input, output },
+                    )
+                }),
+                _ => ViewMut::write_all(outputs, |outputs| {
+                    Packing { inner: host, scratch }.run(context, List { plan, inputs, outputs })
+                }),
+            }
+        })
+    }
+
+    /// Runs one on device buffers, which was checked at its call.
+    pub(crate) fn run_on_device(&mut self, transfer: &Arc<Transfer>) -> Result<(), Error> {
+        // The computation is on the device, so a progress thread takes no core from it.
+        if self.pace == Pace::Background {
+            self.pace = Pace::Polite;
+        }
+        self.operate(transfer.plan.call.on_device(), |context, Carriers { host, gpu, .. }| {
+            gpu.run(context, host, transfer)
+        })
+    }
+
+    /// Waits until all ranks have made `call`.
+    pub(crate) fn barrier(&mut self, call: Call) -> Result<(), Error> {
+        self.operate(call, |context, carriers| carriers.host.barrier(context))
+    }
+
+    /// Runs `body` as the group's next operation.
+    #[inline(always)]
+    pub(crate) fn operate<T>(
+        &mut self,
+        call: Call,
+        body: impl FnOnce(&Context<'_>, &mut Carriers) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let call = self.purpose.map_or(call, |purpose| call.made_for(purpose));
+        let call = self.health.begin(call).map_err(|error| self.trace_unbegun(call, error))?;
+        self.sequence = call.sequence();
+        let Self { ref job, ref health, rank, size, pace, .. } = *self;
+        let context =
+            Context { health, call, pace, rank, size, checks_finite: job.options.check_finite };
+        let began = job.trace.is_some().then(trace::now);
+        let result = body(&context, &mut self.carriers);
+        if result.is_ok() {
+            health.end(call);
+        }
+        if let (Some(trace), Some(began)) = (&job.trace, began) {
+            trace.add(health.id, call, began, result.as_ref().err());
+        }
+        result
+    }
+
+    #[cold]
+    fn trace_unbegun(&self, call: Call, error: Error) -> Error {
+        if let Some(trace) = &self.job.trace {
+            trace.add(self.health.id, call.numbered(self.sequence + 1), trace::now(), Some(&error));
+        }
+        error
+    }
+
+    #[inline]
+    pub(crate) fn or_refuse<T>(&mut self, checked: Checked<T>) -> Result<T, Error> {
+        checked.map_err(|reason| self.refuse(reason))
+    }
+
+    /// Spends a sequence number on a call that cannot be made, so that peers who made theirs notice.
+    #[cold]
+    pub(crate) fn refuse(&mut self, reason: ArgumentError) -> Error {
+        let had_failed = self.health.has_failed();
+        match self.operate(Call::new(Kind::Refused), |_, _| Ok(())) {
+            Err(error) if had_failed => error,
+            // If this very refusal ends the group, its reason is what the caller needs first.
+            _ => reason.into(),
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! How the group of all ranks forms.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rankwise_transport::mesh::{Locality, Mesh};
+use rankwise_transport::rendezvous::{Config, RendezvousError, Roster};
+
+use super::ProcessGroup;
+use crate::health::{Ledger, Registry, report_missing};
+use crate::job::Job;
+use crate::schedule::MAX_RANKS;
+use crate::trace::Trace;
+use crate::{ArgumentError, Error, Options, Transport};
+
+/// Start-up waits this long at most for the control channel, which goes on connecting afterwards.
+const CONTROL_LIMIT: Duration = Duration::from_secs(5);
+
+impl ProcessGroup {
+    /// Finds the other ranks through `rendezvous`, and forms the group of all.
+    pub(super) fn join(
+        options: Options,
+        rendezvous: impl FnOnce(&Config) -> Result<Roster, RendezvousError>,
+    ) -> Result<Self, Error> {
+        if options.timeout.is_zero() {
+            return Err(ArgumentError::ZeroTimeout.into());
+        }
+        let locality = Locality::new(options.transport == Transport::Auto);
+        let mut config = Config::default();
+        config.timeout = options.timeout;
+        config.token = options.token.clone();
+        config.job = options.job.clone();
+        config.warn = crate::warn;
+        config.address = options.address;
+        config.ports = options.ports.clone();
+        config.store_file = options.store_file.clone();
+        config.settings = options.settings();
+        config.attachment = locality.attachment();
+        let mut roster = rendezvous(&config).inspect_err(report_missing)?;
+
+        // Other ranks may be reading the store until they have joined the group.
+        let _store = roster.hosted.take();
+        let (rank, size, id) = (roster.rank, roster.members.len(), roster.job);
+        if size > MAX_RANKS {
+            return Err(
+                ArgumentError::Limit { what: "the number of ranks", limit: MAX_RANKS }.into()
+            );
+        }
+        let registry = Arc::new(Registry::default());
+        let mesh = Mesh::start(roster, locality, registry.clone())
+            .map_err(Error::system("start connecting"))?;
+        let host = &mesh.control().members()[rank].host_name;
+        let trace = options.trace.as_deref().map(|folder| Trace::open(folder, id, rank, host));
+        let trace = trace.transpose();
+        let refusal = trace.as_ref().err().cloned();
+        let name = id[..6].iter().map(|byte| format!("{byte:02x}")).collect();
+        let job = Arc::new(Job {
+            mesh,
+            options,
+            backlog: Arc::default(),
+            trace: trace.unwrap_or(None),
+            registry,
+            ledger: Ledger::new(rank, size),
+            name,
+        });
+        let world = Self::new(&job, 0, (0..size).collect(), job.options.timeout)?;
+        if let Some(error) = &refusal {
+            world.abort(error);
+        }
+        let formed = world.set_up();
+        // Also after a failure, or neighbours that have yet to connect would never hear of it.
+        job.mesh.wait_connected(CONTROL_LIMIT);
+        refusal.map_or(formed, Err)?;
+        rankwise_settings::warn_of_unread_later(crate::warn);
+        Ok(world)
+    }
+}

@@ -1,0 +1,221 @@
+//! The checker: a collective's arguments against its [shape](crate::kind::Shape), and its signature.
+
+use rankwise_devices::{DType, View, ViewMut};
+
+use super::buffers::Buffers;
+use super::plan::Plan;
+use super::request::Operation;
+use crate::collective::Division;
+use crate::kind::{Flow, Shape};
+use crate::reduce::Reducer;
+use crate::{ArgumentError, Call, ReduceOp};
+
+pub(crate) type Checked<T> = Result<T, ArgumentError>;
+
+/// A buffer, on the host or not, as far as the checker cares.
+pub(crate) trait Extent {
+    /// Its dtype and element count.
+    fn extent(&self) -> (DType, usize);
+}
+
+impl Extent for View<'_> {
+    #[inline]
+    fn extent(&self) -> (DType, usize) {
+        (self.dtype(), self.len())
+    }
+}
+
+impl Extent for ViewMut<'_> {
+    #[inline]
+    fn extent(&self) -> (DType, usize) {
+        (self.dtype(), self.len())
+    }
+}
+
+/// A buffer's name in messages, and its extent.
+type Named = (&'static str, (DType, usize));
+
+impl Plan {
+    /// Unless they are a list, `buffers` has one output.
+    #[inline(always)]
+    pub(crate) fn new(
+        operation: &Operation<'_>,
+        buffers: &Buffers<'_, impl Extent, impl Extent>,
+        rank: usize,
+        size: usize,
+    ) -> Checked<Self> {
+        let Operation { kind, root, reduction, .. } = *operation;
+        check_root(root, size)?;
+        let mut plan = Self {
+            call: Call::new(kind).rooted(root),
+            kind,
+            rank,
+            size,
+            root,
+            dtype: buffers.outputs.first().map_or(DType::U8, |it| it.extent().0),
+            reduction,
+            reducer: None,
+            parts: Division::Even(0),
+            received: None,
+            list: None,
+            has_inputs: !buffers.inputs.is_empty(),
+        };
+        if buffers.is_list {
+            plan.check_list(buffers.inputs, buffers.outputs)?;
+        } else {
+            let input = buffers.inputs.first().map(Extent::extent);
+            plan.check_single(operation, input, buffers.outputs[0].extent())?;
+        }
+        if let Some(op) = reduction {
+            plan.call = plan.call.reducing(op);
+            if !buffers.outputs.is_empty() {
+                plan.reducer = Some(reducer(plan.dtype, op, size)?);
+            }
+        }
+        Ok(plan)
+    }
+
+    #[inline(always)]
+    fn check_single(
+        &mut self,
+        operation: &Operation<'_>,
+        input: Option<(DType, usize)>,
+        output: (DType, usize),
+    ) -> Checked<()> {
+        let (counts, received) =
+            (operation.counts.as_deref(), operation.received_counts.as_deref());
+        let Shape { flow, scatters, gathers, .. } = self.kind.shape();
+        // Where there is a root, only its long buffer counts.
+        let long = |name, roots_name, extent| match flow {
+            Flow::All => Some((name, extent)),
+            _ => (self.rank == self.root).then_some((roots_name, extent)),
+        };
+        let (part, whole) = match input {
+            None if !gathers => (("the buffer", output), None),
+            None => (self.own_part(("the buffer", output), counts)?, Some(("the buffer", output))),
+            Some(input) if !scatters => {
+                (("the input", input), long("the output", "the root's output", output))
+            }
+            Some(input) if !gathers => {
+                (("the output", output), long("the input", "the root's input", input))
+            }
+            Some(input) => {
+                (self.own_part(("the input", input), counts)?, Some(("the input", input)))
+            }
+        };
+        let (_, (dtype, own)) = part;
+        (self.dtype, self.parts) = (dtype, self.divide(part, whole, counts)?);
+        if scatters && gathers {
+            let kept = ("the part that this rank sends to itself", (dtype, own));
+            self.received = Some(self.divide(kept, Some(("the output", output)), received)?);
+        }
+        self.call = match counts {
+            None => self.call.of(dtype, own),
+            // Each rank has counts of its own.
+            Some(_) if scatters && gathers => self.call.of(dtype, 0).uneven(&[]),
+            Some(counts) => self.call.of(dtype, counts.iter().sum()).uneven(counts),
+        };
+        Ok(())
+    }
+
+    /// This rank's part of `whole`, where there is no separate buffer to go by.
+    #[inline]
+    fn own_part(&self, (what, (dtype, len)): Named, counts: Option<&[usize]>) -> Checked<Named> {
+        let own = match counts {
+            Some(counts) => counts.get(self.rank).copied().unwrap_or(0),
+            None if len.is_multiple_of(self.size) => len / self.size,
+            None => return Err(ArgumentError::Indivisible { what, len, size: self.size }),
+        };
+        Ok((what, (dtype, own)))
+    }
+
+    /// The division that has `part` as this rank's share of `whole`, if this rank has the whole.
+    #[inline(always)]
+    fn divide(
+        &self,
+        (what, (dtype, own)): Named,
+        whole: Option<Named>,
+        counts: Option<&[usize]>,
+    ) -> Checked<Division> {
+        let total = match counts {
+            None => own.saturating_mul(self.size),
+            Some(counts) => {
+                let total = check_counts(counts, dtype, self.size)?;
+                check_len(what, own, counts[self.rank]).map(|()| total)?
+            }
+        };
+        if let Some((what, (whole_dtype, len))) = whole {
+            check_dtype(what, whole_dtype, dtype)?;
+            check_len(what, len, total)?;
+        }
+        Ok(match counts {
+            None => Division::Even(own * dtype.size()),
+            Some(counts) => Division::uneven(counts.iter().map(|count| count * dtype.size())),
+        })
+    }
+
+    /// The parts of a list are even. An empty list counts as bytes.
+    #[inline(never)]
+    fn check_list(&mut self, inputs: &[impl Extent], outputs: &[impl Extent]) -> Checked<()> {
+        let (given, taken) =
+            (inputs.iter().map(Extent::extent), outputs.iter().map(Extent::extent));
+        let shape = self.kind.shape();
+        if !shape.is_in_place() {
+            check_len("the list of outputs", outputs.len(), inputs.len())?;
+        }
+        for ((_, input), (_, output)) in given.clone().zip(taken.clone()) {
+            if shape.gathers {
+                check_len("an output of the list", output, input.saturating_mul(self.size))?;
+            } else {
+                check_len("an input of the list", input, output.saturating_mul(self.size))?;
+            }
+        }
+        let mut dtypes = given.clone().chain(taken.clone()).map(|(dtype, _)| dtype);
+        let dtype = dtypes.next().unwrap_or(DType::U8);
+        dtypes.try_for_each(|other| check_dtype("a tensor of the list", other, dtype))?;
+
+        let mut lengths: Vec<usize> = match shape.gathers {
+            true => given.map(|(_, len)| len).collect(),
+            false => taken.map(|(_, len)| len).collect(),
+        };
+        let total: usize = lengths.iter().sum();
+        self.call = self.call.of(dtype, total).coalesced(lengths.iter().copied());
+        lengths.iter_mut().for_each(|len| *len *= dtype.size());
+        (self.dtype, self.list) = (dtype, Some(lengths));
+        self.parts = Division::Even(total * dtype.size());
+        Ok(())
+    }
+}
+
+/// Returns their sum.
+fn check_counts(counts: &[usize], dtype: DType, size: usize) -> Checked<usize> {
+    check_len("the list of counts", counts.len(), size)?;
+    let limit = isize::MAX as usize / dtype.size();
+    let total = counts.iter().try_fold(0usize, |sum, &count| sum.checked_add(count));
+    total
+        .filter(|&it| it <= limit)
+        .ok_or(ArgumentError::Limit { what: "the sum of the counts", limit })
+}
+
+#[inline]
+pub(crate) fn check_root(root: usize, size: usize) -> Checked<()> {
+    if root < size {
+        return Ok(());
+    }
+    Err(ArgumentError::RankOutOfRange { role: "root", rank: root, size })
+}
+
+#[inline]
+pub(crate) fn check_len(what: &'static str, len: usize, expected: usize) -> Checked<()> {
+    if len == expected { Ok(()) } else { Err(ArgumentError::Length { what, len, expected }) }
+}
+
+#[inline]
+fn check_dtype(what: &'static str, dtype: DType, expected: DType) -> Checked<()> {
+    if dtype == expected { Ok(()) } else { Err(ArgumentError::DType { what, dtype, expected }) }
+}
+
+#[inline]
+pub(crate) fn reducer(dtype: DType, op: ReduceOp, size: usize) -> Checked<Reducer> {
+    Reducer::new(dtype, op, size).ok_or(ArgumentError::ReduceOp { op, dtype })
+}

@@ -1,0 +1,23 @@
+//! The elements of an operation, as far as a schedule cares.
+
+use super::codec::{Codec, VALUE_BYTES};
+
+/// What a schedule needs to know of an operation's elements.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Elements {
+    /// 1, 2, 4, 8 or 16 bytes.
+    pub(crate) size: usize,
+    /// That of narrow floats, which are decoded so that they accumulate in `f32`.
+    pub(crate) codec: Option<&'static dyn Codec>,
+}
+
+impl Elements {
+    /// Those of an operation that reduces nothing.
+    pub(crate) const BYTES: Self = Self { size: 1, codec: None };
+
+    /// How many times longer a partial sum is than an element.
+    #[inline]
+    pub(crate) fn growth(self) -> usize {
+        if self.codec.is_some() { VALUE_BYTES / self.size } else { 1 }
+    }
+}
