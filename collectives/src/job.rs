@@ -7,7 +7,7 @@ use rankwise_transport::rendezvous::Member;
 
 use crate::Options;
 use crate::device::Backlog;
-use crate::health::{Ledger, Pace, Registry};
+use crate::health::{ErrorLog, Pace, Registry};
 use crate::schedule::Topology;
 use crate::trace::Trace;
 
@@ -17,7 +17,7 @@ pub(crate) struct Job {
     pub(crate) options: Options,
     pub(crate) trace: Option<Trace>,
     pub(crate) registry: Arc<Registry>,
-    pub(crate) ledger: Arc<Ledger>,
+    pub(crate) errors: Arc<ErrorLog>,
     pub(crate) backlog: Arc<Backlog>,
     pub(crate) name: String,
 }

@@ -12,6 +12,7 @@ mod health;
 mod job;
 mod kind;
 mod launched;
+mod membership;
 mod messages;
 mod operation;
 mod options;

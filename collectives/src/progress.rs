@@ -61,7 +61,7 @@ pub(crate) struct AbortOnPanic<'a, F: FnMut()>(pub(crate) &'a Health, pub(crate)
 
 impl<F: FnMut()> Drop for AbortOnPanic<'_, F> {
     fn drop(&mut self) {
-        self.0.confess(Cause::Aborted, "panicked during an operation");
+        self.0.blame_self(Cause::Aborted, "panicked during an operation");
         self.1();
     }
 }

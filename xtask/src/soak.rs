@@ -1,4 +1,4 @@
-//! The long versions of the chaos and leak tests.
+//! The long versions of the membership, chaos and leak tests.
 
 use std::num::NonZeroU64;
 use std::process::Command;
@@ -10,11 +10,19 @@ use clap::{Args, ValueEnum};
 
 use crate::shell::{cargo, run};
 
-/// How many seeds one run of the test takes. It stops at the first that fails.
-const BATCH: u64 = 25;
+/// How many seeds one run of a test takes. It stops at the first that fails.
+const CHAOS_BATCH: u64 = 25;
+const MEMBERSHIP_BATCH: u64 = 5000;
+/// Unless a count or a size is asked for, so many simulated jobs of so many ranks follow the others.
+const LARGE_JOBS: (u64, u64) = (4, 1000);
+
+const FAULTS: &[&str] = &["--test", "faults"];
+const LIBRARY: &[&str] = &["--lib"];
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Part {
+    /// Simulated jobs, with any number of faults.
+    Membership,
     /// Random jobs with one random fault each.
     Chaos,
     /// Memory, threads and descriptors over many operations and groups.
@@ -25,13 +33,19 @@ enum Part {
 pub struct Soak {
     /// Run only this part.
     part: Option<Part>,
-    /// The first seed of the chaos run.
+    /// The first seed.
     #[arg(long, default_value_t = 0)]
     seed: u32,
-    /// How many faults, each with the next seed.
-    #[arg(long, default_value_t = 1000)]
-    count: u32,
-    /// How many chaos jobs run at once.
+    /// How many seeds [default: 100000 for membership, 1000 for chaos].
+    #[arg(long)]
+    count: Option<u32>,
+    /// The size of every simulated job, in place of what its seed says.
+    #[arg(long, requires = "count", value_parser = clap::value_parser!(u64).range(3..=1000))]
+    ranks: Option<u64>,
+    /// Print every message of the simulated jobs.
+    #[arg(long, requires = "count")]
+    trace: bool,
+    /// How many jobs run at once.
     #[arg(long, default_value = "2")]
     jobs: NonZeroU64,
     /// How many operations must leave usage flat.
@@ -42,20 +56,33 @@ pub struct Soak {
     groups: u64,
 }
 
-fn tests() -> Command {
+fn tests(target: &[&str]) -> Command {
     let mut command = cargo();
-    command.args(["test", "--quiet", "--package", "rankwise-collectives", "--test", "faults"]);
+    command.args(["test", "--quiet", "--package", "rankwise-collectives"]).args(target);
     command
 }
 
 impl Soak {
     pub fn run(&self) -> Result<()> {
-        run(tests().arg("--no-run"))?;
-        if self.part != Some(Part::Leaks) {
-            self.chaos()?;
+        let includes = |part| self.part.is_none_or(|only| only == part);
+        if includes(Part::Membership) {
+            run(tests(LIBRARY).arg("--no-run"))?;
+            self.membership(self.count.unwrap_or(100_000).into(), self.ranks)?;
+            if self.count.is_none() {
+                self.membership(LARGE_JOBS.0, Some(LARGE_JOBS.1))?;
+            }
         }
-        if self.part != Some(Part::Chaos) {
-            run(tests()
+        if includes(Part::Chaos) {
+            run(tests(FAULTS).arg("--no-run"))?;
+            self.seeds(self.count.unwrap_or(1000).into(), CHAOS_BATCH, |first, count| {
+                let mut command = tests(FAULTS);
+                command.args(["--", "chaos::", "--nocapture"]);
+                command.env("CHAOS_SEED", first.to_string()).env("CHAOS_COUNT", count.to_string());
+                command
+            })?;
+        }
+        if includes(Part::Leaks) {
+            run(tests(FAULTS)
                 .args(["--", "leaks::", "--nocapture", "--test-threads=1"])
                 .env("SOAK_OPERATIONS", self.operations.to_string())
                 .env("SOAK_GROUPS", self.groups.to_string()))?;
@@ -63,39 +90,53 @@ impl Soak {
         Ok(())
     }
 
-    fn chaos(&self) -> Result<()> {
-        let (began, end) = (Instant::now(), u64::from(self.seed) + u64::from(self.count));
+    fn membership(&self, count: u64, ranks: Option<u64>) -> Result<()> {
+        let batch = count.div_ceil(self.jobs.get()).clamp(1, MEMBERSHIP_BATCH);
+        self.seeds(count, batch, |first, count| {
+            let mut command = tests(LIBRARY);
+            command.args(["--", "membership::simulator::random_faults", "--nocapture"]);
+            command.env("MEMBERSHIP_SEED", first.to_string());
+            command.env("MEMBERSHIP_COUNT", count.to_string());
+            command.envs(ranks.map(|ranks| ("MEMBERSHIP_RANKS", ranks.to_string())));
+            command.envs(self.trace.then_some(("MEMBERSHIP_TRACE", "1")));
+            command
+        })
+    }
+
+    /// Runs `total` seeds in batches. `test` takes a batch's first seed and its count.
+    fn seeds(
+        &self,
+        total: u64,
+        batch: u64,
+        test: impl Fn(u64, u64) -> Command + Sync,
+    ) -> Result<()> {
+        let (began, end) = (Instant::now(), u64::from(self.seed) + total);
         let (next, passed) = (AtomicU64::new(self.seed.into()), AtomicU64::new(0));
         let work = || {
-            let firsts = std::iter::repeat_with(|| next.fetch_add(BATCH, Ordering::Relaxed));
+            let firsts = std::iter::repeat_with(|| next.fetch_add(batch, Ordering::Relaxed));
             for first in firsts.take_while(|&first| first < end) {
-                let count = BATCH.min(end - first);
-                match batch(first, count) {
+                let count = batch.min(end - first);
+                match self.run_batch(test(first, count)) {
                     Ok(()) => drop(passed.fetch_add(count, Ordering::Relaxed)),
                     Err(error) => eprintln!("{error}"),
                 }
             }
         };
         std::thread::scope(|scope| (0..self.jobs.get()).for_each(|_| drop(scope.spawn(work))));
-        ensure!(passed.into_inner() == u64::from(self.count), "the chaos run failed; see above");
-        println!(
-            "{} faults in {:.0?}: no hang, wrong result or wrong blame",
-            self.count,
-            began.elapsed()
-        );
+        ensure!(passed.into_inner() == total, "a seed failed; see above");
+        println!("{total} seeds in {:.0?}: no hang, wrong result or wrong blame", began.elapsed());
         Ok(())
     }
-}
 
-fn batch(first: u64, count: u64) -> Result<()> {
-    let mut command = tests();
-    command.args(["--", "chaos::", "--nocapture"]);
-    command.env("CHAOS_SEED", first.to_string()).env("CHAOS_COUNT", count.to_string());
-    let done = command.output()?;
-    let output = String::from_utf8_lossy(&done.stdout);
-    match output.lines().find(|line| line.starts_with("from seed")) {
-        Some(tally) if done.status.success() => println!("{tally}"),
-        _ => bail!("{output}{}", String::from_utf8_lossy(&done.stderr)),
+    fn run_batch(&self, mut test: Command) -> Result<()> {
+        let done = test.output()?;
+        let output = String::from_utf8_lossy(&done.stdout);
+        match output.lines().find(|line| line.starts_with("from seed")) {
+            Some(tally) if done.status.success() => {
+                println!("{}", if self.trace { &output } else { tally });
+            }
+            _ => bail!("{output}{}", String::from_utf8_lossy(&done.stderr)),
+        }
+        Ok(())
     }
-    Ok(())
 }

@@ -53,7 +53,7 @@ impl Context<'_> {
     /// Fails the group for what this rank `did`, or could not do.
     #[cold]
     pub(crate) fn fail(&self, cause: Cause, did: impl Display) -> Error {
-        self.health.confess(cause, did);
+        self.health.blame_self(cause, did);
         self.health.error(Some(self.call))
     }
 }

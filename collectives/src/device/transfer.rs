@@ -264,7 +264,7 @@ impl Transfer {
     fn commit(&self) -> Result<(), Error> {
         self.driver.upgrade().iter().for_each(|driver| driver.hurry());
         while !self.side.wait_for(self.health.longest_sleep(), || self.is_decided()) {
-            self.health.heed_interrupt();
+            self.health.check_interrupt();
         }
         let mut submitted = lock(&self.submitted);
         let result = match self.is_staged() && !self.is_over.load(Ordering::Acquire) {

@@ -25,7 +25,7 @@ pub(crate) fn watch(
     let (mut wait, began) = (Wait::new(health, Pace::Polite), Instant::now());
     let mut due = Duration::ZERO;
     while !ready() {
-        if !health.has_failed() && wait.linger() {
+        if !health.has_failed() && wait.back_off() {
             continue;
         }
         let waited = began.elapsed();
@@ -74,6 +74,6 @@ pub(crate) fn device_failure(
     device: DeviceId,
     error: impl std::fmt::Display,
 ) -> Error {
-    health.confess(Cause::Aborted, format_args!("failed on {device}: {error}"));
+    health.blame_self(Cause::Aborted, format_args!("failed on {device}: {error}"));
     health.error(None)
 }

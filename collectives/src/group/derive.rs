@@ -90,7 +90,7 @@ impl ProcessGroup {
     }
 
     fn shrink_within(&self, patience: Duration, attempts: usize) -> Result<Self, Error> {
-        self.health.withdraw("began to shrink the group");
+        self.health.abandon("began to shrink the group");
         let survivors = self.health.agree_on_survivors(patience)?;
         let group =
             Self::new(&self.job, digest([self.health.id]) >> 1, survivors.into(), self.timeout())?;
@@ -126,7 +126,7 @@ impl ProcessGroup {
             // It may have succeeded on other ranks, which then wait for this one in the new group.
             collective(engine)
                 .map(|value| (id, value))
-                .inspect_err(|_| self.health.fail_offspring(id))
+                .inspect_err(|_| self.health.fail_subgroup(id))
         })
     }
 

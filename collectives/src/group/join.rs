@@ -7,7 +7,7 @@ use rankwise_transport::mesh::{Locality, Mesh};
 use rankwise_transport::rendezvous::{Config, RendezvousError, Roster};
 
 use super::ProcessGroup;
-use crate::health::{Ledger, Registry, report_missing};
+use crate::health::{ErrorLog, Registry, report_missing};
 use crate::job::Job;
 use crate::schedule::MAX_RANKS;
 use crate::trace::Trace;
@@ -60,7 +60,7 @@ impl ProcessGroup {
             backlog: Arc::default(),
             trace: trace.unwrap_or(None),
             registry,
-            ledger: Ledger::new(rank, size),
+            errors: ErrorLog::new(rank, size),
             name,
         });
         let world = Self::new(&job, 0, (0..size).collect(), job.options.timeout)?;

@@ -98,13 +98,13 @@ impl ProcessGroup {
         let control = job.mesh.control().clone();
         let rank =
             members.iter().position(|&member| member == control.rank()).ok_or(Error::Closed)?;
-        let (registry, ledger) = (job.registry.clone(), job.ledger.clone());
+        let (registry, errors) = (job.registry.clone(), job.errors.clone());
         let health =
-            Health::new(id, members.clone(), control, registry, ledger, timeout, &job.options);
+            Health::new(id, members.clone(), control, registry, errors, timeout, &job.options);
         let open = |channel: u64| {
             let opened = job.mesh.open(id << 1 | channel, members.clone());
             let opened = opened.inspect_err(|error| {
-                health.confess(Cause::Aborted, format_args!("cannot join: {error}"));
+                health.blame_self(Cause::Aborted, format_args!("cannot join: {error}"));
                 health.note_failure_known();
             });
             opened.map_err(Error::system("open a group's channel"))
@@ -225,7 +225,7 @@ impl ProcessGroup {
     /// Fails the group on every rank, which releases all that wait on it. Any thread may call it.
     pub fn abort(&self, reason: impl fmt::Display) {
         if self.check_process().is_ok() {
-            self.health.confess(Cause::Aborted, format_args!("aborted the group: {reason}"));
+            self.health.blame_self(Cause::Aborted, format_args!("aborted the group: {reason}"));
             self.health.note_failure_known();
             self.health.interrupt_shrink();
         }
@@ -291,7 +291,7 @@ impl Drop for ProcessGroup {
             ));
         } else if !*self.closed.get_mut() {
             if std::thread::panicking() && !self.health.has_failed() {
-                self.health.withdraw("panicked");
+                self.health.abandon("panicked");
                 self.health.note_failure_known();
             }
             let ended = self.shut_down();

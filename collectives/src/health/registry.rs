@@ -1,124 +1,118 @@
-//! What a rank knows about its whole job, and the router of notices to its groups.
+//! The lock around a rank's state machine, and what joins that to the clock, the control channel
+//! and the threads that wait.
 
-use std::collections::{HashMap, VecDeque};
-use std::ops::RangeInclusive;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Instant;
 
 use rankwise_transport::mesh::{Control, Departure, Observer};
 
-use super::Health;
-use super::lease::Leases;
-use super::notice::{Fault, Notice, Status};
+use super::error_log::ErrorLog;
 use crate::lock;
+use crate::membership::{Fault, Key, Membership, Notice, Output, Poll, Record, Roster};
 
-/// How many notices are kept for groups that this rank may be about to join.
-const MAX_EARLY: usize = 1024;
-const MAX_REMEMBERED: usize = 256;
+// A group's news is one word: these two flags, and above them a count of its changes.
+pub(super) const FAILED: u64 = 1;
+pub(super) const ALARMED: u64 = 2;
+const CHANGE: u64 = 4;
 
-/// The time from when a rank got a group's error until it next called a group that works.
-#[derive(Debug)]
-struct Halt {
-    group: u64,
-    fault: Fault,
-    since: Instant,
-    until: Option<Instant>,
+type Waker = Arc<dyn Fn() + Send + Sync>;
+
+/// Where the outputs about one group go.
+struct Subscriber {
+    news: Arc<AtomicU64>,
+    wakers: Vec<Waker>,
+    errors: Arc<ErrorLog>,
 }
 
-#[derive(Debug, Default)]
-struct Known {
-    groups: HashMap<u64, Weak<Health>>,
-    early: VecDeque<(u64, usize, Notice)>,
-    departures: Vec<(usize, Departure)>,
-    /// The groups whose census this rank has answered.
-    answered: VecDeque<u64>,
-    /// The latest of each rank.
-    halts: HashMap<usize, Halt>,
-    waits: HashMap<u64, Vec<usize>>,
-    next_wait: u64,
-    leases: Leases,
+struct State {
+    membership: Membership,
+    subscribers: BTreeMap<Key, Subscriber>,
 }
 
-#[derive(Debug, Default)]
+/// The control channel, which is made after its observer. Every group and every notice brings it.
+#[derive(Clone, Default)]
+struct Channel(Arc<OnceLock<Control>>);
+
+impl Channel {
+    fn set(&self, control: &Control) {
+        self.0.get_or_init(|| control.clone());
+    }
+
+    fn get(&self) -> &Control {
+        self.0.get().expect("only a group or a notice leads here")
+    }
+}
+
+impl Roster for Channel {
+    fn rank(&self) -> usize {
+        self.get().rank()
+    }
+
+    fn size(&self) -> usize {
+        self.get().members().len()
+    }
+
+    fn host(&self, rank: usize) -> (usize, &str) {
+        let member = &self.get().members()[rank];
+        (member.host, &member.host_name)
+    }
+
+    fn obstacle(&self, rank: usize) -> Option<String> {
+        self.get().obstacle(rank)
+    }
+}
+
+/// One for all groups of a job.
 pub(crate) struct Registry {
-    known: Mutex<Known>,
-    /// Whether this rank is halted.
+    channel: Channel,
+    state: Mutex<State>,
+    /// For the threads that poll.
+    changed: Condvar,
     is_halted: AtomicBool,
 }
 
-fn push_bounded<T>(queue: &mut VecDeque<T>, item: T, limit: usize) {
-    if queue.len() == limit {
-        queue.pop_front();
+impl Default for Registry {
+    fn default() -> Self {
+        let (channel, changed, is_halted): (Channel, _, _) = Default::default();
+        let membership = Membership::new(Box::new(channel.clone()));
+        let state = Mutex::new(State { membership, subscribers: BTreeMap::new() });
+        Self { channel, state, changed, is_halted }
     }
-    queue.push_back(item);
 }
 
 impl Registry {
-    pub(super) fn add(&self, health: &Arc<Health>) {
-        // Held throughout, so that no later notice overtakes these. None of them needs an answer.
-        let mut known = lock(&self.known);
-        known.groups.insert(health.id, Arc::downgrade(health));
-        for (_, origin, notice) in known.early.iter().filter(|(group, ..)| *group == health.id) {
-            health.take_notice(*origin, notice.clone());
-        }
-        known.departures.iter().for_each(|(rank, how)| health.take_departure(*rank, how.clone()));
+    /// Enters a group, and returns its key and its news.
+    pub(super) fn join(
+        &self,
+        control: &Control,
+        id: u64,
+        members: Arc<[usize]>,
+        record: Arc<Record>,
+        errors: Arc<ErrorLog>,
+    ) -> (Key, Arc<AtomicU64>) {
+        self.channel.set(control);
+        let (mut state, news) = (lock(&self.state), Arc::<AtomicU64>::default());
+        let key = state.membership.join(id, members, record);
+        state
+            .subscribers
+            .insert(key, Subscriber { news: news.clone(), wakers: Vec::new(), errors });
+        self.dispatch(state);
+        (key, news)
     }
 
-    pub(super) fn remove(&self, group: u64) {
-        lock(&self.known).groups.remove(&group);
+    pub(super) fn forget(&self, key: Key) {
+        let mut state = lock(&self.state);
+        state.membership.forget(key);
+        let subscriber = state.subscribers.remove(&key);
+        // In this order, since a waker may own anything.
+        drop((state, subscriber));
     }
 
-    pub(super) fn groups(&self) -> Vec<Arc<Health>> {
-        // Dropping a group locks the registry.
-        let groups: Vec<Weak<Health>> = lock(&self.known).groups.values().cloned().collect();
-        groups.iter().filter_map(Weak::upgrade).collect()
-    }
-
-    pub(super) fn grant_lease(&self, rank: usize, length: Duration) {
-        lock(&self.known).leases.grant(rank, length, Instant::now());
-    }
-
-    pub(super) fn is_lease_news(&self, rank: usize, length: Duration) -> bool {
-        lock(&self.known).leases.is_news(rank, length, Instant::now())
-    }
-
-    pub(super) fn paused_time(&self) -> Duration {
-        lock(&self.known).leases.paused_time(Instant::now())
-    }
-
-    pub(super) fn has_departed(&self, rank: usize) -> bool {
-        lock(&self.known).departures.iter().any(|(departed, _)| *departed == rank)
-    }
-
-    /// True the first time that it is asked about a group.
-    pub(super) fn is_first_census(&self, group: u64) -> bool {
-        let mut known = lock(&self.known);
-        let first = !known.answered.contains(&group);
-        if first {
-            push_bounded(&mut known.answered, group, MAX_REMEMBERED);
-        }
-        first
-    }
-
-    /// Notes whom a stalled wait is for, and returns the wait's number.
-    pub(super) fn note_wait(&self, wait: Option<u64>, awaits: Vec<usize>) -> u64 {
-        let mut known = lock(&self.known);
-        known.next_wait += 1;
-        let wait = wait.unwrap_or(known.next_wait);
-        known.waits.insert(wait, awaits);
-        wait
-    }
-
-    pub(super) fn end_wait(&self, wait: u64) {
-        lock(&self.known).waits.remove(&wait);
-    }
-
-    pub(super) fn awaits(&self) -> Vec<usize> {
-        let mut ranks: Vec<usize> = lock(&self.known).waits.values().flatten().copied().collect();
-        ranks.sort_unstable();
-        ranks.dedup();
-        ranks
+    pub(super) fn add_waker(&self, key: Key, waker: Waker) {
+        lock(&self.state).subscribers.entry(key).and_modify(|it| it.wakers.push(waker));
     }
 
     #[inline]
@@ -126,99 +120,110 @@ impl Registry {
         self.is_halted.load(Ordering::Relaxed)
     }
 
-    /// Tells the job that this rank has halted for a fault of `group`, or with `None` has resumed.
-    pub(super) fn set_halt(&self, control: &Control, group: u64, fault: Option<Fault>) {
-        // Held throughout, so that the others hear of changes in their order.
-        let mut known = lock(&self.known);
-        if self.is_halted.swap(fault.is_some(), Ordering::Relaxed) != fault.is_some() {
-            control.broadcast(Notice::Halt(fault.clone()).encode(group));
-            known.note_halt(control.rank(), group, fault);
-        }
+    /// Gives the state machine an input or asks it a question, and carries out what follows.
+    pub(super) fn with<T>(&self, act: impl FnOnce(&mut Membership, Instant) -> T) -> T {
+        let mut state = lock(&self.state);
+        let result = act(&mut state.membership, Instant::now());
+        self.dispatch(state);
+        result
     }
 
-    /// The failure of another of its groups for which `rank` was halted during `period`.
-    pub(super) fn excuse_of(
+    /// Polls after every input and at every time asked for, until there is a result.
+    pub(super) fn block_on<T>(
         &self,
-        rank: usize,
-        except_group: u64,
-        period: &RangeInclusive<Instant>,
-    ) -> Option<Fault> {
-        let known = lock(&self.known);
-        let Halt { group, fault, since, until } = known.halts.get(&rank)?;
-        let overlaps = since <= period.end() && until.is_none_or(|until| until >= *period.start());
-        (overlaps && *group != except_group).then(|| fault.clone())
-    }
-}
-
-impl Known {
-    fn note_halt(&mut self, rank: usize, group: u64, fault: Option<Fault>) {
-        let now = Instant::now();
-        match fault {
-            Some(fault) => {
-                drop(self.halts.insert(rank, Halt { group, fault, since: now, until: None }))
-            }
-            None => drop(self.halts.entry(rank).and_modify(|halt| halt.until = Some(now))),
+        mut poll: impl FnMut(&mut Membership, Instant) -> Poll<T>,
+    ) -> T {
+        let mut state = lock(&self.state);
+        loop {
+            let now = Instant::now();
+            state = match poll(&mut state.membership, now) {
+                Poll::Ready(result) => {
+                    self.dispatch(state);
+                    return result;
+                }
+                Poll::Pending(_) if state.membership.has_output() => {
+                    self.dispatch(state);
+                    lock(&self.state)
+                }
+                Poll::Pending(until) => {
+                    let waited = self.changed.wait_timeout(state, until - now);
+                    waited.unwrap_or_else(PoisonError::into_inner).0
+                }
+            };
         }
+    }
+
+    /// Fails a group, unless it has failed, is closed or is gone. Not for the control thread.
+    pub(super) fn declare(&self, key: Key, fault: Fault) {
+        if self.with(|it, now| it.member(now, key).is_some_and(|mut it| it.declare(fault))) {
+            self.channel.get().flush();
+            self.with(|it, now| it.member(now, key).map(|mut it| it.handle_declared()));
+        }
+    }
+
+    /// Carries out the outputs and unlocks. Notices are sent under the lock, which keeps their
+    /// order. Wakers and the logger are others' code, and run after it.
+    fn dispatch(&self, mut guard: MutexGuard<'_, State>) {
+        let State { membership, subscribers } = &mut *guard;
+        if self.is_halted() != membership.is_halted() {
+            self.is_halted.store(membership.is_halted(), Ordering::Relaxed);
+        }
+        let (mut changes, mut warnings) = (BTreeMap::new(), Vec::new());
+        while let Some(output) = membership.poll_output() {
+            match output {
+                Output::Send(rank, id, notice) => self.channel.get().send(rank, notice.encode(id)),
+                Output::Broadcast(id, notice) => self.channel.get().broadcast(notice.encode(id)),
+                Output::Failed(key, fault) => {
+                    subscribers[&key].errors.enter_failure(key.id, &fault)
+                }
+                Output::Changed(key) => _ = changes.insert(key, subscribers[&key].wakers.clone()),
+                Output::Warning(warning) => warnings.push(warning),
+            }
+        }
+        // Only now does a fault show, since a thread that sees it may end the process.
+        for key in changes.keys() {
+            let Some(member) = membership.member(Instant::now(), *key) else { continue };
+            let failed = if member.fault().is_some() { FAILED } else { 0 };
+            let alarmed = if member.is_alarmed() { ALARMED } else { 0 };
+            let news = &subscribers[key].news;
+            let count = news.load(Ordering::Relaxed) / CHANGE + 1;
+            news.store((count * CHANGE) | failed | alarmed, Ordering::SeqCst);
+        }
+        drop(guard);
+        if !changes.is_empty() {
+            self.changed.notify_all();
+        }
+        changes.values().flatten().for_each(|wake| wake());
+        warnings.iter().for_each(|warning| crate::warn(format_args!("{warning}")));
+    }
+
+    /// Any input from the control channel may be what a poll waits for.
+    fn observe(&self, input: impl FnOnce(&mut Membership, Instant)) {
+        self.with(input);
+        self.changed.notify_all();
     }
 }
 
 impl Observer for Registry {
     fn message(&self, control: &Control, origin: usize, bytes: &[u8]) {
-        let Some((group, notice)) = Notice::decode(bytes, control.members().len()) else {
-            return log::warn!("rank {origin} sent a malformed notice");
-        };
-        match &notice {
-            Notice::Halt(fault) => {
-                return lock(&self.known).note_halt(origin, group, fault.clone());
-            }
-            Notice::Pause { millis } => {
-                return self.grant_lease(origin, Duration::from_millis(*millis));
-            }
-            _ => {}
-        }
-        let health = {
-            let mut known = lock(&self.known);
-            let health = known.groups.get(&group).and_then(Weak::upgrade);
-            let lasting = matches!(
-                notice,
-                Notice::Failed(_) | Notice::Leaving { .. } | Notice::Vote(_) | Notice::Claim(_)
-            );
-            if health.is_none() && lasting {
-                return push_bounded(&mut known.early, (group, origin, notice), MAX_EARLY);
-            }
-            health
-        };
-        match (health, notice) {
-            (Some(health), Notice::Probe { focus }) => health.answer_probe(origin, focus),
-            (Some(health), Notice::Census { focus, status }) => {
-                health.take_notice(origin, Notice::Census { focus, status });
-                health.join_census(focus);
-            }
-            (Some(health), notice) => health.take_notice(origin, notice),
-            // Outsiders answer too, since a member may be late because it waits for one of them.
-            (None, Notice::Census { focus, .. }) if self.is_first_census(group) => {
-                let status = Status { awaits: self.awaits(), ..Status::default() };
-                control.broadcast(Notice::Census { focus, status }.encode(group));
-            }
-            (None, _) => {}
+        self.channel.set(control);
+        match Notice::decode(bytes, control.members().len()) {
+            Some((id, notice)) => self.observe(|it, now| it.handle_notice(now, origin, id, notice)),
+            None => log::warn!("rank {origin} sent a malformed notice"),
         }
     }
 
     fn departure(&self, rank: usize, how: Departure) {
-        let groups: Vec<Weak<Health>> = {
-            let mut known = lock(&self.known);
-            known.departures.push((rank, how.clone()));
-            known.leases.grant(rank, Duration::ZERO, Instant::now());
-            known.groups.values().cloned().collect()
-        };
-        groups
-            .iter()
-            .filter_map(Weak::upgrade)
-            .for_each(|health| health.take_departure(rank, how.clone()));
+        self.observe(|it, now| it.handle_departure(now, rank, how));
     }
 
     fn comeback(&self, rank: usize) {
-        lock(&self.known).departures.retain(|(departed, _)| *departed != rank);
-        self.groups().iter().for_each(|health| health.take_comeback(rank));
+        self.observe(|it, _| it.handle_comeback(rank));
+    }
+}
+
+impl fmt::Debug for Registry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Registry").finish_non_exhaustive()
     }
 }

@@ -1,16 +1,16 @@
-//! A group's dealings with the ledger, which see to it that no error passes in silence.
+//! A group's dealings with the error log, which see to it that no error passes in silence.
 
 use std::io::Write;
 use std::sync::atomic::Ordering;
 
-use super::Health;
-use super::ledger::Receipt;
+use super::error_log::UnseenError;
+use super::handle::Health;
 use crate::Error;
 
 impl Health {
     /// Notes the error of an operation that nobody may ever wait for.
-    pub(crate) fn note_unseen(&self, error: &Error) -> Option<Receipt> {
-        self.ledger.enter(self.id, error)
+    pub(crate) fn note_unseen(&self, error: &Error) -> Option<UnseenError> {
+        self.errors.enter(self.id, error)
     }
 
     /// Notes that a call returns `error` to the program.
@@ -23,20 +23,20 @@ impl Health {
 
     /// Notes that the program knows of the group's failure, having seen or caused it.
     pub(crate) fn note_failure_known(&self) {
-        self.ledger.see_failure(self.id);
+        self.errors.see_failure(self.id);
     }
 
     /// Notes that the program has shrunk the group to these world ranks.
     pub(crate) fn note_survivors(&self, survivors: &[usize]) {
-        let culprits = self.state().fault.as_ref().map_or(Vec::new(), |fault| fault.ranks.clone());
+        let culprits = self.with(|it| it.fault().map_or(Vec::new(), |fault| fault.ranks.clone()));
         let left_out = self.members.iter().copied().filter(|rank| !survivors.contains(rank));
-        self.ledger.note_recovery(&culprits, left_out.collect());
+        self.errors.note_recovery(&culprits, left_out.collect());
     }
 
     /// A collective that succeeds shows that the program has got over the failures that it has seen.
     #[inline]
     pub(super) fn note_success(&self) {
-        let seen = self.ledger.failures_seen();
+        let seen = self.errors.failures_seen();
         if seen != self.failures_outlived.load(Ordering::Relaxed) {
             self.outlive(seen);
         }
@@ -46,21 +46,15 @@ impl Health {
     fn outlive(&self, seen: u64) {
         self.failures_outlived.store(seen, Ordering::Relaxed);
         // A rank that only sends can succeed though its peers are dead.
-        if !self.has_failed() && self.state().casualties().next().is_none() {
-            self.ledger.note_success(&self.members);
+        if !self.has_failed() && self.with(|it| it.casualties().next().is_none()) {
+            self.errors.note_success(&self.members);
         }
-    }
-
-    /// The group's failure, for the last time: what is heard from here on is no concern of this rank.
-    pub(crate) fn conclude(&self) -> Result<(), Error> {
-        self.state().is_concluded = true;
-        if self.has_failed() { Err(self.error(None)) } else { Ok(()) }
     }
 
     /// What `close` returns, given how the group ended.
     pub(crate) fn account_for_close(&self, ended: Result<(), Error>) -> Result<(), Error> {
-        let (_, refusals) = self.ledger.unseen(self.id);
-        self.ledger.see_all(self.id);
+        let (_, refusals) = self.errors.unseen(self.id);
+        self.errors.see_all(self.id);
         let Some((error, count)) = refusals else { return ended };
         // Only one error can be returned.
         if ended.is_err() || count > 1 {
@@ -71,7 +65,7 @@ impl Health {
 
     /// Says what the program has not seen. The launcher knows it already.
     pub(crate) fn account_for_drop(&self, ended: Result<(), Error>) {
-        let (is_unseen, refusals) = self.ledger.unseen(self.id);
+        let (is_unseen, refusals) = self.errors.unseen(self.id);
         if let Some((error, count)) = refusals {
             complain_of_refusals(&error, count);
         }

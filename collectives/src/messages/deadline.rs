@@ -58,7 +58,7 @@ impl<'a> Deadline<'a> {
         }
         let idle_since = *self.idle_since.get_or_insert(now);
         let limit = self.wait.check(call, &awaited(&self.silent))?;
-        Ok(limit.min(self.health.inspect_absences(call, &awaited(&needs), idle_since)?))
+        Ok(limit.min(self.health.check_absences(call, &awaited(&needs), idle_since)?))
     }
 }
 

@@ -164,7 +164,7 @@ impl Departure {
         self.unsent_bytes.fetch_sub(self.weight(), Ordering::Relaxed);
         if let (Err(error), true) = (&result, self.is_trusted.load(Ordering::SeqCst)) {
             // Otherwise later messages would take its place.
-            self.bounce.health.confess(Cause::Aborted, format_args!("could not send: {error}"));
+            self.bounce.health.blame_self(Cause::Aborted, format_args!("could not send: {error}"));
         }
         held.finish(result, &self.bounce.health);
     }

@@ -45,9 +45,9 @@ impl Messages {
                 }
             } else {
                 drop(state);
-                let lingered = wait.linger();
+                let backed_off = wait.back_off();
                 state = lock(&self.state);
-                if !lingered {
+                if !backed_off {
                     let limit;
                     (state, limit) = self.inspect(state, call, &mut deadline);
                     state = self.sleep(state, pace, limit, |state| {
@@ -65,7 +65,7 @@ impl Messages {
         if let Some(Err(error)) = state.mailbox.as_mut().map(Mailbox::advance) {
             drop(state);
             self.health
-                .confess(Cause::Aborted, format_args!("could not take a connection: {error}"));
+                .blame_self(Cause::Aborted, format_args!("could not take a connection: {error}"));
             state = lock(&self.state);
         }
         if self.health.has_failed() { self.shut(state) } else { self.dispatch(state) }

@@ -193,7 +193,7 @@ impl Messages {
                 out_of_range("source", from)
             }
             Request::Send { to, .. } if self.health.is_alarmed() => {
-                self.health.inspect_target(to, call)
+                self.health.check_target(to, call)
             }
             _ => Ok(()),
         }
@@ -271,7 +271,7 @@ impl Messages {
         match self.thread.ensure("rankwise-send", serve) {
             Ok(()) => self.thread.unpark(),
             Err(error) => {
-                self.health.confess(Cause::Aborted, format_args!("failed: {error}"));
+                self.health.blame_self(Cause::Aborted, format_args!("failed: {error}"));
                 drop(self.shut(lock(&self.state)));
             }
         }

@@ -267,7 +267,7 @@ impl Driver for Queue {
                 Err(TryLockError::WouldBlock) => false,
             };
             // Yielding gives this core to the progress thread, should it be the one at work.
-            if !ran && !wait.linger() {
+            if !ran && !wait.back_off() {
                 return self.hurry();
             }
         }

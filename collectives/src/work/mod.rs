@@ -15,7 +15,7 @@ use rankwise_devices::Stream;
 use rankwise_transport::mesh::Birth;
 pub(crate) use slot::{Driver, OnDevice, Precede, Slot, Stage};
 
-use crate::health::{Health, Receipt};
+use crate::health::{Health, UnseenError};
 use crate::progress::AbortOnPanic;
 use crate::{Error, lock};
 
@@ -152,8 +152,8 @@ impl<T, B> Work<T, B> {
         if !self.birth.is_inherited() {
             let mut contents = lock(&self.slot.contents);
             contents.is_dismissed = true;
-            let refusal = contents.receipt.take_if(|it| matches!(it, Receipt::Refusal { .. }));
-            refusal.into_iter().for_each(Receipt::redeem);
+            let refusal = contents.unseen.take_if(|it| matches!(it, UnseenError::Refusal { .. }));
+            refusal.into_iter().for_each(UnseenError::mark_seen);
         }
     }
 
@@ -234,7 +234,7 @@ impl<T, B> Work<T, B> {
             if self.is_done() || left <= slice && limit.is_some() {
                 return self.is_done();
             }
-            health.iter().for_each(|health| _ = health.heed_interrupt());
+            health.iter().for_each(|health| _ = health.check_interrupt());
         }
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rankwise_devices::Stream;
 
 use super::failed::Failed;
-use crate::health::{Health, Receipt};
+use crate::health::{Health, UnseenError};
 use crate::{Error, lock};
 
 /// How far an operation has come.
@@ -52,7 +52,7 @@ pub(crate) trait OnDevice<T>: Precede {
 pub(super) struct Contents<T, B> {
     pub(super) outcome: Option<Result<T, Failed<B>>>,
     /// Present while the outcome is an error that the program has not been shown.
-    pub(super) receipt: Option<Receipt>,
+    pub(super) unseen: Option<UnseenError>,
     pub(super) is_dismissed: bool,
     pub(super) waker: Option<Waker>,
     sleepers: usize,
@@ -61,8 +61,8 @@ pub(super) struct Contents<T, B> {
 impl<T, B> Contents<T, B> {
     #[inline]
     pub(super) fn show(&mut self) -> &mut Option<Result<T, Failed<B>>> {
-        if let Some(receipt) = self.receipt.take() {
-            receipt.redeem();
+        if let Some(unseen) = self.unseen.take() {
+            unseen.mark_seen();
         }
         &mut self.outcome
     }
@@ -79,7 +79,7 @@ impl<T, B> Slot<T, B> {
     pub(crate) fn new() -> Arc<Self> {
         let contents = Mutex::new(Contents {
             outcome: None,
-            receipt: None,
+            unseen: None,
             is_dismissed: false,
             waker: None,
             sleepers: 0,
@@ -95,7 +95,7 @@ impl<T, B> Slot<T, B> {
     pub(crate) fn fail(&self, error: Error, buffer: B, health: &Health) {
         let mut contents = lock(&self.contents);
         if !contents.is_dismissed {
-            contents.receipt = health.note_unseen(&error);
+            contents.unseen = health.note_unseen(&error);
         }
         self.finish(contents, Err(Failed { error, buffer: Some(buffer) }));
     }

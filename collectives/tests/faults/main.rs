@@ -3,7 +3,6 @@
 //! Unless a test says otherwise, it has four ranks and rank 2 is at fault.
 
 mod aborts;
-mod brakes;
 mod chaos;
 mod common;
 mod deaths;
@@ -16,6 +15,7 @@ mod limits;
 #[path = "../support/mirror.rs"]
 mod mirror;
 mod mismatches;
+mod pauses;
 mod recovery;
 mod seeing;
 mod shared_memory;

@@ -223,3 +223,13 @@ fn a_second_shrink_of_one_group_is_refused_without_harm() {
         world.shrink(LONG).unwrap_err();
     });
 }
+
+#[test]
+fn ranks_that_have_closed_a_group_do_not_each_go_on_alone() {
+    Job::new(2).run(|me| {
+        let world = join(me);
+        world.close_shared().unwrap();
+        me.meet("closed", 0..2);
+        assert!(matches!(world.shrink(LONG), Err(Error::Closed)));
+    });
+}

@@ -32,14 +32,20 @@ fn warm_up(me: &Rank, placement: Placement) -> (ProcessGroup, Mirror<u32>) {
     (world, data)
 }
 
-/// Rank 1 makes the call, but its stream never comes to it. Then it does its `deed`.
-fn strand_rank_0(me: &Rank, placement: Placement, deed: impl FnOnce(), cause: Cause, words: &str) {
+/// Rank 1 makes the call, but its stream never comes to it. Then it does its `action`.
+fn hold_up_rank_0(
+    me: &Rank,
+    placement: Placement,
+    action: impl FnOnce(),
+    cause: Cause,
+    words: &str,
+) {
     let (world, mut data) = warm_up(me, placement);
     let _hold = (me.rank == 1).then(|| data.hold());
     let (_buffer, first) = world.start_all_reduce(data.lend(), Sum).synchronize().unwrap();
     if me.rank == 1 {
         me.wait_for("queued", [0]);
-        return deed();
+        return action();
     }
     let (_buffer, second) = world.start_all_reduce(data.lend(), Xor).synchronize().unwrap();
     let mark = data.stream.record().unwrap();
@@ -63,12 +69,12 @@ fn strand_rank_0(me: &Rank, placement: Placement, deed: impl FnOnce(), cause: Ca
 }
 
 fn a_death_releases_the_streams_that_wait(placement: Placement) {
-    Job::new(2).run(|me| strand_rank_0(me, placement, || me.die(), Cause::Died, "rank 1 died"));
+    Job::new(2).run(|me| hold_up_rank_0(me, placement, || me.die(), Cause::Died, "rank 1 died"));
 }
 
 fn a_frozen_rank_is_named(placement: Placement) {
     let words = "rank 1 doesn't answer";
-    Job::new(2).run(|me| strand_rank_0(me, placement, || me.freeze(), Cause::Unresponsive, words));
+    Job::new(2).run(|me| hold_up_rank_0(me, placement, || me.freeze(), Cause::Unresponsive, words));
 }
 
 fn a_stuck_stream_is_blamed_on_its_rank(placement: Placement) {

@@ -190,7 +190,7 @@ impl Links {
         while !is_ready(&self.pending) {
             if self.advance(context, memory)? {
                 wait.progressed();
-            } else if context.health.has_failed() || !wait.linger() {
+            } else if context.health.has_failed() || !wait.back_off() {
                 let awaited = |it: &Transfer| {
                     if it.sending { Awaited::Taker(it.peer) } else { Awaited::Message(it.peer) }
                 };

@@ -112,7 +112,7 @@ impl SharedMemory {
     fn wait_for_all(&mut self, context: &Context<'_>) -> Result<bool, Error> {
         let mut wait = Wait::new(context.health, context.pace);
         while !self.arena.poll() {
-            if !wait.linger() {
+            if !wait.back_off() {
                 self.sleep(context, &mut wait)?;
             }
         }

@@ -1,8 +1,9 @@
 //! What ranks tell each other about a group on the control channel. All ranks are world ranks.
 
+use std::sync::Arc;
+
 use rankwise_wire::{Encoder, WireRead};
 
-use super::Claim;
 use crate::{Call, Cause};
 
 pub(super) const MAX_ACCOUNT_BYTES: usize = 8 << 10;
@@ -23,10 +24,10 @@ const CAUSES: [Cause; 9] = [
 /// The part of a failure that is the same for every rank.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Fault {
-    pub(super) cause: Cause,
+    pub(crate) cause: Cause,
     /// Never empty.
-    pub(super) ranks: Vec<usize>,
-    pub(super) account: String,
+    pub(crate) ranks: Vec<usize>,
+    pub(crate) account: String,
 }
 
 impl Fault {
@@ -39,9 +40,28 @@ impl Fault {
     }
 }
 
+/// One rank's reason to [stop](crate::Brake::stop) the job.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Claim {
+    /// The lowest wins, and in a tie the lowest rank's. A step and a place in it, say.
+    pub precedence: [u64; 2],
+    /// What the group's error says. It is cut to 8 KiB.
+    pub account: String,
+    /// For the other ranks' programs to read. It is dropped if it is over 8 KiB.
+    pub details: String,
+}
+
+impl Claim {
+    /// A claim with these fields.
+    pub fn new(precedence: [u64; 2], account: String, details: String) -> Self {
+        Self { precedence, account, details }
+    }
+}
+
 /// Where a rank is.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct Status {
+pub(crate) struct Status {
     /// How many collectives it has begun and ended on the group, the set-up included.
     pub(super) begun: u64,
     pub(super) ended: u64,
@@ -52,23 +72,23 @@ pub(super) struct Status {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Notice {
+pub(crate) enum Notice {
     /// Asks one rank for a report around the collective `focus`.
     Probe {
         focus: u64,
     },
-    Report(Status),
+    Report(Arc<Status>),
     /// The group is failing. Each rank of the job answers its first with one of its own.
     Census {
         focus: u64,
-        status: Status,
+        status: Arc<Status>,
     },
     Failed(Fault),
     /// The rank has got the group's error, or with `None` has since called a group that works.
     Halt(Option<Fault>),
     /// The rank takes no more messages and makes no more calls. Unless `done`, it still delivers.
     Leaving {
-        status: Status,
+        status: Arc<Status>,
         done: bool,
     },
     Vote(Vote),
@@ -81,26 +101,26 @@ pub(super) enum Notice {
 
 /// The steps by which survivors agree on who is left.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Vote {
+pub(crate) enum Vote {
     Volunteer,
     Prepare {
         ballot: u64,
     },
-    /// `accepted` is 0 if nothing has been.
+    /// With the latest proposal that the rank has heard. `proposed` is its ballot, or 0 if there is none.
     Promise {
         ballot: u64,
-        accepted: u64,
-        survivors: Vec<usize>,
+        proposed: u64,
+        survivors: Arc<[usize]>,
     },
     Propose {
         ballot: u64,
-        survivors: Vec<usize>,
+        survivors: Arc<[usize]>,
     },
     Accept {
         ballot: u64,
     },
     Decided {
-        survivors: Vec<usize>,
+        survivors: Arc<[usize]>,
     },
 }
 
@@ -148,10 +168,11 @@ impl Reader<'_> {
             .collect()
     }
 
-    fn status(&mut self) -> Option<Status> {
+    fn status(&mut self) -> Option<Arc<Status>> {
         let words = self.rest.recv_vec::<u64>(4 * STATUS_CALLS as usize).ok()?;
         let calls = words.as_chunks().0.iter().copied().map(Call).collect();
-        Some(Status { calls, begun: self.word()?, ended: self.word()?, awaits: self.ranks()? })
+        let (begun, ended) = (self.word()?, self.word()?);
+        Some(Arc::new(Status { calls, begun, ended, awaits: self.ranks()? }))
     }
 
     fn fault(&mut self) -> Option<Fault> {
@@ -166,7 +187,7 @@ impl Reader<'_> {
 }
 
 impl Notice {
-    pub(super) fn encode(&self, group: u64) -> Vec<u8> {
+    pub(crate) fn encode(&self, group: u64) -> Vec<u8> {
         let mut writer = Writer(Encoder::new());
         let to = writer.words([group]);
         match self {
@@ -179,8 +200,8 @@ impl Notice {
             Self::Leaving { status, done } => to.words([4, u64::from(*done)]).status(status),
             Self::Vote(Vote::Volunteer) => to.words([5]),
             Self::Vote(Vote::Prepare { ballot }) => to.words([6, *ballot]),
-            Self::Vote(Vote::Promise { ballot, accepted, survivors }) => {
-                to.words([7, *ballot, *accepted]).ranks(survivors)
+            Self::Vote(Vote::Promise { ballot, proposed, survivors }) => {
+                to.words([7, *ballot, *proposed]).ranks(survivors)
             }
             Self::Vote(Vote::Propose { ballot, survivors }) => {
                 to.words([8, *ballot]).ranks(survivors)
@@ -197,7 +218,7 @@ impl Notice {
     }
 
     /// The group and the notice, unless the bytes are malformed.
-    pub(super) fn decode(bytes: &[u8], world_size: usize) -> Option<(u64, Self)> {
+    pub(crate) fn decode(bytes: &[u8], world_size: usize) -> Option<(u64, Self)> {
         let mut from = Reader { rest: bytes, world_size };
         let group = from.word()?;
         let notice = match from.word()? {
@@ -210,12 +231,14 @@ impl Notice {
             6 => Self::Vote(Vote::Prepare { ballot: from.word()? }),
             7 => Self::Vote(Vote::Promise {
                 ballot: from.word()?,
-                accepted: from.word()?,
-                survivors: from.ranks()?,
+                proposed: from.word()?,
+                survivors: from.ranks()?.into(),
             }),
-            8 => Self::Vote(Vote::Propose { ballot: from.word()?, survivors: from.ranks()? }),
+            8 => {
+                Self::Vote(Vote::Propose { ballot: from.word()?, survivors: from.ranks()?.into() })
+            }
             9 => Self::Vote(Vote::Accept { ballot: from.word()? }),
-            10 => Self::Vote(Vote::Decided { survivors: from.ranks()? }),
+            10 => Self::Vote(Vote::Decided { survivors: from.ranks()?.into() }),
             11 => Self::Pause { millis: from.word()? },
             12 => Self::Claim(Claim::new([from.word()?, from.word()?], from.text()?, from.text()?)),
             13 => Self::Halt(Some(from.fault()?)),
@@ -231,23 +254,27 @@ mod tests {
     use super::*;
 
     fn samples() -> Vec<Notice> {
-        let status =
-            || Status { begun: 3, ended: 2, calls: vec![Call([1, 11, 3, 4])], awaits: vec![1] };
+        let status = Arc::new(Status {
+            begun: 3,
+            ended: 2,
+            calls: vec![Call([1, 11, 3, 4])],
+            awaits: vec![1],
+        });
         let fault = |cause| Fault::new(cause, vec![2], "é".repeat(9));
         let failed = |cause| Notice::Failed(fault(cause));
         let votes = [
             Vote::Volunteer,
             Vote::Prepare { ballot: 1 },
-            Vote::Promise { ballot: 2, accepted: 1, survivors: vec![0, 3] },
-            Vote::Propose { ballot: 2, survivors: vec![1] },
+            Vote::Promise { ballot: 2, proposed: 1, survivors: [0, 3].into() },
+            Vote::Propose { ballot: 2, survivors: [1].into() },
             Vote::Accept { ballot: 2 },
-            Vote::Decided { survivors: vec![1, 2] },
+            Vote::Decided { survivors: [1, 2].into() },
         ];
         let others = [
             Notice::Probe { focus: 9 },
-            Notice::Report(status()),
-            Notice::Census { focus: 2, status: status() },
-            Notice::Leaving { status: status(), done: true },
+            Notice::Report(status.clone()),
+            Notice::Census { focus: 2, status: status.clone() },
+            Notice::Leaving { status: status.clone(), done: true },
             Notice::Pause { millis: 3000 },
             Notice::Halt(Some(fault(Cause::Died))),
             Notice::Halt(None),

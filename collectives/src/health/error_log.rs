@@ -10,7 +10,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use rankwise_transport::rendezvous::RendezvousError;
 use rankwise_transport::report::{Report, Reporter};
 
-use super::Fault;
+use crate::membership::Fault;
 use crate::{Error, lock};
 
 /// Beyond this many entries, a group's errors are counted with its latest.
@@ -32,7 +32,7 @@ struct Entry {
 }
 
 #[derive(Debug, Default)]
-struct Book {
+struct Contents {
     /// Oldest first.
     unseen: Vec<Entry>,
     next_number: u64,
@@ -46,8 +46,8 @@ struct Book {
 
 /// One for all groups of a job.
 #[derive(Debug)]
-pub(crate) struct Ledger {
-    book: Mutex<Book>,
+pub(crate) struct ErrorLog {
+    contents: Mutex<Contents>,
     failures_seen: AtomicU64,
     launcher: Option<Reporter>,
     /// Whether the launcher numbers the ranks as this job does.
@@ -57,18 +57,18 @@ pub(crate) struct Ledger {
 
 /// Stands for an operation's error, until the program has been shown it.
 #[derive(Debug)]
-pub(crate) enum Receipt {
-    Failure { ledger: Arc<Ledger>, group: u64 },
-    Refusal { ledger: Arc<Ledger>, number: u64 },
+pub(crate) enum UnseenError {
+    Failure { errors: Arc<ErrorLog>, group: u64 },
+    Refusal { errors: Arc<ErrorLog>, number: u64 },
 }
 
-impl Receipt {
+impl UnseenError {
     #[cold]
-    pub(crate) fn redeem(self) {
+    pub(crate) fn mark_seen(self) {
         match self {
-            Self::Failure { ledger, group } => ledger.see_failure(group),
-            Self::Refusal { ledger, number } => ledger.edit(|book| {
-                book.unseen.retain_mut(|entry| match &mut entry.subject {
+            Self::Failure { errors, group } => errors.see_failure(group),
+            Self::Refusal { errors, number } => errors.edit(|contents| {
+                contents.unseen.retain_mut(|entry| match &mut entry.subject {
                     Subject::Refusals(count, _) if entry.number == number => {
                         *count -= 1;
                         *count > 0
@@ -101,7 +101,7 @@ pub(crate) fn report_missing(error: &RendezvousError) {
     }
 }
 
-impl Ledger {
+impl ErrorLog {
     pub(crate) fn new(rank: usize, size: usize) -> Arc<Self> {
         static JOBS: AtomicU32 = AtomicU32::new(0);
         let launcher = launcher();
@@ -115,17 +115,17 @@ impl Ledger {
         let source = u64::from(std::process::id()) << 40
             ^ time << 16
             ^ u64::from(JOBS.fetch_add(1, Ordering::Relaxed));
-        let (book, failures_seen) = Default::default();
-        Arc::new(Self { book, failures_seen, launcher, is_launchers_job, source })
+        let (contents, failures_seen) = Default::default();
+        Arc::new(Self { contents, failures_seen, launcher, is_launchers_job, source })
     }
 
-    /// Changes the book, and keeps the launcher's knowledge of it current.
-    fn edit<T>(&self, change: impl FnOnce(&mut Book) -> T) -> T {
-        let mut book = lock(&self.book);
-        let result = change(&mut book);
-        let oldest = book.unseen.first().map(|entry| entry.number);
-        if std::mem::replace(&mut book.reported, oldest) != oldest && self.launcher.is_some() {
-            let error = book.unseen.first().map(|entry| match &entry.subject {
+    /// Changes the log, and keeps the launcher's knowledge of it current.
+    fn edit<T>(&self, change: impl FnOnce(&mut Contents) -> T) -> T {
+        let mut contents = lock(&self.contents);
+        let result = change(&mut contents);
+        let oldest = contents.unseen.first().map(|entry| entry.number);
+        if std::mem::replace(&mut contents.reported, oldest) != oldest && self.launcher.is_some() {
+            let error = contents.unseen.first().map(|entry| match &entry.subject {
                 Subject::Failure(fault) => fault.account.clone(),
                 Subject::Refusals(_, error) => error.to_string(),
             });
@@ -136,13 +136,13 @@ impl Ledger {
 
     #[cold]
     pub(super) fn enter_failure(&self, group: u64, fault: &Fault) {
-        self.edit(|book| {
+        self.edit(|contents| {
             // It is no news that the other groups of a rank that was left out fail too.
-            if fault.ranks.iter().all(|rank| book.left_out.contains(rank)) {
+            if fault.ranks.iter().all(|rank| contents.left_out.contains(rank)) {
                 return;
             }
-            book.add(group, Subject::Failure(fault.clone()));
-            book.verdict = Some((fault.ranks.clone(), false));
+            contents.add(group, Subject::Failure(fault.clone()));
+            contents.verdict = Some((fault.ranks.clone(), false));
             let ranks = if self.is_launchers_job { fault.ranks.clone() } else { Vec::new() };
             let account = fault.account.clone();
             tell(self.launcher.as_ref(), &Report::Verdict { ranks, account });
@@ -151,33 +151,33 @@ impl Ledger {
 
     /// `None` for an error that the program has brought about, as by closing the group.
     #[cold]
-    pub(super) fn enter(self: &Arc<Self>, group: u64, error: &Error) -> Option<Receipt> {
+    pub(super) fn enter(self: &Arc<Self>, group: u64, error: &Error) -> Option<UnseenError> {
         match error {
             Error::Closed | Error::Forked => return None,
-            Error::Failed(_) => return Some(Receipt::Failure { ledger: self.clone(), group }),
+            Error::Failed(_) => return Some(UnseenError::Failure { errors: self.clone(), group }),
             _ => {}
         }
-        let number = self.edit(|book| {
-            if book.unseen.len() >= MAX_ENTRIES {
-                for entry in book.unseen.iter_mut().rev().filter(|entry| entry.group == group) {
+        let number = self.edit(|contents| {
+            if contents.unseen.len() >= MAX_ENTRIES {
+                for entry in contents.unseen.iter_mut().rev().filter(|entry| entry.group == group) {
                     if let Subject::Refusals(count, _) = &mut entry.subject {
                         *count += 1;
                         return entry.number;
                     }
                 }
             }
-            book.add(group, Subject::Refusals(1, error.clone()))
+            contents.add(group, Subject::Refusals(1, error.clone()))
         });
-        Some(Receipt::Refusal { ledger: self.clone(), number })
+        Some(UnseenError::Refusal { errors: self.clone(), number })
     }
 
     /// Also covers other groups that have failed with the very same fault.
     #[cold]
     pub(super) fn see_failure(&self, group: u64) {
-        self.edit(|book| {
-            let Some(seen) = book.failure_of(group).cloned() else { return };
-            book.unseen.retain(|entry| entry.fault() != Some(&seen));
-            book.verdict.iter_mut().for_each(|(_, is_seen)| *is_seen = true);
+        self.edit(|contents| {
+            let Some(seen) = contents.failure_of(group).cloned() else { return };
+            contents.unseen.retain(|entry| entry.fault() != Some(&seen));
+            contents.verdict.iter_mut().for_each(|(_, is_seen)| *is_seen = true);
             self.failures_seen.fetch_add(1, Ordering::Relaxed);
         });
     }
@@ -190,9 +190,9 @@ impl Ledger {
     /// These ranks have done a collective together since the program last saw a failure.
     #[cold]
     pub(super) fn note_success(&self, members: &[usize]) {
-        self.edit(|book| {
+        self.edit(|contents| {
             let are_back = |ranks: &[usize]| ranks.iter().all(|rank| members.contains(rank));
-            if book.verdict.take_if(|(ranks, is_seen)| *is_seen && are_back(ranks)).is_some() {
+            if contents.verdict.take_if(|(ranks, is_seen)| *is_seen && are_back(ranks)).is_some() {
                 tell(self.launcher.as_ref(), &Report::Recovered { left_out: Vec::new() });
             }
         });
@@ -200,13 +200,13 @@ impl Ledger {
 
     /// A shrink has dealt with what `culprits` did, in whichever group, and with `left_out`.
     pub(super) fn note_recovery(&self, culprits: &[usize], left_out: Vec<usize>) {
-        self.edit(|book| {
+        self.edit(|contents| {
             let is_over = |fault: &Fault| {
                 fault.ranks.iter().all(|rank| culprits.contains(rank) || left_out.contains(rank))
             };
-            book.unseen.retain(|entry| !entry.fault().is_some_and(is_over));
-            book.verdict = None;
-            book.left_out.extend(&left_out);
+            contents.unseen.retain(|entry| !entry.fault().is_some_and(is_over));
+            contents.verdict = None;
+            contents.left_out.extend(&left_out);
             let left_out = if self.is_launchers_job { left_out } else { Vec::new() };
             tell(self.launcher.as_ref(), &Report::Recovered { left_out });
         });
@@ -214,22 +214,22 @@ impl Ledger {
 
     /// Whether the group's failure is unseen. Then the oldest of its unseen refusals, and their number.
     pub(super) fn unseen(&self, group: u64) -> (bool, Option<(Error, usize)>) {
-        let (book, mut refusals) = (lock(&self.book), None);
-        for entry in book.unseen.iter().filter(|entry| entry.group == group) {
+        let (contents, mut refusals) = (lock(&self.contents), None);
+        for entry in contents.unseen.iter().filter(|entry| entry.group == group) {
             if let Subject::Refusals(count, error) = &entry.subject {
                 refusals.get_or_insert_with(|| (error.clone(), 0)).1 += count;
             }
         }
-        (book.failure_of(group).is_some(), refusals)
+        (contents.failure_of(group).is_some(), refusals)
     }
 
     pub(super) fn see_all(&self, group: u64) {
         self.see_failure(group);
-        self.edit(|book| book.unseen.retain(|entry| entry.group != group));
+        self.edit(|contents| contents.unseen.retain(|entry| entry.group != group));
     }
 }
 
-impl Book {
+impl Contents {
     fn add(&mut self, group: u64, subject: Subject) -> u64 {
         self.next_number += 1;
         self.unseen.push(Entry { number: self.next_number, group, subject });

@@ -1,4 +1,6 @@
 //! The last calls of a rank, written without a lock and readable from any thread.
+//!
+//! A call that goes well touches nothing else, so it costs the state machine nothing.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -8,28 +10,30 @@ use crate::Call;
 const DEPTH: u64 = 256;
 
 #[derive(Debug)]
-pub(super) struct Record {
+pub(crate) struct Record {
     calls: Box<[[AtomicU64; 4]; DEPTH as usize]>,
     len: AtomicU64,
+    ended: AtomicU64,
 }
 
 impl Record {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             calls: Box::new(std::array::from_fn(|_| Default::default())),
             len: AtomicU64::new(0),
+            ended: AtomicU64::new(0),
         }
     }
 
     /// How many calls there have ever been.
     #[inline]
-    pub(super) fn len(&self) -> u64 {
+    pub(crate) fn len(&self) -> u64 {
         self.len.load(Acquire)
     }
 
     /// Only one thread at a time may push.
     #[inline]
-    pub(super) fn push(&self, call: Call) {
+    pub(crate) fn push(&self, call: Call) {
         let index = self.len.load(Relaxed);
         for (word, value) in self.calls[(index % DEPTH) as usize].iter().zip(call.0) {
             word.store(value, Release);
@@ -37,8 +41,18 @@ impl Record {
         self.len.store(index + 1, Release);
     }
 
+    /// Notes that a collective has succeeded, and so have all before it.
+    #[inline]
+    pub(crate) fn end(&self, call: Call) {
+        self.ended.store(call.sequence() + 1, Relaxed);
+    }
+
+    pub(super) fn ended(&self) -> u64 {
+        self.ended.load(Relaxed)
+    }
+
     /// The call that was pushed as number `index`, unless it has been overwritten.
-    pub(super) fn get(&self, index: u64) -> Option<Call> {
+    pub(crate) fn get(&self, index: u64) -> Option<Call> {
         if index >= self.len() {
             return None;
         }
@@ -48,7 +62,7 @@ impl Record {
     }
 
     /// Up to `count` calls that end with number `last`, or with the latest if that is earlier.
-    pub(super) fn up_to(&self, last: u64, count: u64) -> Vec<Call> {
+    pub(crate) fn up_to(&self, last: u64, count: u64) -> Vec<Call> {
         let end = self.len().min(last.saturating_add(1));
         (end.saturating_sub(count.min(DEPTH))..end).filter_map(|index| self.get(index)).collect()
     }

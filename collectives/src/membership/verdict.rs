@@ -1,7 +1,8 @@
 //! From what ranks said of themselves to an account of who is at fault. Pure functions.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::notice::{Fault, Status};
@@ -55,7 +56,7 @@ pub(super) struct Overdue<'a> {
     pub(super) awaited: &'a [usize],
     /// The members that have not left.
     pub(super) members: &'a [usize],
-    pub(super) census: &'a HashMap<usize, Status>,
+    pub(super) census: &'a BTreeMap<usize, Arc<Status>>,
 }
 
 impl Overdue<'_> {
@@ -214,10 +215,8 @@ mod tests {
 
     /// Rank 0 of the members 0 to 2 waits for rank 1 in operation 5.
     fn overdue(answers: &[(usize, u64, &[usize])]) -> (Cause, Vec<usize>) {
-        let status = |begun, awaits: &[usize]| Status {
-            begun,
-            awaits: awaits.to_vec(),
-            ..Status::default()
+        let status = |begun, awaits: &[usize]| {
+            Arc::new(Status { begun, awaits: awaits.to_vec(), ..Status::default() })
         };
         let census =
             answers.iter().map(|&(rank, begun, awaits)| (rank, status(begun, awaits))).collect();

@@ -1,0 +1,98 @@
+//! Orders of votes and deaths that random seeds seldom meet, as one rank of five sees them.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rankwise_transport::mesh::Departure;
+
+use super::program::Hosts;
+use crate::membership::Membership;
+use crate::membership::job::{Key, Output};
+use crate::membership::notice::{Notice, Vote};
+use crate::membership::record::Record;
+use crate::membership::shrink::Shrink;
+
+struct Rank {
+    membership: Membership,
+    key: Key,
+    now: Instant,
+    shrink: Shrink,
+}
+
+const fn first_ballot(rank: u64) -> u64 {
+    1 << 32 | rank
+}
+
+impl Rank {
+    /// It has heard from the `others`, has run out of patience for the rest, and begins a ballot.
+    fn proposing(rank: usize, others: [usize; 2]) -> Self {
+        let mut membership = Membership::new(Box::new(Hosts { rank, size: 5, ranks_per_host: 1 }));
+        let key = membership.join(0, (0..5).collect(), Arc::new(Record::new()));
+        let now = Instant::now();
+        let shrink = membership.member(now, key).unwrap().begin_shrink(Duration::ZERO);
+        let mut this = Self { membership, key, now, shrink };
+        others.into_iter().for_each(|other| this.hear(other, Vote::Volunteer));
+        let ballot = first_ballot(rank as u64);
+        assert_eq!(this.votes(), [Vote::Volunteer, Vote::Prepare { ballot }]);
+        this
+    }
+
+    fn hear(&mut self, origin: usize, vote: Vote) {
+        self.membership.handle_notice(self.now, origin, 0, Notice::Vote(vote));
+    }
+
+    fn hear_promise(&mut self, origin: usize, ballot: u64) {
+        self.hear(origin, Vote::Promise { ballot, proposed: 0, survivors: [].into() });
+    }
+
+    fn hear_of_deaths(&mut self, ranks: [usize; 2]) {
+        for rank in ranks {
+            self.membership.handle_departure(self.now, rank, Departure::Died);
+        }
+    }
+
+    /// Polls, and returns what it has said since the last time.
+    fn votes(&mut self) -> Vec<Vote> {
+        let mut member = self.membership.member(self.now, self.key).unwrap();
+        member.poll_shrink(&mut self.shrink);
+        let vote = |output| match output {
+            Output::Send(.., Notice::Vote(vote)) | Output::Broadcast(_, Notice::Vote(vote)) => {
+                Some(vote)
+            }
+            _ => None,
+        };
+        std::iter::from_fn(|| self.membership.poll_output()).filter_map(vote).collect()
+    }
+}
+
+#[test]
+fn a_proposal_that_only_the_dead_accepted_is_taken_up() {
+    let mut rank = Rank::proposing(2, [3, 4]);
+    // Ranks 1 and 4 may have accepted it, and rank 0 then has gone on.
+    let survivors: Arc<[usize]> = [0, 1, 4].into();
+    rank.hear(0, Vote::Propose { ballot: first_ballot(0), survivors: survivors.clone() });
+    rank.hear_of_deaths([1, 4]);
+    rank.hear_promise(3, first_ballot(2));
+    assert_eq!(rank.votes(), [Vote::Propose { ballot: first_ballot(2), survivors }]);
+}
+
+#[test]
+fn deaths_make_no_quorum_for_a_ballot_that_is_outbid() {
+    let (mut rank, ballot) = (Rank::proposing(0, [1, 2]), first_ballot(0));
+    [1, 2].into_iter().for_each(|other| rank.hear_promise(other, ballot));
+    assert_eq!(rank.votes(), [Vote::Propose { ballot, survivors: [0, 1, 2].into() }]);
+    rank.hear(1, Vote::Accept { ballot });
+    // Ranks 2 and 3 may have accepted it, and rank 4 then has gone on.
+    rank.hear(4, Vote::Propose { ballot: first_ballot(4), survivors: [2, 3, 4].into() });
+    rank.hear_of_deaths([2, 3]);
+    assert_eq!(rank.votes(), [Vote::Accept { ballot: first_ballot(4) }]);
+}
+
+#[test]
+fn a_rank_that_has_left_votes_no_more() {
+    let mut rank = Rank::proposing(0, [1, 2]);
+    rank.membership.member(rank.now, rank.key).unwrap().leave(true);
+    rank.hear(4, Vote::Prepare { ballot: first_ballot(4) });
+    [1, 2].into_iter().for_each(|other| rank.hear_promise(other, first_ballot(0)));
+    assert_eq!(rank.votes(), []);
+}
