@@ -14,7 +14,7 @@ const badge = ({ isOrigin, isPassedOn }) =>
 const nameOf = ({ tensors: [{ node, slot }] }) => (slot ? `${node}:${slot}` : node);
 
 /** @param {Hit} hit */
-function deed(hit) {
+function whatItDid(hit) {
   if (!hit.isOrigin) return ` hit: ${finding(hit)}.`;
   if (["input", "scalar"].includes(hit.op)) return ` was fed ${finding(hit)}.`;
   // It read nothing, or the rank doesn't know what it read.
@@ -80,7 +80,7 @@ export function hitsPanel(choose, changed) {
       make("b", {}, `Rank ${hit.rank}, step ${count(hit.step)}: `),
       button("link name", open(hit), nameOf(hit)),
       hit.op && ` (${hit.op})`,
-      deed(hit),
+      whatItDid(hit),
     );
     return [badge(hit), words, hit.source && sourceLine(hit.source)];
   }

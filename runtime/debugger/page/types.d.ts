@@ -179,7 +179,7 @@ interface Link {
   to: Item;
   /** x and y in turn. */
   points: number[];
-  /** It runs upwards, or is too long to have been given a lane. */
+  /** It runs upwards, or is too long to have been routed. */
   isStray: boolean;
 }
 

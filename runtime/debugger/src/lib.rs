@@ -1,33 +1,18 @@
 #![doc = include_str!("../README.md")]
 
 mod client;
-mod condition;
-mod connection;
 mod debugger;
-mod error;
-mod membership;
-mod numbers;
+mod model;
 mod options;
-mod origin;
 mod probe;
 mod proof;
 mod proto;
 #[cfg(feature = "server")]
 pub mod server;
-mod source;
-mod watch;
+mod sync;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-use rankwise_collectives::warn;
+pub use rankwise_watch::{Error, Finding, SavedTensor};
 
 pub use self::debugger::{Debugger, attach};
-pub use self::error::Error;
 pub use self::options::Options;
 pub use self::probe::Probe;
-pub use self::watch::{Finding, SavedTensor};
-
-/// A debugger that has lost its way in a panic must not take the job's other threads with it.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

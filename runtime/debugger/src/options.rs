@@ -1,14 +1,12 @@
-//! A debugger's settings, and the one place that reads their variables.
+//! A debugger's settings, which are a watch's and a server's.
 
 use std::fmt;
 use std::net::Ipv6Addr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rankwise_settings::Place;
-use rankwise_settings::debugger::{NAMES, SERVER, TOKEN, WATCH, WATCH_DIR};
-
-use crate::Error;
+use rankwise_settings::debugger::{NAMES, SERVER, TOKEN};
+use rankwise_watch::{Error, Watch};
 
 /// Where `rankwise debug` takes jobs unless it is told otherwise, as MindInsight does.
 pub(crate) const USUAL_PORT: u16 = 50051;
@@ -40,16 +38,7 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self {
-            server: None,
-            token: None,
-            patience: Duration::from_secs(15),
-            hold_limit: 1 << 30,
-            watch: None,
-            folder: "rankwise-watch".into(),
-            dump_limit: 256 << 20,
-            shard_updates: false,
-        }
+        Self::from_watch(rankwise_watch::Options::default())
     }
 }
 
@@ -62,27 +51,33 @@ impl Options {
     /// # Errors
     /// If one can't be understood.
     pub fn from_env() -> Result<Self, Error> {
-        let defaults = Self::default();
-        let options = Self {
-            server: SERVER.read().text(),
-            token: TOKEN.read().text(),
-            watch: WATCH.read().text(),
-            folder: match WATCH_DIR.read().place() {
-                None | Some(Place::Usual) => defaults.folder.clone(),
-                Some(Place::Off) => PathBuf::new(),
-                Some(Place::At(folder)) => folder,
-            },
-            ..defaults
-        };
-        options.address().and(options.rules())?;
+        let (server, token) = (SERVER.read().text(), TOKEN.read().text());
+        let options =
+            Self { server, token, ..Self::from_watch(rankwise_watch::Options::from_env()?) };
+        options.address()?;
         Ok(options)
     }
 
-    pub(crate) fn rules(&self) -> Result<Vec<crate::watch::Rule>, Error> {
-        let value = WATCH.holding(self.watch.as_deref().unwrap_or_default()).unless_off();
-        let Some(text) = value.text() else { return Ok(Vec::new()) };
-        let rules = crate::watch::parse(&text);
-        rules.map_err(|problem| Error::Variable { name: WATCH.name(), value: text, problem })
+    fn from_watch(options: rankwise_watch::Options) -> Self {
+        let rankwise_watch::Options { watch, folder, dump_limit, shard_updates, .. } = options;
+        let (patience, hold_limit) = (Duration::from_secs(15), 1 << 30);
+        Self {
+            server: None,
+            token: None,
+            patience,
+            hold_limit,
+            watch,
+            folder,
+            dump_limit,
+            shard_updates,
+        }
+    }
+
+    pub(crate) fn to_watch(&self) -> Result<Watch, Error> {
+        let mut options = rankwise_watch::Options::default();
+        (options.watch, options.folder) = (self.watch.clone(), self.folder.clone());
+        (options.dump_limit, options.shard_updates) = (self.dump_limit, self.shard_updates);
+        Watch::new(options)
     }
 
     /// The server as `HOST:PORT`.

@@ -80,6 +80,6 @@ pub(crate) const OPT_IN: [(crate::Variable, &str); 2] = [
     (
         debugger::WATCH,
         "this program has not attached a watch, so nothing is watched. It must call \
-         rankwise_debugger::attach on its session, or report to a Probe",
+         rankwise_watch::attach or rankwise_debugger::attach on its session, or report to a Probe",
     ),
 ];

@@ -16,6 +16,7 @@ const EXTENDED: &[(&str, &str)] = &[
     ("rankwise-candle", "candle-core = \"0.11\"\ncandle-nn = \"0.11\"\n"),
     ("rankwise-debugger", "rankwise-runtime = \"*\"\n"),
     ("rankwise-onnx", "rankwise-runtime = \"*\"\n"),
+    ("rankwise-watch", "rankwise-runtime = \"*\"\n"),
 ];
 
 pub(super) struct Consumer<'a> {

@@ -1,14 +1,18 @@
-// A layered layout of one scope's boxes, after Sugiyama: give each a layer, give long edges lanes,
-// order each layer to undo crossings, and move boxes towards their neighbours.
+// A layered layout of one scope's boxes, after Sugiyama: give each a layer, give long edges dummy
+// vertices, order each layer to undo crossings, and move boxes towards their neighbours.
+//
+// No library does this here. The layout changes with every fold, so it must be at hand in the page,
+// which takes no outside code. Rust's crates for it, in the server, would cost a round trip a fold
+// and a longer build, and they bound neither a layer's width nor the number of dummy vertices.
 
-const [BOX_GAP, LANE_GAP, LAYER_GAP] = [18, 9, 30];
+const [BOX_GAP, DUMMY_GAP, LAYER_GAP] = [18, 9, 30];
 const [ORDERING_SWEEPS, PLACING_SWEEPS] = [6, 9];
 const DRIFT_LAYERS = 24;
-/** Bounds the work: if lanes would take more places than this, the longest edges get none. */
-const MOST_LANE_PLACES = 30_000;
+/** Bounds the work: if there would be more dummy vertices than this, the longest edges get none. */
+const MOST_DUMMIES = 30_000;
 
 /**
- * A box, or the place where a lane crosses a layer.
+ * A box, or a dummy: the place where a long edge crosses a layer.
  * @typedef {object} Vertex
  * @property {number} layer
  * @property {number} width
@@ -74,21 +78,21 @@ function layersWithPorts(readers, entries, exits) {
 }
 
 /**
- * Joins each box to its readers. All edges from one box share a lane.
+ * Joins each box to its readers. All edges from one box share a chain of dummies.
  * @param {Vertex[]} boxes
  * @param {number[][]} readers
  */
-function makeLanes(boxes, readers) {
+function makeChains(boxes, readers) {
   /**
    * @param {number} box
    * @param {number} limit
    */
-  const laneLength = (box, limit) => {
+  const chainLength = (box, limit) => {
     const skipped = readers[box].map((to) => boxes[to].layer - boxes[box].layer - 1);
     return skipped.reduce((most, it) => (it <= limit ? Math.max(most, it) : most), 0);
   };
   let limit = 256;
-  while (boxes.reduce((sum, _, box) => sum + laneLength(box, limit), 0) > MOST_LANE_PLACES)
+  while (boxes.reduce((sum, _, box) => sum + chainLength(box, limit), 0) > MOST_DUMMIES)
     limit >>= 1;
   /**
    * @param {Vertex | undefined} upper
@@ -101,7 +105,7 @@ function makeLanes(boxes, readers) {
   };
   return boxes.map((start, box) => {
     const path = [start];
-    for (let left = laneLength(box, limit); left > 0; left--) {
+    for (let left = chainLength(box, limit); left > 0; left--) {
       const place = {
         layer: start.layer + path.length,
         width: 0,
@@ -119,33 +123,33 @@ function makeLanes(boxes, readers) {
 }
 
 /**
- * Where a vertex's neighbours on one side would have it.
+ * The mean position of a vertex's neighbours on one side.
  * @param {Vertex} vertex
  * @param {boolean} isDownwards
  */
-function wish(vertex, isDownwards) {
+function barycentre(vertex, isDownwards) {
   const [near, far] = isDownwards ? [vertex.above, vertex.below] : [vertex.below, vertex.above];
   const pulls = near.length ? near : far;
   return pulls.length ? pulls.reduce((sum, it) => sum + it.x, 0) / pulls.length : vertex.x;
 }
 
 /**
- * Puts a layer's vertices as near their wishes as they go without overlap, by least squares:
+ * Puts a layer's vertices as near their targets as they go without overlap, by least squares:
  * neighbours that collide become one block, which moves to their mean.
  * @param {Vertex[]} layer
- * @param {number[]} wishes
+ * @param {number[]} targets
  */
-function spread(layer, wishes) {
+function spread(layer, targets) {
   const offsets = [0];
   /** @type {{sum: number, weight: number, start: number}[]} */
   const blocks = [];
   layer.forEach((vertex, at) => {
     const left = layer[at - 1];
-    const gap = vertex.width || left?.width ? BOX_GAP : LANE_GAP;
+    const gap = vertex.width || left?.width ? BOX_GAP : DUMMY_GAP;
     if (left) offsets.push(offsets[at - 1] + (left.width + vertex.width) / 2 + gap);
-    // Lanes weigh more, which keeps them straight.
+    // Dummies weigh more, which keeps long edges straight.
     const weight = vertex.width ? 1 : 2;
-    let block = { sum: weight * (wishes[at] - offsets[at]), weight, start: at };
+    let block = { sum: weight * (targets[at] - offsets[at]), weight, start: at };
     for (
       let last = blocks.at(-1);
       last && last.sum / last.weight > block.sum / block.weight;
@@ -172,7 +176,7 @@ function arrange(layers) {
   for (let sweep = 0; sweep < ORDERING_SWEEPS + PLACING_SWEEPS; sweep++) {
     const isDownwards = sweep % 2 === 0;
     for (const layer of isDownwards ? layers : layers.toReversed()) {
-      for (const vertex of layer) vertex.x = wish(vertex, isDownwards);
+      for (const vertex of layer) vertex.x = barycentre(vertex, isDownwards);
       if (sweep < ORDERING_SWEEPS) layer.sort((a, b) => a.x - b.x);
       spread(
         layer,
@@ -215,8 +219,8 @@ export function layOutLayers(boxes, readers, entries, exits) {
       below: [],
     };
   });
-  const lanes = makeLanes(vertices, readers);
-  const all = vertices.concat(lanes.flat());
+  const chains = makeChains(vertices, readers);
+  const all = vertices.concat(chains.flat());
   /** @type {Vertex[][]} */
   const layers = [];
   for (const vertex of all) {
@@ -240,7 +244,7 @@ export function layOutLayers(boxes, readers, entries, exits) {
     height: tops[layers.length] - LAYER_GAP,
     /**
      * The points of an edge between its layers, from the bottom of the first to the top of the
-     * last, or null if it has no lane.
+     * last, or null if it has no dummies.
      * @param {number} from
      * @param {number} to
      * @param {number} x where the whole has come to lie
@@ -248,12 +252,12 @@ export function layOutLayers(boxes, readers, entries, exits) {
      */
     route(from, to, x, y) {
       const [start, end] = [vertices[from].layer, vertices[to].layer];
-      if (end - start - 1 > lanes[from].length) return null;
-      const lane = lanes[from].slice(0, end - start - 1).flatMap((it) => {
+      if (end - start - 1 > chains[from].length) return null;
+      const bends = chains[from].slice(0, end - start - 1).flatMap((it) => {
         const [across, top] = [x + it.x - left, y + tops[it.layer]];
         return [across, top, across, top + heights[it.layer]];
       });
-      return { exit: y + tops[start] + heights[start], lane, entry: y + tops[end] };
+      return { exit: y + tops[start] + heights[start], bends, entry: y + tops[end] };
     },
   };
 }

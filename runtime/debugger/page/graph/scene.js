@@ -36,7 +36,7 @@ const MOST_PORTS = 48;
  * @typedef {object} Leg
  * @property {Box} from
  * @property {Box} to
- * @property {() => {exit: number, lane: number[], entry: number} | null} route
+ * @property {() => {exit: number, bends: number[], entry: number} | null} route
  */
 
 /** What crosses an unfolded scope. Its ports are known by the box whose value passes there. */
@@ -118,7 +118,7 @@ function plan(ends, trafficIn) {
     const routes = legs.map((leg) => leg.route());
     const isStray = routes.includes(null);
     const middle = routes.flatMap((it, at) =>
-      it && !isStray ? [xs[at], it.exit, ...it.lane, xs[at + 1], it.entry] : [],
+      it && !isStray ? [xs[at], it.exit, ...it.bends, xs[at + 1], it.entry] : [],
     );
     const points = [xs[0], ends.from.y + ends.from.height, ...middle, xs[legs.length], ends.to.y];
     return { ...ends, points, isStray };

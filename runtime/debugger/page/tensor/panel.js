@@ -47,8 +47,8 @@ async function fetchComparison(ours, signal) {
   const rank = previous ? ours.rank : Number(against.value);
   let theirs;
   try {
-    const wish = { rank, node: ours.node, slot: ours.slot, step: ours.takenIn, previous };
-    theirs = await ask("view", wish, signal);
+    const wanted = { rank, node: ours.node, slot: ours.slot, step: ours.takenIn, previous };
+    theirs = await ask("view", wanted, signal);
     return [theirs, await ask("compare", { id: ours.id, minus: theirs.id }, signal)];
   } catch (error) {
     return [theirs, undefined, `Cannot compare. ${sentence(error)}`];

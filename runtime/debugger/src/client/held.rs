@@ -6,13 +6,7 @@ use rankwise_devices::Tensor;
 use rankwise_runtime::{NodeId, Recording, ValueId};
 
 use super::outline::{Dialect, Outline};
-use crate::proto::{Metadata, Position, TensorProto};
-
-/// The `order` of a step's end.
-pub(super) const END: u64 = u64::MAX;
-/// MindInsight takes no other version or, for watchpoints on nodes, backend.
-const VERSION: &str = "2.3.0";
-const BACKEND: &str = "GPU";
+use crate::model::{Name, Point};
 
 #[derive(Debug)]
 pub(super) enum Values {
@@ -80,38 +74,18 @@ impl Graph {
 pub(super) struct Held {
     pub dialect: Dialect,
     pub graphs: Vec<Graph>,
-    pub rank: usize,
-    pub step: u64,
-    pub order: u64,
+    pub at: Point,
     /// The node that has just run.
     pub node: String,
     /// The collectives that have started and not ended.
     pub collectives: VecDeque<String>,
-    pub stop_at: Option<(u64, u64)>,
+    pub stop_at: Option<Point>,
     pub is_ended: bool,
 }
 
 impl Held {
-    pub fn position(&self) -> Position {
-        Position { step: self.step, order: self.order }
-    }
-
     pub fn is_stop_due(&self) -> bool {
-        self.stop_at.is_some_and(|stop| (self.step, self.order) >= stop)
-    }
-
-    pub fn metadata(&self) -> Metadata {
-        Metadata {
-            device_name: format!("{}:0", self.rank),
-            cur_step: self.step.try_into().unwrap_or(i32::MAX),
-            backend: BACKEND.into(),
-            cur_node: self.node.clone(),
-            graph_num: self.graphs.len() as i32,
-            ms_version: VERSION.into(),
-            position: Some(self.position()),
-            collective: self.collectives.front().cloned().unwrap_or_default(),
-            ..Metadata::default()
-        }
+        self.stop_at.is_some_and(|stop| self.at >= stop)
     }
 
     /// The graph and the node that a server means.
@@ -120,12 +94,12 @@ impl Held {
         graphs.find_map(|(number, graph)| Some((number, graph.outline.find(name, self.dialect)?)))
     }
 
-    pub fn look_up(&self, request: &TensorProto) -> Result<(Tensor, u64), String> {
-        let (graph, node) = self.find(request.node_name()).ok_or("the job has no such node")?;
-        let (graph, slot) = (&self.graphs[graph], request.slot());
-        let output = if slot.is_empty() { Some(0) } else { slot.parse().ok() };
-        let output = output.filter(|&output| output < graph.outline.entries[node].outputs.len());
-        let output = output.ok_or_else(|| format!("the node has no output {slot:?}"))?;
-        graph.value(ValueId { node: NodeId(node), output }, request.iter() == "prev")
+    pub fn look_up(&self, name: &Name, is_previous: bool) -> Result<(Tensor, u64), String> {
+        let (graph, node) = self.find(&name.node).ok_or("the job has no such node")?;
+        let (graph, output) = (&self.graphs[graph], name.slot as usize);
+        if output >= graph.outline.entries[node].outputs.len() {
+            return Err(format!("the node has no output {output}"));
+        }
+        graph.value(ValueId { node: NodeId(node), output }, is_previous)
     }
 }

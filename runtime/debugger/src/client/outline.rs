@@ -2,15 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use rankwise_devices::{DType, ElementType};
+use rankwise_devices::ElementType;
 use rankwise_runtime::{Node, ValueId};
-
-use crate::numbers::dtype_of;
-use crate::proto::{
-    AttributeProto, DataType, GraphProto, InputProto, NodeProto, OutputProto, ParameterProto,
-    TensorShapeProto, TypeProto, ValueProto, tensor_shape_proto, type_proto,
-};
-use crate::source::Sources;
+use rankwise_watch::inspect::Report;
 
 /// What the server understands.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -60,6 +54,20 @@ impl Entry {
         }
     }
 
+    pub fn of_report(Report { name, tensor, location, .. }: &Report<'_>) -> Self {
+        let shape = tensor.shape().iter().map(|&size| (Some(size), String::new())).collect();
+        Self {
+            name: (*name).into(),
+            kind: Report::KIND,
+            is_collective: false,
+            inputs: Vec::new(),
+            outputs: vec![(tensor.element_type(), shape)],
+            attributes: String::new(),
+            file: location.file().into(),
+            line: location.line(),
+        }
+    }
+
     pub fn is_parameter(&self) -> bool {
         self.kind == "parameter"
     }
@@ -87,7 +95,7 @@ impl Outline {
     }
 
     /// Names the entries that are new.
-    pub fn christen(&mut self, dialect: Dialect) {
+    pub fn name_new(&mut self, dialect: Dialect) {
         let new = self.names.len()..self.entries.len();
         let names = Vec::from_iter(self.entries[new.clone()].iter().map(|it| match dialect {
             Dialect::Extended => format!("{}{}", self.prefix, it.name),
@@ -110,51 +118,6 @@ impl Outline {
         let moved = name.rsplit_once('/').filter(|_| dialect == Dialect::MindInsight);
         self.places.get(name).or_else(|| self.places.get(moved?.1)).copied()
     }
-
-    pub fn encode(&self, dialect: Dialect) -> GraphProto {
-        let mut graph = GraphProto { name: Some(self.name.clone()), ..GraphProto::default() };
-        graph.root_name.clone_from(&graph.name);
-        let (mut sources, mut is_read) = (Sources::default(), vec![false; self.entries.len()]);
-        self.entries.iter().flat_map(|it| &it.inputs).for_each(|it| is_read[it.node.0] = true);
-        let id = |place: usize| {
-            let is_named = self.entries[place].is_parameter();
-            if is_named && dialect == Dialect::MindInsight {
-                self.names[place].clone()
-            } else {
-                (place + 1).to_string()
-            }
-        };
-        for (place, (entry, name)) in self.entries.iter().zip(&self.names).enumerate() {
-            let code = sources.line(&entry.file, entry.line).unwrap_or_default();
-            let source_address = Some(format!("# In file {}:{}/{code}/", entry.file, entry.line));
-            let (full_name, r#type) = (Some(name.clone()), Some(type_of(entry, dialect)));
-            if entry.is_parameter() {
-                let (name, kind) = (Some(id(place)), Some("Parameter".into()));
-                let default_val = None;
-                let parameter =
-                    ParameterProto { name, r#type, default_val, full_name, source_address, kind };
-                graph.parameters.push(parameter);
-                continue;
-            }
-            if !is_read[place] {
-                graph.outputs.push(OutputProto { name: Some(id(place)), r#type: r#type.clone() });
-            }
-            let input = |it: &ValueId| InputProto { name: Some(id(it.node.0)), r#type: None };
-            graph.node.push(NodeProto {
-                input: entry.inputs.iter().map(input).collect(),
-                name: Some(id(place)),
-                op_type: Some(entry.kind.into()),
-                scope: Some(name.rsplit_once('/').map_or("", |it| it.0).into()),
-                attribute: Vec::from_iter(attribute(&entry.attributes)),
-                output_type: r#type,
-                full_name,
-                source_address,
-                collective: entry.is_collective.then_some(true),
-                ..NodeProto::default()
-            });
-        }
-        graph
-    }
 }
 
 /// It refuses some characters, and tells weights and gradients by their names.
@@ -171,45 +134,4 @@ fn for_mindinsight(prefix: &str, entry: &Entry) -> String {
         Some(rest) => format!("Gradients/{prefix}{rest}"),
         None => format!("Default/{prefix}{name}"),
     }
-}
-
-/// An operation with no settings is only its name, which has no braces.
-fn attribute(json: &str) -> Option<AttributeProto> {
-    let (dtype, str_val) = (Some(DataType::DtString.into()), Some(json.into()));
-    let value = Some(ValueProto { dtype, str_val, ..ValueProto::default() });
-    json.starts_with('{').then(|| AttributeProto { name: Some("operation".into()), value })
-}
-
-fn type_of(entry: &Entry, dialect: Dialect) -> TypeProto {
-    let tensor = |(element_type, shape): &(ElementType, Vec<Size>)| {
-        let dimension = |(size, name): &Size| tensor_shape_proto::Dimension {
-            size: Some(size.map_or(-1, |size| size as i64)),
-            name: Some(name.clone()).filter(|name| !name.is_empty()),
-        };
-        let tensor = type_proto::Tensor {
-            elem_type: Some(data_type(dialect.dtype(*element_type)).into()),
-            shape: Some(TensorShapeProto { dim: shape.iter().map(dimension).collect() }),
-            element_type: Some(element_type.to_string()),
-        };
-        let value = Some(type_proto::Value::TensorType(tensor));
-        TypeProto { data_type: Some(DataType::DtTensor.into()), value }
-    };
-    if let [only] = &entry.outputs[..] {
-        return tensor(only);
-    }
-    let sequence = type_proto::Sequence { elem_types: entry.outputs.iter().map(tensor).collect() };
-    let value = Some(type_proto::Value::SequenceType(sequence));
-    TypeProto { data_type: Some(DataType::DtTuple.into()), value }
-}
-
-impl Dialect {
-    /// As what such elements travel.
-    pub fn dtype(self, element_type: ElementType) -> DType {
-        dtype_of(element_type, self == Self::Extended)
-    }
-}
-
-pub(super) fn data_type(dtype: DType) -> DataType {
-    let name = format!("DT_{}", dtype.long_name().to_uppercase());
-    DataType::from_str_name(&name).unwrap_or(DataType::DtUndefined)
 }

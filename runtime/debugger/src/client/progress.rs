@@ -4,14 +4,16 @@ use std::collections::HashMap;
 
 use rankwise_devices::{Device, TensorRef};
 use rankwise_runtime::{Event, NodeId, Recording, Seen, Step, ValueId};
+use rankwise_watch::Error;
+use rankwise_watch::inspect::{Report, Taint, value_of};
 
-use super::held::{END, Frame, Values};
+use super::held::{Frame, Values};
 use super::outline::{Dialect, Entry};
-use super::watchpoints::{Role, Sighting};
-use super::{Client, State, Stride};
-use crate::origin::{Taint, value_of};
-use crate::proto::WatchpointHit;
-use crate::{Error, lock};
+use super::protocol::Until;
+use super::watchpoints::{Hit, Observed, Role};
+use super::{Client, State};
+use crate::model::Point;
+use crate::sync::lock;
 
 /// The rest of a failure's text is in the job's own output.
 const MAX_FAILURE_CHARS: usize = 4096;
@@ -43,8 +45,8 @@ impl Client {
     /// Steps are counted over all of a rank's graphs, as a server needs their numbers to rise.
     fn begin(&mut self, graph: usize, values: Values) {
         let mut held = lock(&self.held);
-        let step = held.step + 1;
-        (held.step, held.order) = (step, 0);
+        let step = held.at.step + 1;
+        held.at = Point { step, order: 0 };
         held.node.clear();
         held.graphs[graph].begin(Frame::new(step, values));
         self.tracks[graph].seen.clear();
@@ -60,14 +62,14 @@ impl Client {
         if !self.is_open()? {
             return Ok(());
         }
-        let order = lock(&self.held).order;
-        let sighting = |it: &Taint| Sighting {
+        let order = lock(&self.held).at.order;
+        let observed = |it: &Taint| Observed {
             value: it.value,
             order,
             role: Role::Escape,
             taint: Some(it.clone()),
         };
-        let hits = self.sight(graph, taints.iter().map(sighting), &live(event.inputs()));
+        let hits = self.observe(graph, taints.iter().map(observed), &live(event.inputs()));
         if !hits.is_empty() || lock(&self.held).is_stop_due() {
             self.stop(hits)?;
         }
@@ -90,7 +92,8 @@ impl Client {
         }
         let mut guard = lock(&self.held);
         let held = &mut *guard;
-        let (order, values) = (held.order + 1, &mut held.graphs[graph]);
+        held.at.order += 1;
+        let (order, values) = (held.at.order, &mut held.graphs[graph]);
         if let Some(Frame { values: Values::Recorded(recording), evidence, .. }) = &mut values.now {
             recording.record(event);
             let kept =
@@ -99,7 +102,7 @@ impl Client {
         }
         let name = &values.outline.names[event.node().id().0];
         held.collectives.retain(|started| started != name);
-        (held.order, held.node) = (order, name.clone());
+        held.node.clone_from(name);
         drop(guard);
 
         let mut seen = Vec::new();
@@ -108,14 +111,14 @@ impl Client {
             for (index, &value) in output.values.iter().enumerate() {
                 // Equal values are reported once, unless they are watched by name.
                 let role = if event.is_passive() || index > 0 { Role::Aside } else { Role::Output };
-                seen.push(Sighting { value, order, role, taint: taint.cloned() });
+                seen.push(Observed { value, order, role, taint: taint.cloned() });
             }
         }
         let is_output = |node: NodeId| {
             event.outputs().iter().flat_map(|it| it.values).any(|it| it.node == node)
         };
         let inner = event.nodes().into_iter().filter(|it| event.is_fused() && !is_output(it.id()));
-        seen.extend(inner.map(|it| Sighting {
+        seen.extend(inner.map(|it| Observed {
             value: it.id().into(),
             order,
             role: Role::Aside,
@@ -125,7 +128,7 @@ impl Client {
         seen.retain(|it| !event.graph()[it.value.node.0].is_parameter());
         seen.sort_by_key(|it| it.value);
         let nodes = Vec::from_iter(seen.iter().map(|it| it.value.node.0));
-        let hits = self.sight(graph, seen, &live(event.outputs()));
+        let hits = self.observe(graph, seen, &live(event.outputs()));
         self.pass(graph, nodes, event.is_passive(), hits)
     }
 
@@ -135,15 +138,15 @@ impl Client {
         graph: usize,
         mut nodes: Vec<usize>,
         is_passive: bool,
-        mut hits: Vec<WatchpointHit>,
+        mut hits: Vec<Hit>,
     ) -> Result<(), Error> {
         let mut held = lock(&self.held);
-        if held.dialect == Dialect::MindInsight && self.stride == Stride::Node {
+        if held.dialect == Dialect::MindInsight && self.until == Until::NextNode {
             drop(held);
             // It runs to a node by single steps, so it must see each by name.
             nodes.dedup();
             for node in nodes {
-                if self.stride == Stride::Node && self.is_open()? {
+                if self.until == Until::NextNode && self.is_open()? {
                     let mut held = lock(&self.held);
                     held.node = held.graphs[graph].outline.names[node].clone();
                     drop(held);
@@ -153,12 +156,12 @@ impl Client {
             return Ok(());
         }
         let names = &held.graphs[graph].outline.names;
-        let has_arrived = match &self.stride {
-            Stride::Step => false,
-            Stride::Node => !is_passive && !nodes.is_empty(),
-            Stride::To(target) => nodes.iter().any(|&node| names.get(node) == Some(target)),
+        let has_arrived = match &self.until {
+            Until::EndOfStep => false,
+            Until::NextNode => !is_passive && !nodes.is_empty(),
+            Until::Node(target) => nodes.iter().any(|&node| names.get(node) == Some(target)),
         };
-        if let (Stride::To(target), true) = (&self.stride, has_arrived) {
+        if let (Until::Node(target), true) = (&self.until, has_arrived) {
             held.node.clone_from(target);
         }
         let is_due = has_arrived || held.is_stop_due() || !hits.is_empty();
@@ -182,23 +185,28 @@ impl Client {
     }
 
     /// Ends a step, and checks the parameters.
-    fn settle(&mut self, graph: usize, step: &Step<'_>) -> Vec<WatchpointHit> {
+    fn settle(&mut self, graph: usize, step: &Step<'_>) -> Vec<Hit> {
         let mut held = lock(&self.held);
-        let frame = Frame::new(held.step, Values::Recorded(Recording::new(step, 0)));
-        (held.graphs[graph].settled, held.order, held.node) = (Some(frame), END, String::new());
+        let at = Point::end_of(held.at.step);
+        let frame = Frame::new(at.step, Values::Recorded(Recording::new(step, 0)));
+        (held.graphs[graph].settled, held.at, held.node) = (Some(frame), at, String::new());
         drop(held);
         let parameters = step.nodes().iter().filter(|node| node.is_parameter());
-        let sighting =
-            |value: ValueId| Sighting { value, order: END, role: Role::Parameter, taint: None };
-        self.sight(graph, parameters.map(|node| sighting(node.id().into())), &[])
+        let observed = |value: ValueId| Observed {
+            value,
+            order: at.order,
+            role: Role::Parameter,
+            taint: None,
+        };
+        self.observe(graph, parameters.map(|node| observed(node.id().into())), &[])
     }
 
-    fn sight(
+    fn observe(
         &mut self,
         graph: usize,
-        new: impl IntoIterator<Item = Sighting>,
+        new: impl IntoIterator<Item = Observed>,
         live: &[(ValueId, TensorRef<'_>)],
-    ) -> Vec<WatchpointHit> {
+    ) -> Vec<Hit> {
         let (seen, mut hits) = (&mut self.tracks[graph].seen, Vec::new());
         let start = seen.len();
         seen.extend(new);
@@ -206,27 +214,24 @@ impl Client {
         hits
     }
 
-    /// Starts a probe's step.
-    pub fn reports_started(&mut self, graph: usize) {
-        if !matches!(self.state, State::Closed) {
+    /// Starts a probe's step, unless it has begun. Returns how many bytes it may still copy.
+    fn begin_reports(&mut self, graph: usize) -> usize {
+        if self.tracks[graph].room.is_none() && !matches!(self.state, State::Closed) {
             self.begin(graph, Values::Reported(HashMap::new()));
         }
+        *self.tracks[graph].room.get_or_insert(self.options.hold_limit)
     }
 
-    /// Takes a report. One with a new name comes with its entry, which the server gets at the end
-    /// of the step. `room` is what may still be copied in this step.
-    pub fn reported(
-        &mut self,
-        graph: usize,
-        (node, entry): (usize, Option<Entry>),
-        tensor: TensorRef<'_>,
-        room: &mut usize,
-    ) -> Result<(), Error> {
+    /// The server learns of a new name at the end of the step.
+    pub fn reported(&mut self, graph: usize, report: &Report<'_>) -> Result<(), Error> {
+        let (node, tensor, room) = (report.number, report.tensor, self.begin_reports(graph));
         let is_open = self.is_open()?;
         let mut guard = lock(&self.held);
         let held = &mut *guard;
         let values = &mut held.graphs[graph];
-        values.outline.entries.extend(entry);
+        if node == values.outline.entries.len() {
+            values.outline.entries.push(Entry::of_report(report));
+        }
         let Some(Frame { values: Values::Reported(tensors), .. }) = &mut values.now else {
             return Ok(());
         };
@@ -234,27 +239,29 @@ impl Client {
         tensors.remove(&node);
         if let Some(left) = room.checked_sub(bytes) {
             tensors.insert(node, tensor.to_tensor(&Device::cpu())?);
-            *room = left;
+            self.tracks[graph].room = Some(left);
         }
-        held.order += 1;
-        let sighting = Sighting {
+        held.at.order += 1;
+        let observed = Observed {
             value: NodeId(node).into(),
-            order: held.order,
+            order: held.at.order,
             role: Role::Report,
             taint: None,
         };
         let Some(name) = values.outline.names.get(node).filter(|_| is_open) else {
-            self.tracks[graph].seen.push(sighting);
+            self.tracks[graph].seen.push(observed);
             return Ok(());
         };
         held.node.clone_from(name);
         drop(guard);
-        let hits = self.sight(graph, [sighting], &[(NodeId(node).into(), tensor)]);
+        let hits = self.observe(graph, [observed], &[(NodeId(node).into(), tensor)]);
         self.pass(graph, vec![node], false, hits)
     }
 
     /// A probe's first stop is the end of its first step, as its names are known only then.
     pub fn reports_ended(&mut self, graph: usize) -> Result<(), Error> {
+        self.begin_reports(graph);
+        self.tracks[graph].room = None;
         if lock(&self.held).graphs[graph].outline.entries.is_empty() {
             return Ok(());
         }
@@ -265,7 +272,7 @@ impl Client {
         let known = self.tracks[graph].sent;
         self.send_graphs();
         let mut held = lock(&self.held);
-        (held.order, held.node) = (END, String::new());
+        (held.at, held.node) = (Point::end_of(held.at.step), String::new());
         let new = self.tracks[graph].seen.iter().filter(|it| it.value.node.0 >= known);
         let mut hits = Vec::new();
         self.watchpoints.check(&held, graph, &Vec::from_iter(new.cloned()), &[], &mut hits);

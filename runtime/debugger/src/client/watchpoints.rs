@@ -2,16 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use rankwise_devices::ElementType;
 use rankwise_runtime::{TensorRef, ValueId};
+use rankwise_watch::inspect::{Condition, NonFinite, Source, Statistics, Taint, is_finite};
 
-use super::held::{END, Held};
+use super::held::Held;
 use super::outline::Dialect;
-use super::send::summary;
-use crate::condition::Condition;
-use crate::numbers::{Flaws, Statistics, is_finite};
-use crate::origin::{Source, Taint};
-use crate::proto::watchpoint_hit::Cause;
-use crate::proto::{Position, SetCmd, TensorProto, WatchpointHit};
+use crate::model::{Name, Point};
 
 /// MindInsight names every node of a scope. Looking for NaNs in more nodes than this splits no
 /// fusion, as for a scope.
@@ -19,7 +16,7 @@ const MAX_NAMED: usize = 32;
 
 /// A value that a step has come to.
 #[derive(Clone, Debug)]
-pub(super) struct Sighting {
+pub(super) struct Observed {
     pub value: ValueId,
     pub order: u64,
     pub role: Role,
@@ -41,6 +38,53 @@ pub(super) enum Role {
 }
 
 #[derive(Debug)]
+pub(super) struct Hit {
+    pub watchpoint: i32,
+    pub at: Point,
+    pub tensor: Name,
+    /// What its node read.
+    pub inputs: Vec<Name>,
+    pub cause: Cause,
+    pub verdict: Verdict,
+    pub summary: Option<Summary>,
+}
+
+/// What a hit's node has to do with its NaN or infinity.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Cause {
+    Unknown,
+    /// It made it from finite inputs.
+    Origin,
+    /// It got it from an input, or from another rank.
+    PassedOn,
+}
+
+/// Why a value is a hit.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Verdict {
+    /// Its statistics meet the condition.
+    Tested,
+    /// A NaN or an infinity that meets it came from there.
+    Traced,
+    /// MindInsight tests no such value, and expects to be told.
+    Untestable { non_finite: NonFinite, lacks_previous: bool },
+}
+
+/// A tensor without its elements.
+#[derive(Debug)]
+pub(super) struct Summary {
+    pub element_type: ElementType,
+    pub shape: Vec<usize>,
+    pub statistics: Statistics,
+}
+
+impl Summary {
+    pub fn new(tensor: TensorRef<'_>, statistics: Statistics) -> Self {
+        Self { element_type: tensor.element_type(), shape: tensor.shape().to_vec(), statistics }
+    }
+}
+
+#[derive(Debug)]
 struct Watchpoint {
     condition: Condition,
     /// Each graph and node, with the name that the server gave it.
@@ -58,7 +102,7 @@ impl Watchpoint {
     }
 
     fn singles_out(&self, node: (usize, usize)) -> bool {
-        let is_broad = self.condition.is_about_flaws() && self.nodes.len() > MAX_NAMED;
+        let is_broad = self.condition.is_about_non_finite() && self.nodes.len() > MAX_NAMED;
         !is_broad && self.nodes.contains_key(&node)
     }
 
@@ -73,7 +117,7 @@ impl Watchpoint {
         is_timely
             && match role {
                 Role::Aside => is_named,
-                Role::Escape => self.condition.is_about_flaws() && self.covers(node, name),
+                Role::Escape => self.condition.is_about_non_finite() && self.covers(node, name),
                 Role::Output if self.condition.is_about_change() => is_named,
                 Role::Output | Role::Report | Role::Parameter => self.covers(node, name),
             }
@@ -88,24 +132,24 @@ pub(super) struct Watchpoints {
 }
 
 impl Watchpoints {
-    pub fn set(&mut self, command: SetCmd, held: &Held) {
-        self.all.remove(&command.id);
-        let Some(wire) = command.watch_condition.filter(|_| !command.delete) else { return };
-        let number = wire.condition;
-        let Some(condition) = Condition::from_wire(wire) else {
-            return crate::warn(format_args!("the debugger's condition {number} is unknown here"));
-        };
-        let (scopes, nodes): (Vec<_>, _) =
-            command.watch_nodes.into_iter().partition(|node| node.node_type == "scope");
-        let scope = |name: &str| match name.trim_end_matches('/') {
-            "*" | "" => String::new(),
-            name => format!("{name}/"),
-        };
-        let scopes = scopes.iter().map(|node| scope(&node.node_name)).collect();
-        let unknown = nodes.into_iter().map(|node| node.node_name).collect();
-        let mut watchpoint = Watchpoint { condition, nodes: HashMap::new(), unknown, scopes };
+    pub fn set(
+        &mut self,
+        id: i32,
+        condition: Condition,
+        nodes: Vec<String>,
+        scopes: Vec<String>,
+        held: &Held,
+    ) {
+        let scope = |name: String| if name.is_empty() { name } else { name + "/" };
+        let scopes = scopes.into_iter().map(scope).collect();
+        let mut watchpoint =
+            Watchpoint { condition, nodes: HashMap::new(), unknown: nodes, scopes };
         watchpoint.resolve(held);
-        self.all.insert(command.id, watchpoint);
+        self.all.insert(id, watchpoint);
+    }
+
+    pub fn remove(&mut self, id: i32) {
+        self.all.remove(&id);
     }
 
     /// Looks again for the nodes that were unknown.
@@ -136,22 +180,22 @@ impl Watchpoints {
         &mut self,
         held: &Held,
         graph: usize,
-        seen: &[Sighting],
+        seen: &[Observed],
         live: &[(ValueId, TensorRef<'_>)],
-        hits: &mut Vec<WatchpointHit>,
+        hits: &mut Vec<Hit>,
     ) {
         let Self { all, told } = self;
         let values = &held.graphs[graph];
-        for Sighting { value, order, role, taint } in seen.iter().filter(|_| !all.is_empty()) {
+        for Observed { value, order, role, taint } in seen.iter().filter(|_| !all.is_empty()) {
             // A report under a new name is checked once the server knows that.
             let Some(name) = values.outline.names.get(value.node.0) else { continue };
-            let node = (graph, value.node.0);
+            let (node, at) = ((graph, value.node.0), Point { order: *order, ..held.at });
             let is_clean = *role == Role::Output && taint.is_none();
             let is_mask = taint.as_ref().is_some_and(Taint::is_mask);
             let due = Vec::from_iter(all.iter().filter(|(_, it)| {
                 let is_idle = is_clean || is_mask && !it.singles_out(node);
-                !(it.condition.is_about_flaws() && is_idle)
-                    && it.is_due(node, name, *role, held.step)
+                !(it.condition.is_about_non_finite() && is_idle)
+                    && it.is_due(node, name, *role, held.at.step)
             }));
             if due.is_empty() {
                 continue;
@@ -160,7 +204,8 @@ impl Watchpoints {
             let copy = live.is_none().then(|| values.value(*value, false).ok()).flatten();
             let Some(tensor) = live.or(copy.as_ref().map(|it| it.0.as_ref())) else { continue };
             let conditions = || due.iter().map(|(_, it)| &it.condition);
-            if conditions().all(Condition::is_about_flaws) && is_finite(tensor).unwrap_or(true) {
+            if conditions().all(Condition::is_about_non_finite) && is_finite(tensor).unwrap_or(true)
+            {
                 continue;
             }
             let previous =
@@ -173,14 +218,18 @@ impl Watchpoints {
 
             for &(&id, watchpoint) in &due {
                 let condition = &watchpoint.condition;
-                let hit = |value: ValueId, order| {
-                    let named = watchpoint.nodes.get(&(graph, value.node.0));
-                    let mut hit = describe(held, graph, value, order);
-                    hit.tensor
-                        .iter_mut()
-                        .zip(named)
-                        .for_each(|it| it.0.node_name = Some(it.1.clone()));
-                    WatchpointHit { id, watch_condition: Some(condition.wire().clone()), ..hit }
+                let hit = |value: ValueId, at, cause, verdict, summary| {
+                    let name = |it: &ValueId| Name {
+                        node: values.outline.names[it.node.0].clone(),
+                        slot: it.output as u32,
+                    };
+                    let inputs =
+                        values.outline.entries[value.node.0].inputs.iter().map(name).collect();
+                    let mut tensor = name(&value);
+                    if let Some(named) = watchpoint.nodes.get(&(graph, value.node.0)) {
+                        tensor.node.clone_from(named);
+                    }
+                    Hit { watchpoint: id, at, tensor, inputs, cause, verdict, summary }
                 };
                 let origin =
                     taint.as_ref().filter(|it| condition.is_hit_by(it.effect()) && !is_mask);
@@ -191,65 +240,46 @@ impl Watchpoints {
                     && told.insert((id, graph, origin.value))
                 {
                     let summary = values.value(origin.value, false).ok().and_then(|(it, _)| {
-                        Some(summary(it.as_ref(), &Statistics::of(it.as_ref()).ok()?, held.dialect))
+                        Some(Summary::new(it.as_ref(), Statistics::of(it.as_ref()).ok()?))
                     });
-                    let cause = Cause::Origin.into();
-                    hits.push(WatchpointHit { cause, summary, ..hit(origin.value, origin.order) });
+                    let at = Point { order: origin.order, ..at };
+                    hits.push(hit(origin.value, at, Cause::Origin, Verdict::Traced, summary));
                 }
                 // A value has no previous one in its first step, which is no reason to stop.
                 let is_first = condition.is_about_change() && previous.is_none();
-                let is_told = condition.is_about_flaws() && told.contains(&(id, graph, *value));
+                let is_told =
+                    condition.is_about_non_finite() && told.contains(&(id, graph, *value));
                 if is_told || *role == Role::Escape || is_first && *role != Role::Parameter {
                     continue;
                 }
-                // The protocol judges no tensor with an infinity. Our own server passes over masks.
+                // Our own server passes over masks.
                 let is_of_log = |it: &Taint| {
                     values.outline.entries[it.origin.value.node.0].kind == "log"
                         && it.escape.is_none()
                 };
+                let non_finite = statistics.non_finite();
                 let looks_meant =
-                    statistics.flaws() == Flaws::NEGATIVE && taint.as_ref().is_none_or(is_of_log);
+                    non_finite == NonFinite::NEGATIVE && taint.as_ref().is_none_or(is_of_log);
                 let is_excused = (is_mask || looks_meant) && held.dialect == Dialect::Extended;
-                let error_code = if is_excused {
-                    0
+                let is_untestable =
+                    non_finite.any() && !condition.is_about_non_finite() || is_first;
+                let verdict = if is_untestable && !is_excused {
+                    Verdict::Untestable { non_finite, lacks_previous: is_first }
+                } else if condition.is_hit(&statistics) {
+                    Verdict::Tested
                 } else {
-                    condition.error_code(&statistics, previous.is_some())
+                    continue;
                 };
-                let judged = match error_code {
-                    0 => condition.judge(&statistics),
-                    _ => Some(condition.wire().clone()),
-                };
-                let Some(judged) = judged else { continue };
                 let is_passed_on = match taint {
                     Some(taint) => {
                         taint.origin.value != *value || taint.origin.source == Source::Received
                     }
-                    None => *order == END && statistics.flaws().any(),
+                    None => !at.is_inside_a_step() && non_finite.any(),
                 };
-                hits.push(WatchpointHit {
-                    watch_condition: Some(judged),
-                    error_code,
-                    cause: if is_passed_on { Cause::PassedOn } else { Cause::Unknown }.into(),
-                    summary: Some(summary(tensor, &statistics, held.dialect)),
-                    ..hit(*value, *order)
-                });
+                let cause = if is_passed_on { Cause::PassedOn } else { Cause::Unknown };
+                let summary = Some(Summary::new(tensor, statistics.clone()));
+                hits.push(hit(*value, at, cause, verdict, summary));
             }
         }
-    }
-}
-
-fn describe(held: &Held, graph: usize, value: ValueId, order: u64) -> WatchpointHit {
-    let outline = &held.graphs[graph].outline;
-    let tensor = |value: &ValueId| TensorProto {
-        node_name: Some(outline.names[value.node.0].clone()),
-        slot: Some(value.output.to_string()),
-        finished: Some(true),
-        ..TensorProto::default()
-    };
-    WatchpointHit {
-        tensor: Some(tensor(&value)),
-        position: Some(Position { step: held.step, order }),
-        inputs: outline.entries[value.node.0].inputs.iter().map(tensor).collect(),
-        ..WatchpointHit::default()
     }
 }

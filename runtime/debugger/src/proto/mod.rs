@@ -1,4 +1,4 @@
-//! The messages and calls of `proto/*.proto`.
+//! The messages and calls of `proto/*.proto`, for `client::protocol` and `server::protocol` alone.
 //!
 //! The code is checked in, so that a build needs no protobuf compiler. After changing those files,
 //! run this module's test: it writes the code afresh, and fails once.
@@ -8,6 +8,26 @@
 mod generated;
 
 pub(crate) use generated::*;
+
+use crate::model::{Name, Point};
+
+impl From<Position> for Point {
+    fn from(Position { step, order }: Position) -> Self {
+        Self { step, order }
+    }
+}
+
+impl From<Point> for Position {
+    fn from(Point { step, order }: Point) -> Self {
+        Self { step, order }
+    }
+}
+
+impl From<&Name> for TensorProto {
+    fn from(Name { node, slot }: &Name) -> Self {
+        Self { node_name: Some(node.clone()), slot: Some(slot.to_string()), ..Self::default() }
+    }
+}
 
 #[cfg(test)]
 mod tests {

@@ -8,7 +8,7 @@ use tokio::sync::{Semaphore, watch};
 use super::job::Job;
 use super::limits;
 use super::token::Token;
-use crate::lock;
+use crate::sync::lock;
 
 pub struct Hub {
     pub token: Token,
@@ -55,7 +55,7 @@ impl Hub {
 }
 
 /// Runs long work off the thread that serves connections.
-pub async fn aside<T: Send + 'static>(
+pub async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, String> + Send + 'static,
 ) -> Result<T, String> {
     tokio::task::spawn_blocking(work).await.map_err(|error| error.to_string())?

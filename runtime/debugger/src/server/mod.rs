@@ -10,16 +10,15 @@
 //! # Ok::<(), rankwise_debugger::server::Error>(())
 //! ```
 
-mod calls;
 mod graph;
 mod hub;
 mod job;
 mod limits;
+mod protocol;
 mod tensor;
 #[cfg(test)]
 mod tests;
 mod token;
-mod uploads;
 mod watchpoint;
 mod web;
 
@@ -171,7 +170,7 @@ impl Server {
     /// Serves jobs and pages on this thread, until the process ends.
     pub fn serve(self) -> ! {
         let Self { jobs, pages, hub, runtime } = self;
-        runtime.spawn(accept(jobs.0, limits::JOB_CONNECTIONS, hub.clone(), calls::serve));
+        runtime.spawn(accept(jobs.0, limits::JOB_CONNECTIONS, hub.clone(), protocol::serve));
         match runtime.block_on(accept(pages.0, limits::PAGE_CONNECTIONS, hub, web::serve)) {}
     }
 }

@@ -7,28 +7,23 @@ use serde::{Deserialize, Serialize};
 
 use super::graph::{Graph, Label};
 use super::limits;
-use crate::proto::watch_condition::{Condition as Code, Parameter};
-use crate::proto::{SetCmd, WatchCondition, WatchNode};
 
 const MOST_NAMES: usize = 256;
 
 #[derive(Serialize)]
 pub struct Condition {
-    id: &'static str,
+    pub id: &'static str,
     label: &'static str,
     /// In their order on the wire, each with the value that the editor starts from.
-    parameters: &'static [(&'static str, Option<f64>)],
-    #[serde(skip)]
-    code: Code,
+    pub parameters: &'static [(&'static str, Option<f64>)],
 }
 
 const fn condition(
-    code: Code,
     id: &'static str,
     label: &'static str,
     parameters: &'static [(&'static str, Option<f64>)],
 ) -> Condition {
-    Condition { id, label, parameters, code }
+    Condition { id, label, parameters }
 }
 
 const THRESHOLD: &[(&str, Option<f64>)] = &[("param", None)];
@@ -38,37 +33,37 @@ const SETTINGS: [&str; 4] =
 
 #[rustfmt::skip]
 pub const CONDITIONS: &[Condition] = &[
-    condition(Code::TensorGeneralOverflow, "non_finite", "NaN or infinity", &[]),
-    condition(Code::Nan, "nan", "NaN", &[]),
-    condition(Code::Inf, "inf", "Infinity", &[]),
-    condition(Code::TensorTooLarge, "too_large", "Too large",
+    condition("non_finite", "NaN or infinity", &[]),
+    condition("nan", "NaN", &[]),
+    condition("inf", "Infinity", &[]),
+    condition("too_large", "Too large",
         &[("abs_mean_gt", None), ("max_gt", None), ("min_gt", None), ("mean_gt", None)]),
-    condition(Code::TensorTooSmall, "too_small", "Too small",
+    condition("too_small", "Too small",
         &[("abs_mean_lt", None), ("max_lt", None), ("min_lt", None), ("mean_lt", None)]),
-    condition(Code::TensorAllZero, "all_zero", "All zero", &[("zero_percentage_ge", Some(100.0))]),
-    condition(Code::TensorRange, "range", "Range", &[
+    condition("all_zero", "All zero", &[("zero_percentage_ge", Some(100.0))]),
+    condition("range", "Range", &[
         ("range_start_inclusive", None), ("range_end_inclusive", None),
         ("range_percentage_lt", None), ("range_percentage_gt", None),
         ("max_min_lt", None), ("max_min_gt", None)]),
-    condition(Code::TensorChangeTooLarge, "change_too_large", "Changed too much",
+    condition("change_too_large", "Changed too much",
         &[("abs_mean_update_ratio_gt", Some(0.1)), ("epsilon", Some(1e-9))]),
-    condition(Code::TensorChangeTooSmall, "change_too_small", "Changed too little",
+    condition("change_too_small", "Changed too little",
         &[("abs_mean_update_ratio_lt", Some(1e-4)), ("epsilon", Some(1e-9))]),
-    condition(Code::TensorNotChanged, "not_changed", "Not changed",
+    condition("not_changed", "Not changed",
         &[("rtol", Some(1e-5)), ("atol", Some(1e-8)), ("equal_nan", None)]),
-    condition(Code::TensorInitialization, "initialization", "Badly initialised, before step 1",
+    condition("initialization", "Badly initialised, before step 1",
         &[("zero_percentage_ge", Some(100.0)), ("max_gt", None), ("min_lt", None)]),
-    condition(Code::MaxGt, "max_gt", "Maximum above", THRESHOLD),
-    condition(Code::MaxLt, "max_lt", "Maximum below", THRESHOLD),
-    condition(Code::MinGt, "min_gt", "Minimum above", THRESHOLD),
-    condition(Code::MinLt, "min_lt", "Minimum below", THRESHOLD),
-    condition(Code::MaxMinGt, "max_min_gt", "Spread above", THRESHOLD),
-    condition(Code::MaxMinLt, "max_min_lt", "Spread below", THRESHOLD),
-    condition(Code::MeanGt, "mean_gt", "Mean above", THRESHOLD),
-    condition(Code::MeanLt, "mean_lt", "Mean below", THRESHOLD),
-    condition(Code::SdGt, "sd_gt", "Standard deviation above", THRESHOLD),
-    condition(Code::SdLt, "sd_lt", "Standard deviation below", THRESHOLD),
-    condition(Code::Overflow, "overflow", "Operator overflow", &[]),
+    condition("max_gt", "Maximum above", THRESHOLD),
+    condition("max_lt", "Maximum below", THRESHOLD),
+    condition("min_gt", "Minimum above", THRESHOLD),
+    condition("min_lt", "Minimum below", THRESHOLD),
+    condition("max_min_gt", "Spread above", THRESHOLD),
+    condition("max_min_lt", "Spread below", THRESHOLD),
+    condition("mean_gt", "Mean above", THRESHOLD),
+    condition("mean_lt", "Mean below", THRESHOLD),
+    condition("sd_gt", "Standard deviation above", THRESHOLD),
+    condition("sd_lt", "Standard deviation below", THRESHOLD),
+    condition("overflow", "Operator overflow", &[]),
 ];
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -77,7 +72,7 @@ pub struct Watchpoint {
     condition: String,
     /// Those left out are disabled.
     #[serde(default)]
-    parameters: BTreeMap<String, f64>,
+    pub parameters: BTreeMap<String, f64>,
     target: Target,
     /// Whether a hit pauses the job, or is only listed.
     pub pauses: bool,
@@ -95,8 +90,19 @@ enum Target {
     Names(Vec<String>),
 }
 
+/// A part of a target, as a rank is told of it.
+pub enum Covered {
+    All,
+    Scope(String),
+    /// It has no operation if no graph has it yet.
+    Node {
+        name: String,
+        op: Option<String>,
+    },
+}
+
 impl Watchpoint {
-    fn condition(&self) -> Option<&'static Condition> {
+    pub fn condition(&self) -> Option<&'static Condition> {
         CONDITIONS.iter().find(|condition| condition.id == self.condition)
     }
 
@@ -106,7 +112,7 @@ impl Watchpoint {
 
     /// A rank tests this only when it is told to check again before its first step.
     pub fn is_for_initial_values(&self) -> bool {
-        self.condition().is_some_and(|it| it.code == Code::TensorInitialization)
+        self.condition == "initialization"
     }
 
     pub fn check(&self) -> Result<(), String> {
@@ -149,43 +155,28 @@ impl Watchpoint {
     }
 
     /// MindSpore's client knows no scope but `*`, so it gets a scope's nodes.
-    pub fn command(&self, id: i32, graphs: &[Arc<Graph>], knows_scopes: bool) -> SetCmd {
-        let watched = |name: &str, kind: &str| WatchNode {
-            node_name: name.into(),
-            node_type: kind.into(),
-            ..WatchNode::default()
+    pub fn covered(&self, graphs: &[Arc<Graph>], knows_scopes: bool) -> Vec<Covered> {
+        let node = |name: &String, op: Option<&String>| Covered::Node {
+            name: name.clone(),
+            op: op.cloned(),
         };
         let matching = |is_wanted: &dyn Fn(&str, &str) -> bool| {
             let nodes = graphs.iter().flat_map(|graph| &graph.nodes);
             let wanted = nodes.filter(|(name, label)| is_wanted(name, &label.op));
             let by_name = BTreeMap::from_iter(wanted.map(|(name, label)| (name, &label.op)));
-            Vec::from_iter(by_name.into_iter().map(|(name, op)| watched(name, op)))
+            Vec::from_iter(by_name.into_iter().map(|(name, op)| node(name, Some(op))))
         };
         let named = |name: &String| match label_of(name, graphs) {
-            Some(label) => vec![watched(name, &label.op)],
-            None if !name.ends_with('/') && !is_scope(name, graphs) => vec![watched(name, "leaf")],
-            None if knows_scopes => vec![watched(name.trim_end_matches('/'), "scope")],
+            Some(label) => vec![node(name, Some(&label.op))],
+            None if !name.ends_with('/') && !is_scope(name, graphs) => vec![node(name, None)],
+            None if knows_scopes => vec![Covered::Scope(name.trim_end_matches('/').into())],
             None => matching(&|node, _| is_under(node, name)),
         };
-        let watch_nodes = match &self.target {
-            Target::All => vec![watched("*", "scope")],
+        match &self.target {
+            Target::All => vec![Covered::All],
             Target::Parameters => matching(&|_, op| op == "Parameter"),
             Target::Names(names) => names.iter().flat_map(named).collect(),
-        };
-        let watch_condition = self.condition().map(|condition| {
-            let parameters = condition.parameters.iter().map(|&(name, _)| Parameter {
-                name: name.into(),
-                disabled: !self.parameters.contains_key(name),
-                value: self.parameters.get(name).copied().unwrap_or(0.0),
-                ..Parameter::default()
-            });
-            WatchCondition {
-                condition: condition.code.into(),
-                value: self.parameters.get("param").map_or(0.0, |&value| value as f32),
-                params: parameters.collect(),
-            }
-        });
-        SetCmd { watch_nodes, watch_condition, delete: false, id }
+        }
     }
 }
 

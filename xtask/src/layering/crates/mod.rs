@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! wire <- transport <- collectives <- runtime <- onnx, debugger <- cli
+//!                                     runtime <- watch <- debugger
 //!         devices   <- collectives <- torch, candle
 //!         devices   <- jit         <- runtime, torch
 //! settings <- transport, devices
@@ -33,7 +34,8 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("jit", &["devices"]),
     ("runtime", &["collectives", "jit"]),
     ("runtime/onnx", &["runtime"]),
-    ("runtime/debugger", &["runtime"]),
+    ("runtime/watch", &["runtime"]),
+    ("runtime/debugger", &["runtime/watch"]),
     ("runtime/cli", &["runtime/onnx", "runtime/debugger"]),
     ("xtask", &["wire/settings"]),
     (HARNESS, &[]),
@@ -45,11 +47,6 @@ const HARNESS: &str = "xtask/harness";
 
 /// Outside packages that only one folder may bring in.
 const CONFINED: &[(&str, &str)] = &[("tokio", "runtime/debugger")];
-
-/// The folder of every crate.
-pub fn folders() -> impl Iterator<Item = &'static str> {
-    LAYERS.iter().map(|(folder, _)| *folder)
-}
 
 /// Fails with every breach of the layering in the workspace at `root`.
 pub fn check(root: &Path) -> Result<()> {

@@ -35,6 +35,7 @@ fn sideways_and_upward_arrows_are_breaches() {
         ("jit", "collectives"),
         ("runtime", "runtime/debugger"),
         ("runtime/onnx", "runtime/debugger"),
+        ("runtime/watch", "runtime/debugger"),
         ("runtime/cli", "collectives/candle"),
     ] {
         assert_eq!(breaches_of(&[(from, to)]), [format!("{from} must not depend on {to}")]);

@@ -1,5 +1,5 @@
 mod ranks;
-mod server;
+pub(super) mod server;
 
 use std::sync::atomic::Ordering;
 use std::thread::{self, JoinHandle};
@@ -8,8 +8,7 @@ use std::time::Duration;
 use rankwise_devices::bf16;
 use rankwise_runtime::{DType, Device, Graph, Result, Session, Tensor, TensorRef, feeds};
 
-use self::server::{Call, Server, floats, run, view};
-use crate::condition::Condition;
+use self::server::{Call, Server, condition, floats, run, view};
 use crate::proto::WatchpointHit;
 use crate::proto::event_reply::Cmd;
 use crate::proto::view_cmd::Level;
@@ -80,7 +79,7 @@ fn a_watchpoint_splits_its_fusion_stops_at_once_and_can_be_rechecked_and_deleted
     let job = job(debugger(&server), 4, 10.0);
     server.greet();
     server.run("step");
-    let above = |limit| Some(Condition::new(Kind::TensorTooLarge, &[("max_gt", limit)]));
+    let above = |limit| Some(condition(Kind::TensorTooLarge, &[("max_gt", limit)]));
     server.watch(1, above(5.0), &["net/sum"]);
     assert_eq!(names(&server.run("recheck").0), [("net/sum", Cause::Unknown)]);
     server.watch(1, above(25.0), &["net/sum"]);
@@ -101,7 +100,7 @@ fn watching_everything_for_nan_splits_nothing_and_names_the_overflow() {
     let server = Server::start(true);
     let job = job(debugger(&server), 2, 50.0);
     server.greet();
-    server.watch(7, Some(Condition::new(Kind::Nan, &[])), &["*"]);
+    server.watch(7, Some(condition(Kind::Nan, &[])), &["*"]);
     assert_eq!(server.run("step").0, []);
     let hits = server.run("step").0;
     assert_eq!(names(&hits), [("net/power", Cause::Origin), ("net/y", Cause::PassedOn)]);
@@ -119,7 +118,7 @@ fn a_value_that_is_too_large_to_hold_is_still_watched() {
         Options { server: Some(server.address.clone()), hold_limit: 4, ..Options::default() };
     let job = job(Debugger::new(options).unwrap(), 1, 100.0);
     server.greet();
-    server.watch(1, Some(Condition::new(Kind::Nan, &[])), &["net/"]);
+    server.watch(1, Some(condition(Kind::Nan, &[])), &["net/"]);
     assert_eq!(names(&server.run("step").0)[0], ("net/power", Cause::Origin));
     assert_eq!(
         [server.floats("net/sum", "")[0], server.floats("net/power", "")[0]],
@@ -137,10 +136,10 @@ fn mindinsight_gets_its_own_names_and_a_stop_for_each_node() {
     let job = job(debugger(&server), 9, 1.0);
     assert_eq!(server.greet()[0].parameters[0].name(), "net.w.weight");
     let moved = "Default/net/net.w.weight";
-    let zero = Condition::new(Kind::TensorInitialization, &[("min_lt", 0.5)]);
+    let zero = condition(Kind::TensorInitialization, &[("min_lt", 0.5)]);
     server.watch(1, Some(zero), &[moved]);
     let change = [("abs_mean_update_ratio_lt", 0.5)];
-    server.watch(2, Some(Condition::new(Kind::TensorChangeTooSmall, &change)), &[moved]);
+    server.watch(2, Some(condition(Kind::TensorChangeTooSmall, &change)), &[moved]);
     assert_eq!(Vec::from_iter(server.run("recheck").0.iter().map(|hit| hit.id)), [1]);
     let nodes = [(); 6].map(|()| server.run("node").1.cur_node.replace("Default/", ""));
     assert_eq!(nodes, ["x", "net/sum", "net/power", "net/y", "net/next", ""]);
@@ -178,7 +177,7 @@ fn large_graphs_and_tensors_travel_in_chunks_and_bf16_as_f32() {
     assert!(matches!(&answer, Call::Tensors(it) if it.len() == 2 && it[1].dims == [256, 4096]));
     assert!(floats(answer).into_iter().eq((0..LEN).map(|it| (it / 4096) as f32)));
 
-    server.mood.refuses_tensors.store(true, Ordering::SeqCst);
+    server.faults.refuses_tensors.store(true, Ordering::SeqCst);
     server.say(view("Default/_t_", "", Level::Value));
     server.stop();
     server.say(run("step"));
@@ -194,7 +193,7 @@ fn the_job_goes_on_if_the_debugger_is_absent_dies_or_freezes() {
     let server = Server::start(true);
     let paused = job(debugger(&server), 3, 1.0);
     server.greet();
-    server.watch(1, Some(Condition::new(Kind::Nan, &[])), &["net/sum"]);
+    server.watch(1, Some(condition(Kind::Nan, &[])), &["net/sum"]);
     server.run("node");
     drop(server);
     assert_eq!(paused.join().unwrap().unwrap(), [3, 2, 2]);
@@ -204,7 +203,7 @@ fn the_job_goes_on_if_the_debugger_is_absent_dies_or_freezes() {
     let options = Options { server: address, patience, ..Options::default() };
     let paused = job(Debugger::new(options).unwrap(), 3, 1.0);
     server.greet();
-    server.mood.is_frozen.store(true, Ordering::SeqCst);
+    server.faults.is_frozen.store(true, Ordering::SeqCst);
     assert_eq!(paused.join().unwrap().unwrap(), [2, 2, 2]);
 }
 
@@ -228,7 +227,7 @@ fn a_new_session_takes_the_place_of_one_that_was_dropped_and_its_watchpoints() {
     let debugger = debugger(&server);
     let jobs = thread::spawn(move || [1.0, 100.0].map(|it| job(debugger.clone(), 1, it).join()));
     let first = server.greet();
-    server.watch(1, Some(Condition::new(Kind::Inf, &[])), &["net/power"]);
+    server.watch(1, Some(condition(Kind::Inf, &[])), &["net/power"]);
     assert_eq!(server.run("step").0, []);
     server.say(run("step"));
     assert!(matches!(server.next(), Call::Graphs(second, ..) if second == first));
@@ -252,7 +251,7 @@ fn a_probes_reports_are_nodes_and_its_graph_grows() {
         Ok::<_, Error>(())
     });
     assert!(server.greet()[0].node[0].source_address().contains("tests/mod.rs:"));
-    server.watch(1, Some(Condition::new(Kind::TensorGeneralOverflow, &[])), &["*"]);
+    server.watch(1, Some(condition(Kind::TensorGeneralOverflow, &[])), &["*"]);
     let (hits, place) = server.run("step");
     assert_eq!((names(&hits)[0].0, place.cur_step), ("layer/out", 2));
     assert_eq!(["", "prev"].map(|it| server.floats("layer/out", it)), [[f32::INFINITY], [1.0]]);
@@ -283,7 +282,7 @@ fn a_threshold_passes_over_masks_unless_the_server_is_mindinsight() {
             probe.report("report", mask).and(probe.end_step()).unwrap();
         });
         server.greet();
-        let above = Condition::new(Kind::TensorTooLarge, &[("max_gt", 5.0)]);
+        let above = condition(Kind::TensorTooLarge, &[("max_gt", 5.0)]);
         server.watch(1, Some(above), &["*", if is_extended { "mask" } else { "Default/mask" }]);
         let codes = error_codes_until_done(&server);
         assert_eq!(codes, if is_extended { &[][..] } else { &[2; 3] });
@@ -298,7 +297,7 @@ fn a_command_may_be_larger_than_4_mib() {
     server.greet();
     let others = Vec::from_iter((0..5 << 10).map(|number| format!("{number:01024}")));
     let nodes = Vec::from_iter(others.iter().map(String::as_str).chain(["net/power"]));
-    server.watch(1, Some(Condition::new(Kind::Inf, &[])), &nodes);
+    server.watch(1, Some(condition(Kind::Inf, &[])), &nodes);
     assert_eq!(names(&server.run("step").0), [("net/power", Cause::Origin)]);
     drop(server);
     job.join().unwrap().unwrap();
@@ -318,7 +317,7 @@ fn a_threshold_is_hit_by_an_overflow_in_every_step() {
         (0..3).for_each(|_| drop(session.run("f", &feeds).unwrap()));
     });
     server.greet();
-    server.watch(1, Some(Condition::new(Kind::TensorTooLarge, &[("max_gt", 5.0)])), &["y"]);
+    server.watch(1, Some(condition(Kind::TensorTooLarge, &[("max_gt", 5.0)])), &["y"]);
     assert_eq!(error_codes_until_done(&server), [2; 3]);
     job.join().unwrap();
 }

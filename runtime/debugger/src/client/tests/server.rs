@@ -31,14 +31,14 @@ pub enum Call {
 }
 
 #[derive(Default)]
-pub struct Mood {
+pub struct Faults {
     pub is_frozen: AtomicBool,
     pub refuses_tensors: AtomicBool,
 }
 
-struct Puppet {
+struct Mock {
     is_extended: bool,
-    mood: Arc<Mood>,
+    faults: Arc<Faults>,
     calls: mpsc::Sender<Call>,
     waits: Mutex<commands::UnboundedReceiver<Cmd>>,
     listens: Mutex<commands::UnboundedReceiver<Cmd>>,
@@ -48,7 +48,7 @@ fn reply(cmd: Option<Cmd>) -> Reply {
     Ok(Response::new(EventReply { cmd, ..EventReply::default() }))
 }
 
-impl Puppet {
+impl Mock {
     async fn take<M>(&self, stream: Request<Streaming<M>>, call: fn(Vec<M>) -> Call) -> Reply {
         let (mut stream, mut all) = (stream.into_inner(), Vec::new());
         while let Some(message) = stream.message().await? {
@@ -69,7 +69,7 @@ fn graphs(chunks: Vec<Chunk>, is_several: bool) -> Call {
 }
 
 #[tonic::async_trait]
-impl EventListener for Puppet {
+impl EventListener for Mock {
     async fn wait_cmd(&self, request: Request<Metadata>) -> Reply {
         let _ = self.calls.send(Call::Wait(request.into_inner()));
         reply(self.waits.lock().await.recv().await)
@@ -90,7 +90,7 @@ impl EventListener for Puppet {
     }
 
     async fn send_tensors(&self, stream: Request<Streaming<TensorProto>>) -> Reply {
-        if self.mood.refuses_tensors.load(Ordering::SeqCst) {
+        if self.faults.refuses_tensors.load(Ordering::SeqCst) {
             return Err(Status::unknown("Bad file descriptor"));
         }
         self.take(stream, Call::Tensors).await
@@ -109,7 +109,7 @@ impl EventListener for Puppet {
     }
 
     async fn send_heartbeat(&self, _: Request<Heartbeat>) -> Reply {
-        if self.mood.is_frozen.load(Ordering::SeqCst) {
+        if self.faults.is_frozen.load(Ordering::SeqCst) {
             std::future::pending::<()>().await;
         }
         reply(None)
@@ -127,7 +127,7 @@ impl EventListener for Puppet {
 /// Dropping it closes its connections, as its death would.
 pub struct Server {
     pub address: String,
-    pub mood: Arc<Mood>,
+    pub faults: Arc<Faults>,
     calls: mpsc::Receiver<Call>,
     waits: commands::UnboundedSender<Cmd>,
     listens: commands::UnboundedSender<Cmd>,
@@ -138,12 +138,13 @@ impl Server {
     pub fn start(is_extended: bool) -> Self {
         let socket = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         socket.set_nonblocking(true).unwrap();
-        let (address, mood) = (socket.local_addr().unwrap().to_string(), Arc::<Mood>::default());
+        let (address, faults) =
+            (socket.local_addr().unwrap().to_string(), Arc::<Faults>::default());
         let (calls, life) = (mpsc::channel(), oneshot::channel::<()>());
         let (waits, listens) = (commands::unbounded_channel(), commands::unbounded_channel());
-        let service = EventListenerServer::new(Puppet {
+        let service = EventListenerServer::new(Mock {
             is_extended,
-            mood: mood.clone(),
+            faults: faults.clone(),
             calls: calls.0,
             waits: waits.1.into(),
             listens: listens.1.into(),
@@ -164,7 +165,7 @@ impl Server {
             runtime.spawn(accept);
             runtime.block_on(life.1)
         });
-        Self { address, mood, calls: calls.1, waits: waits.0, listens: listens.0, _life: life.0 }
+        Self { address, faults, calls: calls.1, waits: waits.0, listens: listens.0, _life: life.0 }
     }
 
     #[track_caller]
@@ -209,15 +210,14 @@ impl Server {
 
     /// A name that ends with `/` or is `*` is a scope.
     #[track_caller]
-    pub fn watch(&self, id: i32, condition: Option<crate::condition::Condition>, names: &[&str]) {
+    pub fn watch(&self, id: i32, condition: Option<WatchCondition>, names: &[&str]) {
         let node = |name: &&str| WatchNode {
             node_name: name.trim_end_matches('/').into(),
             node_type: if name.ends_with(['/', '*']) { "scope" } else { "leaf" }.into(),
             ..WatchNode::default()
         };
         let (watch_nodes, delete) = (names.iter().map(node).collect(), condition.is_none());
-        let watch_condition = condition.map(|condition| condition.wire().clone());
-        self.say(Cmd::SetCmd(SetCmd { watch_nodes, watch_condition, delete, id }));
+        self.say(Cmd::SetCmd(SetCmd { watch_nodes, watch_condition: condition, delete, id }));
         self.stop();
     }
 
@@ -232,6 +232,19 @@ impl Server {
     #[track_caller]
     pub fn floats(&self, name: &str, iter: &str) -> Vec<f32> {
         floats(self.view(name, iter, view_cmd::Level::Value))
+    }
+}
+
+pub fn condition(kind: watch_condition::Condition, parameters: &[(&str, f64)]) -> WatchCondition {
+    let parameter = |&(name, value): &(&str, f64)| watch_condition::Parameter {
+        name: name.into(),
+        value,
+        ..Default::default()
+    };
+    WatchCondition {
+        condition: kind.into(),
+        value: 0.0,
+        params: parameters.iter().map(parameter).collect(),
     }
 }
 

@@ -1,4 +1,4 @@
-//! How the ranks run and pause together.
+//! How the ranks join, run and pause together.
 //!
 //! The job has one goal, a point in the run. A rank that has stopped short of it is told to go on,
 //! and any other is left waiting. There is no barrier, so the server adds no way to deadlock.
@@ -10,21 +10,11 @@
 
 use serde::Deserialize;
 
-use super::{Job, Point, Presence, Rank, Seat};
-use crate::proto::event_reply::Cmd;
-use crate::proto::{Metadata, RunCmd, SetCmd, run_cmd};
-use crate::server::limits::clip;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Goal {
-    Run,
-    Until(Point),
-    Exit,
-}
-
-impl Goal {
-    pub const START: Self = Self::Until(Point::end_of(0));
-}
+use super::command::Command;
+use super::rank::{Presence, Process, Rank, RankId, Status};
+use super::{Goal, Job};
+use crate::model::Point;
+use crate::server::limits::{self, clip};
 
 /// What the user asks of all ranks.
 #[derive(Debug, Deserialize)]
@@ -41,11 +31,47 @@ pub enum Order {
     Exit,
 }
 
-fn run(level: &str, cmd: Option<run_cmd::Cmd>) -> RunCmd {
-    RunCmd { run_level: level.into(), cmd, ..RunCmd::default() }
-}
-
 impl Job {
+    pub fn join(&mut self, who: RankId, process: Process, at: Point) -> Result<(), String> {
+        let (name, world_size) = (process.job.clone(), process.world_size);
+        if who.rank >= world_size || world_size as usize > limits::RANKS {
+            let (rank, limit) = (who.rank, limits::RANKS);
+            return Err(format!(
+                "rank {rank} of {world_size} is not in a job of 1 to {limit} ranks"
+            ));
+        }
+        self.leave(who, Presence::Finished, "");
+        let is_same_job = (&name, world_size) == (&self.name, self.world_size);
+        let is_over = self.live().next().is_none();
+        let earlier = self.ranks.get(&who.rank);
+        let is_in_the_way = !is_same_job || earlier.is_some_and(Rank::is_live);
+        // A frozen job never leaves, so one that was told to exit gives way.
+        if is_in_the_way && !is_over && self.goal != Goal::Exit {
+            return Err("another job is attached; end it, or start a second debugger".into());
+        }
+        if is_in_the_way || (is_over && earlier.is_some()) {
+            self.serial += 1;
+            (self.name, self.world_size, self.goal) = (name, world_size, Goal::START);
+            self.ranks.clear();
+            self.hits.clear();
+            self.store.clear();
+        }
+        self.ranks.insert(who.rank, Rank::new(who, process, at));
+        Ok(())
+    }
+
+    /// What the rank sent stays.
+    pub fn leave(&mut self, who: RankId, presence: Presence, failure: &str) {
+        self.place_hits(who);
+        let was_told = self.goal == Goal::Exit;
+        if let Ok(rank) = self.attached(who) {
+            rank.leave(if was_told { Presence::Exited } else { presence });
+            if !failure.is_empty() && !was_told {
+                rank.trouble = clip(failure);
+            }
+        }
+    }
+
     pub fn order(&mut self, order: Order) -> Result<(), String> {
         let furthest = self.live().map(|rank| rank.at).max().ok_or("no job is attached")?;
         if self.goal == Goal::Exit {
@@ -74,7 +100,7 @@ impl Job {
                 // Ranks that are ahead wait for the rest.
                 let moves = |rank: &Rank| !name.is_empty() || rank.at == hindmost;
                 for rank in self.ranks.values_mut().filter(|it| is_stopped(it) && moves(it)) {
-                    rank.errand = Some(run("node", Some(run_cmd::Cmd::NodeName(name.clone()))));
+                    rank.run_to = Some(name.clone());
                     rank.is_held = false;
                 }
                 self.go_on_from_origin();
@@ -93,103 +119,87 @@ impl Job {
         self.go_on_from_origin();
         (self.goal, self.hits.pausing) = (goal, None);
         for rank in self.ranks.values_mut() {
-            (rank.is_held, rank.errand, rank.stop) = (false, None, None);
+            (rank.is_held, rank.run_to, rank.stop) = (false, None, None);
         }
     }
 
-    /// Holds a rank at its hit, and brings the others to the earliest such hit.
-    pub(super) fn pause_for_hit(&mut self, seat: Seat, hit: u64, at: Point) {
-        if let Ok(rank) = self.seated(seat) {
-            (rank.is_held, rank.errand) = (true, None);
-        }
-        match self.goal {
-            Goal::Exit => return,
-            Goal::Until(goal) if self.hits.pausing.is_some() && goal <= at => return,
-            _ => (self.goal, self.hits.pausing) = (Goal::Until(at), Some(hit)),
-        }
-        for rank in self.ranks.values_mut().filter(|rank| rank.seat != seat) {
-            rank.stop = (rank.presence == Presence::Running).then_some((at, false));
-        }
-        self.wake_all();
-    }
-
-    /// A rank has called `WaitCMD`.
-    pub fn stopped(&mut self, seat: Seat, metadata: &Metadata) -> Result<(), String> {
-        self.seated(seat)?.stop_where_it_says(metadata);
-        self.close_unanswered(seat, false);
-        self.place_hits(seat);
+    /// A rank has stopped, and waits for a command.
+    pub fn stopped(&mut self, who: RankId, status: Status) -> Result<(), String> {
+        self.attached(who)?.stop_at(status);
+        self.close_unanswered(who, false);
+        self.place_hits(who);
         Ok(())
     }
 
-    /// A rank has called `Listen`. Returns whether it had news.
-    pub fn listening(&mut self, seat: Seat, metadata: &Metadata) -> Result<bool, String> {
-        self.close_unanswered(seat, true);
-        Ok(self.seated(seat)?.hear(metadata))
+    /// A rank has said where it is, and listens. Returns whether it had news.
+    pub fn listening(&mut self, who: RankId, status: Status) -> Result<bool, String> {
+        self.close_unanswered(who, true);
+        Ok(self.attached(who)?.hear(status))
     }
 
-    /// The reply to a `WaitCMD`, if it is time for one.
-    pub fn next_command(&mut self, seat: Seat) -> Result<Option<Cmd>, String> {
+    /// A stopped rank's next command, if it is time for one.
+    pub fn next_command(&mut self, who: RankId) -> Result<Option<Command>, String> {
         let goal = self.goal;
-        if let Some(view) = self.next_view(seat, false)? {
+        if let Some(view) = self.next_view(who, false)? {
             return Ok(Some(view));
         }
         if goal == Goal::Exit {
-            return Ok(Some(Cmd::Exit(true)));
+            return Ok(Some(Command::Exit));
         }
-        if let Some(change) = self.watchpoint_change(seat) {
-            return Ok(Some(Cmd::SetCmd(change)));
+        if let Some(change) = self.watchpoint_change(who) {
+            return Ok(Some(change));
         }
-        let rank = self.seated(seat)?;
+        let rank = self.attached(who)?;
         if std::mem::take(&mut rank.needs_recheck) {
-            return Ok(Some(Cmd::RunCmd(run("recheck", None))));
+            return Ok(Some(Command::Recheck));
         }
         if rank.is_held || rank.asked.is_some() {
             return Ok(None);
         }
-        let step = run("step", Some(run_cmd::Cmd::RunSteps(1)));
-        let command = match (rank.errand.take(), goal) {
-            (Some(errand), _) => errand,
+        let command = match (rank.run_to.take(), goal) {
+            (Some(node), _) => Command::RunTo(node),
             (None, Goal::Until(goal)) if rank.at >= goal => return Ok(None),
             (None, Goal::Until(goal)) if goal.is_inside_a_step() => {
-                RunCmd { stop_at: Some(goal.into()), ..step }
+                Command::Step { stop_at: Some(goal) }
             }
-            (None, _) => step,
+            (None, _) => Command::Step { stop_at: None },
         };
         rank.presence = Presence::Running;
         rank.granted = rank.at.step.saturating_add(u64::from(!rank.at.is_inside_a_step()));
-        Ok(Some(Cmd::RunCmd(command)))
+        Ok(Some(command))
     }
 
-    fn watchpoint_change(&mut self, seat: Seat) -> Option<SetCmd> {
-        let (wanted, rank) = (&self.watchpoints, self.ranks.get_mut(&seat.rank)?);
+    fn watchpoint_change(&mut self, who: RankId) -> Option<Command> {
+        let (wanted, rank) = (&self.watchpoints, self.ranks.get_mut(&who.rank)?);
         if let Some(&id) = rank.watchpoints.keys().find(|id| !wanted.contains_key(id)) {
             rank.watchpoints.remove(&id);
-            return Some(SetCmd { id, delete: true, ..SetCmd::default() });
+            return Some(Command::Unwatch(id));
         }
         let (&id, new) = wanted.iter().find(|(id, _)| rank.watchpoints.get(id) != Some(&true))?;
         rank.watchpoints.insert(id, true);
         // A probe first stops after a step, which it has run with no watchpoints.
-        let has_run_unwatched = rank.is_extended && rank.granted == 0 && rank.at.step > 0;
+        let has_run_unwatched = rank.process.is_extended && rank.granted == 0 && rank.at.step > 0;
         rank.needs_recheck |= has_run_unwatched || rank.at.step <= 1 && new.is_for_initial_values();
-        Some(new.command(id, &rank.graphs, rank.is_extended))
+        let covered = new.covered(&rank.graphs, rank.process.is_extended);
+        Some(Command::Watch { id, watchpoint: new.clone(), covered })
     }
 
-    /// What a `Listen` is answered with at once.
-    pub fn interruption(&mut self, seat: Seat) -> Result<Option<Cmd>, String> {
-        let (goal, rank) = (self.goal, self.seated(seat)?);
+    /// What a rank that listens is told at once.
+    pub fn interruption(&mut self, who: RankId) -> Result<Option<Command>, String> {
+        let (goal, rank) = (self.goal, self.attached(who)?);
         if goal == Goal::Exit && rank.presence == Presence::Running && !rank.was_told_to_exit {
             rank.was_told_to_exit = true;
-            return Ok(Some(Cmd::Exit(true)));
+            return Ok(Some(Command::Exit));
         }
         let Some((at, was_told @ false)) = &mut rank.stop else { return Ok(None) };
         *was_told = true;
-        Ok(Some(Cmd::StopAt((*at).into())))
+        Ok(Some(Command::StopAt(*at)))
     }
 
-    /// What a `Listen` is answered with when its time is up.
-    pub fn reminder(&mut self, seat: Seat) -> Result<Option<Cmd>, String> {
-        // A RunCMD that was under way may have replaced the stop, so it is repeated.
-        let stop = self.seated(seat)?.stop.map(|(at, _)| Cmd::StopAt(at.into()));
-        Ok(self.next_view(seat, true)?.or(stop))
+    /// What it is told when it has listened for long enough.
+    pub fn reminder(&mut self, who: RankId) -> Result<Option<Command>, String> {
+        // A command to run that was under way may have replaced the stop, so it is repeated.
+        let stop = self.attached(who)?.stop.map(|(at, _)| Command::StopAt(at));
+        Ok(self.next_view(who, true)?.or(stop))
     }
 }

@@ -1,22 +1,37 @@
 //! All that is known of the job, and what each of its ranks does next. There is no I/O here.
 
+mod command;
 mod control;
+mod fetch;
 mod hits;
 mod rank;
-mod views;
+mod record;
+mod view;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub use self::control::Goal;
-pub use self::hits::{Hit, Hits};
-pub use self::rank::{Point, Presence, Rank, Seat};
-pub use self::views::{Found, Wish};
+pub use self::command::Command;
+pub use self::fetch::{Found, Wanted};
+pub use self::hits::{Evidence, Hit, Hits};
+pub use self::rank::{Presence, Process, Rank, RankId, Status};
 use super::graph::Graph;
-use super::limits::{self, clip};
+use super::limits;
 use super::tensor::Store;
 use super::watchpoint::Watchpoint;
-use crate::proto::Metadata;
+use crate::model::Point;
+
+/// How far the ranks may run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Goal {
+    Run,
+    Until(Point),
+    Exit,
+}
+
+impl Goal {
+    pub const START: Self = Self::Until(Point::end_of(0));
+}
 
 /// The job that is attached, or the last that was. Watchpoints last from one job to the next.
 pub struct Job {
@@ -47,53 +62,10 @@ impl Job {
         }
     }
 
-    pub fn join(&mut self, seat: Seat, hello: &Metadata) -> Result<(), String> {
-        let (name, world_size) = match &hello.member {
-            Some(member) => (clip(&member.job), member.world_size),
-            None => (String::new(), 1),
-        };
-        if seat.rank >= world_size || world_size as usize > limits::RANKS {
-            let (rank, limit) = (seat.rank, limits::RANKS);
-            return Err(format!(
-                "rank {rank} of {world_size} is not in a job of 1 to {limit} ranks"
-            ));
-        }
-        self.leave(seat, Presence::Finished, "");
-        let is_same_job = (&name, world_size) == (&self.name, self.world_size);
-        let is_over = self.live().next().is_none();
-        let earlier = self.ranks.get(&seat.rank);
-        let is_in_the_way = !is_same_job || earlier.is_some_and(Rank::is_live);
-        // A frozen job never leaves, so one that was told to exit gives way.
-        if is_in_the_way && !is_over && self.goal != Goal::Exit {
-            return Err("another job is attached; end it, or start a second debugger".into());
-        }
-        if is_in_the_way || (is_over && earlier.is_some()) {
-            self.serial += 1;
-            (self.name, self.world_size, self.goal) = (name, world_size, Goal::START);
-            self.ranks.clear();
-            self.hits.clear();
-            self.store.clear();
-        }
-        self.ranks.insert(seat.rank, Rank::new(seat, hello));
-        Ok(())
-    }
-
-    /// What the rank sent stays.
-    pub fn leave(&mut self, seat: Seat, presence: Presence, failure: &str) {
-        self.place_hits(seat);
-        let was_told = self.goal == Goal::Exit;
-        if let Ok(rank) = self.seated(seat) {
-            rank.leave(if was_told { Presence::Exited } else { presence });
-            if !failure.is_empty() && !was_told {
-                rank.trouble = clip(failure);
-            }
-        }
-    }
-
     /// The rank on this connection, unless it has left or been replaced.
-    pub fn seated(&mut self, seat: Seat) -> Result<&mut Rank, String> {
-        let rank = self.ranks.get_mut(&seat.rank).filter(|it| it.seat == seat && it.is_live());
-        rank.ok_or_else(|| format!("rank {} is no longer attached here", seat.rank))
+    pub fn attached(&mut self, who: RankId) -> Result<&mut Rank, String> {
+        let rank = self.ranks.get_mut(&who.rank).filter(|it| it.id == who && it.is_live());
+        rank.ok_or_else(|| format!("rank {} is no longer attached here", who.rank))
     }
 
     fn live(&self) -> impl Iterator<Item = &Rank> {
@@ -124,14 +96,14 @@ impl Job {
     }
 
     /// Replaces the rank's graph of that name, if it has one.
-    pub fn add_graph(&mut self, seat: Seat, graph: Arc<Graph>) -> Result<(), String> {
+    pub fn add_graph(&mut self, who: RankId, graph: Arc<Graph>) -> Result<(), String> {
         let shared = self.graph(&graph.id);
         let held = || self.graphs().iter().map(|(graph, _)| graph.memory()).sum::<usize>();
         if shared.is_none() && held() + graph.memory() > limits::GRAPH_MEMORY {
             return Err(format!("a job's graphs may take {} bytes", limits::GRAPH_MEMORY));
         }
         let is_new = shared.is_none();
-        let (graph, rank) = (shared.unwrap_or(graph), self.seated(seat)?);
+        let (graph, rank) = (shared.unwrap_or(graph), self.attached(who)?);
         match rank.graphs.iter().position(|old| old.name == graph.name) {
             Some(place) => rank.graphs[place] = graph,
             None if rank.graphs.len() < limits::GRAPHS_A_RANK => rank.graphs.push(graph),

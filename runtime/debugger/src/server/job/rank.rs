@@ -9,62 +9,47 @@ use serde::Serialize;
 use tokio::sync::watch;
 
 use super::hits::Hit;
-use super::views::View;
-use crate::proto::{Metadata, Position, RunCmd};
+use super::view::{Purpose, View};
+use crate::model::Point;
 use crate::server::graph::Graph;
-use crate::server::limits::clip;
+use crate::server::limits;
 
 /// A rank that listens calls twice a second.
 const SILENT_AFTER: Duration = Duration::from_secs(10);
 
 /// A connection's claim to be a rank.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Seat {
+pub struct RankId {
     pub rank: u32,
     connection: u64,
 }
 
-impl Seat {
-    pub fn new(hello: &Metadata) -> Self {
+impl RankId {
+    pub fn new(rank: u32) -> Self {
         static CONNECTIONS: AtomicU64 = AtomicU64::new(0);
-        let rank = hello.member.as_ref().map_or(0, |member| member.rank);
         Self { rank, connection: CONNECTIONS.fetch_add(1, Ordering::Relaxed) }
     }
 }
 
-/// A [`Position`] that can be compared.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Point {
-    pub step: u64,
-    pub order: u64,
+/// What a process says of itself when it attaches.
+pub struct Process {
+    /// The same on all ranks. It may be empty.
+    pub job: String,
+    pub world_size: u32,
+    pub host: String,
+    pub pid: u32,
+    pub program: String,
+    /// It says where in a step it is, listens while it runs, and takes scopes. MindSpore doesn't.
+    pub is_extended: bool,
 }
 
-impl Point {
-    pub const fn end_of(step: u64) -> Self {
-        Self { step, order: u64::MAX }
-    }
-
-    pub fn is_inside_a_step(self) -> bool {
-        self.order != u64::MAX
-    }
-
-    /// A plain client says only its step.
-    fn of(metadata: &Metadata) -> Self {
-        let plain = Self::end_of(u64::try_from(metadata.cur_step).unwrap_or(0));
-        metadata.position.map_or(plain, Self::from)
-    }
-}
-
-impl From<Position> for Point {
-    fn from(Position { step, order }: Position) -> Self {
-        Self { step, order }
-    }
-}
-
-impl From<Point> for Position {
-    fn from(Point { step, order }: Point) -> Self {
-        Self { step, order }
-    }
+/// Where a rank says that it is.
+pub struct Status {
+    pub at: Point,
+    /// The node that has just run.
+    pub node: String,
+    /// The oldest collective that has started and not ended.
+    pub collective: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -82,17 +67,13 @@ pub enum Presence {
 }
 
 pub struct Rank {
-    pub seat: Seat,
-    /// It knows the extensions of the protocol.
-    pub is_extended: bool,
-    pub host: String,
-    pub pid: u32,
-    pub program: String,
+    pub id: RankId,
+    pub process: Process,
     pub graphs: Vec<Arc<Graph>>,
     pub presence: Presence,
     pub at: Point,
     pub node: String,
-    /// The collective in which it has been since its last two `Listen`s.
+    /// The collective in which it has been the last two times that it listened.
     pub blocked_in: String,
     /// Why it failed, or what of it was refused.
     pub trouble: String,
@@ -103,8 +84,8 @@ pub struct Rank {
     heard: Instant,
     /// The last step that it has been let into.
     pub(super) granted: u64,
-    /// What it runs next, whatever the goal.
-    pub(super) errand: Option<RunCmd>,
+    /// The node that it runs to next, whatever the goal. An empty name is the next node.
+    pub(super) run_to: Option<String>,
     pub(super) needs_recheck: bool,
     /// Where it should stop, and whether it has been told.
     pub(super) stop: Option<(Point, bool)>,
@@ -120,17 +101,13 @@ pub struct Rank {
 }
 
 impl Rank {
-    pub fn new(seat: Seat, hello: &Metadata) -> Self {
-        let member = hello.member.clone().unwrap_or_default();
+    pub fn new(id: RankId, process: Process, at: Point) -> Self {
         Self {
-            seat,
-            is_extended: hello.member.is_some(),
-            host: clip(&member.host),
-            pid: member.pid,
-            program: clip(&member.program),
+            id,
+            process,
             graphs: Vec::new(),
             presence: Presence::Running,
-            at: Point::of(hello),
+            at,
             node: String::new(),
             blocked_in: String::new(),
             trouble: String::new(),
@@ -138,7 +115,7 @@ impl Rank {
             waker: watch::Sender::new(()),
             heard: Instant::now(),
             granted: 0,
-            errand: None,
+            run_to: None,
             needs_recheck: false,
             stop: None,
             was_told_to_exit: false,
@@ -156,31 +133,41 @@ impl Rank {
 
     /// Whether it seems frozen, or cut off.
     pub fn is_silent(&self) -> bool {
-        self.is_extended && self.is_live() && self.heard.elapsed() > SILENT_AFTER
+        self.process.is_extended && self.is_live() && self.heard.elapsed() > SILENT_AFTER
     }
 
     pub fn wake(&self) {
         self.waker.send_replace(());
     }
 
-    pub(super) fn stop_where_it_says(&mut self, metadata: &Metadata) {
+    pub(super) fn stop_at(&mut self, status: Status) {
         (self.presence, self.heard, self.stop) = (Presence::Stopped, Instant::now(), None);
-        (self.at, self.node) = (Point::of(metadata), clip(&metadata.cur_node));
+        (self.at, self.node) = (status.at, status.node);
         self.blocked_in.clear();
     }
 
-    /// Takes in a `Listen`, and returns whether it had news.
-    pub(super) fn hear(&mut self, metadata: &Metadata) -> bool {
-        let (was_silent, at) = (self.is_silent(), Point::of(metadata));
+    /// Takes in what it says as it listens, and returns whether that was news.
+    pub(super) fn hear(&mut self, Status { at, node, collective }: Status) -> bool {
+        let was_silent = self.is_silent();
         self.heard = Instant::now();
         // It may have been overtaken by a WaitCMD.
         if self.presence == Presence::Stopped || at < self.at {
             return was_silent;
         }
-        let blocked_in = if at == self.at { clip(&metadata.collective) } else { String::new() };
+        let blocked_in = if at == self.at { collective } else { String::new() };
         let has_news = was_silent || at != self.at || blocked_in != self.blocked_in;
-        (self.at, self.node, self.blocked_in) = (at, clip(&metadata.cur_node), blocked_in);
+        (self.at, self.node, self.blocked_in) = (at, node, blocked_in);
         has_news
+    }
+
+    pub(super) fn queue(&mut self, view: View) -> Result<(), String> {
+        self.views.retain(|it| !matches!(&it.purpose, Purpose::Page(page) if page.is_closed()));
+        if self.views.len() == limits::QUEUED_VIEWS {
+            return Err(format!("{} requests are waiting for the rank", limits::QUEUED_VIEWS));
+        }
+        self.views.push_back(view);
+        self.wake();
+        Ok(())
     }
 
     pub(super) fn leave(&mut self, presence: Presence) {

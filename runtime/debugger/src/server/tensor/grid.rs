@@ -4,9 +4,10 @@
 
 use serde::Serialize;
 
+use super::array::Values;
+use super::number::Number;
 use super::slice::{self, Axis};
 use super::summary::unravel;
-use super::{Number, Values};
 
 const TABLE_ROWS: usize = 64;
 const TABLE_COLUMNS: usize = 32;

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Held, Name};
+use super::content::Held;
+use crate::model::Name;
 use crate::server::limits;
 
 /// Drops the tensor that was used longest ago. Those of the first origins stay, in up to half of it.
@@ -41,7 +42,7 @@ impl Store {
         self.entries.values_mut().for_each(|entry| entry.is_pinned = false);
     }
 
-    pub fn insert(&mut self, mut held: Held, is_precious: bool) -> Arc<Held> {
+    pub fn insert(&mut self, mut held: Held, wants_pin: bool) -> Arc<Held> {
         let bytes = held.content.array.as_ref().map_or(0, |array| array.bytes.len());
         while self.used + bytes > self.budget || self.entries.len() >= limits::TENSORS {
             let oldest = self.entries.iter().min_by_key(|(_, it)| (it.is_pinned, it.used_at));
@@ -50,7 +51,7 @@ impl Store {
             self.entries.remove(&id);
         }
         let pinned = || self.entries.values().filter(|entry| entry.is_pinned);
-        let is_pinned = is_precious
+        let is_pinned = wants_pin
             && pinned().count() < limits::TENSORS / 2
             && pinned().map(|entry| entry.bytes).sum::<usize>() + bytes <= self.budget / 2;
         self.clock += 1;

@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use super::{Number, Values};
-use crate::proto;
+use super::array::Values;
+use super::number::Number;
 
 const BINS: usize = 48;
 /// The exponent of the smallest f64.
@@ -13,50 +13,16 @@ const LEAST_EXPONENT: i32 = -1074;
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Statistics {
-    count: u64,
-    nan: u64,
-    positive_infinite: u64,
-    negative_infinite: u64,
-    zero: u64,
-    negative: u64,
-    min: Option<Number>,
-    max: Option<Number>,
-    mean: Option<Number>,
-    sd: Option<Number>,
-}
-
-impl From<&proto::Statistics> for Statistics {
-    fn from(sent: &proto::Statistics) -> Self {
-        let count = |count: i32| count.try_into().unwrap_or(0);
-        let exact = sent.exact.unwrap_or_else(|| proto::ExactStatistics {
-            count: count(sent.count),
-            negative_count: count(sent.neg_zero_count),
-            positive_count: count(sent.pos_zero_count),
-            zero_count: count(sent.zero_count),
-            nan_count: count(sent.nan_count),
-            neg_inf_count: count(sent.neg_inf_count),
-            pos_inf_count: count(sent.pos_inf_count),
-            min: sent.min_value.into(),
-            max: sent.max_value.into(),
-            mean: sent.avg_value.into(),
-            sd: f64::NAN,
-        });
-        let infinite = exact.pos_inf_count.saturating_add(exact.neg_inf_count);
-        let has_finite = exact.count > infinite.saturating_add(exact.nan_count);
-        let known = |value: f64| (has_finite && !value.is_nan()).then_some(Number(value));
-        Self {
-            count: exact.count,
-            nan: exact.nan_count,
-            positive_infinite: exact.pos_inf_count,
-            negative_infinite: exact.neg_inf_count,
-            zero: exact.zero_count,
-            negative: exact.negative_count,
-            min: known(exact.min),
-            max: known(exact.max),
-            mean: known(exact.mean),
-            sd: known(exact.sd),
-        }
-    }
+    pub count: u64,
+    pub nan: u64,
+    pub positive_infinite: u64,
+    pub negative_infinite: u64,
+    pub zero: u64,
+    pub negative: u64,
+    pub min: Option<Number>,
+    pub max: Option<Number>,
+    pub mean: Option<Number>,
+    pub sd: Option<Number>,
 }
 
 #[derive(Debug, Default, Serialize)]

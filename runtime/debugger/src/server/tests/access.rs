@@ -75,7 +75,7 @@ mod users {
     use rustix::process::Uid;
 
     use super::*;
-    use crate::connection::connect;
+    use crate::client::protocol::connection::connect;
 
     const ANN: u32 = 61_001;
     const BOB: u32 = 61_002;

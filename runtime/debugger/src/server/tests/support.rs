@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::runtime::{self, Runtime};
 use tonic::codegen::tokio_stream::iter;
 
-use crate::connection::{Client, connect};
+use crate::client::protocol::connection::{Client, connect};
 use crate::proto::event_reply::Cmd;
 use crate::proto::watchpoint_hit::Cause;
 use crate::proto::*;

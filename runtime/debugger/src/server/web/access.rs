@@ -2,7 +2,7 @@
 
 use hyper::{HeaderMap, StatusCode, header};
 
-use super::Refusal;
+use super::reply::Refusal;
 
 /// The host and port may be any, as they are at the near end of a tunnel.
 pub fn check_site(headers: &HeaderMap) -> Result<(), Refusal> {

@@ -9,9 +9,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::timeout;
 
-use super::{JSON, Payload, Refusal, state};
-use crate::server::hub::{Hub, aside};
-use crate::server::job::{Found, Wish};
+use super::reply::{JSON, Payload, Refusal};
+use super::state;
+use crate::server::hub::{Hub, off_thread};
+use crate::server::job::{Found, Wanted};
 use crate::server::limits;
 use crate::server::tensor::{Array, Grid, Held, Values, compare};
 use crate::server::watchpoint::CONDITIONS;
@@ -111,8 +112,8 @@ fn hits(hub: &Hub, wanted: &HitsWanted) -> Result<Payload, String> {
     write(&json!({"total": hits.len(), "offset": offset, "size": HITS_A_PAGE, "hits": page}))
 }
 
-async fn view(hub: &Hub, wish: &Wish) -> Result<Arc<Held>, String> {
-    let found = hub.job().find(wish);
+async fn view(hub: &Hub, wanted: &Wanted) -> Result<Arc<Held>, String> {
+    let found = hub.job().find(wanted);
     let answer = match found {
         Found::Now(answer) => return answer,
         Found::Later(answer) => match timeout(limits::VIEW_WAIT, answer).await {
@@ -120,7 +121,7 @@ async fn view(hub: &Hub, wish: &Wish) -> Result<Arc<Held>, String> {
             Err(_) => Err(format!("the rank has not answered in {:?}", limits::VIEW_WAIT)),
         },
     };
-    answer.or_else(|reason| hub.job().recall(wish).ok_or(reason))
+    answer.or_else(|reason| hub.job().recall(wanted).ok_or(reason))
 }
 
 fn held(hub: &Hub, id: u64) -> Result<Arc<Held>, String> {
@@ -138,7 +139,7 @@ async fn look(
     }
     let part: Part = read(body)?;
     let (ours, theirs) = (held(hub, part.id)?, part.minus.map(|id| held(hub, id)).transpose()?);
-    aside(move || {
+    off_thread(move || {
         show(Values::new(array(&ours)?, theirs.as_deref().map(array).transpose()?)?, &part)
     })
     .await

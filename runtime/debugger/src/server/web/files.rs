@@ -1,6 +1,6 @@
 //! The page's files, which are part of the program.
 
-use super::Payload;
+use super::reply::Payload;
 
 macro_rules! embed {
     ($($name:literal),* $(,)?) => {

@@ -3,12 +3,12 @@
 mod access;
 mod api;
 mod files;
+mod reply;
 mod state;
 
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderName, HeaderValue};
@@ -19,10 +19,10 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
+use self::reply::{JSON, Payload, Refusal};
 use super::hub::Hub;
 use super::limits;
 
-const JSON: &str = "application/json";
 /// With Trusted Types and no policy, the browser refuses to parse any string as markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
@@ -34,17 +34,6 @@ const HEADERS: [(&str, &str); 5] = [
     ("referrer-policy", "same-origin"),
     ("cache-control", "no-store"),
 ];
-
-/// A body and its media type.
-struct Payload(&'static str, Bytes);
-
-struct Refusal(StatusCode, String);
-
-impl From<String> for Refusal {
-    fn from(reason: String) -> Self {
-        Self(StatusCode::BAD_REQUEST, reason)
-    }
-}
 
 pub async fn serve(hub: Arc<Hub>, stream: TcpStream) {
     let service = service_fn(|request| async {

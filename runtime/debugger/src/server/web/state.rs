@@ -32,10 +32,10 @@ pub fn describe(hub: &Hub) -> Value {
 
 fn rank(rank: &Rank) -> Value {
     json!({
-        "rank": rank.seat.rank,
-        "host": rank.host,
-        "pid": rank.pid,
-        "program": rank.program,
+        "rank": rank.id.rank,
+        "host": rank.process.host,
+        "pid": rank.process.pid,
+        "program": rank.process.program,
         "presence": rank.presence,
         "step": rank.at.step,
         "order": rank.at.is_inside_a_step().then_some(rank.at.order),

@@ -1,0 +1,115 @@
+//! What a watch found. As JSON it is a dump's report, so fields may be added, and never renamed.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) const VERSION: u32 = 1;
+pub(crate) const REPORT: &str = "report.json";
+
+/// The rank, step and node at which a job's numbers went wrong. It prints as a whole sentence.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Finding {
+    pub(crate) version: u32,
+    /// The rank in the whole job.
+    pub rank: usize,
+    /// That rank's host. It is empty with no group.
+    pub host: String,
+    /// The run since the watch was attached, or the step of the probe, from 1. It is 0 before the first.
+    pub step: u64,
+    /// The function that was running. It is empty for a probe.
+    pub function: String,
+    /// The node's name, or the name under which the tensor was reported.
+    pub node: String,
+    /// What the node does, such as `exp` or `input`.
+    pub kind: String,
+    /// The call that made the node, as `file:line:column`.
+    pub location: String,
+    /// The text of that line, if its file could be read.
+    pub code: Option<String>,
+    /// The watch that was hit, as it was written.
+    pub watch: String,
+    /// What the node did, such as `made a NaN from finite inputs`.
+    pub deed: String,
+    /// The scalars and literals that it read, each with its name and its value as text.
+    pub numbers: Vec<(String, String)>,
+    /// The tensors that it read. For a node that reads none, or a threshold, its own value.
+    pub tensors: Vec<SavedTensor>,
+    /// The dump, on the rank's host.
+    pub folder: Option<PathBuf>,
+    /// Why there is none.
+    pub unsaved: Option<String>,
+}
+
+/// A tensor of a [`Finding`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SavedTensor {
+    /// The node that gave it.
+    pub name: String,
+    /// Its type in the job. A file holds `bf16` and quantised values as `f32`.
+    pub element_type: String,
+    /// The size of each axis.
+    pub shape: Vec<usize>,
+    /// Its `.npy` file in the dump, unless it was over the dump's limit.
+    pub file: Option<String>,
+}
+
+impl Finding {
+    pub(crate) fn new(step: u64, node: String, kind: &str, location: String) -> Self {
+        Self {
+            version: VERSION,
+            rank: 0,
+            host: String::new(),
+            step,
+            function: String::new(),
+            node,
+            kind: kind.into(),
+            location,
+            code: None,
+            watch: String::new(),
+            deed: String::new(),
+            numbers: Vec::new(),
+            tensors: Vec::new(),
+            folder: None,
+            unsaved: None,
+        }
+    }
+
+    pub(crate) fn without_folder(&self) -> Self {
+        Self { folder: None, ..self.clone() }
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { rank, step, node, kind, location, deed, watch, .. } = self;
+        write!(f, "rank {rank}, step {step}: {node} ({kind}, at {location}) {deed}")?;
+        write!(f, ", and the job watches for {watch}")?;
+        if let Some(code) = &self.code {
+            write!(f, "\n    {code}")?;
+        }
+        for (name, value) in &self.numbers {
+            write!(f, "\n  {name} is {value}")?;
+        }
+        for SavedTensor { name, element_type, shape, file } in &self.tensors {
+            write!(f, "\n  {name}, {element_type}{shape:?}, ")?;
+            match (&self.folder, file) {
+                (Some(folder), Some(file)) => write!(f, "is in {}", folder.join(file).display())?,
+                (Some(_), None) => f.write_str("is over the dump's limit")?,
+                (None, _) => f.write_str("is not saved")?,
+            }
+        }
+        match (&self.folder, &self.unsaved) {
+            (Some(folder), _) => write!(f, "\n  the report is {}", folder.join(REPORT).display())?,
+            (None, reason) => {
+                write!(f, "\n  there is no dump: {}", reason.as_deref().unwrap_or("?"))?
+            }
+        }
+        if self.host.is_empty() { Ok(()) } else { write!(f, ", on {}", self.host) }
+    }
+}
+
+impl std::error::Error for Finding {}

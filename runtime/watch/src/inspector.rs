@@ -1,0 +1,52 @@
+//! The hook through which a debugger sees what a watch sees.
+
+use std::panic::Location;
+
+use rankwise_devices::TensorRef;
+use rankwise_runtime::{Event, Step};
+
+use crate::error::Error;
+use crate::origin::Taint;
+
+/// Is shown each value of a session or a probe before the watch tests it, and so before a hit ends
+/// the job. Any method may block, which pauses the job, and its error ends the job.
+///
+/// A session calls the first four methods, and a probe the last two.
+pub trait Inspector: Send + Sync {
+    /// A run starts. Returns whether to be shown the rest of it.
+    fn step_started(&mut self, step: &mut Step<'_>) -> Result<bool, Error>;
+
+    /// A node is about to run. If it is a collective, `taints` is what it will spread.
+    fn before(&mut self, event: &Event<'_>, taints: &[Taint]) -> Result<(), Error>;
+
+    /// It has run, and `taints` has those of its outputs that are not finite.
+    fn after(&mut self, event: &Event<'_>, taints: &[Taint]) -> Result<(), Error>;
+
+    /// The run has ended, with the text of its error or of a watch's finding.
+    fn step_ended(&mut self, step: &Step<'_>, failure: Option<String>) -> Result<(), Error>;
+
+    /// A probe has been given a tensor.
+    fn reported(&mut self, report: &Report<'_>) -> Result<(), Error>;
+
+    /// A probe's step has ended.
+    fn reports_ended(&mut self) -> Result<(), Error>;
+}
+
+/// A tensor that a [`Probe`](crate::Probe) has been given.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Report<'a> {
+    /// Its name.
+    pub name: &'a str,
+    /// How many other names the probe had been given before it first got this one.
+    pub number: usize,
+    /// Its elements, on any device.
+    pub tensor: TensorRef<'a>,
+    /// The call that gave it.
+    pub location: &'a Location<'a>,
+}
+
+impl Report<'_> {
+    /// The kind of node that a report stands for.
+    pub const KIND: &'static str = "report";
+}

@@ -1,0 +1,63 @@
+//! Whether a tensor has a NaN or an infinity, at the speed at which it can be read.
+
+use rankwise_devices::{DType, DeviceId, Result, TensorRef};
+
+use super::non_finite::NonFinite;
+use super::pieces::for_each_piece;
+use super::simd::widest;
+use super::statistics::Statistics;
+
+const PIECE_BYTES: usize = 4 << 20;
+
+pub(crate) fn find_non_finite(tensor: TensorRef<'_>) -> Result<NonFinite> {
+    if is_finite(tensor)? {
+        Ok(NonFinite::default())
+    } else {
+        Ok(Statistics::of(tensor)?.non_finite())
+    }
+}
+
+/// Whether a tensor has no NaN and no infinity.
+///
+/// # Errors
+/// If it can't be read.
+#[inline]
+pub fn is_finite(tensor: TensorRef<'_>) -> Result<bool> {
+    let Some(dtype) = tensor.element_type().dtype().filter(|dtype| dtype.is_float()) else {
+        return Ok(true);
+    };
+    if tensor.device() == DeviceId::Cpu && tensor.layout().is_contiguous() {
+        return Ok(are_finite(tensor.bytes()?, dtype));
+    }
+    let mut so_far = true;
+    for_each_piece(tensor, true, PIECE_BYTES, |piece| {
+        piece.bytes().map(|bytes| so_far &= are_finite(bytes, dtype))
+    })?;
+    Ok(so_far)
+}
+
+/// Adding 1 to an exponent carries into the sign bit only if it is all ones. That needs no
+/// comparison, and works on a word of several elements at once.
+fn are_finite(bytes: &[u8], dtype: DType) -> bool {
+    let (exponents, ones, signs): (u64, u64, u64) = match dtype {
+        DType::F16 => (0x7c00_7c00_7c00_7c00, 0x0400_0400_0400_0400, 0x8000_8000_8000_8000),
+        DType::BF16 => (0x7f80_7f80_7f80_7f80, 0x0080_0080_0080_0080, 0x8000_8000_8000_8000),
+        DType::F32 => (0x7f80_0000_7f80_0000, 0x0080_0000_0080_0000, 0x8000_0000_8000_0000),
+        _ => (0x7ff0 << 48, 0x0010 << 48, 0x8000 << 48),
+    };
+    let (words, rest) = bytes.as_chunks::<8>();
+    let mut last = [0; 8];
+    last[..rest.len()].copy_from_slice(rest);
+    let carries = widest(
+        #[inline(always)]
+        || {
+            let carry = |word: &[u8; 8]| (u64::from_ne_bytes(*word) & exponents).wrapping_add(ones);
+            let mut carries = carry(&last);
+            for word in words {
+                carries |= carry(word);
+            }
+            carries
+        },
+    );
+    carries & signs == 0
+}

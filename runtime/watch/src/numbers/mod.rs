@@ -1,0 +1,17 @@
+//! Reading a tensor's elements, whatever its dtype, strides and device.
+
+mod finite;
+mod non_finite;
+mod pieces;
+#[allow(unsafe_code)]
+mod simd;
+mod statistics;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use self::finite::find_non_finite;
+pub use self::finite::is_finite;
+pub use self::non_finite::NonFinite;
+pub use self::pieces::{dtype_of, for_each_piece};
+pub(crate) use self::statistics::Extras;
+pub use self::statistics::Statistics;

@@ -1,0 +1,9 @@
+//! Watches as a job uses them.
+
+mod dumps;
+#[cfg(feature = "cuda")]
+mod gpu;
+mod probes;
+mod ranks;
+mod support;
+mod watches;
