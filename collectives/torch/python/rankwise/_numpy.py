@@ -27,11 +27,8 @@ def plan_shared(
 
 @functools.cache
 def _dtype(name: str) -> np.dtype[Any]:
-    """From the library's name for it, such as ``f32``."""
-    names = {"bool": "?"} | {
-        f"{kind}{8 * size}": f"{kind}{size}" for kind in "fiu" for size in (1, 2, 4, 8)
-    }
-    return np.dtype(names.get(name) or importlib.import_module("ml_dtypes").bfloat16)
+    """From its name, such as ``float32``. Those that NumPy lacks are in ``ml_dtypes``."""
+    return np.dtype(np.sctypeDict.get(name) or getattr(importlib.import_module("ml_dtypes"), name))
 
 
 def apply_update(

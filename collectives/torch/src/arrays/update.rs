@@ -43,7 +43,7 @@ impl Update {
         let places = [piece.range(), piece.range_in_shard()].map(|it| (it.start, it.end));
         let (gradients, weights) = piece.into_bytes();
         let copies = [gradients, weights].map(|bytes| PyByteArray::new(py, bytes));
-        let arguments = (&self.function, &copies, self.dtypes.map(|it| it.to_string()), places);
+        let arguments = (&self.function, &copies, self.dtypes.map(DType::long_name), places);
         APPLY.import(py, "rankwise._numpy", "apply_update")?.call1(arguments)?;
         let updated = copies[1].to_vec();
         if updated.len() != weights.len() {

@@ -174,6 +174,7 @@ macro_rules! table {
 }
 
 table!(
+    dtype,
     join,
     subgroup,
     reply,
@@ -202,6 +203,11 @@ table!(
     show,
     release_error
 );
+
+extern "C" fn dtype(name: Bytes) -> i32 {
+    let found = DType::ALL.iter().find(|it| it.long_name().as_bytes() == name.items());
+    found.map_or(-1, |it| it.code().into())
+}
 
 extern "C" fn join(
     store: &RawStore,

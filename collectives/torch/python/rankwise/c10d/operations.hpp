@@ -113,7 +113,7 @@ inline void exchange(Plan& plan, Step step, const Tensor& output, const Tensor& 
 
 // A step for each dtype, since the library's lists have one.
 inline void coalesce(Plan& plan, const Step& step, const Tensors& inputs, const Tensors& outputs) {
-    std::map<RwDType, std::pair<Tensors, Tensors>> by_dtype;
+    std::map<uint8_t, std::pair<Tensors, Tensors>> by_dtype;
     for (size_t index = 0; index < outputs.size(); ++index) {
         auto& [sources, targets] = by_dtype[element(outputs[index].scalar_type())];
         if (!inputs.empty()) sources.push_back(inputs[index]);

@@ -170,7 +170,7 @@ private:
     void add_span(const Tensor& flat, bool is_written) {
         // A tensor that was cloned lazily gets its own memory before it is written.
         void* data = is_written ? flat.mutable_data_ptr() : const_cast<void*>(flat.const_data_ptr());
-        spans_.push_back({data, length(flat), uint8_t(element(flat.scalar_type()))});
+        spans_.push_back({data, length(flat), element(flat.scalar_type())});
         storages_.push_back(flat.storage());
         bytes += flat.nbytes();
     }

@@ -14,9 +14,6 @@ typedef struct RwError RwError;
 typedef struct RwMemory RwMemory;
 typedef struct RwReply RwReply;
 
-// The codes of Rust's `DType`.
-enum RwDType { RW_F16, RW_BF16, RW_F32, RW_F64, RW_I8, RW_I16, RW_I32, RW_I64, RW_U8, RW_U16, RW_U32, RW_U64, RW_BOOL };
-
 enum RwKind {
     RW_BARRIER,
     RW_BROADCAST,
@@ -43,7 +40,7 @@ typedef struct {
 typedef struct {
     void* data;
     size_t len;
-    uint8_t dtype;
+    uint8_t dtype;  // From `RwApi::dtype`.
 } RwSpan;
 
 // A CUDA stream, or with a negative `device` the host.
@@ -77,6 +74,9 @@ typedef struct {
 // Timeouts are in milliseconds, and zero or less is none.
 typedef struct {
     size_t size;  // Of this table.
+
+    // The code of the dtype that PyTorch calls `name`, or -1 if the library has none.
+    int32_t (*dtype)(RwBytes name);
 
     // `job_ranks`, which may be null, says who the ranks are in a larger job.
     RwError* (*join)(const RwStore*, size_t rank, size_t size, const size_t* job_ranks, int64_t timeout, RwGroup**);

@@ -5,6 +5,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <algorithm>
+#include <array>
 
 #include "api.hpp"
 
@@ -22,10 +23,26 @@ struct Unobserved {
 
 inline std::string name(at::ScalarType dtype) { return c10::str("torch.", c10::getDtypeNames(dtype).first); }
 
-// Tiny floats, packed integers and raw bits travel as unsigned integers, and cannot be reduced.
+// The library's code for a dtype, if it has one of that name.
+inline std::optional<uint8_t> code_of(at::ScalarType dtype) {
+    static const auto codes = [] {
+        std::array<std::optional<uint8_t>, c10::NumScalarTypes> all;
+        for (size_t index = 0; index < all.size(); ++index) {
+            try {
+                const int32_t code = api->dtype(bytes(c10::getDtypeNames(at::ScalarType(index)).first));
+                if (code >= 0) all[index] = code;
+            } catch (const std::exception&) {
+                // PyTorch has no name for this number.
+            }
+        }
+        return all;
+    }();
+    return codes[size_t(dtype)];
+}
+
+// Other tiny floats, packed integers and raw bits travel as unsigned integers, and cannot be reduced.
 inline bool is_opaque(at::ScalarType dtype) {
-    const bool is_plain = dtype == at::kChar || dtype == at::kByte || dtype == at::kBool;
-    return dtype == at::kBits16 || (c10::elementSize(dtype) == 1 && !is_plain && !c10::isQIntType(dtype));
+    return !code_of(dtype) && (dtype == at::kBits16 || (c10::elementSize(dtype) == 1 && !c10::isQIntType(dtype)));
 }
 
 inline void check_reducible(at::ScalarType dtype) {
@@ -33,25 +50,10 @@ inline void check_reducible(at::ScalarType dtype) {
 }
 
 // A complex number is two of these.
-inline RwDType element(at::ScalarType dtype) {
-    switch (c10::toRealValueType(dtype)) {
-        case at::kHalf: return RW_F16;
-        case at::kBFloat16: return RW_BF16;
-        case at::kFloat: return RW_F32;
-        case at::kDouble: return RW_F64;
-        case at::kChar: return RW_I8;
-        case at::kShort: return RW_I16;
-        case at::kInt: return RW_I32;
-        case at::kLong: return RW_I64;
-        case at::kByte: return RW_U8;
-        case at::kUInt16: return RW_U16;
-        case at::kUInt32: return RW_U32;
-        case at::kUInt64: return RW_U64;
-        case at::kBool: return RW_BOOL;
-        default:
-            if (is_opaque(dtype)) return dtype == at::kBits16 ? RW_U16 : RW_U8;
-            refuse("rankwise takes no tensors of ", name(dtype));
-    }
+inline uint8_t element(at::ScalarType dtype) {
+    if (const auto code = code_of(c10::toRealValueType(dtype))) return *code;
+    if (is_opaque(dtype)) return *code_of(dtype == at::kBits16 ? at::kUInt16 : at::kByte);
+    refuse("rankwise takes no tensors of ", name(dtype));
 }
 
 // Its number of elements to the library.

@@ -9,7 +9,8 @@ use std::ptr::NonNull;
 
 use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
-use rankwise_collectives::DType;
+use rankwise_devices::DType;
+use rankwise_devices::DTypeClass::{Bool, Float, Signed, Unsigned};
 
 use super::layout::{Element, Layout, values};
 use super::{Exported, Hold, Unusable};
@@ -112,20 +113,19 @@ pub(super) fn export(object: &Bound<'_, PyAny>) -> Result<Exported, Option<Unusa
     }
     match Export::new(object, WITH_STRIDES | WITH_FORMAT) {
         Ok(export) => Ok(export.element().and_then(|element| export.finish(element))?),
-        Err(error) => Ok(export_bfloat16(object).ok_or(Unusable::Withheld(error))??),
+        Err(error) => Ok(export_by_name(object).ok_or(Unusable::Withheld(error))??),
     }
 }
 
-/// NumPy has no format for `ml_dtypes.bfloat16`, but lends the memory if none is asked for.
-fn export_bfloat16(object: &Bound<'_, PyAny>) -> Option<Result<Exported, Unusable>> {
-    let dtype = object.getattr("dtype").ok()?;
-    if !dtype.getattr("type").ok()?.getattr("__name__").ok()?.eq("bfloat16").ok()? {
-        return None;
-    }
-    let is_swapped = !dtype.getattr("isnative").ok()?.is_truthy().ok()?;
+/// NumPy has no format for the dtypes of `ml_dtypes`, but exports the memory if none is asked for.
+fn export_by_name(object: &Bound<'_, PyAny>) -> Option<Result<Exported, Unusable>> {
+    let theirs = object.getattr("dtype").ok()?;
+    let name = theirs.getattr("type").ok()?.getattr("__name__").ok()?;
+    let dtype = *DType::ALL.iter().find(|it| name.eq(it.long_name()).unwrap_or(false))?;
+    let is_swapped = !theirs.getattr("isnative").ok()?.is_truthy().ok()?;
     let export = Export::new(object, WITH_STRIDES).ok()?;
-    let element = Element { is_swapped, ..Element::real(DType::BF16) };
-    (export.description().item_size == 2).then(|| export.finish(element))
+    let element = Element { is_swapped, ..Element::real(dtype) };
+    (export.description().item_size as usize == dtype.size()).then(|| export.finish(element))
 }
 
 /// Reads a format of the module `struct`.
@@ -137,13 +137,13 @@ fn parse(format: &[u8], size: usize) -> Option<Element> {
         [b'>' | b'!', code @ ..] => (cfg!(target_endian = "little"), code),
         code => (false, code),
     };
-    let kind = match code {
-        [b'e' | b'f' | b'd'] => b'f',
-        [b'b' | b'h' | b'i' | b'l' | b'q' | b'n'] => b'i',
-        [b'B' | b'H' | b'I' | b'L' | b'Q' | b'N' | b'c'] => b'u',
-        [b'?'] => b'b',
-        [b'Z', b'f' | b'd'] | [b'F' | b'D'] => b'c',
+    let (class, lanes) = match code {
+        [b'e' | b'f' | b'd'] => (Float, 1),
+        [b'b' | b'h' | b'i' | b'l' | b'q' | b'n'] => (Signed, 1),
+        [b'B' | b'H' | b'I' | b'L' | b'Q' | b'N' | b'c'] => (Unsigned, 1),
+        [b'?'] => (Bool, 1),
+        [b'Z', b'f' | b'd'] | [b'F' | b'D'] => (Float, 2),
         _ => return None,
     };
-    Some(Element { is_swapped, ..Element::of(kind, size)? })
+    Some(Element { is_swapped, ..Element::of(class, lanes, size)? })
 }

@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyCapsule};
-use rankwise_collectives::DType;
+use rankwise_devices::DTypeClass::{BFloat, Bool, Float, Signed, Unsigned};
 
 use super::layout::{Element, Layout, values};
 use super::{Exported, Hold, Unusable};
@@ -48,16 +48,17 @@ struct Versioned {
 
 impl Tensor {
     fn element(&self) -> Option<Element> {
-        let kind = match (self.code, self.bits, self.lanes) {
-            (4, 16, 1) => return Some(Element::real(DType::BF16)),
-            (0, _, 1) => b'i',
-            (1, _, 1) => b'u',
-            (2, _, 1) => b'f',
-            (5, _, 1) => b'c',
-            (6, _, 1) => b'b',
+        let (class, lanes) = match (self.code, self.bits, self.lanes) {
+            (0, _, 1) => (Signed, 1),
+            (1, _, 1) => (Unsigned, 1),
+            (2, _, 1) => (Float, 1),
+            (4, _, 1) => (BFloat, 1),
+            (5, _, 1) => (Float, 2),
+            (6, _, 1) => (Bool, 1),
             _ => return None,
         };
-        Element::of(kind, usize::from(self.bits / 8)).filter(|_| self.bits.is_multiple_of(8))
+        Element::of(class, lanes, usize::from(self.bits / 8))
+            .filter(|_| self.bits.is_multiple_of(8))
     }
 
     fn layout(&self) -> Result<Layout, Unusable> {

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use rankwise_collectives::DType;
+use rankwise_devices::{DType, DTypeClass};
 
 use super::Unusable;
 
@@ -20,26 +20,10 @@ impl Element {
         Self { dtype, lanes: 1, is_swapped: false }
     }
 
-    /// From NumPy's letter for its kind, and its size in bytes.
+    /// One of `size` bytes that is `lanes` numbers of `class`.
     #[inline]
-    pub(super) fn of(kind: u8, size: usize) -> Option<Self> {
-        use DType::*;
-        let dtype = match (kind, size) {
-            (b'f', 2) => F16,
-            (b'f', 4) | (b'c', 8) => F32,
-            (b'f', 8) | (b'c', 16) => F64,
-            (b'i', 1) => I8,
-            (b'i', 2) => I16,
-            (b'i', 4) => I32,
-            (b'i', 8) => I64,
-            (b'u', 1) => U8,
-            (b'u', 2) => U16,
-            (b'u', 4) => U32,
-            (b'u', 8) => U64,
-            (b'b', 1) => Bool,
-            _ => return None,
-        };
-        Some(Self { lanes: if kind == b'c' { 2 } else { 1 }, ..Self::real(dtype) })
+    pub(super) fn of(class: DTypeClass, lanes: usize, size: usize) -> Option<Self> {
+        Some(Self { lanes, ..Self::real(DType::of(class, size / lanes)?) })
     }
 
     #[inline]
