@@ -38,7 +38,7 @@ pub use options::{Options, Transport};
 pub use rankwise_devices as devices;
 pub use rankwise_devices::{
     Buffer, BufferMut, DType, Dynamic, Element, HostBuffer, RawBuffer, Stream, StreamView, Tensor,
-    View, ViewMut, bf16, f16,
+    View, ViewMut, bf16, complex32, complex64, complex128, f8e4m3, f8e5m2, f16,
 };
 pub use rankwise_transport::rendezvous::RendezvousError;
 pub use rankwise_transport::store;

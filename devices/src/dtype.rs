@@ -4,6 +4,8 @@ use std::fmt;
 
 use half::{bf16, f16};
 
+use crate::complex::{complex32, complex64, complex128};
+use crate::float8::{f8e4m3, f8e5m2};
 use crate::number::{Convert, Number};
 
 /// Dtypes of one class differ only in size.
@@ -20,6 +22,12 @@ pub enum DTypeClass {
     Float,
     /// `bf16`.
     BFloat,
+    /// `f8e4m3`.
+    E4M3,
+    /// `f8e5m2`.
+    E5M2,
+    /// Two floats: the real part, and then the imaginary one.
+    Complex,
 }
 
 /// A Rust type that has a [`DType`]. The trait is sealed.
@@ -191,6 +199,16 @@ table! {
     U64 = 11, u64, "uint64", Unsigned, 64, U64;
     /// One byte, 0 or 1.
     Bool = 12, bool, "bool", Bool, 1, Bool;
+    /// A float of 8 bits that reaches ±448, and has no infinity.
+    F8E4M3 = 13, f8e4m3, "float8_e4m3fn", E4M3, 4, F32;
+    /// The upper 8 bits of an `f16`.
+    F8E5M2 = 14, f8e5m2, "float8_e5m2", E5M2, 3, F32;
+    /// A complex number of two `f16`s.
+    Complex32 = 15, complex32, "complex32", Complex, 11, Complex64;
+    /// A complex number of two `f32`s.
+    Complex64 = 16, complex64, "complex64", Complex, 24, Complex64;
+    /// A complex number of two `f64`s.
+    Complex128 = 17, complex128, "complex128", Complex, 53, Complex128;
 }
 
 impl DType {
@@ -200,10 +218,18 @@ impl DType {
         Self::ALL.iter().copied().find(|dtype| dtype.class() == class && dtype.size() == size)
     }
 
-    /// Whether this is a floating-point type.
+    /// The dtype of each part of a complex number. Any other dtype is its own.
+    #[inline]
+    pub fn component(self) -> Self {
+        let is_complex = self.class() == DTypeClass::Complex;
+        is_complex.then(|| Self::of(DTypeClass::Float, self.size() / 2)).flatten().unwrap_or(self)
+    }
+
+    /// Whether this is a floating-point type, which a complex one is not.
     #[inline]
     pub const fn is_float(self) -> bool {
-        matches!(self.class(), DTypeClass::Float | DTypeClass::BFloat)
+        use DTypeClass::*;
+        matches!(self.class(), Float | BFloat | E4M3 | E5M2)
     }
 
     /// Whether this is a signed or unsigned integer, which `bool` is not.

@@ -2,6 +2,7 @@
 
 mod allocator;
 mod buffer;
+mod complex;
 #[cfg(feature = "cuda")]
 #[allow(unsafe_code)]
 pub mod cuda;
@@ -13,6 +14,7 @@ mod driver;
 mod dtype;
 mod element_type;
 mod error;
+mod float8;
 #[allow(unsafe_code)]
 mod host;
 mod layout;
@@ -33,11 +35,13 @@ pub use allocator::{
     AllocationStats, Allocator, Block, CachingAllocator, Leak, SystemAllocator, TrackingAllocator,
 };
 pub use buffer::{Buffer, BufferMut, Dynamic};
+pub use complex::{complex32, complex64, complex128};
 pub use device::Device;
 pub use device_id::DeviceId;
 pub use dtype::{DType, DTypeClass, Element, ElementVisitor};
 pub use element_type::{ElementType, Quantization, QuantizedKind};
 pub use error::{Error, Result};
+pub use float8::{f8e4m3, f8e5m2};
 pub use half::{bf16, f16};
 pub use host::HostBuffer;
 pub use layout::{Layout, MAX_RANK, broadcast_shapes};

@@ -82,7 +82,7 @@ impl DataParallel {
         self.check_for_new_variables()?;
         let check = |var: &Var| {
             let Some(gradient) = gradients.get(var) else { return Ok(false) };
-            host::check_reducible(gradient)?;
+            host::check_movable(gradient)?;
             if (gradient.dtype(), gradient.dims()) == (var.dtype(), var.dims()) {
                 return Ok(true);
             }

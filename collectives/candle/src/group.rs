@@ -101,7 +101,7 @@ impl Group {
     }
 
     pub(crate) fn all_reduce_flat(&self, tensor: &Tensor, op: ReduceOp) -> Result<Flat> {
-        Description::exchange(&self.0, reducible(tensor))?;
+        Description::exchange(&self.0, Description::of(tensor))?;
         let mut data = Flat::copy_of(tensor)?;
         self.0.all_reduce(&mut data, op)?;
         Ok(data)
@@ -109,7 +109,7 @@ impl Group {
 
     /// [`all_reduce`](Self::all_reduce) whose result only the root gets.
     pub fn reduce(&self, tensor: &Tensor, op: ReduceOp, root: usize) -> Result<Option<Tensor>> {
-        Description::exchange(&self.0, reducible(tensor))?;
+        Description::exchange(&self.0, Description::of(tensor))?;
         let mut data = Flat::copy_of(tensor)?;
         self.0.reduce(&mut data, op, root)?;
         Ok((self.rank() == root).then(|| data.into_tensor(tensor.dims())))
@@ -170,7 +170,8 @@ impl Group {
 
     /// This rank's [share](Self::share) along `dim` of the reduction of all ranks' tensors.
     pub fn reduce_scatter(&self, tensor: &Tensor, op: ReduceOp, dim: impl Dim) -> Result<Tensor> {
-        let mine = axis(tensor, dim).and_then(|cut| Ok(Description { cut, ..reducible(tensor)? }));
+        let mine =
+            axis(tensor, dim).and_then(|cut| Ok(Description { cut, ..Description::of(tensor)? }));
         let cut = Description::exchange(&self.0, mine)?[0].cut.unwrap_or_default();
         let parts = Parts::even(tensor.dims(), cut, self.size());
         let counts = parts.counts();
@@ -228,11 +229,6 @@ impl Group {
 
 fn axis(tensor: &Tensor, dim: impl Dim) -> Result<Option<usize>> {
     Ok(Some(dim.to_index(tensor.shape(), "collective")?))
-}
-
-fn reducible(tensor: &Tensor) -> Result<Description> {
-    host::check_reducible(tensor)?;
-    Description::of(tensor)
 }
 
 fn from_root(tensor: Option<&Tensor>) -> Result<&Tensor> {

@@ -6,7 +6,7 @@ use candle_core::backend::BackendStorage;
 use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, DType, Device, Storage, Tensor};
 use float8::F8E4M3;
-use rankwise_collectives::{Buffer, BufferMut, Dynamic, View, ViewMut};
+use rankwise_collectives::{Buffer, BufferMut, Dynamic, View, ViewMut, f8e4m3};
 
 use crate::{Error, Result};
 
@@ -16,9 +16,9 @@ pub(crate) const DTYPES: [DType; 10] = {
     [U8, U32, I16, I32, I64, BF16, F16, F32, F64, F8E4M3]
 };
 
-/// Evaluates `$plain` for the storage of a dtype that collectives know, and `$byte` for fp8.
+/// Evaluates `$plain` for the storage of a type that collectives know, and `$fp8` for candle's fp8.
 macro_rules! match_storage {
-    ($storage:expr, $data:ident => $plain:expr, $byte:expr) => {
+    ($storage:expr, $data:ident => $plain:expr, $fp8:expr) => {
         match $storage {
             CpuStorage::U32($data) => $plain,
             CpuStorage::I16($data) => $plain,
@@ -28,7 +28,7 @@ macro_rules! match_storage {
             CpuStorage::F16($data) => $plain,
             CpuStorage::F32($data) => $plain,
             CpuStorage::F64($data) => $plain,
-            CpuStorage::F8E4M3($data) => $byte,
+            CpuStorage::F8E4M3($data) => $fp8,
             CpuStorage::U8($data)
             | CpuStorage::F6E2M3($data)
             | CpuStorage::F6E3M2($data)
@@ -46,14 +46,6 @@ pub(crate) fn check_movable(tensor: &Tensor) -> Result<()> {
     }
 }
 
-pub(crate) fn check_reducible(tensor: &Tensor) -> Result<()> {
-    check_movable(tensor)?;
-    match tensor.dtype() {
-        dtype @ DType::F8E4M3 => Err(Error::DType { dtype, action: "reduced" }),
-        _ => Ok(()),
-    }
-}
-
 fn check_device(device: &Device) -> Result<()> {
     match device {
         Device::Cpu => Ok(()),
@@ -64,7 +56,7 @@ fn check_device(device: &Device) -> Result<()> {
 
 fn view(storage: &CpuStorage, range: Range<usize>) -> View<'_> {
     match_storage!(storage, data => View::from(&data[range]),
-        View::from(bytemuck::cast_slice::<F8E4M3, u8>(&data[range])))
+        View::from(bytemuck::cast_slice::<F8E4M3, f8e4m3>(&data[range])))
 }
 
 /// Lends a tensor's elements in row-major order. Only a strided tensor is copied.
@@ -139,7 +131,7 @@ impl Buffer for Flat {
 impl BufferMut for Flat {
     fn view_mut(&mut self) -> ViewMut<'_> {
         match_storage!(&mut self.0, data => ViewMut::from(&mut data[..]),
-            ViewMut::from(bytemuck::cast_slice_mut::<F8E4M3, u8>(data)))
+            ViewMut::from(bytemuck::cast_slice_mut::<F8E4M3, f8e4m3>(data)))
     }
 }
 

@@ -7,12 +7,7 @@ use std::mem::transmute;
 use super::kernel::{self, Chunk, Kernel, Lanes, MAX, MIN, PRODUCT, SUM, Scaling, Target};
 use super::portable::{NAN_32, NAN_64};
 
-#[inline]
-pub(super) fn is_available() -> bool {
-    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
-}
-
-/// Its kernels may run only if [`is_available`].
+/// Its kernels may run only if [`has_avx2`](super::vectors::has_avx2).
 pub(super) struct Avx2;
 
 impl Target for Avx2 {

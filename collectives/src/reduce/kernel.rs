@@ -1,11 +1,6 @@
-//! The one loop behind every reduction, and the table of its instances.
+//! The one loop behind every reduction.
 
 use std::ptr;
-
-use rankwise_devices::{DType, bf16, f16};
-
-use super::ReduceOp;
-use super::portable::{Array, Flag};
 
 // The binary operations, as constants that a type can be generic over.
 pub(super) const SUM: u8 = 0;
@@ -75,7 +70,7 @@ pub(super) unsafe fn fold<L: Lanes, const OP: u8, const SCALED: bool>(
         }
         pass.advance::<L, OP, 4>(CHUNK);
         pass.advance::<L, OP, 1>(CHUNK);
-        pass.advance::<L, OP, 1>(8);
+        pass.advance::<L, OP, 1>(L::ELEMENT.max(8));
         if L::ELEMENT < 8 {
             pass.advance::<L, OP, 1>(L::ELEMENT);
         }
@@ -196,105 +191,4 @@ pub(super) trait Target {
     type F64: Lanes;
 
     fn kernel<L: Lanes, const OP: u8, const SCALED: bool>() -> Kernel;
-}
-
-/// Whatever the compiler may assume of every CPU that the build is for.
-struct Baseline;
-
-impl Target for Baseline {
-    type F16 = Array<f16, 16>;
-    type BF16 = Array<bf16, 16>;
-    type F32 = Array<f32, 8>;
-    type F64 = Array<f64, 4>;
-
-    fn kernel<L: Lanes, const OP: u8, const SCALED: bool>() -> Kernel {
-        fold::<L, OP, SCALED>
-    }
-}
-
-/// The kernels of one reduction, fit to run on this CPU.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Kernels {
-    pub(super) plain: Kernel,
-    /// Present if the reduction ends with a [`Scaling`].
-    pub(super) scaled: Option<Kernel>,
-}
-
-impl Kernels {
-    #[inline]
-    pub(super) fn fastest(dtype: DType, op: ReduceOp) -> Option<Self> {
-        #[cfg(target_arch = "x86_64")]
-        if super::avx2::is_available() {
-            return Self::select::<super::avx2::Avx2>(dtype, op);
-        }
-        Self::portable(dtype, op)
-    }
-
-    pub(super) fn portable(dtype: DType, op: ReduceOp) -> Option<Self> {
-        Self::select::<Baseline>(dtype, op)
-    }
-
-    #[inline]
-    fn select<T: Target>(dtype: DType, op: ReduceOp) -> Option<Self> {
-        match dtype {
-            DType::F16 => Self::float::<T, T::F16>(op),
-            DType::BF16 => Self::float::<T, T::BF16>(op),
-            DType::F32 => Self::float::<T, T::F32>(op),
-            DType::F64 => Self::float::<T, T::F64>(op),
-            DType::I8 => Self::integer::<T, Array<i8, 32>, Array<u8, 32>>(op),
-            DType::I16 => Self::integer::<T, Array<i16, 16>, Array<u16, 16>>(op),
-            DType::I32 => Self::integer::<T, Array<i32, 8>, Array<u32, 8>>(op),
-            DType::I64 => Self::integer::<T, Array<i64, 4>, Array<u64, 4>>(op),
-            DType::U8 => Self::integer::<T, Array<u8, 32>, Array<u8, 32>>(op),
-            DType::U16 => Self::integer::<T, Array<u16, 16>, Array<u16, 16>>(op),
-            DType::U32 => Self::integer::<T, Array<u32, 8>, Array<u32, 8>>(op),
-            DType::U64 => Self::integer::<T, Array<u64, 4>, Array<u64, 4>>(op),
-            DType::Bool => Self::boolean::<T, Array<Flag, 32>>(op),
-            _ => None,
-        }
-    }
-
-    fn float<T: Target, L: Lanes>(op: ReduceOp) -> Option<Self> {
-        Some(match op {
-            ReduceOp::Sum => Self::plain::<T, L, SUM>(),
-            ReduceOp::Avg | ReduceOp::ScaledSum(_) => Self::scaled_sum::<T, L, L>(),
-            ReduceOp::Product => Self::plain::<T, L, PRODUCT>(),
-            ReduceOp::Min => Self::plain::<T, L, MIN>(),
-            ReduceOp::Max => Self::plain::<T, L, MAX>(),
-            ReduceOp::And | ReduceOp::Or | ReduceOp::Xor => return None,
-        })
-    }
-
-    /// Types share a kernel wherever sign or width makes no difference.
-    fn integer<T: Target, L: Lanes, Unsigned: Lanes>(op: ReduceOp) -> Option<Self> {
-        Some(match op {
-            ReduceOp::Sum => Self::plain::<T, Unsigned, SUM>(),
-            ReduceOp::Avg => Self::scaled_sum::<T, Unsigned, L>(),
-            ReduceOp::Product => Self::plain::<T, Unsigned, PRODUCT>(),
-            ReduceOp::Min => Self::plain::<T, L, MIN>(),
-            ReduceOp::Max => Self::plain::<T, L, MAX>(),
-            ReduceOp::And => Self::plain::<T, Array<u8, 32>, AND>(),
-            ReduceOp::Or => Self::plain::<T, Array<u8, 32>, OR>(),
-            ReduceOp::Xor => Self::plain::<T, Array<u8, 32>, XOR>(),
-            ReduceOp::ScaledSum(_) => return None,
-        })
-    }
-
-    fn boolean<T: Target, L: Lanes>(op: ReduceOp) -> Option<Self> {
-        Some(match op {
-            ReduceOp::Sum | ReduceOp::Max | ReduceOp::Or => Self::plain::<T, L, OR>(),
-            ReduceOp::Product | ReduceOp::Min | ReduceOp::And => Self::plain::<T, L, AND>(),
-            ReduceOp::Xor => Self::plain::<T, L, XOR>(),
-            ReduceOp::Avg | ReduceOp::ScaledSum(_) => return None,
-        })
-    }
-
-    fn plain<T: Target, L: Lanes, const OP: u8>() -> Self {
-        Self { plain: T::kernel::<L, OP, false>(), scaled: None }
-    }
-
-    fn scaled_sum<T: Target, Plain: Lanes, Scaled: Lanes>() -> Self {
-        let scaled = Some(T::kernel::<Scaled, SUM, true>());
-        Self { plain: T::kernel::<Plain, SUM, false>(), scaled }
-    }
 }

@@ -15,9 +15,12 @@ mod op;
 mod portable;
 #[allow(unsafe_code)]
 mod reducer;
+mod table;
 #[cfg(test)]
 #[allow(unsafe_code)]
 mod tests;
+#[allow(unsafe_code)]
+mod vectors;
 
 pub(crate) use convert::{narrow, widen};
 pub(crate) use finite::first_not_finite;

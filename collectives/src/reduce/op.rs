@@ -4,8 +4,10 @@ use std::fmt;
 
 /// How the ranks' elements are combined.
 ///
-/// Integers wrap. `f16` and `bf16` are computed in `f32`. A float result that is NaN is the
-/// positive quiet NaN without a payload, so that every rank has the same bits.
+/// Integers wrap. Floats narrower than `f32` are computed in `f32`, and rounded once. A float result
+/// that is NaN is always the same positive quiet NaN, so that every rank has the same bits.
+///
+/// Complex numbers have `Sum`, `Avg`, `ScaledSum` and `Product`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum ReduceOp {
@@ -25,7 +27,8 @@ pub enum ReduceOp {
     Or,
     /// Bitwise exclusive or. Not for floats.
     Xor,
-    /// The sum times a scale, which is rounded to `f32` unless the dtype is `f64`. Floats only.
+    /// The sum times a scale, which is rounded to `f32` unless the dtype is `f64` or `complex128`.
+    /// Not for integers or `bool`.
     ScaledSum(f64),
 }
 

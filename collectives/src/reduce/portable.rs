@@ -1,8 +1,24 @@
 //! Lanes as plain arrays, which the compiler vectorises for whichever CPU the kernel is built for.
 
-use rankwise_devices::{bf16, f16};
+use rankwise_devices::{bf16, complex64, complex128, f16};
 
-use super::kernel::{AND, Chunk, Lanes, MAX, MIN, OR, PRODUCT, SUM, Scaling, XOR};
+use super::kernel::{
+    AND, Chunk, Kernel, Lanes, MAX, MIN, OR, PRODUCT, SUM, Scaling, Target, XOR, fold,
+};
+
+/// Whatever the compiler may assume of every CPU that the build is for.
+pub(super) struct Baseline;
+
+impl Target for Baseline {
+    type F16 = Array<f16, 16>;
+    type BF16 = Array<bf16, 16>;
+    type F32 = Array<f32, 8>;
+    type F64 = Array<f64, 4>;
+
+    fn kernel<L: Lanes, const OP: u8, const SCALED: bool>() -> Kernel {
+        fold::<L, OP, SCALED>
+    }
+}
 
 /// `N` elements that fill a chunk.
 #[derive(Clone, Copy)]
@@ -138,6 +154,34 @@ macro_rules! floats {
 }
 
 floats!(f32, f64);
+
+/// Only for products. A sum of complex numbers is a sum of floats.
+macro_rules! complex {
+    ($($complex:ident of $float:ident),*) => {$(
+        scalar!($complex => $complex, Self::from, |$complex { re, im }| $complex {
+            re: $float::narrow(re),
+            im: $float::narrow(im),
+        });
+
+        impl Accumulator for $complex {
+            /// A fused multiply-add would round one product and not the other, and so not commute.
+            #[inline(always)]
+            fn combine<const OP: u8>(self, other: Self) -> Self {
+                let (a, b) = (self, other);
+                match OP {
+                    PRODUCT => Self { re: a.re * b.re - a.im * b.im, im: a.re * b.im + a.im * b.re },
+                    _ => unreachable!("only products have a kernel"),
+                }
+            }
+
+            fn scale(_: &mut [Self], _: Scaling) {
+                unreachable!("products are not scaled")
+            }
+        }
+    )*};
+}
+
+complex!(complex64 of f32, complex128 of f64);
 
 macro_rules! integers {
     ($($integer:ident),* => $widest:ident) => {$(

@@ -1,9 +1,16 @@
 //! A reduction bound to its dtype, and the safe ways to call it.
 
+use std::{ptr, slice};
+
 use rankwise_devices::DType;
 
-use super::ReduceOp;
-use super::kernel::{Kernels, Scaling};
+use super::convert::{narrow, widen};
+use super::kernel::{Kernel, Scaling};
+use super::op::ReduceOp;
+use super::table::Kernels;
+
+/// The partial results that are kept on the stack at a time, for kernels that take an accumulator.
+const BLOCK_BYTES: usize = 4096;
 
 /// The kernels for one dtype, operation and number of ranks.
 #[derive(Clone, Copy, Debug)]
@@ -73,7 +80,48 @@ impl Reducer {
             _ => self.kernels.plain,
         };
         // SAFETY: the caller's contract is the kernel's, and `Kernels` suit this CPU.
-        unsafe { kernel(sources, targets, bytes, &self.scaling) }
+        unsafe {
+            if self.kernels.are_wide {
+                return self.fold_widened(kernel, sources, targets, bytes);
+            }
+            kernel(sources, targets, bytes, &self.scaling)
+        }
+    }
+
+    /// [`fold_raw`](Self::fold_raw) in the accumulator, with `last` as the last source's kernel.
+    ///
+    /// A block is read from all sources before any of it is written, so a target may be a source.
+    #[inline(never)]
+    unsafe fn fold_widened(
+        &self,
+        last: Kernel,
+        sources: &[*const u8],
+        targets: &[*mut u8],
+        bytes: usize,
+    ) {
+        let growth = self.dtype.accumulator().size() / self.element_size();
+        let (mut partial, mut next) = ([0; BLOCK_BYTES], [0; BLOCK_BYTES]);
+        for start in (0..bytes).step_by(BLOCK_BYTES / growth) {
+            let len = (bytes - start).min(BLOCK_BYTES / growth);
+            let (partial, next) = (&mut partial[..len * growth], &mut next[..len * growth]);
+            for (index, source) in sources.iter().enumerate() {
+                // SAFETY: the block lies within `bytes`, and nothing writes it while it is borrowed.
+                let block = unsafe { slice::from_raw_parts(source.add(start), len) };
+                widen(self.dtype, block, if index == 0 { partial } else { next });
+                let (is_last, into) = (index + 1 == sources.len(), partial.as_mut_ptr());
+                if index > 0 || is_last {
+                    let kernel = if is_last { last } else { self.kernels.plain };
+                    let operands = &[into, next.as_ptr()][..=index.min(1)];
+                    // SAFETY: separate blocks of whole accumulators, which these kernels take.
+                    unsafe { kernel(operands, &[into], next.len(), &self.scaling) };
+                }
+            }
+            narrow(self.dtype, partial, &mut next[..len]);
+            for target in targets {
+                // SAFETY: the block lies within `bytes`.
+                unsafe { ptr::copy_nonoverlapping(next.as_ptr(), target.add(start), len) };
+            }
+        }
     }
 
     /// `target = target op source`, averaged or scaled if `finish`.

@@ -2,11 +2,12 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use rankwise_devices::{DType, bf16, f16};
+use rankwise_devices::{DType, DTypeClass, bf16, f8e4m3, f8e5m2, f16};
 
-use super::ReduceOp::{self, *};
-use super::kernel::Kernels;
-use super::{Pointers, Reducer};
+use super::convert::{narrow, widen};
+use super::op::ReduceOp::{self, *};
+use super::reducer::{Pointers, Reducer};
+use super::table::Kernels;
 
 const OPS: [ReduceOp; 10] =
     [Sum, Avg, Product, Min, Max, And, Or, Xor, ScaledSum(0.3), ScaledSum(-7.0)];
@@ -45,6 +46,10 @@ fn oracle(dtype: DType, op: ReduceOp, ranks: usize, finish: bool, elements: &[u6
             .map_or(0x7e00, |x| f16::from_f32_const(x).to_bits().into()),
         DType::BF16 => in_f32(|x| bf16::from_bits(x as u16).to_f32())
             .map_or(0x7fc0, |x| bf16::from_f32(x).to_bits().into()),
+        DType::F8E4M3 => in_f32(|x| f8e4m3::from_bits(x as u8).to_f32())
+            .map_or(0x7f, |x| f8e4m3::from_f32(x).to_bits().into()),
+        DType::F8E5M2 => in_f32(|x| f8e5m2::from_bits(x as u8).to_f32())
+            .map_or(0x7f, |x| f8e5m2::from_f32(x).to_bits().into()),
         DType::F32 => {
             in_f32(|x| f32::from_bits(x as u32)).map_or(0x7fc0_0000, |x| x.to_bits().into())
         }
@@ -78,12 +83,30 @@ fn oracle(dtype: DType, op: ReduceOp, ranks: usize, finish: bool, elements: &[u6
     }
 }
 
+/// One part of a product of complex numbers, each given as the bits of its two parts.
+fn product_oracle(float: DType, part: usize, factors: impl Iterator<Item = [u64; 2]>) -> u64 {
+    // One operation on two `f32`s, done in `f64` and rounded, gives what `f32` itself would.
+    let round = |x: f64| if float == DType::F64 { x } else { f64::from(x as f32) };
+    let value = |bits: u64| float.read(&bits.to_le_bytes()[..float.size()]).to_f64();
+    let product = factors.map(|it| it.map(value)).reduce(|[a, b], [c, d]| {
+        [round(round(a * c) - round(b * d)), round(round(a * d) + round(b * c))]
+    });
+    let bits = match (float, product.unwrap()[part]) {
+        (DType::F16, x) => f16::from_f32_const(x as f32).to_bits().into(),
+        (DType::F32, x) => (x as f32).to_bits().into(),
+        (_, x) => x.to_bits(),
+    };
+    oracle(float, Sum, 1, false, &[bits])
+}
+
 /// Random bits, rich in zeros, infinities, NaNs, subnormals and values of like size.
 fn element(dtype: DType, rng: &mut fastrand::Rng) -> u64 {
     let width = 8 * dtype.size() as u32;
     let (infinity, one) = match dtype {
         DType::F16 => (0x7c00, 0x3c00),
         DType::BF16 => (0x7f80, 0x3f80),
+        DType::F8E4M3 => (0x7f, 0x38),
+        DType::F8E5M2 => (0x7c, 0x3c),
         DType::F32 => (0x7f80 << 16, 0x3f80 << 16),
         DType::F64 => (0x7ff0 << 48, 0x3ff0 << 48),
         _ => (u64::MAX >> (65 - width), 1),
@@ -104,16 +127,22 @@ fn to_bytes(dtype: DType, elements: impl Iterator<Item = u64>) -> Vec<u8> {
     elements.flat_map(|bits| bits.to_le_bytes().into_iter().take(dtype.size())).collect()
 }
 
-/// Folds unaligned `rows` into one of themselves and into a fresh buffer with guard bytes.
+/// Folds unaligned `rows` into one of themselves and into a fresh buffer with guard bytes. A complex
+/// element takes two places in a row.
 fn check(dtype: DType, op: ReduceOp, ranks: usize, finish: bool, rows: &[Vec<u64>], own: usize) {
-    let column = |i: usize| rows.iter().map(|row| row[i]).collect::<Vec<_>>();
+    let component = dtype.component();
+    let result = |i: usize| match op {
+        Product if component != dtype => {
+            product_oracle(component, i % 2, rows.iter().map(|row| [row[i & !1], row[i | 1]]))
+        }
+        _ => oracle(component, op, ranks, finish, &Vec::from_iter(rows.iter().map(|row| row[i]))),
+    };
     for reducer in reducers(dtype, op, ranks) {
-        let results = (0..rows[0].len()).map(|i| oracle(dtype, op, ranks, finish, &column(i)));
         let guarded = |bytes: Vec<u8>| [&[0xaa], &bytes[..], &[0xaa; 32]].concat();
-        let expected = guarded(to_bytes(dtype, results));
-        let bytes = rows[0].len() * dtype.size();
+        let expected = guarded(to_bytes(component, (0..rows[0].len()).map(result)));
+        let bytes = rows[0].len() * component.size();
         let mut buffers: Vec<_> =
-            rows.iter().map(|row| guarded(to_bytes(dtype, row.iter().copied()))).collect();
+            rows.iter().map(|row| guarded(to_bytes(component, row.iter().copied()))).collect();
         let mut fresh = guarded(vec![0; bytes]);
         let starts: Vec<_> = buffers.iter_mut().map(|buffer| buffer[1..].as_mut_ptr()).collect();
         let sources: Vec<_> = starts.iter().map(|start| start.cast_const()).collect();
@@ -146,7 +175,8 @@ proptest! {
     ) {
         let mut rng = fastrand::Rng::with_seed(seed);
         for &dtype in DType::ALL {
-            let row = |_| (0..len).map(|_| element(dtype, &mut rng)).collect();
+            let numbers = len * dtype.size() / dtype.component().size();
+            let row = |_| (0..numbers).map(|_| element(dtype.component(), &mut rng)).collect();
             let rows: Vec<Vec<u64>> = (0..sources).map(row).collect();
             for op in OPS {
                 check(dtype, op, ranks, finish, &rows, rng.usize(..sources));
@@ -169,11 +199,35 @@ fn every_16_bit_float_rounds_like_the_oracle_in_either_order() {
 }
 
 #[test]
+fn every_pair_of_8_bit_floats_reduces_like_the_oracle() {
+    let rows = [0, 8].map(|shift| Vec::from_iter((0..1 << 16).map(|pair| pair >> shift & 0xff)));
+    for dtype in [DType::F8E4M3, DType::F8E5M2] {
+        OPS.into_iter().for_each(|op| check(dtype, op, 3, true, &rows, 1));
+    }
+}
+
+#[test]
+fn a_complex_product_has_the_same_bits_in_either_order() {
+    let mut rng = fastrand::Rng::with_seed(4);
+    for dtype in [DType::Complex32, DType::Complex64, DType::Complex128] {
+        let float = dtype.component();
+        let [a, b] = [(); 2].map(|()| to_bytes(float, (0..9002).map(|_| element(float, &mut rng))));
+        for reducer in reducers(dtype, Product, 2) {
+            let (mut ab, mut ba) = (a.clone(), b.clone());
+            reducer.combine(&mut ab, &b, true);
+            reducer.combine(&mut ba, &a, true);
+            assert!(ab == ba, "{dtype}");
+        }
+    }
+}
+
+#[test]
 fn only_meaningless_reductions_are_refused() {
     for (dtype, op) in DType::ALL.iter().copied().flat_map(|dtype| OPS.map(|op| (dtype, op))) {
         let meaningful = match op {
-            And | Or | Xor => !dtype.is_float(),
-            ScaledSum(_) => dtype.is_float(),
+            And | Or | Xor => !dtype.component().is_float(),
+            ScaledSum(_) => dtype.component().is_float(),
+            Min | Max => dtype.class() != DTypeClass::Complex,
             Avg => dtype != DType::Bool,
             _ => true,
         };
@@ -208,9 +262,8 @@ fn widening_is_exact_and_narrowing_rounds_as_a_fold_does() {
     // An odd offset and count, so that nothing is aligned and the last block is short.
     let mut shuffled = every.as_chunks::<2>().0.to_vec();
     fastrand::Rng::with_seed(1).shuffle(&mut shuffled);
-    let (first, second) = (&every[2..], &shuffled.as_flattened()[1..][..every.len() - 2]);
-    for (dtype, op) in [DType::F16, DType::BF16]
-        .into_iter()
+    let (first, second) = (&every[4..], &shuffled.as_flattened()[1..][..every.len() - 4]);
+    for (dtype, op) in (DType::ALL.iter().copied().filter(|&it| it.accumulator() != it))
         .flat_map(|dtype| [Sum, Avg, ScaledSum(-0.3), Product].map(|op| (dtype, op)))
     {
         let reducer = Reducer::new(dtype, op, 3).unwrap();
@@ -218,15 +271,15 @@ fn widening_is_exact_and_narrowing_rounds_as_a_fold_does() {
         reducer.combine(&mut folded, second, true);
 
         let [mut sums, theirs] = [first, second].map(|narrow| {
-            let mut wide = vec![0; 2 * narrow.len()];
-            super::widen(dtype, narrow, &mut wide);
+            let mut wide = vec![0; narrow.len() / dtype.size() * dtype.accumulator().size()];
+            widen(dtype, narrow, &mut wide);
             wide
         });
         let wide = reducer.widened().unwrap();
         wide.combine(&mut sums, &theirs, false);
         wide.finish(&mut sums);
         let mut rounded = vec![0; first.len()];
-        super::narrow(dtype, &sums, &mut rounded);
+        narrow(dtype, &sums, &mut rounded);
         assert!(rounded == folded, "{op} of {dtype}");
     }
 }

@@ -18,6 +18,7 @@ impl Elements {
     /// How many times longer a partial sum is than an element.
     #[inline]
     pub(crate) fn growth(self) -> usize {
-        if self.codec.is_some() { VALUE_BYTES / self.size } else { 1 }
+        // An element may be several values, as a complex number is.
+        self.codec.map_or(1, |codec| VALUE_BYTES / codec.encoded_len(1))
     }
 }

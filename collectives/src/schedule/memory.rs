@@ -66,7 +66,7 @@ impl<'a> Arithmetic<'a> {
         let wide = reducer.and_then(Reducer::widened);
         let elements = reducer.map_or(Elements::BYTES, |it| Elements {
             size: it.element_size(),
-            codec: wide.is_some().then(|| codec::of_float(it.dtype())),
+            codec: wide.is_some().then(|| codec::of_float(it.dtype().component())),
         });
         // A rank that is alone finishes its elements as they are.
         Self { elements, of_elements: reducer, of_sums: wide.filter(|_| ranks > 1), pointers }

@@ -2,8 +2,12 @@
 
 use std::fmt::Debug;
 
+use rankwise_collectives::devices::Number;
 use rankwise_collectives::{Algorithm, Element, Options, Piece, ProcessGroup, ReduceOp};
-use rankwise_collectives::{Transport, bf16, f16};
+use rankwise_collectives::{Cause, DType, HostBuffer};
+use rankwise_collectives::{
+    Transport, bf16, complex32, complex64, complex128, f8e4m3, f8e5m2, f16,
+};
 
 use crate::cluster::{TRANSPORTS, options, run};
 
@@ -75,6 +79,12 @@ fn an_f16_sum_is_rounded_once() {
     rounds_once(f16::from_f32, f16::to_f32);
 }
 
+#[test]
+fn an_8_bit_sum_is_rounded_once() {
+    rounds_once(f8e4m3::from_f32, f8e4m3::to_f32);
+    rounds_once(f8e5m2::from_f32, f8e5m2::to_f32);
+}
+
 /// Checks every reduction of one value from each rank, at a short and a long length.
 fn reduces_to<T: Element + PartialEq + Debug>(
     group: &ProcessGroup,
@@ -122,6 +132,66 @@ fn half_precision_keeps_all_that_f32_would() {
 }
 
 #[test]
+fn only_the_result_of_8_bit_floats_overflows() {
+    use ReduceOp::{Avg, Product, Sum};
+    for options in every_way() {
+        run(3, &options, |group| {
+            for (op, inputs, expected) in [
+                (Avg, [448.0; 3], 448.0),
+                (Sum, [448.0, 448.0, -448.0], 448.0),
+                (Sum, [16.0, 1.0, 1.0], 18.0),
+                (Product, [256.0, 256.0, 1.0 / 512.0], 128.0),
+                (Sum, [-448.0; 3], -448.0),
+            ] {
+                reduces_to(&group, op, &inputs.map(f8e4m3::from_f32), f8e4m3::from_f32(expected));
+            }
+            reduces_to(&group, Avg, &[f8e5m2::MAX; 3], f8e5m2::MAX);
+            reduces_to(&group, Sum, &[f8e5m2::MAX; 3], f8e5m2::from_f32(f32::INFINITY));
+        });
+    }
+}
+
+#[test]
+fn complex_numbers_multiply_as_such() {
+    fn check<T: Element>(group: &ProcessGroup) {
+        let complex = |(re, im)| T::from_number(Number::Complex(re, im));
+        let inputs = [(1.0, 2.0), (3.0, -4.0), (-1.0, 8.0)].map(complex);
+        reduces_to(group, ReduceOp::Product, &inputs, complex((-27.0, 86.0)));
+        reduces_to(group, ReduceOp::Avg, &inputs, complex((1.0, 2.0)));
+    }
+    for options in every_way() {
+        run(3, &options, |group| {
+            check::<complex32>(&group);
+            check::<complex64>(&group);
+            check::<complex128>(&group);
+            // The partial product would overflow in `f16`.
+            let imaginary = |im: f32| complex32 { re: f16::ZERO, im: f16::from_f32(im) };
+            let inputs = [1024.0, 1024.0, 1.0 / 1024.0].map(imaginary);
+            reduces_to(&group, ReduceOp::Product, &inputs, imaginary(-1024.0));
+        });
+    }
+}
+
+#[test]
+fn dtypes_of_the_same_bytes_are_told_apart() {
+    use DType::{Complex64, F8E4M3, F8E5M2, F32, U8};
+    for transport in TRANSPORTS {
+        for dtypes in [[F8E4M3, F8E5M2], [F8E4M3, U8], [U8, F8E5M2], [Complex64, F32]] {
+            run(2, &options(transport), |group| {
+                let dtype = dtypes[group.rank()];
+                let mut data = HostBuffer::zeroed(dtype, 16 / dtype.size()).unwrap();
+                let error = group.all_reduce(&mut data, ReduceOp::Sum).unwrap_err();
+                assert_eq!(error.failure().unwrap().cause(), Cause::Mismatch);
+                assert!(
+                    dtypes.iter().all(|it| error.to_string().contains(&it.to_string())),
+                    "{error}"
+                );
+            });
+        }
+    }
+}
+
+#[test]
 fn the_error_of_half_precision_does_not_grow_with_the_ranks() {
     // Sums of these are exact in f32 in any order, and few of them in bf16.
     let inputs: Vec<bf16> =
@@ -150,6 +220,8 @@ fn min_and_max_keep_a_nan_from_any_rank() {
         run(4, &options, |group| {
             check(&group, f16::from_f32, f16::is_nan);
             check(&group, bf16::from_f32, bf16::is_nan);
+            check(&group, f8e4m3::from_f32, f8e4m3::is_nan);
+            check(&group, f8e5m2::from_f32, f8e5m2::is_nan);
             check(&group, f32::from, f32::is_nan);
             check(&group, f64::from, f64::is_nan);
         });

@@ -29,7 +29,8 @@ pub(super) fn copy(bits: usize, target: &mut [u8], to: &Layout, source: &[u8], f
         8 => copy_whole::<1>(target, source, axes),
         16 => copy_whole::<2>(target, source, axes),
         32 => copy_whole::<4>(target, source, axes),
-        _ => copy_whole::<8>(target, source, axes),
+        64 => copy_whole::<8>(target, source, axes),
+        _ => copy_whole::<16>(target, source, axes),
     }
 }
 

@@ -11,14 +11,16 @@ use rankwise_devices::{
 
 #[test]
 fn dtypes_round_trip_through_names_and_codes() {
-    let names = "f16 bf16 f32 f64 i8 i16 i32 i64 u8 u16 u32 u64 bool".split(' ');
+    let names = "f16 bf16 f32 f64 i8 i16 i32 i64 u8 u16 u32 u64 bool f8e4m3 f8e5m2 complex32 \
+        complex64 complex128"
+        .split(' ');
     for (code, name) in (0..).zip(names) {
         let dtype: DType = name.parse().unwrap();
         assert_eq!((dtype.code(), dtype.to_string().as_str()), (code, name));
         assert_eq!(DType::from_code(code), Some(dtype));
         assert_eq!(dtype.is_float(), name.contains('f'));
     }
-    assert_eq!(DType::from_code(13), None);
+    assert_eq!(DType::from_code(18), None);
     let message = "float".parse::<DType>().unwrap_err().to_string();
     assert!(message.starts_with("unknown dtype \"float\"; expected one of f16, bf16"), "{message}");
 }

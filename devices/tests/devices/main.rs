@@ -2,6 +2,7 @@
 
 mod allocators;
 mod buffers;
+mod dtypes;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod layouts;

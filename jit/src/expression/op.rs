@@ -192,6 +192,13 @@ operations! {
     FuseMulAdd4 "fuse_mul_add4" 4 Numbers,
 }
 
+/// The dtypes that kernels compute in: those up to `bool`. A program with another is refused.
+pub const DTYPES: &[DType] = DType::ALL.split_at(DType::Bool as usize + 1).0;
+
+pub(super) fn supported(dtype: DType) -> Result<DType> {
+    if DTYPES.contains(&dtype) { Ok(dtype) } else { Err(Error::UnsupportedDType { dtype }) }
+}
+
 impl Op {
     /// The dtype that it gives for these operands, if it takes them. Nothing is promoted.
     pub fn result_dtype(self, operands: &[DType]) -> Result<DType> {
@@ -200,7 +207,7 @@ impl Op {
         }
         let takes = self.takes();
         let alike = &operands[usize::from(takes == Takes::Choice)..];
-        let dtype = alike[0];
+        let dtype = supported(alike[0])?;
         let (fits, expected) = match takes {
             Takes::Floats | Takes::FloatTest => (dtype.is_float(), "floats of one dtype"),
             Takes::Numbers => (dtype != DType::Bool, "numbers of one dtype"),
@@ -251,7 +258,7 @@ impl Reduction {
             Self::Mean => dtype.is_float(),
             Self::Max | Self::Min => true,
         };
-        if fits { Ok(dtype) } else { Err(Error::Reduction { reduction: self, dtype }) }
+        if fits { supported(dtype) } else { Err(Error::Reduction { reduction: self, dtype }) }
     }
 }
 

@@ -6,11 +6,9 @@ use std::sync::Arc;
 use rankwise_devices::DType;
 
 use super::expr::{Kind, Term};
+use super::op::supported;
 use super::{Expr, Op, Reduction};
 use crate::{Error, Result, float_mode};
-
-/// The dtypes that kernels compute in: those up to `bool`. A program with another is refused.
-pub const DTYPES: &[DType] = DType::ALL.split_at(DType::Bool as usize + 1).0;
 
 /// All that one kernel computes. Programs that are built alike are equal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -226,10 +224,6 @@ fn declare(
         first if first == dtype => Ok(()),
         first => Err(Error::TwoTypes { what, index, first, second: dtype }),
     }
-}
-
-fn supported(dtype: DType) -> Result<DType> {
-    if DTYPES.contains(&dtype) { Ok(dtype) } else { Err(Error::UnsupportedDType { dtype }) }
 }
 
 fn limit(what: &'static str, count: usize, limit: usize) -> Result<()> {

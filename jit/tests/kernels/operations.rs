@@ -277,3 +277,24 @@ fn float_kernels_have_no_scalar_arithmetic() {
         assert_eq!(names.iter().find(is_scalar), None, "{dtype}");
     }
 }
+
+#[test]
+fn a_dtype_that_kernels_lack_is_refused_wherever_it_stands() {
+    for &dtype in DType::ALL.iter().filter(|it| !DTYPES.contains(it)) {
+        let (x, plain) = (Expr::input(0, dtype), Expr::input(0, DType::F32));
+        let outputs = [
+            x.clone(),
+            &x + 1,
+            x.pow_const(2.0),
+            x.cast(DType::F32),
+            plain.cast(dtype).cast(DType::F32),
+            Expr::scalar(0, dtype),
+            Expr::constant(1, dtype),
+        ];
+        let unread = Program::builder().input(1, dtype).output(plain).build();
+        for refused in outputs.map(Program::new).into_iter().chain([unread]) {
+            let error = refused.unwrap_err();
+            assert!(matches!(error, rankwise_jit::Error::UnsupportedDType { .. }), "{error}");
+        }
+    }
+}

@@ -187,6 +187,22 @@ pub fn quantising_in_a_graph_is_quantising_a_tensor() {
 }
 
 #[test]
+fn a_dtype_that_kernels_lack_is_refused_where_it_enters() {
+    for &dtype in DType::ALL.iter().filter(|it| !rankwise_jit::DTYPES.contains(it)) {
+        let graph = Graph::new();
+        let zeros = Tensor::zeros(&Device::cpu(), dtype, &[2]).unwrap();
+        for value in [
+            graph.input("x", dtype, [2]) + 1,
+            graph.constant(zeros),
+            graph.literal(1, dtype),
+            graph.constant(counting(&[2])).cast(dtype),
+        ] {
+            assert_says(value.id().unwrap_err(), &format!("graphs do not compute in {dtype}"));
+        }
+    }
+}
+
+#[test]
 fn layers_of_f16_do_not_overflow_on_the_way() {
     let graph = Graph::new();
     let half =

@@ -48,17 +48,12 @@ fn check_all(world: &Group, shape: &[usize], dtype: DType, seed: usize) -> Resul
     let from = (me + world.size() - 1) % world.size();
     assert_same(&world.recv(from, 7)?, &even[from]);
 
-    if dtype != DType::F8E4M3 {
-        let stack = Tensor::stack(&even.iter().map(wide).collect::<Result<Vec<_>>>()?, 0)?;
-        let (sum, max) = (stack.sum(0)?.to_dtype(dtype)?, stack.max(0)?.to_dtype(dtype)?);
-        assert_same(&world.all_reduce(&even[me], ReduceOp::Sum)?, &sum);
-        assert_same(
-            &world.reduce_scatter(&even[me], ReduceOp::Sum, cut)?,
-            &world.shard(&sum, cut)?,
-        );
-        let reduced = world.reduce(&even[me], ReduceOp::Max, root)?;
-        assert_eq!(reduced.inspect(|found| assert_same(found, &max)).is_some(), me == root);
-    }
+    let stack = Tensor::stack(&even.iter().map(wide).collect::<Result<Vec<_>>>()?, 0)?;
+    let (sum, max) = (stack.sum(0)?.to_dtype(dtype)?, stack.max(0)?.to_dtype(dtype)?);
+    assert_same(&world.all_reduce(&even[me], ReduceOp::Sum)?, &sum);
+    assert_same(&world.reduce_scatter(&even[me], ReduceOp::Sum, cut)?, &world.shard(&sum, cut)?);
+    let reduced = world.reduce(&even[me], ReduceOp::Max, root)?;
+    assert_eq!(reduced.inspect(|found| assert_same(found, &max)).is_some(), me == root);
     assert_same(&even[me], &of_rank(me, shape)?);
 
     let uneven = (0..world.size()).map(|rank| {
@@ -130,9 +125,10 @@ fn a_refusal_or_a_difference_reaches_every_rank_and_the_group_goes_on() {
         );
         assert_refused(sum(on_rank_1(plain.to_dtype(DType::U32)?)), "rank 1 gave u32");
         let told = if odd { "" } else { "rank 1 refused the call: " };
-        let fp8 = on_rank_1(plain.to_dtype(DType::F8E4M3)?);
-        assert_refused(sum(fp8), &format!("{told}f8e4m3 tensors cannot be reduced"));
-        assert_refused(sum(on_rank_1(pattern(0, &[1; 13], DType::F32)?)), "has 13 dimensions");
+        assert_refused(
+            sum(on_rank_1(pattern(0, &[1; 13], DType::F32)?)),
+            &format!("{told}the tensor has 13 dimensions"),
+        );
         assert_refused(world.all_gather(&plain, usize::from(odd)), "to join along 1, but");
         assert_refused(world.all_gather(&plain, if odd { 2 } else { 0 }), "out of range");
         assert_refused(world.broadcast(None, 2), "the root passed no tensor");

@@ -118,11 +118,12 @@ pub fn reductions() -> Vec<(DType, ReduceOp)> {
     use ReduceOp::*;
     let of = |dtype: DType| {
         let own: &[ReduceOp] = match dtype {
-            DType::Bool => &[And, Or, Xor],
-            _ if dtype.is_float() => &[Avg, ScaledSum(0.3), ScaledSum(-2.5)],
-            _ => &[Avg, And, Or, Xor],
+            DType::Bool => &[Min, Max, And, Or, Xor],
+            _ if dtype.is_integer() => &[Min, Max, Avg, And, Or, Xor],
+            _ if dtype.is_float() => &[Min, Max, Avg, ScaledSum(0.3), ScaledSum(-2.5)],
+            _ => &[Avg, ScaledSum(0.3)],
         };
-        [Sum, Product, Min, Max].into_iter().chain(own.iter().copied()).map(move |op| (dtype, op))
+        [Sum, Product].into_iter().chain(own.iter().copied()).map(move |op| (dtype, op))
     };
     DType::ALL.iter().copied().flat_map(of).collect()
 }

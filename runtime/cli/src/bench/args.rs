@@ -23,7 +23,7 @@ pub struct Args {
     #[arg(long, value_delimiter = ',', value_parser = rankwise_settings::size)]
     pub sizes: Vec<usize>,
 
-    /// The element type, such as f32, bf16, i64 or bool.
+    /// The element type, such as f32, bf16, f8e4m3, complex64, i64 or bool.
     #[arg(long, default_value = "f32")]
     pub dtype: DType,
 

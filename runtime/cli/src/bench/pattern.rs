@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use rankwise_devices::{DType, Element, Number};
+use rankwise_devices::{DType, DTypeClass, Element, Number};
 
 /// The test data of an element type.
 ///
@@ -13,7 +13,12 @@ pub trait Sample: Element {
     /// Keeps as many of the number's low bits as the type holds exactly.
     fn from_low_bits(number: u64) -> Self {
         let unused = if Self::DTYPE.is_integer() { 0 } else { 64 - Self::DTYPE.digits() };
-        Self::from_number(Number::Integer((number << unused >> unused).into()))
+        let kept = number << unused >> unused;
+        Self::from_number(match Self::DTYPE.class() {
+            // The parts differ, so that mixing them up shows.
+            DTypeClass::Complex => Number::Complex(kept as f64, -(kept as f64)),
+            _ => Number::Integer(kept.into()),
+        })
     }
 
     /// What `rank` adds to element `index` of a sum.
