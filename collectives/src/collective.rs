@@ -124,13 +124,13 @@ impl<'a> Collective<'a> {
     }
 
     /// Where what goes from one rank to another lies in the sender's input.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn source(&self, from: usize, to: usize) -> Range<usize> {
         if self.kind.shape().scatters { self.parts.range(to) } else { self.alone(from) }
     }
 
     /// Where it lies in the receiver's output.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn target(&self, from: usize, to: usize) -> Range<usize> {
         if self.kind.shape().gathers { self.received.range(from) } else { self.alone(to) }
     }

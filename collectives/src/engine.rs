@@ -1,6 +1,6 @@
 //! Runs one group's collectives, one at a time, on whichever thread holds it.
 //!
-//! It has each checked, numbered and traced, and then hands it to a carrier.
+//! It numbers and traces each, and hands it to a carrier.
 
 use std::sync::Arc;
 
@@ -53,13 +53,14 @@ impl Engine {
         Self { job, health, rank, size, pace, purpose: None, sequence: 0, carriers }
     }
 
-    /// Runs a collective on host memory.
+    /// Runs a collective on host memory, or refuses it.
+    #[inline]
     pub(crate) fn run(
         &mut self,
-        operation: &Operation<'_>,
+        plan: &Checked<Plan>,
         buffers: Buffers<'_, View<'_>, ViewMut<'_>>,
     ) -> Result<(), Error> {
-        let plan = &self.or_refuse(Plan::new(operation, &buffers, self.rank, self.size))?;
+        let plan = plan.as_ref().map_err(|reason| self.refuse(reason.clone()))?;
         let (Buffers { inputs, outputs, .. }, reducer) = (buffers, plan.reducer.as_ref());
         self.operate(plan.call, |context, Carriers { host, scratch, .. }| {
             if context.checks_finite && reducer.is_some() {
@@ -89,7 +90,15 @@ impl Engine {
         })
     }
 
-    /// Runs one on device buffers, which was checked at its call.
+    pub(crate) fn check_and_run(
+        &mut self,
+        operation: &Operation<'_>,
+        buffers: Buffers<'_, View<'_>, ViewMut<'_>>,
+    ) -> Result<(), Error> {
+        self.run(&Plan::new(operation, &buffers, self.rank, self.size), buffers)
+    }
+
+    /// Runs one on device buffers.
     pub(crate) fn run_on_device(&mut self, transfer: &Arc<Transfer>) -> Result<(), Error> {
         // The computation is on the device, so a progress thread takes no core from it.
         if self.pace == Pace::Background {

@@ -43,7 +43,7 @@ pub(crate) struct Operands {
 
 impl Operands {
     /// `None` for plain host memory.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of(buffers: &mut Buffers<'_, impl Buffer, impl BufferMut>) -> Option<Self> {
         (!buffers.are_on_host()).then(|| {
             let empty = Self { is_list: buffers.is_list, ..Self::default() };

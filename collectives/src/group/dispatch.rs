@@ -8,19 +8,24 @@ use super::ProcessGroup;
 use crate::device::Operands;
 use crate::engine::Engine;
 use crate::kind::Kind;
-use crate::operation::{Buffers, Operation};
+use crate::operation::{Buffers, Checked, Operation, Plan};
 use crate::{ArgumentError, Call, Error, SharedBuffer, Work};
 
 impl ProcessGroup {
-    /// Every blocking collective.
-    #[inline]
+    /// Every blocking collective. Inlined, the checks of a known kind and dtype come to nearly nothing.
+    #[inline(always)]
     pub(super) fn run(
         &self,
         operation: Operation<'_>,
         mut buffers: Buffers<'_, impl Buffer, impl BufferMut>,
     ) -> Result<(), Error> {
         match Operands::of(&mut buffers) {
-            None => buffers.with_views(|views| self.run_on_host(&operation, views)),
+            None => buffers.with_views(
+                #[inline(always)]
+                |views| {
+                    self.run_on_host(&Plan::new(&operation, &views, self.rank, self.size()), views)
+                },
+            ),
             // Waking the progress thread would only take the operation from this one.
             Some(operands) => {
                 self.queue_on_device(&operation, operands, (), 0).outlast(&self.health)
@@ -31,10 +36,10 @@ impl ProcessGroup {
     /// Apart from `run`, so that it is compiled once and not for each type of buffer.
     fn run_on_host(
         &self,
-        operation: &Operation<'_>,
+        plan: &Checked<Plan>,
         views: Buffers<'_, View<'_>, ViewMut<'_>>,
     ) -> Result<(), Error> {
-        self.with_engine(|engine| engine.run(operation, views))
+        self.with_engine(|engine| engine.run(plan, views))
     }
 
     /// Every asynchronous collective. `borrow` finds the buffers in what it owns.
@@ -49,7 +54,7 @@ impl ProcessGroup {
         }
         let (operation, bytes) = (operation.into_owned(), borrow(&mut owned).bytes());
         self.start_with_engine(owned, bytes, move |engine, owned| {
-            borrow(owned).with_views(|views| engine.run(&operation, views))
+            borrow(owned).with_views(|views| engine.check_and_run(&operation, views))
         })
     }
 

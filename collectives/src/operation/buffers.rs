@@ -53,7 +53,7 @@ impl<I: Buffer, O: BufferMut> Buffers<'_, I, O> {
     }
 
     /// Gives `body` their views, allocating only for a list.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with_views<T>(
         self,
         body: impl FnOnce(Buffers<'_, View<'_>, ViewMut<'_>>) -> T,

@@ -52,7 +52,7 @@ impl Plan {
             rank,
             size,
             root,
-            dtype: buffers.outputs.first().map_or(DType::U8, |it| it.extent().0),
+            dtype: DType::U8,
             reduction,
             reducer: None,
             parts: Division::Even(0),
@@ -61,7 +61,12 @@ impl Plan {
             has_inputs: !buffers.inputs.is_empty(),
         };
         if buffers.is_list {
-            plan.check_list(buffers.inputs, buffers.outputs)?;
+            let (dtype, mut lengths) = check_list(kind.shape(), buffers, size)?;
+            let total: usize = lengths.iter().sum();
+            plan.call = plan.call.of(dtype, total).coalesced(lengths.iter().copied());
+            lengths.iter_mut().for_each(|len| *len *= dtype.size());
+            (plan.dtype, plan.list) = (dtype, Some(lengths));
+            plan.parts = Division::Even(total * dtype.size());
         } else {
             let input = buffers.inputs.first().map(Extent::extent);
             plan.check_single(operation, input, buffers.outputs[0].extent())?;
@@ -119,7 +124,7 @@ impl Plan {
     }
 
     /// This rank's part of `whole`, where there is no separate buffer to go by.
-    #[inline]
+    #[inline(always)]
     fn own_part(&self, (what, (dtype, len)): Named, counts: Option<&[usize]>) -> Checked<Named> {
         let own = match counts {
             Some(counts) => counts.get(self.rank).copied().unwrap_or(0),
@@ -153,38 +158,31 @@ impl Plan {
             Some(counts) => Division::uneven(counts.iter().map(|count| count * dtype.size())),
         })
     }
+}
 
-    /// The parts of a list are even. An empty list counts as bytes.
-    #[inline(never)]
-    fn check_list(&mut self, inputs: &[impl Extent], outputs: &[impl Extent]) -> Checked<()> {
-        let (given, taken) =
-            (inputs.iter().map(Extent::extent), outputs.iter().map(Extent::extent));
-        let shape = self.kind.shape();
-        if !shape.is_in_place() {
-            check_len("the list of outputs", outputs.len(), inputs.len())?;
-        }
-        for ((_, input), (_, output)) in given.clone().zip(taken.clone()) {
-            if shape.gathers {
-                check_len("an output of the list", output, input.saturating_mul(self.size))?;
-            } else {
-                check_len("an input of the list", input, output.saturating_mul(self.size))?;
-            }
-        }
-        let mut dtypes = given.clone().chain(taken.clone()).map(|(dtype, _)| dtype);
-        let dtype = dtypes.next().unwrap_or(DType::U8);
-        dtypes.try_for_each(|other| check_dtype("a tensor of the list", other, dtype))?;
-
-        let mut lengths: Vec<usize> = match shape.gathers {
-            true => given.map(|(_, len)| len).collect(),
-            false => taken.map(|(_, len)| len).collect(),
-        };
-        let total: usize = lengths.iter().sum();
-        self.call = self.call.of(dtype, total).coalesced(lengths.iter().copied());
-        lengths.iter_mut().for_each(|len| *len *= dtype.size());
-        (self.dtype, self.list) = (dtype, Some(lengths));
-        self.parts = Division::Even(total * dtype.size());
-        Ok(())
+/// The dtype, and the elements in one part of each tensor. An empty list counts as bytes.
+#[inline(never)]
+fn check_list(
+    shape: Shape,
+    Buffers { inputs, outputs, .. }: &Buffers<'_, impl Extent, impl Extent>,
+    size: usize,
+) -> Checked<(DType, Vec<usize>)> {
+    let (given, taken) = (inputs.iter().map(Extent::extent), outputs.iter().map(Extent::extent));
+    if !shape.is_in_place() {
+        check_len("the list of outputs", outputs.len(), inputs.len())?;
     }
+    for ((_, input), (_, output)) in given.clone().zip(taken.clone()) {
+        if shape.gathers {
+            check_len("an output of the list", output, input.saturating_mul(size))?;
+        } else {
+            check_len("an input of the list", input, output.saturating_mul(size))?;
+        }
+    }
+    let mut dtypes = given.clone().chain(taken.clone()).map(|(dtype, _)| dtype);
+    let dtype = dtypes.next().unwrap_or(DType::U8);
+    dtypes.try_for_each(|other| check_dtype("a tensor of the list", other, dtype))?;
+    let len = |(_, len)| len;
+    Ok((dtype, if shape.gathers { given.map(len).collect() } else { taken.map(len).collect() }))
 }
 
 /// Returns their sum.

@@ -114,10 +114,6 @@ impl Queue {
             return scope::with_engine(&self.health, run).unwrap_or(Err(refusal.into()));
         }
         let mut guard = idle.unwrap_or_else(|| self.wait_for_turn());
-        while !self.receiver.is_empty() {
-            self.run_next(guard, self.pace);
-            guard = lock(&self.engine);
-        }
         let engine = guard.as_mut().ok_or(Error::Closed)?;
         engine.pace = self.pace;
         run(engine)
@@ -128,13 +124,19 @@ impl Queue {
         scope::refusal(&self.health).map_or(Ok(()), Err)
     }
 
+    /// Takes the engine once everything that is queued has run.
     #[cold]
     fn wait_for_turn(self: &Arc<Self>) -> MutexGuard<'_, Option<Box<Engine>>> {
         if self.health.is_interruptible() && !self.stopping.load(Ordering::Acquire) {
             // A wait for the lock could not be interrupted, but one for an empty job can.
             self.start((), 0, |_, ()| Ok(())).wait_completed(None);
         }
-        lock(&self.engine)
+        let mut guard = lock(&self.engine);
+        while !self.receiver.is_empty() {
+            self.run_next(guard, self.pace);
+            guard = lock(&self.engine);
+        }
+        guard
     }
 
     /// Runs the oldest job, and says whether there was one.

@@ -37,6 +37,9 @@ pub struct Arena {
     ranks: usize,
     capacity: usize,
     slot_capacity: usize,
+    /// How far apart outboxes lie, and slots.
+    stride: usize,
+    slot_stride: usize,
     phase: u64,
     /// The ranks below this one are known to have reached the phase.
     arrived: usize,
@@ -68,7 +71,19 @@ impl Arena {
     ) -> io::Result<Self> {
         let mapping = Arc::new(segment.map(0, Self::segment_len(ranks, capacity))?);
         let slot_capacity = slot_capacity(ranks, capacity);
-        Ok(Self { mapping, rank, ranks, capacity, slot_capacity, phase: 0, arrived: ranks })
+        let [stride, slot_stride] = [capacity, slot_capacity].map(stride);
+        let (phase, arrived) = (0, ranks);
+        Ok(Self {
+            mapping,
+            rank,
+            ranks,
+            capacity,
+            slot_capacity,
+            stride,
+            slot_stride,
+            phase,
+            arrived,
+        })
     }
 
     /// The most bytes that an outbox holds.
@@ -90,7 +105,7 @@ impl Arena {
 
     #[inline]
     fn outbox_offset(&self, rank: usize, phase: u64) -> usize {
-        FIRST_OUTBOX + (2 * rank + (phase & 1) as usize) * stride(self.capacity)
+        FIRST_OUTBOX + (2 * rank + (phase & 1) as usize) * self.stride
     }
 
     /// Where `len` bytes lie that `from` shows in `phase`, to one rank or to all.
@@ -104,8 +119,7 @@ impl Arena {
             Some(to) => {
                 assert!(len <= self.slot_capacity && to < self.ranks && to != from);
                 let (row, column) = if phase & 1 == 0 { (from, to) } else { (to, from) };
-                self.outbox_offset(self.ranks, 0)
-                    + (row * self.ranks + column) * stride(self.slot_capacity)
+                self.outbox_offset(self.ranks, 0) + (row * self.ranks + column) * self.slot_stride
             }
             None => {
                 assert!(len <= self.capacity);

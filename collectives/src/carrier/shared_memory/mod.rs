@@ -110,11 +110,8 @@ impl SharedMemory {
     /// Ends a round, checks that all made the same call, and says whether any gave a place.
     #[inline]
     fn wait_for_all(&mut self, context: &Context<'_>) -> Result<bool, Error> {
-        let mut wait = Wait::new(context.health, context.pace);
-        while !self.arena.poll() {
-            if !wait.back_off() {
-                self.sleep(context, &mut wait)?;
-            }
+        if !self.arena.poll() {
+            self.wait(context)?;
         }
         let mut places = 0;
         for peer in context.peers() {
@@ -125,6 +122,16 @@ impl SharedMemory {
             places |= place;
         }
         Ok(places != 0)
+    }
+
+    fn wait(&mut self, context: &Context<'_>) -> Result<(), Error> {
+        let mut wait = Wait::new(context.health, context.pace);
+        while !self.arena.poll() {
+            if !wait.back_off() {
+                self.sleep(context, &mut wait)?;
+            }
+        }
+        Ok(())
     }
 
     #[cold]
