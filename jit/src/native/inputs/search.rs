@@ -32,29 +32,29 @@ type Paths = BTreeSet<PathBuf>;
 
 /// The paths on which the result depends, or why they aren't known.
 pub(in crate::native) fn searched(report: &Report<'_>) -> Result<Paths, &'static str> {
-    let said = Said::parse(report.output);
-    if said.search_lists > 1 {
+    let verbose = Verbose::parse(report.output);
+    if verbose.search_lists > 1 {
         return Err("its flags name further sources, whose headers aren't known");
     }
     let headers = prerequisites(report.rule);
     let is_whole = headers.iter().all(|header| header.exists()) && !headers.is_empty();
-    if said.search_lists == 0 || !is_whole || report.words.contains(&&b"-MMD"[..]) {
+    if verbose.search_lists == 0 || !is_whole || report.words.contains(&&b"-MMD"[..]) {
         return Err("the compiler does not say which headers it reads");
     }
-    let words = report.words.iter().copied().chain(said.words.iter().map(Vec::as_slice));
+    let words = report.words.iter().copied().chain(verbose.words.iter().map(Vec::as_slice));
     let words = Vec::from_iter(words.flat_map(|word| match word.starts_with(b"-W") {
         true => word.split(|&byte| byte == b',').collect(),
         false => vec![word],
     }));
 
-    let mut paths = for_headers(&headers, &said.header_folders, &words);
-    paths.extend(for_libraries(&said.library_folders, &words));
+    let mut paths = for_headers(&headers, &verbose.header_folders, &words);
+    paths.extend(for_libraries(&verbose.library_folders, &words));
     // Objects, archives, scripts, plug-ins and files of further flags.
     let named = words.iter().flat_map(|word| {
         [Some(*word), word.strip_prefix(b"@"), word.splitn(2, |&byte| byte == b'=').nth(1)]
     });
     paths.extend(named.flatten().map(path).filter(|path| path.is_file()));
-    paths.extend(said.files.into_iter().chain(headers));
+    paths.extend(verbose.files.into_iter().chain(headers));
 
     let work = report.source.parent();
     let is_ours = |path: &PathBuf| path.parent() == work || path.as_os_str().is_empty();
@@ -63,7 +63,7 @@ pub(in crate::native) fn searched(report: &Report<'_>) -> Result<Paths, &'static
 
 /// What `-v` and the linker's `--verbose` printed.
 #[derive(Default)]
-struct Said {
+struct Verbose {
     search_lists: usize,
     header_folders: Paths,
     library_folders: Paths,
@@ -73,36 +73,36 @@ struct Said {
     words: Vec<Vec<u8>>,
 }
 
-impl Said {
+impl Verbose {
     fn parse(output: &[u8]) -> Self {
-        let (mut said, mut is_in_list) = (Self::default(), false);
+        let (mut verbose, mut is_in_list) = (Self::default(), false);
         for line in output.split(|&byte| byte == b'\n') {
             if line.ends_with(b"search starts here:") {
                 is_in_list = true;
             } else if line == b"End of search list." {
-                (is_in_list, said.search_lists) = (false, said.search_lists + 1);
+                (is_in_list, verbose.search_lists) = (false, verbose.search_lists + 1);
             } else if let Some(folder) = line.strip_prefix(b" ").filter(|_| is_in_list) {
-                said.header_folders.insert(path(folder));
+                verbose.header_folders.insert(path(folder));
             } else if let Some(quoted) = line.strip_prefix(b"ignoring nonexistent directory \"") {
-                said.header_folders.extend(quoted.strip_suffix(b"\"").map(path));
+                verbose.header_folders.extend(quoted.strip_suffix(b"\"").map(path));
             } else if let Some(list) = line.strip_prefix(b"LIBRARY_PATH=") {
-                said.library_folders.extend(list.split(|&byte| byte == b':').map(path));
+                verbose.library_folders.extend(list.split(|&byte| byte == b':').map(path));
             } else if let Some(attempt) = after(line, b"ttempt to open ").next() {
                 let file = attempt.strip_suffix(b" failed").or(attempt.strip_suffix(b" succeeded"));
-                said.files.extend(file.map(path));
+                verbose.files.extend(file.map(path));
             } else if let Some(file) =
                 line.strip_prefix(b"opened script file ").or(after(line, b"lld: ").next())
             {
-                said.files.extend(Some(path(file)).filter(|file| file.is_file()));
+                verbose.files.extend(Some(path(file)).filter(|file| file.is_file()));
             } else if let [b' ', b'!'..=b'~', ..] = line
                 && let Some(words) = shlex::bytes::split(line)
                 && let Some(program) = words.first().and_then(|name| find(&path(name)).next())
             {
-                said.files.insert(program);
-                said.words.extend(words);
+                verbose.files.insert(program);
+                verbose.words.extend(words);
             }
         }
-        said
+        verbose
     }
 }
 

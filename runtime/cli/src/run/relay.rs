@@ -27,7 +27,7 @@ pub enum Sink {
 #[derive(Debug)]
 pub struct Relay {
     orders: Sender<Order>,
-    bell: PipeWriter,
+    waker: PipeWriter,
 }
 
 #[derive(Debug)]
@@ -48,15 +48,15 @@ struct Source {
 impl Relay {
     pub fn start(events: Sender<Event>) -> io::Result<Self> {
         let (orders, inbox) = crossbeam_channel::unbounded();
-        let (rung, bell) = io::pipe()?;
-        rustix::io::ioctl_fionbio(&bell, true)?;
+        let (woken, waker) = io::pipe()?;
+        rustix::io::ioctl_fionbio(&waker, true)?;
         let (sources, buffer, closed) = (Vec::new(), vec![0; READ_BYTES], Vec::new());
-        let copier = Copier { rung, sources, buffer, closed, events: events.clone() };
+        let copier = Copier { woken, sources, buffer, closed, events: events.clone() };
         std::thread::Builder::new().name("relay".into()).spawn(move || {
             let complete = copier.run(&inbox);
             let _ = events.send(Event::OutputEnded { complete });
         })?;
-        Ok(Self { orders, bell })
+        Ok(Self { orders, waker })
     }
 
     pub fn follow(&self, pipe: impl Into<OwnedFd>, label: &str, sink: Sink) {
@@ -75,14 +75,14 @@ impl Relay {
     }
 
     fn order(&self, order: Order) {
-        // Neither failure matters: the thread has finished, or the bell is ringing already.
+        // Neither failure matters: the thread has finished, or is being woken already.
         let _ = self.orders.send(order);
-        let _ = (&self.bell).write(&[0]);
+        let _ = (&self.waker).write(&[0]);
     }
 }
 
 struct Copier {
-    rung: PipeReader,
+    woken: PipeReader,
     sources: Vec<Source>,
     buffer: Vec<u8>,
     /// Sinks that refused a write, and why.
@@ -125,7 +125,7 @@ impl Copier {
     fn copy_ready(&mut self, timeout: Option<&Timespec>) -> bool {
         // Closing the ranks' pipes lets them find out, as with no launcher, that the reader has gone.
         self.sources.retain(|it| !it.ended && !self.closed.contains(&(it.sink, Errno::PIPE)));
-        let pipes = self.sources.iter().map(|source| &source.pipe).chain([&self.rung]);
+        let pipes = self.sources.iter().map(|source| &source.pipe).chain([&self.woken]);
         let mut polled: Vec<_> = pipes.map(|pipe| PollFd::new(pipe, PollFlags::IN)).collect();
         let _ = retry_on_intr(|| poll(&mut polled, timeout));
         let ready: Vec<_> =
@@ -134,7 +134,7 @@ impl Copier {
         let mut out = Vec::new();
         for &index in &ready {
             let Some(source) = self.sources.get_mut(index) else {
-                let _ = self.rung.read(&mut self.buffer);
+                let _ = self.woken.read(&mut self.buffer);
                 continue;
             };
             match retry_on_intr(|| rustix::io::read(&source.pipe, &mut self.buffer)) {

@@ -19,12 +19,12 @@ const MAX_VERDICTS: usize = 64;
 
 /// A thread empties the socket, so that ranks needn't wait for the supervisor.
 #[derive(Debug)]
-struct Tray {
+struct Shared {
     inbox: Inbox,
     unread: Mutex<Vec<(usize, Report)>>,
 }
 
-impl Tray {
+impl Shared {
     fn fill(&self) -> MutexGuard<'_, Vec<(usize, Report)>> {
         let mut unread = self.unread.lock().unwrap_or_else(PoisonError::into_inner);
         unread.extend(self.inbox.take(DATAGRAMS_A_LOOK));
@@ -34,7 +34,7 @@ impl Tray {
 
 #[derive(Debug)]
 pub struct Reports {
-    tray: Arc<Tray>,
+    shared: Arc<Shared>,
     /// For each rank, the latest failure that it has not got over: the culprits, and the account.
     verdicts: BTreeMap<usize, (Vec<usize>, String)>,
     /// By rank and source.
@@ -45,8 +45,8 @@ pub struct Reports {
 impl Reports {
     pub fn open(events: Sender<Event>) -> io::Result<Self> {
         let inbox = Inbox::bind(sys::random()?, sys::random()?)?;
-        let tray = Arc::new(Tray { inbox, unread: Mutex::default() });
-        let watched = tray.clone();
+        let shared = Arc::new(Shared { inbox, unread: Mutex::default() });
+        let watched = shared.clone();
         thread::Builder::new().name("reports".into()).spawn(move || {
             loop {
                 let _ = poll(&mut [PollFd::new(&watched.inbox, PollFlags::IN)], None);
@@ -56,19 +56,19 @@ impl Reports {
             }
         })?;
         let (verdicts, unseen, left_out) = Default::default();
-        Ok(Self { tray, verdicts, unseen, left_out })
+        Ok(Self { shared, verdicts, unseen, left_out })
     }
 
     /// The value of `RANKWISE_LAUNCHER` for a rank.
     pub fn invite(&self, rank: usize, world_size: usize) -> String {
-        self.tray.inbox.invite(rank, world_size)
+        self.shared.inbox.invite(rank, world_size)
     }
 
     /// Files all that has been sent so far, and says whether the job has newly left out a rank.
     ///
     /// Once the launcher `is_stopping` ranks, the failures that this causes are no news.
     pub fn read(&mut self, is_stopping: bool) -> bool {
-        let (unread, known) = (std::mem::take(&mut *self.tray.fill()), self.left_out.len());
+        let (unread, known) = (std::mem::take(&mut *self.shared.fill()), self.left_out.len());
         for (rank, report) in unread {
             match report {
                 Report::Unseen { source, error: None } => drop(self.unseen.remove(&(rank, source))),

@@ -25,14 +25,14 @@ const STALE: Duration = Duration::from_secs(10);
 const VACANCY: Duration = Duration::from_secs(10);
 
 /// Why a link is gone, or was never made.
-enum Setback {
+enum Failure {
     Unreachable(net::NetError),
     Broken(Break),
     Refused(String),
     Silent,
 }
 
-impl From<io::Error> for Setback {
+impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         Self::Broken(Break::Io(error))
     }
@@ -85,21 +85,21 @@ impl Caller {
     }
 
     /// Carries messages until `unsent` is closed. The error is for the user.
-    pub fn run(mut self, unsent: &Receiver<Message>, bell: &PipeReader) -> Result<(), String> {
+    pub fn run(mut self, unsent: &Receiver<Message>, woken: &PipeReader) -> Result<(), String> {
         let (mut vacant_since, mut has_complained) = (None, false);
         // What last turned this launcher away, which may have gone by the time that it gives up.
         let mut refusal = None;
         loop {
-            let Err(setback) = self.dial().and_then(|link| self.talk(link, unsent, bell)) else {
+            let Err(failure) = self.dial().and_then(|link| self.talk(link, unsent, woken)) else {
                 return Ok(());
             };
             self.collect(unsent);
-            let is_vacant = matches!(&setback, Setback::Unreachable(error)
+            let is_vacant = matches!(&failure, Failure::Unreachable(error)
                 if error.io_kind() == Some(io::ErrorKind::ConnectionRefused));
             vacant_since = vacant_since.or(Some(awake::now())).filter(|_| is_vacant);
-            let is_refused = matches!(setback, Setback::Refused(_));
-            let is_foreign = matches!(setback, Setback::Broken(Break::OtherToken));
-            let mut reason = self.describe(&setback);
+            let is_refused = matches!(failure, Failure::Refused(_));
+            let is_foreign = matches!(failure, Failure::Broken(Break::OtherToken));
+            let mut reason = self.describe(&failure);
             if is_refused || is_foreign {
                 refusal = Some(reason.clone());
             } else if let (Some(refusal), 0) = (&refusal, self.heard) {
@@ -133,19 +133,19 @@ impl Caller {
         awake::since(self.last_heard) > limit
     }
 
-    fn describe(&self, setback: &Setback) -> String {
-        let what = match setback {
-            Setback::Unreachable(error) => return error.to_string(),
-            Setback::Broken(fault) => fault.to_string(),
-            Setback::Refused(reason) => reason.clone(),
-            Setback::Silent => "does not answer".into(),
+    fn describe(&self, failure: &Failure) -> String {
+        let what = match failure {
+            Failure::Unreachable(error) => return error.to_string(),
+            Failure::Broken(fault) => fault.to_string(),
+            Failure::Refused(reason) => reason.clone(),
+            Failure::Silent => "does not answer".into(),
         };
         format!("the launcher at {} {what}", self.master)
     }
 
-    fn dial(&self) -> Result<Link, Setback> {
+    fn dial(&self) -> Result<Link, Failure> {
         let stream = net::connect(&self.master, deadline_after(DIAL_TIME));
-        let stream = stream.map_err(Setback::Unreachable)?;
+        let stream = stream.map_err(Failure::Unreachable)?;
         let hello = Hello {
             member: self.me.clone(),
             marks: self.marks.clone(),
@@ -163,8 +163,8 @@ impl Caller {
         &mut self,
         mut link: Link,
         unsent: &Receiver<Message>,
-        mut bell: &PipeReader,
-    ) -> Result<(), Setback> {
+        mut woken: &PipeReader,
+    ) -> Result<(), Failure> {
         // Known once the hub has said how many posts it has.
         let (mut sent, mut has_said_leave) = (None, false);
         loop {
@@ -178,16 +178,16 @@ impl Caller {
                 }
             }
             link.flush();
-            let mut polled = [link.interest(), PollFd::new(bell, PollFlags::IN)];
-            // The bell's pipe stays ready once the supervisor has closed it.
+            let mut polled = [link.interest(), PollFd::new(woken, PollFlags::IN)];
+            // The waker's pipe stays ready once the supervisor has closed it.
             let _ = poll(&mut polled[..if self.leaving.is_some() { 1 } else { 2 }], Some(&TICK));
             if !polled[1].revents().is_empty() {
-                let _ = bell.read(&mut [0; 64]);
+                let _ = woken.read(&mut [0; 64]);
             }
-            for answer in link.receive().map_err(Setback::Broken)? {
+            for answer in link.receive().map_err(Failure::Broken)? {
                 match answer {
                     Answer::Welcome { posted } => sent = Some(posted),
-                    Answer::Refused(reason) => return Err(Setback::Refused(reason)),
+                    Answer::Refused(reason) => return Err(Failure::Refused(reason)),
                     Answer::Heard(message) => {
                         self.heard += 1;
                         let _ = self.events.send(Event::Heard(message));
@@ -205,7 +205,7 @@ impl Caller {
             // Even the last try gets time for an answer, which may say what is wrong.
             let patience = if self.is_overdue() { DIAL_TIME } else { STALE };
             if awake::since(link.last_heard()) > patience {
-                return Err(Setback::Silent);
+                return Err(Failure::Silent);
             }
         }
     }

@@ -31,7 +31,7 @@ const NO_STORE: &str = "cannot serve the store (--master-port chooses its port)"
 #[derive(Debug)]
 pub struct Bus {
     events: Sender<Event>,
-    /// To the thread that calls the hub, with a bell to wake it. A job on loopback alone has none.
+    /// To the thread that calls the hub, with a pipe to wake it. A job on loopback alone has none.
     outbox: Option<(Sender<Message>, PipeWriter)>,
     _server: Option<StoreServer>,
 }
@@ -48,25 +48,25 @@ impl Bus {
         }
         let hub = if job.node == 0 { Some(start_hub(address, job, me, &events)?) } else { None };
         let (sender, unsent) = crossbeam_channel::unbounded();
-        let (rung, bell) = io::pipe()?;
-        rustix::io::ioctl_fionbio(&bell, true)?;
+        let (woken, waker) = io::pipe()?;
+        rustix::io::ioctl_fionbio(&waker, true)?;
         let (caller, own_events) = (Caller::new(job, me, events.clone()), events.clone());
         thread::Builder::new().name("bus".into()).spawn(move || {
-            match caller.run(&unsent, &rung) {
+            match caller.run(&unsent, &woken) {
                 Ok(()) => drop(hub.map(thread::JoinHandle::join)),
                 Err(reason) => drop(own_events.send(Event::BusFailed(reason))),
             }
             unsent.iter().for_each(drop);
             let _ = own_events.send(Event::BusClosed);
         })?;
-        Ok(Self { events, outbox: Some((sender, bell)), _server: None })
+        Ok(Self { events, outbox: Some((sender, waker)), _server: None })
     }
 
     /// The message comes back as [`Event::Heard`], here and on every other node.
     pub fn post(&self, message: Message) {
         match &self.outbox {
-            // Neither failure matters: the thread has ended, or the bell is ringing already.
-            Some((outbox, bell)) => drop((outbox.send(message), (&*bell).write(&[0]))),
+            // Neither failure matters: the thread has ended, or is being woken already.
+            Some((outbox, waker)) => drop((outbox.send(message), (&*waker).write(&[0]))),
             None => drop(self.events.send(Event::Heard(message))),
         }
     }
