@@ -48,6 +48,11 @@ const HARNESS: &str = "xtask/harness";
 /// Outside packages that only one folder may bring in.
 const CONFINED: &[(&str, &str)] = &[("tokio", "runtime/debugger")];
 
+/// The folder of every crate.
+pub fn folders() -> impl Iterator<Item = &'static str> {
+    LAYERS.iter().map(|(folder, _)| *folder)
+}
+
 /// Fails with every breach of the layering in the workspace at `root`.
 pub fn check(root: &Path) -> Result<()> {
     let breaches = breaches(&Graph::load(root)?);
