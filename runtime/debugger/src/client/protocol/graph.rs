@@ -38,7 +38,7 @@ pub(super) fn send(link: &Link, graphs: Vec<Encoded>, tick: Tick<'_>) -> Outcome
     })
 }
 
-pub(in crate::client) fn encode(outline: &Outline, dialect: Dialect) -> Encoded {
+pub fn encode(outline: &Outline, dialect: Dialect) -> Encoded {
     let mut graph = GraphProto { name: Some(outline.name.clone()), ..GraphProto::default() };
     graph.root_name.clone_from(&graph.name);
     let (mut sources, mut is_read) = (Sources::default(), vec![false; outline.entries.len()]);
