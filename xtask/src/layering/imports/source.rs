@@ -267,6 +267,9 @@ impl<'a> Visit<'a> for Reader<'_> {
         visit::visit_path(self, path);
     }
 
+    /// `pub(in path)` uses nothing.
+    fn visit_visibility(&mut self, _: &'a Visibility) {}
+
     fn visit_attribute(&mut self, attribute: &'a Attribute) {
         if arguments(attribute, "doc").is_some_and(|words| words == "hidden") {
             self.module.hidden.push(attribute.pound_token.span.start().line);

@@ -58,6 +58,7 @@ fn tests_links_re_exports_and_namesakes_do_not_count() {
         "/// [`B`](crate::B)\npub(crate) fn f() {}",
         "pub use crate::B;",
         "use crate::drop;",
+        "pub(in crate::b) fn f() {}",
         "pub use crate::b::make; fn f(x: X) { assert!(x.make() && X::<u8>::make()) }",
     ] {
         assert_eq!(with_a(code), "", "{code}");
