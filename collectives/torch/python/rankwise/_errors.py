@@ -34,7 +34,7 @@ class UnfitError(Error):
     """The message from `rank` does not fit the array, and stays for another receive."""
 
     len: int
-    """How many elements the message has. A complex one counts twice."""
+    """How many elements the message has."""
 
 
 class NoMajorityError(Error):

@@ -3,10 +3,9 @@
 use std::slice;
 
 use pyo3::prelude::*;
-use rankwise_collectives::{Error, ProcessGroup, ReduceOp};
+use rankwise_collectives::{Error, ProcessGroup};
 
 use super::arguments::{Counts, Op, Rank};
-use super::errors::refusal;
 use super::job::Job;
 use super::memory::Access::{self, Lend, Read, Write};
 use super::memory::{Array, Holds, separate};
@@ -113,30 +112,6 @@ pub(super) fn job<I: Arrays, O: Arrays>(
     Ok(OnArrays { inputs, outputs, body })
 }
 
-/// The library reduces a complex number as two real ones, which is right only for sums.
-#[inline]
-fn reduction(op: Op, arrays: &impl Arrays) -> PyResult<ReduceOp> {
-    let op = op.get("op")?;
-    let is_sum = matches!(op, ReduceOp::Sum | ReduceOp::Avg | ReduceOp::ScaledSum(_));
-    if !is_sum && arrays.all().iter().any(|array| array.lanes() > 1) {
-        return Err(refusal(format_args!("{op} cannot reduce complex numbers")));
-    }
-    Ok(op)
-}
-
-/// Turns counts of elements into counts of numbers.
-fn numbers(counts: Counts, name: &str, array: &Array) -> PyResult<Vec<usize>> {
-    Ok(counts.get(name)?.into_iter().map(|count| count.saturating_mul(array.lanes())).collect())
-}
-
-#[inline]
-fn check_alike(input: &Array, output: &Array) -> PyResult<()> {
-    if input.lanes() == output.lanes() {
-        return Ok(());
-    }
-    Err(refusal("the input and the output must both be complex, or both be real"))
-}
-
 /// How the root's array is used, or another rank's.
 #[inline]
 fn written_if(is_written: bool) -> Access {
@@ -148,13 +123,12 @@ impl Call {
     fn pair(&mut self, input: Object, output: Object) -> PyResult<(Array, Array)> {
         let input = self.holds.take(input, "the input", Read)?;
         let output = self.holds.take(output, "the output", Write)?;
-        check_alike(&input, &output).map(|()| (input, output))
+        Ok((input, output))
     }
 
     fn pairs(&mut self, inputs: Object, outputs: Object) -> PyResult<(Vec<Array>, Vec<Array>)> {
         let inputs = self.holds.take_all(inputs, "inputs", Read)?;
         let outputs = self.holds.take_all(outputs, "outputs", Write)?;
-        inputs.iter().zip(&outputs).try_for_each(|(input, output)| check_alike(input, output))?;
         Ok((inputs, outputs))
     }
 
@@ -207,7 +181,7 @@ impl Call {
     #[inline]
     pub(super) fn all_reduce(&mut self, data: Object, op: Op) -> PyResult<impl Job + use<>> {
         let data = self.holds.take(data, "the data", Write)?;
-        let op = reduction(op, &data)?;
+        let op = op.get("op")?;
         job((), data, move |group, (), data| group.all_reduce(data, op))
     }
 
@@ -217,7 +191,7 @@ impl Call {
         op: Op,
     ) -> PyResult<impl Job + use<>> {
         let arrays = self.holds.take_all(arrays, "arrays", Write)?;
-        let op = reduction(op, &arrays)?;
+        let op = op.get("op")?;
         job((), arrays, move |group, (), arrays| group.all_reduce_coalesced(arrays, op))
     }
 
@@ -229,7 +203,7 @@ impl Call {
     ) -> PyResult<impl Job + use<>> {
         let root = root.get("root")?;
         let data = self.holds.take(data, "the data", written_if(self.rank == root))?;
-        let op = reduction(op, &data)?;
+        let op = op.get("op")?;
         job((), data, move |group, (), data| group.reduce(data, op, root))
     }
 
@@ -249,7 +223,7 @@ impl Call {
         counts: Counts,
     ) -> PyResult<impl Job + use<>> {
         let (input, output) = self.pair(input, output)?;
-        let counts = numbers(counts, "counts", &input)?;
+        let counts = counts.get("counts")?;
         job(input, output, move |group, input, output| {
             group.all_gather_uneven(input, output, &counts)
         })
@@ -257,7 +231,6 @@ impl Call {
 
     pub(super) fn all_gather_in_place(&mut self, data: Object) -> PyResult<impl Job + use<>> {
         let data = self.holds.take(data, "the data", Write)?;
-        self.check_divisible(&data)?;
         job((), data, |group, (), data| group.all_gather_in_place(data))
     }
 
@@ -290,7 +263,7 @@ impl Call {
     ) -> PyResult<impl Job + use<>> {
         let root = root.get("root")?;
         let (input, output) = self.gathering(input, output, root)?;
-        let counts = numbers(counts, "counts", &input)?;
+        let counts = counts.get("counts")?;
         job(input, output, move |group, input, output| {
             group.gather_uneven(input, output, &counts, root)
         })
@@ -316,7 +289,7 @@ impl Call {
     ) -> PyResult<impl Job + use<>> {
         let root = root.get("root")?;
         let (input, output) = self.scattering(input, output, root)?;
-        let counts = numbers(counts, "counts", &output)?;
+        let counts = counts.get("counts")?;
         job(input, output, move |group, input, output| {
             group.scatter_uneven(input, output, &counts, root)
         })
@@ -329,7 +302,7 @@ impl Call {
         op: Op,
     ) -> PyResult<impl Job + use<>> {
         let (input, output) = self.pair(input, output)?;
-        let op = reduction(op, &input)?;
+        let op = op.get("op")?;
         job(input, output, move |group, input, output| group.reduce_scatter(input, output, op))
     }
 
@@ -341,7 +314,7 @@ impl Call {
         op: Op,
     ) -> PyResult<impl Job + use<>> {
         let (input, output) = self.pair(input, output)?;
-        let (counts, op) = (numbers(counts, "counts", &input)?, reduction(op, &input)?);
+        let (counts, op) = (counts.get("counts")?, op.get("op")?);
         job(input, output, move |group, input, output| {
             group.reduce_scatter_uneven(input, output, &counts, op)
         })
@@ -354,7 +327,7 @@ impl Call {
         op: Op,
     ) -> PyResult<impl Job + use<>> {
         let (inputs, outputs) = self.pairs(inputs, outputs)?;
-        let op = reduction(op, &inputs)?;
+        let op = op.get("op")?;
         job(inputs, outputs, move |group, inputs, outputs| {
             group.reduce_scatter_coalesced(inputs, outputs, op)
         })
@@ -366,7 +339,6 @@ impl Call {
         output: Object,
     ) -> PyResult<impl Job + use<>> {
         let (input, output) = self.pair(input, output)?;
-        self.check_divisible(&input)?;
         job(input, output, |group, input, output| group.all_to_all(input, output))
     }
 
@@ -378,20 +350,10 @@ impl Call {
         recv_counts: Counts,
     ) -> PyResult<impl Job + use<>> {
         let (input, output) = self.pair(input, output)?;
-        let sent = numbers(send_counts, "send_counts", &input)?;
-        let received = numbers(recv_counts, "recv_counts", &output)?;
+        let sent = send_counts.get("send_counts")?;
+        let received = recv_counts.get("recv_counts")?;
         job(input, output, move |group, input, output| {
             group.all_to_all_uneven(input, output, &sent, &received)
         })
-    }
-
-    /// The library would be content to cut a complex number in two.
-    #[inline]
-    fn check_divisible(&self, array: &Array) -> PyResult<()> {
-        let (len, size) = (array.len(), self.size);
-        if array.lanes() == 1 || len.is_multiple_of(size) {
-            return Ok(());
-        }
-        Err(refusal(format_args!("{size} ranks cannot share {len} complex numbers evenly")))
     }
 }

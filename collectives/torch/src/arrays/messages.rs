@@ -44,8 +44,8 @@ impl Received {
 }
 
 impl Received {
-    fn new(received: library::Received, lanes: usize) -> Self {
-        Self { source: received.source, len: received.len.div_ceil(lanes) }
+    fn new(received: library::Received) -> Self {
+        Self { source: received.source, len: received.len }
     }
 }
 
@@ -122,7 +122,6 @@ impl<T: Send + 'static> Started for Sending<T> {
 struct Receiving {
     work: Work<(ArrayLoan, library::Received), ArrayLoan>,
     lent: Arc<Lent>,
-    lanes: usize,
 }
 
 impl Receiving {
@@ -154,7 +153,7 @@ impl Started for Arc<Receiving> {
         let received = self.deliver();
         Holds::release(self.lent.holds.bind(py));
         match received {
-            Some(received) => Ok(Py::new(py, Received::new(received, self.lanes))?.into_any()),
+            Some(received) => Ok(Py::new(py, Received::new(received))?.into_any()),
             None => Err(exception(py, &self.work.error().unwrap_or(Error::Closed))),
         }
     }
@@ -218,11 +217,10 @@ impl Operations {
     ) -> PyResult<Received> {
         let ((source, tag), mut holds) = (address(source, tag)?, Holds::default());
         let mut array = holds.take(data, "the data", Access::Write)?;
-        let lanes = array.lanes();
         self.call(data.py(), |group| {
             let received = receive(group, &mut array, source, tag)?;
             array.copy_out(received.len);
-            Ok(Received::new(received, lanes))
+            Ok(Received::new(received))
         })
     }
 
@@ -235,14 +233,14 @@ impl Operations {
         let (py, group) = (this.py(), this.get());
         let ((source, tag), mut holds) = (address(source, tag)?, Holds::default());
         let array = holds.take(data, "the data", Access::Write)?;
-        let (lanes, is_staged) = (array.lanes(), array.is_staged());
+        let is_staged = array.is_staged();
         let (lent, loan) = Lent::loan(py, array, holds)?;
         let receiving = group.detach(py, || {
             let work = match source {
                 Some(source) => group.group.start_recv(loan, source, tag),
                 None => group.group.start_recv_any(loan, tag),
             };
-            let receiving = Arc::new(Receiving { work, lent, lanes });
+            let receiving = Arc::new(Receiving { work, lent });
             if is_staged {
                 receiving.work.wake_when_completed(&Waker::from(receiving.clone()));
             }

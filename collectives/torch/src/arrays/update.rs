@@ -90,9 +90,7 @@ impl Call {
         let gradients = self.holds.take(gradients, "the array of gradients", Access::Read)?;
         let weights = self.holds.take(weights, "the array of weights", Access::Write)?;
         let op = op.get("op")?;
-        if gradients.lanes() > 1 || weights.lanes() > 1 {
-            return Err(refusal("an update cannot take complex numbers; view them as floats"));
-        } else if !update.is_callable() {
+        if !update.is_callable() {
             return Err(refusal(format_args!(
                 "update must be callable, not {}",
                 type_name(update)

@@ -10,6 +10,7 @@ import weakref
 import ml_dtypes
 import numpy as np
 import pytest
+import rankwise
 from jobs import ranks, refused, same
 from numpy.lib.stride_tricks import as_strided
 from rankwise import ProcessGroup
@@ -41,7 +42,7 @@ class Legacy(Foreign):
 
 @ranks(2)
 def test_every_dtype_keeps_its_meaning(world: ProcessGroup) -> None:
-    names = {"?": "bool", "q": "i64", "Q": "u64", "F": "f32", "D": "f64"}
+    names = {"?": "bool", "q": "i64", "Q": "u64", "F": "complex64", "D": "complex128"}
     for code in "?bhilqBHILQefdFD":
         for wrap in (lambda it: it), Foreign:
             data = np.array([0, 1, world.rank * 40], code)
@@ -58,6 +59,39 @@ def test_bfloat16_by_ml_dtypes_meets_bfloat16_by_dlpack(world: ProcessGroup) -> 
     same(data.astype("f8"), [[3, -6], [2.0**101, 0]])
     world.all_reduce_update(data, data, "avg", lambda it: it.weights.fill(it.gradients[0]))
     same(data.astype("f8"), [[3, 3], [2.0**101, 2.0**101]])
+
+
+@pytest.mark.parametrize(("name", "code"), [("float8_e4m3fn", 10), ("float8_e5m2", 12)])
+@ranks(2)
+def test_8_bit_floats_by_ml_dtypes_meet_those_by_dlpack(
+    world: ProcessGroup, name: str, code: int
+) -> None:
+    data = np.array([[1.5, 96], [-3, 0]], getattr(ml_dtypes, name)).T
+    world.all_reduce(Foreign(data.view("u1"), {CODE: code}) if world.rank else data)
+    same(data.astype("f8"), [[3, -6], [192, 0]])
+    weights = np.zeros(4, "c16")
+
+    def update(piece: rankwise.Piece) -> None:
+        piece.weights[:] = piece.gradients.astype("f8") * 1j
+
+    world.all_reduce_update(data, weights, "avg", update)
+    same(weights, [3j, -6j, 192j, 0])
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        {"f8e4m3": ml_dtypes.float8_e4m3fn, "f8e5m2": ml_dtypes.float8_e5m2},
+        {"complex64": "c8", "f32": "f4"},
+    ],
+)
+@ranks(2)
+def test_dtypes_of_the_same_bytes_are_told_apart(
+    world: ProcessGroup, dtypes: dict[str, object]
+) -> None:
+    with pytest.raises(rankwise.GroupFailedError) as caught:
+        world.all_reduce(np.zeros(8, "u1").view([*dtypes.values()][world.rank]))
+    assert caught.value.cause == "mismatch" and all(it in str(caught.value) for it in dtypes)
 
 
 @ranks(2)
@@ -148,7 +182,7 @@ def test_what_cannot_be_written_is_refused_as_an_output_and_taken_as_an_input(
 
 @ranks(1)
 def test_unknown_elements_and_memory_are_refused(world: ProcessGroup) -> None:
-    for dtype in object, "i4,f4", "U2", "S2", "M8[s]", np.longdouble, ml_dtypes.float8_e5m2:
+    for dtype in object, "i4,f4", "U2", "S2", "M8[s]", np.longdouble, ml_dtypes.float8_e5m2fnuz:
         data = np.zeros(2, dtype)
         with refused("the data") as caught:
             world.broadcast(data)
@@ -162,7 +196,7 @@ def test_unknown_elements_and_memory_are_refused(world: ProcessGroup) -> None:
             world.broadcast(Foreign(np.ones(2), changes))
     with refused("the data is a masked array"):
         world.all_reduce(np.ma.masked_array([1.0, 1e20], [False, True]))
-    with refused("both be complex"):
+    with refused("the output is f32, but must be complex64"):
         world.all_gather(np.ones(2, "c8"), np.ones(4, "f4"))
     with refused("the output is f32, but must be f64"):
         world.all_gather(np.ones(2), np.ones(2, "f4"))
@@ -170,9 +204,9 @@ def test_unknown_elements_and_memory_are_refused(world: ProcessGroup) -> None:
 
 @ranks(2)
 def test_complex_numbers_are_never_cut_in_two(world: ProcessGroup) -> None:
-    with refused("2 ranks cannot share 3 complex numbers"):
+    with refused("3 elements"):
         world.all_to_all(np.ones(3, "c8"), np.ones(3, "c8"))
-    with refused("2 ranks cannot share 3 complex numbers"):
+    with refused("3 elements"):
         world.all_gather_in_place(np.ones(3, "c8"))
 
 

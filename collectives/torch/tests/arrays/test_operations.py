@@ -121,8 +121,11 @@ def test_reductions(world: ProcessGroup) -> None:
         world.all_reduce(data, "xor")
     with refused("op must be 'sum', .* not 'mean'"):
         world.all_reduce(data, "mean")
-    with refused("product cannot reduce complex numbers"):
-        world.all_reduce(np.ones(2, "c8"), "product")
+    data = np.array([1 + 2j, 3 - 4j, -1 + 8j], ">c8" if world.rank else "c8")[world.rank, ...]
+    world.all_reduce(data, "product")
+    same(data, -27 + 86j)
+    with refused("max cannot reduce complex64"):
+        world.all_reduce(data, "max")
 
 
 @pytest.mark.parametrize("is_blocking", [True, False])

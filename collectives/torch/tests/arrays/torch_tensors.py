@@ -16,6 +16,9 @@ def test_tensors_are_arrays(world: ProcessGroup) -> None:
         assert torch.equal(part, expected[1:, 2:].T)
         if world.rank:
             assert torch.equal(whole, expected)
+    for dtype in torch.float8_e4m3fn, torch.float8_e5m2:
+        world.all_reduce(tiny := torch.tensor([1.5, -96]).to(dtype))
+        assert tiny.float().tolist() == [3, -192]
     loss = torch.tensor(1.5)
     world.start_all_reduce(loss).wait()
     assert loss == 3

@@ -155,7 +155,7 @@ def test_every_dtype(rank: int, layout: str) -> None:
         move(rank, case)
         reduce(rank, case)
         case.check_gaps()
-    for dtype in (torch.float8_e4m3fn, torch.float8_e5m2, torch.uint16, torch.uint64):
+    for dtype in (torch.float8_e4m3fn, torch.float8_e5m2fnuz, torch.uint16, torch.uint64):
         move(rank, Case(dtype, layout, 5, "wait"))
 
 

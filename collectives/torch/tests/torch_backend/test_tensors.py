@@ -189,8 +189,8 @@ def test_unusable_arguments_are_refused_and_the_group_goes_on(rank: int) -> None
     freed.untyped_storage().resize_(0)
     tiny = torch.sparse_coo_tensor([[0]], ones[:1].to(torch.float8_e5m2), check_invariants=True)
     for message, call in [
-        ("moved, but not reduced", lambda: dist.all_reduce(tiny)),
-        ("moved, but not reduced", lambda: dist.all_reduce(ones.to(torch.float8_e5m2))),
+        ("a sparse tensor of torch.float8_e5m2", lambda: dist.all_reduce(tiny)),
+        ("moved, but not reduced", lambda: dist.all_reduce(ones.to(torch.float8_e5m2fnuz))),
         ("MAX cannot reduce torch.complex64", lambda: dist.reduce(ones * 1j, 0, ReduceOp.MAX)),
         ("and cannot reduce f32", lambda: dist.all_reduce(ones, ReduceOp.BAND)),
         ("MAX cannot reduce a sparse", lambda: dist.all_reduce(ones.to_sparse(), ReduceOp.MAX)),

@@ -40,6 +40,12 @@ void pass_lazy_views(const c10::OperatorHandle& op, c10::DispatchKeySet keys, to
                        stack);
 }
 
+Tensor mark_real_view(c10::DispatchKeySet keys, const Tensor& complex) {
+    const c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+    const Tensor real = at::_ops::view_as_real::redispatch(keys & below, complex);
+    return real.layout() == at::kStrided && (real.is_cpu() || real.is_cuda()) ? mark_as_complex(real) : real;
+}
+
 void bind_api(int64_t address) {
     api = reinterpret_cast<const RwApi*>(address);
     TORCH_CHECK(api->size == sizeof(RwApi), "the two halves of rankwise are from different builds");
@@ -50,6 +56,10 @@ void bind_api(int64_t address) {
             for_ever->impl(op.name.c_str(), torch::CppFunction::makeFromBoxedFunction<&pass_lazy_views>());
         }
     }
+    // Every call passes this key, whatever the mode.
+    auto* for_ever =
+        new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+    for_ever->impl("view_as_real", TORCH_FN(mark_real_view));
 }
 
 Backend* ours(const std::optional<Carrier>& carrier) { return carrier ? ours(**carrier, at::kCPU) : nullptr; }

@@ -28,7 +28,8 @@ struct Reduction {
         const bool is_premul = code == ReduceOp::PREMUL_SUM, is_sum = is_premul || code <= ReduceOp::AVG;
         const char* op_name = name(op);
         check_reducible(dtype);
-        if (tensor.is_complex() ? !is_sum : is_premul && !tensor.is_floating_point()) {
+        const bool suits_complex = is_sum || (code == ReduceOp::PRODUCT && complex_code(tensor));
+        if (tensor.is_complex() ? !suits_complex : is_premul && !tensor.is_floating_point()) {
             refuse(op_name, " cannot reduce ", name(dtype));
         }
         if (!is_premul) return;
@@ -41,8 +42,10 @@ struct Reduction {
                                                 : at::scalar_tensor(given->double_factor, at::kDouble);
     }
 
-    // Products of half precision are kept in f32, where they neither overflow nor vanish.
-    static at::ScalarType wide(const Tensor& tensor) { return at::promote_types(tensor.scalar_type(), at::kFloat); }
+    // Products of narrow floats are kept in f32, where they neither overflow nor vanish.
+    static at::ScalarType wide(const Tensor& tensor) {
+        return tensor.itemsize() == 1 ? at::kFloat : at::promote_types(tensor.scalar_type(), at::kFloat);
+    }
 
     Tensor read(Plan& plan, const Tensor& input) const {
         return factor.defined() ? plan.copy_in(input, wide(input), factor) : plan.read(input);
@@ -113,9 +116,10 @@ inline void exchange(Plan& plan, Step step, const Tensor& output, const Tensor& 
 
 // A step for each dtype, since the library's lists have one.
 inline void coalesce(Plan& plan, const Step& step, const Tensors& inputs, const Tensors& outputs) {
-    std::map<uint8_t, std::pair<Tensors, Tensors>> by_dtype;
+    std::map<std::pair<uint8_t, bool>, std::pair<Tensors, Tensors>> by_dtype;
     for (size_t index = 0; index < outputs.size(); ++index) {
-        auto& [sources, targets] = by_dtype[element(outputs[index].scalar_type())];
+        const Tensor& own = inputs.empty() ? outputs[index] : inputs[index];
+        auto& [sources, targets] = by_dtype[{element(own.scalar_type()), step.takes_as_complex(own)}];
         if (!inputs.empty()) sources.push_back(inputs[index]);
         targets.push_back(outputs[index]);
     }

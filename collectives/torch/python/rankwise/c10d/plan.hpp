@@ -7,6 +7,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <functional>
+#include <torch/csrc/distributed/c10d/Types.hpp>
 
 #include "tensors.hpp"
 
@@ -33,7 +34,13 @@ struct Step {
     uint8_t reduction = 0;
     int64_t peer = 0;
     int64_t tag = 0;
+    // Of real numbers.
     Counts counts = {};
+
+    // PyTorch has only sums of its real views, so any other reduction of one is the program's, of real numbers.
+    bool takes_as_complex(const Tensor& tensor) const {
+        return reduction <= c10d::ReduceOp::AVG ? holds_complex(tensor) : tensor.is_complex();
+    }
 };
 
 class Plan {
@@ -96,8 +103,8 @@ public:
         int64_t total = 0;
         for (const Tensor& part : parts) total += take(part).numel();
         const Unobserved unobserved;
-        if (are_joined(parts)) return parts[0].as_strided({total}, {1});
-        const Tensor whole = at::empty({total}, parts[0].options());
+        if (are_joined(parts)) return standing_for(parts[0], parts[0].as_strided({total}, {1}));
+        const Tensor whole = standing_for(parts[0], at::empty({total}, parts[0].options()));
         int64_t start = 0;
         for (const Tensor& part : parts) {
             const Tensor place =
@@ -113,7 +120,8 @@ public:
 
     static Tensor like(const Tensor& tensor, std::optional<at::ScalarType> dtype = {}) {
         const Unobserved unobserved;
-        return at::empty(tensor.sizes(), tensor.options().dtype(dtype.value_or(tensor.scalar_type())));
+        const auto options = tensor.options().dtype(dtype.value_or(tensor.scalar_type()));
+        return standing_for(tensor, at::empty(tensor.sizes(), options));
     }
 
     Tensor copy_in(const Tensor& tensor, std::optional<at::ScalarType> dtype = {}, const Tensor& factor = {}) {
@@ -140,8 +148,10 @@ public:
     void step(Step step, at::TensorList inputs, at::TensorList outputs) {
         // The root of a broadcast, and the others in a reduce, only read.
         const bool writes = step.kind == RW_BROADCAST ? step.peer != rank : step.kind != RW_REDUCE || step.peer == rank;
-        for (const Tensor& tensor : inputs) add_span(tensor, false);
-        for (const Tensor& tensor : outputs) add_span(tensor, writes);
+        const std::optional<uint8_t> complex = complex_dtype(step, inputs, outputs);
+        for (const Tensor& tensor : inputs) add_span(tensor, false, complex);
+        for (const Tensor& tensor : outputs) add_span(tensor, writes, complex);
+        for (size_t& count : step.counts) count /= complex ? 2 : 1;
         steps_.push_back({std::move(step), inputs.size(), outputs.size()});
     }
 
@@ -167,10 +177,26 @@ public:
     }
 
 private:
-    void add_span(const Tensor& flat, bool is_written) {
+    static Tensor standing_for(const Tensor& original, const Tensor& stand_in) {
+        return holds_complex(original) ? mark_as_complex(stand_in) : stand_in;
+    }
+
+    // The dtype of a step whose numbers count in pairs. A tensor that every rank has decides.
+    static std::optional<uint8_t> complex_dtype(const Step& step, at::TensorList inputs, at::TensorList outputs) {
+        const at::TensorList own = step.kind == RW_SCATTER || inputs.empty() ? outputs : inputs;
+        if (own.empty() || !step.takes_as_complex(own[0])) return {};
+        // A program may cut a real view of its own anywhere.
+        const auto is_even = [](size_t count) { return count % 2 == 0; };
+        const bool are_pairs = std::ranges::all_of(inputs, is_even, length) &&
+                               std::ranges::all_of(outputs, is_even, length) &&
+                               std::ranges::all_of(step.counts, is_even);
+        return are_pairs ? complex_code(own[0]) : std::nullopt;
+    }
+
+    void add_span(const Tensor& flat, bool is_written, std::optional<uint8_t> complex) {
         // A tensor that was cloned lazily gets its own memory before it is written.
         void* data = is_written ? flat.mutable_data_ptr() : const_cast<void*>(flat.const_data_ptr());
-        spans_.push_back({data, length(flat), element(flat.scalar_type())});
+        spans_.push_back({data, length(flat) / (complex ? 2 : 1), complex ? *complex : element(flat.scalar_type())});
         storages_.push_back(flat.storage());
         bytes += flat.nbytes();
     }

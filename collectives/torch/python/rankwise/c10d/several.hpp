@@ -63,7 +63,9 @@ inline void all_reduce_several(Plan& plan, const Tensors& tensors, const ReduceO
         held.push_back(tensor.is_sparse() ? tensor : snapshot(tensor));
     }
     const bool is_bitwise = op.op_ >= ReduceOp::BAND && op.op_ <= ReduceOp::BXOR;
-    if (c10::isBarebonesUnsignedType(model.scalar_type()) || (is_bitwise && model.is_floating_point())) {
+    const bool lacks_arithmetic =
+        c10::isBarebonesUnsignedType(model.scalar_type()) || c10::isFloat8Type(model.scalar_type());
+    if (lacks_arithmetic || (is_bitwise && model.is_floating_point())) {
         refuse(name(op), " cannot reduce several tensors of ", name(model.scalar_type()));
     }
     plan.bytes = SIZE_MAX;

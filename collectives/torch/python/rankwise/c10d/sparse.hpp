@@ -42,8 +42,9 @@ inline void sum_sparse(const Plan& empty, const RwGroup* group, int64_t timeout,
 inline void all_reduce_sparse(Plan& plan, const Tensor& tensor, const ReduceOp& op) {
     const bool is_mean = op.op_ == ReduceOp::AVG;
     if (op.op_ != ReduceOp::SUM && !is_mean) refuse(name(op), " cannot reduce a sparse tensor");
-    if (is_mean && !tensor.is_floating_point() && !tensor.is_complex()) {
-        refuse("AVG cannot reduce a sparse tensor of ", name(tensor.scalar_type()));
+    const bool is_integral = !tensor.is_floating_point() && !tensor.is_complex();
+    if ((is_mean && is_integral) || c10::isFloat8Type(tensor.scalar_type())) {
+        refuse(name(op), " cannot reduce a sparse tensor of ", name(tensor.scalar_type()));
     }
     element(tensor.scalar_type());
     check_reducible(tensor.scalar_type());

@@ -56,7 +56,28 @@ inline uint8_t element(at::ScalarType dtype) {
     refuse("rankwise takes no tensors of ", name(dtype));
 }
 
-// Its number of elements to the library.
+// `torch.distributed` passes most complex tensors on as `view_as_real`, whose results get this mark.
+// The view's base would not tell: inference tensors have none, and that of a complex view may be real.
+struct RealView : c10::BackendMeta {};
+
+inline Tensor mark_as_complex(Tensor real) {
+    real.unsafeGetTensorImpl()->set_backend_meta(c10::make_intrusive<RealView>());
+    return real;
+}
+
+// Whether it is complex, or the real view of a tensor that is.
+inline bool holds_complex(const Tensor& tensor) {
+    return tensor.is_complex() || dynamic_cast<const RealView*>(tensor.unsafeGetTensorImpl()->get_backend_meta());
+}
+
+// The code for pairs of its real numbers, if it holds complex ones and the library has such.
+inline std::optional<uint8_t> complex_code(const Tensor& tensor) {
+    const at::ScalarType real = c10::toRealValueType(tensor.scalar_type());
+    const bool is_part = real == at::kHalf || real == at::kFloat || real == at::kDouble;
+    return is_part && holds_complex(tensor) ? code_of(c10::toComplexType(real)) : std::nullopt;
+}
+
+// How many real numbers it holds.
 inline size_t length(const Tensor& tensor) { return tensor.numel() * (tensor.is_complex() ? 2 : 1); }
 
 // Whether its memory holds just its values, in order.

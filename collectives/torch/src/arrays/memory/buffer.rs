@@ -10,7 +10,7 @@ use std::ptr::NonNull;
 use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
 use rankwise_devices::DType;
-use rankwise_devices::DTypeClass::{Bool, Float, Signed, Unsigned};
+use rankwise_devices::DTypeClass::{Bool, Complex, Float, Signed, Unsigned};
 
 use super::layout::{Element, Layout, values};
 use super::{Exported, Hold, Unusable};
@@ -124,7 +124,7 @@ fn export_by_name(object: &Bound<'_, PyAny>) -> Option<Result<Exported, Unusable
     let dtype = *DType::ALL.iter().find(|it| name.eq(it.long_name()).unwrap_or(false))?;
     let is_swapped = !theirs.getattr("isnative").ok()?.is_truthy().ok()?;
     let export = Export::new(object, WITH_STRIDES).ok()?;
-    let element = Element { is_swapped, ..Element::real(dtype) };
+    let element = Element { dtype, is_swapped };
     (export.description().item_size as usize == dtype.size()).then(|| export.finish(element))
 }
 
@@ -137,13 +137,13 @@ fn parse(format: &[u8], size: usize) -> Option<Element> {
         [b'>' | b'!', code @ ..] => (cfg!(target_endian = "little"), code),
         code => (false, code),
     };
-    let (class, lanes) = match code {
-        [b'e' | b'f' | b'd'] => (Float, 1),
-        [b'b' | b'h' | b'i' | b'l' | b'q' | b'n'] => (Signed, 1),
-        [b'B' | b'H' | b'I' | b'L' | b'Q' | b'N' | b'c'] => (Unsigned, 1),
-        [b'?'] => (Bool, 1),
-        [b'Z', b'f' | b'd'] | [b'F' | b'D'] => (Float, 2),
+    let class = match code {
+        [b'e' | b'f' | b'd'] => Float,
+        [b'b' | b'h' | b'i' | b'l' | b'q' | b'n'] => Signed,
+        [b'B' | b'H' | b'I' | b'L' | b'Q' | b'N' | b'c'] => Unsigned,
+        [b'?'] => Bool,
+        [b'Z', b'f' | b'd'] | [b'F' | b'D'] => Complex,
         _ => return None,
     };
-    Some(Element { is_swapped, ..Element::of(class, lanes, size)? })
+    Some(Element { dtype: DType::of(class, size)?, is_swapped })
 }

@@ -7,7 +7,8 @@ use std::ffi::c_void;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyCapsule};
-use rankwise_devices::DTypeClass::{BFloat, Bool, Float, Signed, Unsigned};
+use rankwise_devices::DType;
+use rankwise_devices::DTypeClass::{BFloat, Bool, Complex, E4M3, E5M2, Float, Signed, Unsigned};
 
 use super::layout::{Element, Layout, values};
 use super::{Exported, Hold, Unusable};
@@ -48,17 +49,19 @@ struct Versioned {
 
 impl Tensor {
     fn element(&self) -> Option<Element> {
-        let (class, lanes) = match (self.code, self.bits, self.lanes) {
-            (0, _, 1) => (Signed, 1),
-            (1, _, 1) => (Unsigned, 1),
-            (2, _, 1) => (Float, 1),
-            (4, _, 1) => (BFloat, 1),
-            (5, _, 1) => (Float, 2),
-            (6, _, 1) => (Bool, 1),
+        let class = match (self.code, self.bits, self.lanes) {
+            (0, _, 1) => Signed,
+            (1, _, 1) => Unsigned,
+            (2, _, 1) => Float,
+            (4, _, 1) => BFloat,
+            (5, _, 1) => Complex,
+            (6, _, 1) => Bool,
+            (10, _, 1) => E4M3,
+            (12, _, 1) => E5M2,
             _ => return None,
         };
-        Element::of(class, lanes, usize::from(self.bits / 8))
-            .filter(|_| self.bits.is_multiple_of(8))
+        let dtype = DType::of(class, usize::from(self.bits / 8));
+        dtype.filter(|_| self.bits.is_multiple_of(8)).map(Element::native)
     }
 
     fn layout(&self) -> Result<Layout, Unusable> {

@@ -2,33 +2,26 @@
 
 use std::ptr;
 
-use rankwise_devices::{DType, DTypeClass};
+use rankwise_devices::DType;
 
 use super::Unusable;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Element {
     pub(super) dtype: DType,
-    /// 2 for a complex number, and otherwise 1.
-    pub(super) lanes: usize,
     /// Whether its byte order is not the machine's.
     pub(super) is_swapped: bool,
 }
 
 impl Element {
-    pub(super) fn real(dtype: DType) -> Self {
-        Self { dtype, lanes: 1, is_swapped: false }
-    }
-
-    /// One of `size` bytes that is `lanes` numbers of `class`.
     #[inline]
-    pub(super) fn of(class: DTypeClass, lanes: usize, size: usize) -> Option<Self> {
-        Some(Self { lanes, ..Self::real(DType::of(class, size / lanes)?) })
+    pub(super) fn native(dtype: DType) -> Self {
+        Self { dtype, is_swapped: false }
     }
 
     #[inline]
     pub(super) fn size(self) -> usize {
-        self.dtype.size() * self.lanes
+        self.dtype.size()
     }
 }
 
@@ -91,11 +84,6 @@ impl Layout {
         Ok(layout)
     }
 
-    #[inline]
-    pub(super) fn numbers(&self) -> usize {
-        self.len * self.element.lanes
-    }
-
     /// Whether the library can use it as it lies.
     #[inline]
     pub(super) fn is_plain(&self) -> bool {
@@ -153,7 +141,9 @@ impl Layout {
             }
             if self.element.is_swapped {
                 let numbers = std::slice::from_raw_parts_mut(into, len);
-                numbers.chunks_exact_mut(self.element.dtype.size()).for_each(<[u8]>::reverse);
+                numbers
+                    .chunks_exact_mut(self.element.dtype.component().size())
+                    .for_each(<[u8]>::reverse);
             }
         }
     }

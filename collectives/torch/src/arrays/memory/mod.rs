@@ -72,8 +72,7 @@ impl Holds {
         // SAFETY: the hold keeps these elements in place. The array is lent mutably only if it is
         // writable, and `separate` keeps a call's arrays apart. That nobody else uses an array
         // until its operation has ended is the caller's part, as in any library that frees the GIL.
-        let memory =
-            unsafe { RawBuffer::new(layout.start, layout.numbers(), layout.element.dtype) };
+        let memory = unsafe { RawBuffer::new(layout.start, layout.len, layout.element.dtype) };
         let mut array = Array { memory, layout, access, copy: None };
         if !array.layout.is_plain() || access == Access::Lend && unwritable.is_some() {
             array.stage()?;
@@ -169,7 +168,7 @@ impl Unusable {
     }
 }
 
-/// An array, or the copy that stands in for it. A complex element counts as two numbers.
+/// An array, or the copy that stands in for it.
 #[derive(Debug)]
 pub(super) struct Array {
     /// Unused if there is a copy.
@@ -182,7 +181,7 @@ pub(super) struct Array {
 impl Array {
     /// Stands in for an array that only the root has.
     pub(super) fn absent() -> Self {
-        let layout = Layout::empty(Element::real(DType::U8));
+        let layout = Layout::empty(Element::native(DType::U8));
         // SAFETY: it is empty.
         let memory = unsafe { RawBuffer::new(layout.start, 0, DType::U8) };
         Self { memory, layout, access: Access::Lend, copy: None }
@@ -192,21 +191,9 @@ impl Array {
         self.layout.element.dtype
     }
 
-    /// How many numbers make an element.
-    #[inline]
-    pub(super) fn lanes(&self) -> usize {
-        self.layout.element.lanes
-    }
-
-    /// How many elements it has.
-    #[inline]
-    pub(super) fn len(&self) -> usize {
-        self.layout.len
-    }
-
     #[inline]
     pub(super) fn bytes(&self) -> usize {
-        self.layout.numbers() * self.dtype().size()
+        self.layout.len * self.dtype().size()
     }
 
     #[inline]
@@ -217,7 +204,7 @@ impl Array {
     #[cold]
     fn stage(&mut self) -> PyResult<()> {
         if self.copy.is_none() {
-            let copy = HostBuffer::zeroed(self.dtype(), self.layout.numbers());
+            let copy = HostBuffer::zeroed(self.dtype(), self.layout.len);
             self.copy = Some(copy.map_err(|error| PyMemoryError::new_err(error.to_string()))?);
         }
         Ok(())
@@ -238,11 +225,11 @@ impl Array {
         }
     }
 
-    /// Gives an output the first `numbers` of its copy, if there is one, and frees that.
-    pub(super) fn copy_out(&mut self, numbers: usize) {
+    /// Gives an output the first `len` elements of its copy, if there is one, and frees that.
+    pub(super) fn copy_out(&mut self, len: usize) {
         let Some(copy) = self.copy.take() else { return };
         if self.access == Access::Write {
-            let bytes = numbers.saturating_mul(self.dtype().size()).min(self.bytes());
+            let bytes = len.saturating_mul(self.dtype().size()).min(self.bytes());
             // SAFETY: the hold keeps the elements in place, and `take` has found them writable.
             unsafe { self.layout.unpack(&copy.view().bytes()[..bytes]) };
         }
@@ -257,7 +244,7 @@ impl Array {
         let copy = self.copy.as_mut().map(|copy| copy.view_mut().write(<[u8]>::as_mut_ptr));
         let start = copy.unwrap_or(self.layout.start);
         // SAFETY: as in `take`, and the caller's promise.
-        unsafe { RawBuffer::new(start, self.layout.numbers(), self.dtype()) }
+        unsafe { RawBuffer::new(start, self.layout.len, self.dtype()) }
     }
 }
 
