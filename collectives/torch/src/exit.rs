@@ -7,25 +7,19 @@
 use std::ffi::{c_int, c_void};
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
-use std::{process, ptr, thread};
+use std::{ptr, thread};
 
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 use rankwise_transport::mesh::Birth;
 
-use crate::group::{Closed, Group};
-use crate::lock;
+use crate::group::{self, Closed, GRACE};
 
-/// How long a rank that ends with an error waits for its operations.
-const GRACE: Duration = Duration::from_secs(2);
 /// How long an ending group or process waits for the callbacks of futures.
 pub(crate) const CALLBACK_GRACE: Duration = Duration::from_secs(10);
 
-static OPEN: Mutex<Vec<Arc<Group>>> = Mutex::new(Vec::new());
 static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
 static OPERATIONS: AtomicUsize = AtomicUsize::new(0);
 static CALLBACKS: AtomicUsize = AtomicUsize::new(0);
@@ -50,20 +44,6 @@ fn forget_parent() {
     OPERATIONS.store(0, Ordering::SeqCst);
     CALLBACKS.store(0, Ordering::SeqCst);
     HAS_MISSED_ERROR.store(false, Ordering::Relaxed);
-}
-
-pub(crate) fn keep(group: &Arc<Group>) {
-    lock(&OPEN).push(group.clone());
-    Python::try_attach(|py| {
-        let watch = |it: Bound<'_, PyModule>| it.call_method1("watch", (process::id(),)).map(drop);
-        if let Err(error) = py.import("rankwise._forked").and_then(watch) {
-            error.write_unraisable(py, None);
-        }
-    });
-}
-
-pub(crate) fn forget(group: &Arc<Group>) {
-    lock(&OPEN).retain(|it| !Arc::ptr_eq(it, group));
 }
 
 /// Whether Python is about to go, after which no other thread may take the GIL.
@@ -143,31 +123,13 @@ pub(crate) fn describe(exception: &Bound<'_, PyAny>) -> Option<String> {
     })
 }
 
-/// Runs `close`. If the program is ending with `error`, and that takes long, the group fails with it.
-pub(crate) fn hurry<T>(group: &Group, error: Option<&str>, close: impl FnOnce() -> T) -> T {
-    let Some(error) = error else { return close() };
-    let abort = || group.abort(error);
-    thread::scope(|scope| {
-        let (_until_closed, closed) = mpsc::channel::<()>();
-        let watch = move || {
-            if closed.recv_timeout(GRACE) == Err(RecvTimeoutError::Timeout) {
-                abort();
-            }
-        };
-        if thread::Builder::new().spawn_scoped(scope, watch).is_err() {
-            abort();
-        }
-        close()
-    })
-}
-
 /// Python's exit handler.
 #[pyfunction]
 fn begin(py: Python<'_>) -> PyResult<()> {
     if HAS_BEGUN.swap(true, Ordering::SeqCst) {
         return Ok(());
     }
-    let (error, open) = (uncaught(&py.import("sys")?), lock(&OPEN).clone());
+    let (error, open) = (uncaught(&py.import("sys")?), group::all_open());
     py.detach(|| {
         if let Some(error) = error {
             open.iter().for_each(|group| group.abort(&error));
@@ -195,11 +157,11 @@ fn close_groups(py: Python<'_>, status: c_int) -> PyResult<()> {
 }
 
 extern "C" fn finish(status: c_int, _: *mut c_void) {
-    let open = lock(&OPEN).clone();
+    let open = group::all_open();
     if status != 0 {
         open.iter().for_each(|group| group.abort(&format!("it exited with status {status}")));
     }
-    open.iter().rev().for_each(|group| report(group.judge(group.close(None))));
+    open.iter().rev().for_each(|group| report(group.interpret(group.close(None))));
     if status == 0 && HAS_MISSED_ERROR.load(Ordering::Relaxed) {
         // SAFETY: both take no memory of ours. `exit` cannot be called from its own handler.
         unsafe {

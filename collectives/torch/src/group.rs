@@ -1,18 +1,29 @@
 //! A group as a Python program holds it, whether for tensors or for arrays.
 
-use std::collections::BTreeMap;
-use std::fmt::Debug;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{process, thread};
 
+use pyo3::prelude::*;
 use rankwise_collectives::{Cause, Error, Options, ProcessGroup, Work};
 
+use crate::lock;
 use crate::signals::{self, GroupId};
-use crate::{exit, lock};
+use crate::unseen::Unseen;
 
+/// How long a rank that ends with an error waits for its operations.
+pub(crate) const GRACE: Duration = Duration::from_secs(2);
+
+static OPEN: Mutex<Vec<Arc<Group>>> = Mutex::new(Vec::new());
 /// How many failures have been raised in this process. One tends to take several groups with it.
 static FAILURES_SHOWN: AtomicU64 = AtomicU64::new(0);
+
+pub(crate) fn all_open() -> Vec<Arc<Group>> {
+    lock(&OPEN).clone()
+}
 
 /// The options from the variables, with waits that Ctrl-C can end.
 pub(crate) fn options() -> Result<Options, Error> {
@@ -59,12 +70,6 @@ pub(crate) enum Closed {
     WithLoss(Error),
 }
 
-/// An operation other than a task, whose outcome the program may never ask for.
-pub(crate) trait Tracked: Debug + Send + Sync {
-    /// Tells its group if it has failed.
-    fn account(&self);
-}
-
 /// If it is still open when the process exits, it is closed then.
 #[derive(Debug)]
 pub(crate) struct Group {
@@ -72,10 +77,7 @@ pub(crate) struct Group {
     pub(crate) id: GroupId,
     /// These can't explain a failure of this group, which was sound after them.
     failures_shown_before: AtomicU64,
-    tracked: Mutex<BTreeMap<u64, Weak<dyn Tracked>>>,
-    has_lost_work: Arc<AtomicBool>,
-    /// The errors that the binding has looked at and the program has not, by their operation.
-    pub(crate) unseen_refusals: Mutex<BTreeMap<u64, Error>>,
+    pub(crate) unseen: Arc<Unseen>,
 }
 
 impl Group {
@@ -84,11 +86,16 @@ impl Group {
             inner: Arc::new(inner),
             id,
             failures_shown_before: FAILURES_SHOWN.load(Ordering::Relaxed).into(),
-            tracked: Mutex::default(),
-            has_lost_work: Arc::default(),
-            unseen_refusals: Mutex::default(),
+            unseen: Unseen::new(),
         });
-        exit::keep(&group);
+        lock(&OPEN).push(group.clone());
+        Python::try_attach(|py| {
+            let watch =
+                |it: Bound<'_, PyModule>| it.call_method1("watch", (process::id(),)).map(drop);
+            if let Err(error) = py.import("rankwise._forked").and_then(watch) {
+                error.write_unraisable(py, None);
+            }
+        });
         group
     }
 
@@ -100,10 +107,12 @@ impl Group {
         mut task: impl FnMut(&ProcessGroup, &mut B) -> Result<(), Error> + Send + 'static,
     ) -> Work<B> {
         self.note_start();
-        let has_lost_work = self.has_lost_work.clone();
+        let unseen = self.unseen.clone();
         self.inner.start_task(buffers, bytes, move |group, buffers| {
             task(group, buffers).inspect_err(|error| {
-                has_lost_work.fetch_or(error.failure().is_some(), Ordering::Relaxed);
+                if error.failure().is_some() {
+                    unseen.note_loss();
+                }
             })
         })
     }
@@ -116,19 +125,6 @@ impl Group {
         {
             self.failures_shown_before.fetch_max(shown, Ordering::Relaxed);
         }
-    }
-
-    pub(crate) fn track(&self, serial: u64, operation: Weak<dyn Tracked>) {
-        lock(&self.tracked).insert(serial, operation);
-    }
-
-    pub(crate) fn untrack(&self, serial: u64) {
-        lock(&self.tracked).remove(&serial);
-    }
-
-    /// Notes that the group's failure has cost an operation other than a task.
-    pub(crate) fn note_lost_work(&self) {
-        self.has_lost_work.store(true, Ordering::Relaxed);
     }
 
     /// Spends a place in the order on a call that the binding has refused, so that peers notice.
@@ -151,28 +147,44 @@ impl Group {
             self.abort("a signal handler destroyed it");
             return Ok(());
         }
-        let closed = exit::hurry(self, error, || self.inner.close_shared());
-        exit::forget(self);
+        let closed = match error {
+            Some(error) => self.close_or_abort(error),
+            None => self.inner.close_shared(),
+        };
+        lock(&OPEN).retain(|it| !Arc::ptr_eq(it, self));
         closed
     }
 
+    /// If closing takes long, the group fails with `error`.
+    fn close_or_abort(&self, error: &str) -> Result<(), Error> {
+        let abort = || self.abort(error);
+        thread::scope(|scope| {
+            let (_until_closed, closed) = mpsc::channel::<()>();
+            let watch = move || {
+                if closed.recv_timeout(GRACE) == Err(RecvTimeoutError::Timeout) {
+                    abort();
+                }
+            };
+            if thread::Builder::new().spawn_scoped(scope, watch).is_err() {
+                abort();
+            }
+            self.inner.close_shared()
+        })
+    }
+
     /// Says what the result of [`close`](Self::close) means to the program.
-    pub(crate) fn judge(&self, closed: Result<(), Error>) -> Closed {
+    pub(crate) fn interpret(&self, closed: Result<(), Error>) -> Closed {
         // A forked child doesn't answer for its parent's operations.
         if matches!(closed, Err(Error::Forked)) {
             return Closed::Well;
         }
-        let tracked = std::mem::take(&mut *lock(&self.tracked));
-        tracked.values().filter_map(Weak::upgrade).for_each(|it| it.account());
+        let refusal = self.unseen.settle();
         let is_known = FAILURES_SHOWN.load(Ordering::Relaxed)
             > self.failures_shown_before.load(Ordering::Relaxed);
-        let unseen = std::mem::take(&mut *lock(&self.unseen_refusals)).into_values().next();
-        match unseen.map_or(closed, Err) {
+        match refusal.map_or(closed, Err) {
             Ok(()) => Closed::Well,
             Err(Error::Failed(_)) if is_known => Closed::Well,
-            Err(error @ Error::Failed(_)) if !self.has_lost_work.load(Ordering::Relaxed) => {
-                Closed::AfterFailure(error)
-            }
+            Err(error @ Error::Failed(_)) if !self.unseen.has_loss() => Closed::AfterFailure(error),
             Err(error) => Closed::WithLoss(error),
         }
     }

@@ -7,6 +7,7 @@ mod c10d;
 mod exit;
 mod group;
 mod signals;
+mod unseen;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

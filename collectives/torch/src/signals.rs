@@ -85,7 +85,10 @@ impl Drop for Outer {
 
 /// Runs a call of `group`, whose waits run signal handlers.
 #[inline]
-pub(crate) fn heed<T>(group: GroupId, call: impl FnOnce() -> T) -> Result<T, Interruption> {
+pub(crate) fn interruptible<T>(
+    group: GroupId,
+    call: impl FnOnce() -> T,
+) -> Result<T, Interruption> {
     if is_reentering(group) {
         return Err(Interruption::Reentered);
     }
@@ -96,14 +99,14 @@ pub(crate) fn heed<T>(group: GroupId, call: impl FnOnce() -> T) -> Result<T, Int
     raised.map_or(Ok(result), |raised| Err(Interruption::Raised(raised)))
 }
 
-/// [`heed`] without the GIL. A signal handler's exception replaces the result.
+/// [`interruptible`] without the GIL. A signal handler's exception replaces the result.
 #[inline]
 pub(crate) fn detach<T: Send>(
     py: Python<'_>,
     group: GroupId,
     call: impl FnOnce() -> T + Send,
 ) -> PyResult<T> {
-    py.detach(|| heed(group, call)).map_err(|interruption| match interruption {
+    py.detach(|| interruptible(group, call)).map_err(|interruption| match interruption {
         Interruption::Raised(raised) => raised,
         Interruption::Reentered => PyRuntimeError::new_err(Interruption::REENTERED),
     })

@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 /// Crates whose imports are checked only when they are named.
-const EXCEPTIONS: &[&str] = &["collectives", "collectives/torch"];
+const EXCEPTIONS: &[&str] = &["collectives"];
 
 /// Fails with every breach in the workspace at `root`.
 pub fn check(root: &Path) -> Result<()> {

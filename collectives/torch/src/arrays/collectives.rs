@@ -7,7 +7,7 @@ use rankwise_collectives::{Error, ProcessGroup};
 
 use super::arguments::{Counts, Op, Rank};
 use super::job::Job;
-use super::memory::Access::{self, Lend, Read, Write};
+use super::memory::Access::{self, Read, ReadAsMut, Write};
 use super::memory::{Array, Holds, separate};
 
 type Object<'a, 'py> = &'a Bound<'py, PyAny>;
@@ -115,7 +115,7 @@ pub(super) fn job<I: Arrays, O: Arrays>(
 /// How the root's array is used, or another rank's.
 #[inline]
 fn written_if(is_written: bool) -> Access {
-    if is_written { Write } else { Lend }
+    if is_written { Write } else { ReadAsMut }
 }
 
 impl Call {

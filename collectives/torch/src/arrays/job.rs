@@ -9,7 +9,7 @@ use super::errors::exception;
 use super::memory::Holds;
 use super::operations::Operations;
 use super::work::{PyWork, Started};
-use crate::{lock, signals};
+use crate::lock;
 
 pub(super) trait Job: Send + 'static {
     /// Roughly how much it moves.
@@ -68,35 +68,6 @@ impl<J: Job> Started for Task<J> {
 }
 
 impl Operations {
-    /// Makes a call without the GIL.
-    #[inline]
-    pub(super) fn detach<T: Send>(
-        &self,
-        py: Python<'_>,
-        call: impl FnOnce() -> T + Send,
-    ) -> PyResult<T> {
-        signals::detach(py, self.group.id, call).inspect_err(|_| {
-            // A signal handler's exception is all that the program needs to hear of the abort.
-            self.group.error().iter().for_each(crate::group::note_shown);
-        })
-    }
-
-    /// Makes a call of the library without the GIL.
-    #[inline]
-    pub(super) fn call<T: Send>(
-        &self,
-        py: Python<'_>,
-        call: impl FnOnce(&ProcessGroup) -> Result<T, Error> + Send,
-    ) -> PyResult<T> {
-        self.detach(py, || call(&self.group))?.map_err(|error| exception(py, &error))
-    }
-
-    /// Passes on a collective's arguments. If they are refused, the call still takes its place.
-    #[inline]
-    pub(super) fn admit<T>(&self, py: Python<'_>, arguments: PyResult<T>) -> PyResult<T> {
-        arguments.or_else(|refusal| self.detach(py, || self.group.refuse()).and(Err(refusal)))
-    }
-
     #[inline]
     pub(super) fn run(
         &self,

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
+use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -20,6 +21,7 @@ use super::objects::{MAX_BYTES, pickle, unpickle};
 use super::operations::Operations;
 use super::work::{PyWork, Started};
 use crate::lock;
+use crate::unseen::{Entry, Tracked};
 
 /// Not `U8`, so that a message of plain bytes is never taken for a pickle.
 const PICKLE: DType = DType::I8;
@@ -49,15 +51,15 @@ impl Received {
     }
 }
 
-/// An array or a pickle, which stays alive for as long as the library has this.
-struct Loan<T> {
+/// The memory of an array or a pickle, with what keeps it alive while the library has it.
+struct Owned<T> {
     memory: RawBuffer,
     _owner: T,
 }
 
-type ArrayLoan = Loan<Arc<Lent>>;
+type OwnedArray = Owned<Arc<HeldArray>>;
 
-impl<T> Buffer for Loan<T> {
+impl<T> Buffer for Owned<T> {
     type Element = Dynamic;
 
     fn view(&self) -> View<'_> {
@@ -65,13 +67,13 @@ impl<T> Buffer for Loan<T> {
     }
 }
 
-impl BufferMut for ArrayLoan {
+impl BufferMut for OwnedArray {
     fn view_mut(&mut self) -> ViewMut<'_> {
         self.memory.view_mut()
     }
 }
 
-impl Loan<PyBackedBytes> {
+impl Owned<PyBackedBytes> {
     fn of_object(object: Object) -> PyResult<Self> {
         let pickle = pickle(object)?;
         // SAFETY: the bytes neither move nor change while their owner lives, and are only read.
@@ -80,86 +82,107 @@ impl Loan<PyBackedBytes> {
     }
 }
 
-struct Lent {
+struct HeldArray {
     /// Used only once the operation has ended.
     array: Mutex<Array>,
     holds: Py<Holds>,
 }
 
-impl Lent {
-    fn loan(py: Python<'_>, mut array: Array, holds: Holds) -> PyResult<(Arc<Self>, ArrayLoan)> {
-        // SAFETY: the loan keeps the array alive, and nothing uses it until the operation has ended.
+impl HeldArray {
+    fn new(py: Python<'_>, mut array: Array, holds: Holds) -> PyResult<(Arc<Self>, OwnedArray)> {
+        // SAFETY: the buffer keeps the array alive, and nothing uses it until the operation has ended.
         let memory = unsafe { array.alias() };
-        let lent = Arc::new(Self { array: Mutex::new(array), holds: Py::new(py, holds)? });
-        Ok((lent.clone(), Loan { memory, _owner: lent }))
+        let held = Arc::new(Self { array: Mutex::new(array), holds: Py::new(py, holds)? });
+        Ok((held.clone(), Owned { memory, _owner: held }))
     }
 }
 
-struct Sending<T> {
-    work: Work<Loan<T>>,
-    lent: Option<Arc<Lent>>,
+/// A send or a receive that has been started.
+struct Message<T: Send + 'static, B: Send + 'static> {
+    work: Work<T, B>,
+    /// What has come, which for a send is nothing.
+    received: fn(&Work<T, B>) -> Option<library::Received>,
+    held: Option<Arc<HeldArray>>,
+    entry: Entry,
 }
 
-impl<T: Send + 'static> Started for Sending<T> {
-    fn is_completed(&self) -> bool {
-        self.work.is_completed()
-    }
-
-    fn wait(&self, limit: Option<Duration>) -> bool {
-        self.work.wait_completed(limit)
-    }
-
-    fn conclude(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        self.lent.iter().for_each(|lent| Holds::release(lent.holds.bind(py)));
-        self.work.error().map_or(Ok(py.None()), |error| Err(exception(py, &error)))
-    }
-
-    fn abandon(&self, group: &Operations) {
-        group.group.note_lost_work();
-    }
-}
-
-struct Receiving {
-    work: Work<(ArrayLoan, library::Received), ArrayLoan>,
-    lent: Arc<Lent>,
-}
-
-impl Receiving {
+impl<T: Send + 'static, B: Send + 'static> Message<T, B> {
     /// Moves a message that has come from the array's copy into the array, unless that is done.
     fn deliver(&self) -> Option<library::Received> {
-        self.work.received().inspect(|received| lock(&self.lent.array).copy_out(received.len))
+        let (received, held) = (self.received)(&self.work).zip(self.held.as_ref())?;
+        lock(&held.array).copy_out(received.len);
+        Some(received)
     }
 }
 
 /// The message must reach the array also if nobody waits for it.
-impl Wake for Receiving {
+impl<T: Send + 'static, B: Send + 'static> Wake for Message<T, B> {
     fn wake(self: Arc<Self>) {
         self.deliver();
     }
 }
 
-impl Started for Arc<Receiving> {
+impl<T: Send + 'static, B: Send + 'static> Tracked for Message<T, B> {
+    fn account(&self) {
+        // What closing has cut short, `close` itself reports.
+        let error = self.entry.is_open().then(|| self.work.error()).flatten();
+        error.iter().filter(|it| !matches!(it, Error::Closed)).for_each(|it| self.entry.keep(it));
+    }
+}
+
+impl<T: Send + 'static, B: Send + 'static> Drop for Message<T, B> {
+    fn drop(&mut self) {
+        self.account();
+    }
+}
+
+/// The program's handle of a message.
+struct Handle<T: Send + 'static, B: Send + 'static>(Arc<Message<T, B>>);
+
+impl<T: Send + 'static, B: Send + 'static> Handle<T, B> {
+    fn new(
+        group: &Operations,
+        work: Work<T, B>,
+        received: fn(&Work<T, B>) -> Option<library::Received>,
+        held: Option<Arc<HeldArray>>,
+    ) -> Self {
+        let entry = Entry::new(&group.group.unseen);
+        let message = Arc::new(Message { work, received, held, entry });
+        message.entry.track(Arc::<Message<T, B>>::downgrade(&message));
+        Self(message)
+    }
+
+    /// Keeps the message until it has ended, and delivers it then.
+    fn follow(&self) {
+        self.0.work.wake_when_completed(&Waker::from(self.0.clone()));
+    }
+}
+
+impl<T: Send + 'static, B: Send + 'static> Started for Handle<T, B> {
     fn is_completed(&self) -> bool {
-        let is_completed = self.work.is_completed();
-        is_completed.then(|| self.deliver());
+        let is_completed = self.0.work.is_completed();
+        is_completed.then(|| self.0.deliver());
         is_completed
     }
 
     fn wait(&self, limit: Option<Duration>) -> bool {
-        self.work.wait_completed(limit) && self.is_completed()
+        self.0.work.wait_completed(limit) && self.is_completed()
     }
 
     fn conclude(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        let received = self.deliver();
-        Holds::release(self.lent.holds.bind(py));
-        match received {
-            Some(received) => Ok(Py::new(py, Received::new(received))?.into_any()),
-            None => Err(exception(py, &self.work.error().unwrap_or(Error::Closed))),
-        }
+        let Message { work, held, entry, .. } = &*self.0;
+        let received = self.0.deliver().map(Received::new);
+        entry.dismiss();
+        held.iter().for_each(|held| Holds::release(held.holds.bind(py)));
+        work.error().map_or_else(|| received.into_py_any(py), |error| Err(exception(py, &error)))
     }
+}
 
-    fn abandon(&self, group: &Operations) {
-        group.group.note_lost_work();
+impl<T: Send + 'static, B: Send + 'static> Drop for Handle<T, B> {
+    fn drop(&mut self) {
+        if self.0.entry.is_open() {
+            self.follow();
+        }
     }
 }
 
@@ -204,9 +227,9 @@ impl Operations {
         if array.is_staged() {
             py.detach(|| array.copy_in());
         }
-        let (lent, loan) = Lent::loan(py, array, holds)?;
-        let work = group.detach(py, || group.group.start_send(loan, to, tag))?;
-        Ok(PyWork::new(this, Sending { work, lent: Some(lent) }))
+        let (held, buffer) = HeldArray::new(py, array, holds)?;
+        let work = group.detach(py, || group.group.start_send(buffer, to, tag))?;
+        Ok(PyWork::new(this, Handle::new(group, work, |_| None, Some(held))))
     }
 
     pub(super) fn receive_array(
@@ -234,15 +257,15 @@ impl Operations {
         let ((source, tag), mut holds) = (address(source, tag)?, Holds::default());
         let array = holds.take(data, "the data", Access::Write)?;
         let is_staged = array.is_staged();
-        let (lent, loan) = Lent::loan(py, array, holds)?;
+        let (held, buffer) = HeldArray::new(py, array, holds)?;
         let receiving = group.detach(py, || {
             let work = match source {
-                Some(source) => group.group.start_recv(loan, source, tag),
-                None => group.group.start_recv_any(loan, tag),
+                Some(source) => group.group.start_recv(buffer, source, tag),
+                None => group.group.start_recv_any(buffer, tag),
             };
-            let receiving = Arc::new(Receiving { work, lent });
+            let receiving = Handle::new(group, work, Work::received, Some(held));
             if is_staged {
-                receiving.work.wake_when_completed(&Waker::from(receiving.clone()));
+                receiving.follow();
             }
             receiving
         })?;
@@ -250,8 +273,8 @@ impl Operations {
     }
 
     pub(super) fn send_pickle(&self, object: Object, to: Rank, tag: Tag) -> PyResult<()> {
-        let (to, tag, loan) = (to.get("to")?, tag.get("tag")?, Loan::of_object(object)?);
-        self.call(object.py(), |group| group.send(&loan, to, tag))
+        let (to, tag, buffer) = (to.get("to")?, tag.get("tag")?, Owned::of_object(object)?);
+        self.call(object.py(), |group| group.send(&buffer, to, tag))
     }
 
     pub(super) fn start_sending_pickle(
@@ -260,10 +283,10 @@ impl Operations {
         to: Rank,
         tag: Tag,
     ) -> PyResult<PyWork> {
-        let (to, tag, loan) = (to.get("to")?, tag.get("tag")?, Loan::of_object(object)?);
+        let (to, tag, buffer) = (to.get("to")?, tag.get("tag")?, Owned::of_object(object)?);
         let group = this.get();
-        let work = group.detach(this.py(), || group.group.start_send(loan, to, tag))?;
-        Ok(PyWork::new(this, Sending { work, lent: None }))
+        let work = group.detach(this.py(), || group.group.start_send(buffer, to, tag))?;
+        Ok(PyWork::new(this, Handle::new(group, work, |_| None, None)))
     }
 
     /// Returns the object, and the rank that sent it.

@@ -9,6 +9,7 @@ mod errors;
 mod job;
 mod memory;
 mod messages;
+mod methods;
 mod objects;
 mod operations;
 mod process_group;

@@ -40,7 +40,7 @@ fn wrap(py: Python<'_>, formed: ProcessGroup) -> PyResult<Py<PyGroup>> {
     let group = Py::new(py, PyClassInitializer::from(Operations { group }).add_subclass(PyGroup))?;
     let dropped = std::mem::take(&mut *lock(&DROPPED));
     for old in dropped {
-        exit::report(signals::detach(py, old.id, || old.judge(old.close(None)))?);
+        exit::report(signals::detach(py, old.id, || old.interpret(old.close(None)))?);
     }
     Ok(group)
 }
@@ -63,7 +63,7 @@ fn join(py: Python<'_>, options: Options) -> PyResult<Result<ProcessGroup, Error
 
 fn close(this: This, error: Option<&str>) -> PyResult<()> {
     let (py, operations) = (this.py(), operations(this));
-    let close = || operations.group.judge(operations.group.close(error));
+    let close = || operations.group.interpret(operations.group.close(error));
     let is_handler = signals::is_reentering(operations.group.id);
     match if is_handler { py.detach(close) } else { operations.detach(py, close)? } {
         Closed::Well => Ok(()),

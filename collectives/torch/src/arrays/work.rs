@@ -23,9 +23,6 @@ pub(super) trait Started: Send + Sync + 'static {
 
     /// Lets go of the arrays, and gives the outcome. It is called once, after the end.
     fn conclude(&self, py: Python<'_>) -> PyResult<Py<PyAny>>;
-
-    /// Called instead if nobody has asked for the outcome.
-    fn abandon(&self, _group: &Operations) {}
 }
 
 /// An operation under way. It advances whether or not anyone waits, also if this is dropped.
@@ -97,14 +94,6 @@ impl PyWork {
             "<rankwise.Work, completed>"
         } else {
             "<rankwise.Work, under way>"
-        }
-    }
-}
-
-impl Drop for PyWork {
-    fn drop(&mut self) {
-        if self.outcome.get().is_none() {
-            self.started.abandon(self.group.get());
         }
     }
 }

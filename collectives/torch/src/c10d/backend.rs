@@ -9,11 +9,9 @@ use pyo3::Python;
 use rankwise_collectives::store::Store;
 use rankwise_collectives::{Error, ProcessGroup, SharedBuffer};
 use rankwise_settings::group::TIMEOUT;
-use rankwise_transport::mesh::Birth;
 
 use super::callbacks::Callbacks;
 use super::error::{Fault, Outcome};
-use super::pending::{Part, Pending};
 use super::step::Step;
 use crate::group::{self, Closed, Group};
 use crate::signals::{self, GroupId};
@@ -31,7 +29,6 @@ pub(super) struct Backend {
     pub(super) is_closed: AtomicBool,
     /// That a stream has gone on with bad data.
     pub(super) warning: Once,
-    pub(super) birth: Birth,
     /// How many subgroups have been made of each list of ranks.
     subgroups: Mutex<HashMap<Vec<usize>, u64>>,
 }
@@ -49,10 +46,11 @@ impl Backend {
         form: impl FnOnce() -> Result<ProcessGroup, Error>,
     ) -> Outcome<Arc<Self>> {
         let id = GroupId::new();
-        let group = signals::heed(id, form)?.map_err(|it| Fault::of(it, job_ranks.as_deref()))?;
+        let group =
+            signals::interruptible(id, form)?.map_err(|it| Fault::of(it, job_ranks.as_deref()))?;
         let (callbacks, is_closed, subgroups) = Default::default();
-        let (group, warning, birth) = (Group::new(id, group), Once::new(), Birth::now());
-        Ok(Arc::new(Self { group, callbacks, job_ranks, is_closed, warning, birth, subgroups }))
+        let (group, warning) = (Group::new(id, group), Once::new());
+        Ok(Arc::new(Self { group, callbacks, job_ranks, is_closed, warning, subgroups }))
     }
 
     pub(super) fn join(
@@ -92,26 +90,7 @@ impl Backend {
     /// Makes a call whose waits heed Ctrl-C.
     #[inline]
     pub(super) fn call<T>(&self, call: impl FnOnce() -> Result<T, Error>) -> Outcome<T> {
-        signals::heed(self.group.id, call)?.map_err(|error| self.fault(error))
-    }
-
-    /// If starting is interrupted, this waits for what has been started, whose memory is borrowed.
-    pub(super) fn start(
-        self: &Arc<Self>,
-        started: impl Iterator<Item = Box<dyn Part>>,
-    ) -> Outcome<Arc<Pending>> {
-        let mut parts = Vec::new();
-        let outcome = self.call(|| {
-            // Nothing would report this error later.
-            if self.is_closed.load(Ordering::Relaxed) {
-                return Err(Error::Closed);
-            }
-            self.group.note_start();
-            parts.extend(started);
-            Ok(())
-        });
-        outcome.inspect_err(|_| parts.iter().for_each(|part| _ = part.wait_completed(None)))?;
-        Ok(Pending::new(self.clone(), parts))
+        signals::interruptible(self.group.id, call)?.map_err(|error| self.fault(error))
     }
 
     #[inline]
@@ -140,12 +119,13 @@ impl Backend {
         let error = Python::try_attach(exit::current_error).flatten();
         let close = || self.group.close(error.as_deref());
         let is_in_handler = signals::is_reentering(self.group.id);
-        let closed = if is_in_handler { Ok(close()) } else { signals::heed(self.group.id, close) };
-        if !is_in_handler && !self.birth.is_inherited() {
+        let closed =
+            if is_in_handler { Ok(close()) } else { signals::interruptible(self.group.id, close) };
+        if !is_in_handler && !self.group.unseen.is_inherited() {
             self.callbacks.drain();
         }
         self.is_closed.store(true, Ordering::Relaxed);
-        match self.group.judge(closed?) {
+        match self.group.interpret(closed?) {
             Closed::WithLoss(error) => return Err(self.fault(error)),
             other => exit::report(other),
         }
@@ -156,7 +136,7 @@ impl Backend {
     pub(super) fn release(&self) {
         // At exit only the status says whether to wait for peers, so it is closed later.
         if !exit::has_begun() {
-            exit::report(self.group.judge(self.group.close(None)));
+            exit::report(self.group.interpret(self.group.close(None)));
         }
     }
 }

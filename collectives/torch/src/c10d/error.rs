@@ -8,10 +8,10 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use rankwise_collectives::{ArgumentError, Cause, Error};
 
-use super::backend::Backend;
 use crate::group::{cause_name, note_shown};
 use crate::lock;
 use crate::signals::Interruption;
+use crate::unseen::{Entry, Unseen};
 
 /// An exception is made moments after its error is shown, so few need keeping.
 const MAX_REMEMBERED: usize = 64;
@@ -46,7 +46,7 @@ pub(super) struct Fault {
     text: String,
     fields: Fields,
     /// Where it is listed as a refusal that the program has not seen.
-    listed: Option<(Arc<Backend>, u64)>,
+    listed: Option<(Arc<Unseen>, u64)>,
 }
 
 pub(super) type Outcome<T = ()> = Result<T, Box<Fault>>;
@@ -85,8 +85,8 @@ impl Fault {
         Box::new(Self { kind: Kind::Library(error), text, fields, listed: None })
     }
 
-    pub(super) fn listed(mut self: Box<Self>, backend: Arc<Backend>, serial: u64) -> Box<Self> {
-        self.listed = Some((backend, serial));
+    pub(super) fn listed(mut self: Box<Self>, entry: &Entry) -> Box<Self> {
+        self.listed = Some((entry.unseen.clone(), entry.serial));
         self
     }
 
@@ -110,8 +110,8 @@ impl Fault {
             Kind::Library(error) => note_shown(&error),
             Kind::Refusal => {}
         }
-        if let Some((backend, serial)) = self.listed.take() {
-            lock(&backend.group.unseen_refusals).remove(&serial);
+        if let Some((unseen, serial)) = self.listed.take() {
+            unseen.note_shown(serial);
         }
         let mut shown = lock(&SHOWN);
         shown.retain(|(text, _)| *text != self.text);

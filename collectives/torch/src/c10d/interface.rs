@@ -16,7 +16,8 @@ use rankwise_devices::{DeviceId, cuda};
 
 use super::backend::Backend;
 use super::error::{Fault, Outcome};
-use super::pending::{Part, Pending};
+use super::part::Part;
+use super::pending::Pending;
 use super::step::{Kind, Operands, Step};
 use super::store::{Request, TorchStore};
 use crate::exit::{self, Delay};
@@ -322,7 +323,10 @@ extern "C" fn start(
 ) -> Status {
     let steps = List(steps, count);
     let start = |stream: Option<Stream>| {
-        group.start(steps.items().iter().map(|it| it.read(stream.as_ref()).start(&group.group)))
+        Pending::start(
+            group,
+            steps.items().iter().map(|it| it.read(stream.as_ref()).start(&group.group)),
+        )
     };
     let is_collective = steps.items().iter().any(|it| !matches!(it.kind, Kind::Send | Kind::Recv));
     let stream = stream.adopt().inspect_err(|_| {
@@ -342,7 +346,7 @@ extern "C" fn start_task(
 ) -> Status {
     let task = move |_: &_, _: &mut ()| task(context).map_or(Ok(()), |it| Err(it.into_error()));
     let start = || Box::new(group.group.start_task((), bytes, task)) as Box<dyn Part>;
-    give(group.start(std::iter::once_with(start)), out)
+    give(Pending::start(group, std::iter::once_with(start)), out)
 }
 
 extern "C" fn is_completed(work: &Work) -> bool {

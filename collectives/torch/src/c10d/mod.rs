@@ -6,6 +6,7 @@ mod error;
 mod gloo;
 mod interface;
 mod library;
+mod part;
 mod pending;
 mod step;
 mod store;

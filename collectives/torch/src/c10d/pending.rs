@@ -1,89 +1,57 @@
 //! A call of PyTorch's that is under way.
 
 use std::any::Any;
-use std::fmt::Debug;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::task::Waker;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rankwise_collectives::{Error, RawBuffer, Received, Stream, Work};
 
 use super::backend::Backend;
 use super::error::{Fault, Outcome};
-use crate::group::Tracked;
-use crate::{exit, lock};
-
-/// Only the first refusal that is never seen gets reported, so a group need not keep them all.
-const MAX_UNSEEN: usize = 1 << 16;
-
-/// A [`Work`] of any type.
-pub(super) trait Part: Any + Debug + Send + Sync {
-    fn is_completed(&self) -> bool;
-
-    fn wait_completed(&self, limit: Option<Duration>) -> bool;
-
-    fn wake_when_completed(&self, waker: &Waker);
-
-    fn synchronize_stream(&self, stream: &Stream) -> Result<(), Error>;
-
-    fn error(&self) -> Option<Error>;
-}
-
-impl<T: Send + 'static, B: Send + 'static> Part for Work<T, B> {
-    fn is_completed(&self) -> bool {
-        self.is_completed()
-    }
-
-    fn wait_completed(&self, limit: Option<Duration>) -> bool {
-        self.wait_completed(limit)
-    }
-
-    fn wake_when_completed(&self, waker: &Waker) {
-        self.wake_when_completed(waker);
-    }
-
-    fn synchronize_stream(&self, stream: &Stream) -> Result<(), Error> {
-        self.synchronize_stream(stream)
-    }
-
-    fn error(&self) -> Option<Error> {
-        self.error()
-    }
-}
+use super::part::Part;
+use crate::exit;
+use crate::unseen::{Entry, Tracked};
 
 #[derive(Debug)]
 pub(super) struct Pending {
     backend: Arc<Backend>,
     /// They end in order.
     parts: Vec<Box<dyn Part>>,
-    serial: u64,
+    entry: Entry,
     /// Whether a stream has been told to wait for it, and the caller has gone on.
     is_trusted: AtomicBool,
-    is_examined: AtomicBool,
-    is_tracked: AtomicBool,
 }
 
 impl Pending {
-    pub(super) fn new(backend: Arc<Backend>, parts: Vec<Box<dyn Part>>) -> Arc<Self> {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        let (is_trusted, is_examined, is_tracked) = Default::default();
-        let serial = NEXT.fetch_add(1, Ordering::Relaxed);
-        Arc::new(Self { backend, parts, serial, is_trusted, is_examined, is_tracked })
+    /// If starting is interrupted, this waits for what has been started, whose memory is borrowed.
+    pub(super) fn start(
+        backend: &Arc<Backend>,
+        started: impl Iterator<Item = Box<dyn Part>>,
+    ) -> Outcome<Arc<Self>> {
+        let mut parts = Vec::new();
+        let outcome = backend.call(|| {
+            // Nothing would report this error later.
+            if backend.is_closed.load(Ordering::Relaxed) {
+                return Err(Error::Closed);
+            }
+            backend.group.note_start();
+            parts.extend(started);
+            Ok(())
+        });
+        outcome.inspect_err(|_| parts.iter().for_each(|part| _ = part.wait_completed(None)))?;
+        let (entry, is_trusted) = (Entry::new(&backend.group.unseen), AtomicBool::new(false));
+        Ok(Arc::new(Self { backend: backend.clone(), parts, entry, is_trusted }))
     }
 
     /// Has the group look at it when closing. A task tells the group itself.
     pub(super) fn tracked(self: Arc<Self>) -> Arc<Self> {
-        if !self.is_inherited() {
-            self.is_tracked.store(true, Ordering::Relaxed);
-            self.backend.group.track(self.serial, Arc::<Self>::downgrade(&self));
-        }
+        self.entry.track(Arc::<Self>::downgrade(&self));
         self
     }
 
-    /// A forked child has none of the group's threads, and their locks may be held for ever.
     pub(super) fn is_inherited(&self) -> bool {
-        self.backend.birth.is_inherited()
+        self.entry.unseen.is_inherited()
     }
 
     pub(super) fn is_completed(&self) -> bool {
@@ -128,17 +96,10 @@ impl Pending {
         self.parts.iter().filter_map(|part| part.error()).reduce(|first, _| first)
     }
 
-    /// From here on the error is ours to keep.
     fn keep(&self, error: &Error) {
-        let mut unseen = lock(&self.backend.group.unseen_refusals);
-        if !self.is_examined.swap(true, Ordering::Relaxed) {
-            match error {
-                // A receive may stand until the end, and then nothing was lost.
-                Error::Failed(_) | Error::Closed if self.receive().is_some() => {}
-                Error::Failed(_) => self.backend.group.note_lost_work(),
-                _ if unseen.len() < MAX_UNSEEN => drop(unseen.insert(self.serial, error.clone())),
-                _ => {}
-            }
+        // A receive may stand until the end, and then nothing was lost.
+        if !matches!(error, Error::Failed(_) | Error::Closed) || self.receive().is_none() {
+            self.entry.keep(error);
         }
     }
 
@@ -160,7 +121,7 @@ impl Pending {
 
     pub(super) fn error(&self) -> Option<Box<Fault>> {
         let error = self.examine()?;
-        Some(self.backend.fault(error).listed(self.backend.clone(), self.serial))
+        Some(self.backend.fault(error).listed(&self.entry))
     }
 
     pub(super) fn when_completed(self: &Arc<Self>, callback: impl FnOnce() + Send + 'static) {
@@ -185,14 +146,6 @@ impl Tracked for Pending {
         if let Some(error) = self.first_error() {
             self.keep(&error);
             self.warn_if_trusted(&error);
-        }
-    }
-}
-
-impl Drop for Pending {
-    fn drop(&mut self) {
-        if *self.is_tracked.get_mut() && !self.is_inherited() {
-            self.backend.group.untrack(self.serial);
         }
     }
 }

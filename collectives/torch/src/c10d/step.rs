@@ -2,7 +2,7 @@
 
 use rankwise_collectives::{Error, ProcessGroup, RawBuffer, ReduceOp};
 
-use super::pending::Part;
+use super::part::Part;
 
 /// `RwKind`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -86,7 +86,7 @@ macro_rules! collective {
 impl Step {
     /// Messages have no blocking form in PyTorch, so this is a collective.
     #[inline]
-    #[allow(clippy::unnecessary_mut_passed, reason = "inputs and outputs are lent alike")]
+    #[allow(clippy::unnecessary_mut_passed, reason = "inputs and outputs are passed alike")]
     pub(super) fn run(self, group: &ProcessGroup) -> Result<(), Error> {
         macro_rules! run {
             ($run:ident / $start:ident ($($buffer:ident),*; $($rest:expr),*)) => {

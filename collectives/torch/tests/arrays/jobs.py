@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import pytest
 import rankwise
+from waiting import await_peer, signal_peers
 
 LIMIT_SECONDS = 90
 
@@ -38,7 +39,7 @@ def run(size: int, body: Callable[[rankwise.ProcessGroup], None], dying: Collect
         os.chdir(folder)
         try:
             with rankwise.ProcessGroup.from_env() as world:
-                meet(world, "joined")
+                file_barrier(world, "joined")
                 body(world)
         except BaseException:  # noqa: BLE001 (the test reports it)
             (folder / f"error-{rank}").write_text(f"rank {rank}: {traceback.format_exc()}")
@@ -95,23 +96,7 @@ def script(size: int, text: str) -> list[subprocess.CompletedProcess[str]]:
     return [subprocess.CompletedProcess(command, it.returncode, *output) for it, output in pairs]
 
 
-def until(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.002)
-
-
-def signal_peers(name: str) -> None:
-    """Tells other ranks something without using the group."""
-    Path(name).touch()
-
-
-def await_peer(name: str) -> None:
-    until(Path(name).exists)
-
-
-def meet(group: rankwise.ProcessGroup, name: str) -> None:
+def file_barrier(group: rankwise.ProcessGroup, name: str) -> None:
     """Unlike a barrier, this cannot be failed by what a faster rank does next."""
     signal_peers(f"{name}-{group.rank}")
     for rank in range(group.size):

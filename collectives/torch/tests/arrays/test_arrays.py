@@ -165,7 +165,7 @@ def test_what_cannot_be_written_is_refused_as_an_output_and_taken_as_an_input(
         (mapped, "is read-only"),
         (Foreign(frozen), "is read-only"),
         (Legacy(np.ones(4, "u1")), "counts as read-only"),
-        (Foreign(np.ones(4, "u1"), {FLAGS: 2}), "lends only a copy"),
+        (Foreign(np.ones(4, "u1"), {FLAGS: 2}), "exports only a copy"),
         (as_strided(np.ones(1, "u1"), [4], [0]), "has several elements in one place"),
         (as_strided(np.ones(3, "u1"), [2, 2], [1, 1]), "has several elements in one place"),
     ]:

@@ -9,8 +9,9 @@ import socket
 import numpy as np
 import pytest
 import rankwise
-from jobs import await_peer, meet, ranks, refused, same, script, signal_peers, until
+from jobs import file_barrier, ranks, refused, same, script
 from rankwise import GroupFailedError, ProcessGroup
+from waiting import await_peer, signal_peers, until
 
 
 @ranks(3, dying=[0])
@@ -99,7 +100,7 @@ def test_a_late_rank_is_named(world: ProcessGroup, setter: str) -> None:
     with pytest.raises(GroupFailedError) as caught:
         world.barrier()
     assert (caught.value.cause, caught.value.rank) == ("late", 1)
-    meet(world, "failed")
+    file_barrier(world, "failed")
 
 
 @ranks(3)
@@ -126,7 +127,7 @@ def test_a_rank_that_comes_too_late_to_a_shrink_is_excluded(world: ProcessGroup)
 def test_options_as_arguments(world: ProcessGroup) -> None:
     with rankwise.ProcessGroup.from_env(timeout=45, check_finite=True) as checking:
         assert checking.timeout == 45
-        meet(checking, "checking")
+        file_barrier(checking, "checking")
         with pytest.raises(GroupFailedError) as caught:
             checking.all_reduce(np.array([1.0, np.nan if world.rank else 1]))
         assert (caught.value.cause, caught.value.rank) == ("not_finite", 1)
@@ -239,6 +240,35 @@ def test_the_end_of_a_program_finishes_its_work_and_lets_exit_handlers_call() ->
     )
     expected = [(0, "[0, 1]\n", ""), (0, "2.0\n[0, 1]\n", "")]
     assert [(it.returncode, it.stdout, it.stderr) for it in done] == expected
+
+
+@pytest.mark.parametrize(("tag", "status"), [(0, 0), (9, 1)])
+def test_a_dropped_message_is_lost_only_if_it_fails(tag: int, status: int) -> None:
+    first, _ = script(
+        2,
+        f"""
+        import array, os, time, weakref, rankwise
+        world = rankwise.ProcessGroup.from_env()
+        if world.rank:
+            lifeline = os.mkfifo("fifo") or os.open("fifo", os.O_RDWR)
+            world.send(b"y", 0)
+            world.send_object("sent", 0, 1)
+            world.recv_object(0)
+            os._exit(0)
+        data = array.array("B", [0])
+        world.start_send(b"x", 1, 5), world.start_recv(data, 1, {tag})
+        data = weakref.ref(data)
+        world.recv_object(1, 1)
+        with open("fifo") as lifeline:
+            world.send_object("die", 1)
+            lifeline.read()
+        # The array is let go when its receive has ended, in the next call after that.
+        while world.size and data() is not None:
+            time.sleep(0.01)
+        """,
+    )
+    assert first.returncode == status, first.stderr
+    assert ("nobody waited for has failed: rank 1 died" in first.stderr) == bool(status)
 
 
 @pytest.mark.parametrize("start", ["start_barrier()", "start_recv(bytearray(1), 1)"])

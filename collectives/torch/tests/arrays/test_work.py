@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import rankwise
-from jobs import await_peer, ranks, refused, same, signal_peers, until
+from jobs import ranks, refused, same
 from rankwise import ProcessGroup
+from waiting import await_peer, signal_peers, until
 
 
 @ranks(2)

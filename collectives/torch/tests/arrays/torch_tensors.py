@@ -32,7 +32,7 @@ def test_tensors_whose_memory_is_not_their_value_are_refused(world: ProcessGroup
         (numbers.conj().imag, "negated"),
         (torch.ones(2, requires_grad=True), "detach"),
         (torch.ones(1).expand(2), "several elements in one place"),
-        (torch.ones(2).to_sparse(), "does not lend"),
+        (torch.ones(2).to_sparse(), "does not export"),
     ]:
         with refused(text):
             world.all_reduce(tensor)

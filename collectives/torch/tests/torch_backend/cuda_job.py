@@ -9,7 +9,8 @@ import pytest
 import rankwise  # noqa: F401
 import torch
 import torch.distributed as dist
-from harness import await_peer, join, signal_peers, until
+from harness import join
+from waiting import await_peer, signal_peers, until
 
 ending, gpus, rank = sys.argv[1], int(sys.argv[2]), int(os.fork() == 0)
 torch.cuda.set_device(rank % gpus)

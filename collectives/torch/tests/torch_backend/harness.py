@@ -101,21 +101,5 @@ def ranks(size: int, dying: Collection[int] = ()) -> Callable[[Callable[..., Non
     return decorate
 
 
-def until(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.002)
-
-
-def signal_peers(name: str) -> None:
-    """Tells other ranks something without using the group."""
-    Path(name).touch()
-
-
-def await_peer(name: str) -> None:
-    until(Path(name).exists)
-
-
 def same(found: object, expected: object) -> None:
     torch.testing.assert_close(found, expected, rtol=0, atol=0)

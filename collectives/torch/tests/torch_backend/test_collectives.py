@@ -7,9 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from harness import all_gather_single, ranks, reduce_scatter_single, same, until
+from harness import all_gather_single, ranks, reduce_scatter_single, same
 from torch import Tensor
 from torch.distributed import ReduceOp
+from waiting import until
 
 SIZE = 3
 RANKS = range(SIZE)

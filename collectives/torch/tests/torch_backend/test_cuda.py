@@ -14,19 +14,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from harness import (
-    LIMIT_SECONDS,
-    all_gather_single,
-    await_peer,
-    fork,
-    join,
-    reduce_scatter_single,
-    same,
-    signal_peers,
-    until,
-)
+from harness import LIMIT_SECONDS, all_gather_single, fork, join, reduce_scatter_single, same
 from torch.distributed import DistBackendError
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from waiting import await_peer, signal_peers, until
 
 # Unlike `is_available`, this leaves CUDA fit for use after a fork.
 GPUS = torch.cuda.device_count()
@@ -393,9 +384,10 @@ def test_ddp_averages_gradients(rank: int) -> None:
 )
 def test_a_failure_after_the_last_wait_is_not_lost(gpus: int, ending: str, tmp_path: Path) -> None:
     command = [sys.executable, Path(__file__).with_name("cuda_job.py"), ending, str(gpus)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with (tmp_path / "stderr").open("w") as file:
         done = subprocess.run(
-            command, cwd=tmp_path, stderr=file, timeout=LIMIT_SECONDS, check=False
+            command, cwd=tmp_path, env=environment, stderr=file, timeout=LIMIT_SECONDS, check=False
         )
     printed, is_lost = (tmp_path / "stderr").read_text(), ending.endswith("exit")
     assert printed.count("a CUDA stream has gone on with bad data: rank 1 died") == 1, printed

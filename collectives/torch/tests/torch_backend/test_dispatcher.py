@@ -8,11 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from harness import await_peer, fork, join, ranks, same, signal_peers
+from harness import fork, join, ranks, same
 from torch import Tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.parallel import DistributedDataParallel
+from waiting import await_peer, signal_peers
 
 C10D = torch._C._distributed_c10d
 

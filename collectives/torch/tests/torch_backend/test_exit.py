@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from harness import LIMIT_SECONDS, await_peer, fork, join, signal_peers
+from harness import LIMIT_SECONDS, fork, join
+from waiting import await_peer, signal_peers
 
 JOB = Path(__file__).with_name("job.py")
 

@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from harness import await_peer, fork, join, ranks, run, same, signal_peers, until
+from harness import fork, join, ranks, run, same
 from torch.distributed import DistBackendError
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
+from waiting import await_peer, signal_peers, until
 
 
 def die_once_all_are_here(rank: int, victim: int) -> None:

@@ -8,8 +8,9 @@ import pytest
 import rankwise
 import torch
 import torch.distributed as dist
-from harness import await_peer, fork, join, ranks, run, same, signal_peers, until
+from harness import fork, join, ranks, run, same
 from torch.distributed import DistBackendError
+from waiting import await_peer, signal_peers, until
 
 
 def members(group: dist.ProcessGroup | None = None) -> list[int]:

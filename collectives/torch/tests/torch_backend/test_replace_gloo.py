@@ -14,11 +14,12 @@ import rankwise
 import rankwise_autoload
 import torch
 import torch.distributed as dist
-from harness import LIMIT_SECONDS, TIMEOUT, await_peer, fork, join, same, signal_peers
+from harness import LIMIT_SECONDS, TIMEOUT, fork, join, same
 from torch._C import _distributed_c10d as c10d
 from torch.distributed import DistBackendError, distributed_c10d
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed import fake_pg  # noqa: F401
+from waiting import await_peer, signal_peers
 
 VARIABLE = "RANKWISE_REPLACE_GLOO"
 CPU = torch.device("cpu")

@@ -7,17 +7,10 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from harness import (
-    all_gather_single,
-    await_peer,
-    ranks,
-    reduce_scatter_single,
-    same,
-    signal_peers,
-    until,
-)
+from harness import all_gather_single, ranks, reduce_scatter_single, same
 from torch.distributed import DistBackendError, ReduceOp
 from torch.utils._python_dispatch import TorchDispatchMode
+from waiting import await_peer, signal_peers, until
 
 
 @pytest.mark.parametrize("count", [4, 100_000])

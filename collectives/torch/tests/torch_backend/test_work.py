@@ -10,8 +10,9 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from harness import await_peer, ranks, same, signal_peers, until
+from harness import ranks, same
 from torch.distributed import DistBackendError
+from waiting import await_peer, signal_peers, until
 
 
 @ranks(3)

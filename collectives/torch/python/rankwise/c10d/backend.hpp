@@ -38,9 +38,9 @@ public:
     }
 
     static c10::intrusive_ptr<Backend> join(c10d::Store& store, Description it) {
-        const RwStore meeting = raw(store);
+        const RwStore raw_store = raw(store);
         RwGroup* group = nullptr;
-        check(api->join(&meeting, it.rank, it.job_ranks.size(), it.job_ranks.data(), it.timeout.count(), &group));
+        check(api->join(&raw_store, it.rank, it.job_ranks.size(), it.job_ranks.data(), it.timeout.count(), &group));
         return c10::make_intrusive<Backend>(group, std::move(it));
     }
 

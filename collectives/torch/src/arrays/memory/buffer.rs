@@ -12,8 +12,8 @@ use pyo3::prelude::*;
 use rankwise_devices::DType;
 use rankwise_devices::DTypeClass::{Bool, Complex, Float, Signed, Unsigned};
 
-use super::layout::{Element, Layout, values};
-use super::{Exported, Hold, Unusable};
+use super::layout::{Element, Exported, Layout, values};
+use super::unusable::Unusable;
 
 /// `PyBUF_STRIDES` and `PyBUF_FORMAT`.
 const WITH_STRIDES: c_int = 0x18;
@@ -80,7 +80,7 @@ impl Export {
     }
 
     #[inline]
-    fn finish(self, element: Element) -> Result<Exported, Unusable> {
+    fn finish(self, element: Element) -> Result<Exported<Export>, Unusable> {
         let view = self.description();
         let (dimensions, flat) = (view.dimensions as usize, [view.bytes / element.size() as isize]);
         // SAFETY: each is null or has a value for each dimension, as long as the export lasts.
@@ -89,7 +89,7 @@ impl Export {
         let layout =
             Layout::new(view.start, element, shape.unwrap_or(&flat), shape.and(strides), 1)?;
         let unwritable = (view.is_read_only != 0).then_some("is read-only");
-        Ok(Exported { hold: Hold::Buffer(self), layout, unwritable })
+        Ok(Exported { hold: self, layout, unwritable })
     }
 }
 
@@ -106,7 +106,7 @@ impl Drop for Export {
 
 /// The error is `None` if the object doesn't have the protocol.
 #[inline]
-pub(super) fn export(object: &Bound<'_, PyAny>) -> Result<Exported, Option<Unusable>> {
+pub(super) fn export(object: &Bound<'_, PyAny>) -> Result<Exported<Export>, Option<Unusable>> {
     // SAFETY: the GIL is held.
     if unsafe { PyObject_CheckBuffer(object.as_ptr()) } == 0 {
         return Err(None);
@@ -118,7 +118,7 @@ pub(super) fn export(object: &Bound<'_, PyAny>) -> Result<Exported, Option<Unusa
 }
 
 /// NumPy has no format for the dtypes of `ml_dtypes`, but exports the memory if none is asked for.
-fn export_by_name(object: &Bound<'_, PyAny>) -> Option<Result<Exported, Unusable>> {
+fn export_by_name(object: &Bound<'_, PyAny>) -> Option<Result<Exported<Export>, Unusable>> {
     let theirs = object.getattr("dtype").ok()?;
     let name = theirs.getattr("type").ok()?.getattr("__name__").ok()?;
     let dtype = *DType::ALL.iter().find(|it| name.eq(it.long_name()).unwrap_or(false))?;

@@ -10,8 +10,8 @@ use pyo3::types::{IntoPyDict, PyCapsule};
 use rankwise_devices::DType;
 use rankwise_devices::DTypeClass::{BFloat, Bool, Complex, E4M3, E5M2, Float, Signed, Unsigned};
 
-use super::layout::{Element, Layout, values};
-use super::{Exported, Hold, Unusable};
+use super::layout::{Element, Exported, Layout, values};
+use super::unusable::Unusable;
 
 /// The CPU's memory, and what CUDA and ROCm have pinned of it.
 const HOST_DEVICES: [i32; 3] = [1, 3, 11];
@@ -96,7 +96,7 @@ fn ask<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyCapsule>> {
     Ok(capsule?.cast_into()?)
 }
 
-pub(super) fn export(object: &Bound<'_, PyAny>) -> Result<Exported, Unusable> {
+pub(super) fn export(object: &Bound<'_, PyAny>) -> Result<Exported<Py<PyAny>>, Unusable> {
     let capsule = ask(object).map_err(Unusable::Withheld)?;
     let (layout, unwritable) = match capsule.pointer_checked(Some(c"dltensor_versioned")) {
         Ok(pointer) => {
@@ -108,7 +108,7 @@ pub(super) fn export(object: &Bound<'_, PyAny>) -> Result<Exported, Unusable> {
             // SAFETY: that is this version's structure, which lasts as long as the capsule.
             let Versioned { flags, tensor, .. } = unsafe { pointer.cast().as_ref() };
             let read_only = (flags & READ_ONLY != 0).then_some("is read-only");
-            let copied = (flags & IS_COPY != 0).then_some("lends only a copy of itself");
+            let copied = (flags & IS_COPY != 0).then_some("exports only a copy of itself");
             (tensor.layout()?, read_only.or(copied))
         }
         Err(_) => {
@@ -119,5 +119,5 @@ pub(super) fn export(object: &Bound<'_, PyAny>) -> Result<Exported, Unusable> {
             (tensor.layout()?, Some("counts as read-only, as its DLPack is older than 1.0"))
         }
     };
-    Ok(Exported { hold: Hold::Capsule(capsule.into_any().unbind()), layout, unwritable })
+    Ok(Exported { hold: capsule.into_any().unbind(), layout, unwritable })
 }

@@ -4,7 +4,23 @@ use std::ptr;
 
 use rankwise_devices::DType;
 
-use super::Unusable;
+use super::unusable::Unusable;
+
+/// What an array has said about itself.
+pub(super) struct Exported<H> {
+    /// Keeps its memory where it is.
+    pub(super) hold: H,
+    pub(super) layout: Layout,
+    /// What keeps it from being an output, if anything does.
+    pub(super) unwritable: Option<&'static str>,
+}
+
+impl<H> Exported<H> {
+    #[inline]
+    pub(super) fn map<T>(self, wrap: impl FnOnce(H) -> T) -> Exported<T> {
+        Exported { hold: wrap(self.hold), layout: self.layout, unwritable: self.unwritable }
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Element {

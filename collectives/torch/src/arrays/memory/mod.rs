@@ -7,6 +7,7 @@
 mod buffer;
 mod dlpack;
 mod layout;
+mod unusable;
 
 use std::ops::Range;
 
@@ -17,7 +18,8 @@ use rankwise_collectives::{
     Buffer, BufferMut, DType, Dynamic, HostBuffer, RawBuffer, View, ViewMut,
 };
 
-use self::layout::{Element, Layout};
+use self::layout::{Element, Exported, Layout};
+use self::unusable::Unusable;
 use super::errors::{refusal, type_name};
 
 /// What an operation does with an array.
@@ -25,7 +27,7 @@ use super::errors::{refusal, type_name};
 pub(super) enum Access {
     Read,
     /// It only reads, but takes a mutable buffer, as a broadcast's root does.
-    Lend,
+    ReadAsMut,
     Write,
 }
 
@@ -35,14 +37,6 @@ pub(super) enum Access {
 enum Hold {
     Buffer(buffer::Export),
     Capsule(Py<PyAny>),
-}
-
-/// What an array has said about itself.
-struct Exported {
-    hold: Hold,
-    layout: Layout,
-    /// What keeps it from being an output, if anything does.
-    unwritable: Option<&'static str>,
 }
 
 /// The holds on one call's arrays, which must outlive every use of its [`Array`]s.
@@ -69,12 +63,12 @@ impl Holds {
         {
             return Err(refusal(format_args!("{name} would be written, but {obstacle}")));
         }
-        // SAFETY: the hold keeps these elements in place. The array is lent mutably only if it is
+        // SAFETY: the hold keeps these elements in place. The array is passed mutably only if it is
         // writable, and `separate` keeps a call's arrays apart. That nobody else uses an array
         // until its operation has ended is the caller's part, as in any library that frees the GIL.
         let memory = unsafe { RawBuffer::new(layout.start, layout.len, layout.element.dtype) };
         let mut array = Array { memory, layout, access, copy: None };
-        if !array.layout.is_plain() || access == Access::Lend && unwritable.is_some() {
+        if !array.layout.is_plain() || access == Access::ReadAsMut && unwritable.is_some() {
             array.stage()?;
         }
         Ok(array)
@@ -103,16 +97,16 @@ impl Holds {
 }
 
 #[inline]
-fn export(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Exported> {
+fn export(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Exported<Hold>> {
     if is_masked(object)? {
         return Err(refusal(format_args!(
             "{name} is a masked array, and its mask would be ignored; pass its .filled() or .data"
         )));
     }
     let exported = match buffer::export(object) {
-        Ok(exported) => return Ok(exported),
+        Ok(exported) => return Ok(exported.map(Hold::Buffer)),
         Err(Some(Unusable::Withheld(_)) | None) if object.hasattr("__dlpack__")? => {
-            dlpack::export(object)
+            dlpack::export(object).map(|exported| exported.map(Hold::Capsule))
         }
         Err(Some(unusable)) => Err(unusable),
         Err(None) => Err(Unusable::Because(format!(
@@ -134,40 +128,6 @@ fn is_masked(object: &Bound<'_, PyAny>) -> PyResult<bool> {
         && object.hasattr("mask")?)
 }
 
-/// Why an array cannot be used.
-enum Unusable {
-    /// It would not show its memory.
-    Withheld(PyErr),
-    /// Its elements, which go by this name if it has no `dtype`.
-    Elements(String),
-    Because(String),
-}
-
-impl Unusable {
-    #[cold]
-    fn explain(self, object: &Bound<'_, PyAny>, name: &str) -> PyErr {
-        let py = object.py();
-        let dtype = object.getattr("dtype").ok().map(|dtype| dtype.to_string());
-        match self {
-            Self::Withheld(error) if !error.is_instance_of::<pyo3::exceptions::PyException>(py) => {
-                error
-            }
-            Self::Withheld(error) => {
-                let of = dtype.map_or(String::new(), |dtype| format!(", of dtype {dtype},"));
-                let refusal = refusal(format_args!("{name}{of} does not lend its memory: {error}"));
-                refusal.set_cause(py, Some(error));
-                refusal
-            }
-            Self::Elements(code) => refusal(format_args!(
-                "{name} has elements of type {}, which is not supported; \
-                 view it as bytes, or use an operation on objects",
-                dtype.unwrap_or(code)
-            )),
-            Self::Because(reason) => refusal(format_args!("{name} {reason}")),
-        }
-    }
-}
-
 /// An array, or the copy that stands in for it.
 #[derive(Debug)]
 pub(super) struct Array {
@@ -184,7 +144,7 @@ impl Array {
         let layout = Layout::empty(Element::native(DType::U8));
         // SAFETY: it is empty.
         let memory = unsafe { RawBuffer::new(layout.start, 0, DType::U8) };
-        Self { memory, layout, access: Access::Lend, copy: None }
+        Self { memory, layout, access: Access::ReadAsMut, copy: None }
     }
 
     pub(super) fn dtype(&self) -> DType {
