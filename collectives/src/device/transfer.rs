@@ -305,9 +305,11 @@ impl Transfer {
 /// Whether NCCL gives what [`ReduceOp`] describes.
 fn suits_nccl(plan: &Plan) -> bool {
     use {DType::*, ReduceOp::*};
-    let is_float = matches!(plan.dtype, F16 | BF16 | F32 | F64);
+    let is_float = matches!(plan.dtype.component(), F16 | BF16 | F32 | F64);
     match plan.reduction {
         None => true,
+        // It takes a complex number for two real ones, which is right only for sums.
+        Some(Product | Min | Max) if plan.dtype.component() != plan.dtype => false,
         Some(Sum | Product | Min | Max) => {
             is_float || matches!(plan.dtype, I8 | U8 | I32 | U32 | I64 | U64)
         }

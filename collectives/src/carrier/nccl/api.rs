@@ -217,6 +217,7 @@ impl Comm {
         let (api, comm, stream) = (self.api, *self.handle, self.stream);
         let (count, (dtype, op)) = match reduction {
             Some((dtype, op)) => {
+                let dtype = dtype.component();
                 let codes = codes(dtype, op).ok_or_else(|| format!("it has no {op} of {dtype}"))?;
                 (bytes / dtype.size(), codes)
             }
