@@ -27,6 +27,8 @@ mod pairwise;
 mod reduce_scatter;
 mod rooted;
 mod step;
+#[cfg(test)]
+mod tests;
 mod topology;
 mod tree;
 pub(crate) mod tuning;
