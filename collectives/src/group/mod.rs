@@ -53,7 +53,7 @@ pub struct ProcessGroup {
     rank: usize,
     birth: Birth,
     closed: AtomicBool,
-    job: Arc<Job>,
+    pub(crate) job: Arc<Job>,
     health: Arc<Health>,
     queue: Arc<Queue>,
     messages: Arc<Messages>,

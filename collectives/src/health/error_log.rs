@@ -212,6 +212,11 @@ impl ErrorLog {
         });
     }
 
+    /// From now on, what these ranks are blamed for need not be seen.
+    pub(crate) fn excuse(&self, ranks: std::ops::Range<usize>) {
+        self.edit(|contents| contents.left_out.extend(ranks));
+    }
+
     /// Whether the group's failure is unseen. Then the oldest of its unseen refusals, and their number.
     pub(super) fn unseen(&self, group: u64) -> (bool, Option<(Error, usize)>) {
         let (contents, mut refusals) = (lock(&self.contents), None);

@@ -161,6 +161,17 @@ impl Registry {
         }
     }
 
+    /// Fails and leaves every group, once the control channel is severed.
+    pub(crate) fn die(&self) {
+        let rank = self.channel.rank();
+        let fault = Fault::new(crate::Cause::Died, vec![rank], format!("rank {rank} was killed"));
+        let keys = Vec::from_iter(lock(&self.state).subscribers.keys().copied());
+        for key in keys {
+            self.with(|it, now| it.member(now, key).map(|mut it| it.leave(true)));
+            self.declare(key, fault.clone());
+        }
+    }
+
     /// Carries out the outputs and unlocks. Notices are sent under the lock, which keeps their
     /// order. Wakers and the logger are others' code, and run after it.
     fn dispatch(&self, mut guard: MutexGuard<'_, State>) {

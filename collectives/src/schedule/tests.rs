@@ -6,14 +6,14 @@ use std::thread;
 use rankwise_devices::DType;
 
 use super::codec::{Codec, VALUE_BYTES};
-use super::collective::Elements;
-use super::cut::{Cut, pieces};
+use super::elements::Elements;
 use super::emitter::Emitter;
 use super::memory::{Arithmetic, Memory};
 use super::step::{Span, Step};
 use super::topology::{Nodes, Topology};
 use super::tuning::{PIECE_BYTES, SCRATCH_BYTES, SPARE_SLOT, bank};
 use crate::ReduceOp;
+use crate::cut::{Cut, pieces};
 use crate::reduce::{Pointers, Reducer};
 
 const BLOCK: usize = 256;
@@ -114,7 +114,8 @@ fn an_all_reduce_in_int8_sends_a_quarter_and_gives_all_ranks_the_same_bits() {
             }
             local => arithmetic.compute(local, memory),
         };
-        let (nodes, elements) = (Nodes::new(topology, true, None), Elements { size: 4, codec: None });
+        let (nodes, elements) =
+            (Nodes::new(topology, true, None), Elements { size: 4, codec: None });
         all_reduce(&mut Emitter::new(nodes, rank, elements, PIECE_BYTES, sink), &Int8, 4 * LEN);
         (output, network_bytes)
     };

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use rankwise_collectives::testing::run;
 use rankwise_collectives::{DType, HostBuffer, RawBuffer, ReduceOp, Transport};
 
-use crate::cluster::{TRANSPORTS, options, over_both, run};
+use crate::cluster::{TRANSPORTS, options, over_both};
 
 #[test]
 fn ranks_may_hold_the_same_tensor_in_different_containers() {

@@ -1,8 +1,9 @@
 //! Bytes and strings whose length the receiver does not know.
 
+use rankwise_collectives::testing::run;
 use rankwise_collectives::{Cause, Error};
 
-use crate::cluster::{TRANSPORTS, noise, options, over_both, run};
+use crate::cluster::{TRANSPORTS, noise, options, over_both};
 
 /// From nothing to several pieces, and different for each pair of ranks.
 fn value(round: usize, from: usize, to: usize) -> Vec<u8> {

@@ -1,8 +1,9 @@
 //! What becomes of the operations that are under way when a rank closes its group.
 
+use rankwise_collectives::testing::run;
 use rankwise_collectives::{ArgumentError, Cause, Error, ProcessGroup, ReduceOp};
 
-use crate::cluster::{Gate, TRANSPORTS, noise, options, run};
+use crate::cluster::{Gate, TRANSPORTS, noise, options};
 use rankwise_harness::Job;
 
 const LONG: usize = 1 << 20;

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use rankwise_collectives::store::MemoryStore;
+use rankwise_collectives::testing::run;
 use rankwise_collectives::{Options, ProcessGroup, Transport};
 
 use rankwise_harness::wait_until;
@@ -32,28 +32,13 @@ pub fn in_parallel<I: Send, T: Send>(
     })
 }
 
-/// Runs `body` as each rank of a new group. A rank that panics aborts it, which frees the others.
-pub fn run<T: Send>(
-    size: usize,
-    options: &Options,
-    body: impl Fn(ProcessGroup) -> T + Sync,
-) -> Vec<T> {
-    let store = MemoryStore::new();
-    in_parallel(0..size, |rank| {
-        let group = ProcessGroup::from_store(&store, rank, size, options.clone()).unwrap();
-        if size > 1 {
-            let wanted = options.transport == Transport::Auto;
-            assert_eq!(group.shares_memory_with((rank + 1) % size), wanted);
-        }
-        body(group)
-    })
-}
-
 /// Runs `body` over each transport, and checks that the group is still well afterwards.
 pub fn over_both(size: usize, body: impl Fn(&ProcessGroup) + Sync) {
     for transport in TRANSPORTS {
         println!("{size} ranks over {transport:?}");
         run(size, &options(transport), |group| {
+            let is_shared = group.shares_memory_with((group.rank() + 1) % size);
+            assert!(size == 1 || is_shared == (transport == Transport::Auto));
             body(&group);
             group.barrier().unwrap();
             group.close().unwrap();

@@ -4,9 +4,10 @@ use std::cell::Cell;
 use std::sync::Barrier;
 use std::time::Duration;
 
+use rankwise_collectives::testing::run;
 use rankwise_collectives::{Cause, Error, ProcessGroup};
 
-use crate::cluster::{TRANSPORTS, options, run};
+use crate::cluster::{TRANSPORTS, options};
 
 type Wait = fn(&ProcessGroup) -> Result<(), Error>;
 

@@ -18,6 +18,7 @@ mod pressure;
 mod streams;
 mod subgroups;
 mod tasks;
+mod threads;
 mod update;
 mod user_code;
 mod work;

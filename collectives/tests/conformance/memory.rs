@@ -4,9 +4,10 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
+use rankwise_collectives::testing::run;
 use rankwise_collectives::{Algorithm, ProcessGroup, ReduceOp, Transport};
 
-use crate::cluster::{options, run};
+use crate::cluster::options;
 use rankwise_harness::Job;
 
 thread_local! {

@@ -3,13 +3,14 @@
 use std::fmt::Debug;
 
 use rankwise_collectives::devices::Number;
+use rankwise_collectives::testing::run;
 use rankwise_collectives::{Algorithm, Element, Options, Piece, ProcessGroup, ReduceOp};
 use rankwise_collectives::{Cause, DType, HostBuffer};
 use rankwise_collectives::{
     Transport, bf16, complex32, complex64, complex128, f8e4m3, f8e5m2, f16,
 };
 
-use crate::cluster::{TRANSPORTS, options, run};
+use crate::cluster::{TRANSPORTS, options};
 
 /// Values of many magnitudes, so that the order of additions shows. A longer list starts the same.
 fn values(rank: usize, len: usize) -> Vec<f32> {

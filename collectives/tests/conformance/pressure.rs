@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use rankwise_collectives::testing::run;
 use rankwise_collectives::{ArgumentError, Cause, Error};
 
-use crate::cluster::{TRANSPORTS, in_parallel, noise, options, over_both, run, with_gates};
+use crate::cluster::{TRANSPORTS, in_parallel, noise, options, over_both, with_gates};
 use rankwise_harness::wait_until;
 
 const SHORT: usize = 64 << 10;

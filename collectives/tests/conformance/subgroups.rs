@@ -1,8 +1,9 @@
 //! Groups made from a group.
 
+use rankwise_collectives::testing::run;
 use rankwise_collectives::{ProcessGroup, ReduceOp};
 
-use crate::cluster::{TRANSPORTS, in_parallel, options, over_both, run};
+use crate::cluster::{TRANSPORTS, in_parallel, options, over_both};
 
 /// Checks collectives, messages and shared buffers in a group that should be of `world_ranks`.
 fn exercise(group: &ProcessGroup, world: &ProcessGroup, world_ranks: &[usize]) {

@@ -2,9 +2,10 @@
 
 use std::sync::{Arc, Barrier};
 
+use rankwise_collectives::testing::run;
 use rankwise_collectives::{ArgumentError, Cause, Error, ProcessGroup, ReduceOp};
 
-use crate::cluster::{TRANSPORTS, options, run};
+use crate::cluster::{TRANSPORTS, options};
 
 fn on_each_rank(body: impl Fn(Arc<ProcessGroup>) + Sync) {
     for transport in TRANSPORTS {

@@ -3,12 +3,13 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
+use rankwise_collectives::testing::run;
 use rankwise_collectives::{
     Algorithm, ArgumentError, Cause, DType, Error, HostBuffer, Piece, ProcessGroup, ReduceOp,
     Transport, UpdateError, bf16, shard,
 };
 
-use crate::cluster::{Gate, TRANSPORTS, options, over_both, run};
+use crate::cluster::{Gate, TRANSPORTS, options, over_both};
 
 /// More than one round on every path, for up to three ranks.
 const LONG: usize = 400_003;

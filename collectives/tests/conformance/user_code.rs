@@ -7,10 +7,11 @@ use std::sync::{Arc, mpsc};
 use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
+use rankwise_collectives::testing::run;
 use rankwise_collectives::{Buffer, BufferMut, Cause, Error, ReduceOp, View, ViewMut};
 use rankwise_devices::StreamView;
 
-use crate::cluster::{Gate, TRANSPORTS, options, over_both, run, with_gates};
+use crate::cluster::{Gate, TRANSPORTS, options, over_both, with_gates};
 use rankwise_harness::wait_until;
 
 const LEN: usize = 100_000;

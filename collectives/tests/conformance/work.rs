@@ -5,9 +5,10 @@ use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
+use rankwise_collectives::testing::run;
 use rankwise_collectives::{Cause, Error, Failed, ProcessGroup, ReduceOp, SharedBuffer, Work};
 
-use crate::cluster::{Gate, TRANSPORTS, options, over_both, run, with_gates};
+use crate::cluster::{Gate, TRANSPORTS, options, over_both, with_gates};
 use rankwise_harness::wait_until;
 
 const MAX_QUEUED: u32 = 16_384;

@@ -1,6 +1,7 @@
 use std::cell::Cell;
 use std::sync::{Arc, LazyLock};
 
+use rankwise_collectives::testing;
 use rankwise_devices::{Element, TrackingAllocator};
 use rankwise_runtime::*;
 
@@ -145,8 +146,7 @@ pub fn descend(loss: &Value, combine: impl Fn(&Value) -> Value) -> Vec<Update> {
 
 /// A group of one.
 pub fn alone() -> ProcessGroup {
-    let store = rankwise_collectives::store::MemoryStore::new();
-    ProcessGroup::from_store(&store, 0, 1, Default::default()).unwrap()
+    testing::run(1, &Default::default(), |group| group).remove(0)
 }
 
 /// Runs `body` as each rank of a new group, on threads, and gives their results.
@@ -159,13 +159,7 @@ pub fn ranks_with<T: Send>(
     options: &rankwise_collectives::Options,
     body: impl Fn(&ProcessGroup) -> T + Sync,
 ) -> Vec<T> {
-    let (store, body) = (&rankwise_collectives::store::MemoryStore::new(), &body);
-    let be =
-        move |rank| body(&ProcessGroup::from_store(store, rank, size, options.clone()).unwrap());
-    std::thread::scope(|scope| {
-        let threads = Vec::from_iter((0..size).map(|rank| scope.spawn(move || be(rank))));
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
-    })
+    testing::run(size, options, |group| body(&group))
 }
 
 /// The name and the bytes of every parameter. It is a collective.

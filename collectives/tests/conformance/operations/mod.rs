@@ -62,7 +62,9 @@ impl Troupe {
         let mut players = self.players.take();
         if players.is_empty() {
             let device = self.device;
-            players = cluster::run(self.size, &self.options, |it| Player::new(it, device));
+            players = rankwise_collectives::testing::run(self.size, &self.options, |it| {
+                Player::new(it, device)
+            });
         }
         let scripts = scripts(case);
         let outputs =
