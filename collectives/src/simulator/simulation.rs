@@ -69,7 +69,7 @@ impl Simulation {
         let reduces =
             matches!(self.operation, AllReduce { .. } | Reduce { .. } | ReduceScatter { .. });
         // No real values are carried, so only the codec's lengths matter.
-        let dtype = if self.element_size == 1 { DType::U8 } else { DType::BF16 };
+        let dtype = if self.element_size == 1 { DType::F8E4M3 } else { DType::BF16 };
         let codec = (self.half_precision && reduces).then(|| codec::of_float(dtype));
         Elements { size: self.element_size, codec }
     }
