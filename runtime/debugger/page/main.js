@@ -17,10 +17,11 @@ const RETRY_MS = 1000;
 let state = null;
 /** @type {Choice | null} */
 let choice = null;
-let rank = 0;
+/** The rank that was asked for, and the one on show, which is another until that has attached. */
+let [wanted, rank] = [0, 0];
 
 const ranks = ranksPanel((chosen) => {
-  [rank, choice] = [chosen, choice && { name: choice.name }];
+  [wanted, rank, choice] = [chosen, chosen, choice && { name: choice.name }];
   show();
 });
 const graph = graphPanel(choose, show);
@@ -29,7 +30,8 @@ const details = inspector(choose);
 
 /** @param {Choice} chosen */
 function choose(chosen) {
-  [rank, choice] = [chosen.hit?.rank ?? rank, chosen];
+  if (chosen.hit) wanted = rank = chosen.hit.rank;
+  choice = chosen;
   graph.reveal(chosen.name, rank).catch(complain);
   show();
 }
@@ -61,7 +63,7 @@ function update(next) {
   const last = state?.job === next.job ? state : null;
   state = next;
   if (!last) choice = null;
-  if (!next.ranks.some((it) => it.rank === rank)) rank = next.ranks[0]?.rank ?? 0;
+  rank = (next.ranks.find((it) => it.rank === wanted) ?? next.ranks[0])?.rank ?? 0;
   show();
   const hit = [
     next.origin?.id !== last?.origin?.id && next.origin,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from conftest import PATIENCE, Debugger
-from playwright.sync_api import expect
+from playwright.sync_api import Route, expect
 
 VERDICT = re.compile(r"Rank 1, step 7: head/scale \(exp\) made \d+ \+inf of 16\.")
 
@@ -63,6 +63,25 @@ def test_the_page_and_the_watch_name_the_origin(debugger: Debugger, tmp_path: Pa
     report = json.loads(dump.read_text())
     assert (report["rank"], report["step"], report["node"]) == (1, 7, "head/scale")
     assert np.array_equal(np.load(dump.with_name(report["tensors"][0]["file"])), exponent)
+
+
+def test_rank_0_is_on_show_even_if_it_attaches_last(debugger: Debugger) -> None:
+    page, has_attached = debugger.page, False
+
+    def hide_rank_0(route: Route) -> None:
+        state = route.fetch().json()
+        state["ranks"] = [it for it in state["ranks"] if it["rank"] or has_attached]
+        route.fulfill(json=state)
+
+    page.route("**/api/state", hide_rank_0)
+    debugger.launch("overflow", ranks=2, variables=debugger.variables)
+    expect(page.locator("#ranks button b")).to_have_text(["rank 1"])
+    has_attached = True
+    expect(page.locator("#ranks button")).to_have_count(2)
+    page.unroute_all(behavior="wait")
+    expect(page.locator("#graph-status")).to_contain_text("on show")
+    debugger.find("head/mean_weights")
+    debugger.shows("rank 0, step 0")
 
 
 def test_ranks_step_together_by_step_and_by_node(debugger: Debugger) -> None:
