@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
 
@@ -180,25 +180,35 @@ impl Registry {
             self.is_halted.store(membership.is_halted(), Ordering::Relaxed);
         }
         let (mut changes, mut warnings) = (BTreeMap::new(), Vec::new());
-        while let Some(output) = membership.poll_output() {
-            match output {
-                Output::Send(rank, id, notice) => self.channel.get().send(rank, notice.encode(id)),
-                Output::Broadcast(id, notice) => self.channel.get().broadcast(notice.encode(id)),
-                Output::Failed(key, fault) => {
-                    subscribers[&key].errors.enter_failure(key.id, &fault)
+        while membership.has_output() {
+            while let Some(output) = membership.poll_output() {
+                match output {
+                    Output::Send(rank, id, notice) => {
+                        self.channel.get().send(rank, notice.encode(id))
+                    }
+                    Output::Broadcast(id, notice) => {
+                        self.channel.get().broadcast(notice.encode(id))
+                    }
+                    Output::Failed(key, fault) => {
+                        subscribers[&key].errors.enter_failure(key.id, &fault)
+                    }
+                    Output::Changed(key) => {
+                        _ = changes.insert(key, subscribers[&key].wakers.clone())
+                    }
+                    Output::Warning(warning) => warnings.push(warning),
                 }
-                Output::Changed(key) => _ = changes.insert(key, subscribers[&key].wakers.clone()),
-                Output::Warning(warning) => warnings.push(warning),
             }
-        }
-        // Only now does a fault show, since a thread that sees it may end the process.
-        for key in changes.keys() {
-            let Some(member) = membership.member(Instant::now(), *key) else { continue };
-            let failed = if member.fault().is_some() { FAILED } else { 0 };
-            let alarmed = if member.is_alarmed() { ALARMED } else { 0 };
-            let news = &subscribers[key].news;
-            let count = news.load(Ordering::Relaxed) / CHANGE + 1;
-            news.store((count * CHANGE) | failed | alarmed, Ordering::SeqCst);
+            // Only now does a fault show, since a thread that sees it may end the process.
+            for key in changes.keys() {
+                let Some(mut member) = membership.member(Instant::now(), *key) else { continue };
+                let failed = if member.fault().is_some() { FAILED } else { 0 };
+                let alarmed = if member.is_alarmed() { ALARMED } else { 0 };
+                let news = &subscribers[key].news;
+                let count = news.load(Ordering::Relaxed) / CHANGE + 1;
+                news.store((count * CHANGE) | failed | alarmed, Ordering::SeqCst);
+                fence(Ordering::SeqCst);
+                member.refresh_census();
+            }
         }
         drop(guard);
         if !changes.is_empty() {

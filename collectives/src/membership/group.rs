@@ -1,6 +1,6 @@
 //! What a rank knows about one group, how notices add to that, and how a verdict is spread.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -35,6 +35,8 @@ pub(super) struct Group {
     pub(super) focus: Option<u64>,
     pub(super) census: BTreeMap<usize, Arc<Status>>,
     pub(super) agreement: Agreement,
+    /// Members whose host has been silent and is back. Their votes may still be on the way.
+    pub(super) returned: BTreeSet<usize>,
     pub(super) claims: BTreeMap<usize, Claim>,
     /// This rank has said that it is leaving.
     pub(super) has_left: bool,
@@ -58,6 +60,7 @@ impl Group {
             focus: None,
             census: BTreeMap::new(),
             agreement: Agreement::default(),
+            returned: BTreeSet::new(),
             claims: BTreeMap::new(),
             has_left: false,
             is_concluded: false,
@@ -210,7 +213,21 @@ impl Member<'_> {
         }
     }
 
-    pub(super) fn answer_census(&mut self, focus: u64) {
+    /// Answers the census again if the program has made a call that it is about since the answer.
+    ///
+    /// The program records calls under no lock, and looks here only once it sees the alarm. So the
+    /// driver calls this after it has shown the alarm, for a call that came just before.
+    pub(crate) fn refresh_census(&mut self) {
+        let (Some(focus), Some(ours)) = (self.group.focus, self.group.census.get(&self.rank()))
+        else {
+            return;
+        };
+        if ours.begun <= focus && ours.begun < self.group.record.len() {
+            self.answer_census(focus);
+        }
+    }
+
+    fn answer_census(&mut self, focus: u64) {
         let status = self.status(focus);
         self.broadcast(Notice::Census { focus, status: status.clone() });
         self.group.census.insert(self.rank(), status);
@@ -254,5 +271,6 @@ impl Member<'_> {
     pub(crate) fn leave(&mut self, done: bool) {
         self.group.has_left = true;
         self.broadcast(Notice::Leaving { status: self.status(u64::MAX), done });
+        self.wake();
     }
 }

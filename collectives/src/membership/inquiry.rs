@@ -49,9 +49,7 @@ impl Inquiry {
 impl Member<'_> {
     /// Decides whether a collective that has just been recorded may begin.
     pub(crate) fn check_begin(&mut self, call: Call) -> Result<(), Symptom> {
-        if let Some(focus) = self.group.focus.filter(|&focus| call.sequence() <= focus) {
-            self.answer_census(focus);
-        }
+        self.refresh_census();
         self.check_calls(call)?;
         self.first_casualty().map_or(Ok(()), |(rank, _)| Err(Symptom::Absence(rank)))
     }

@@ -120,6 +120,7 @@ impl Membership {
     /// Forgets that the host of `rank` was silent. A group that has failed of it stays failed.
     pub(crate) fn handle_comeback(&mut self, rank: usize) {
         self.job.departures.remove(&rank);
+        self.groups.values_mut().for_each(|group| _ = group.returned.insert(rank));
         self.wake_groups_with(rank);
     }
 

@@ -142,7 +142,9 @@ impl Member<'_> {
 
     /// How many members may be alive, or may have gone on elsewhere.
     fn possible(&self) -> usize {
-        let may_go_on = |&&rank: &&usize| !self.is_gone(rank) || self.was_silent(rank);
+        let may_go_on = |&&rank: &&usize| {
+            !self.is_gone(rank) || self.was_silent(rank) || self.group.returned.contains(&rank)
+        };
         self.group.members.iter().filter(may_go_on).count()
     }
 

@@ -110,6 +110,8 @@ impl Member<'_> {
     ) -> Result<Duration, Symptom> {
         let timeout = limits.timeout.unwrap_or(Duration::MAX);
         stall.count_time(self.now, self.paused_time());
+        // The call and the alarm may have missed each other in two cores' store buffers.
+        self.refresh_census();
         self.check_calls(call)?;
         let grace = self.check_absences(call, awaited, stall.since)?;
         if stall.waited < STALLED.min(timeout) {

@@ -6,9 +6,11 @@ use std::time::{Duration, Instant};
 use rankwise_transport::mesh::Departure;
 
 use super::program::Hosts;
+use crate::Call;
+use crate::kind::Kind;
 use crate::membership::Membership;
 use crate::membership::job::{Key, Output};
-use crate::membership::notice::{Notice, Vote};
+use crate::membership::notice::{Notice, Status, Vote};
 use crate::membership::record::Record;
 use crate::membership::shrink::Shrink;
 
@@ -95,4 +97,37 @@ fn a_rank_that_has_left_votes_no_more() {
     rank.hear(4, Vote::Prepare { ballot: first_ballot(4) });
     [1, 2].into_iter().for_each(|other| rank.hear_promise(other, first_ballot(0)));
     assert_eq!(rank.votes(), []);
+}
+
+#[test]
+fn ranks_that_die_after_their_host_came_back_still_count() {
+    let mut membership = Membership::new(Box::new(Hosts { rank: 0, size: 5, ranks_per_host: 1 }));
+    let (key, now) =
+        (membership.join(0, (0..5).collect(), Arc::new(Record::new())), Instant::now());
+    // Ranks 2 to 4 may have gone on meanwhile, and their votes have yet to be sent again.
+    for rank in 2..5 {
+        membership.handle_departure(now, rank, Departure::Silent);
+        membership.handle_comeback(rank);
+    }
+    let shrink = membership.member(now, key).unwrap().begin_shrink(Duration::ZERO);
+    let mut rank = Rank { membership, key, now, shrink };
+    rank.hear_of_deaths([2, 3]);
+    rank.hear(1, Vote::Volunteer);
+    assert_eq!(rank.votes(), [Vote::Volunteer]);
+}
+
+#[test]
+fn a_call_that_slips_in_before_the_alarm_joins_the_census() {
+    let mut membership = Membership::new(Box::new(Hosts { rank: 0, size: 5, ranks_per_host: 1 }));
+    let (record, now) = (Arc::new(Record::new()), Instant::now());
+    let key = membership.join(0, (0..5).collect(), record.clone());
+    let status = Arc::new(Status::default());
+    membership.handle_notice(now, 1, 0, Notice::Census { focus: 0, status });
+    record.push(Call::new(Kind::Barrier));
+    (0..2).for_each(|_| membership.member(now, key).unwrap().refresh_census());
+    let begun = |output| match output {
+        Output::Broadcast(_, Notice::Census { status, .. }) => Some(status.begun),
+        _ => None,
+    };
+    assert!(std::iter::from_fn(|| membership.poll_output()).filter_map(begun).eq([0, 1]));
 }
