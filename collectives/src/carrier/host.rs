@@ -64,6 +64,7 @@ impl Host {
         match &mut self.shared {
             _ if update.gradients.is_empty() => self.barrier(context),
             Some(shared) => shared.update(context, update),
+            None if context.size == 1 => update.run_alone(context),
             None => update.run_in_passes(&mut self.schedules, context),
         }
     }

@@ -30,11 +30,11 @@ pub(crate) struct Packing<'a, C> {
 
 impl<C: for<'a> Carrier<Pass<'a>>> Carrier<List<'_, '_>> for Packing<'_, C> {
     fn run(&mut self, context: &Context<'_>, list: List<'_, '_>) -> Result<(), Error> {
-        let List { plan, inputs, outputs } = list;
+        let (List { plan, inputs, outputs }, Context { rank, size, .. }) = (list, *context);
         let (shape, reducer) = (plan.kind.shape(), plan.reducer.as_ref());
-        let parts = |is_divided| if is_divided { context.size } else { 1 };
-        let input_parts = if shape.is_in_place() { 0 } else { parts(shape.scatters) };
-        let all_parts = input_parts + parts(shape.gathers);
+        // An input that is not divided is packed straight into its place in the output.
+        let input_parts = if shape.scatters { size } else { 0 };
+        let all_parts = input_parts + if shape.gathers { size } else { 1 };
         for (batch, part) in batches(plan.list.as_deref().unwrap_or_default(), all_parts) {
             let collective = Collective::new(plan.kind, plan.root, Parts::Even(part));
             if batch.len() == 1 {
@@ -45,15 +45,18 @@ impl<C: for<'a> Carrier<Pass<'a>>> Carrier<List<'_, '_>> for Packing<'_, C> {
             }
             self.scratch.resize(self.scratch.len().max(part * all_parts), 0);
             let (input, output) = self.scratch[..part * all_parts].split_at_mut(part * input_parts);
-            for (span, packed) in plan.sources().only(batch.clone()).packed(WHOLE) {
-                match inputs.get(span.tensor) {
-                    Some(tensor) => input[packed].copy_from_slice(&tensor.bytes()[span.bytes]),
-                    None => output[packed].copy_from_slice(&outputs[span.tensor][span.bytes]),
-                }
+            let given = if shape.scatters {
+                &mut *input
+            } else {
+                &mut output[collective.target(rank, rank)]
+            };
+            for (slice, packed) in plan.sources().only(batch.clone()).packed(WHOLE) {
+                let tensor = inputs.get(slice.tensor).map_or(&*outputs[slice.tensor], View::bytes);
+                given[packed].copy_from_slice(&tensor[slice.bytes]);
             }
             self.inner.run(context, Pass { collective, reducer, input, output })?;
-            for (span, packed) in plan.targets().only(batch).packed(WHOLE) {
-                outputs[span.tensor][span.bytes].copy_from_slice(&output[packed]);
+            for (slice, packed) in plan.targets().only(batch).packed(WHOLE) {
+                outputs[slice.tensor][slice.bytes].copy_from_slice(&output[packed]);
             }
         }
         Ok(())

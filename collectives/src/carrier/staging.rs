@@ -62,9 +62,9 @@ impl<C: for<'a> Carrier<Pass<'a>>> Staging<'_, C> {
         let reducer = plan.reducer.as_ref();
         if reducer.is_some() && context.checks_finite {
             let fed = if is_in_place { output.bytes() } else { input.bytes() };
-            for (span, packed) in plan.sources().packed(range) {
-                let tensor = plan.list.is_some().then_some(span.tensor);
-                context.check_finite(dtype, &fed[packed], span.bytes.start, tensor)?;
+            for (slice, packed) in plan.sources().packed(range) {
+                let tensor = plan.list.is_some().then_some(slice.tensor);
+                context.check_finite(dtype, &fed[packed], slice.bytes.start, tensor)?;
             }
         }
         let input = input.bytes();

@@ -103,7 +103,7 @@ impl<'a> Update<'a> {
     ) -> Result<(), Error> {
         let (shards, size) = (self.shards, context.size);
         let mut ranges = vec![0..0; size];
-        for window in shards.windows(if size > 1 { LINK_WINDOW_BYTES } else { FREE_WINDOW_BYTES }) {
+        for window in shards.windows(LINK_WINDOW_BYTES) {
             (0..size).for_each(|rank| ranges[rank] = shards.gradients(rank, &window));
             let collective = Collective::new(Kind::ReduceScatter, 0, Parts::Apart(&ranges));
             let (reducer, input) = (Some(self.reducer), self.gradients);
@@ -118,6 +118,16 @@ impl<'a> Update<'a> {
             carrier.run(context, Pass { collective, reducer: None, input: &[], output })?;
         }
         Ok(())
+    }
+
+    /// A rank that is alone has only to scale its gradients.
+    pub(super) fn run_alone(mut self, context: &Context<'_>) -> Result<(), Error> {
+        self.shards.windows(FREE_WINDOW_BYTES).try_for_each(|window| {
+            let ours = &self.gradients[self.shards.gradients(0, &window)];
+            self.reduced[..ours.len()].copy_from_slice(ours);
+            self.reducer.finish(&mut self.reduced[..ours.len()]);
+            self.apply(context, &window)
+        })
     }
 
     /// Updates this rank's `window`, whose reduced gradients are ready.

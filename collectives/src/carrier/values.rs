@@ -1,7 +1,5 @@
 //! Moves strings of bytes whose lengths only their senders know: first those, then the bytes.
 
-use std::borrow::Cow;
-
 use super::interface::{Carrier, Context, Pass};
 use super::small::{all_gather_words, exchange_words};
 use crate::collective::{Collective, Division};
@@ -42,21 +40,28 @@ pub(crate) fn exchange_values(
     let senders = collective.senders(size);
     let senders = if collective.writes(rank) || shape.is_in_place() { senders } else { 0..0 };
     let len = senders.clone().last().map_or(0, |last| collective.target(last, rank).end);
-    let mut output = zeroed(context, len)?;
-    let mut input = if let [only] = ours { Cow::Borrowed(*only) } else { ours.concat().into() };
+    let mut output = bytemuck::try_zeroed_vec(len).map_err(|()| out_of_memory(context, len))?;
+    let joined = if shape.scatters { join(context, ours)? } else { Vec::new() };
+    let mut input =
+        if shape.scatters { &joined } else { ours.first().copied().unwrap_or_default() };
     if shape.is_in_place() && rank == root {
-        output.copy_from_slice(&std::mem::take(&mut input));
+        output.copy_from_slice(std::mem::take(&mut input));
     }
-    carrier.run(context, Pass { collective, reducer: None, input: &input, output: &mut output })?;
+    carrier.run(context, Pass { collective, reducer: None, input, output: &mut output })?;
     if senders.len() == 1 {
         return Ok(vec![output]);
     }
-    Ok(senders.map(|sender| output[collective.target(sender, rank)].to_vec()).collect())
+    senders.map(|sender| join(context, &[&output[collective.target(sender, rank)]])).collect()
 }
 
-/// Peers are committed by now, so a lack of memory ends the group.
-fn zeroed(context: &Context<'_>, len: usize) -> Result<Vec<u8>, Error> {
-    bytemuck::try_zeroed_vec(len).map_err(|()| {
-        context.fail(Cause::Aborted, format_args!("has no memory for {len} bytes of values"))
-    })
+fn join(context: &Context<'_>, values: &[&[u8]]) -> Result<Vec<u8>, Error> {
+    let (mut joined, len) = (Vec::new(), values.iter().map(|it| it.len()).sum());
+    joined.try_reserve_exact(len).map_err(|_| out_of_memory(context, len))?;
+    values.iter().for_each(|value| joined.extend_from_slice(value));
+    Ok(joined)
+}
+
+/// Peers are committed by now, so this ends the group.
+fn out_of_memory(context: &Context<'_>, len: usize) -> Error {
+    context.fail(Cause::Aborted, format_args!("has no memory for {len} bytes of values"))
 }

@@ -17,7 +17,7 @@ use super::side_stream::{SLOTS, SideStream};
 use super::watch::{device_failure, watch};
 use crate::cut::LINE;
 use crate::health::{Awaited, Health};
-use crate::operation::{Plan, Span};
+use crate::operation::{Plan, Slice};
 use crate::work::{Driver, Precede};
 use crate::{Call, Error, ReduceOp, lock};
 
@@ -100,15 +100,15 @@ impl Transfer {
         piece * self.width..(piece + 1) * self.width
     }
 
-    /// The address of a span of the plan's sources.
-    pub(crate) fn source(&self, span: &Span) -> *mut u8 {
+    /// The address of a slice of the plan's sources.
+    pub(crate) fn source(&self, slice: &Slice) -> *mut u8 {
         let tensors = if self.plan.has_inputs { &self.inputs } else { &self.outputs };
-        tensors[span.tensor].pointer().wrapping_add(span.bytes.start)
+        tensors[slice.tensor].pointer().wrapping_add(slice.bytes.start)
     }
 
-    /// The address of a span of its targets.
-    pub(crate) fn target(&self, span: &Span) -> *mut u8 {
-        self.outputs[span.tensor].pointer().wrapping_add(span.bytes.start)
+    /// The address of a slice of its targets.
+    pub(crate) fn target(&self, slice: &Slice) -> *mut u8 {
+        self.outputs[slice.tensor].pointer().wrapping_add(slice.bytes.start)
     }
 
     /// Gives it the same place in the backlog, among the ticks, and in the queue that `push` adds it to.
@@ -154,10 +154,10 @@ impl Transfer {
     fn fetch(&self, piece: usize) -> Result<()> {
         let (side, [input, output]) = (&self.side, self.side.slot(piece));
         let packed = if self.plan.kind.shape().is_in_place() { output } else { input };
-        for (span, at) in self.plan.sources().packed(self.range(piece)) {
+        for (slice, at) in self.plan.sources().packed(self.range(piece)) {
             // SAFETY: a piece fits its slot, which the host leaves alone until the tick below. The
             // buffers are held until the side stream is past this, or until their streams wait for that.
-            unsafe { side.stream.copy_raw(packed.add(at.start), self.source(&span), at.len()) }?;
+            unsafe { side.stream.copy_raw(packed.add(at.start), self.source(&slice), at.len()) }?;
         }
         side.stream.set_counter(&side.reached, self.tick(piece + 1))
     }
@@ -168,9 +168,9 @@ impl Transfer {
         if !side.handled.has_reached(self.tick(piece + 1)) {
             side.stream.wait_counter(&side.handled, self.tick(piece + 1))?;
         }
-        for (span, at) in self.plan.targets().packed(self.range(piece)) {
+        for (slice, at) in self.plan.targets().packed(self.range(piece)) {
             // SAFETY: as in `fetch`. The host is done with the slot, and the targets are exclusive.
-            unsafe { side.stream.copy_raw(self.target(&span), packed.add(at.start), at.len()) }?;
+            unsafe { side.stream.copy_raw(self.target(&slice), packed.add(at.start), at.len()) }?;
         }
         Ok(())
     }

@@ -18,7 +18,7 @@ struct Queued<B> {
     result: Option<Result<(), Error>>,
 }
 
-impl<B: Send + 'static> queue::Job for Queued<B> {
+impl<B: Send + 'static> queue::Entry for Queued<B> {
     fn run(&mut self, engine: &mut Option<Box<Engine>>) {
         let Some(engine) = engine else { return };
         self.held.slot.stage.begun.store(true, Ordering::Relaxed);
@@ -70,9 +70,10 @@ impl ProcessGroup {
             }
         };
         let held = Held::new(buffers, transfer.clone());
-        let job = Box::new(Queued { transfer: transfer.clone(), held: held.clone(), result: None });
+        let entry =
+            Box::new(Queued { transfer: transfer.clone(), held: held.clone(), result: None });
         self.queue.make_room();
-        transfer.admit(|| self.queue.push(job));
+        transfer.admit(|| self.queue.push(entry));
         self.queue.get_going(urgency);
         Work::new(held.slot.clone(), self.queue.driver()).on_device(held)
     }

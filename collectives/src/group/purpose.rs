@@ -5,9 +5,9 @@ use crate::Error;
 use crate::call::Purpose;
 
 /// Ends a purpose, also in a panic.
-struct Scope<'a>(&'a ProcessGroup);
+struct Naming<'a>(&'a ProcessGroup);
 
-impl Drop for Scope<'_> {
+impl Drop for Naming<'_> {
     fn drop(&mut self) {
         let _closed_groups_make_no_calls = self.0.queue.run(|engine| Ok(engine.purpose.take()));
     }
@@ -40,7 +40,7 @@ impl ProcessGroup {
             engine.purpose.get_or_insert_with(|| Purpose::new(name));
             Ok(is_outermost)
         })?;
-        let _scope = is_outermost.then(|| Scope(self));
+        let _naming = is_outermost.then(|| Naming(self));
         body()
     }
 }

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
 
 use device::Relay;
-use payload::{Finish, Payload};
+use payload::{Finish, Outcome, Payload};
 use rankwise_devices::{Buffer, BufferMut, View, ViewMut};
 use rankwise_transport::mailbox::{MAX_PENDING, Mailbox, Ticket};
 use rankwise_transport::mesh::{Channel, ChannelWaker, Sleeper};
@@ -24,8 +24,6 @@ use crate::trace::{self, Trace};
 use crate::work::{Driver, Slot, Stage, Work};
 use crate::{ArgumentError, Call, Cause, Error, Received, lock};
 
-/// A send's is meaningless if it is `Ok`.
-type Outcome = Result<Received, Error>;
 type Guard<'a> = MutexGuard<'a, State>;
 
 #[derive(Clone, Copy, Debug)]

@@ -7,9 +7,11 @@ use std::{fmt, slice};
 
 use rankwise_devices::{Buffer, BufferMut, DType, RawBuffer, View, ViewMut};
 
-use super::Outcome;
-use crate::Call;
 use crate::health::Health;
+use crate::{Call, Error, Received};
+
+/// A send's is meaningless if it is `Ok`.
+pub(super) type Outcome = Result<Received, Error>;
 
 /// Gives an asynchronous operation its outcome.
 pub(super) type Finish = Box<dyn FnOnce(Outcome, &Health) + Send>;

@@ -8,7 +8,7 @@ use crate::collective::Parts;
 
 /// Bytes of one of a call's tensors.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Span {
+pub(crate) struct Slice {
     pub(crate) tensor: usize,
     pub(crate) bytes: Range<usize>,
 }
@@ -42,29 +42,32 @@ impl<'a> Layout<'a> {
     }
 
     /// The part of `rank` in each tensor.
-    pub(crate) fn part(&self, rank: usize) -> impl Iterator<Item = Span> {
+    pub(crate) fn part(&self, rank: usize) -> impl Iterator<Item = Slice> {
         self.tensors.clone().map(move |tensor| {
             let bytes = self.list.map_or(self.parts, |it| Parts::Even(it[tensor])).range(rank);
-            Span { tensor, bytes: if self.is_divided { bytes } else { 0..bytes.len() } }
+            Slice { tensor, bytes: if self.is_divided { bytes } else { 0..bytes.len() } }
         })
     }
 
     /// What `piece` covers of each part, and where that lies once packed.
-    pub(crate) fn packed(&self, piece: Range<usize>) -> impl Iterator<Item = (Span, Range<usize>)> {
+    pub(crate) fn packed(
+        &self,
+        piece: Range<usize>,
+    ) -> impl Iterator<Item = (Slice, Range<usize>)> {
         let Range { start: first, end: last } = piece;
         let covered = self.ranks.clone().flat_map(move |rank| {
             let mut end = 0;
-            self.part(rank).filter_map(move |Span { tensor, bytes }| {
+            self.part(rank).filter_map(move |Slice { tensor, bytes }| {
                 let start = end;
                 end += bytes.len();
                 let (from, to) = (start.max(first), end.min(last));
                 let bytes = bytes.start + from - start..(bytes.start + to).saturating_sub(start);
-                (from < to).then_some(Span { tensor, bytes })
+                (from < to).then_some(Slice { tensor, bytes })
             })
         });
-        covered.scan(0, |end, span| {
-            let start = std::mem::replace(end, *end + span.bytes.len());
-            Some((span, start..*end))
+        covered.scan(0, |end, slice| {
+            let start = std::mem::replace(end, *end + slice.bytes.len());
+            Some((slice, start..*end))
         })
     }
 }
@@ -77,7 +80,7 @@ mod tests {
     fn a_piece_takes_one_range_of_every_part() {
         let layout = Layout::new(Parts::Even(8), Some(&[3, 0, 5]), 0..2, true);
         let piece = |range| {
-            let place = |(span, packed): (Span, _)| (span.tensor, span.bytes, packed);
+            let place = |(slice, packed): (Slice, _)| (slice.tensor, slice.bytes, packed);
             Vec::from_iter(layout.packed(range).map(place))
         };
         let expected = [(0, 2..3, 0..1), (2, 0..3, 1..4), (0, 5..6, 4..5), (2, 5..8, 5..8)];

@@ -1,15 +1,43 @@
-//! A collective whose arguments have been checked.
+//! The checker, which holds a collective's arguments against its [shape](Shape), and what it makes.
 
 use std::ops::Range;
 
-use rankwise_devices::DType;
+use rankwise_devices::{DType, View, ViewMut};
 
+use super::Operation;
+use super::buffers::Buffers;
 use super::layout::Layout;
 use crate::collective::{Collective, Division};
-use crate::kind::Kind;
+use crate::kind::{Flow, Kind, Shape};
 use crate::reduce::Reducer;
-use crate::{Call, ReduceOp};
+use crate::{ArgumentError, Call, ReduceOp};
 
+pub(crate) type Checked<T> = Result<T, ArgumentError>;
+
+/// A buffer, on the host or not, as far as the checker cares.
+pub(crate) trait Extent {
+    /// Its dtype and element count.
+    fn extent(&self) -> (DType, usize);
+}
+
+impl Extent for View<'_> {
+    #[inline]
+    fn extent(&self) -> (DType, usize) {
+        (self.dtype(), self.len())
+    }
+}
+
+impl Extent for ViewMut<'_> {
+    #[inline]
+    fn extent(&self) -> (DType, usize) {
+        (self.dtype(), self.len())
+    }
+}
+
+/// A buffer's name in messages, and its extent.
+type Named = (&'static str, (DType, usize));
+
+/// A collective whose arguments have been checked.
 #[derive(Debug)]
 pub(crate) struct Plan {
     pub(crate) call: Call,
@@ -22,9 +50,9 @@ pub(crate) struct Plan {
     /// `None` also for an empty list.
     pub(crate) reducer: Option<Reducer>,
     /// Each rank's part, of all tensors together.
-    pub(super) parts: Division,
+    parts: Division,
     /// What an uneven all-to-all receives.
-    pub(super) received: Option<Division>,
+    received: Option<Division>,
     /// For a list, the bytes in one part of each tensor.
     pub(crate) list: Option<Vec<usize>>,
     /// If not, what the rank gives lies in its outputs.
@@ -32,6 +60,50 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
+    /// Unless they are a list, `buffers` has one output.
+    #[inline(always)]
+    pub(crate) fn new(
+        operation: &Operation<'_>,
+        buffers: &Buffers<'_, impl Extent, impl Extent>,
+        rank: usize,
+        size: usize,
+    ) -> Checked<Self> {
+        let Operation { kind, root, reduction, .. } = *operation;
+        check_root(root, size)?;
+        let mut plan = Self {
+            call: Call::new(kind).rooted(root),
+            kind,
+            rank,
+            size,
+            root,
+            dtype: DType::U8,
+            reduction,
+            reducer: None,
+            parts: Division::Even(0),
+            received: None,
+            list: None,
+            has_inputs: !buffers.inputs.is_empty(),
+        };
+        if buffers.is_list {
+            let (dtype, mut lengths) = check_list(kind.shape(), buffers, size)?;
+            let total: usize = lengths.iter().sum();
+            plan.call = plan.call.of(dtype, total).coalesced(lengths.iter().copied());
+            lengths.iter_mut().for_each(|len| *len *= dtype.size());
+            (plan.dtype, plan.list) = (dtype, Some(lengths));
+            plan.parts = Division::Even(total * dtype.size());
+        } else {
+            let input = buffers.inputs.first().map(Extent::extent);
+            plan.check_single(operation, input, buffers.outputs[0].extent())?;
+        }
+        if let Some(op) = reduction {
+            plan.call = plan.call.reducing(op);
+            if !buffers.outputs.is_empty() {
+                plan.reducer = Some(reducer(plan.dtype, op, size)?);
+            }
+        }
+        Ok(plan)
+    }
+
     #[inline]
     pub(crate) fn collective(&self) -> Collective<'_> {
         let parts = self.parts.parts();
@@ -62,4 +134,141 @@ impl Plan {
             (true, true) => 0..self.size,
         }
     }
+
+    #[inline(always)]
+    fn check_single(
+        &mut self,
+        operation: &Operation<'_>,
+        input: Option<(DType, usize)>,
+        output: (DType, usize),
+    ) -> Checked<()> {
+        let (counts, received) =
+            (operation.counts.as_deref(), operation.received_counts.as_deref());
+        let Shape { flow, scatters, gathers, .. } = self.kind.shape();
+        // Where there is a root, only its long buffer counts.
+        let long = |name, roots_name, extent| match flow {
+            Flow::All => Some((name, extent)),
+            _ => (self.rank == self.root).then_some((roots_name, extent)),
+        };
+        let (part, whole) = match input {
+            None if !gathers => (("the buffer", output), None),
+            None => (self.own_part(("the buffer", output), counts)?, Some(("the buffer", output))),
+            Some(input) if !scatters => {
+                (("the input", input), long("the output", "the root's output", output))
+            }
+            Some(input) if !gathers => {
+                (("the output", output), long("the input", "the root's input", input))
+            }
+            Some(input) => {
+                (self.own_part(("the input", input), counts)?, Some(("the input", input)))
+            }
+        };
+        let (_, (dtype, own)) = part;
+        (self.dtype, self.parts) = (dtype, self.divide(part, whole, counts)?);
+        if scatters && gathers {
+            let kept = ("the part that this rank sends to itself", (dtype, own));
+            self.received = Some(self.divide(kept, Some(("the output", output)), received)?);
+        }
+        self.call = match counts {
+            None => self.call.of(dtype, own),
+            // Each rank has counts of its own.
+            Some(_) if scatters && gathers => self.call.of(dtype, 0).uneven(&[]),
+            Some(counts) => self.call.of(dtype, counts.iter().sum()).uneven(counts),
+        };
+        Ok(())
+    }
+
+    /// This rank's part of `whole`, where there is no separate buffer to go by.
+    #[inline(always)]
+    fn own_part(&self, (what, (dtype, len)): Named, counts: Option<&[usize]>) -> Checked<Named> {
+        let own = match counts {
+            Some(counts) => counts.get(self.rank).copied().unwrap_or(0),
+            None if len.is_multiple_of(self.size) => len / self.size,
+            None => return Err(ArgumentError::Indivisible { what, len, size: self.size }),
+        };
+        Ok((what, (dtype, own)))
+    }
+
+    /// The division that has `part` as this rank's share of `whole`, if this rank has the whole.
+    #[inline(always)]
+    fn divide(
+        &self,
+        (what, (dtype, own)): Named,
+        whole: Option<Named>,
+        counts: Option<&[usize]>,
+    ) -> Checked<Division> {
+        let total = match counts {
+            None => own.saturating_mul(self.size),
+            Some(counts) => {
+                let total = check_counts(counts, dtype, self.size)?;
+                check_len(what, own, counts[self.rank]).map(|()| total)?
+            }
+        };
+        if let Some((what, (whole_dtype, len))) = whole {
+            check_dtype(what, whole_dtype, dtype)?;
+            check_len(what, len, total)?;
+        }
+        Ok(match counts {
+            None => Division::Even(own * dtype.size()),
+            Some(counts) => Division::uneven(counts.iter().map(|count| count * dtype.size())),
+        })
+    }
+}
+
+/// The dtype, and the elements in one part of each tensor. An empty list counts as bytes.
+#[inline(never)]
+fn check_list(
+    shape: Shape,
+    Buffers { inputs, outputs, .. }: &Buffers<'_, impl Extent, impl Extent>,
+    size: usize,
+) -> Checked<(DType, Vec<usize>)> {
+    let (given, taken) = (inputs.iter().map(Extent::extent), outputs.iter().map(Extent::extent));
+    if !shape.is_in_place() {
+        check_len("the list of outputs", outputs.len(), inputs.len())?;
+    }
+    for ((_, input), (_, output)) in given.clone().zip(taken.clone()) {
+        if shape.gathers {
+            check_len("an output of the list", output, input.saturating_mul(size))?;
+        } else {
+            check_len("an input of the list", input, output.saturating_mul(size))?;
+        }
+    }
+    let mut dtypes = given.clone().chain(taken.clone()).map(|(dtype, _)| dtype);
+    let dtype = dtypes.next().unwrap_or(DType::U8);
+    dtypes.try_for_each(|other| check_dtype("a tensor of the list", other, dtype))?;
+    let len = |(_, len)| len;
+    Ok((dtype, if shape.gathers { given.map(len).collect() } else { taken.map(len).collect() }))
+}
+
+/// Returns their sum.
+fn check_counts(counts: &[usize], dtype: DType, size: usize) -> Checked<usize> {
+    check_len("the list of counts", counts.len(), size)?;
+    let limit = isize::MAX as usize / dtype.size();
+    let total = counts.iter().try_fold(0usize, |sum, &count| sum.checked_add(count));
+    total
+        .filter(|&it| it <= limit)
+        .ok_or(ArgumentError::Limit { what: "the sum of the counts", limit })
+}
+
+#[inline]
+pub(crate) fn check_root(root: usize, size: usize) -> Checked<()> {
+    if root < size {
+        return Ok(());
+    }
+    Err(ArgumentError::RankOutOfRange { role: "root", rank: root, size })
+}
+
+#[inline]
+pub(crate) fn check_len(what: &'static str, len: usize, expected: usize) -> Checked<()> {
+    if len == expected { Ok(()) } else { Err(ArgumentError::Length { what, len, expected }) }
+}
+
+#[inline]
+fn check_dtype(what: &'static str, dtype: DType, expected: DType) -> Checked<()> {
+    if dtype == expected { Ok(()) } else { Err(ArgumentError::DType { what, dtype, expected }) }
+}
+
+#[inline]
+pub(crate) fn reducer(dtype: DType, op: ReduceOp, size: usize) -> Checked<Reducer> {
+    Reducer::new(dtype, op, size).ok_or(ArgumentError::ReduceOp { op, dtype })
 }

@@ -1,6 +1,6 @@
 //! Keeps a group's collectives in order, whichever threads start and run them.
 //!
-//! Jobs leave the queue only under the engine's lock, so anyone who holds that may run the next:
+//! Entries leave the queue only under the engine's lock, so anyone who holds that may run the next:
 //! the progress thread, a thread that waits, or a blocking call that has to queue behind them.
 
 pub(crate) mod scope;
@@ -28,8 +28,8 @@ const IDLE_NAPS: u32 = 20;
 /// An operation of at least this size is worth waking the thread for.
 const URGENT_BYTES: usize = 32 << 10;
 
-pub(crate) trait Job: Send {
-    /// The engine is there. A job may take it for a while.
+pub(crate) trait Entry: Send {
+    /// The engine is there. An entry may take it for a while.
     fn run(&mut self, engine: &mut Option<Box<Engine>>);
 
     /// Hands over the outcome. This runs user code, so no lock may be held.
@@ -43,7 +43,7 @@ struct Started<B, F> {
     slot: Arc<Slot<B, B>>,
 }
 
-impl<B, F> Job for Started<B, F>
+impl<B, F> Entry for Started<B, F>
 where
     B: Send,
     F: FnMut(&mut Option<Box<Engine>>, &mut B) -> Result<(), Error> + Send,
@@ -66,8 +66,8 @@ pub(crate) struct Queue {
     /// `None` once the group is closed.
     engine: Mutex<Option<Box<Engine>>>,
     pace: Pace,
-    sender: Sender<Box<dyn Job>>,
-    receiver: Receiver<Box<dyn Job>>,
+    sender: Sender<Box<dyn Entry>>,
+    receiver: Receiver<Box<dyn Entry>>,
     started: AtomicUsize,
     thread: ProgressThread,
     asleep: AtomicBool,
@@ -128,7 +128,7 @@ impl Queue {
     #[cold]
     fn wait_for_turn(self: &Arc<Self>) -> MutexGuard<'_, Option<Box<Engine>>> {
         if self.health.is_interruptible() && !self.stopping.load(Ordering::Acquire) {
-            // A wait for the lock could not be interrupted, but one for an empty job can.
+            // A wait for the lock could not be interrupted, but one for an empty entry can.
             self.start((), 0, |_, ()| Ok(())).wait_completed(None);
         }
         let mut guard = lock(&self.engine);
@@ -139,18 +139,18 @@ impl Queue {
         guard
     }
 
-    /// Runs the oldest job, and says whether there was one.
+    /// Runs the oldest entry, and says whether there was one.
     #[inline(never)]
     fn run_next(&self, mut guard: MutexGuard<'_, Option<Box<Engine>>>, pace: Pace) -> bool {
-        let Ok(mut job) = self.receiver.try_recv() else { return false };
+        let Ok(mut entry) = self.receiver.try_recv() else { return false };
         if let Some(engine) = guard.as_mut() {
             engine.pace = pace;
-            if catch_unwind(AssertUnwindSafe(|| job.run(&mut guard))).is_err() {
+            if catch_unwind(AssertUnwindSafe(|| entry.run(&mut guard))).is_err() {
                 drop(AbortOnPanic(&self.health, || ()));
             }
         }
         drop(guard);
-        contain(|| job.finish(&self.health));
+        contain(|| entry.finish(&self.health));
         true
     }
 
@@ -161,7 +161,7 @@ impl Queue {
         bytes: usize,
         mut body: impl FnMut(&mut Engine, &mut B) -> Result<(), Error> + Send + 'static,
     ) -> Work<B> {
-        self.start_job(buffers, bytes, move |engine, buffers| {
+        self.enqueue(buffers, bytes, move |engine, buffers| {
             body(engine.as_mut().ok_or(Error::Closed)?, buffers)
         })
     }
@@ -174,12 +174,12 @@ impl Queue {
         mut body: impl FnMut(&mut B) -> Result<(), Error> + Send + 'static,
     ) -> Work<B> {
         let health = self.health.clone();
-        self.start_job(buffers, bytes, move |engine, buffers| {
+        self.enqueue(buffers, bytes, move |engine, buffers| {
             scope::enter(&health, ArgumentError::InsideTask, engine, || body(buffers))
         })
     }
 
-    fn start_job<B: Send + 'static>(
+    fn enqueue<B: Send + 'static>(
         self: &Arc<Self>,
         buffers: B,
         bytes: usize,
@@ -201,13 +201,13 @@ impl Queue {
         }
     }
 
-    /// Gives `job` its place in the order. It runs nothing, so the caller may hold a lock.
-    pub(crate) fn push(&self, job: Box<dyn Job>) {
-        let _the_receiver_is_ours = self.sender.send(job);
+    /// Gives `entry` its place in the order. It runs nothing, so the caller may hold a lock.
+    pub(crate) fn push(&self, entry: Box<dyn Entry>) {
+        let _the_receiver_is_ours = self.sender.send(entry);
         self.started.fetch_add(1, Ordering::SeqCst);
     }
 
-    /// Sees to it that a job of about `bytes` bytes, which has been pushed, will run.
+    /// Sees to it that an entry of about `bytes` bytes, which has been pushed, will run.
     pub(crate) fn get_going(self: &Arc<Self>, bytes: usize) {
         let serve = || {
             let queue = self.clone();
@@ -259,7 +259,7 @@ impl Queue {
 impl Driver for Queue {
     fn help(&self, stage: &Stage) {
         let mut wait = Wait::new(&self.health, Pace::Polite);
-        // A later job may depend on what the waiter does next, so it must not run on this thread.
+        // A later entry may depend on what the waiter does next, so it must not run on this thread.
         let run_next =
             |guard| !stage.begun.load(Ordering::Relaxed) && self.run_next(guard, self.pace);
         while !stage.is_done() {

@@ -5,15 +5,15 @@ use std::ops::Range;
 
 /// The placement of a group's ranks on hosts.
 ///
-/// Hosts are numbered by their lowest rank. A rank's *seat* is its place when ranks are listed host
+/// Hosts are numbered by their lowest rank. A rank's *position* is its place when ranks are listed host
 /// by host.
 #[derive(Clone, Debug)]
 pub(crate) struct Topology {
     host_of_rank: Vec<usize>,
-    rank_at_seat: Vec<usize>,
-    seat_of_rank: Vec<usize>,
+    rank_at_position: Vec<usize>,
+    position_of_rank: Vec<usize>,
     /// One for each host, and the number of ranks.
-    first_seats: Vec<usize>,
+    first_positions: Vec<usize>,
     widest_host: usize,
     interleaved: bool,
 }
@@ -28,17 +28,25 @@ impl Topology {
         };
         let host_of_rank: Vec<usize> = host_of_rank.iter().map(number).collect();
 
-        let mut rank_at_seat: Vec<usize> = (0..host_of_rank.len()).collect();
-        rank_at_seat.sort_by_key(|&rank| host_of_rank[rank]);
-        let mut seat_of_rank = vec![0; host_of_rank.len()];
-        let mut first_seats = vec![0; numbers.len() + 1];
-        for (seat, &rank) in rank_at_seat.iter().enumerate() {
-            seat_of_rank[rank] = seat;
-            first_seats[host_of_rank[rank] + 1] = seat + 1;
+        let mut rank_at_position: Vec<usize> = (0..host_of_rank.len()).collect();
+        rank_at_position.sort_by_key(|&rank| host_of_rank[rank]);
+        let mut position_of_rank = vec![0; host_of_rank.len()];
+        let mut first_positions = vec![0; numbers.len() + 1];
+        for (position, &rank) in rank_at_position.iter().enumerate() {
+            position_of_rank[rank] = position;
+            first_positions[host_of_rank[rank] + 1] = position + 1;
         }
-        let widest_host = first_seats.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
+        let widest_host =
+            first_positions.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
         let interleaved = !host_of_rank.is_sorted();
-        Self { host_of_rank, rank_at_seat, seat_of_rank, first_seats, widest_host, interleaved }
+        Self {
+            host_of_rank,
+            rank_at_position,
+            position_of_rank,
+            first_positions,
+            widest_host,
+            interleaved,
+        }
     }
 
     #[inline]
@@ -48,7 +56,7 @@ impl Topology {
 
     #[inline]
     pub(crate) fn host_count(&self) -> usize {
-        self.first_seats.len() - 1
+        self.first_positions.len() - 1
     }
 
     /// A number below [`host_count`](Self::host_count).
@@ -91,14 +99,14 @@ impl<'a> Nodes<'a> {
     /// The ranks of consecutive nodes, node by node.
     pub(super) fn members(&self, nodes: Range<usize>) -> impl Iterator<Item = usize> + use<'a> {
         let this = *self;
-        self.seats(nodes).map(move |seat| this.rank_at(seat))
+        self.positions(nodes).map(move |position| this.rank_at(position))
     }
 
     /// A root leads its node, so that no data takes a detour to reach it.
     pub(super) fn leader(&self, node: usize) -> usize {
         match self.root {
             Some(root) if self.node_of(root) == node => root,
-            _ => self.rank_at(self.seats(node..node + 1).start),
+            _ => self.rank_at(self.positions(node..node + 1).start),
         }
     }
 
@@ -106,22 +114,22 @@ impl<'a> Nodes<'a> {
     pub(super) fn team_of(&self, rank: usize) -> Team<'a> {
         let Some(hosts) = self.hosts else { return Team { ranks: &[], leader: 0, me: 0 } };
         let node = self.node_of(rank);
-        let seats = self.seats(node..node + 1);
-        let place = |rank: usize| hosts.seat_of_rank[rank] - seats.start;
+        let positions = self.positions(node..node + 1);
+        let place = |rank: usize| hosts.position_of_rank[rank] - positions.start;
         let leader = place(self.leader(node));
-        let me = (place(rank) + seats.len() - leader) % seats.len();
-        Team { ranks: &hosts.rank_at_seat[seats], leader, me }
+        let me = (place(rank) + positions.len() - leader) % positions.len();
+        Team { ranks: &hosts.rank_at_position[positions], leader, me }
     }
 
-    fn seats(&self, nodes: Range<usize>) -> Range<usize> {
+    fn positions(&self, nodes: Range<usize>) -> Range<usize> {
         match self.hosts {
-            Some(hosts) => hosts.first_seats[nodes.start]..hosts.first_seats[nodes.end],
+            Some(hosts) => hosts.first_positions[nodes.start]..hosts.first_positions[nodes.end],
             None => nodes,
         }
     }
 
-    fn rank_at(&self, seat: usize) -> usize {
-        self.hosts.map_or(seat, |hosts| hosts.rank_at_seat[seat])
+    fn rank_at(&self, position: usize) -> usize {
+        self.hosts.map_or(position, |hosts| hosts.rank_at_position[position])
     }
 }
 

@@ -96,16 +96,16 @@ fn groups_that_overlap_are_used_at_once_from_different_threads() {
 #[test]
 fn groups_of_the_same_ranks_share_neither_order_nor_tags() {
     over_both(2, |world| {
-        let twins = [(); 2].map(|()| world.subgroup(&[0, 1]).unwrap().unwrap());
+        let groups = [(); 2].map(|()| world.subgroup(&[0, 1]).unwrap().unwrap());
         let (rank, peer) = (world.rank(), 1 - world.rank());
-        let first = twins[rank].start_all_reduce([rank as u8 + 1], ReduceOp::Sum);
+        let first = groups[rank].start_all_reduce([rank as u8 + 1], ReduceOp::Sum);
         let mut second = [peer as u8 + 1];
-        twins[peer].all_reduce(&mut second, ReduceOp::Sum).unwrap();
+        groups[peer].all_reduce(&mut second, ReduceOp::Sum).unwrap();
         assert_eq!([first.wait().unwrap(), second], [[2 * rank as u8 + 2], [2 * peer as u8 + 2]]);
 
-        (0..2).for_each(|index| twins[index].send(&[index as u8], peer, 0).unwrap());
+        (0..2).for_each(|index| groups[index].send(&[index as u8], peer, 0).unwrap());
         for index in [1, 0] {
-            assert_eq!(twins[index].start_recv([9], peer, 0).wait().unwrap().0, [index as u8]);
+            assert_eq!(groups[index].start_recv([9], peer, 0).wait().unwrap().0, [index as u8]);
         }
     });
 }

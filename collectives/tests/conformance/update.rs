@@ -153,6 +153,23 @@ fn dtypes_may_differ_or_be_known_only_at_run_time() {
 }
 
 #[test]
+fn the_widest_gradients_may_update_the_narrowest_weights() {
+    over_both(2, |group| {
+        for len in [64, 1_000, 50_001] {
+            let gradients = HostBuffer::zeroed(DType::Complex128, len).unwrap();
+            let mut weights = vec![0u8; len];
+            let update = |piece: Piece<'_, _, u8>| {
+                let new = piece.range().map(|index| index as u8 | 1);
+                piece.into_bytes().1.iter_mut().zip(new).for_each(|(weight, new)| *weight = new);
+                Ok(())
+            };
+            group.all_reduce_update(&gradients, &mut weights, ReduceOp::Sum, update).unwrap();
+            assert!(weights.into_iter().eq((0..len).map(|index| index as u8 | 1)), "{len}");
+        }
+    });
+}
+
+#[test]
 fn started_updates_run_in_order_and_give_their_state_back() {
     over_both(2, |group| {
         let start = |len: usize| {

@@ -7,9 +7,6 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-/// Crates whose imports are checked only when they are named.
-const EXCEPTIONS: &[&str] = &["collectives"];
-
 /// Fails with every breach in the workspace at `root`.
 pub fn check(root: &Path) -> Result<()> {
     crates::check(root)?;
@@ -20,7 +17,7 @@ pub fn check(root: &Path) -> Result<()> {
 pub fn check_imports(root: &Path, folders: &[String]) -> Result<()> {
     let mut folders: Vec<&str> = folders.iter().map(String::as_str).collect();
     if folders.is_empty() {
-        folders = crates::folders().filter(|folder| !EXCEPTIONS.contains(folder)).collect();
+        folders = crates::folders().collect();
     }
     let mut breaches = Vec::new();
     for folder in folders {

@@ -21,7 +21,7 @@ const WAKING_BYTES: usize = 128 << 10;
 const SCRATCH_ALIGNMENT: usize = 4096;
 
 #[derive(Debug)]
-struct Transfer {
+struct Posted {
     step: Step,
     peer: usize,
     sending: bool,
@@ -39,7 +39,7 @@ struct Transfer {
 pub(crate) struct Links {
     pub(crate) channel: Channel,
     sleeper: Sleeper,
-    pending: Vec<Transfer>,
+    pending: Vec<Posted>,
     /// For each peer, the last operation whose header went to it, and came from it.
     sent: Vec<Option<Call>>,
     received: Vec<Option<u64>>,
@@ -116,7 +116,7 @@ impl Links {
         } else {
             WINDOW
         };
-        let is_clear = |pending: &[Transfer]| {
+        let is_clear = |pending: &[Posted]| {
             pending.len() <= room && !pending.iter().any(|it| step.conflicts_with(&it.step))
         };
         if is_clear(&self.pending) { Ok(()) } else { self.wait(context, memory, is_clear) }
@@ -127,7 +127,7 @@ impl Links {
         context: &Context<'_>,
         memory: &mut Memory<'_>,
     ) -> Result<(), Error> {
-        self.wait(context, memory, <[Transfer]>::is_empty)
+        self.wait(context, memory, <[Posted]>::is_empty)
     }
 
     /// Adds a transfer of `span` with `peer`. A send is tried at once.
@@ -152,7 +152,7 @@ impl Links {
         let has_header = is_first || span.len >= LONG_BYTES;
         let (header, moved) = (header(call, span.len), if has_header { 0 } else { HEADER });
         let mut transfer =
-            Transfer { step, peer, sending, span, header, moved, incomplete: 0, ahead };
+            Posted { step, peer, sending, span, header, moved, incomplete: 0, ahead };
         if sending && ahead == 0 {
             transfer.advance(&mut self.channel, context, memory)?;
         }
@@ -168,7 +168,7 @@ impl Links {
         while let Some(transfer) = self.pending.get_mut(index) {
             moved |= transfer.ahead == 0 && transfer.advance(&mut self.channel, context, memory)?;
             if transfer.is_done() {
-                let Transfer { peer, sending, .. } = self.pending.remove(index);
+                let Posted { peer, sending, .. } = self.pending.remove(index);
                 let behind = self.pending[index..]
                     .iter_mut()
                     .filter(|it| it.peer == peer && it.sending == sending);
@@ -184,14 +184,14 @@ impl Links {
         &mut self,
         context: &Context<'_>,
         memory: &mut Memory<'_>,
-        is_ready: impl Fn(&[Transfer]) -> bool,
+        is_ready: impl Fn(&[Posted]) -> bool,
     ) -> Result<(), Error> {
         let mut wait = Wait::new(context.health, context.pace);
         while !is_ready(&self.pending) {
             if self.advance(context, memory)? {
                 wait.progressed();
             } else if context.health.has_failed() || !wait.back_off() {
-                let awaited = |it: &Transfer| {
+                let awaited = |it: &Posted| {
                     if it.sending { Awaited::Taker(it.peer) } else { Awaited::Message(it.peer) }
                 };
                 let limit = wait
@@ -237,7 +237,7 @@ impl Links {
     }
 }
 
-impl Transfer {
+impl Posted {
     fn is_done(&self) -> bool {
         self.is_posted() && self.incomplete == 0
     }

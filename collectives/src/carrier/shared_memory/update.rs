@@ -23,7 +23,7 @@ use crate::cut::LINE;
 /// The address of every rank's bytes, if all have exposed theirs.
 type Addresses = Option<Vec<*mut u8>>;
 
-/// Of the wider dtype. The narrower has whole cache lines too.
+/// Of the wider dtype, unless that would leave the weights less than a cache line.
 const STRIPE_BYTES: usize = 8 * LINE;
 
 /// The window that is at each stage in a round.
@@ -152,7 +152,7 @@ impl SharedMemory {
             shared_gradients,
             shared_weights,
             half,
-            step: shards.elements_in(STRIPE_BYTES),
+            step: shards.elements_in(STRIPE_BYTES).max(LINE / shards.sizes[1]),
             destination,
             sources: Vec::new(),
             copies: Vec::new(),
