@@ -10,8 +10,8 @@ use std::{process, thread};
 use pyo3::prelude::*;
 use rankwise_collectives::{Cause, Error, Options, ProcessGroup, Work};
 
-use crate::lock;
 use crate::signals::{self, GroupId};
+use crate::sync::lock;
 use crate::unseen::Unseen;
 
 /// How long a rank that ends with an error waits for its operations.

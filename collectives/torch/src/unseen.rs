@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use rankwise_collectives::Error;
 use rankwise_transport::mesh::Birth;
 
-use crate::lock;
+use crate::sync::lock;
 
 /// Only the first refusal that is never seen gets reported, so a group need not keep them all.
 const MAX_REFUSALS: usize = 1 << 16;

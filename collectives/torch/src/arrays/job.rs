@@ -9,7 +9,7 @@ use super::errors::exception;
 use super::memory::Holds;
 use super::operations::Operations;
 use super::work::{PyWork, Started};
-use crate::lock;
+use crate::sync::lock;
 
 pub(super) trait Job: Send + 'static {
     /// Roughly how much it moves.

@@ -20,7 +20,7 @@ use super::memory::{Access, Array, Holds};
 use super::objects::{MAX_BYTES, pickle, unpickle};
 use super::operations::Operations;
 use super::work::{PyWork, Started};
-use crate::lock;
+use crate::sync::lock;
 use crate::unseen::{Entry, Tracked};
 
 /// Not `U8`, so that a message of plain bytes is never taken for a pickle.

@@ -7,7 +7,8 @@ use rankwise_collectives::{Error, ProcessGroup};
 
 use super::errors::exception;
 use crate::group::Group;
-use crate::{lock, signals};
+use crate::signals;
+use crate::sync::lock;
 
 /// Groups that the program has dropped. Closing one may wait for peers, which a destructor must
 /// not, so that is left until the next group forms or the process exits.

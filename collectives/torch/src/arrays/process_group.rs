@@ -13,9 +13,10 @@ use super::arguments::{Argument, Counts, Rank, USUAL_KEY};
 use super::errors::{class, exception};
 use super::operations::{DROPPED, Operations};
 use super::signature::{Given, Named, Surplus, bind};
+use crate::exit;
 use crate::group::{self, Closed, Group};
 use crate::signals::{self, GroupId};
-use crate::{exit, lock};
+use crate::sync::lock;
 
 /// How often the wait for the other ranks to join looks for Ctrl-C.
 const SIGNAL_PERIOD: Duration = Duration::from_millis(100);

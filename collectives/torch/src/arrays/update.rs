@@ -13,7 +13,7 @@ use super::errors::{refusal, type_name};
 use super::job::Job;
 use super::memory::Access;
 use crate::exit::{self, Delay};
-use crate::lock;
+use crate::sync::lock;
 
 struct Update {
     function: Py<PyAny>,

@@ -13,9 +13,10 @@ use rankwise_settings::group::TIMEOUT;
 use super::callbacks::Callbacks;
 use super::error::{Fault, Outcome};
 use super::step::Step;
+use crate::exit;
 use crate::group::{self, Closed, Group};
 use crate::signals::{self, GroupId};
-use crate::{exit, lock};
+use crate::sync::lock;
 
 /// PyTorch passes this when its caller has chosen none.
 const PYTORCHS_TIMEOUT: Duration = Duration::from_secs(30 * 60);

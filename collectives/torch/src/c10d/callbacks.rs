@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use crate::exit::CALLBACK_GRACE;
-use crate::lock;
+use crate::sync::lock;
 
 /// Callbacks run one at a time, unless one takes this long: it may be waiting for a later one.
 const TURN: Duration = Duration::from_millis(100);

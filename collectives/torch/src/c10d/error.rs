@@ -9,8 +9,8 @@ use pyo3::types::PyDict;
 use rankwise_collectives::{ArgumentError, Cause, Error};
 
 use crate::group::{cause_name, note_shown};
-use crate::lock;
 use crate::signals::Interruption;
+use crate::sync::lock;
 use crate::unseen::{Entry, Unseen};
 
 /// An exception is made moments after its error is shown, so few need keeping.

@@ -21,7 +21,7 @@ use super::pending::Pending;
 use super::step::{Kind, Operands, Step};
 use super::store::{Request, TorchStore};
 use crate::exit::{self, Delay};
-use crate::lock;
+use crate::sync::lock;
 
 /// PyTorch has about 130 streams a GPU, but programs may bring their own.
 const MAX_STREAMS: usize = 4096;
