@@ -1,11 +1,11 @@
 //! Memory in which all ranks of a host show each other data.
 //!
-//! Ranks go through *phases* in lockstep. Each writes what it has to show, publishes it with a
-//! stamp, waits for everyone else, and may then read what they showed. Whoever publishes phase
-//! `n + 1` has finished reading phase `n`, so no closing barrier is needed.
+//! Ranks go through *rounds* in lockstep. Each writes what it has to show, publishes it with a
+//! stamp, waits for everyone else, and may then read what they showed. Whoever publishes round
+//! `n + 1` has finished reading round `n`, so no closing barrier is needed.
 //!
 //! What is for everyone goes in an *outbox*, of which a rank has two, used in turn. What is for one
-//! peer goes in a *slot*. A pair has two slots and swaps them in every phase, so that a rank writes
+//! peer goes in a *slot*. A pair has two slots and swaps them in every round, so that a rank writes
 //! where it has just read: those cache lines are on its core already, and cross once, not twice.
 #![allow(unsafe_code)]
 
@@ -40,8 +40,8 @@ pub struct Arena {
     /// How far apart outboxes lie, and slots.
     stride: usize,
     slot_stride: usize,
-    phase: u64,
-    /// The ranks below this one are known to have reached the phase.
+    round: u64,
+    /// The ranks below this one are known to have reached the round.
     arrived: usize,
 }
 
@@ -50,7 +50,7 @@ pub struct Arena {
 pub struct ArenaWaker(Arc<Mapping>);
 
 impl Arena {
-    /// The size of a segment for `ranks` ranks that each show up to `capacity` bytes in a phase.
+    /// The size of a segment for `ranks` ranks that each show up to `capacity` bytes in a round.
     pub fn segment_len(ranks: usize, capacity: usize) -> usize {
         let slots = stride(slot_capacity(ranks, capacity)).saturating_mul(ranks);
         let each = stride(capacity).saturating_mul(2).saturating_add(slots);
@@ -72,7 +72,7 @@ impl Arena {
         let mapping = Arc::new(segment.map(0, Self::segment_len(ranks, capacity))?);
         let slot_capacity = slot_capacity(ranks, capacity);
         let [stride, slot_stride] = [capacity, slot_capacity].map(stride);
-        let (phase, arrived) = (0, ranks);
+        let (round, arrived) = (0, ranks);
         Ok(Self {
             mapping,
             rank,
@@ -81,7 +81,7 @@ impl Arena {
             slot_capacity,
             stride,
             slot_stride,
-            phase,
+            round,
             arrived,
         })
     }
@@ -104,13 +104,13 @@ impl Arena {
     }
 
     #[inline]
-    fn outbox_offset(&self, rank: usize, phase: u64) -> usize {
-        FIRST_OUTBOX + (2 * rank + (phase & 1) as usize) * self.stride
+    fn outbox_offset(&self, rank: usize, round: u64) -> usize {
+        FIRST_OUTBOX + (2 * rank + (round & 1) as usize) * self.stride
     }
 
-    /// Where `len` bytes lie that `from` shows in `phase`, to one rank or to all.
+    /// Where `len` bytes lie that `from` shows in `round`, to one rank or to all.
     #[inline]
-    fn place(&self, from: usize, to: Option<usize>, phase: u64, len: usize) -> *mut u8 {
+    fn place(&self, from: usize, to: Option<usize>, round: u64, len: usize) -> *mut u8 {
         assert!(self.arrived == self.ranks && from < self.ranks);
         // Between two ranks, to all and to one are the same, and each takes the better way.
         let is_tiny = len <= LINE - TINY;
@@ -118,35 +118,35 @@ impl Arena {
         let offset = match to {
             Some(to) => {
                 assert!(len <= self.slot_capacity && to < self.ranks && to != from);
-                let (row, column) = if phase & 1 == 0 { (from, to) } else { (to, from) };
+                let (row, column) = if round & 1 == 0 { (from, to) } else { (to, from) };
                 self.outbox_offset(self.ranks, 0) + (row * self.ranks + column) * self.slot_stride
             }
             None => {
                 assert!(len <= self.capacity);
-                self.outbox_offset(from, phase) + if is_tiny { TINY } else { PAYLOAD }
+                self.outbox_offset(from, round) + if is_tiny { TINY } else { PAYLOAD }
             }
         };
         self.mapping.at(offset, len)
     }
 
-    /// Room for `len` bytes to show in the next phase, to one peer or to all, but not both.
+    /// Room for `len` bytes to show in the next round, to one peer or to all, but not both.
     ///
     /// # Panics
     ///
-    /// Like every access, if the last phase is not complete or an argument is out of range.
+    /// Like every access, if the last round is not complete or an argument is out of range.
     #[inline]
     pub fn outgoing(&mut self, to: Option<usize>, len: usize) -> &mut [u8] {
-        // SAFETY: all ranks have published the last phase, so none still uses these bytes, and
+        // SAFETY: all ranks have published the last round, so none still uses these bytes, and
         // none will before `publish`, which needs this borrow to have ended.
-        unsafe { slice::from_raw_parts_mut(self.place(self.rank, to, self.phase + 1, len), len) }
+        unsafe { slice::from_raw_parts_mut(self.place(self.rank, to, self.round + 1, len), len) }
     }
 
-    /// The `len` bytes that peer `from` showed in the last phase, `to_all` or to this rank.
+    /// The `len` bytes that peer `from` showed in the last round, `to_all` or to this rank.
     #[inline]
     pub fn incoming(&self, from: usize, to_all: bool, len: usize) -> &[u8] {
-        let start = self.place(from, (!to_all).then_some(self.rank), self.phase, len);
+        let start = self.place(from, (!to_all).then_some(self.rank), self.round, len);
         // SAFETY: the peer has published them, and nobody else writes them before this rank has
-        // entered the next phase, which needs this borrow to have ended.
+        // entered the next round, which needs this borrow to have ended.
         unsafe { slice::from_raw_parts(start, len) }
     }
 
@@ -160,7 +160,7 @@ impl Arena {
         }
     }
 
-    /// The slots from all peers, in rank order. What is left in them goes back in the next phase.
+    /// The slots from all peers, in rank order. What is left in them goes back in the next round.
     /// `len` is at least a cache line.
     #[inline]
     pub fn slots(&mut self, len: usize) -> impl Iterator<Item = &mut [u8]> {
@@ -170,46 +170,46 @@ impl Arena {
             // SAFETY: as in `outgoing`, and each peer's slot is apart from the others'.
             unsafe {
                 slice::from_raw_parts_mut(
-                    this.place(this.rank, Some(peer), this.phase + 1, len),
+                    this.place(this.rank, Some(peer), this.round + 1, len),
                     len,
                 )
             }
         })
     }
 
-    /// What `rank` published in the last phase.
+    /// What `rank` published in the last round.
     #[inline]
     pub fn stamp(&self, rank: usize) -> Stamp {
         assert!(self.arrived == self.ranks && rank < self.ranks);
-        let offset = self.outbox_offset(rank, self.phase) + STAMP;
+        let offset = self.outbox_offset(rank, self.round) + STAMP;
         // SAFETY: aligned and in bounds, and stable as in `incoming`.
         unsafe { self.mapping.at(offset, size_of::<Stamp>()).cast::<Stamp>().read() }
     }
 
-    /// Enters the next phase.
+    /// Enters the next round.
     ///
     /// # Panics
     ///
-    /// If the last phase is not complete.
+    /// If the last round is not complete.
     #[inline]
     pub fn publish(&mut self, stamp: &Stamp) {
         assert!(self.arrived == self.ranks);
-        self.phase += 1;
+        self.round += 1;
         self.arrived = 0;
-        let outbox = self.outbox_offset(self.rank, self.phase);
+        let outbox = self.outbox_offset(self.rank, self.round);
         // SAFETY: aligned and in bounds, and nobody reads it, as in `outgoing`.
         unsafe {
             self.mapping.at(outbox + STAMP, size_of::<Stamp>()).cast::<Stamp>().write(*stamp)
         };
-        self.mapping.signal(outbox).publish(self.phase);
+        self.mapping.signal(outbox).publish(self.round);
     }
 
-    /// Whether `rank` has entered the current phase.
+    /// Whether `rank` has entered the current round.
     #[inline]
     pub fn has_arrived(&self, rank: usize) -> bool {
         assert!(rank < self.ranks);
         rank == self.rank
-            || self.mapping.signal(self.outbox_offset(rank, self.phase)).read() == self.phase
+            || self.mapping.signal(self.outbox_offset(rank, self.round)).read() == self.round
     }
 
     #[inline]
@@ -220,23 +220,23 @@ impl Arena {
         self.arrived == self.ranks
     }
 
-    /// Whether everyone has entered the phase. The first rank to see that wakes the sleepers.
+    /// Whether everyone has entered the round. The first rank to see that wakes the sleepers.
     #[inline]
     pub fn poll(&mut self) -> bool {
         let complete = self.all_arrived();
         if complete {
-            wake(bell(&self.mapping, self.phase));
+            wake(bell(&self.mapping, self.round));
         }
         complete
     }
 
-    /// Sleeps until the phase is complete, a waker is used, or `limit` passes.
+    /// Sleeps until the round is complete, a waker is used, or `limit` passes.
     ///
     /// `interrupted` is asked last, so what is set before a waker is used is never slept through.
     pub fn sleep(&mut self, limit: Duration, interrupted: impl FnOnce() -> bool) {
-        let value = bell(&self.mapping, self.phase).listen();
+        let value = bell(&self.mapping, self.round).listen();
         if !self.all_arrived() && !interrupted() {
-            os::futex_wait(&bell(&self.mapping, self.phase).0, value, limit);
+            os::futex_wait(&bell(&self.mapping, self.round).0, value, limit);
         }
     }
 }
@@ -244,7 +244,7 @@ impl Arena {
 impl ArenaWaker {
     /// Wakes this rank, and harmlessly any other that sleeps.
     pub fn wake(&self) {
-        (0..2).for_each(|phase| wake(bell(&self.0, phase)));
+        (0..2).for_each(|round| wake(bell(&self.0, round)));
     }
 }
 
@@ -257,10 +257,10 @@ fn stride(capacity: usize) -> usize {
     capacity.saturating_add(2 * PAYLOAD - 1) / PAYLOAD * PAYLOAD
 }
 
-/// Alternate phases have a bell each, so a slow rank leaving one wakes nobody in the next.
+/// Alternate rounds have a bell each, so a slow rank leaving one wakes nobody in the next.
 #[inline]
-fn bell(mapping: &Mapping, phase: u64) -> &Bell {
-    mapping.bell((phase & 1) as usize * 128)
+fn bell(mapping: &Mapping, round: u64) -> &Bell {
+    mapping.bell((round & 1) as usize * 128)
 }
 
 #[inline]

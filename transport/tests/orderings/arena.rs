@@ -1,4 +1,4 @@
-//! The arena's phases. Sleeps have no time limit here, so a lost wake-up is a deadlock.
+//! The arena's rounds. Sleeps have no time limit here, so a lost wake-up is a deadlock.
 
 use std::array;
 use std::sync::Arc;
@@ -40,8 +40,8 @@ struct Arena<const RANKS: usize> {
     futexes: [Futex; 2],
 }
 
-fn turn(phase: u64) -> usize {
-    phase as usize % 2
+fn turn(round: u64) -> usize {
+    round as usize % 2
 }
 
 impl<const RANKS: usize> Arena<RANKS> {
@@ -53,24 +53,24 @@ impl<const RANKS: usize> Arena<RANKS> {
         })
     }
 
-    /// A pair swaps its two slots in every phase.
-    fn slot(&self, from: usize, to: usize, phase: u64) -> &Data {
-        if turn(phase) == 0 { &self.slots[from][to] } else { &self.slots[to][from] }
+    /// A pair swaps its two slots in every round.
+    fn slot(&self, from: usize, to: usize, round: u64) -> &Data {
+        if turn(round) == 0 { &self.slots[from][to] } else { &self.slots[to][from] }
     }
 
-    /// Goes through a phase, unless `interrupted` says to give up.
-    fn meet(&self, rank: usize, phase: u64, interrupted: impl Fn() -> bool) {
+    /// Goes through a round, unless `interrupted` says to give up.
+    fn meet(&self, rank: usize, round: u64, interrupted: impl Fn() -> bool) {
         let peers = (0..RANKS).filter(|&peer| peer != rank);
         let (outbox, futex) =
-            (|rank: usize| &self.outboxes[rank][turn(phase)], &self.futexes[turn(phase)]);
-        let shown = |rank: usize| 10 * phase + rank as u64;
-        peers.clone().for_each(|peer| _ = self.slot(rank, peer, phase).replace(shown(rank)));
+            (|rank: usize| &self.outboxes[rank][turn(round)], &self.futexes[turn(round)]);
+        let shown = |rank: usize| 10 * round + rank as u64;
+        peers.clone().for_each(|peer| _ = self.slot(rank, peer, round).replace(shown(rank)));
         outbox(rank).1.replace(shown(rank));
-        outbox(rank).0.publish(phase);
+        outbox(rank).0.publish(round);
 
         let mut absent = peers.clone().peekable();
         let mut all_arrived = || {
-            while absent.next_if(|&peer| outbox(peer).0.read() == phase).is_some() {}
+            while absent.next_if(|&peer| outbox(peer).0.read() == round).is_some() {}
             absent.peek().is_none()
         };
         while !all_arrived() {
@@ -85,16 +85,16 @@ impl<const RANKS: usize> Arena<RANKS> {
 
         for peer in peers {
             assert_eq!(outbox(peer).1.get(), shown(peer));
-            assert_eq!(self.slot(peer, rank, phase).replace(0), shown(peer));
+            assert_eq!(self.slot(peer, rank, round).replace(0), shown(peer));
         }
     }
 }
 
-pub fn phases<const RANKS: usize, const PHASES: u64>() {
+pub fn rounds<const RANKS: usize, const ROUNDS: u64>() {
     let arena = Arena::<RANKS>::new();
     let attend = |rank| {
         let arena = arena.clone();
-        move || (1..=PHASES).for_each(|phase| arena.meet(rank, phase, || false))
+        move || (1..=ROUNDS).for_each(|round| arena.meet(rank, round, || false))
     };
     (1..RANKS).for_each(|rank| drop(thread::spawn(attend(rank))));
     attend(0)();

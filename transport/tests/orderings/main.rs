@@ -56,14 +56,14 @@ fn spare_orderings(preemptions: usize, model: fn()) -> Vec<atomic::Site> {
 #[test]
 fn two_ranks_meet_often_enough_to_reuse_their_outboxes() {
     // A signal's acquire is spare here, because the bell's fence always follows it.
-    let spare = spare_orderings(3, arena::phases::<2, 3>);
+    let spare = spare_orderings(3, arena::rounds::<2, 3>);
     assert_eq!(spare.len(), 1, "{spare:?}");
 }
 
 #[test]
 fn three_ranks_wake_each_other() {
-    explore(2, arena::phases::<3, 1>);
-    explore(1, arena::phases::<3, 3>);
+    explore(2, arena::rounds::<3, 1>);
+    explore(1, arena::rounds::<3, 3>);
 }
 
 #[test]
