@@ -7,7 +7,7 @@ use super::codec::{Codec, VALUE_BYTES};
 pub(crate) struct Elements {
     /// 1, 2, 4, 8 or 16 bytes.
     pub(crate) size: usize,
-    /// That of narrow floats, and never one with blocks. They are decoded so that they accumulate in `f32`.
+    /// That of narrow floats, which are decoded so that they accumulate in `f32`. It has no blocks.
     pub(crate) codec: Option<&'static dyn Codec>,
 }
 

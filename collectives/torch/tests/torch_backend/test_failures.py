@@ -131,6 +131,10 @@ def test_a_deadline_names_all_late_ranks(rank: int, way: str) -> None:
         if rank == 2:
             signal_peers("waiting")
             dist.barrier()
+        elif rank != 0:
+            # The others did enter the first, which so succeeds if the verdict is still on its way.
+            dist.barrier()
+            dist.barrier()
         await_peer("waiting")
         if way == "set_timeout":
             dist.group.WORLD.set_timeout(timedelta(seconds=1))
