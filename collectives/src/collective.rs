@@ -61,12 +61,11 @@ pub(crate) enum Division {
 }
 
 impl Division {
-    pub(crate) fn uneven(lengths: impl IntoIterator<Item = usize>) -> Self {
-        let ends = lengths.into_iter().scan(0, |end, len| {
-            *end += len;
-            Some(*end)
-        });
-        Self::Uneven([0].into_iter().chain(ends).collect())
+    pub(crate) fn uneven(lengths: impl ExactSizeIterator<Item = usize>) -> Self {
+        let mut offsets = Vec::with_capacity(lengths.len() + 1);
+        offsets.push(0);
+        lengths.for_each(|len| offsets.push(offsets[offsets.len() - 1] + len));
+        Self::Uneven(offsets)
     }
 
     #[inline]

@@ -13,7 +13,7 @@ use crate::device::Transfer;
 use crate::health::{Health, Pace};
 use crate::job::Job;
 use crate::kind::Kind;
-use crate::operation::{Buffers, Checked, Operation, Plan};
+use crate::operation::{Buffers, Checked, Plan};
 use crate::{ArgumentError, Call, Error, trace};
 
 #[derive(Debug)]
@@ -90,12 +90,13 @@ impl Engine {
         })
     }
 
-    pub(crate) fn check_and_run(
+    /// [`run`](Self::run), compiled once for all types of buffer.
+    pub(crate) fn run_queued(
         &mut self,
-        operation: &Operation<'_>,
+        plan: &Checked<Plan>,
         buffers: Buffers<'_, View<'_>, ViewMut<'_>>,
     ) -> Result<(), Error> {
-        self.run(&Plan::new(operation, &buffers, self.rank, self.size), buffers)
+        self.run(plan, buffers)
     }
 
     /// Runs one on device buffers.

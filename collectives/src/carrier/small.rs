@@ -70,13 +70,25 @@ fn compare_counts(
     collective: &Collective<'_>,
     longest: usize,
 ) -> Result<usize, Error> {
-    let offer = |peer| [collective.parts.range(peer).len() as u64, longest as u64];
-    let ours = Vec::from_iter((0..context.size).map(offer));
-    let theirs = exchange_words(carrier, context, (Kind::AllToAll, 0), ours.as_flattened())?;
-    theirs.as_chunks().0.iter().enumerate().try_fold(0, |longest, (peer, &[sent, its_longest])| {
-        match collective.received.range(peer).len() {
-            expected if expected as u64 == sent => Ok(longest.max(its_longest as usize)),
-            expected => Err(context.health.counts_differ(context.call, peer, sent, expected)),
-        }
+    // Every uneven all-to-all pays for this, so a small group allocates nothing.
+    let (mut few, mut many) = ([[0u64; 2]; 16], Vec::new());
+    let both = few.get_mut(..2 * context.size).unwrap_or_else(|| {
+        many.resize(2 * context.size, [0; 2]);
+        &mut many
+    });
+    let (ours, theirs) = both.split_at_mut(context.size);
+    for (peer, offer) in ours.iter_mut().enumerate() {
+        *offer = [collective.parts.range(peer).len() as u64, longest as u64];
+    }
+    let counts = Collective::new(Kind::AllToAll, 0, Parts::Even(size_of::<[u64; 2]>()));
+    let (input, output) = (cast_slice(ours), cast_slice_mut(theirs));
+    carrier.run(context, Pass { collective: counts, reducer: None, input, output })?;
+    theirs.iter().enumerate().try_fold(0, |longest, (peer, &[sent, its_longest])| match collective
+        .received
+        .range(peer)
+        .len()
+    {
+        expected if expected as u64 == sent => Ok(longest.max(its_longest as usize)),
+        expected => Err(context.health.counts_differ(context.call, peer, sent, expected)),
     })
 }

@@ -53,8 +53,13 @@ impl ProcessGroup {
             return self.queue_on_device(&operation, operands, owned, usize::MAX);
         }
         let (operation, bytes) = (operation.into_owned(), borrow(&mut owned).bytes());
+        let (rank, size) = (self.rank, self.size());
         self.start_with_engine(owned, bytes, move |engine, owned| {
-            borrow(owned).with_views(|views| engine.check_and_run(&operation, views))
+            // A buffer may give another view each time, so only the one that is used is checked.
+            borrow(owned).with_views(
+                #[inline(always)]
+                |views| engine.run_queued(&Plan::new(&operation, &views, rank, size), views),
+            )
         })
     }
 

@@ -70,38 +70,37 @@ impl Plan {
     ) -> Checked<Self> {
         let Operation { kind, root, reduction, .. } = *operation;
         check_root(root, size)?;
-        let mut plan = Self {
-            call: Call::new(kind).rooted(root),
+        let (checker, mut list) = (Checker { shape: kind.shape(), rank, size, root }, None);
+        let (call, dtype, parts, received) = if buffers.is_list {
+            let (dtype, lengths) = checker.list(buffers)?;
+            let total: usize = lengths.iter().sum();
+            let call = Call::new(kind).of(dtype, total).coalesced(lengths.iter().copied());
+            list = Some(lengths.into_iter().map(|len| len * dtype.size()).collect());
+            (call, dtype, Division::Even(total * dtype.size()), None)
+        } else {
+            let input = buffers.inputs.first().map(Extent::extent);
+            checker.single(operation, input, buffers.outputs[0].extent())?
+        };
+        let call = reduction.map_or(call, |op| call.reducing(op)).rooted(root);
+        let reducer = match reduction {
+            Some(op) if !buffers.outputs.is_empty() => Some(reducer(dtype, op, size)?),
+            _ => None,
+        };
+        let has_inputs = !buffers.inputs.is_empty();
+        Ok(Self {
+            call,
             kind,
             rank,
             size,
             root,
-            dtype: DType::U8,
+            dtype,
             reduction,
-            reducer: None,
-            parts: Division::Even(0),
-            received: None,
-            list: None,
-            has_inputs: !buffers.inputs.is_empty(),
-        };
-        if buffers.is_list {
-            let (dtype, mut lengths) = check_list(kind.shape(), buffers, size)?;
-            let total: usize = lengths.iter().sum();
-            plan.call = plan.call.of(dtype, total).coalesced(lengths.iter().copied());
-            lengths.iter_mut().for_each(|len| *len *= dtype.size());
-            (plan.dtype, plan.list) = (dtype, Some(lengths));
-            plan.parts = Division::Even(total * dtype.size());
-        } else {
-            let input = buffers.inputs.first().map(Extent::extent);
-            plan.check_single(operation, input, buffers.outputs[0].extent())?;
-        }
-        if let Some(op) = reduction {
-            plan.call = plan.call.reducing(op);
-            if !buffers.outputs.is_empty() {
-                plan.reducer = Some(reducer(plan.dtype, op, size)?);
-            }
-        }
-        Ok(plan)
+            reducer,
+            parts,
+            received,
+            list,
+            has_inputs,
+        })
     }
 
     #[inline]
@@ -134,17 +133,28 @@ impl Plan {
             (true, true) => 0..self.size,
         }
     }
+}
 
+#[derive(Clone, Copy)]
+struct Checker {
+    shape: Shape,
+    rank: usize,
+    size: usize,
+    root: usize,
+}
+
+impl Checker {
+    /// The call so far, the dtype, the parts, and those that an all-to-all receives.
     #[inline(always)]
-    fn check_single(
-        &mut self,
+    fn single(
+        self,
         operation: &Operation<'_>,
         input: Option<(DType, usize)>,
         output: (DType, usize),
-    ) -> Checked<()> {
+    ) -> Checked<(Call, DType, Division, Option<Division>)> {
         let (counts, received) =
             (operation.counts.as_deref(), operation.received_counts.as_deref());
-        let Shape { flow, scatters, gathers, .. } = self.kind.shape();
+        let Shape { flow, scatters, gathers, .. } = self.shape;
         // Where there is a root, only its long buffer counts.
         let long = |name, roots_name, extent| match flow {
             Flow::All => Some((name, extent)),
@@ -164,23 +174,25 @@ impl Plan {
             }
         };
         let (_, (dtype, own)) = part;
-        (self.dtype, self.parts) = (dtype, self.divide(part, whole, counts)?);
-        if scatters && gathers {
-            let kept = ("the part that this rank sends to itself", (dtype, own));
-            self.received = Some(self.divide(kept, Some(("the output", output)), received)?);
-        }
-        self.call = match counts {
-            None => self.call.of(dtype, own),
-            // Each rank has counts of its own.
-            Some(_) if scatters && gathers => self.call.of(dtype, 0).uneven(&[]),
-            Some(counts) => self.call.of(dtype, counts.iter().sum()).uneven(counts),
+        let parts = self.divide(part, whole, counts)?;
+        let kept = ("the part that this rank sends to itself", (dtype, own));
+        let received = match scatters && gathers {
+            true => Some(self.divide(kept, Some(("the output", output)), received)?),
+            false => None,
         };
-        Ok(())
+        let call = Call::new(operation.kind);
+        let call = match counts {
+            None => call.of(dtype, own),
+            // Each rank has counts of its own.
+            Some(_) if received.is_some() => call.of(dtype, 0).uneven(&[]),
+            Some(counts) => call.of(dtype, counts.iter().sum()).uneven(counts),
+        };
+        Ok((call, dtype, parts, received))
     }
 
     /// This rank's part of `whole`, where there is no separate buffer to go by.
     #[inline(always)]
-    fn own_part(&self, (what, (dtype, len)): Named, counts: Option<&[usize]>) -> Checked<Named> {
+    fn own_part(self, (what, (dtype, len)): Named, counts: Option<&[usize]>) -> Checked<Named> {
         let own = match counts {
             Some(counts) => counts.get(self.rank).copied().unwrap_or(0),
             None if len.is_multiple_of(self.size) => len / self.size,
@@ -192,7 +204,7 @@ impl Plan {
     /// The division that has `part` as this rank's share of `whole`, if this rank has the whole.
     #[inline(always)]
     fn divide(
-        &self,
+        self,
         (what, (dtype, own)): Named,
         whole: Option<Named>,
         counts: Option<&[usize]>,
@@ -213,31 +225,32 @@ impl Plan {
             Some(counts) => Division::uneven(counts.iter().map(|count| count * dtype.size())),
         })
     }
-}
 
-/// The dtype, and the elements in one part of each tensor. An empty list counts as bytes.
-#[inline(never)]
-fn check_list(
-    shape: Shape,
-    Buffers { inputs, outputs, .. }: &Buffers<'_, impl Extent, impl Extent>,
-    size: usize,
-) -> Checked<(DType, Vec<usize>)> {
-    let (given, taken) = (inputs.iter().map(Extent::extent), outputs.iter().map(Extent::extent));
-    if !shape.is_in_place() {
-        check_len("the list of outputs", outputs.len(), inputs.len())?;
-    }
-    for ((_, input), (_, output)) in given.clone().zip(taken.clone()) {
-        if shape.gathers {
-            check_len("an output of the list", output, input.saturating_mul(size))?;
-        } else {
-            check_len("an input of the list", input, output.saturating_mul(size))?;
+    /// The dtype, and the elements in one part of each tensor. An empty list counts as bytes.
+    #[inline(never)]
+    fn list(
+        self,
+        Buffers { inputs, outputs, .. }: &Buffers<'_, impl Extent, impl Extent>,
+    ) -> Checked<(DType, Vec<usize>)> {
+        let Self { shape, size, .. } = self;
+        let (given, taken) =
+            (inputs.iter().map(Extent::extent), outputs.iter().map(Extent::extent));
+        if !shape.is_in_place() {
+            check_len("the list of outputs", outputs.len(), inputs.len())?;
         }
+        for ((_, input), (_, output)) in given.clone().zip(taken.clone()) {
+            if shape.gathers {
+                check_len("an output of the list", output, input.saturating_mul(size))?;
+            } else {
+                check_len("an input of the list", input, output.saturating_mul(size))?;
+            }
+        }
+        let mut dtypes = given.clone().chain(taken.clone()).map(|(dtype, _)| dtype);
+        let dtype = dtypes.next().unwrap_or(DType::U8);
+        dtypes.try_for_each(|other| check_dtype("a tensor of the list", other, dtype))?;
+        let len = |(_, len)| len;
+        Ok((dtype, if shape.gathers { given.map(len).collect() } else { taken.map(len).collect() }))
     }
-    let mut dtypes = given.clone().chain(taken.clone()).map(|(dtype, _)| dtype);
-    let dtype = dtypes.next().unwrap_or(DType::U8);
-    dtypes.try_for_each(|other| check_dtype("a tensor of the list", other, dtype))?;
-    let len = |(_, len)| len;
-    Ok((dtype, if shape.gathers { given.map(len).collect() } else { taken.map(len).collect() }))
 }
 
 /// Returns their sum.

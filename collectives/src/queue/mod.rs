@@ -196,7 +196,8 @@ impl Queue {
     }
 
     pub(crate) fn make_room(&self) {
-        while self.receiver.len() >= MAX_QUEUED {
+        // Asking for the length costs more, and the queue is mostly empty.
+        while !self.receiver.is_empty() && self.receiver.len() >= MAX_QUEUED {
             self.run_next(lock(&self.engine), self.pace);
         }
     }

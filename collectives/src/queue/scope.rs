@@ -61,8 +61,10 @@ pub(crate) fn enter<T>(
 }
 
 /// Why this thread cannot wait for the group's engine, if it cannot.
+#[inline]
 pub(super) fn refusal(group: &Health) -> Option<ArgumentError> {
-    innermost(group, |scope| scope.refusal.clone())
+    let is_in_any = SCOPES.try_with(|all| !all.borrow().is_empty()) == Ok(true);
+    if is_in_any { innermost(group, |scope| scope.refusal.clone()) } else { None }
 }
 
 /// Runs `body` with the engine of the task that this thread is in, if it is in one.

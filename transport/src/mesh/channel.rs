@@ -164,7 +164,7 @@ impl Channel {
     }
 
     /// The link to `peer`, ready for a transfer, unless it is still being made.
-    #[inline]
+    #[inline(always)]
     fn link(&mut self, peer: usize) -> io::Result<Option<&mut dyn Link>> {
         if !self.is_linked(peer) {
             self.connect(peer)?;

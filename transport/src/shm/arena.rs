@@ -109,7 +109,7 @@ impl Arena {
     }
 
     /// Where `len` bytes lie that `from` shows in `round`, to one rank or to all.
-    #[inline]
+    #[inline(always)]
     fn place(&self, from: usize, to: Option<usize>, round: u64, len: usize) -> *mut u8 {
         assert!(self.arrived == self.ranks && from < self.ranks);
         // Between two ranks, to all and to one are the same, and each takes the better way.
@@ -221,7 +221,7 @@ impl Arena {
     }
 
     /// Whether everyone has entered the round. The first rank to see that wakes the sleepers.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> bool {
         let complete = self.all_arrived();
         if complete {

@@ -108,7 +108,7 @@ impl SharedMemory {
     }
 
     /// Ends a round, checks that all made the same call, and says whether any gave a place.
-    #[inline]
+    #[inline(always)]
     fn wait_for_all(&mut self, context: &Context<'_>) -> Result<bool, Error> {
         if !self.arena.poll() {
             self.wait(context)?;
@@ -155,7 +155,7 @@ impl SharedMemory {
     }
 
     /// Ends a round to which all should have brought data.
-    #[inline]
+    #[inline(always)]
     fn wait_for_data(&mut self, context: &Context<'_>) -> Result<(), Stop> {
         match self.wait_for_all(context) {
             Ok(false) => Ok(()),
@@ -165,7 +165,7 @@ impl SharedMemory {
     }
 
     /// Enters a round with the same bytes for everyone.
-    #[inline]
+    #[inline(always)]
     fn show_all(&mut self, context: &Context<'_>, bytes: &[u8]) {
         if !bytes.is_empty() {
             copy(bytes, self.arena.outgoing(None, bytes.len()));

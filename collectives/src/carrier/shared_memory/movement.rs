@@ -4,12 +4,30 @@ use rankwise_transport::shm::Destination;
 
 use super::{SharedMemory, Stop};
 use crate::carrier::Context;
-use crate::collective::Collective;
+use crate::collective::{Collective, Parts};
 use crate::cut::{rounds, within};
-use crate::kind::{Flow, Shape};
+use crate::kind::{Flow, Kind, Shape};
 
 impl SharedMemory {
     pub(super) fn exchange(
+        &mut self,
+        context: &Context<'_>,
+        collective: &Collective<'_>,
+        longest: usize,
+        input: &[u8],
+        output: &mut [u8],
+    ) -> Result<(), Stop> {
+        if collective.kind == Kind::Broadcast {
+            // A short one is a tenth faster in a copy of the code that knows its shape.
+            let known =
+                Collective::new(Kind::Broadcast, collective.root, Parts::Even(output.len()));
+            return self.move_pieces(context, &known, output.len(), &[], output);
+        }
+        self.move_pieces(context, collective, longest, input, output)
+    }
+
+    #[inline(always)]
+    fn move_pieces(
         &mut self,
         context: &Context<'_>,
         collective: &Collective<'_>,
