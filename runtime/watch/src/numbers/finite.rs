@@ -23,9 +23,8 @@ pub(crate) fn find_non_finite(tensor: TensorRef<'_>) -> Result<NonFinite> {
 /// If it can't be read.
 #[inline]
 pub fn is_finite(tensor: TensorRef<'_>) -> Result<bool> {
-    let Some(dtype) = tensor.element_type().dtype().filter(|dtype| dtype.is_float()) else {
-        return Ok(true);
-    };
+    let parts = tensor.element_type().dtype().map(DType::component);
+    let Some(dtype) = parts.filter(|dtype| dtype.is_float()) else { return Ok(true) };
     if tensor.device() == DeviceId::Cpu && tensor.layout().is_contiguous() {
         return Ok(are_finite(tensor.bytes()?, dtype));
     }
@@ -40,6 +39,9 @@ pub fn is_finite(tensor: TensorRef<'_>) -> Result<bool> {
 /// comparison, and works on a word of several elements at once.
 fn are_finite(bytes: &[u8], dtype: DType) -> bool {
     let (exponents, ones, signs): (u64, u64, u64) = match dtype {
+        // It has no infinity, so all its bits but the sign must be set.
+        DType::F8E4M3 => (0x7f7f_7f7f_7f7f_7f7f, 0x0101_0101_0101_0101, 0x8080_8080_8080_8080),
+        DType::F8E5M2 => (0x7c7c_7c7c_7c7c_7c7c, 0x0404_0404_0404_0404, 0x8080_8080_8080_8080),
         DType::F16 => (0x7c00_7c00_7c00_7c00, 0x0400_0400_0400_0400, 0x8000_8000_8000_8000),
         DType::BF16 => (0x7f80_7f80_7f80_7f80, 0x0080_0080_0080_0080, 0x8000_8000_8000_8000),
         DType::F32 => (0x7f80_0000_7f80_0000, 0x0080_0000_0080_0000, 0x8000_0000_8000_0000),

@@ -1,7 +1,8 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rankwise_devices::{
-    DType, Device, Element, Error, Quantization, QuantizedKind, Tensor, TensorRef, bf16, f16,
+    DType, Device, Element, Error, Quantization, QuantizedKind, Tensor, TensorRef, bf16, complex64,
+    f8e4m3, f8e5m2, f16,
 };
 
 use super::*;
@@ -45,6 +46,20 @@ fn assert_describes(tensor: &Tensor, numbers: &[f64]) {
         let is_close = (found - expected).abs() <= 1e-9 * expected.abs().max(1.0);
         assert!(is_close || found.is_nan() && expected.is_nan(), "{found} is not {expected}");
     }
+}
+
+#[test]
+fn narrow_floats_and_complex_numbers_are_searched_too() {
+    fn finds<T: Element>(elements: &[T]) -> bool {
+        is_finite(TensorRef::from_slice(elements, &[elements.len()]).unwrap()).unwrap()
+    }
+    for bits in 0..=u8::MAX {
+        let (e4m3, e5m2) = (f8e4m3::from_bits(bits), f8e5m2::from_bits(bits));
+        assert_eq!(finds(&[e4m3; 9]), e4m3.to_f32().is_finite(), "{bits:#x}");
+        assert_eq!(finds(&[e5m2; 9]), e5m2.to_f32().is_finite(), "{bits:#x}");
+    }
+    assert!(finds(&[complex64 { re: 1.0, im: f32::MAX }]));
+    assert!(!finds(&[complex64 { re: 1.0, im: f32::NAN }]));
 }
 
 proptest! {
