@@ -4,6 +4,7 @@
 #[cfg(test)]
 extern crate self as rankwise_transport;
 
+pub mod contact;
 mod hints;
 pub mod launch;
 pub mod limits;
@@ -16,6 +17,8 @@ pub mod shm;
 pub mod store;
 mod sys;
 pub mod text;
+
+pub use sys::host::random_bytes;
 
 /// Locks a mutex whose data stays valid even if a holder panicked.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -4,13 +4,14 @@
 //! keeps the environment, and is with the launcher before the rank's exit is. Any user can find
 //! the socket, so the variable also holds a secret, with which each datagram begins.
 
-use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::Duration;
+use std::{io, net};
 
 use rankwise_wire::{Encoder, Error, Fields};
 
+use crate::contact::Status;
 use crate::text::shortened;
 
 const VERSION: u32 = 1;
@@ -43,6 +44,8 @@ pub enum Report {
         /// The oldest such error.
         error: Option<String>,
     },
+    /// What a rank of an elastic job knows of it. The rank is a member while it says `Running`.
+    Elastic(Status),
 }
 
 /// A rank's end of the channel.
@@ -52,25 +55,32 @@ pub struct Reporter {
     socket: UnixDatagram,
     secret: u128,
     place: (usize, usize),
+    contact: Option<net::SocketAddr>,
 }
 
 impl Reporter {
     /// Takes the text that [`Inbox::invite`] gave.
     pub fn new(invitation: &str) -> io::Result<Self> {
         let parse = || {
-            let mut parts = invitation.split(':');
+            let mut parts = invitation.splitn(5, ':');
             let (name, secret) = (parts.next()?, u128::from_str_radix(parts.next()?, 16).ok()?);
-            Some((name, secret, (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?)))
+            let place = (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?);
+            Some((name, secret, place, parts.next().map(str::parse).transpose().ok()?))
         };
-        let (name, secret, place) = parse().ok_or(io::ErrorKind::InvalidInput)?;
+        let (name, secret, place, contact) = parse().ok_or(io::ErrorKind::InvalidInput)?;
         let socket = UnixDatagram::unbound()?;
         socket.set_write_timeout(Some(PATIENCE))?;
-        Ok(Self { address: address(name)?, socket, secret, place })
+        Ok(Self { address: address(name)?, socket, secret, place, contact })
     }
 
     /// The rank that the launcher started this process as, and the number of its ranks.
     pub fn place(&self) -> (usize, usize) {
         self.place
+    }
+
+    /// What the launcher's [contact point](crate::contact) is bound to, if it has one.
+    pub fn contact(&self) -> Option<net::SocketAddr> {
+        self.contact
     }
 
     /// Returns once the report is in the launcher's queue.
@@ -86,6 +96,7 @@ impl Reporter {
                 .value(2u8)
                 .value(*source)
                 .str(error.as_deref().map_or("", |it| shortened(it, TEXT_LIMIT))),
+            Report::Elastic(status) => status.encode(out.value(3u8)),
         };
         loop {
             match self.socket.send_to_addr(out.as_bytes(), &self.address) {
@@ -114,8 +125,9 @@ impl Inbox {
     }
 
     /// The text from which `rank` of `size` makes its [`Reporter`].
-    pub fn invite(&self, rank: usize, size: usize) -> String {
-        format!("{}:{:x}:{rank}:{size}", self.name, self.secret)
+    pub fn invite(&self, rank: usize, size: usize, contact: Option<net::SocketAddr>) -> String {
+        let contact = contact.map_or(String::new(), |contact| format!(":{contact}"));
+        format!("{}:{:x}:{rank}:{size}{contact}", self.name, self.secret)
     }
 
     /// The reports among the next `limit` datagrams, each with its rank. This does not wait.
@@ -147,6 +159,7 @@ impl Inbox {
                 source: fields.value()?,
                 error: Some(text(fields)?).filter(|error| !error.is_empty()),
             },
+            3 => Report::Elastic(Status::decode(fields)?),
             _ => return refused(),
         };
         Ok((rank, report))
@@ -176,11 +189,12 @@ mod tests {
     #[test]
     fn reports_arrive_in_order_and_only_with_the_secret() {
         let inbox = Inbox::bind(fastrand::u128(..), 0xabc).unwrap();
-        let invitation = inbox.invite(3, 4);
+        let invitation = inbox.invite(3, 4, "[::]:9".parse().ok());
         let stranger = Reporter::new(&invitation.replace(":abc:", ":abd:")).unwrap();
         stranger.send(&Report::Recovered { left_out: vec![9] }).unwrap();
 
         let rank = Reporter::new(&invitation).unwrap();
+        assert_eq!(rank.contact(), "[::]:9".parse().ok());
         let verdict =
             |letters| Report::Verdict { ranks: vec![1, 2], account: "€".repeat(letters) };
         let unseen = Report::Unseen { source: 7, error: None };

@@ -9,7 +9,7 @@ use std::{fs, io, ptr};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 /// Bytes from the kernel's cryptographic generator.
-pub(crate) fn random_bytes<const N: usize>() -> io::Result<[u8; N]> {
+pub fn random_bytes<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     let mut filled = 0;
     while filled < N {

@@ -1,6 +1,7 @@
 //! Everything that happens before ranks exchange data: sockets, stores, launchers and rendezvous.
 
 mod admission;
+mod contact;
 mod file_store;
 mod launch;
 mod net;

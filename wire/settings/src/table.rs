@@ -40,6 +40,11 @@ table! {
         CHANNEL = "RANKWISE_LAUNCHER",
     }
 
+    /// What makes a process a newcomer to an elastic job.
+    elastic {
+        JOIN = "RANKWISE_JOIN",
+    }
+
     /// What the Python package reads when PyTorch is imported.
     torch {
         REPLACE_GLOO = "RANKWISE_REPLACE_GLOO",

@@ -61,7 +61,7 @@ impl Reports {
 
     /// The value of `RANKWISE_LAUNCHER` for a rank.
     pub fn invite(&self, rank: usize, world_size: usize) -> String {
-        self.shared.inbox.invite(rank, world_size)
+        self.shared.inbox.invite(rank, world_size, None)
     }
 
     /// Files all that has been sent so far, and says whether the job has newly left out a rank.
@@ -79,6 +79,7 @@ impl Reports {
                 Report::Verdict { ranks, account } => {
                     self.verdicts.insert(rank, (ranks, account));
                 }
+                Report::Elastic(_) => {}
                 Report::Recovered { left_out } => {
                     self.verdicts.remove(&rank);
                     self.left_out.extend(left_out);

@@ -1,0 +1,43 @@
+//! How a newcomer finds a job that is running, and asks to be let in.
+//!
+//! Every member serves a [`ContactPoint`], and so may a launcher. Each answers with the job's
+//! [`Status`], which lists the members' contact points. A newcomer applies at the first of those
+//! until it gets an [`Invitation`]. A question and its answer are one connection, on which both
+//! sides prove the job's token, so nothing is held open for a peer that may freeze.
+
+mod message;
+mod point;
+mod seal;
+
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+pub use message::{Answer, Directory, Invitation, MAX_CONTACTS, Status};
+pub use point::{ContactPoint, MAX_APPLICANTS};
+pub use seal::Key;
+
+use crate::net::{Timed, deadline_after};
+
+/// Asks the contact point at `address` about its job, and takes `limit` at most. With an
+/// `applicant`, a random number that stands for this process, it also applies to join.
+///
+/// The error is `PermissionDenied` if that job has another token or name.
+pub fn ask(
+    address: SocketAddr,
+    key: &Key,
+    applicant: Option<u64>,
+    limit: Duration,
+) -> io::Result<Answer> {
+    let deadline = deadline_after(limit);
+    let stream = TcpStream::connect_timeout(&address, limit)?;
+    stream.set_nodelay(true)?;
+    let question = applicant.map_or(Vec::new(), |id| id.to_le_bytes().to_vec());
+    let mut answer = Answer::decode(&key.call(Timed(&stream, deadline), &question)?)?;
+    if let Status::Running(directory) = &mut answer.status {
+        // By loopback the answer means its own host.
+        let local = directory.contacts.iter_mut().filter(|it| it.ip().to_canonical().is_loopback());
+        local.for_each(|contact| contact.set_ip(address.ip()));
+    }
+    Ok(answer)
+}
