@@ -1,4 +1,4 @@
-//! Groups made from a group: subgroups, and the survivors of a failure.
+//! Subgroups.
 
 use std::time::Duration;
 
@@ -10,9 +10,6 @@ use crate::carrier::all_gather_words;
 use crate::engine::Engine;
 use crate::kind::Kind;
 use crate::{ArgumentError, Call, Error};
-
-/// How often a shrink that loses nobody may fail to form its group, as when only data is blocked.
-const MAX_SHRINKS: usize = 3;
 
 impl ProcessGroup {
     /// Makes a group of `ranks`, in that order, and returns `None` on the ranks that are not listed.
@@ -67,40 +64,6 @@ impl ProcessGroup {
         // No collective is numbered 0 but the set-up, so no other subgroup has this id.
         let name = [self.health.id, 0, serial].into_iter().chain(ranks.iter().map(|&it| it as u64));
         self.derive(digest(name) >> 1, ranks, timeout)
-    }
-
-    /// Agrees with the other survivors of a failure on who is left, and makes a group of them.
-    ///
-    /// Every survivor calls this; it needs neither rank 0 nor the store. It waits up to `patience`
-    /// for members that are alive but have not called it yet, and aborts this group if that has not
-    /// failed. Ranks keep their order, and [`world_ranks`](Self::world_ranks) says who they were.
-    ///
-    /// The survivors must be a strict majority of the members that are not proven gone, so two
-    /// sides of a partition never both go on.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::NoMajority`] if too few came, after which it may be called again, and
-    /// [`Error::Excluded`] if the others went on without this rank.
-    pub fn shrink(&self, patience: Duration) -> Result<Self, Error> {
-        self.check_process()?;
-        let shrunk = self.shrink_within(patience, MAX_SHRINKS);
-        self.health.note_failure_known();
-        shrunk.inspect(|group| self.health.note_survivors(group.world_ranks()))
-    }
-
-    fn shrink_within(&self, patience: Duration, attempts: usize) -> Result<Self, Error> {
-        self.health.abandon("began to shrink the group");
-        let survivors = self.health.agree_on_survivors(patience)?;
-        let group =
-            Self::new(&self.job, digest([self.health.id]) >> 1, survivors.into(), self.timeout())?;
-        match group.set_up() {
-            Ok(()) => Ok(group),
-            // A survivor was lost on the way. Those who did not notice will shrink this group too.
-            Err(_) if group.size() < self.size() => group.shrink_within(patience, attempts),
-            Err(_) if attempts > 1 => group.shrink_within(patience, attempts - 1),
-            Err(error) => Err(error),
-        }
     }
 
     fn check_ranks(&self, ranks: &[usize]) -> Result<(), ArgumentError> {

@@ -9,13 +9,14 @@ mod messages;
 mod movement;
 mod purpose;
 mod reduction;
+mod resize;
 mod update;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use rankwise_transport::mesh::Birth;
@@ -59,6 +60,8 @@ pub struct ProcessGroup {
     messages: Arc<Messages>,
     /// Made by the first collective on a device.
     side_stream: OnceLock<Arc<SideStream>>,
+    /// What this rank has offered to [grow](Self::grow) into, until the members have decided.
+    larger: Mutex<Option<Box<Self>>>,
 }
 
 impl ProcessGroup {
@@ -122,6 +125,7 @@ impl ProcessGroup {
             queue,
             messages,
             side_stream: OnceLock::new(),
+            larger: Mutex::default(),
         })
     }
 
@@ -273,6 +277,7 @@ impl ProcessGroup {
         self.messages.close();
         drop(self.queue.close());
         self.side_stream.get().into_iter().for_each(|side| side.close());
+        let _nobody_goes_on_in_it = crate::lock(&self.larger).take().map(|it| it.close());
         self.job.trace.iter().for_each(|trace| trace.flush());
         result
     }

@@ -9,7 +9,7 @@ use rankwise_transport::mesh::Control;
 
 use super::error_log::ErrorLog;
 use super::registry::{ALARMED, FAILED, Registry};
-use crate::membership::{Awaited, Fault, Inquiry, Key, Member, Poll, Record, Symptom};
+use crate::membership::{Awaited, Decision, Fault, Inquiry, Key, Member, Poll, Record, Symptom};
 use crate::{Call, Cause, Error, Failure, Options};
 
 const HISTORY_CALLS: u64 = 32;
@@ -309,13 +309,13 @@ impl Health {
         self.error(Some(call))
     }
 
-    /// Agrees with the other survivors of this failed group on their world ranks, in group order.
-    /// Waits up to `patience` for members that may still come.
-    pub(crate) fn agree_on_survivors(&self, patience: Duration) -> Result<Vec<usize>, Error> {
-        let mut shrink = self.with(|it| it.begin_shrink(patience));
+    /// Agrees with the other members on who goes on. Waits up to `patience` for those that may
+    /// still come.
+    pub(crate) fn agree(&self, patience: Duration, brings_larger: bool) -> Result<Decision, Error> {
+        let mut shrink = self.with(|it| it.begin_shrink(patience, brings_larger));
         match self.block_on(|it| it.poll_shrink(&mut shrink)) {
             Err(Error::Closed) => Err(self.error(None)),
-            result => result.map(|survivors| survivors.to_vec()),
+            result => result,
         }
     }
 

@@ -41,7 +41,7 @@ use job::{Job, push_bounded};
 pub(crate) use job::{Key, Output, Poll, Roster};
 pub use notice::Claim;
 use notice::Status;
-pub(crate) use notice::{Fault, Notice};
+pub(crate) use notice::{Decision, Fault, Notice};
 use rankwise_transport::mesh::Departure;
 pub(crate) use record::Record;
 pub(crate) use stall::{Awaited, Limits, Stall};

@@ -99,10 +99,21 @@ pub(crate) enum Notice {
     Claim(Claim),
 }
 
-/// The steps by which survivors agree on who is left.
+/// Who goes on from a group.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Decision {
+    /// In the group's order.
+    pub(crate) survivors: Arc<[usize]>,
+    /// They are all of its members, and go on in the larger group that each has brought.
+    pub(crate) grows: bool,
+}
+
+/// The steps by which members agree on who goes on.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Vote {
-    Volunteer,
+    Volunteer {
+        brings_larger: bool,
+    },
     Prepare {
         ballot: u64,
     },
@@ -110,17 +121,17 @@ pub(crate) enum Vote {
     Promise {
         ballot: u64,
         proposed: u64,
-        survivors: Arc<[usize]>,
+        decision: Decision,
     },
     Propose {
         ballot: u64,
-        survivors: Arc<[usize]>,
+        decision: Decision,
     },
     Accept {
         ballot: u64,
     },
     Decided {
-        survivors: Arc<[usize]>,
+        decision: Decision,
     },
 }
 
@@ -137,6 +148,10 @@ impl Writer {
     fn ranks(&mut self, ranks: &[usize]) -> &mut Self {
         self.0.vec(&ranks.iter().map(|&rank| rank as u32).collect::<Vec<_>>());
         self
+    }
+
+    fn decision(&mut self, decision: &Decision) -> &mut Self {
+        self.words([u64::from(decision.grows)]).ranks(&decision.survivors)
     }
 
     fn fault(&mut self, fault: &Fault) -> &mut Self {
@@ -175,6 +190,10 @@ impl Reader<'_> {
         Some(Arc::new(Status { calls, begun, ended, awaits: self.ranks()? }))
     }
 
+    fn decision(&mut self) -> Option<Decision> {
+        Some(Decision { grows: self.word()? != 0, survivors: self.ranks()?.into() })
+    }
+
     fn fault(&mut self) -> Option<Fault> {
         let cause = *CAUSES.get(usize::try_from(self.word()?).ok()?)?;
         let ranks = self.ranks().filter(|ranks| !ranks.is_empty())?;
@@ -198,16 +217,18 @@ impl Notice {
             Self::Halt(Some(fault)) => to.words([13]).fault(fault),
             Self::Halt(None) => to.words([14]),
             Self::Leaving { status, done } => to.words([4, u64::from(*done)]).status(status),
-            Self::Vote(Vote::Volunteer) => to.words([5]),
-            Self::Vote(Vote::Prepare { ballot }) => to.words([6, *ballot]),
-            Self::Vote(Vote::Promise { ballot, proposed, survivors }) => {
-                to.words([7, *ballot, *proposed]).ranks(survivors)
+            Self::Vote(Vote::Volunteer { brings_larger }) => {
+                to.words([5, u64::from(*brings_larger)])
             }
-            Self::Vote(Vote::Propose { ballot, survivors }) => {
-                to.words([8, *ballot]).ranks(survivors)
+            Self::Vote(Vote::Prepare { ballot }) => to.words([6, *ballot]),
+            Self::Vote(Vote::Promise { ballot, proposed, decision }) => {
+                to.words([7, *ballot, *proposed]).decision(decision)
+            }
+            Self::Vote(Vote::Propose { ballot, decision }) => {
+                to.words([8, *ballot]).decision(decision)
             }
             Self::Vote(Vote::Accept { ballot }) => to.words([9, *ballot]),
-            Self::Vote(Vote::Decided { survivors }) => to.words([10]).ranks(survivors),
+            Self::Vote(Vote::Decided { decision }) => to.words([10]).decision(decision),
             Self::Pause { millis } => to.words([11, *millis]),
             Self::Claim(Claim { precedence, account, details }) => {
                 to.words([12]).words(*precedence).0.str(account).str(details);
@@ -227,18 +248,16 @@ impl Notice {
             2 => Self::Census { focus: from.word()?, status: from.status()? },
             3 => Self::Failed(from.fault()?),
             4 => Self::Leaving { done: from.word()? != 0, status: from.status()? },
-            5 => Self::Vote(Vote::Volunteer),
+            5 => Self::Vote(Vote::Volunteer { brings_larger: from.word()? != 0 }),
             6 => Self::Vote(Vote::Prepare { ballot: from.word()? }),
             7 => Self::Vote(Vote::Promise {
                 ballot: from.word()?,
                 proposed: from.word()?,
-                survivors: from.ranks()?.into(),
+                decision: from.decision()?,
             }),
-            8 => {
-                Self::Vote(Vote::Propose { ballot: from.word()?, survivors: from.ranks()?.into() })
-            }
+            8 => Self::Vote(Vote::Propose { ballot: from.word()?, decision: from.decision()? }),
             9 => Self::Vote(Vote::Accept { ballot: from.word()? }),
-            10 => Self::Vote(Vote::Decided { survivors: from.ranks()?.into() }),
+            10 => Self::Vote(Vote::Decided { decision: from.decision()? }),
             11 => Self::Pause { millis: from.word()? },
             12 => Self::Claim(Claim::new([from.word()?, from.word()?], from.text()?, from.text()?)),
             13 => Self::Halt(Some(from.fault()?)),
@@ -262,13 +281,14 @@ mod tests {
         });
         let fault = |cause| Fault::new(cause, vec![2], "é".repeat(9));
         let failed = |cause| Notice::Failed(fault(cause));
+        let decision = |grows| Decision { survivors: [0, 3].into(), grows };
         let votes = [
-            Vote::Volunteer,
+            Vote::Volunteer { brings_larger: true },
             Vote::Prepare { ballot: 1 },
-            Vote::Promise { ballot: 2, proposed: 1, survivors: [0, 3].into() },
-            Vote::Propose { ballot: 2, survivors: [1].into() },
+            Vote::Promise { ballot: 2, proposed: 1, decision: decision(false) },
+            Vote::Propose { ballot: 2, decision: decision(true) },
             Vote::Accept { ballot: 2 },
-            Vote::Decided { survivors: [1, 2].into() },
+            Vote::Decided { decision: decision(true) },
         ];
         let others = [
             Notice::Probe { focus: 9 },

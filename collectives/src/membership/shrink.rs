@@ -1,4 +1,5 @@
-//! How the survivors of a failed group agree on who is left. Each that asks to is a Paxos proposer.
+//! How the members of a group agree on who goes on: the survivors of a failure, or all of them
+//! with newcomers. Each that asks to is a Paxos proposer.
 //!
 //! A quorum is a strict majority of the members that are not proven gone. Two ranks may know of
 //! different deaths, so their quorums need not meet. But then one of the two holds a rank that the
@@ -6,14 +7,13 @@
 //! proposer takes up any earlier proposal that it has heard, and yields to any later ballot.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rankwise_transport::mesh::Departure;
 
 use super::group::Member;
 use super::job::Poll;
-use super::notice::{Notice, Vote};
+use super::notice::{Decision, Notice, Vote};
 use crate::{ArgumentError, Cause, Error};
 
 /// How long a proposer waits for a quorum, and how long it leaves the turn to each lower rank.
@@ -30,7 +30,7 @@ enum Phase {
     /// Leaves it to the lower ranks.
     Defer,
     Prepare(u64),
-    Propose(u64, Arc<[usize]>),
+    Propose(u64, Decision),
 }
 
 /// One call of `shrink`.
@@ -46,12 +46,12 @@ pub(crate) struct Shrink {
 
 impl Member<'_> {
     /// Asks to go on, and will wait up to `patience` for members that may still come.
-    pub(crate) fn begin_shrink(&mut self, patience: Duration) -> Shrink {
+    pub(crate) fn begin_shrink(&mut self, patience: Duration, brings_larger: bool) -> Shrink {
         let blamed = self.group.fault.iter().filter(|fault| fault.cause == Cause::Unresponsive);
         let cut_off = self.job.departures.iter().filter(|(_, departed)| departed.was_silent);
         let silent = blamed.flat_map(|fault| &fault.ranks).chain(cut_off.map(|(rank, _)| rank));
         self.group.agreement.once_silent.extend(silent);
-        self.announce(Vote::Volunteer);
+        self.announce(Vote::Volunteer { brings_larger });
         let phase = Phase::Gather(patience.min(MAX_PATIENCE));
         Shrink { phase, since: self.now, ballots: 0, aborts: self.group.agreement.aborts }
     }
@@ -62,17 +62,17 @@ impl Member<'_> {
         self.wake();
     }
 
-    /// The next group's world ranks, in this group's order. [`Error::Closed`] means that this rank
+    /// Who goes on, this rank among them. [`Error::Closed`] means that this rank
     /// has closed or aborted the group.
-    pub(crate) fn poll_shrink(&mut self, shrink: &mut Shrink) -> Poll<Result<Arc<[usize]>, Error>> {
+    pub(crate) fn poll_shrink(&mut self, shrink: &mut Shrink) -> Poll<Result<Decision, Error>> {
         loop {
             // The others count a rank that has left as gone, so it must not go on beside them.
             if self.group.has_left {
                 return Poll::Ready(Err(Error::Closed));
             }
             let agreement = &self.group.agreement;
-            if let Some(survivors) = agreement.decided.clone() {
-                return Poll::Ready(self.act_on(survivors));
+            if let Some(decision) = agreement.decided.clone() {
+                return Poll::Ready(self.act_on(decision));
             }
             let until = shrink.since + self.length_of(&shrink.phase);
             let is_due = self.now >= until;
@@ -90,14 +90,14 @@ impl Member<'_> {
                 }
                 Phase::Defer if is_due => return Poll::Ready(Err(self.give_up())),
                 Phase::Prepare(ballot) if has_won(ballot, &agreement.promises) => {
-                    let Some(survivors) = self.proposal() else {
+                    let Some(decision) = self.proposal() else {
                         return Poll::Ready(Err(self.give_up()));
                     };
-                    self.announce(Vote::Propose { ballot, survivors: survivors.clone() });
-                    Phase::Propose(ballot, survivors)
+                    self.announce(Vote::Propose { ballot, decision: decision.clone() });
+                    Phase::Propose(ballot, decision)
                 }
-                Phase::Propose(ballot, ref survivors) if has_won(ballot, &agreement.accepts) => {
-                    return Poll::Ready(self.act_on(survivors.clone()));
+                Phase::Propose(ballot, ref decision) if has_won(ballot, &agreement.accepts) => {
+                    return Poll::Ready(self.act_on(decision.clone()));
                 }
                 _ if !is_due => return Poll::Pending(until),
                 _ if shrink.ballots < MAX_BALLOTS => Phase::Defer,
@@ -161,14 +161,16 @@ impl Member<'_> {
     }
 
     /// What may have been decided already, or else the volunteers, if they are still a majority.
-    fn proposal(&self) -> Option<Arc<[usize]>> {
+    fn proposal(&self) -> Option<Decision> {
         let volunteers = &self.group.agreement.volunteers;
-        if let Some((_, survivors)) = &self.group.agreement.proposal {
-            return Some(survivors.clone());
+        if let Some((_, decision)) = &self.group.agreement.proposal {
+            return Some(decision.clone());
         }
         let goes_on = |rank: &usize| volunteers.contains(rank) && !self.is_gone(*rank);
-        let survivors = self.group.members.iter().copied().filter(goes_on);
-        self.is_quorum(volunteers).then(|| survivors.collect())
+        let survivors = self.group.members.iter().copied().filter(goes_on).collect();
+        let is_ready = |rank: &usize| goes_on(rank) && self.group.agreement.growers.contains(rank);
+        let grows = self.group.members.iter().all(is_ready);
+        self.is_quorum(volunteers).then_some(Decision { survivors, grows })
     }
 
     fn give_up(&mut self) -> Error {
@@ -179,15 +181,15 @@ impl Member<'_> {
         Error::NoMajority { present: self.volunteers().collect(), possible: self.possible() }
     }
 
-    fn act_on(&mut self, survivors: Arc<[usize]>) -> Result<Arc<[usize]>, Error> {
+    fn act_on(&mut self, decision: Decision) -> Result<Decision, Error> {
         // Everyone repeats it, so that nobody hears of this rank's leaving before the decision.
-        self.announce(Vote::Decided { survivors: survivors.clone() });
-        if !survivors.contains(&self.rank()) {
-            Err(Error::Excluded { survivors: survivors.to_vec() })
+        self.announce(Vote::Decided { decision: decision.clone() });
+        if !decision.survivors.contains(&self.rank()) {
+            Err(Error::Excluded { survivors: decision.survivors.to_vec() })
         } else if std::mem::replace(&mut self.group.agreement.is_used, true) {
             Err(ArgumentError::AlreadyShrunk.into())
         } else {
-            Ok(survivors)
+            Ok(decision)
         }
     }
 }

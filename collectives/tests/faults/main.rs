@@ -7,6 +7,7 @@ mod chaos;
 mod common;
 mod deaths;
 mod forks;
+mod growth;
 mod harness;
 mod lateness;
 mod leaks;

@@ -3,17 +3,19 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::plan::Plan;
-use crate::membership::notice::Fault;
+use super::plan::{LARGER, Plan};
+use crate::membership::notice::{Decision, Fault};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Violation {
     /// Two ranks left one group with different members for the next.
     TwoSides {
         group: u64,
-        one: Arc<[usize]>,
-        other: Arc<[usize]>,
+        one: Decision,
+        other: Decision,
     },
+    /// A rank went on from the larger group, though the members have not decided to grow.
+    Uninvited,
     /// The survivors are no majority of the members that were still there.
     Minority {
         group: u64,
@@ -55,26 +57,31 @@ pub(super) struct Outcome {
 #[derive(Debug, PartialEq)]
 pub(super) struct Checker {
     pub(super) outcomes: Vec<Outcome>,
-    /// The members of each group. A group's id is the number of shrinks that led to it.
+    /// The members of each group. A group's id is one more than that of the group that shrank.
     pub(super) groups: BTreeMap<u64, Arc<[usize]>>,
+    pub(super) decisions: BTreeMap<u64, Decision>,
 }
 
 impl Checker {
-    pub(super) fn new(size: usize) -> Self {
-        let groups = BTreeMap::from([(0, (0..size).collect())]);
-        Self { outcomes: vec![Outcome::default(); size], groups }
+    pub(super) fn new(&Plan { size, newcomers, .. }: &Plan) -> Self {
+        let groups = [(0, (0..size - newcomers).collect()), (LARGER, (0..size).collect())].into();
+        Self { outcomes: vec![Outcome::default(); size], groups, decisions: BTreeMap::new() }
+    }
+
+    pub(super) fn has_grown(&self) -> bool {
+        self.decisions.get(&0).is_some_and(|decision| decision.grows)
     }
 
     /// A rank has been told who goes on from `group`, with or without it.
-    pub(super) fn decide(&mut self, group: u64, survivors: Arc<[usize]>) -> Result<(), Violation> {
-        if let Some(one) = self.groups.get(&(group + 1)) {
-            let (one, other) = (one.clone(), survivors);
-            return if one == other {
-                Ok(())
-            } else {
-                Err(Violation::TwoSides { group, one, other })
-            };
+    pub(super) fn decide(&mut self, group: u64, other: Decision) -> Result<(), Violation> {
+        if let Some(one) = self.decisions.get(&group).cloned() {
+            return (one == other).then_some(()).ok_or(Violation::TwoSides { group, one, other });
         }
+        if group >= LARGER && !self.has_grown() {
+            return Err(Violation::Uninvited);
+        }
+        let survivors = other.survivors.clone();
+        self.decisions.insert(group, other);
         let outcomes = self.groups[&group].iter().map(|&rank| &self.outcomes[rank]);
         let present = outcomes.filter(|it| !it.has_ended && it.closed < Some(group)).count();
         if 2 * survivors.len() <= present {

@@ -18,7 +18,7 @@ use world::World;
 fn plan_of(seed: u64, size: Option<usize>) -> (Plan, Rng) {
     let mut random = Rng::with_seed(seed);
     let size = size.unwrap_or(Plan::size(&mut random));
-    let kinds = [Plan::single, Plan::many, Plan::many, Plan::split];
+    let kinds = [Plan::single, Plan::many, Plan::many, Plan::split, Plan::growing];
     (kinds[seed as usize % kinds.len()](&mut random, size), random)
 }
 
@@ -31,20 +31,24 @@ fn run((plan, random): (Plan, Rng), is_traced: bool) -> Result<(Checker, usize),
 fn random_faults_never_split_mislead_or_hang_a_job() {
     let variable = |name| std::env::var(name).ok().map(|it| it.parse::<u64>().unwrap());
     let first = variable("MEMBERSHIP_SEED").unwrap_or(0);
-    let count = variable("MEMBERSHIP_COUNT").unwrap_or(4000);
+    let count = variable("MEMBERSHIP_COUNT").unwrap_or(5000);
     let size = variable("MEMBERSHIP_RANKS").map(|size| size as usize);
     let is_traced = variable("MEMBERSHIP_TRACE").is_some();
-    let (mut shrinks, mut largest) = (0, 0);
+    let (mut decisions, mut growths, mut largest) = (0, 0, 0);
     for seed in first..first + count {
         let (checker, _) = run(plan_of(seed, size), is_traced).unwrap_or_else(|violation| {
             let (plan, _) = plan_of(seed, size);
             let replay = format!("--seed {seed} --count 1 --ranks {} --trace", plan.size);
             panic!("seed {seed}: {violation:?}\nin {plan:?}\ncargo xtask soak membership {replay}")
         });
-        shrinks += checker.groups.len() - 1;
+        decisions += checker.decisions.len();
+        growths += usize::from(checker.has_grown());
         largest = checker.outcomes.len().max(largest);
     }
-    println!("from seed {first}: {count} jobs of up to {largest} ranks, with {shrinks} shrinks");
+    println!(
+        "from seed {first}: {count} jobs of up to {largest} ranks, with {} shrinks and {growths} growths",
+        decisions - growths
+    );
 }
 
 #[test]
@@ -76,5 +80,6 @@ fn the_checks_notice_a_broken_protocol() {
     notices(Some(Sabotage::SilenceIsDeath), |it| matches!(it, Violation::TwoSides { .. }));
     notices(Some(Sabotage::SilenceIsDeath), |it| matches!(it, Violation::Minority { .. }));
     notices(Some(Sabotage::LostCensus), |it| matches!(it, Violation::WrongBlame { .. }));
+    notices(Some(Sabotage::EagerNewcomer), |it| it == Violation::Uninvited);
     notices(Some(Sabotage::NoTimers), |it| matches!(it, Violation::Stuck { .. }));
 }

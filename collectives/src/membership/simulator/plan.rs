@@ -7,6 +7,8 @@ use fastrand::Rng;
 
 /// How many collectives a rank makes in each group, the set-up included.
 pub(super) const CALLS: u64 = 5;
+/// The id of the group that has newcomers too. It counts as each rank's second.
+pub(super) const LARGER: u64 = 1001;
 /// Stands for a freeze or a cut that never ends.
 pub(super) const FOR_EVER: Duration = Duration::from_secs(1 << 30);
 
@@ -65,11 +67,15 @@ pub(super) enum Sabotage {
     LostCensus,
     /// A poll's time never comes.
     NoTimers,
+    /// A newcomer that has not entered shrinks its group all the same.
+    EagerNewcomer,
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct Plan {
     pub(super) size: usize,
+    /// So many of the last ranks are newcomers, whom the others let in after their last call.
+    pub(super) newcomers: usize,
     pub(super) ranks_per_host: usize,
     /// Whether a collective waits for one neighbour, as on links, or for all, as in shared memory.
     pub(super) is_ring: bool,
@@ -99,6 +105,7 @@ impl Plan {
     pub(super) fn single(random: &mut Rng, size: usize) -> Self {
         let mut plan = Self {
             size,
+            newcomers: 0,
             ranks_per_host: random.usize(1..=8.min((size - 1) / 2)),
             is_ring: random.bool(),
             timeout: millis(if random.u8(..4) == 0 { 30_000 } else { 2000 }),
@@ -161,6 +168,17 @@ impl Plan {
                 _ => plan.sudden_disruption(random, rank),
             };
             plan.injections.push(Injection::new(random, rank, place, disruption));
+        }
+        plan
+    }
+
+    /// The faults of [`many`](Self::many) or [`split`](Self::split), around a growth.
+    pub(super) fn growing(random: &mut Rng, size: usize) -> Self {
+        let faults = if random.u8(..4) == 0 { Self::split } else { Self::many };
+        let mut plan = Self { newcomers: random.usize(1..size), ..faults(random, size) };
+        // An earlier fault would leave nothing to grow.
+        for injection in plan.injections.iter_mut().filter(|it| it.place.0 == 0) {
+            injection.place = [(0, CALLS - 1), (1, 0), (1, 2)][random.usize(..3)];
         }
         plan
     }

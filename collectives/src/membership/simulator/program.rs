@@ -1,4 +1,5 @@
 //! A rank's thread: it makes collectives, shrinks its group after each error, and closes it.
+//! Where there are newcomers, the first group grows in place of closing.
 //!
 //! It uses the state machine as `health` does. A collective moves no data: it is done once all
 //! members have made the same call, and none is cut off from this rank.
@@ -12,13 +13,13 @@ use rankwise_transport::mesh::Departure;
 
 use super::checker::{Checker, Violation};
 use super::network::Network;
-use super::plan::{CALLS, Disruption, Plan, between, millis};
+use super::plan::{CALLS, Disruption, LARGER, Plan, Sabotage, between, millis};
 use crate::kind::Kind;
 use crate::membership::Membership;
 use crate::membership::group::Member;
 use crate::membership::inquiry::{Inquiry, Symptom};
 use crate::membership::job::{Key, Poll, Roster};
-use crate::membership::notice::{Claim, Fault};
+use crate::membership::notice::{Claim, Decision, Fault};
 use crate::membership::record::Record;
 use crate::membership::shrink::Shrink;
 use crate::membership::stall::{Awaited, Limits, Stall};
@@ -52,6 +53,7 @@ impl Outside {
         place: (u64, u64),
         is_during: bool,
     ) -> Option<Disruption> {
+        let place = (place.0 % (LARGER - 1), place.1);
         let mut injections = self.plan.injections.iter();
         let index = injections
             .position(|it| (it.rank, it.place, it.is_during) == (rank, place, is_during))?;
@@ -122,15 +124,31 @@ pub(super) struct Program {
     record: Arc<Record>,
     step: Step,
     shrinks: u32,
+    /// A member's end of the group that has the newcomers too, until it is decided.
+    larger: Option<(Key, Arc<Record>)>,
+    brings_larger: bool,
 }
 
 impl Program {
     pub(super) fn new(rank: usize, outside: &Outside) -> Self {
-        let Plan { size, ranks_per_host, .. } = outside.plan;
+        let Plan { size, newcomers, ranks_per_host, .. } = outside.plan;
         let mut membership = Membership::new(Box::new(Hosts { rank, size, ranks_per_host }));
-        let (members, record) = (outside.checker.groups[&0].clone(), Arc::new(Record::new()));
-        let key = membership.join(0, members.clone(), record.clone());
-        Self { membership, key, rank, members, record, step: Step::Begin, shrinks: 0 }
+        let mut join = |id| {
+            let record = Arc::new(Record::new());
+            (membership.join(id, outside.checker.groups[&id].clone(), record.clone()), record)
+        };
+        let (key, record) = join(if rank < size - newcomers { 0 } else { LARGER });
+        let larger = (newcomers > 0 && key.id == 0).then(|| join(LARGER));
+        let (members, step) = (outside.checker.groups[&key.id].clone(), Step::Begin);
+        let (shrinks, brings_larger) = Default::default();
+        Self { membership, key, rank, members, record, step, shrinks, larger, brings_larger }
+    }
+
+    /// Whether this is a newcomer whose first call has not succeeded.
+    fn is_outside(&self, plan: &Plan) -> bool {
+        let is_newcomer = self.rank >= plan.size - plan.newcomers;
+        let is_eager = plan.sabotage == Some(Sabotage::EagerNewcomer);
+        is_newcomer && self.key.id == LARGER && self.record.ended() == 0 && !is_eager
     }
 
     fn member(&mut self, outside: &Outside) -> Member<'_> {
@@ -144,6 +162,7 @@ impl Program {
     pub(super) fn run(&mut self, outside: &mut Outside) -> Result<Next, Violation> {
         let step = std::mem::replace(&mut self.step, Step::Exit);
         let (now, patience, shrinks) = (outside.now(), outside.plan.patience, self.shrinks);
+        let gives_up = shrinks == MAX_SHRINKS || self.is_outside(&outside.plan);
         let mut member = self.member(outside);
         let (step, next) = match step {
             Step::Begin => self.begin(outside),
@@ -176,11 +195,12 @@ impl Program {
                 outside.checker.outcomes[self.rank].first_fault.get_or_insert(fault);
                 (Step::Recover, Next::Work(outside.network.delay()))
             }
-            Step::Recover if shrinks == MAX_SHRINKS => self.close(outside),
+            Step::Recover if gives_up => self.close(outside),
             Step::Recover => {
                 self.shrinks += 1;
                 outside.checker.outcomes[self.rank].shrank = Some(self.key.id);
-                (Step::Shrink(self.member(outside).begin_shrink(patience)), GO_ON)
+                let brings_larger = self.brings_larger;
+                (Step::Shrink(self.member(outside).begin_shrink(patience, brings_larger)), GO_ON)
             }
             Step::Shrink(mut shrink) => match member.poll_shrink(&mut shrink) {
                 Poll::Pending(until) => (Step::Shrink(shrink), Next::Poll(until)),
@@ -194,6 +214,10 @@ impl Program {
 
     fn begin(&mut self, outside: &mut Outside) -> (Step, Next) {
         let (place, now) = ((self.key.id, self.record.len()), outside.now());
+        if place.1 == CALLS && self.larger.is_some() {
+            self.brings_larger = true;
+            return (Step::Recover, GO_ON);
+        }
         if place.1 == CALLS {
             outside.checker.outcomes[self.rank].has_succeeded = true;
             return self.close(outside);
@@ -295,22 +319,29 @@ impl Program {
     fn go_on(
         &mut self,
         outside: &mut Outside,
-        outcome: Result<Arc<[usize]>, Error>,
+        outcome: Result<Decision, Error>,
     ) -> Result<(Step, Next), Violation> {
         Ok(match outcome {
-            Ok(survivors) => {
-                outside.checker.decide(self.key.id, survivors.clone())?;
+            Ok(decision) => {
+                outside.checker.decide(self.key.id, decision.clone())?;
+                let larger = self.larger.take_if(|_| decision.grows);
+                self.brings_larger = false;
+                self.close_larger(outside);
                 // A program may keep its old group, or drop it.
                 if outside.network.random.bool() {
                     self.close(outside);
                     self.membership.forget(self.key);
                 }
-                (self.members, self.record) = (survivors.clone(), Arc::new(Record::new()));
-                self.key = self.membership.join(self.key.id + 1, survivors, self.record.clone());
+                (self.key, self.record) = larger.unwrap_or_else(|| {
+                    let (id, record) = (self.key.id + 1, Arc::new(Record::new()));
+                    (self.membership.join(id, decision.survivors, record.clone()), record)
+                });
+                self.members = outside.checker.groups[&self.key.id].clone();
                 (Step::Begin, GO_ON)
             }
             Err(Error::Excluded { survivors }) => {
-                outside.checker.decide(self.key.id, survivors.into())?;
+                let decision = Decision { survivors: survivors.into(), grows: false };
+                outside.checker.decide(self.key.id, decision)?;
                 self.close(outside)
             }
             Err(Error::NoMajority { .. }) => match outside.network.random.u8(..8) {
@@ -322,12 +353,20 @@ impl Program {
         })
     }
 
+    fn close_larger(&mut self, outside: &mut Outside) {
+        if let Some((key, _)) = self.larger.take() {
+            self.membership.member(outside.now(), key).unwrap().leave(true);
+        }
+    }
+
     /// Until the process ends, its control thread still answers.
     fn close(&mut self, outside: &mut Outside) -> (Step, Next) {
         let mut member = self.member(outside);
         member.conclude();
         member.leave(true);
-        outside.checker.outcomes[self.rank].closed = Some(self.key.id);
+        let last = self.larger.as_ref().map_or(self.key, |(key, _)| *key);
+        self.close_larger(outside);
+        outside.checker.outcomes[self.rank].closed = Some(last.id);
         (Step::Exit, Next::Work(between(&mut outside.network.random, millis(1), millis(4000))))
     }
 }

@@ -10,7 +10,7 @@ use crate::Call;
 use crate::kind::Kind;
 use crate::membership::Membership;
 use crate::membership::job::{Key, Output};
-use crate::membership::notice::{Notice, Status, Vote};
+use crate::membership::notice::{Decision, Notice, Status, Vote};
 use crate::membership::record::Record;
 use crate::membership::shrink::Shrink;
 
@@ -19,6 +19,12 @@ struct Rank {
     key: Key,
     now: Instant,
     shrink: Shrink,
+}
+
+const VOLUNTEER: Vote = Vote::Volunteer { brings_larger: false };
+
+fn only(survivors: &[usize]) -> Decision {
+    Decision { survivors: survivors.into(), grows: false }
 }
 
 const fn first_ballot(rank: u64) -> u64 {
@@ -31,11 +37,11 @@ impl Rank {
         let mut membership = Membership::new(Box::new(Hosts { rank, size: 5, ranks_per_host: 1 }));
         let key = membership.join(0, (0..5).collect(), Arc::new(Record::new()));
         let now = Instant::now();
-        let shrink = membership.member(now, key).unwrap().begin_shrink(Duration::ZERO);
+        let shrink = membership.member(now, key).unwrap().begin_shrink(Duration::ZERO, false);
         let mut this = Self { membership, key, now, shrink };
-        others.into_iter().for_each(|other| this.hear(other, Vote::Volunteer));
+        others.into_iter().for_each(|other| this.hear(other, VOLUNTEER));
         let ballot = first_ballot(rank as u64);
-        assert_eq!(this.votes(), [Vote::Volunteer, Vote::Prepare { ballot }]);
+        assert_eq!(this.votes(), [VOLUNTEER, Vote::Prepare { ballot }]);
         this
     }
 
@@ -44,7 +50,7 @@ impl Rank {
     }
 
     fn hear_promise(&mut self, origin: usize, ballot: u64) {
-        self.hear(origin, Vote::Promise { ballot, proposed: 0, survivors: [].into() });
+        self.hear(origin, Vote::Promise { ballot, proposed: 0, decision: only(&[]) });
     }
 
     fn hear_of_deaths(&mut self, ranks: [usize; 2]) {
@@ -71,21 +77,21 @@ impl Rank {
 fn a_proposal_that_only_the_dead_accepted_is_taken_up() {
     let mut rank = Rank::proposing(2, [3, 4]);
     // Ranks 1 and 4 may have accepted it, and rank 0 then has gone on.
-    let survivors: Arc<[usize]> = [0, 1, 4].into();
-    rank.hear(0, Vote::Propose { ballot: first_ballot(0), survivors: survivors.clone() });
+    let decision = only(&[0, 1, 4]);
+    rank.hear(0, Vote::Propose { ballot: first_ballot(0), decision: decision.clone() });
     rank.hear_of_deaths([1, 4]);
     rank.hear_promise(3, first_ballot(2));
-    assert_eq!(rank.votes(), [Vote::Propose { ballot: first_ballot(2), survivors }]);
+    assert_eq!(rank.votes(), [Vote::Propose { ballot: first_ballot(2), decision }]);
 }
 
 #[test]
 fn deaths_make_no_quorum_for_a_ballot_that_is_outbid() {
     let (mut rank, ballot) = (Rank::proposing(0, [1, 2]), first_ballot(0));
     [1, 2].into_iter().for_each(|other| rank.hear_promise(other, ballot));
-    assert_eq!(rank.votes(), [Vote::Propose { ballot, survivors: [0, 1, 2].into() }]);
+    assert_eq!(rank.votes(), [Vote::Propose { ballot, decision: only(&[0, 1, 2]) }]);
     rank.hear(1, Vote::Accept { ballot });
     // Ranks 2 and 3 may have accepted it, and rank 4 then has gone on.
-    rank.hear(4, Vote::Propose { ballot: first_ballot(4), survivors: [2, 3, 4].into() });
+    rank.hear(4, Vote::Propose { ballot: first_ballot(4), decision: only(&[2, 3, 4]) });
     rank.hear_of_deaths([2, 3]);
     assert_eq!(rank.votes(), [Vote::Accept { ballot: first_ballot(4) }]);
 }
@@ -109,11 +115,11 @@ fn ranks_that_die_after_their_host_came_back_still_count() {
         membership.handle_departure(now, rank, Departure::Silent);
         membership.handle_comeback(rank);
     }
-    let shrink = membership.member(now, key).unwrap().begin_shrink(Duration::ZERO);
+    let shrink = membership.member(now, key).unwrap().begin_shrink(Duration::ZERO, false);
     let mut rank = Rank { membership, key, now, shrink };
     rank.hear_of_deaths([2, 3]);
-    rank.hear(1, Vote::Volunteer);
-    assert_eq!(rank.votes(), [Vote::Volunteer]);
+    rank.hear(1, VOLUNTEER);
+    assert_eq!(rank.votes(), [VOLUNTEER]);
 }
 
 #[test]

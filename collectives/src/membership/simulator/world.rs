@@ -42,7 +42,7 @@ pub(super) struct World {
 
 impl World {
     pub(super) fn new(plan: Plan, random: Rng, is_traced: bool) -> Self {
-        let (network, checker) = (Network::new(&plan, random), Checker::new(plan.size));
+        let (network, checker) = (Network::new(&plan, random), Checker::new(&plan));
         let (start, (calls, to_wake)) = (Instant::now(), Default::default());
         let mut outside = Outside { plan, network, checker, start, calls, to_wake };
         let processes = (0..outside.plan.size).map(|rank| {
@@ -165,7 +165,8 @@ impl World {
                 _ => continue,
             };
             self.trace(rank, &format_args!("sends to {to:?} in group {id}: {notice:?}"));
-            has_voted |= matches!(&notice, Notice::Vote(vote) if *vote != Vote::Volunteer);
+            has_voted |=
+                matches!(&notice, Notice::Vote(vote) if !matches!(vote, Vote::Volunteer { .. }));
             let (id, notice) = Notice::decode(&notice.encode(id), self.processes.len()).unwrap();
             match to {
                 Some(to) => self.outside.network.send(rank, to, Input::Notice(rank, id, notice)),
