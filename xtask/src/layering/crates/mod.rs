@@ -3,7 +3,7 @@
 //! ```text
 //! wire <- transport <- collectives <- runtime <- onnx, debugger <- cli
 //!                                     runtime <- watch <- debugger
-//!         devices   <- collectives <- torch, candle
+//!         devices   <- collectives <- elastic <- torch, candle, runtime
 //!         devices   <- jit         <- runtime, torch
 //! settings <- transport, devices
 //! ```
@@ -29,17 +29,18 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("devices", &["wire/settings"]),
     ("transport", &["wire", "wire/settings"]),
     ("collectives", &["transport", "devices"]),
-    ("collectives/torch", &["collectives", "jit"]),
-    ("collectives/candle", &["collectives"]),
+    ("collectives/elastic", &["collectives"]),
+    ("collectives/torch", &["collectives/elastic", "jit"]),
+    ("collectives/candle", &["collectives/elastic"]),
     ("jit", &["devices"]),
-    ("runtime", &["collectives", "jit"]),
+    ("runtime", &["collectives/elastic", "jit"]),
     ("runtime/onnx", &["runtime"]),
     ("runtime/watch", &["runtime"]),
     ("runtime/debugger", &["runtime/watch"]),
     ("runtime/cli", &["runtime/onnx", "runtime/debugger"]),
     ("xtask", &["wire/settings"]),
     (HARNESS, &[]),
-    ("xtask/probe", &["collectives", "jit"]),
+    ("xtask/probe", &["collectives/elastic", "jit"]),
 ];
 
 /// Any crate's tests may use it.

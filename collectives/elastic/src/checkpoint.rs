@@ -1,0 +1,164 @@
+//! Snapshots on disk, in the format that docs/formats.md describes.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use rankwise_collectives::warn;
+use rankwise_wire::{Encoder, WireRead};
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::error::{Error, Result};
+
+const MAGIC: [u8; 8] = *b"RWELASTC";
+const VERSION: u32 = 1;
+const SETTINGS_LIMIT: usize = 4 << 10;
+const SUFFIX: &str = ".ckpt";
+
+#[derive(Debug)]
+pub(crate) struct Checkpoints {
+    folder: PathBuf,
+    /// What a job that resumes must have too.
+    settings: String,
+    interval: Duration,
+    /// When the last was begun.
+    since: Instant,
+    saving: Option<JoinHandle<()>>,
+}
+
+fn at(path: &Path) -> impl FnOnce(io::Error) -> Error {
+    |reason| Error::Checkpoint { path: path.into(), reason }
+}
+
+impl Checkpoints {
+    pub(crate) fn open(folder: &Path, settings: String, interval: Duration) -> Result<Self> {
+        // The program may change its folder, and should hear now if this one is of no use.
+        let folder = std::path::absolute(folder).map_err(at(folder))?;
+        let usable = fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(&folder));
+        usable.map_err(at(&folder))?;
+        Ok(Self { folder, settings, interval, since: Instant::now(), saving: None })
+    }
+
+    /// The step and the snapshot of the latest that is whole.
+    pub(crate) fn latest(&self) -> Result<Option<(u64, Vec<u8>)>> {
+        let mut damage = None;
+        for (step, path) in list(&self.folder, SUFFIX).map_err(at(&self.folder))?.iter().rev() {
+            match read(path).map_err(at(path)) {
+                Ok((theirs, _)) if theirs != self.settings => {
+                    let (other, ours) = (path.display().to_string(), self.settings.clone());
+                    return Err(Error::Mismatch { other, theirs, ours });
+                }
+                Ok((_, snapshot)) => {
+                    damage.inspect(|error| warn(format_args!("{error}; resuming at step {step}")));
+                    return Ok(Some((*step, snapshot)));
+                }
+                Err(Error::Checkpoint { path, reason })
+                    if reason.kind() == io::ErrorKind::InvalidData =>
+                {
+                    damage.get_or_insert(Error::Checkpoint { path, reason });
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        damage.map_or(Ok(None), Err)
+    }
+
+    pub(crate) fn is_due(&self) -> bool {
+        self.since.elapsed() >= self.interval
+            && self.saving.as_ref().is_none_or(|it| it.is_finished())
+    }
+
+    /// A full disk is no reason to stop training, so a failure is a warning.
+    pub(crate) fn start_saving(&mut self, step: u64, snapshot: Vec<u8>) -> Result<()> {
+        let (folder, settings) = (self.folder.clone(), self.settings.clone());
+        let save = move || {
+            if let Err(error) = write(&folder, &settings, step, &snapshot).map_err(at(&folder)) {
+                warn(format_args!("step {step} has no checkpoint: {error}"));
+            }
+        };
+        self.saving = Some(thread::Builder::new().name("rankwise-save".into()).spawn(save)?);
+        self.since = Instant::now();
+        Ok(())
+    }
+
+    pub(crate) fn save(&mut self, step: u64, snapshot: &[u8]) -> Result<()> {
+        self.wait();
+        write(&self.folder, &self.settings, step, snapshot).map_err(at(&self.folder))
+    }
+
+    pub(crate) fn wait(&mut self) {
+        let _panic_was_printed = self.saving.take().map(JoinHandle::join);
+    }
+}
+
+impl Drop for Checkpoints {
+    fn drop(&mut self) {
+        self.wait();
+    }
+}
+
+/// The files `step-N` with this suffix, by step.
+fn list(folder: &Path, suffix: &str) -> io::Result<Vec<(u64, PathBuf)>> {
+    let step_of = |name: &str| {
+        name.strip_prefix("step-")?.strip_suffix(suffix)?.split('.').next()?.parse().ok()
+    };
+    let mut files = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        files.extend(entry.file_name().to_str().and_then(step_of).map(|it| (it, entry.path())));
+    }
+    files.sort();
+    Ok(files)
+}
+
+fn hash(settings: &str, snapshot: &[u8]) -> [u8; 16] {
+    let mut hash = Xxh3::new();
+    [settings.as_bytes(), snapshot].into_iter().for_each(|part| hash.update(part));
+    hash.digest128().to_le_bytes()
+}
+
+fn write(folder: &Path, settings: &str, step: u64, snapshot: &[u8]) -> io::Result<()> {
+    let (name, mut head) = (format!("step-{step:09}"), Encoder::new());
+    head.value(MAGIC).value(VERSION).str(settings).value(hash(settings, snapshot));
+    rankwise_transport::limits::check_file_size((head.as_bytes().len() + snapshot.len()) as u64)?;
+    let prefix = format!("{name}.");
+    let mut draft = tempfile::Builder::new();
+    let mut draft =
+        draft.prefix(&prefix).suffix(".draft").make_in(folder, |path| File::create_new(path))?;
+    draft.write_all(head.as_bytes())?;
+    draft.write_all(snapshot)?;
+    draft.as_file().sync_all()?;
+    draft.persist(folder.join(name + SUFFIX))?;
+    File::open(folder)?.sync_all()?;
+
+    // The one before stays, in case this one is damaged later. Drafts are of ranks that died.
+    for (suffix, kept) in [(SUFFIX, 1), (".draft", 0)] {
+        for (_, path) in list(folder, suffix)?.iter().rev().filter(|it| it.0 < step).skip(kept) {
+            let _another_rank_may_have = fs::remove_file(path);
+        }
+    }
+    Ok(())
+}
+
+/// The settings and the snapshot. A damaged file is `InvalidData`.
+fn read(path: &Path) -> io::Result<(String, Vec<u8>)> {
+    let damaged = || io::Error::new(io::ErrorKind::InvalidData, "it is damaged or incomplete");
+    let mut file = File::open(path)?;
+    let (Ok(MAGIC), Ok(version)) = (file.recv_value(), file.recv_value::<u32>()) else {
+        return Err(damaged());
+    };
+    if version != VERSION {
+        let reason = format!("it has version {version}, and this rankwise reads only {VERSION}");
+        return Err(io::Error::other(reason));
+    }
+    let (Ok(settings), Ok(expected)) =
+        (file.recv_string(SETTINGS_LIMIT), file.recv_value::<[u8; 16]>())
+    else {
+        return Err(damaged());
+    };
+    let mut snapshot = Vec::new();
+    file.read_to_end(&mut snapshot)?;
+    (hash(&settings, &snapshot) == expected).then_some((settings, snapshot)).ok_or_else(damaged)
+}

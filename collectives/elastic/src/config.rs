@@ -1,0 +1,100 @@
+//! What a job is asked to do.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rankwise_collectives::Options;
+use rankwise_settings::elastic::JOIN;
+use rankwise_transport::net::HostPort;
+
+use crate::error::{Error, Result};
+
+/// The least that a rank waits for a majority, or to be let in.
+const LEAST_PATIENCE: Duration = Duration::from_secs(600);
+/// A batch's indices are held in memory.
+const MAX_BATCH_SIZE: usize = 1 << 28;
+
+/// The samples of a job, its checkpoints, and how its ranks connect.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// The number of samples in the data set.
+    pub samples: usize,
+    /// The number of samples in a step, over all ranks.
+    pub batch_size: usize,
+    /// Cuts every step into batches of this size, which are then the same whoever computes them.
+    /// By default a rank's whole share is one batch.
+    pub micro_batch_size: Option<usize>,
+    /// Chooses the order of the samples, and the batches' seeds. 0 by default.
+    pub seed: u64,
+    /// Whether each epoch has an order of its own. On by default.
+    pub shuffle: bool,
+    /// Leaves out the samples that don't fill an epoch's last step. By default that step goes on
+    /// into the next epoch.
+    pub drop_last: bool,
+    /// A folder that the job saves its state in, and resumes from.
+    pub checkpoints: Option<PathBuf>,
+    /// The time from one checkpoint to the next: a minute by default.
+    pub checkpoint_interval: Duration,
+    /// Where to find the job if it is running already, which makes this process a newcomer.
+    /// `RANKWISE_JOIN`.
+    pub join: Vec<HostPort>,
+    /// The groups' options. A rank that keeps the others waiting for `timeout` is left out.
+    pub options: Options,
+}
+
+impl Config {
+    /// The defaults, changed by whichever `RANKWISE_*` variables are set.
+    pub fn new(samples: usize, batch_size: usize) -> Result<Self> {
+        let addresses = |list: &str| list.split(',').map(|it| it.parse().ok()).collect();
+        let join = JOIN.read().unless_off().parse("HOST:PORT, or several with commas", addresses);
+        Ok(Self {
+            samples,
+            batch_size,
+            micro_batch_size: None,
+            seed: 0,
+            shuffle: true,
+            drop_last: false,
+            checkpoints: None,
+            checkpoint_interval: Duration::from_secs(60),
+            join: join.map_err(rankwise_collectives::Error::from)?.unwrap_or_default(),
+            options: Options::from_env()?,
+        })
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let Self { samples, batch_size, .. } = *self;
+        let problem = match () {
+            () if samples == 0 => "the data set is empty".into(),
+            () if !(1..=MAX_BATCH_SIZE).contains(&batch_size) => {
+                format!("the batch size is {batch_size}, but must be from 1 to {MAX_BATCH_SIZE}")
+            }
+            () if self.micro_batch_size == Some(0) => "the micro-batch size is 0".into(),
+            () if self.drop_last && samples < batch_size => {
+                format!("drop_last leaves nothing of {samples} samples in batches of {batch_size}")
+            }
+            () => return Ok(()),
+        };
+        Err(Error::Usage(problem))
+    }
+
+    /// What decides the samples of each step.
+    pub(crate) fn sampling(&self) -> String {
+        let Self { samples, batch_size, seed, shuffle, drop_last, .. } = self;
+        format!(
+            "samples={samples} batch_size={batch_size} seed={seed} shuffle={shuffle} drop_last={drop_last}"
+        )
+    }
+
+    /// How long a rank waits for a majority, or to be let in.
+    pub(crate) fn patience(&self) -> Duration {
+        self.options.timeout.max(LEAST_PATIENCE)
+    }
+
+    pub(crate) fn check_interrupt(&self) -> Result<()> {
+        match self.options.interrupt.is_some_and(|ask| ask()) {
+            true => Err(Error::Interrupted),
+            false => Ok(()),
+        }
+    }
+}

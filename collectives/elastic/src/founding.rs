@@ -1,0 +1,51 @@
+//! How the ranks that a launcher has started become the first members.
+
+use rankwise_collectives::{ProcessGroup, ReduceOp, warn};
+use rankwise_transport::random_bytes;
+
+use crate::checkpoint::Checkpoints;
+use crate::error::{Error, Result};
+use crate::snapshot::{self, Position};
+use crate::state::State;
+use crate::transfer;
+
+/// Checks that all ranks have these settings.
+pub(crate) fn compare(group: &ProcessGroup, ours: &str) -> Result<()> {
+    let mut all = group.all_gather_string(ours)?.into_iter().enumerate();
+    all.find(|(_, theirs)| theirs != ours).map_or(Ok(()), |(rank, theirs)| {
+        Err(Error::Mismatch { other: format!("rank {rank}"), theirs, ours: ours.into() })
+    })
+}
+
+/// A token for a job that has none, with which only its own ranks can come back.
+pub(crate) fn make_token(group: &ProcessGroup) -> Result<String> {
+    Ok(group.broadcast_string(&format!("{:032x}", u128::from_le_bytes(random_bytes()?)), 0)?)
+}
+
+/// Gives all ranks the latest checkpoint that any host has, or else rank 0's state.
+pub(crate) fn share_state(
+    group: &ProcessGroup,
+    checkpoints: Option<&Checkpoints>,
+    state: &mut dyn State,
+) -> Result<Position> {
+    let (rank, size) = (group.rank(), group.size());
+    let reads = group.hosts().iter().any(|ranks| ranks[0] == rank);
+    let latest = checkpoints.filter(|_| reads).map_or(Ok(None), Checkpoints::latest);
+    let latest = latest.inspect_err(|error| group.abort(error))?;
+    let mut steps = vec![0; size];
+    steps[rank] = latest.as_ref().map_or(0, |(step, _)| step.saturating_add(1));
+    group.all_reduce(&mut steps, ReduceOp::Max)?;
+
+    let source = (0..size).rev().max_by_key(|&rank| steps[rank]).unwrap_or(0);
+    let mut snapshot = match latest {
+        _ if rank != source => Vec::new(),
+        Some((step, snapshot)) => {
+            warn(format_args!("resuming from the checkpoint of step {step}"));
+            snapshot
+        }
+        None => snapshot::take(state, Position::default())?,
+    };
+    transfer::broadcast(group, &mut snapshot, source)?;
+    // The source loads it too, so that a state which can't be loaded shows now.
+    snapshot::restore(state, &snapshot)
+}

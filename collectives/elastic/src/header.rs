@@ -1,0 +1,56 @@
+//! The collective that opens every round.
+//!
+//! Once it has succeeded on a rank, all ranks have completed the round before. So ranks are never
+//! more than a round apart, and only then may that round's result be overwritten.
+
+use rankwise_collectives::{ProcessGroup, ReduceOp, Work};
+
+use crate::error::Result;
+
+/// What a rank says, or what any rank has said: each field is the greatest of all.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Header {
+    /// The program goes on, which it doesn't in its last round.
+    pub(crate) goes_on: bool,
+    /// The admission that is under way can't take its next step yet, or ever.
+    pub(crate) is_pending: bool,
+    pub(crate) has_failed: bool,
+    /// Only rank 0 offers one.
+    pub(crate) offer: Offer,
+}
+
+/// An admission that is to begin, unless it has no newcomers.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Offer {
+    pub(crate) newcomers: usize,
+    pub(crate) port: u16,
+    pub(crate) name: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Started(Work<[u64; 6]>);
+
+impl Header {
+    pub(crate) fn going_on() -> Self {
+        Self { goes_on: true, ..Self::default() }
+    }
+
+    pub(crate) fn start(self, group: &ProcessGroup) -> Started {
+        let Self { goes_on, is_pending, has_failed, offer: Offer { newcomers, port, name } } = self;
+        let [a, b, c] = [goes_on, is_pending, has_failed].map(u64::from);
+        let words = [a, b, c, newcomers as u64, port.into(), name];
+        Started(group.start_all_reduce(words, ReduceOp::Max))
+    }
+
+    pub(crate) fn exchange(self, group: &ProcessGroup) -> Result<Self> {
+        self.start(group).wait()
+    }
+}
+
+impl Started {
+    pub(crate) fn wait(self) -> Result<Header> {
+        let [a, b, c, newcomers, port, name] = self.0.wait()?;
+        let offer = Offer { newcomers: newcomers as usize, port: port as u16, name };
+        Ok(Header { goes_on: a != 0, is_pending: b != 0, has_failed: c != 0, offer })
+    }
+}

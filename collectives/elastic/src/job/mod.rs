@@ -1,0 +1,284 @@
+//! A rank's handle on its job: starting, asking about it, and ending.
+
+mod collectives;
+mod step;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use rankwise_collectives::{ProcessGroup, warn};
+use rankwise_transport::contact::Status;
+
+use crate::checkpoint::Checkpoints;
+use crate::config::Config;
+use crate::contacts::{Contacts, reachable};
+use crate::error::{Error, Result};
+use crate::gradients::{Departures, Gradient, Gradients};
+use crate::header::{Header, Started};
+use crate::member::{Context, Member};
+use crate::newcomer::Newcomer;
+use crate::rounds::Rounds;
+use crate::samples::Sampler;
+use crate::snapshot::{self, Position};
+use crate::state::State;
+use crate::{founding, notice};
+
+#[derive(Debug)]
+enum Role {
+    Member(Member),
+    /// With the results of the rounds up to its next step.
+    Newcomer(Box<Newcomer>, Vec<u8>),
+    /// It has been left out, and will apply at its next step.
+    Outside,
+    Ended,
+}
+
+/// One rank of a data-parallel job that outlives any of its ranks.
+///
+/// A step's samples depend on the seed and the step's number alone. Whoever dies or joins, each
+/// counts once, and all ranks get the same bits for the mean gradient.
+///
+/// Dropping it leaves the job, which goes on. A program that has come to its end calls
+/// [`finish`](Self::finish).
+#[derive(Debug)]
+pub struct Elastic {
+    role: Role,
+    config: Config,
+    contacts: Contacts,
+    rounds: Rounds,
+    /// The group that the program sees, and its rank and size.
+    shown: (Option<Arc<ProcessGroup>>, usize, usize),
+    is_in_step: bool,
+    /// Of that step, in the present group.
+    header: Option<Started>,
+    /// What the last step has told.
+    departures: Departures,
+    is_asked_to_leave: bool,
+    /// This rank has said so in the last step.
+    is_leaving: bool,
+    checkpoints: Option<Checkpoints>,
+    _notice: Option<notice::Catch>,
+}
+
+impl Elastic {
+    /// Forms the job that this process was launched in, or [joins](Config::join) a running one.
+    ///
+    /// `state` then holds the running job's, the latest checkpoint's, or else rank 0's. The
+    /// `gradients` are numbered from 0, and a backward pass is taken to give the last first.
+    ///
+    /// Unless the program handles SIGTERM itself, that signal means [`leave`](Self::leave) from now on.
+    pub fn start(config: Config, gradients: &[Gradient], state: &mut dyn State) -> Result<Self> {
+        config.check()?;
+        let group =
+            config.join.is_empty().then(|| ProcessGroup::from_env_with(config.options.clone()));
+        Self::new(group.transpose()?.map(Arc::new), config, gradients, state)
+    }
+
+    /// [`start`](Self::start) with the ranks of a group that has formed, which the job takes over.
+    pub fn start_in(
+        group: Arc<ProcessGroup>,
+        config: Config,
+        gradients: &[Gradient],
+        state: &mut dyn State,
+    ) -> Result<Self> {
+        config.check()?;
+        group.set_timeout(config.options.timeout)?;
+        Self::new(Some(group), config, gradients, state)
+    }
+
+    fn new(
+        group: Option<Arc<ProcessGroup>>,
+        mut config: Config,
+        gradients: &[Gradient],
+        state: &mut dyn State,
+    ) -> Result<Self> {
+        let role = group.clone().map_or(Role::Outside, |group| Role::Member(Member::new(group)));
+        let (sampler, gradients) = (Sampler::new(&config), Gradients::new(gradients)?);
+        let micro = config.micro_batch_size.map_or("none".into(), |size| size.to_string());
+        let settings =
+            format!("{} micro_batch_size={micro} {}", config.sampling(), gradients.settings());
+        let open =
+            |folder| Checkpoints::open(folder, config.sampling(), config.checkpoint_interval);
+        let checkpoints = config.checkpoints.as_deref().map(open).transpose()?;
+        let mut position = Position::default();
+        if let Some(group) = &group {
+            founding::compare(group, &settings)?;
+            config.options.token.get_or_insert(founding::make_token(group)?);
+            position = founding::share_state(group, checkpoints.as_ref(), state)?;
+        }
+        let spans_hosts = group.is_some_and(|group| group.hosts().len() > 1);
+        let mut job = Self {
+            role,
+            contacts: Contacts::open(&config, settings, spans_hosts)?,
+            config,
+            rounds: Rounds { position, sampler, gradients, share: None, result: None },
+            shown: (None, 0, 1),
+            is_in_step: false,
+            header: None,
+            departures: Departures::default(),
+            is_asked_to_leave: false,
+            is_leaving: false,
+            checkpoints,
+            _notice: notice::Catch::new(),
+        };
+        match job.as_member(Member::settle) {
+            Ok(()) => job.show(),
+            Err(Error::Outside) => job.arrive(state)?,
+            Err(error) => return Err(error),
+        }
+        Ok(job)
+    }
+
+    /// The number of steps that have been completed. It is the same on all members, and jumps
+    /// ahead on a rank that has missed some.
+    pub fn step(&self) -> u64 {
+        self.rounds.position.step
+    }
+
+    /// The epoch that the coming step begins in, from 0.
+    pub fn epoch(&self) -> u64 {
+        self.rounds.sampler.epoch_and_place(self.step(), 0).0
+    }
+
+    /// This process's rank among the present members. A rank that is no member has never rank 0.
+    pub fn rank(&self) -> usize {
+        self.shown.1
+    }
+
+    /// The number of members.
+    pub fn size(&self) -> usize {
+        self.shown.2
+    }
+
+    /// The members' group, unless this rank is none. It is for use between steps.
+    ///
+    /// A death fails it until the next step, which replaces it. The job's own
+    /// [`all_reduce`](Self::all_reduce), `broadcast` and `barrier` go on instead.
+    pub fn group(&self) -> Option<&Arc<ProcessGroup>> {
+        self.shown.0.as_ref()
+    }
+
+    /// Where a process of this host can [join](Config::join) the job.
+    pub fn address(&self) -> SocketAddr {
+        reachable(self.contacts.point.address(), None)
+    }
+
+    /// Makes this rank leave once the step under way, or else the next, is complete:
+    /// [`next_batch`](Self::next_batch) then gives [`Error::Left`]. If all ranks leave, they save a
+    /// checkpoint first.
+    pub fn leave(&mut self) {
+        self.is_asked_to_leave = true;
+    }
+
+    /// Ends this rank's part after its last step, and saves a checkpoint.
+    ///
+    /// It waits for the other members, which may yet need this rank's last result. If they have
+    /// more steps, they go on without it. Calling it again does nothing.
+    pub fn finish(&mut self, state: &mut dyn State) -> Result<()> {
+        let mut saved = None;
+        while matches!(self.role, Role::Member(_)) && !self.is_in_step {
+            if saved.is_none() {
+                saved = self.save_last(state);
+            }
+            match self.as_member(|member, _| Header::default().exchange(&member.group)) {
+                Ok(all) => {
+                    self.contacts.report(if all.goes_on {
+                        Status::Unknown
+                    } else {
+                        Status::Finished
+                    });
+                    self.end();
+                }
+                Err(error) => self.recover(error)?,
+            }
+        }
+        self.role = Role::Ended;
+        self.checkpoints.iter_mut().for_each(Checkpoints::wait);
+        self._notice = None;
+        saved.unwrap_or(Ok(()))
+    }
+
+    /// `None` unless that is this rank's task.
+    fn save_last(&mut self, state: &mut dyn State) -> Option<Result<()>> {
+        let is_first = matches!(&self.role, Role::Member(member) if member.group.rank() == 0);
+        let (checkpoints, position) =
+            (self.checkpoints.as_mut().filter(|_| is_first)?, self.rounds.position);
+        Some(snapshot::take(state, position).and_then(|it| checkpoints.save(position.step, &it)))
+    }
+
+    fn end(&mut self) {
+        if let Role::Member(member) = std::mem::replace(&mut self.role, Role::Ended) {
+            member.close();
+        }
+    }
+
+    fn as_member<T>(
+        &mut self,
+        act: impl FnOnce(&mut Member, &mut Context<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let Self { role, config, contacts, rounds, .. } = self;
+        match role {
+            Role::Member(member) => act(member, &mut Context { config, contacts, rounds }),
+            Role::Ended => Err(Error::Usage("this rank's part in the job has ended".into())),
+            _ => Err(Error::Outside),
+        }
+    }
+
+    /// Lets the program see the present group.
+    fn show(&mut self) {
+        self.shown = match &self.role {
+            Role::Member(Member { group, .. }) => (Some(group.clone()), group.rank(), group.size()),
+            Role::Newcomer(newcomer, _) => {
+                (None, newcomer.invitation.rank, newcomer.invitation.size)
+            }
+            _ => (None, self.size(), self.size() + 1),
+        };
+    }
+
+    /// After this a member is in a group that works, and may have completed its round. Or it has
+    /// been left out.
+    fn recover(&mut self, error: Error) -> Result<()> {
+        if matches!(self.role, Role::Ended) {
+            return Err(error);
+        }
+        let _repeats_the_error = self.header.take().map(Started::wait);
+        let position = self.rounds.position;
+        match self.as_member(|member, it| member.recover(it, error)) {
+            // The ranks that were further have seen the old group up to their next round.
+            Ok(()) if self.rounds.position != position => self.is_in_step = false,
+            Ok(()) => self.show(),
+            Err(Error::Outside) => {
+                warn(format_args!("rank {} was left out at step {}", self.rank(), position.step));
+                (self.role, self.is_in_step, self.is_leaving) = (Role::Outside, false, false);
+                let _all_repeat_the_error = self.rounds.gradients.reset();
+                self.contacts.report(Status::Unknown);
+                self.show();
+            }
+            Err(error) => {
+                self.role = Role::Ended;
+                let _all_repeat_the_error = self.rounds.gradients.reset();
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// Applies, and loads the members' state.
+    fn arrive(&mut self, state: &mut dyn State) -> Result<()> {
+        let (config, step) = (&self.config, self.step());
+        let check = || match self.is_asked_to_leave || notice::is_given() {
+            true => Err(Error::Left(step)),
+            false => config.check_interrupt(),
+        };
+        let arrived = Newcomer::arrive(&mut self.contacts, config, state, &check);
+        if matches!(arrived, Err(Error::Finished)) {
+            self.contacts.report(Status::Finished);
+        }
+        let (newcomer, position) = arrived?;
+        self.role = Role::Newcomer(Box::new(newcomer), Vec::new());
+        (self.rounds.position, self.rounds.share, self.departures) =
+            (position, None, Departures::default());
+        self.show();
+        Ok(())
+    }
+}
