@@ -1,7 +1,7 @@
 //! A group as a Python program holds it, whether for tensors or for arrays.
 
 use std::ops::Deref;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -70,7 +70,7 @@ pub(crate) enum Closed {
     WithLoss(Error),
 }
 
-/// If it is still open when the process exits, it is closed then.
+/// If it is still open when the process exits, it is closed then, unless it is borrowed.
 #[derive(Debug)]
 pub(crate) struct Group {
     inner: Arc<ProcessGroup>,
@@ -78,16 +78,28 @@ pub(crate) struct Group {
     /// These can't explain a failure of this group, which was sound after them.
     failures_shown_before: AtomicU64,
     pub(crate) unseen: Arc<Unseen>,
+    /// Whether it is in [`OPEN`].
+    is_listed: AtomicBool,
 }
 
 impl Group {
-    pub(crate) fn new(id: GroupId, inner: ProcessGroup) -> Arc<Self> {
-        let group = Arc::new(Self {
-            inner: Arc::new(inner),
+    fn around(id: GroupId, inner: Arc<ProcessGroup>, is_listed: bool) -> Arc<Self> {
+        Arc::new(Self {
+            inner,
             id,
             failures_shown_before: FAILURES_SHOWN.load(Ordering::Relaxed).into(),
             unseen: Unseen::new(),
-        });
+            is_listed: is_listed.into(),
+        })
+    }
+
+    /// One that somebody else closes.
+    pub(crate) fn borrowed(inner: Arc<ProcessGroup>) -> Arc<Self> {
+        Self::around(GroupId::of(&inner), inner, false)
+    }
+
+    pub(crate) fn new(id: GroupId, inner: ProcessGroup) -> Arc<Self> {
+        let group = Self::around(id, Arc::new(inner), true);
         lock(&OPEN).push(group.clone());
         Python::try_attach(|py| {
             let watch =
@@ -97,6 +109,20 @@ impl Group {
             }
         });
         group
+    }
+
+    pub(crate) fn shared(&self) -> &Arc<ProcessGroup> {
+        &self.inner
+    }
+
+    /// Whether it will be closed at exit, if not before.
+    pub(crate) fn is_listed(&self) -> bool {
+        self.is_listed.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn unlist(self: &Arc<Self>) {
+        self.is_listed.store(false, Ordering::Relaxed);
+        lock(&OPEN).retain(|it| !Arc::ptr_eq(it, self));
     }
 
     /// [`ProcessGroup::start_task`], noting if it fails.
@@ -151,7 +177,7 @@ impl Group {
             Some(error) => self.close_or_abort(error),
             None => self.inner.close_shared(),
         };
-        lock(&OPEN).retain(|it| !Arc::ptr_eq(it, self));
+        self.unlist();
         closed
     }
 

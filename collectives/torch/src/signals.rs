@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::cell::{Cell, RefCell};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use pyo3::exceptions::PyRuntimeError;
@@ -16,6 +17,11 @@ impl GroupId {
     pub(crate) fn new() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// The same for all who borrow `group`.
+    pub(crate) fn of<T>(group: &Arc<T>) -> Self {
+        Self(Arc::as_ptr(group).addr() as u64 | 1 << 63)
     }
 }
 

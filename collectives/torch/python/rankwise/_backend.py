@@ -1,6 +1,7 @@
 """Registering the backend, and making one when PyTorch asks."""
 
 import threading
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
@@ -18,11 +19,20 @@ _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 _loading = threading.Lock()
 # Once the C++ half is loaded, this has the operator that is written in Python.
 _operators: list[torch.library.Library] = []
+# While this is set, a new backend meets nobody and has no members.
+is_placeholder = ContextVar("is_placeholder", default=False)
+
+
+def devices() -> list[str]:
+    return ["cpu", "cuda"] if torch.version.cuda else ["cpu"]
 
 
 def register() -> None:
-    devices = ["cpu", "cuda"] if torch.version.cuda else ["cpu"]
-    dist.Backend.register_backend(NAME, create, extended_api=True, devices=devices)
+    dist.Backend.register_backend(NAME, create, extended_api=True, devices=devices())
+    if _native.is_newcomer():
+        from ._default import expect_newcomer
+
+        expect_newcomer()
 
 
 def load() -> None:
@@ -52,6 +62,7 @@ def create(request: c10d._DistributedBackendOptions, options: object = None) -> 
         request.timeout,
         request.group_id,
         world=dist.group.WORLD if ranks else None,
+        has_members=not getattr(request, "enable_reconfigure", False),
     )
     _hooks.record_flights(getattr(request, "process_group", None), backend)
     return backend
@@ -65,15 +76,22 @@ def join(
     group_name: str,
     world: dist.ProcessGroup | None,
     name: str = NAME,
+    has_members: bool = True,
 ) -> c10d.Backend:
-    """If `world` is ours, the new group shares its connections."""
+    """If `world` is ours, the new group shares its connections. Without one it is a whole job."""
     load()
     carrier = dist.ProcessGroup(store, rank, len(job_ranks))
     milliseconds = max(timeout // timedelta(milliseconds=1), 1)
     with torch._C._DisableTorchDispatch():
-        parent = carry(world)
         torch.ops.rankwise.form_backend(
-            carrier.boxed(), parent, name, group_name, job_ranks, milliseconds
+            carrier.boxed(),
+            carry(world),
+            name,
+            group_name,
+            job_ranks,
+            milliseconds,
+            world is None,
+            has_members and not is_placeholder.get(),
         )
     return carrier._get_backend(_CPU)
 

@@ -30,11 +30,10 @@ def construct(
         given = given._timeout
     if isinstance(given, float):  # PyTorch's bindings take this for seconds.
         given = timedelta(seconds=given)
-    if enable_reconfigure:
-        raise dist.DistBackendError(
-            f"{VARIABLE} is set, but rankwise has no enable_reconfigure. Unset it to use Gloo."
-        )
-    backend = _backend.join(store, rank, ranks or list(range(size)), given, group_name, world, NAME)
+    ranks = ranks or list(range(size))
+    backend = _backend.join(
+        store, rank, ranks, given, group_name, world, NAME, not enable_reconfigure
+    )
     finishers.append(lambda group: _hooks.record_flights(group, backend))
     _announce(rank)
     return backend

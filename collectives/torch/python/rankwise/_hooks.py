@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 from torch.distributed import distributed_c10d
 
-from . import _native
+from . import _native, _renumbering
 
 _CPU = torch.device("cpu")
 _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
@@ -22,6 +22,10 @@ def install() -> None:
     _wrap(dist.DistBackendError, "__init__", _add_fields)
     _wrap(dist, "_register_comm_hook", _mark_ddp_hook)
     _wrap(distributed_c10d, "_get_split_source", _keep_out_of_new_group)
+    _wrap(distributed_c10d, "_create_shrunk_process_group", _renumbering.make_shrunk_group)
+    _wrap(distributed_c10d, "_finalize_shrunk_group", _renumbering.after_shrink)
+    for module in (dist, distributed_c10d):
+        _wrap(module, "_reconfigure", _renumbering.after_reconfigure)
     if not hasattr(c10d.Backend, "options"):
         c10d.Backend.options = property(_Options)  # type: ignore[assignment, method-assign]
     # PyTorch calls this on whatever goes by the name of Gloo.

@@ -7,6 +7,7 @@ import os
 import sys
 
 VARIABLE = "RANKWISE_REPLACE_GLOO"
+_JOIN = "RANKWISE_JOIN"
 # The spellings of `rankwise-settings`, which can't be asked without loading the extension.
 _ON = ("1", "true", "yes", "on")
 _OFF = ("", "0", "false", "no", "off", "none")
@@ -22,7 +23,8 @@ def run() -> None:
             replace(refusal=None if value.lower() in _ON else mistake)
         except Exception as error:  # noqa: BLE001 (see above)
             _report(f"{VARIABLE} is set, but Gloo can't be replaced", error)
-    if sys.modules.get("rankwise") is not None:
+    # A newcomer's `init_process_group` must be ours before it looks for a store.
+    if sys.modules.get("rankwise") is not None or _unquoted(os.environ.get(_JOIN, "")):
         try:
             if sys.modules["torch"].distributed.is_available():
                 from rankwise._backend import register

@@ -27,10 +27,12 @@ class Making(NamedTuple):
 
 
 making: ContextVar[Making | None] = ContextVar("making", default=None)
+is_replaced = False
 
 
 def replace(refusal: str | None) -> None:
     """With a `refusal`, making a group raises that."""
+    global is_replaced
     if not (dist.is_available() and dist.is_gloo_available()):
         return
     from torch._C import _distributed_c10d as c10d
@@ -62,6 +64,7 @@ def replace(refusal: str | None) -> None:
         vars(module)[real.__name__] = stand_in
     helper = dist.distributed_c10d._new_process_group_helper
     vars(dist.distributed_c10d)[helper.__name__] = _noting_the_group(helper)
+    is_replaced = True
 
 
 def _cannot(reason: str) -> Exception:

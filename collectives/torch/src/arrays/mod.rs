@@ -20,9 +20,11 @@ mod work;
 
 use pyo3::prelude::*;
 
+pub(crate) use process_group::PyGroup;
+
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<arguments::ScaledSum>()?;
     module.add_class::<messages::Received>()?;
-    module.add_class::<process_group::PyGroup>()?;
+    module.add_class::<PyGroup>()?;
     module.add_class::<work::PyWork>()
 }

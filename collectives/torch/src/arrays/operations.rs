@@ -17,7 +17,7 @@ pub(super) static DROPPED: Mutex<Vec<Arc<Group>>> = Mutex::new(Vec::new());
 /// The operations of a `ProcessGroup`.
 #[pyclass(frozen, subclass, module = "rankwise._native")]
 #[derive(Debug)]
-pub(super) struct Operations {
+pub(crate) struct Operations {
     pub(super) group: Arc<Group>,
 }
 
@@ -54,8 +54,7 @@ impl Operations {
 
 impl Drop for Operations {
     fn drop(&mut self) {
-        // The exit handler has the other handle until the group is closed.
-        if Arc::strong_count(&self.group) > 1 {
+        if self.group.is_listed() {
             lock(&DROPPED).push(self.group.clone());
         }
     }

@@ -1,5 +1,6 @@
 //! `rankwise.ProcessGroup`: forming a group, asking about it, and ending it.
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
@@ -24,7 +25,7 @@ const SIGNAL_PERIOD: Duration = Duration::from_millis(100);
 /// Processes that call the same collectives in the same order, and send each other messages.
 #[pyclass(frozen, extends = Operations, name = "ProcessGroup", module = "rankwise")]
 #[derive(Debug)]
-pub(super) struct PyGroup;
+pub(crate) struct PyGroup;
 
 type This<'a, 'py> = &'a Bound<'py, PyGroup>;
 
@@ -36,10 +37,25 @@ fn inner<'a>(this: This<'a, '_>) -> &'a Group {
     &operations(this).group
 }
 
+impl PyGroup {
+    fn new(py: Python<'_>, group: Arc<Group>) -> PyResult<Py<Self>> {
+        Py::new(py, PyClassInitializer::from(Operations { group }).add_subclass(Self))
+    }
+
+    /// One that somebody else closes: it is neither closed nor reported on when dropped or at exit.
+    pub(crate) fn borrowed(py: Python<'_>, group: Arc<ProcessGroup>) -> PyResult<Py<Self>> {
+        Self::new(py, Group::borrowed(group))
+    }
+
+    pub(crate) fn shared(this: This) -> Arc<ProcessGroup> {
+        inner(this).shared().clone()
+    }
+}
+
 fn wrap(py: Python<'_>, formed: ProcessGroup) -> PyResult<Py<PyGroup>> {
-    let group = Group::new(GroupId::new(), formed);
-    let group = Py::new(py, PyClassInitializer::from(Operations { group }).add_subclass(PyGroup))?;
-    let dropped = std::mem::take(&mut *lock(&DROPPED));
+    let group = PyGroup::new(py, Group::new(GroupId::new(), formed))?;
+    let is_unborrowed = |it: &mut Arc<Group>| Arc::strong_count(it.shared()) == 1;
+    let dropped: Vec<_> = lock(&DROPPED).extract_if(.., is_unborrowed).collect();
     for old in dropped {
         exit::report(signals::detach(py, old.id, || old.interpret(old.close(None)))?);
     }

@@ -1,22 +1,22 @@
 //! A group as PyTorch uses it: forming it, calling it and ending it.
 
-use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use pyo3::Python;
 use rankwise_collectives::store::Store;
-use rankwise_collectives::{Error, ProcessGroup, SharedBuffer};
+use rankwise_collectives::{Error, Options, ProcessGroup, SharedBuffer};
 use rankwise_settings::group::TIMEOUT;
 
 use super::callbacks::Callbacks;
 use super::error::{Fault, Outcome};
+use super::numbering::Numbering;
+use super::serials;
 use super::step::Step;
 use crate::exit;
 use crate::group::{self, Closed, Group};
 use crate::signals::{self, GroupId};
-use crate::sync::lock;
 
 /// PyTorch passes this when its caller has chosen none.
 const PYTORCHS_TIMEOUT: Duration = Duration::from_secs(30 * 60);
@@ -25,13 +25,13 @@ const PYTORCHS_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 pub(super) struct Backend {
     pub(super) group: Arc<Group>,
     pub(super) callbacks: Arc<Callbacks>,
-    job_ranks: Option<Arc<[usize]>>,
+    numbering: Numbering,
+    /// Whether the group ends with it.
+    is_owner: AtomicBool,
     /// By then all errors have been accounted for.
     pub(super) is_closed: AtomicBool,
     /// That a stream has gone on with bad data.
     pub(super) warning: Once,
-    /// How many subgroups have been made of each list of ranks.
-    subgroups: Mutex<HashMap<Vec<usize>, u64>>,
 }
 
 /// The variable counts unless the caller has chosen a timeout.
@@ -41,51 +41,102 @@ fn choose_timeout(requested: Option<Duration>) -> Duration {
     chosen.or_else(|| TIMEOUT.read().time_limit().ok()?).unwrap_or(PYTORCHS_TIMEOUT)
 }
 
+fn options(timeout: Duration) -> Result<Options, Error> {
+    let mut options = group::options()?;
+    options.timeout = timeout;
+    options.standing_receives = true;
+    if options.address.is_none() {
+        options.address = super::gloo::address()?;
+    }
+    Ok(options)
+}
+
 impl Backend {
+    fn new(group: Arc<Group>, numbering: Numbering, is_owner: bool) -> Arc<Self> {
+        let (callbacks, is_closed) = Default::default();
+        let (is_owner, warning) = (is_owner.into(), Once::new());
+        Arc::new(Self { group, callbacks, numbering, is_owner, is_closed, warning })
+    }
+
+    /// Errors on the way name ranks by `numbering`.
     fn form(
-        job_ranks: Option<Arc<[usize]>>,
+        numbering: &Numbering,
         form: impl FnOnce() -> Result<ProcessGroup, Error>,
-    ) -> Outcome<Arc<Self>> {
+    ) -> Outcome<Arc<Group>> {
         let id = GroupId::new();
-        let group =
-            signals::interruptible(id, form)?.map_err(|it| Fault::of(it, job_ranks.as_deref()))?;
-        let (callbacks, is_closed, subgroups) = Default::default();
-        let (group, warning) = (Group::new(id, group), Once::new());
-        Ok(Arc::new(Self { group, callbacks, job_ranks, is_closed, warning, subgroups }))
+        let group = signals::interruptible(id, form)?.map_err(|it| Fault::of(it, numbering))?;
+        Ok(Group::new(id, group))
+    }
+
+    /// For a default group that somebody else closes.
+    pub(super) fn borrow(group: Arc<ProcessGroup>) -> Arc<Self> {
+        let numbering = Numbering::of_default(group.world_ranks());
+        Self::new(Group::borrowed(group), numbering, false)
     }
 
     pub(super) fn join(
         store: &dyn Store,
         (rank, size): (usize, usize),
-        job_ranks: Option<&[usize]>,
+        job_ranks: &[usize],
         timeout: Option<Duration>,
     ) -> Outcome<Arc<Self>> {
-        let job_ranks = job_ranks.filter(|it| !it.iter().copied().eq(0..size));
-        Self::form(job_ranks.map(Arc::from), || {
-            let mut options = group::options()?;
-            options.timeout = choose_timeout(timeout);
-            options.standing_receives = true;
-            if options.address.is_none() {
-                options.address = super::gloo::address()?;
-            }
-            ProcessGroup::from_store(store, rank, size, options)
-        })
+        let numbering = Numbering::within(job_ranks);
+        let group = Self::form(&numbering, || {
+            ProcessGroup::from_store(store, rank, size, options(choose_timeout(timeout))?)
+        })?;
+        Ok(Self::new(group, numbering, true))
     }
 
+    /// [`join`](Self::join) for ranks that different launchers may have started.
+    pub(super) fn join_apart(
+        store: &dyn Store,
+        (rank, size): (usize, usize),
+        patience: Option<Duration>,
+        timeout: Option<Duration>,
+    ) -> Outcome<Arc<Self>> {
+        let timeout = choose_timeout(timeout);
+        let group = Self::form(&Numbering::Same, || {
+            let mut options = options(patience.unwrap_or(timeout))?;
+            // In place of each launcher's own name. The store's prefix tells such groups apart.
+            options.job = Some("reconfigured".into());
+            let group = ProcessGroup::from_store(store, rank, size, options)?;
+            group.set_timeout(timeout).map(|()| group)
+        })?;
+        Ok(Self::new(group, Numbering::Same, true))
+    }
+
+    /// If it `is_default`, it takes the default group's place, and numbers the job's ranks anew.
     pub(super) fn subgroup(
         &self,
         ranks: &[usize],
         timeout: Option<Duration>,
+        is_default: bool,
     ) -> Outcome<Arc<Self>> {
-        let serial =
-            *lock(&self.subgroups).entry(ranks.to_vec()).and_modify(|it| *it += 1).or_insert(1);
-        Self::form(self.job_ranks.clone(), || {
+        let serial = serials::next(self.group.shared(), ranks);
+        let group = Self::form(&self.numbering, || {
             self.group.subgroup_among(ranks, serial, choose_timeout(timeout))
-        })
+        })?;
+        let numbering = match is_default {
+            true => Numbering::of_default(group.world_ranks()),
+            false => self.numbering.clone(),
+        };
+        Ok(Self::new(group, numbering, true))
+    }
+
+    /// From now on the group outlives this backend, at most until the process exits.
+    pub(super) fn disown(&self) {
+        self.is_owner.store(false, Ordering::Relaxed);
+    }
+
+    /// Leaves the closing to the caller, even at exit.
+    pub(super) fn hand_over(&self) -> Arc<ProcessGroup> {
+        self.disown();
+        self.group.unlist();
+        self.group.shared().clone()
     }
 
     pub(super) fn fault(&self, error: Error) -> Box<Fault> {
-        Fault::of(error, self.job_ranks.as_deref())
+        Fault::of(error, &self.numbering)
     }
 
     /// Makes a call whose waits heed Ctrl-C.
@@ -118,7 +169,24 @@ impl Backend {
     /// leaves PyTorch's own books half cleared.
     pub(super) fn close(&self) -> Outcome {
         let error = Python::try_attach(exit::current_error).flatten();
-        let close = || self.group.close(error.as_deref());
+        match self.end(error.as_deref())? {
+            Closed::WithLoss(error) => return Err(self.fault(error)),
+            other => exit::report(other),
+        }
+        Ok(())
+    }
+
+    /// Closes it for a program that goes on in another group, and so needs no news of this one.
+    pub(super) fn leave(&self, reason: &str) -> Outcome {
+        self.end(Some(reason)).map(drop)
+    }
+
+    fn end(&self, error: Option<&str>) -> Outcome<Closed> {
+        if !self.is_owner.load(Ordering::Relaxed) {
+            self.is_closed.store(true, Ordering::Relaxed);
+            return Ok(Closed::Well);
+        }
+        let close = || self.group.close(error);
         let is_in_handler = signals::is_reentering(self.group.id);
         let closed =
             if is_in_handler { Ok(close()) } else { signals::interruptible(self.group.id, close) };
@@ -126,17 +194,13 @@ impl Backend {
             self.callbacks.drain();
         }
         self.is_closed.store(true, Ordering::Relaxed);
-        match self.group.interpret(closed?) {
-            Closed::WithLoss(error) => return Err(self.fault(error)),
-            other => exit::report(other),
-        }
-        Ok(())
+        Ok(self.group.interpret(closed?))
     }
 
     /// PyTorch has let go of the group. This may be a destructor that holds the GIL.
     pub(super) fn release(&self) {
         // At exit only the status says whether to wait for peers, so it is closed later.
-        if !exit::has_begun() {
+        if self.is_owner.load(Ordering::Relaxed) && !exit::has_begun() {
             exit::report(self.group.interpret(self.group.close(None)));
         }
     }

@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use rankwise_collectives::{ArgumentError, Cause, Error};
 
+use super::numbering::Numbering;
 use crate::group::{cause_name, note_shown};
 use crate::signals::Interruption;
 use crate::sync::lock;
@@ -60,8 +61,7 @@ impl Fault {
         Self::new(Kind::Refusal, reason.to_string())
     }
 
-    /// `job_ranks` says who the library's ranks are, if the job's default group is not ours.
-    pub(super) fn of(error: Error, job_ranks: Option<&[usize]>) -> Box<Self> {
+    pub(super) fn of(error: Error, numbering: &Numbering) -> Box<Self> {
         let mut text = error.to_string();
         let mut fields = Fields::default();
         if let Some(failure) = error.failure() {
@@ -69,19 +69,14 @@ impl Fault {
                 // Scripts and people look for this word.
                 text.insert_str(0, "the timeout has passed: ");
             }
-            let in_job =
-                |&rank: &usize| job_ranks.and_then(|it| it.get(rank)).map_or(rank, |it| *it);
             fields = Fields {
-                ranks: failure.ranks().iter().map(in_job).collect(),
+                ranks: failure.ranks().iter().filter_map(|&it| numbering.in_default(it)).collect(),
                 cause: Some(cause_name(failure.cause())),
                 host: Some(failure.host().to_owned()),
                 operation: failure.operation().map(|call| call.to_string()),
             };
         }
-        if let Some(ranks) = job_ranks {
-            let last = ranks.len().saturating_sub(1);
-            text += &format!(" (ranks 0-{last} here are the job's ranks {ranks:?})");
-        }
+        text += &numbering.legend(error.failure().is_some());
         Box::new(Self { kind: Kind::Library(error), text, fields, listed: None })
     }
 

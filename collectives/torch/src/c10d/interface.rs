@@ -16,10 +16,11 @@ use rankwise_devices::{DeviceId, cuda};
 
 use super::backend::Backend;
 use super::error::{Fault, Outcome};
+use super::handover;
 use super::part::Part;
 use super::pending::Pending;
 use super::step::{Kind, Operands, Step};
-use super::store::{Request, TorchStore};
+use super::store::{Call, Request, TorchStore};
 use crate::exit::{self, Delay};
 use crate::sync::lock;
 
@@ -91,6 +92,19 @@ struct Context(*mut c_void);
 unsafe impl Send for Context {}
 // SAFETY: as above.
 unsafe impl Sync for Context {}
+
+impl RawStore {
+    fn adopt(&self) -> TorchStore<impl Call> {
+        let Self { context, call, port, .. } = *self;
+        let call = move |request, [key, first, second]: [&[u8]; 3]| {
+            let mut reply = Vec::new();
+            let [key, first, second] = [key, first, second].map(Bytes::of);
+            let has_succeeded = call(context, request, key, first, second, &mut reply);
+            if has_succeeded { Ok(reply) } else { Err(reply) }
+        };
+        TorchStore::new(call, &String::from_utf8_lossy(self.host.items()), port)
+    }
+}
 
 impl RawStream {
     /// `None` for the host.
@@ -177,7 +191,12 @@ macro_rules! table {
 table!(
     dtype,
     join,
+    join_apart,
     subgroup,
+    borrow,
+    disown,
+    hand_over,
+    are_same,
     reply,
     timeout,
     set_timeout,
@@ -188,6 +207,7 @@ table!(
     refuse,
     abort,
     close,
+    leave,
     release_group,
     run,
     start,
@@ -218,16 +238,19 @@ extern "C" fn join(
     timeout: i64,
     out: Out<'_, Group>,
 ) -> Status {
-    let RawStore { context, call, port, .. } = *store;
-    let call = move |request, [key, first, second]: [&[u8]; 3]| {
-        let mut reply = Vec::new();
-        let [key, first, second] = [key, first, second].map(Bytes::of);
-        if call(context, request, key, first, second, &mut reply) { Ok(reply) } else { Err(reply) }
-    };
-    let store = TorchStore::new(call, &String::from_utf8_lossy(store.host.items()), port);
-    let job_ranks = (!job_ranks.is_null()).then_some(List(job_ranks, size));
-    let job_ranks = job_ranks.as_ref().map(List::items);
-    give(Backend::join(&store, (rank, size), job_ranks, limit(timeout)), out)
+    let job_ranks = List(job_ranks, size);
+    give(Backend::join(&store.adopt(), (rank, size), job_ranks.items(), limit(timeout)), out)
+}
+
+extern "C" fn join_apart(
+    store: &RawStore,
+    rank: usize,
+    size: usize,
+    patience: i64,
+    timeout: i64,
+    out: Out<'_, Group>,
+) -> Status {
+    give(Backend::join_apart(&store.adopt(), (rank, size), limit(patience), limit(timeout)), out)
 }
 
 extern "C" fn subgroup(
@@ -235,9 +258,26 @@ extern "C" fn subgroup(
     ranks: *const usize,
     count: usize,
     timeout: i64,
+    is_default: bool,
     out: Out<'_, Group>,
 ) -> Status {
-    give(group.subgroup(List(ranks, count).items(), limit(timeout)), out)
+    give(group.subgroup(List(ranks, count).items(), limit(timeout), is_default), out)
+}
+
+extern "C" fn borrow() -> Option<Box<Group>> {
+    handover::take().map(|group| Box::new(Backend::borrow(group)))
+}
+
+extern "C" fn disown(group: &Group) {
+    group.disown();
+}
+
+extern "C" fn hand_over(group: &Group) {
+    handover::put(group.hand_over());
+}
+
+extern "C" fn are_same(one: &Group, other: &Group) -> bool {
+    Arc::ptr_eq(one.group.shared(), other.group.shared())
 }
 
 extern "C" fn reply(reply: &mut Vec<u8>, bytes: Bytes) {
@@ -294,6 +334,10 @@ extern "C" fn abort(group: &Group, reason: Bytes) {
 
 extern "C" fn close(group: &Group) -> Status {
     group.close().err()
+}
+
+extern "C" fn leave(group: &Group, reason: Bytes) -> Status {
+    group.leave(&String::from_utf8_lossy(reason.items())).err()
 }
 
 extern "C" fn release_group(group: Box<Group>) {

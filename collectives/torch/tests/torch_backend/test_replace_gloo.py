@@ -218,8 +218,8 @@ def test_the_other_forms_of_the_constructor() -> None:
             backend.allreduce([it := torch.ones(1)]).wait()
             assert type(backend) is c10d.Backend and it == 2
             assert backend.options._timeout.total_seconds() == seconds
-        with pytest.raises(DistBackendError, match=f"{VARIABLE} is set.*enable_reconfigure"):
-            gloo(store, rank, 2, enable_reconfigure=True)
+        with pytest.raises(DistBackendError, match="no members until a call of reconfigure"):
+            gloo(store, rank, 2, enable_reconfigure=True).allreduce([torch.ones(1)])
         with pytest.raises(DistBackendError, match=f"{VARIABLE} is set.*Mine is a subclass"):
             type("Mine", (gloo,), {})(store, rank, 2)
 

@@ -66,15 +66,50 @@ Backend* ours(const std::optional<Carrier>& carrier) { return carrier ? ours(**c
 
 // Gives `carrier`, which has a store and a rank, a backend. `world` may carry the default group's.
 void form_backend(const Carrier& carrier, const std::optional<Carrier>& world, std::string backend_name,
-                  std::string group_name, std::vector<int64_t> job_ranks, int64_t timeout) {
+                  std::string group_name, std::vector<int64_t> job_ranks, int64_t timeout, bool is_whole_job,
+                  bool has_members) {
     const std::vector<uint64_t> ranks(job_ranks.begin(), job_ranks.end());
-    Backend::Description it{std::move(backend_name), std::move(group_name), carrier->getRank(), ranks,
-                            std::chrono::milliseconds(timeout)};
+    Backend::Description it{
+        std::move(backend_name), std::move(group_name), carrier->getRank(), ranks, std::chrono::milliseconds(timeout),
+        carrier->getStore(),     is_whole_job};
     const Backend* parent = ours(world);
-    const auto backend =
-        parent ? parent->subgroup(ranks, std::move(it)) : Backend::join(*carrier->getStore(), std::move(it));
+    const auto backend = !has_members ? c10::make_intrusive<Backend>(nullptr, std::move(it))
+                         : parent     ? parent->subgroup(ranks, std::move(it))
+                                      : Backend::join(std::move(it));
     carrier->setBackend(at::kCPU, c10d::ProcessGroup::BackendType::CUSTOM, backend);
 }
+
+Backend& backend_of(const Carrier& group) {
+    for (const c10::Device device : group->getDeviceTypes()) {
+        if (Backend* backend = ours(*group, device.type())) return *backend;
+    }
+    raise("the group is another backend's");
+}
+
+// Before 2.14 a group doesn't ask its backend for these.
+struct RankAndSize : c10d::ProcessGroup {
+    static void set(c10d::ProcessGroup& group, int rank, int size) {
+        overwrite(group.*&RankAndSize::rank_, rank);
+        overwrite(group.*&RankAndSize::size_, size);
+    }
+};
+
+bool follow(const Carrier& group, int64_t rank, int64_t size) {
+    const bool is_another = backend_of(group).follow(int(rank), int(size));
+    RankAndSize::set(*group, int(rank), int(size));
+    return is_another;
+}
+
+void hand_over(const Carrier& group) { backend_of(group).hand_over(); }
+
+// Forms a group of all who have this one's store.
+void regroup(const Carrier& group) {
+    backend_of(group).regroup(*group->getStore(), group->getRank(), group->getSize(), 0);
+}
+
+void leave(const Carrier& group) { backend_of(group).leave(); }
+
+bool has_failed(const Carrier& group) { return backend_of(group).getError() != c10d::ErrorType::SUCCESS; }
 
 Tensor shared_bytes(const std::optional<Carrier>& carrier, int64_t count) {
     const Backend* backend = ours(carrier);
@@ -95,6 +130,11 @@ void set_in_ddp_hook(bool is_inside) { is_in_ddp_hook = is_inside; }
 TORCH_LIBRARY(rankwise, library) {
     library.def("bind_api", bind_api);
     library.def("form_backend", form_backend);
+    library.def("follow", follow);
+    library.def("hand_over", hand_over);
+    library.def("regroup", regroup);
+    library.def("leave", leave);
+    library.def("has_failed", has_failed);
     library.def("shared_bytes", shared_bytes);
     library.def("timeout_of", timeout_of);
     library.def("set_in_ddp_hook", set_in_ddp_hook);

@@ -4,9 +4,12 @@
 #include <ATen/record_function.h>
 
 #include <array>
+#include <set>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "backlog.hpp"
+#include "handles.hpp"
+#include "membership.hpp"
 #include "several.hpp"
 #include "store.hpp"
 #include "work.hpp"
@@ -15,6 +18,7 @@ namespace rankwise {
 
 class Backend final : public c10d::Backend {
     using Handle = c10::intrusive_ptr<c10d::Work>;
+    using Store = c10::intrusive_ptr<c10d::Store>;
     using Type = c10d::OpType;
     using Milliseconds = std::chrono::milliseconds;
 
@@ -26,58 +30,140 @@ public:
         // Who its ranks are in the job.
         std::vector<uint64_t> job_ranks;
         Milliseconds timeout;
+        // Where its members meet if it is reconfigured.
+        Store store;
+        // Whether its ranks are the job's, as the default group's are.
+        bool is_whole_job = false;
     };
 
+    // Without a `group` it has no members yet.
     Backend(RwGroup* group, Description it)
         : c10d::Backend(it.rank, int(it.job_ranks.size())),
-          group_(group, Release()),
           name_(std::move(it.backend_name)),
-          job_ranks_(std::move(it.job_ranks)) {
+          is_whole_job_(it.is_whole_job),
+          handle_(new_handle(it.rank)),
+          timeout_(it.timeout.count()),
+          membership_(std::make_shared<Membership>(group, it.rank, std::move(it.job_ranks))),
+          store_(std::move(it.store)) {
         pg_uid_ = std::move(it.group_name);
         init();
     }
 
-    static c10::intrusive_ptr<Backend> join(c10d::Store& store, Description it) {
-        const RwStore raw_store = raw(store);
+    static c10::intrusive_ptr<Backend> join(Description it) {
+        const RwStore store = raw(*it.store);
         RwGroup* group = nullptr;
-        check(api->join(&raw_store, it.rank, it.job_ranks.size(), it.job_ranks.data(), it.timeout.count(), &group));
+        check(api->join(&store, it.rank, it.job_ranks.size(), it.job_ranks.data(), it.timeout.count(), &group));
         return c10::make_intrusive<Backend>(group, std::move(it));
     }
 
     // It shares this group's connections. Only the members call it.
     c10::intrusive_ptr<Backend> subgroup(const std::vector<uint64_t>& ranks, Description it) const {
         RwGroup* group = nullptr;
-        check(api->subgroup(group_.get(), ranks.data(), ranks.size(), it.timeout.count(), &group));
+        check(api->subgroup(membership()->need(), ranks.data(), ranks.size(), it.timeout.count(), it.is_whole_job,
+                            &group));
         return c10::make_intrusive<Backend>(group, std::move(it));
     }
 
     bool supportsSplitting() const override { return true; }
 
-    c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>&, const std::vector<int>& ranks,
+    c10::intrusive_ptr<c10d::Backend> split(const Store& store, const std::vector<int>& ranks,
                                             const c10::intrusive_ptr<Options>& options) override {
-        Description it{
-            name_, options->group_name, int(std::ranges::find(ranks, rank_) - ranks.begin()), {}, options->timeout};
+        const auto now = membership();
+        const int place = int(std::ranges::find(ranks, now->rank) - ranks.begin());
+        Description it{name_, options->group_name, place, {}, options->timeout, store};
         for (const int rank : ranks) {
-            if (rank < 0 || rank >= size_) raise(c10::str("rank ", rank, " is out of range for a group of ", size_));
-            it.job_ranks.push_back(job_ranks_[rank]);
+            if (rank < 0 || rank >= now->size())
+                raise(c10::str("rank ", rank, " is out of range for a group of ", now->size()));
+            it.job_ranks.push_back(now->job_ranks[rank]);
         }
         if (it.rank == std::ssize(ranks)) return nullptr;
         return subgroup({ranks.begin(), ranks.end()}, std::move(it));
     }
 
-    c10::intrusive_ptr<c10d::Backend> merge(const c10::intrusive_ptr<c10d::Store>& store,
-                                            const c10::intrusive_ptr<Options>& options, const int& rank,
-                                            const int& size) override {
-        Description it{name_, options->group_name, rank, std::vector<uint64_t>(size), options->timeout};
-        std::iota(it.job_ranks.begin(), it.job_ranks.end(), 0);
-        return join(*store, std::move(it));
+    c10::intrusive_ptr<c10d::Backend> merge(const Store& store, const c10::intrusive_ptr<Options>& options,
+                                            const int& rank, const int& size) override {
+        return join({name_, options->group_name, rank, count_to(size), options->timeout, store, true});
     }
+
+    bool supportsShrinking() const override { return true; }
+
+    // Only those that stay call it. It needs neither the store nor a working group.
+    c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t>& excluded, int flags,
+                                             const c10::intrusive_ptr<Options>& options) override {
+        constexpr int SHRINK_ABORT = 1;
+        const auto now = membership();
+        const Milliseconds timeout = options ? options->timeout : Milliseconds(api->timeout(now->need()));
+        Description it{name_, pg_uid_, 0, {}, timeout, store(), is_whole_job_};
+        std::vector<uint64_t> ranks;
+        for (int rank = 0; rank < now->size(); ++rank) {
+            if (std::ranges::count(excluded, rank)) continue;
+            if (rank == now->rank) it.rank = int(ranks.size());
+            it.job_ranks.push_back(is_whole_job_ ? ranks.size() : now->job_ranks[rank]);
+            ranks.push_back(rank);
+        }
+        if (ranks.size() + excluded.size() != size_t(now->size()))
+            raise(c10::str("a group of ", now->size(), " cannot exclude the ranks ", at::IntArrayRef(excluded)));
+        const auto shrunk = subgroup(ranks, std::move(it));
+        // Only now, when no survivor can be in a blocking call any more.
+        if (flags & SHRINK_ABORT) api->abort(now->need(), bytes("shrink_group() was called with SHRINK_ABORT"));
+        // Whoever shrinks a group need not be told that it has failed.
+        api->has_failed(now->need());
+        return shrunk;
+    }
+
+    // Goes on in the group that Python has offered, or as a newcomer. Says whether that is another than before.
+    bool follow(int rank, int size) {
+        const auto old = membership();
+        if (old->group) api->disown(old->group.get());
+        const auto next = replace({api->borrow(), rank, count_to(size), true});
+        // Its members are now for the group's owner to choose.
+        drop_store();
+        return !old->group || !next->group || !api->are_same(old->group.get(), next->group.get());
+    }
+
+    void hand_over() const {
+        if (const auto group = membership()->group) api->hand_over(group.get());
+    }
+
+    // Afterwards it has no members. Peers that wait for it in the old group get an error.
+    void leave() {
+        const auto old = membership();
+        replace({nullptr, old->rank, old->job_ranks});
+        if (old->group) check(api->leave(old->group.get(), bytes("it is being reconfigured")));
+    }
+
+    // Leaves its group, and forms another of all who call this with the same store.
+    void regroup(c10d::Store& store, int rank, int size, int64_t patience) {
+        leave();
+        const RwStore raw_store = raw(store);
+        RwGroup* group = nullptr;
+        check(api->join_apart(&raw_store, rank, size, patience, timeout_, &group));
+        replace({group, rank, count_to(size)});
+    }
+
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+    bool supportsReconfigure() const override { return bool(store()); }
+
+    c10d::ReconfigureHandle get_reconfigure_handle() const override { return handle_; }
+
+    Handle reconfigure(const c10d::ReconfigureOptions& it) override {
+        const Store shared = store();
+        if (!shared) raise("reconfigure: the group has been destroyed, or is that of an elastic job");
+        auto handles = std::visit([](const auto& all) { return std::vector(all.begin(), all.end()); }, it.handles);
+        if (!std::holds_alternative<std::vector<std::string>>(it.handles)) std::ranges::sort(handles);
+        const int rank = place_among(handles, handle_);
+        if (!is_fresh(it.uuid)) raise(c10::str("reconfigure: the uuid ", it.uuid, " was already used"));
+        const auto place = c10::make_intrusive<c10d::PrefixStore>(meeting_place(it.uuid, handles), shared);
+        regroup(*place, rank, int(handles.size()), it.timeout ? std::max<int64_t>(it.timeout->count(), 1) : 0);
+        return nothing_to_do(Type::UNKNOWN);
+    }
+#endif
 
     // Memory that all ranks map.
     Tensor shared_bytes(int64_t count) const {
         void* data = nullptr;
         RwMemory* memory = nullptr;
-        check(api->shared_memory(group_.get(), count, &data, &memory));
+        check(api->shared_memory(membership()->need(), count, &data, &memory));
         const Unobserved unobserved;
         return at::from_blob(data, {count}, [memory](void*) { api->release_memory(memory); }, at::kByte);
     }
@@ -85,14 +171,17 @@ public:
     const std::string getBackendName() const override { return name_; }
 
     c10::intrusive_ptr<Options> getBackendOptions() override {
-        auto options = c10::make_intrusive<Options>(name_, Milliseconds(api->timeout(group_.get())));
+        const auto now = membership();
+        const Milliseconds timeout(now->group ? api->timeout(now->group.get()) : timeout_.load());
+        auto options = c10::make_intrusive<Options>(name_, timeout);
         options->group_name = pg_uid_;
-        options->global_ranks_in_group = job_ranks_;
+        options->global_ranks_in_group = now->job_ranks;
         return options;
     }
 
     void setTimeout(Milliseconds timeout) override {
-        check(api->set_timeout(group_.get(), std::max<int64_t>(timeout.count(), 1)));
+        timeout_ = std::max<int64_t>(timeout.count(), 1);
+        if (const auto group = membership()->group) check(api->set_timeout(group.get(), timeout_));
     }
 
     void setSequenceNumberForGroup() override {}
@@ -100,14 +189,21 @@ public:
     uint64_t getSequenceNumberForGroup() override { return collectives_; }
 
     c10d::ErrorType getError() override {
-        return api->has_failed(group_.get()) ? c10d::ErrorType::COMM_ERROR : c10d::ErrorType::SUCCESS;
+        const auto group = membership()->group;
+        return group && api->has_failed(group.get()) ? c10d::ErrorType::COMM_ERROR : c10d::ErrorType::SUCCESS;
     }
 
-    void shutdown() override { check(api->close(group_.get())); }
+    void shutdown() override {
+        if (const auto group = membership()->group) check(api->close(group.get()));
+        drop_store();
+    }
 
+    // It may be reconfigured afterwards.
     void abort() override {
-        api->abort(group_.get(), bytes("abort() was called"));
-        shutdown();
+        const auto group = membership()->group;
+        if (!group) return;
+        api->abort(group.get(), bytes("abort() was called"));
+        check(api->close(group.get()));
     }
 
     void startCoalescing() override {
@@ -124,6 +220,7 @@ public:
     }
 
     Handle barrier(const c10d::BarrierOptions& it) override {
+        if (membership()->is_newcomer) return nothing_to_do(Type::BARRIER);
         return collective(Type::BARRIER, "barrier", it, {}, {}, [](Plan& plan) { plan.step({RW_BARRIER}, {}, {}); });
     }
 
@@ -270,6 +367,42 @@ public:
     }
 
 private:
+    // A call keeps what this gives, and so stays in one group whatever other threads do.
+    std::shared_ptr<const Membership> membership() const {
+        const std::lock_guard lock(membership_mutex_);
+        return membership_;
+    }
+
+    std::shared_ptr<const Membership> replace(Membership with) {
+        const auto next = std::make_shared<const Membership>(std::move(with));
+        std::shared_ptr<const Membership> old;  // Releasing it may wait for peers, so it outlives the lock.
+        const std::lock_guard lock(membership_mutex_);
+        old = std::exchange(membership_, next);
+        overwrite(rank_, next->rank);
+        overwrite(size_, next->size());
+        return next;
+    }
+
+    Store store() const {
+        const std::lock_guard lock(membership_mutex_);
+        return store_;
+    }
+
+    void drop_store() {
+        Store old;  // It may take the GIL as it goes, so it outlives the lock.
+        const std::lock_guard lock(membership_mutex_);
+        old.swap(store_);
+    }
+
+    bool is_fresh(int64_t uuid) {
+        const std::lock_guard lock(membership_mutex_);
+        return uuids_.insert(uuid).second;
+    }
+
+    Handle nothing_to_do(Type type) const {
+        return c10::make_intrusive<Work>(rank_, type, nullptr, std::nullopt, Work::Operations(), collectives_);
+    }
+
     template <typename T>
     static const T& one(const std::vector<T>& items) {
         if (items.size() != 1) refuse("it takes one tensor or list, but ", items.size(), " were given");
@@ -293,24 +426,26 @@ private:
     Handle call(Type type, const char* title, bool is_async, int64_t timeout, at::TensorList inputs, Tensors outputs,
                 c10::function_ref<void(Plan&)> describe) {
         const bool is_message = type == Type::SEND || type == Type::RECV || type == Type::RECVANYSOURCE;
-        const auto operation = std::make_shared<Operation>(rank_, size_, std::move(outputs));
+        const auto now = membership();
+        const RwGroup* group = now->need();
+        const auto operation = std::make_shared<Operation>(now->rank, now->size(), std::move(outputs));
         operation->timeout = timeout;
         try {
             describe(operation->plan);
             operation->output_lists = operation->plan.output_lists;
             if (!is_message) backlog_.order(*operation, inputs);
         } catch (const std::exception& error) {
-            if (!is_message) api->refuse(group_.get());
+            if (!is_message) api->refuse(group);
             if (dynamic_cast<const Refusal*>(&error)) raise(c10::str(title, ": ", error.what()));
             throw;
         }
         const bool is_profiled = at::hasCallbacks();
         const Handle work = c10::make_intrusive<Work>(
-            rank_, type, is_profiled ? c10::str(name_, ":", title).c_str() : nullptr,
+            now->rank, type, is_profiled ? c10::str(name_, ":", title).c_str() : nullptr,
             is_profiled ? std::optional(inputs.vec()) : std::nullopt, Work::Operations{operation}, collectives_);
         const auto earlier = is_async ? Backlog::Operations() : backlog_.unsettled();
         const bool is_gpu_collective = operation->plan.stream && !is_message;
-        launch(*operation, is_async, is_message);
+        launch(now->group, *operation, is_async, is_message);
         // After a blocking call, the outputs of all earlier ones are written.
         for (const auto& it : earlier) it->catch_up();
         if (is_gpu_collective && !operation->is_settled()) backlog_.add(operation);
@@ -322,21 +457,21 @@ private:
         return work;
     }
 
-    void launch(Operation& operation, bool is_async, bool is_message) {
+    static void launch(const std::shared_ptr<RwGroup>& group, Operation& operation, bool is_async, bool is_message) {
         const Plan& plan = operation.plan;
-        if (is_message) return operation.start(group_.get());
+        if (is_message) return operation.start(group.get());
         if (!plan.stream) {
             // A tensor may be read only after the operations that were started on it.
-            if (!is_async && plan.before.empty() && !plan.procedure) return operation.run(group_.get());
-            operation.start_as_task(group_);
+            if (!is_async && plan.before.empty() && !plan.procedure) return operation.run(group.get());
+            operation.start_as_task(group);
             if (!is_async) operation.wait(0);
             return;
         }
         // A blocking call that NCCL may carry blocks only its stream.
         const bool needs_host =
-            plan.procedure || (!is_async && (operation.timeout > 0 || !api->uses_nccl(group_.get())));
-        if (needs_host) return operation.run(group_.get());
-        operation.start(group_.get());
+            plan.procedure || (!is_async && (operation.timeout > 0 || !api->uses_nccl(group.get())));
+        if (needs_host) return operation.run(group.get());
+        operation.start(group.get());
         if (!is_async) operation.wait(0);
     }
 
@@ -347,9 +482,17 @@ private:
         std::array<const void*, 32> pointers;
         GlooMembers() { pointers.fill(OPTIONS); }
     } gloo_members_;
-    const std::shared_ptr<RwGroup> group_;
     const std::string name_;
-    const std::vector<uint64_t> job_ranks_;
+    const bool is_whole_job_;
+    const std::string handle_;
+    // In milliseconds, as PyTorch has asked for it. A new group gets it too.
+    std::atomic<int64_t> timeout_;
+    // It guards the next three.
+    mutable std::mutex membership_mutex_;
+    std::shared_ptr<const Membership> membership_;
+    Store store_;
+    // Those that it has been reconfigured with.
+    std::set<int64_t> uuids_;
     std::atomic<uint64_t> collectives_ = 0;
     std::atomic<bool> is_coalescing_ = false;
     Backlog backlog_;

@@ -78,9 +78,19 @@ typedef struct {
     // The code of the dtype that PyTorch calls `name`, or -1 if the library has none.
     int32_t (*dtype)(RwBytes name);
 
-    // `job_ranks`, which may be null, says who the ranks are in a larger job.
+    // `job_ranks` says who the ranks are in a larger job.
     RwError* (*join)(const RwStore*, size_t rank, size_t size, const size_t* job_ranks, int64_t timeout, RwGroup**);
-    RwError* (*subgroup)(const RwGroup*, const size_t* ranks, size_t count, int64_t timeout, RwGroup**);
+    // For ranks that different launchers may have started. `patience` limits the wait for them, if `timeout` is not to.
+    RwError* (*join_apart)(const RwStore*, size_t rank, size_t size, int64_t patience, int64_t timeout, RwGroup**);
+    // If it `is_default`, errors name ranks as it numbers them.
+    RwError* (*subgroup)(const RwGroup*, const size_t* ranks, size_t count, int64_t timeout, bool is_default,
+                         RwGroup**);
+    // The group that Python has offered on this thread, or null. Neither closing nor releasing it ends it.
+    RwGroup* (*borrow)(void);
+    // Makes a group like one that was borrowed. `hand_over` also leaves it for Python to collect, and to close.
+    void (*disown)(const RwGroup*);
+    void (*hand_over)(const RwGroup*);
+    bool (*are_same)(const RwGroup*, const RwGroup*);
     void (*reply)(RwReply*, RwBytes);
     int64_t (*timeout)(const RwGroup*);
     RwError* (*set_timeout)(const RwGroup*, int64_t timeout);
@@ -92,6 +102,8 @@ typedef struct {
     void (*refuse)(const RwGroup*);
     void (*abort)(const RwGroup*, RwBytes reason);
     RwError* (*close)(const RwGroup*);
+    // Closes it, and reports nothing. Operations that don't end soon fail for this `reason`.
+    RwError* (*leave)(const RwGroup*, RwBytes reason);
     void (*release_group)(RwGroup*);
 
     RwError* (*run)(const RwGroup*, const RwStep*, size_t count, RwStream, int64_t timeout);
