@@ -70,6 +70,7 @@ const SUITES: &[Suite] = &[
         &[Peer(TORCH), BACKEND, Hosts, NFT],
         admission::dual_stack_under_torch,
     ),
+    Suite("torchft", &[Peer(TORCH), BACKEND, Peer(lab::peers::TORCHFT)], |_| torch::torchft()),
     Suite("versions-oldest", OLDEST, |_| torch::tests(OLDEST_TORCH)),
     Suite("versions-newest", NEWEST, |_| torch::tests(NEWEST_TORCH)),
     Suite("versions-newest-upstream", NEWEST, |_| torch::upstream(NEWEST_TORCH, &[2])),

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::expect::expect;
 use crate::lab::job::all_reports;
 use crate::lab::network::{Family, Network};
-use crate::lab::peers::{Peer, TORCH};
+use crate::lab::peers::{Peer, TORCH, TORCHFT};
 use crate::lab::{Lab, backend, peer_source};
 use crate::shell::{output, root, run};
 
@@ -42,6 +42,11 @@ pub fn lint(peer: Peer) -> Result<()> {
 /// Our tests.
 pub fn tests(peer: Peer) -> Result<()> {
     run(pytest(peer).arg("tests/torch_backend"))
+}
+
+/// Our group for torchft, under torchft's own tests and under its Manager through a kill.
+pub fn torchft() -> Result<()> {
+    run(pytest(TORCHFT).arg("tests/torchft"))
 }
 
 /// PyTorch's `distributed_test.py`.

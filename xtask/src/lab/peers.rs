@@ -59,6 +59,13 @@ pub const FRAMEWORKS: Peer = Peer::on_top_of("frameworks", &TORCH).with_pypi(&[
     "accelerate==1.16.*",
     "lightning==2.6.*",
 ]);
+/// It does not import with OpenTelemetry 1.46. Its own tests import `parameterized`.
+pub const TORCHFT: Peer = Peer::on_top_of("torchft", &TORCH).with_pypi(&[
+    "torchft==0.2.0",
+    "opentelemetry-sdk==1.39.*",
+    "opentelemetry-exporter-otlp-proto-http==1.39.*",
+    "parameterized",
+]);
 /// The releases between those ends, for which the wheel has a compiled backend too. They borrow
 /// what they depend on from the ends, and so take about 1 GB each.
 pub const MIDDLE_TORCHES: [Peer; 6] = [

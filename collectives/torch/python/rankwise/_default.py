@@ -22,7 +22,7 @@ _has_been_member = False
 class _NoStore(dist.Store):
     """Another backend would wait in a real one for ranks that don't share it."""
 
-    def _refuse(self, *args: object) -> NoReturn:
+    def _refuse(self, *args: object, **named: object) -> NoReturn:
         raise dist.DistStoreError(
             "the ranks of an elastic job share no store, so its groups must all be rankwise's, "
             "and TORCH_DIST_INIT_BARRIER must be unset"
