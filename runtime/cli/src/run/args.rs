@@ -6,8 +6,9 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use clap::Parser;
 use rankwise_settings::{duration, group::TOKEN, time_limit};
-use rankwise_transport::net::HostPort;
+use rankwise_transport::net::{HostPort, NetError};
 
+use super::job::CONTACT_PORT;
 use super::outer::{self, Outer, SHARED_PORT};
 use super::roster::count;
 use super::{Job, Labels};
@@ -15,6 +16,9 @@ use crate::status::Usage;
 use crate::sys;
 
 const LOOPBACK: &str = "127.0.0.1";
+const KILL_AFTER: Duration = Duration::from_secs(10);
+/// Enough for a long step and a checkpoint.
+const NOTICE: Duration = Duration::from_secs(5 * 60);
 const A_TOKEN: &str = "RANKWISE_TOKEN, a secret that is the same on every node and new for each \
                        job, as from `openssl rand -hex 32`";
 
@@ -32,9 +36,23 @@ pub struct Args {
     #[arg(long)]
     no_labels: bool,
 
-    /// How long a process that was told to stop may take, before it gets SIGKILL.
-    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10s")]
-    kill_after: Duration,
+    /// How long a process that was told to stop may take, before it gets SIGKILL [default: 10s,
+    /// and 5m for an elastic job's ranks after SIGTERM]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    kill_after: Option<Duration>,
+
+    /// Start a new process for a failed rank, up to N times on this node, while the others go on.
+    #[arg(long, value_name = "N", value_parser = replacements, help_heading = ELASTIC)]
+    replace: Option<usize>,
+
+    /// Add this node's ranks to the running job that has a launcher there.
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = launcher, help_heading = ELASTIC)]
+    #[arg(conflicts_with_all = ["nnodes", "node_rank", "master_addr", "master_port"])]
+    join: Option<HostPort>,
+
+    /// The port at which --join finds this launcher [default: 29477, or else a free one]
+    #[arg(long, value_name = "PORT", help_heading = ELASTIC)]
+    contact_port: Option<u16>,
 
     /// How many nodes the job has [default: what Slurm, Kubeflow or mpirun says, or else 1]
     #[arg(long, value_name = "N", value_parser = count, help_heading = NODES)]
@@ -52,7 +70,7 @@ pub struct Args {
     #[arg(long, value_name = "PORT", help_heading = NODES)]
     master_port: Option<u16>,
 
-    /// How long to wait for the other nodes to start.
+    /// How long to wait for the other nodes to start, or for a sign of life from an elastic job.
     #[arg(long, value_name = "TIME", value_parser = time_limit, default_value = "10m", help_heading = NODES)]
     timeout: Duration,
 
@@ -62,6 +80,15 @@ pub struct Args {
 }
 
 const NODES: &str = "Several nodes";
+const ELASTIC: &str = "Elastic jobs";
+
+fn replacements(text: &str) -> Result<usize, &'static str> {
+    text.trim().parse().map_err(|_| "expected a whole number, from 0")
+}
+
+fn launcher(text: &str) -> Result<HostPort, NetError> {
+    HostPort::new(text, CONTACT_PORT).or_else(|_| text.parse())
+}
 
 impl Args {
     /// What `rankwise run -n RANKS -- COMMAND` would be given.
@@ -79,6 +106,7 @@ impl Args {
             false => "To run a separate job on each, pass --nnodes 1",
         };
         let outer = match self.nnodes {
+            _ if self.join.is_some() => None,
             Some(nodes) => outer::find().ok().flatten().filter(|outer| outer.nodes == nodes),
             None => outer::find().map_err(|cause| {
                 Usage(format!(
@@ -104,6 +132,13 @@ impl Args {
             bail!(Usage(format!("--node-rank {node} must be less than --nnodes {nodes}")));
         }
         let token = TOKEN.read().text();
+        let replacements = self.replace.or(self.join.as_ref().map(|_| 0));
+        if self.join.is_some() && token.is_none() {
+            bail!(Usage("--join needs the running job's RANKWISE_TOKEN".into()));
+        }
+        if self.contact_port.is_some() && replacements.is_none() {
+            bail!(Usage("--contact-port needs --replace or --join".into()));
+        }
         if nodes > 1 {
             for (is_missing, what) in [
                 (self.node_rank.is_none(), "--node-rank"),
@@ -133,7 +168,11 @@ impl Args {
             is_relaunch,
             labels: if self.no_labels { Labels::Neither } else { Labels::Both },
             keep_going: self.keep_going,
-            kill_after: self.kill_after,
+            replacements,
+            join: self.join,
+            contact_port: self.contact_port,
+            kill_after: self.kill_after.unwrap_or(KILL_AFTER),
+            notice: self.kill_after.unwrap_or(NOTICE),
             timeout: self.timeout,
         })
     }

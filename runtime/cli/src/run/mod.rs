@@ -4,6 +4,7 @@ mod args;
 mod awake;
 mod blame;
 mod bus;
+mod elastic;
 mod event;
 mod guard;
 mod job;
@@ -16,7 +17,10 @@ mod roster;
 mod shutdown;
 mod supervisor;
 
+use std::io::{self, Write};
+
 use anyhow::Result;
+use rankwise_transport::contact::Status;
 
 pub use self::args::Args;
 use self::job::{Job, Labels};
@@ -48,5 +52,12 @@ fn relaunch_with(ranks: usize, labels: Labels) -> Result<u8> {
 }
 
 fn launch(job: Job) -> Result<u8> {
-    guard::protect(|from_guard| Ok(Supervisor::start(job, from_guard)?.run()))
+    guard::protect(|from_guard| {
+        let welcome = job.join.as_ref().map(|at| elastic::knock(&job, at)).transpose()?;
+        if welcome.as_ref().is_some_and(|welcome| welcome.status == Status::Finished) {
+            let _ = io::stderr().write_all(b"rankwise: the job has already finished\n");
+            return Ok(crate::status::SUCCESS);
+        }
+        Ok(Supervisor::start(job, welcome, from_guard)?.run())
+    })
 }

@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use rankwise_settings::{group::TOKEN, launcher::CHANNEL};
+use rankwise_settings::{elastic::JOIN, group::TOKEN, launcher::CHANNEL};
 use rustix::process::{self, Pid, Resource, Rlimit, Signal};
 
 use super::blame::{Ending, Failure};
@@ -21,6 +22,23 @@ use crate::sys::{self, Process, Reaped};
 const SAME_MOMENT: Duration = Duration::from_millis(50);
 /// Descriptors that the launcher needs whatever the number of ranks.
 const OWN_DESCRIPTORS: usize = 32;
+
+/// What a rank is told that joins a running job.
+#[derive(Debug)]
+pub struct Newcomer {
+    pub contact: SocketAddr,
+    pub store: SocketAddr,
+}
+
+impl Newcomer {
+    fn variables(&self) -> [(&'static str, String); 3] {
+        [
+            (JOIN.name(), self.contact.to_string()),
+            ("MASTER_ADDR", self.store.ip().to_string()),
+            ("MASTER_PORT", self.store.port().to_string()),
+        ]
+    }
+}
 
 #[derive(Debug)]
 pub struct Ranks {
@@ -58,38 +76,37 @@ impl Ranks {
         Ok(Self { running, succeeded, first_failure: None, descriptors, any_process_left: false })
     }
 
-    /// Starts the ranks. After an error, those started so far are still running.
+    /// Starts one of this node's ranks.
     pub fn spawn(
         &mut self,
-        job: &Job,
-        at: &Placement,
+        rank: usize,
+        (job, at, newcomer): (&Job, &Placement, Option<&Newcomer>),
         relay: &Relay,
         reports: &Reports,
     ) -> io::Result<()> {
-        let width = (at.world_size - 1).to_string().len();
-        let shared = shared_variables(job, at);
-        for local_rank in 0..job.ranks {
-            let rank = at.first_rank + local_rank;
-            let piped = |yes| if yes { Stdio::piped() } else { Stdio::inherit() };
-            let mut command = Command::new(&job.program);
-            command
-                .args(&job.arguments)
-                .envs(shared.iter().cloned())
-                .envs(["RANK", "ROLE_RANK"].map(|name| (name, rank.to_string())))
-                .env("LOCAL_RANK", local_rank.to_string())
-                .env(CHANNEL.name(), reports.invite(rank, at.world_size))
-                .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() })
-                .stdout(piped(job.labels == Labels::Both))
-                .stderr(piped(job.labels != Labels::Neither))
-                .process_group(0);
-            sys::tie_to_this_thread(&mut command, self.descriptors);
-            let child = command.spawn()?;
-            self.running.insert(Pid::from_child(&child), rank);
-            self.any_process_left = true;
-            let label = format!("[{rank:>width$}] ");
-            child.stdout.into_iter().for_each(|pipe| relay.follow(pipe, &label, Sink::Stdout));
-            child.stderr.into_iter().for_each(|pipe| relay.follow(pipe, &label, Sink::Stderr));
+        let piped = |yes| if yes { Stdio::piped() } else { Stdio::inherit() };
+        let mut command = Command::new(&job.program);
+        if job.replacements.is_some() {
+            command.env_remove(JOIN.name());
         }
+        command
+            .args(&job.arguments)
+            .envs(shared_variables(job, at))
+            .envs(newcomer.into_iter().flat_map(Newcomer::variables))
+            .envs(["RANK", "ROLE_RANK"].map(|name| (name, rank.to_string())))
+            .env("LOCAL_RANK", (rank - at.first_rank).to_string())
+            .env(CHANNEL.name(), reports.invite(rank, at.world_size))
+            .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() })
+            .stdout(piped(job.labels == Labels::Both))
+            .stderr(piped(job.labels != Labels::Neither))
+            .process_group(0);
+        sys::tie_to_this_thread(&mut command, self.descriptors);
+        let child = command.spawn()?;
+        self.running.insert(Pid::from_child(&child), rank);
+        self.any_process_left = true;
+        let label = format!("[{rank:>width$}] ", width = (at.world_size - 1).to_string().len());
+        child.stdout.into_iter().for_each(|pipe| relay.follow(pipe, &label, Sink::Stdout));
+        child.stderr.into_iter().for_each(|pipe| relay.follow(pipe, &label, Sink::Stderr));
         Ok(())
     }
 
@@ -142,15 +159,21 @@ impl Ranks {
     }
 
     /// The ranks that exited with status 0 only because they never saw an error.
-    pub fn unaware(&self, reports: &Reports) -> Vec<Failure> {
-        let failure = |&(rank, pid): &(usize, Pid)| {
+    /// Each is returned once.
+    pub fn take_unaware(&mut self, reports: &Reports) -> Vec<Failure> {
+        let failure = |(rank, pid): (usize, Pid)| {
             let ending = Ending::Unaware(reports.unseen(rank)?.clone());
             let (host, pid) = (rankwise_settings::host::name(), pid.as_raw_pid());
             Some(Failure { rank, host, pid, ending, is_suspect: false })
         };
-        let mut failures = Vec::from_iter(self.succeeded.iter().filter_map(failure));
+        let mut failures = Vec::from_iter(self.succeeded.drain(..).filter_map(failure));
         failures.sort_by_key(|failure| failure.rank);
         failures
+    }
+
+    /// Kills a rank that is running, and the processes in its group.
+    pub fn kill(&self, rank: usize) {
+        self.running.iter().filter(|&(_, &it)| it == rank).for_each(|(&pid, _)| kill_group(pid));
     }
 
     pub fn signal_ranks_only(&self, signal: Signal) {
@@ -174,21 +197,26 @@ impl Ranks {
     }
 }
 
+/// Kills the processes that are in a rank's group, as its data loaders are.
+pub fn kill_group(rank: Pid) {
+    let _it_may_be_empty = process::kill_process_group(rank, Signal::KILL);
+}
+
 /// What torchrun sets alike for all of a node's workers, and the job's token.
 fn shared_variables(job: &Job, at: &Placement) -> Vec<(&'static str, String)> {
     let mut variables = vec![
         ("WORLD_SIZE", at.world_size.to_string()),
         ("LOCAL_WORLD_SIZE", job.ranks.to_string()),
-        ("GROUP_RANK", job.node.to_string()),
-        ("GROUP_WORLD_SIZE", job.nodes.to_string()),
+        ("GROUP_RANK", at.node.to_string()),
+        ("GROUP_WORLD_SIZE", at.nodes.to_string()),
         ("ROLE_NAME", "default".into()),
         ("ROLE_WORLD_SIZE", at.world_size.to_string()),
         ("MASTER_ADDR", job.master.host().to_owned()),
         ("MASTER_PORT", job.master.port().to_string()),
         ("TORCHELASTIC_USE_AGENT_STORE", "True".into()),
         ("TORCHELASTIC_RUN_ID", at.run_id.clone()),
-        ("TORCHELASTIC_RESTART_COUNT", "0".into()),
-        ("TORCHELASTIC_MAX_RESTARTS", "0".into()),
+        ("TORCHELASTIC_RESTART_COUNT", at.restarts.to_string()),
+        ("TORCHELASTIC_MAX_RESTARTS", job.replacements.unwrap_or(0).to_string()),
     ];
     let mut unless_set = |name, value| {
         if std::env::var_os(name).is_none_or(|set| set.is_empty()) {

@@ -1,10 +1,12 @@
 //! What this node's ranks have said about their groups.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{io, thread};
 
 use crossbeam_channel::Sender;
+use rankwise_transport::contact::Status;
 use rankwise_transport::report::{Inbox, Report};
 use rustix::event::{PollFd, PollFlags, poll};
 
@@ -40,10 +42,14 @@ pub struct Reports {
     /// By rank and source.
     unseen: BTreeMap<(usize, u64), String>,
     left_out: BTreeSet<usize>,
+    /// The launcher's contact point, if the job is elastic.
+    contact: Option<SocketAddr>,
+    /// What the ranks of such a job have said about it, in order.
+    statuses: Vec<(usize, Status)>,
 }
 
 impl Reports {
-    pub fn open(events: Sender<Event>) -> io::Result<Self> {
+    pub fn open(contact: Option<SocketAddr>, events: Sender<Event>) -> io::Result<Self> {
         let inbox = Inbox::bind(sys::random()?, sys::random()?)?;
         let shared = Arc::new(Shared { inbox, unread: Mutex::default() });
         let watched = shared.clone();
@@ -55,13 +61,13 @@ impl Reports {
                 }
             }
         })?;
-        let (verdicts, unseen, left_out) = Default::default();
-        Ok(Self { shared, verdicts, unseen, left_out })
+        let (verdicts, unseen, left_out, statuses) = Default::default();
+        Ok(Self { shared, verdicts, unseen, left_out, contact, statuses })
     }
 
     /// The value of `RANKWISE_LAUNCHER` for a rank.
     pub fn invite(&self, rank: usize, world_size: usize) -> String {
-        self.shared.inbox.invite(rank, world_size, None)
+        self.shared.inbox.invite(rank, world_size, self.contact)
     }
 
     /// Files all that has been sent so far, and says whether the job has newly left out a rank.
@@ -72,6 +78,9 @@ impl Reports {
         for (rank, report) in unread {
             match report {
                 Report::Unseen { source, error: None } => drop(self.unseen.remove(&(rank, source))),
+                Report::Elastic(status) => {
+                    self.statuses.extend(self.contact.map(|_| (rank, status)))
+                }
                 _ if is_stopping => {}
                 Report::Unseen { source, error: Some(error) } => {
                     self.unseen.insert((rank, source), error);
@@ -79,7 +88,6 @@ impl Reports {
                 Report::Verdict { ranks, account } => {
                     self.verdicts.insert(rank, (ranks, account));
                 }
-                Report::Elastic(_) => {}
                 Report::Recovered { left_out } => {
                     self.verdicts.remove(&rank);
                     self.left_out.extend(left_out);
@@ -87,6 +95,18 @@ impl Reports {
             }
         }
         self.left_out.len() > known
+    }
+
+    pub fn take_statuses(&mut self) -> Vec<(usize, Status)> {
+        std::mem::take(&mut self.statuses)
+    }
+
+    /// Forgets what was said by the processes that `rank`, or with `None` every rank, had so far.
+    pub fn forget(&mut self, rank: Option<usize>) {
+        let is_other = |it: usize| rank.is_some_and(|rank| rank != it);
+        self.verdicts.retain(|&it, _| is_other(it));
+        self.unseen.retain(|&(it, _), _| is_other(it));
+        self.left_out.retain(|&it| is_other(it));
     }
 
     /// An error that this rank's program was never shown.

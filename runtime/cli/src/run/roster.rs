@@ -17,6 +17,8 @@ pub struct Member {
     pub pid: i32,
     /// Random, because two containers can have the same host name and pid.
     pub id: String,
+    /// Where it answers newcomers, if it has `--replace`.
+    pub contact_port: Option<u16>,
 }
 
 /// Where a node's ranks lie in the job.
@@ -24,6 +26,10 @@ pub struct Member {
 pub struct Placement {
     pub first_rank: usize,
     pub world_size: usize,
+    /// Its place among the nodes that take part, and their number.
+    pub node: usize,
+    pub nodes: usize,
+    pub restarts: usize,
     pub run_id: String,
 }
 
@@ -31,6 +37,9 @@ pub struct Placement {
 pub struct Roster {
     members: BTreeMap<usize, Member>,
     done: BTreeSet<usize>,
+    /// The nodes that an elastic job has started again without.
+    absent: BTreeSet<usize>,
+    restarts: usize,
 }
 
 impl Roster {
@@ -41,9 +50,20 @@ impl Roster {
             return Err(format!("{host} asks to be node {node} of {nodes} with {ranks} ranks"));
         }
         if let Some(old) = self.members.get(node) {
+            let is_running = old.contact_port.is_some() && self.is_complete();
             return Err(format!(
-                "two launchers have --node-rank {node}: pid {} on {} and pid {pid} on {host}",
-                old.pid, old.host
+                "two launchers have --node-rank {node}: pid {} on {} and pid {pid} on {host}{}",
+                old.pid,
+                old.host,
+                if is_running { "; to add a node to a running job, use --join" } else { "" }
+            ));
+        }
+        if let Some(old) = self.members.values().next()
+            && old.contact_port.is_some() != new.contact_port.is_some()
+        {
+            return Err(format!(
+                "only one of node {} on {} and node {node} on {host} has --replace",
+                old.node, old.host
             ));
         }
         if let Some(old) = self.members.values().next().filter(|old| old.nodes != *nodes) {
@@ -73,10 +93,24 @@ impl Roster {
         }
     }
 
+    pub fn contact_port(&self, node: usize) -> Option<u16> {
+        self.members.get(&node)?.contact_port
+    }
+
+    /// The job starts again, on these nodes.
+    pub fn restart(&mut self, nodes: &[usize]) {
+        self.absent = self.members.keys().copied().filter(|node| !nodes.contains(node)).collect();
+        (self.done, self.restarts) = (self.absent.clone(), self.restarts + 1);
+    }
+
+    fn present(&self) -> impl Iterator<Item = &Member> + Clone {
+        self.members.values().filter(|member| !self.absent.contains(&member.node))
+    }
+
     /// The host of one of the job's ranks.
     pub fn host_of(&self, rank: usize) -> Option<&str> {
         let mut end = 0;
-        let member = self.members.values().find(|member| {
+        let member = self.present().find(|member| {
             end += member.ranks;
             rank < end
         });
@@ -90,11 +124,16 @@ impl Roster {
     /// `None` until every node has joined.
     pub fn placement(&self, node: usize) -> Option<Placement> {
         let zero = self.members.get(&0).filter(|_| self.is_complete())?;
+        let earlier = self.present().filter(|member| member.node < node);
+        let attempt = if self.restarts > 0 { format!("-{}", self.restarts) } else { String::new() };
         Some(Placement {
-            first_rank: self.members.range(..node).map(|(_, member)| member.ranks).sum(),
-            world_size: self.members.values().map(|member| member.ranks).sum(),
+            first_rank: earlier.clone().map(|member| member.ranks).sum(),
+            world_size: self.present().map(|member| member.ranks).sum(),
+            node: earlier.count(),
+            nodes: self.present().count(),
+            restarts: self.restarts,
             // By this prefix ranks tell that torchrun is not what started them.
-            run_id: format!("rankwise-{}", zero.id),
+            run_id: format!("rankwise-{}{attempt}", zero.id),
         })
     }
 
@@ -119,7 +158,15 @@ mod tests {
     use super::*;
 
     fn member(node: usize, nodes: usize, ranks: usize) -> Member {
-        Member { node, nodes, ranks, host: "h".into(), pid: 1, id: format!("id{node}") }
+        Member {
+            node,
+            nodes,
+            ranks,
+            host: "h".into(),
+            pid: 1,
+            id: format!("id{node}"),
+            contact_port: None,
+        }
     }
 
     #[test]
@@ -129,7 +176,25 @@ mod tests {
             assert_eq!(roster.placement(2), None);
             roster.join(&member(node, 3, ranks)).unwrap();
         }
-        let expected = Placement { first_rank: 5, world_size: 6, run_id: "rankwise-id0".into() };
+        let expected = Placement {
+            first_rank: 5,
+            world_size: 6,
+            node: 2,
+            nodes: 3,
+            restarts: 0,
+            run_id: "rankwise-id0".into(),
+        };
+        assert_eq!(roster.placement(2), Some(expected));
+
+        roster.restart(&[0, 2]);
+        let expected = Placement {
+            first_rank: 3,
+            world_size: 4,
+            node: 1,
+            nodes: 2,
+            restarts: 1,
+            run_id: "rankwise-id0-1".into(),
+        };
         assert_eq!(roster.placement(2), Some(expected));
     }
 

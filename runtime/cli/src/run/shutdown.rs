@@ -32,11 +32,13 @@ pub struct Shutdown {
     phase: Phase,
     /// On the clock that stands still in a suspension.
     deadline: Option<Duration>,
+    /// How far off that was when it was set.
+    allowance: Duration,
 }
 
 impl Shutdown {
     pub fn new() -> Self {
-        Self { phase: Phase::Forming, deadline: None }
+        Self { phase: Phase::Forming, deadline: None, allowance: Duration::ZERO }
     }
 
     pub fn phase(&self) -> Phase {
@@ -47,7 +49,7 @@ impl Shutdown {
     pub fn advance(&mut self, phase: Phase, lasts: Option<Duration>) -> bool {
         let moves = phase > self.phase;
         if moves {
-            *self = Self { phase, deadline: None };
+            *self = Self { phase, ..Self::new() };
             lasts.into_iter().for_each(|time| self.end_within(time));
         }
         moves
@@ -55,7 +57,14 @@ impl Shutdown {
 
     /// Brings the end of this phase forward to at most `time` from now.
     pub fn end_within(&mut self, time: Duration) {
-        self.deadline = self.deadline.into_iter().chain(awake::now().checked_add(time)).min();
+        let end = awake::now().checked_add(time);
+        if end.is_some_and(|end| self.deadline.is_none_or(|deadline| end < deadline)) {
+            (self.deadline, self.allowance) = (end, time);
+        }
+    }
+
+    pub fn allowance(&self) -> Duration {
+        self.allowance
     }
 
     /// Whether this phase's time is up. It says so once.

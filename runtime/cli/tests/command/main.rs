@@ -3,6 +3,7 @@
 mod bench;
 mod debug;
 mod doctor;
+mod elastic;
 mod nodes;
 mod outer;
 mod output;

@@ -78,6 +78,11 @@ impl Acceptor {
         })
     }
 
+    pub fn renew_store(&mut self) -> Result<()> {
+        self.store = StoreServer::behind(self.listener.local_addr()?, Users::Own)?;
+        Ok(())
+    }
+
     pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
         let unidentified = self.unidentified.iter().map(|(_, connection)| match connection {
             Unidentified::Silent(stream) => PollFd::new(stream, PollFlags::IN),

@@ -11,7 +11,7 @@ use rankwise_transport::net::{self, HostPort, Peer, deadline_after, identify_pee
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::link::{Break, Link, Side};
-use super::protocol::{Answer, CLOSE_TIMEOUT, Call, Ends, Hello, SILENCE_TIMEOUT};
+use super::protocol::{ABSENCE, Answer, CLOSE_TIMEOUT, Call, Ends, Hello, SILENCE_TIMEOUT};
 use crate::run::event::{Event, Message};
 use crate::run::roster::Member;
 use crate::run::{Job, awake};
@@ -44,8 +44,9 @@ pub struct Caller {
     marks: BTreeMap<String, String>,
     me: Member,
     timeout: Duration,
+    is_elastic: bool,
     events: Sender<Event>,
-    /// All that this node has posted, which is a few messages.
+    /// All that this node has posted, which is a few messages for each start of the job.
     posts: Vec<Message>,
     /// How much of the log has been delivered.
     heard: usize,
@@ -62,6 +63,7 @@ impl Caller {
             marks: job.marks.clone(),
             me: me.clone(),
             timeout: job.timeout,
+            is_elastic: job.replacements.is_some(),
             events,
             posts: Vec::new(),
             heard: 0,
@@ -108,6 +110,11 @@ impl Caller {
             if let Some(since) = self.leaving {
                 if is_vacant || is_refused || is_foreign || awake::since(since) > CLOSE_TIMEOUT {
                     return Ok(());
+                }
+            } else if self.heard > 0 && self.is_elastic && !is_refused && !is_foreign {
+                // The job goes on without the hub, which may come back at any time.
+                if awake::since(self.last_heard) > ABSENCE || is_vacant {
+                    let _ = self.events.send(Event::Hub { is_away: true });
                 }
             } else if self.heard > 0 {
                 let is_dead = vacant_since.is_some_and(|since| awake::since(since) > VACANCY);
@@ -186,7 +193,10 @@ impl Caller {
             }
             for answer in link.receive().map_err(Failure::Broken)? {
                 match answer {
-                    Answer::Welcome { posted } => sent = Some(posted),
+                    Answer::Welcome { posted } => {
+                        sent = Some(posted);
+                        let _ = self.events.send(Event::Hub { is_away: false });
+                    }
                     Answer::Refused(reason) => return Err(Failure::Refused(reason)),
                     Answer::Heard(message) => {
                         self.heard += 1;

@@ -10,8 +10,8 @@ use rustix::event::{Timespec, poll};
 
 use super::acceptor::{Acceptor, Arrival};
 use super::link::Link;
-use super::protocol::{Answer, CLOSE_TIMEOUT, Call, Ends, Hello, SILENCE_TIMEOUT};
-use crate::run::event::{Event, Message};
+use super::protocol::{ABSENCE, Answer, CLOSE_TIMEOUT, Call, Ends, Hello, SILENCE_TIMEOUT};
+use crate::run::event::{Event, Message, Notice};
 use crate::run::roster::{Member, Roster};
 use crate::run::{Job, awake};
 
@@ -25,6 +25,8 @@ struct Session {
     /// False if it conflicts with the roster, which it stays only to hear.
     is_member: bool,
     has_gone: bool,
+    /// The log says that it is there. Only in an elastic job.
+    is_present: bool,
     link: Option<Box<Link>>,
     last_heard: Duration,
     /// How many of its messages are in the log, and how much of the log it has been sent.
@@ -40,6 +42,7 @@ pub struct Hub {
     acceptor: Acceptor,
     marks: BTreeMap<String, String>,
     silence: Duration,
+    is_elastic: bool,
     log: Vec<Message>,
     roster: Roster,
     /// This node's own comes first.
@@ -58,6 +61,7 @@ impl Hub {
             acceptor: Acceptor::new(listener, &job.token, events)?,
             marks: job.marks.clone(),
             silence: job.timeout.min(SILENCE_TIMEOUT),
+            is_elastic: job.replacements.is_some(),
             log: Vec::new(),
             roster: Roster::default(),
             sessions: Vec::new(),
@@ -86,12 +90,20 @@ impl Hub {
             self.give_up_on_the_silent();
             self.tell_all();
             if self.sessions[0].has_gone {
-                let is_empty = self.sessions.iter().all(|session| session.has_gone);
+                let is_empty = self.sessions.iter().all(|it| it.has_gone || self.is_absent(it));
                 if is_empty || awake::since(*closing.get_or_insert(awake::now())) > CLOSE_TIMEOUT {
                     return;
                 }
             }
         }
+    }
+
+    fn is_running_elastic(&self) -> bool {
+        self.is_elastic && self.roster.is_complete()
+    }
+
+    fn is_absent(&self, session: &Session) -> bool {
+        self.is_running_elastic() && session.is_member && !session.is_present
     }
 
     /// Waits up to a tick for anything to happen, and returns the sessions to which something has.
@@ -107,6 +119,7 @@ impl Hub {
     }
 
     fn listen_to(&mut self, index: usize) {
+        let is_elastic = self.is_running_elastic();
         let session = &mut self.sessions[index];
         let Some(link) = &mut session.link else { return };
         let Ok(calls) = link.receive() else { return session.link = None };
@@ -114,19 +127,32 @@ impl Hub {
         for call in calls {
             match call {
                 Call::Post(message) if session.is_member => {
-                    if let Message::Done { node, .. } = message {
-                        self.roster.mark_done(node);
-                    }
                     session.posted += 1;
+                    match &message {
+                        Message::Done { node, .. } => _ = self.roster.mark_done(*node),
+                        Message::Elastic(Notice::Restart { nodes }) => {
+                            self.roster.restart(nodes);
+                            if let Err(error) = self.acceptor.renew_store() {
+                                let reason = format!("cannot serve a new store: {error}");
+                                self.log.extend([message, Message::Stop { node: 0, reason }]);
+                                continue;
+                            }
+                        }
+                        _ => {}
+                    }
                     self.log.push(message);
                 }
                 Call::Vouch { ticket, is_ours } => self.acceptor.settle(ticket, is_ours),
                 Call::Leave => {
                     link.send(&Answer::Goodbye);
                     session.has_gone = true;
+                    let node = session.member.node;
                     // It gave up before it knew that the job had begun, so no `Done` will come.
-                    if session.is_member && self.roster.mark_done(session.member.node) {
-                        self.log.push(Message::Lost { node: session.member.node });
+                    let is_early = session.is_member && self.roster.mark_done(node);
+                    if is_elastic && session.is_member {
+                        self.log.push(Message::Elastic(Notice::Left { node }));
+                    } else if is_early {
+                        self.log.push(Message::Lost { node });
                     }
                 }
                 Call::Post(_) | Call::Hello(_) => {}
@@ -149,6 +175,11 @@ impl Hub {
         session.link = Some(link);
         session.is_translated = hello.ends != ends;
         session.sources.insert(ends.client.ip());
+        if self.is_elastic && session.is_member && !std::mem::replace(&mut session.is_present, true)
+        {
+            let (node, ip) = (session.member.node, ends.client.ip());
+            self.log.push(Message::Elastic(Notice::Present { node, ip }));
+        }
         if !session.is_translated {
             session.sources.extend(hello.sources);
         }
@@ -192,6 +223,7 @@ impl Hub {
             is_member: self.roster.join(&member).is_ok(),
             member,
             has_gone: false,
+            is_present: false,
             link: None,
             last_heard: awake::now(),
             posted: 0,
@@ -226,10 +258,16 @@ impl Hub {
     }
 
     fn give_up_on_the_silent(&mut self) {
-        let now = awake::now();
+        let (now, is_elastic) = (awake::now(), self.is_running_elastic());
         // Whether this node reaches itself is for its own caller to say.
         for session in self.sessions.iter_mut().skip(1).filter(|session| !session.has_gone) {
-            if now.saturating_sub(session.last_heard) > self.silence {
+            let silence = now.saturating_sub(session.last_heard);
+            if is_elastic && session.is_member {
+                if silence > ABSENCE && std::mem::take(&mut session.is_present) {
+                    session.link = None;
+                    self.log.push(Message::Lost { node: session.member.node });
+                }
+            } else if silence > self.silence {
                 (session.has_gone, session.link) = (true, None);
                 if session.is_member {
                     self.roster.mark_done(session.member.node);

@@ -12,7 +12,7 @@ mod link;
 mod protocol;
 
 use std::io::{self, PipeWriter, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{SocketAddr, TcpListener};
 use std::thread;
 
 use anyhow::{Context, Result};
@@ -33,18 +33,20 @@ pub struct Bus {
     events: Sender<Event>,
     /// To the thread that calls the hub, with a pipe to wake it. A job on loopback alone has none.
     outbox: Option<(Sender<Message>, PipeWriter)>,
-    _server: Option<StoreServer>,
+    /// Such a job's store, and its port, which stays bound between one store and the next.
+    store: Option<(TcpListener, Option<StoreServer>)>,
 }
 
 impl Bus {
     /// Posts the joining of `me`. On node 0, starts the store and records its port in `job`.
     pub fn open(job: &mut Job, me: &Member, events: Sender<Event>) -> Result<Self> {
-        let address = SocketAddr::new(listening_ip(&job.master), job.master.port());
-        if job.nodes == 1 && address.ip().to_canonical().is_loopback() {
-            let server = StoreServer::bind(address).context(NO_STORE)?;
-            job.master = HostPort::new(job.master.host(), server.local_addr().port())?;
+        let address = SocketAddr::new(Job::listening_ip(&job.master), job.master.port());
+        if job.is_local() {
+            let listener = net::listen(address).context(NO_STORE)?;
+            job.master = HostPort::new(job.master.host(), listener.local_addr()?.port())?;
             let _ = events.send(Event::Heard(Message::Join(me.clone())));
-            return Ok(Self { events, outbox: None, _server: Some(server) });
+            let mut bus = Self { events, outbox: None, store: Some((listener, None)) };
+            return bus.renew_store().map(|()| bus);
         }
         let hub = if job.node == 0 { Some(start_hub(address, job, me, &events)?) } else { None };
         let (sender, unsent) = crossbeam_channel::unbounded();
@@ -59,7 +61,16 @@ impl Bus {
             unsent.iter().for_each(drop);
             let _ = own_events.send(Event::BusClosed);
         })?;
-        Ok(Self { events, outbox: Some((sender, waker)), _server: None })
+        Ok(Self { events, outbox: Some((sender, waker)), store: None })
+    }
+
+    /// Empties the store for a restart. A hub does so itself, before any node hears of the restart.
+    pub fn renew_store(&mut self) -> Result<()> {
+        if let Some((listener, server)) = &mut self.store {
+            *server = None;
+            *server = Some(StoreServer::serve(listener.try_clone()?).context(NO_STORE)?);
+        }
+        Ok(())
     }
 
     /// The message comes back as [`Event::Heard`], here and on every other node.
@@ -95,32 +106,4 @@ fn start_hub(
     job.master = HostPort::new(job.master.host(), listener.local_addr()?.port())?;
     let hub = Hub::new(listener, job, me, events.clone())?;
     Ok(thread::Builder::new().name("hub".into()).spawn(|| hub.run())?)
-}
-
-/// A name gets every interface, since a host's own name often resolves to loopback on that host
-/// and to something else on the others.
-fn listening_ip(master: &HostPort) -> IpAddr {
-    match master.ip() {
-        Some(ip) if ip.to_canonical().is_loopback() => ip,
-        None if master.host().eq_ignore_ascii_case("localhost") => Ipv4Addr::LOCALHOST.into(),
-        _ => Ipv6Addr::UNSPECIFIED.into(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_job_on_loopback_listens_on_loopback() {
-        for (host, ip) in [
-            ("127.0.0.1", "127.0.0.1"),
-            ("localhost", "127.0.0.1"),
-            ("[::1]", "::1"),
-            ("node-0", "::"),
-            ("192.0.2.1", "::"),
-        ] {
-            assert_eq!(listening_ip(&HostPort::new(host, 1).unwrap()).to_string(), ip);
-        }
-    }
 }

@@ -12,6 +12,8 @@ use crate::run::roster::Member;
 
 /// A node that is silent for this long, or for the job's timeout if less, is lost.
 pub const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
+/// An elastic job waits this long for a node, but takes it back at any time.
+pub const ABSENCE: Duration = Duration::from_secs(5);
 /// How long the end may take, for nodes that have yet to hear the last messages.
 pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 

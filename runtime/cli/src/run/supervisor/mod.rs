@@ -1,22 +1,25 @@
 //! Runs one node's part of a job, from joining to the verdict.
 
-use std::collections::BTreeMap;
+mod replacing;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, BufReader, PipeReader, Read};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
 use crossbeam_channel::{Receiver, Sender};
-use libc::{SIGCHLD, SIGCONT, SIGINT, SIGTSTP, SIGXFSZ};
+use libc::{SIGCHLD, SIGCONT, SIGINT, SIGTERM, SIGTSTP, SIGXFSZ};
 use rustix::process::Signal;
 
 use super::blame::{Evidence, Failure};
 use super::bus::Bus;
+use super::elastic::{Elastic, Policy, Welcome};
 use super::event::{Event, Message};
 use super::ranks::Ranks;
 use super::relay::Relay;
 use super::reports::Reports;
-use super::roster::{Member, Roster};
+use super::roster::{Member, Placement, Roster};
 use super::shutdown::{GRACE, KILL_PATIENCE, Phase, Shutdown};
 use super::{Job, awake, guard};
 use crate::status::{self, FAILURE, SUCCESS};
@@ -31,9 +34,15 @@ const REMINDER: Duration = Duration::from_secs(30);
 /// Why the job ended badly. The first cause stands.
 #[derive(Clone, Copy, Debug)]
 enum Cause {
-    RankFailed { node: usize },
+    RankFailed {
+        node: usize,
+    },
     LostContact,
-    Other { status: u8 },
+    /// An elastic job has none left, and doesn't start again.
+    NoMember,
+    Other {
+        status: u8,
+    },
 }
 
 pub struct Supervisor {
@@ -45,6 +54,9 @@ pub struct Supervisor {
     ranks: Ranks,
     reports: Reports,
     roster: Roster,
+    /// Once the ranks have been started.
+    placement: Option<Placement>,
+    elastic: Option<Elastic>,
     shutdown: Shutdown,
     cause: Option<Cause>,
     /// Of this node's ranks.
@@ -56,17 +68,26 @@ pub struct Supervisor {
     next_reminder: Duration,
     interrupts: usize,
     has_reached_hub: bool,
+    is_hub_away: bool,
+    /// The nodes of an elastic job that the user has been told are not answering.
+    silent: BTreeSet<usize>,
     /// Told to go, so no wait may be long.
     is_hurried: bool,
     /// There is no longer any use in waiting for other nodes.
     is_alone: bool,
+    /// The ranks alone have been asked to end, and have long to do so.
+    is_on_notice: bool,
 }
 
 impl Supervisor {
-    pub fn start(mut job: Job, from_guard: PipeReader) -> Result<Self> {
+    pub fn start(mut job: Job, welcome: Option<Welcome>, from_guard: PipeReader) -> Result<Self> {
         let (sender, events) = crossbeam_channel::unbounded();
         awake::start()?;
         watch_signals(from_guard, sender.clone())?;
+        let ranks = Ranks::prepare(&job)?;
+        let elastic =
+            job.replacements.map(|_| Elastic::open(&job, welcome, sender.clone())).transpose()?;
+        let contact = elastic.as_ref().map(Elastic::address);
         let me = Member {
             node: job.node,
             nodes: job.nodes,
@@ -74,17 +95,20 @@ impl Supervisor {
             host: rankwise_settings::host::name(),
             pid: rustix::process::getppid().map_or(0, |guard| guard.as_raw_pid()),
             id: sys::random_id()?,
+            contact_port: contact.map(|address| address.port()),
         };
         Ok(Self {
-            ranks: Ranks::prepare(&job)?,
+            ranks,
             bus: Bus::open(&mut job, &me, sender.clone())?,
-            reports: Reports::open(sender.clone())?,
+            reports: Reports::open(contact, sender.clone())?,
             next_reminder: REMINDER.min(job.timeout / 2),
             relay: Relay::start(sender)?,
             job,
             me,
             events,
             roster: Roster::default(),
+            placement: None,
+            elastic,
             shutdown: Shutdown::new(),
             cause: None,
             failures: Vec::new(),
@@ -92,8 +116,11 @@ impl Supervisor {
             obstacles: Vec::new(),
             interrupts: 0,
             has_reached_hub: false,
+            is_hub_away: false,
+            silent: BTreeSet::new(),
             is_hurried: false,
             is_alone: false,
+            is_on_notice: false,
         })
     }
 
@@ -102,9 +129,10 @@ impl Supervisor {
         if let Job { node, nodes: nodes @ 2.., master, .. } = &self.job {
             self.relay.note(format!("node {node} of {nodes}: meeting the others at {master}"));
         }
-        while self.shutdown.phase() != Phase::Done || !(self.is_alone || self.roster.all_done()) {
-            let reminder = self.remind();
-            let time_left = self.shutdown.time_left().into_iter().chain(reminder).min();
+        self.say_how_to_join();
+        while self.shutdown.phase() != Phase::Done || !self.may_leave() {
+            let (reminder, tick) = (self.remind(), self.policy().map(|_| replacing::TICK));
+            let time_left = [self.shutdown.time_left(), reminder, tick].into_iter().flatten().min();
             if let Some(event) = self.next_event(time_left) {
                 self.handle(event);
             }
@@ -115,7 +143,7 @@ impl Supervisor {
         }
         let status = self.verdict();
         // Otherwise the bus may still be trying to connect.
-        if self.has_reached_hub {
+        if self.has_reached_hub && !self.is_hub_away {
             self.bus.close();
             self.wait_for(|event| matches!(event, Event::BusClosed).then_some(()));
         }
@@ -124,7 +152,13 @@ impl Supervisor {
             Event::OutputEnded { complete } => Some(*complete),
             _ => None,
         });
+        self.linger();
         if complete == Some(true) { status } else { status.max(FAILURE) }
+    }
+
+    fn may_leave(&mut self) -> bool {
+        let is_settled = self.policy().map(|policy| policy.is_settled());
+        self.is_alone || is_settled.unwrap_or_else(|| self.roster.all_done())
     }
 
     fn next_event(&self, time_left: Option<Duration>) -> Option<Event> {
@@ -142,6 +176,11 @@ impl Supervisor {
                 self.shutdown.advance(Phase::Killing, Some(KILL_PATIENCE));
             }
             Event::Heard(message) => self.hear(message),
+            Event::Hub { is_away } => self.track_hub(is_away),
+            Event::Surveyed { generation, finding } => {
+                self.policy().into_iter().for_each(|it| it.surveyed(generation, finding.clone()));
+            }
+            Event::BusFailed(_) if self.policy().is_some() => self.track_hub(true),
             Event::BusFailed(reason) => {
                 self.is_alone = true;
                 self.lose_contact(reason);
@@ -172,6 +211,11 @@ impl Supervisor {
                 _ => self.ranks.signal_ranks_only(signal),
             };
         }
+        if number != SIGTERM {
+            self.end_notice(signal);
+        } else if self.give_notice() {
+            return;
+        }
         self.hurry(format!("got {}", text::signal(number)), status::of_signal(number), signal);
         self.interrupts += usize::from(from_guard && number == SIGINT);
         if self.interrupts > 1 {
@@ -183,6 +227,9 @@ impl Supervisor {
         let here = self.job.node;
         if !std::mem::replace(&mut self.has_reached_hub, true) {
             self.obstacles.clear();
+        }
+        if self.hear_elastic(&message) {
+            return;
         }
         match message {
             Message::Join(member) => self.admit(&member),
@@ -198,7 +245,7 @@ impl Supervisor {
             Message::Stop { node, reason } if node != here => {
                 self.stop(format!("{}: {reason}", self.roster.name(node)), FAILURE, Signal::TERM);
             }
-            Message::Stop { .. } => {}
+            Message::Stop { .. } | Message::Elastic(_) => {}
             Message::Done { node, evidence } => {
                 self.roster.mark_done(node);
                 self.evidence.insert(node, evidence);
@@ -221,17 +268,36 @@ impl Supervisor {
                 self.relay.note(format!("node {} has joined node 0", self.job.node));
             }
             self.shutdown.end_within(self.job.timeout);
-            if let Some(placement) = self.roster.placement(self.job.node)
-                && self.shutdown.advance(Phase::Running, None)
-                && let Err(error) =
-                    self.ranks.spawn(&self.job, &placement, &self.relay, &self.reports)
-            {
-                // As in a shell.
-                let status = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
-                let reason = format!("cannot start {}: {error}", self.job.program.display());
-                self.stop_everywhere(reason, status, Signal::TERM);
-            }
+            self.start_ranks();
         }
+    }
+
+    /// Does nothing until every node has joined.
+    fn start_ranks(&mut self) {
+        let Some(placement) = self.roster.placement(self.job.node) else { return };
+        if !self.shutdown.advance(Phase::Running, None) {
+            return;
+        }
+        let ranks = Vec::from_iter((placement.first_rank..).take(self.job.ranks));
+        self.placement = Some(placement);
+        self.policy().into_iter().for_each(|policy| policy.begin(&ranks));
+        if let Err(error) = self.spawn(&ranks, self.job.join.is_some()) {
+            // As in a shell.
+            let status = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
+            let reason = format!("cannot start {}: {error}", self.job.program.display());
+            self.stop_everywhere(reason, status, Signal::TERM);
+        }
+    }
+
+    /// After an error, the ranks started so far are still running.
+    fn spawn(&mut self, ranks: &[usize], are_newcomers: bool) -> io::Result<()> {
+        let elastic = self.elastic.as_mut().filter(|_| are_newcomers);
+        let newcomer = elastic.map(Elastic::newcomer).transpose().map_err(io::Error::other)?;
+        let Some(placement) = &self.placement else { return Ok(()) };
+        let setting = (&self.job, placement, newcomer.as_ref());
+        ranks
+            .iter()
+            .try_for_each(|&rank| self.ranks.spawn(rank, setting, &self.relay, &self.reports))
     }
 
     /// Says now and then who is missing, and returns how long until it would next.
@@ -266,9 +332,35 @@ impl Supervisor {
     }
 
     fn tend_processes(&mut self) {
-        let (node, phase) = (self.job.node, self.shutdown.phase());
+        let mut failures = self.ranks.reap();
         // Once ranks have been asked to end, how they do so is no news.
-        for failure in self.ranks.reap().into_iter().filter(|_| phase < Phase::Asked) {
+        if self.shutdown.phase() >= Phase::Asked {
+            failures.clear();
+        }
+        match self.policy() {
+            Some(_) => self.tend_elastic(failures),
+            None => self.end_job_for(failures),
+        }
+        let is_waiting = self.policy().is_some_and(|policy| policy.is_waiting());
+        match self.shutdown.phase() {
+            Phase::Forming | Phase::Done => {}
+            _ if is_waiting => {}
+            _ if !self.ranks.any_process_left() => self.announce_done(),
+            Phase::Killing => self.ranks.signal(Signal::KILL),
+            _ if self.ranks.running().is_empty() => {
+                // A wrapper may have died of the signal that was meant for its child.
+                if std::mem::take(&mut self.is_on_notice) {
+                    self.ranks.signal(Signal::TERM);
+                }
+                self.shutdown.advance(Phase::Grace, Some(GRACE));
+            }
+            _ => {}
+        }
+    }
+
+    fn end_job_for(&mut self, failures: Vec<Failure>) {
+        let (node, phase) = (self.job.node, self.shutdown.phase());
+        for failure in failures {
             if self.job.keep_going {
                 self.relay.note(format!("rank {} failed: {}", failure.rank, failure.ending));
             }
@@ -281,15 +373,6 @@ impl Supervisor {
         // After reaping, so that the last words of those ranks are in.
         if self.reports.read(phase >= Phase::Asked) && self.job.keep_going {
             self.ranks.forget_first_failure();
-        }
-        match phase {
-            Phase::Forming | Phase::Done => {}
-            _ if !self.ranks.any_process_left() => self.announce_done(),
-            Phase::Killing => self.ranks.signal(Signal::KILL),
-            _ if self.ranks.running().is_empty() => {
-                self.shutdown.advance(Phase::Grace, Some(GRACE));
-            }
-            _ => {}
         }
     }
 
@@ -309,12 +392,14 @@ impl Supervisor {
                 self.ask_to_end(Signal::TERM);
             }
             Phase::Asked => {
-                self.relay.note(format!("killing {left} after {:?}", self.job.kill_after));
+                let time = self.shutdown.allowance();
+                self.relay.note(format!("killing {left} after {time:?}"));
                 self.shutdown.advance(Phase::Killing, Some(KILL_PATIENCE));
             }
             Phase::Killing => {
                 self.relay.note(format!("giving up on {left}: SIGKILL has no effect"));
                 self.cause.get_or_insert(Cause::Other { status: FAILURE });
+                self.policy().into_iter().for_each(Policy::halt);
                 self.announce_done();
             }
             Phase::Done => self.is_alone = true,
@@ -348,6 +433,11 @@ impl Supervisor {
 
     fn stop(&mut self, reason: String, status: u8, signal: Signal) {
         self.relay.note(reason);
+        if self.policy().is_some_and(|policy| !policy.is_finished()) {
+            // The job might have got over a rank's failure.
+            self.cause.take_if(|cause| matches!(cause, Cause::RankFailed { .. }));
+        }
+        self.policy().into_iter().for_each(Policy::halt);
         self.cause.get_or_insert(Cause::Other { status });
         if self.shutdown.phase() == Phase::Forming {
             self.is_alone = true;
@@ -367,11 +457,20 @@ impl Supervisor {
     fn announce_done(&mut self) {
         self.shutdown.advance(Phase::Done, self.is_hurried.then_some(PARTING));
         let mut failures = std::mem::take(&mut self.failures);
-        failures.extend(self.ranks.unaware(&self.reports));
+        failures.extend(self.ranks.take_unaware(&self.reports));
         // Otherwise the first failure has ended the job, whatever the survivors made of it.
         let left_out = self.reports.left_out().iter().filter(|_| self.job.keep_going);
         let (verdicts, left_out) = (self.reports.verdicts(), left_out.copied().collect());
-        let (node, evidence) = (self.job.node, Evidence { failures, verdicts, left_out });
+        let (node, mut evidence) = (self.job.node, Evidence { failures, verdicts, left_out });
+        if let Some(policy) = self.policy() {
+            // Ranks that have been renumbered mean others by the numbers in their verdicts.
+            if policy.has_formed() {
+                evidence = Evidence::default();
+            }
+            let standby;
+            (standby, evidence.failures) = policy.done();
+            standby.into_iter().for_each(|message| self.bus.post(message));
+        }
         self.evidence.insert(node, evidence.clone());
         self.bus.post(Message::Done { node, evidence });
     }
@@ -381,7 +480,7 @@ impl Supervisor {
         let first_node = match self.cause {
             Some(Cause::Other { status }) => return status,
             Some(Cause::RankFailed { node }) => Some(node),
-            Some(Cause::LostContact) | None => None,
+            Some(Cause::LostContact | Cause::NoMember) | None => None,
         };
         let first = first_node.and_then(|node| self.evidence.remove(&node));
         let mut evidence = first.unwrap_or_default();
