@@ -4,6 +4,7 @@
 
 mod arrays;
 mod c10d;
+mod elastic;
 mod exit;
 mod group;
 mod signals;
@@ -17,5 +18,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     arrays::register(module)?;
     c10d::register(module)?;
+    elastic::register(module)?;
     exit::register(module)
 }

@@ -9,6 +9,7 @@ from ._errors import (
     ExcludedError,
     GroupFailedError,
     NoMajorityError,
+    OutsideError,
     RendezvousError,
     UnfitError,
 )
@@ -16,6 +17,7 @@ from ._native import VERSION, ProcessGroup, Received, ScaledSum, Work
 from ._piece import Piece
 
 if TYPE_CHECKING:
+    from ._elastic.job import Elastic as Elastic
     from ._shared import empty as empty
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "ExcludedError",
     "GroupFailedError",
     "NoMajorityError",
+    "OutsideError",
     "Piece",
     "ProcessGroup",
     "Received",
@@ -38,6 +41,10 @@ __version__: str = VERSION
 
 def __getattr__(name: str) -> object:
     """What needs PyTorch is imported when it is asked for."""
+    if name == "Elastic":
+        from ._elastic.job import Elastic
+
+        return Elastic
     if name == "empty":
         from ._shared import empty
 

@@ -51,6 +51,10 @@ class ExcludedError(Error):
     """The world ranks that went on."""
 
 
+class OutsideError(Error):
+    """A collective was called on a rank of an elastic job that is no member at present."""
+
+
 class RendezvousError(Error):
     """The ranks did not find each other. `ranks` are those that are known not to have come."""
 

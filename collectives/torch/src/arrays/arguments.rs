@@ -15,12 +15,12 @@ const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
 ///
 /// PyO3 would raise that before the method runs, and the call would not take its place in the order.
 #[derive(Debug)]
-pub(super) struct Argument<T>(Result<T, String>);
+pub(crate) struct Argument<T>(Result<T, String>);
 
 pub(super) type Rank = Argument<usize>;
 pub(super) type Tag = Argument<u64>;
 pub(super) type Counts = Argument<Vec<usize>>;
-pub(super) type Op = Argument<ReduceOp>;
+pub(crate) type Op = Argument<ReduceOp>;
 
 pub(super) const FIRST_RANK: Rank = Argument(Ok(0));
 pub(super) const USUAL_TAG: Tag = Argument(Ok(0));
@@ -34,7 +34,7 @@ impl<T: Parse> Argument<T> {
     }
 
     #[inline]
-    pub(super) fn get(self, name: &str) -> PyResult<T> {
+    pub(crate) fn get(self, name: &str) -> PyResult<T> {
         self.0.map_err(|found| refusal(format_args!("{name} must be {}, not {found}", T::EXPECTED)))
     }
 }
@@ -54,7 +54,7 @@ fn show(object: &Bound<'_, PyAny>) -> String {
     text.filter(|text| text.len() <= 80).unwrap_or_else(|| format!("this {}", type_name(object)))
 }
 
-pub(super) trait Parse: Sized {
+pub(crate) trait Parse: Sized {
     const EXPECTED: &str;
 
     fn parse(object: &Bound<'_, PyAny>) -> Option<Self>;

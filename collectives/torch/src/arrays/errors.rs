@@ -7,7 +7,7 @@ use rankwise_collectives::{Error, RendezvousError};
 
 use crate::group::{cause_name, note_shown};
 
-pub(super) mod class {
+pub(crate) mod class {
     pyo3::import_exception!(rankwise._errors, Error);
     pyo3::import_exception!(rankwise._errors, ArgumentError);
     pyo3::import_exception!(rankwise._errors, ExcludedError);
@@ -19,7 +19,7 @@ pub(super) mod class {
 
 /// The error of an argument that cannot be used.
 #[cold]
-pub(super) fn refusal(reason: impl Display) -> PyErr {
+pub(crate) fn refusal(reason: impl Display) -> PyErr {
     class::ArgumentError::new_err(reason.to_string())
 }
 
@@ -30,7 +30,7 @@ pub(super) fn type_name(object: &Bound<'_, PyAny>) -> String {
 
 /// The exception for an error that the program is being given.
 #[cold]
-pub(super) fn exception(py: Python<'_>, error: &Error) -> PyErr {
+pub(crate) fn exception(py: Python<'_>, error: &Error) -> PyErr {
     note_shown(error);
     let text = error.to_string();
     let (exception, ranks) = match error {

@@ -20,7 +20,9 @@ mod work;
 
 use pyo3::prelude::*;
 
-pub(crate) use process_group::PyGroup;
+pub(crate) use self::arguments::{Argument, Op};
+pub(crate) use self::errors::{class, exception, refusal};
+pub(crate) use self::process_group::{PyGroup, join};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<arguments::ScaledSum>()?;

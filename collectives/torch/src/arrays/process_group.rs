@@ -63,7 +63,7 @@ fn wrap(py: Python<'_>, formed: ProcessGroup) -> PyResult<Py<PyGroup>> {
 }
 
 /// Joins on another thread, since nothing can interrupt a rendezvous.
-fn join(py: Python<'_>, options: Options) -> PyResult<Result<ProcessGroup, Error>> {
+pub(crate) fn join(py: Python<'_>, options: Options) -> PyResult<Result<ProcessGroup, Error>> {
     let (sender, receiver) = mpsc::channel();
     let join = move || drop(sender.send(ProcessGroup::from_env_with(options)));
     thread::Builder::new().name("rankwise-join".into()).spawn(join)?;

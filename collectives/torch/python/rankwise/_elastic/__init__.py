@@ -1,0 +1,1 @@
+"""`rankwise.Elastic`. What it decides is in the Rust crate `rankwise-elastic`."""

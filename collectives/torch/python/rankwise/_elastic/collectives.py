@@ -1,0 +1,79 @@
+"""Sends the default group's all_reduce, broadcast and barrier through the job, so that they go on
+when a rank dies."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
+
+from .._native import ElasticRank
+from .spans import plain, span
+
+_OPS = {
+    dist.ReduceOp.SUM: "sum",
+    dist.ReduceOp.AVG: "avg",
+    dist.ReduceOp.PRODUCT: "product",
+    dist.ReduceOp.MIN: "min",
+    dist.ReduceOp.MAX: "max",
+    dist.ReduceOp.BAND: "and",
+    dist.ReduceOp.BOR: "or",
+    dist.ReduceOp.BXOR: "xor",
+}
+
+Call = Callable[[ElasticRank], None]
+# Makes a call on the job, and says whether a rank that is outside may skip it.
+Runner = Callable[[Call, bool], None]
+
+_runner: Runner | None = None
+
+
+def route(runner: Runner | None) -> None:
+    global _runner
+    _runner = runner
+    _install()
+
+
+def _in_place(tensor: torch.Tensor, call: Callable[[ElasticRank, Any], None]) -> Call:
+    def run(rank: ElasticRank) -> None:
+        target = tensor.detach()
+        data = plain(target)
+        call(rank, span(data))
+        if data is not target:
+            target.copy_(data)
+
+    return run
+
+
+def _describe(name: str, args: tuple[Any, ...]) -> tuple[Call, list[torch.Tensor]] | None:
+    """None for the forms that `torch.distributed`'s own functions don't use."""
+    if name == "barrier":
+        return ElasticRank.barrier, []
+    match args:
+        case [[torch.Tensor(layout=torch.strided) as tensor], c10d.BroadcastOptions(rootRank=root)]:
+            return _in_place(tensor, lambda rank, data: rank.broadcast(data, root)), [tensor]
+        case [[torch.Tensor(layout=torch.strided) as tensor], c10d.AllreduceOptions() as options]:
+            if op := _OPS.get(options.reduceOp.op):  # type: ignore[attr-defined]
+                return _in_place(tensor, lambda rank, data: rank.all_reduce(data, op)), [tensor]
+    return None
+
+
+def _routed(name: str, method: Callable[..., object]) -> Callable[..., object]:
+    def call(group: dist.ProcessGroup, *args: object, **named: object) -> object:
+        is_ours = _runner is not None and group is dist.group.WORLD
+        if _runner is None or not is_ours or not (described := _describe(name, args)):
+            return method(group, *args, **named)
+        _runner(described[0], name != "broadcast")
+        future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+        future.set_result(described[1])
+        return c10d._create_work_from_future(future)
+
+    return call
+
+
+@functools.cache
+def _install() -> None:
+    for name in "allreduce", "barrier", "broadcast":
+        setattr(dist.ProcessGroup, name, _routed(name, getattr(dist.ProcessGroup, name)))

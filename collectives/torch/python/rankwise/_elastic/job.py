@@ -1,0 +1,193 @@
+"""The class that programs use."""
+
+import atexit
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+
+from .. import _default
+from .._errors import ArgumentError, OutsideError
+from .._native import ElasticRank
+from . import collectives
+from .loader import Loader, seed_all
+from .state import State, Stateful
+from .tensors import Tensors, find_parameters
+
+
+class Elastic:
+    """Data-parallel training that outlives any of its ranks, with the same result.
+
+    `batch_size` is the number of samples in a step, over all ranks. `state` lists everything that a
+    step changes: the model, its optimiser, and whatever else has a `state_dict`. When this returns
+    they hold the running job's state, the latest checkpoint's, or else rank 0's.
+
+    With `micro_batch_size`, a step is cut into batches of that size, which are the same whoever
+    computes them. `checkpoints` is a folder to save in and resume from. A rank that keeps the others
+    waiting for `timeout` is left out. Further arguments are `DataLoader`'s.
+    """
+
+    step: int
+    """The number of steps that have been completed."""
+    epoch: int
+    """The epoch that the coming step begins in, from 0."""
+
+    def __init__(
+        self,
+        dataset: Dataset[Any],
+        batch_size: int,
+        state: Sequence[Stateful],
+        *,
+        micro_batch_size: int | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        checkpoints: str | os.PathLike[str] | None = None,
+        checkpoint_interval: float | timedelta = 60,
+        timeout: float | timedelta | None = None,
+        **loader_arguments: Any,  # noqa: ANN401 (they are passed on)
+    ) -> None:
+        objects = _checked(state)
+        parameters = find_parameters(objects)
+        self._loader = Loader(dataset, loader_arguments)
+        self._state = State(objects, parameters)
+        self._tensors = Tensors(objects, parameters)
+        settings = {
+            "samples": len(dataset),  # type: ignore[arg-type]
+            "batch_size": batch_size,
+            "micro_batch_size": micro_batch_size,
+            "seed": seed,
+            "shuffle": bool(shuffle),
+            "drop_last": bool(drop_last),
+            "checkpoints": None if checkpoints is None else os.path.expanduser(checkpoints),
+            "checkpoint_interval": checkpoint_interval,
+            "timeout": timeout,
+        }
+        self._rank = ElasticRank(settings, self._tensors.layout(), self._state, _default.take())
+        self._pid = os.getpid()
+        self._shown: tuple[int, int, int] | None = None
+        self._has_been_member = self._is_in_step = self._is_closed = False
+        self._follow()
+        collectives.route(self._run)
+        atexit.register(self._close_at_exit)
+
+    @property
+    def address(self) -> str:
+        """What `RANKWISE_JOIN` must be for a process of this host to join the job."""
+        return self._rank.address()
+
+    def batches(self) -> Iterator[Any]:
+        """This rank's batches of the next step: perhaps none, and after a death, more.
+
+        For each, call `backward` on the mean loss over its samples. Once the loop has ended, `step`
+        is one more, and every `.grad` has had the mean over all samples of the step added to it.
+        """
+        if self._is_in_step:
+            raise ArgumentError("the last loop over batches() was left before its end")
+        self._is_in_step, loads = True, None
+        while True:
+            try:
+                batch = self._rank.next_batch()
+            except SystemExit:
+                self._end(has_succeeded=False)
+                raise
+            self._follow()
+            # A rank that was left out begins again, with the others' state.
+            if loads != self._state.loads:
+                self._tensors.begin_step()
+                loads = self._state.loads
+            if batch is None:
+                break
+            samples = self._loader.fetch(batch, self._rank.upcoming)
+            seed_all(batch[0])
+            self._tensors.begin_batch(self._rank)
+            yield samples
+            self._tensors.end_batch(self._rank)
+        self._tensors.end_step(self._rank)
+        seed_all(self._seed)
+        self._is_in_step = False
+
+    def leave(self) -> None:
+        """Does what SIGTERM does: the process exits once the next step is complete."""
+        self._rank.leave()
+
+    def close(self) -> None:
+        """Ends this rank's part after its last step, and saves a checkpoint.
+
+        It waits for the other ranks. It is called when the program exits.
+        """
+        self._end(has_succeeded=True)
+
+    def __enter__(self) -> "Elastic":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._end(has_succeeded=kind is None)
+
+    def _close_at_exit(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        try:
+            self._end(has_succeeded=not hasattr(sys, "last_value") or hasattr(sys, "ps1"))
+        except Exception as error:
+            # An exit handler's exception would leave the status 0.
+            print(f"rankwise: {error}", file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            os._exit(1)
+
+    def _end(self, has_succeeded: bool) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
+        atexit.unregister(self._close_at_exit)
+        collectives.route(None)
+        self._tensors.close()
+        try:
+            if has_succeeded:
+                self._rank.finish()
+            else:
+                self._rank.abandon()
+        finally:
+            self._loader.close()
+
+    def _follow(self) -> None:
+        self.step, self.epoch, self._seed, rank, size, group = self._rank.standing()
+        if (rank, size, group) != self._shown:
+            _default.follow(self._rank.group(), rank, size)
+            self._shown = rank, size, group
+            self._has_been_member |= group != 0
+
+    def _run(self, call: collectives.Call, may_skip: bool) -> None:
+        try:
+            call(self._rank)
+        except OutsideError:
+            # What a rank computes after it was left out is thrown away when it comes back.
+            if not (call is ElasticRank.barrier or (may_skip and self._has_been_member)):
+                raise
+        finally:
+            self._follow()
+
+
+def _checked(state: Sequence[Stateful] | Stateful) -> list[Stateful]:
+    objects = list(state) if isinstance(state, list | tuple) else [state]
+    for it in objects:
+        if not (hasattr(it, "state_dict") and hasattr(it, "load_state_dict")):
+            raise ArgumentError(
+                f"state must be a list of objects with a state_dict, not {type(it)}"
+            )
+        # It makes its scale at the first loss, which a rank with no batch never has.
+        if isinstance(it, torch.amp.GradScaler) and it.is_enabled():
+            it.scale(torch.zeros((), device=it._device))
+    if not find_parameters(objects):
+        raise ArgumentError("state has no parameters: it must include the model")
+    return objects  # type: ignore[return-value]

@@ -1,0 +1,144 @@
+"""The objects of a job's `state`, as bytes.
+
+The tensors' elements come first, so that a newcomer is sent only those that it lacks. Then comes
+all else as `torch.save` writes it, with meta tensors in their places, and then the length of that.
+"""
+
+import copy
+import ctypes
+import io
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from .spans import Span, plain
+
+_VERSION = 1
+_LENGTH_BYTES = 8
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...  # noqa: ANN401 (whatever its own load takes)
+    def load_state_dict(self, state: Any, /) -> object: ...  # noqa: ANN401
+
+
+def _mapped(value: object, convert: Callable[[object], object]) -> object:
+    """A copy of nested containers, with their other values converted."""
+    if isinstance(value, dict):
+        # That keeps its class, and the versions that a module's has.
+        result = copy.copy(value)
+        for key, item in value.items():
+            result[key] = _mapped(item, convert)
+        return result
+    if type(value) in (list, tuple):
+        assert isinstance(value, list | tuple)
+        return type(value)(_mapped(item, convert) for item in value)
+    return convert(value)
+
+
+class _Elements:
+    """Takes the tensors out of a state, and leaves meta tensors."""
+
+    def __init__(self) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self.stand_ins: list[tuple[torch.Tensor, str]] = []
+        self._seen: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def take(self, value: object) -> object:
+        numpy, kind = sys.modules.get("numpy"), None
+        if numpy and isinstance(value, numpy.generic):
+            return value.item()
+        if numpy and isinstance(value, numpy.ndarray):
+            value, kind = torch.from_numpy(value.copy()), "numpy"
+        if not isinstance(value, torch.Tensor) or type(value.detach()) is not torch.Tensor:
+            return value
+        if value.layout != torch.strided or value.is_quantized or value.is_meta:
+            return value
+        # Tied weights are stored once.
+        key = value.data_ptr(), value.device, value.dtype, value.shape, value.stride()
+        if key not in self._seen or value.numel() == 0:
+            stand_in = torch.empty(value.shape, dtype=value.dtype, device="meta")
+            self._seen[key] = stand_in, value
+            self.tensors.append(plain(value.detach()))
+            self.stand_ins.append((stand_in, kind or value.device.type))
+        return self._seen[key][0]
+
+
+class State:
+    """It has the parameters' gradients too, which a program may add up over several steps."""
+
+    def __init__(self, objects: Sequence[Stateful], parameters: Sequence[torch.Tensor]) -> None:
+        self._objects, self._parameters = objects, parameters
+        modules = [it for it in objects if isinstance(it, torch.nn.Module)]
+        held = {id(parameter) for module in modules for parameter in module.parameters()}
+        # An optimiser's own `state_dict` lacks the values.
+        self._loose = [it for it in parameters if id(it) not in held]
+        self.loads = 0
+
+    def save(self) -> tuple[list[Span], object]:
+        elements = _Elements()
+        gradients = [it.grad for it in self._parameters]
+        state = {
+            "objects": [it.state_dict() for it in self._objects],
+            "loose": self._loose,
+            "gradients": [0 if it is not None and not plain(it).any() else it for it in gradients],
+            "trains": [it.requires_grad for it in self._parameters],
+        }
+        rest = _mapped(state, elements.take)
+        file = io.BytesIO()
+        torch.save({"version": _VERSION, "tensors": elements.stand_ins, "state": rest}, file)
+        file.write(file.tell().to_bytes(_LENGTH_BYTES, "little"))
+        tensors = [*elements.tensors, torch.frombuffer(file.getbuffer(), dtype=torch.uint8)]
+        return [(it.data_ptr(), it.nbytes, "uint8") for it in tensors], tensors
+
+    def load(self, address: int, length: int) -> None:
+        end = address + length - _LENGTH_BYTES
+        rest = int.from_bytes(ctypes.string_at(end, _LENGTH_BYTES), "little") if length > 8 else 0
+        if not 0 < rest <= end - address:
+            raise ValueError("the checkpoint was not saved by a PyTorch program")
+        end -= rest
+        saved = torch.load(io.BytesIO(ctypes.string_at(end, rest)), "cpu", weights_only=True)
+        if saved["version"] != _VERSION:
+            raise ValueError(f"the state has version {saved['version']}, of a later rankwise")
+        if sum(it.nbytes for it, _ in saved["tensors"]) != end - address:
+            raise ValueError("the state's tensors don't add up to its length")
+        tensors = {}
+        for stand_in, kind in saved["tensors"]:
+            tensor = torch.empty_like(stand_in, device="cpu")
+            ctypes.memmove(tensor.data_ptr(), address, tensor.nbytes)
+            address += tensor.nbytes
+            tensors[id(stand_in)] = tensor, kind
+        self._restore(saved["state"], tensors)
+
+    def _restore(self, state: dict[str, Any], tensors: dict[int, tuple[torch.Tensor, str]]) -> None:
+        def on_host(value: object) -> Any:  # noqa: ANN401 (a tensor where there was one)
+            return tensors[id(value)][0] if id(value) in tensors else value
+
+        def as_saved(value: object) -> object:
+            if id(value) not in tensors:
+                return value
+            tensor, kind = tensors[id(value)]
+            return tensor.numpy() if kind == "numpy" else tensor.to(kind)
+
+        theirs = len(state["objects"]), len(state["trains"])
+        if theirs != (ours := (len(self._objects), len(self._parameters))):
+            raise ValueError(
+                "the saved state has {} objects with {} parameters, but this program's "
+                "has {} with {}".format(*theirs, *ours)
+            )
+        self.loads += 1
+        for it, saved in zip(self._objects, state["objects"], strict=True):
+            # These copy to their devices themselves, which saves memory there.
+            copies = isinstance(it, torch.nn.Module | torch.optim.Optimizer)
+            it.load_state_dict(_mapped(saved, on_host if copies else as_saved))
+        for parameter, value in zip(self._loose, state["loose"], strict=True):
+            parameter.detach().copy_(on_host(value))
+        for parameter, gradient, trains in zip(
+            self._parameters, state["gradients"], state["trains"], strict=True
+        ):
+            parameter.requires_grad_(trains)
+            parameter.grad = None if gradient is None else torch.zeros_like(parameter)
+            if isinstance(gradient, torch.Tensor) and parameter.grad is not None:
+                parameter.grad.copy_(on_host(gradient).to_dense())

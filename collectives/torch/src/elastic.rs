@@ -1,0 +1,271 @@
+//! `rankwise-elastic` for `python/rankwise/_elastic`, which passes tensors by their addresses.
+#![allow(unsafe_code)]
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use pyo3::exceptions::{PyOSError, PySystemExit};
+use pyo3::prelude::*;
+use rankwise_collectives::{Buffer, DType, RawBuffer};
+use rankwise_elastic::{Batch, Config, Elastic, Error, Gradient, State, StateError};
+
+use crate::arrays::{Argument, Op, PyGroup, class, exception, join, refusal};
+use crate::group;
+use crate::signals::{self, GroupId};
+use crate::sync::lock;
+
+/// What a shell reports for a process that SIGTERM has ended.
+const TERMINATED: i32 = 128 + libc::SIGTERM;
+
+pyo3::import_exception!(rankwise._errors, OutsideError);
+
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Rank>()?;
+    module.add_class::<Upcoming>()
+}
+
+fn dtype(name: &str) -> PyResult<DType> {
+    name.parse().map_err(|_| refusal(format_args!("rankwise has no dtype {name}")))
+}
+
+/// A contiguous CPU tensor, which its caller keeps and leaves alone during the call.
+#[derive(FromPyObject)]
+struct Span(usize, usize, String);
+
+impl Span {
+    fn buffer(&self) -> PyResult<RawBuffer> {
+        let Self(address, len, name) = self;
+        // SAFETY: only this package makes spans, and it keeps to the above.
+        Ok(unsafe {
+            RawBuffer::new(std::ptr::with_exposed_provenance_mut(*address), *len, dtype(name)?)
+        })
+    }
+}
+
+/// An object with `save() -> (spans, their owner)` and `load(address, length)`.
+#[derive(Debug)]
+struct PyState(Py<PyAny>);
+
+impl State for PyState {
+    fn save(&mut self, bytes: &mut Vec<u8>) -> Result<(), StateError> {
+        Python::attach(|py| {
+            let (spans, _owner): (Vec<Span>, Py<PyAny>) =
+                self.0.call_method0(py, "save")?.extract(py)?;
+            let buffers = spans.iter().map(Span::buffer).collect::<PyResult<Vec<_>>>()?;
+            // With room for what the job appends, so that nothing is copied twice.
+            bytes.try_reserve_exact(
+                buffers.iter().map(|it| it.view().bytes().len()).sum::<usize>() + 64,
+            )?;
+            buffers.iter().for_each(|it| bytes.extend_from_slice(it.view().bytes()));
+            Ok(())
+        })
+    }
+
+    fn load(&mut self, bytes: &[u8]) -> Result<(), StateError> {
+        let span = (bytes.as_ptr().expose_provenance(), bytes.len());
+        Ok(Python::attach(|py| self.0.call_method1(py, "load", span).map(drop))?)
+    }
+}
+
+fn raise(py: Python<'_>, error: Error) -> PyErr {
+    match error {
+        Error::Finished => PySystemExit::new_err(0),
+        Error::Left(_) => {
+            crate::exit::say(error);
+            PySystemExit::new_err(TERMINATED)
+        }
+        Error::Group(error) => exception(py, &error),
+        Error::State(error) => {
+            error.downcast().map_or_else(|other| class::Error::new_err(other.to_string()), |it| *it)
+        }
+        Error::Outside => OutsideError::new_err(error.to_string()),
+        Error::Usage(_) | Error::Mismatch { .. } => refusal(error),
+        Error::Checkpoint { .. } => PyOSError::new_err(error.to_string()),
+        _ => class::Error::new_err(error.to_string()),
+    }
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Settings {
+    samples: Argument<usize>,
+    batch_size: Argument<usize>,
+    micro_batch_size: Option<Argument<usize>>,
+    seed: Argument<u64>,
+    shuffle: bool,
+    drop_last: bool,
+    checkpoints: Option<PathBuf>,
+    checkpoint_interval: Argument<Duration>,
+    timeout: Option<Argument<Duration>>,
+}
+
+impl Settings {
+    fn config(self, py: Python<'_>) -> PyResult<Config> {
+        let config =
+            Config::new(self.samples.get("len(dataset)")?, self.batch_size.get("batch_size")?);
+        let mut config = config.map_err(|error| raise(py, error))?;
+        config.micro_batch_size =
+            self.micro_batch_size.map(|it| it.get("micro_batch_size")).transpose()?;
+        (config.seed, config.shuffle, config.drop_last) =
+            (self.seed.get("seed")?, self.shuffle, self.drop_last);
+        config.checkpoints = self.checkpoints;
+        config.checkpoint_interval = self.checkpoint_interval.get("checkpoint_interval")?;
+        config.options = group::options().map_err(|error| exception(py, &error))?;
+        config.options.standing_receives = true;
+        if let Some(timeout) = self.timeout {
+            config.options.timeout = timeout.get("timeout")?;
+        }
+        Ok(config)
+    }
+}
+
+/// One rank of an elastic job.
+#[pyclass(frozen, name = "ElasticRank", module = "rankwise._native")]
+#[derive(Debug)]
+struct Rank {
+    id: GroupId,
+    job: Mutex<Option<(Elastic, PyState)>>,
+}
+
+impl Rank {
+    fn call<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&mut Elastic, &mut PyState) -> Result<T, Error> + Send,
+    ) -> PyResult<T> {
+        let called = signals::detach(py, self.id, || {
+            let in_use =
+                |_| Error::Usage("the job is in another call, perhaps on another thread".into());
+            let mut held = self.job.try_lock().map_err(in_use)?;
+            let (job, state) =
+                held.as_mut().ok_or(Error::Usage("this rank has left the job".into()))?;
+            call(job, state)
+        });
+        called?.map_err(|error| raise(py, error))
+    }
+}
+
+#[pymethods]
+impl Rank {
+    /// `gradients` are each one's dtype, length, and whether it is rare.
+    #[new]
+    fn new(
+        py: Python<'_>,
+        settings: Settings,
+        gradients: Vec<(String, usize, bool)>,
+        state: Py<PyAny>,
+        group: Option<Bound<'_, PyGroup>>,
+    ) -> PyResult<Self> {
+        let keeps_timeout = settings.timeout.is_none();
+        let (mut config, mut state, id) = (settings.config(py)?, PyState(state), GroupId::new());
+        let gradients = gradients.iter().map(|(name, len, is_rare)| {
+            let gradient = Gradient::new(dtype(name)?, *len);
+            Ok(if *is_rare { gradient.rare() } else { gradient })
+        });
+        let gradients = gradients.collect::<PyResult<Vec<_>>>()?;
+        let mut group = group.as_ref().map(PyGroup::shared);
+        if let Some(group) = &group {
+            let timeout = if keeps_timeout { group.timeout() } else { config.options.timeout };
+            config.options = group.options().clone();
+            config.options.timeout = timeout;
+        } else if config.join.is_empty() {
+            let formed = join(py, config.options.clone())?;
+            group = Some(Arc::new(formed.map_err(|error| exception(py, &error))?));
+        }
+        let job = signals::detach(py, id, || match group {
+            Some(group) => Elastic::start_in(group, config, &gradients, &mut state),
+            None => Elastic::start(config, &gradients, &mut state),
+        });
+        Ok(Self { id, job: Mutex::new(Some((job?.map_err(|error| raise(py, error))?, state))) })
+    }
+
+    /// The step, the epoch, the seed, the rank, the size, and a number that stands for the group.
+    fn standing(&self, py: Python<'_>) -> PyResult<(u64, u64, u64, usize, usize, usize)> {
+        self.call(py, |job, _| {
+            let group = job.group().map_or(0, |group| Arc::as_ptr(group).addr());
+            Ok((job.step(), job.epoch(), job.seed(), job.rank(), job.size(), group))
+        })
+    }
+
+    fn group(&self, py: Python<'_>) -> PyResult<Option<Py<PyGroup>>> {
+        let group = self.call(py, |job, _| Ok(job.group().cloned()))?;
+        group.map(|group| PyGroup::borrowed(py, group)).transpose()
+    }
+
+    fn address(&self, py: Python<'_>) -> PyResult<String> {
+        self.call(py, |job, _| Ok(job.address().to_string()))
+    }
+
+    fn next_batch(&self, py: Python<'_>) -> PyResult<Option<(u64, Vec<usize>)>> {
+        Ok(self.call(py, |job, state| job.next_batch(state))?.map(pair))
+    }
+
+    fn upcoming(&self, py: Python<'_>) -> PyResult<Upcoming> {
+        self.call(py, |job, _| Ok(Upcoming(Mutex::new(Box::new(job.upcoming())))))
+    }
+
+    fn add(&self, py: Python<'_>, gradient: usize, mean: Span) -> PyResult<()> {
+        let mean = mean.buffer()?;
+        self.call(py, |job, _| job.add(gradient, &mean))
+    }
+
+    /// Those of the first `count` gradients that some rank has added to.
+    fn used(&self, py: Python<'_>, count: usize) -> PyResult<Vec<usize>> {
+        self.call(py, |job, _| Ok((0..count).filter(|&it| job.has_mean(it)).collect()))
+    }
+
+    fn mean(&self, py: Python<'_>, gradient: usize, output: Span) -> PyResult<()> {
+        let mut output = output.buffer()?;
+        self.call(py, |job, _| job.mean(gradient, &mut output))
+    }
+
+    fn all_reduce(&self, py: Python<'_>, data: Span, op: Op) -> PyResult<()> {
+        let (mut data, op) = (data.buffer()?, op.get("op")?);
+        self.call(py, |job, _| job.all_reduce(&mut data, op))
+    }
+
+    fn broadcast(&self, py: Python<'_>, data: Span, root: Argument<usize>) -> PyResult<()> {
+        let (mut data, root) = (data.buffer()?, root.get("root")?);
+        self.call(py, |job, _| job.broadcast(&mut data, root))
+    }
+
+    fn barrier(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, |job, _| job.barrier())
+    }
+
+    fn leave(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, |job, _| {
+            job.leave();
+            Ok(())
+        })
+    }
+
+    fn finish(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, |job, state| job.finish(state))
+    }
+
+    /// Leaves at once, unless another thread is in a call.
+    fn abandon(&self, py: Python<'_>) {
+        py.detach(|| drop(self.job.try_lock().map(|mut held| held.take())));
+    }
+}
+
+fn pair(batch: Batch) -> (u64, Vec<usize>) {
+    (batch.seed, batch.indices)
+}
+
+/// The batches that a rank expects.
+#[pyclass(frozen, module = "rankwise._native")]
+struct Upcoming(Mutex<Box<dyn Iterator<Item = Batch> + Send>>);
+
+#[pymethods]
+impl Upcoming {
+    fn __iter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    fn __next__(&self) -> Option<(u64, Vec<usize>)> {
+        lock(&self.0).next().map(pair)
+    }
+}
