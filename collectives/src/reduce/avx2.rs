@@ -21,6 +21,8 @@ impl Target for Avx2 {
     }
 }
 
+// Never inlined, so that other crates share these copies and compile none of their own.
+#[inline(never)]
 #[target_feature(enable = "avx2,f16c")]
 unsafe fn fold<L: Lanes, const OP: u8, const SCALED: bool>(
     sources: &[*const u8],
