@@ -86,12 +86,14 @@ pub(crate) struct Collective<'a> {
     pub(crate) parts: Parts<'a>,
     /// The same, except that in an all-to-all it is what this rank receives.
     pub(crate) received: Parts<'a>,
+    /// The longest part of any rank, if ranks with private counts have already exchanged them.
+    pub(crate) longest: Option<usize>,
 }
 
 impl<'a> Collective<'a> {
     #[inline]
     pub(crate) fn new(kind: Kind, root: usize, parts: Parts<'a>) -> Self {
-        Self { kind, root, parts, received: parts }
+        Self { kind, root, parts, received: parts, longest: None }
     }
 
     #[inline]

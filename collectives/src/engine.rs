@@ -13,7 +13,7 @@ use crate::device::Transfer;
 use crate::health::{Health, Pace};
 use crate::job::Job;
 use crate::kind::Kind;
-use crate::operation::{Buffers, Checked, Plan};
+use crate::operation::{Buffers, Checked, Operation, Plan};
 use crate::{ArgumentError, Call, Error, trace};
 
 #[derive(Debug)]
@@ -33,8 +33,6 @@ pub(crate) struct Engine {
     /// Set by whoever takes the engine.
     pub(crate) pace: Pace,
     pub(crate) purpose: Option<Purpose>,
-    /// The number of the last operation.
-    pub(crate) sequence: u64,
     pub(crate) carriers: Carriers,
 }
 
@@ -50,7 +48,7 @@ impl Engine {
         let host =
             Host::new(channel, job.topology(&health.members), job.options.forced_algorithm());
         let carriers = Carriers { host, gpu: Gpu::default(), scratch: Vec::new() };
-        Self { job, health, rank, size, pace, purpose: None, sequence: 0, carriers }
+        Self { job, health, rank, size, pace, purpose: None, carriers }
     }
 
     /// Runs a collective on host memory, or refuses it.
@@ -90,13 +88,13 @@ impl Engine {
         })
     }
 
-    /// [`run`](Self::run), compiled once for all types of buffer.
-    pub(crate) fn run_queued(
+    /// Checks and runs one that has waited in the queue.
+    pub(crate) fn check_and_run(
         &mut self,
-        plan: &Checked<Plan>,
+        operation: &Operation<'_>,
         buffers: Buffers<'_, View<'_>, ViewMut<'_>>,
     ) -> Result<(), Error> {
-        self.run(plan, buffers)
+        self.run(&Plan::new(operation, &buffers, self.rank, self.size), buffers)
     }
 
     /// Runs one on device buffers.
@@ -123,8 +121,8 @@ impl Engine {
         body: impl FnOnce(&Context<'_>, &mut Carriers) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let call = self.purpose.map_or(call, |purpose| call.made_for(purpose));
-        let call = self.health.begin(call).map_err(|error| self.trace_unbegun(call, error))?;
-        self.sequence = call.sequence();
+        let call = call.numbered(self.health.next_sequence());
+        self.health.begin(call).map_err(|error| self.trace_unbegun(call, error))?;
         let Self { ref job, ref health, rank, size, pace, .. } = *self;
         let context =
             Context { health, call, pace, rank, size, checks_finite: job.options.check_finite };
@@ -142,7 +140,7 @@ impl Engine {
     #[cold]
     fn trace_unbegun(&self, call: Call, error: Error) -> Error {
         if let Some(trace) = &self.job.trace {
-            trace.add(self.health.id, call.numbered(self.sequence + 1), trace::now(), Some(&error));
+            trace.add(self.health.id, call, trace::now(), Some(&error));
         }
         error
     }

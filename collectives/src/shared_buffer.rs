@@ -10,7 +10,7 @@ use rankwise_devices::{Buffer, BufferMut, Element, HostBuffer, View, ViewMut};
 use rankwise_transport::shm::Window;
 
 #[derive(Debug)]
-enum Memory {
+pub(crate) enum Memory {
     Shared(Arc<Window>),
     Private(HostBuffer),
 }
@@ -27,14 +27,9 @@ pub struct SharedBuffer<T> {
 }
 
 impl<T: Element> SharedBuffer<T> {
-    /// `window` must be new, and have room for `len` elements.
-    pub(crate) fn in_window(window: Arc<Window>, len: usize) -> Self {
-        Self { memory: Memory::Shared(window), len, element: PhantomData }
-    }
-
-    pub(crate) fn private(len: usize) -> Result<Self, rankwise_devices::Error> {
-        let memory = Memory::Private(HostBuffer::zeroed(T::DTYPE, len)?);
-        Ok(Self { memory, len, element: PhantomData })
+    /// `memory` must be new, and made for `len` elements of `T`.
+    pub(crate) fn new(memory: Memory, len: usize) -> Self {
+        Self { memory, len, element: PhantomData }
     }
 
     /// Whether it lies in shared memory. If the group spans hosts, or cannot share memory, it is an

@@ -16,7 +16,8 @@ use super::small::all_agree;
 use super::update::Update;
 use crate::health::Health;
 use crate::schedule::Topology;
-use crate::{Algorithm, Cause, Element, Error, SharedBuffer};
+use crate::shared_buffer::Memory;
+use crate::{Algorithm, Cause, DType, Error, HostBuffer};
 
 #[derive(Debug)]
 pub(crate) struct Host {
@@ -99,12 +100,13 @@ impl Host {
         Ok(())
     }
 
-    pub(crate) fn shared_buffer<T: Element>(
+    pub(crate) fn shared_buffer(
         &mut self,
         context: &Context<'_>,
+        dtype: DType,
         len: usize,
-    ) -> Result<SharedBuffer<T>, Error> {
-        let (Context { rank, size, .. }, bytes) = (*context, len * T::DTYPE.size());
+    ) -> Result<Memory, Error> {
+        let (Context { rank, size, .. }, bytes) = (*context, len * dtype.size());
         self.barrier(context)?;
         let is_shareable = self.shared.is_some() && has_places(self.segments + 1, bytes);
         let attach = |segment| Window::attach(segment, rank, size, bytes);
@@ -114,9 +116,9 @@ impl Host {
         };
         if let (Some(window), Some(shared)) = (window, &mut self.shared) {
             shared.windows.add(self.segments, &window);
-            return Ok(SharedBuffer::in_window(window, len));
+            return Ok(Memory::Shared(window));
         }
-        SharedBuffer::private(len).map_err(|error| {
+        HostBuffer::zeroed(dtype, len).map(Memory::Private).map_err(|error| {
             context.fail(Cause::Aborted, format_args!("has no memory for a shared buffer: {error}"))
         })
     }

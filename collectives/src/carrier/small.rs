@@ -21,30 +21,28 @@ pub(super) fn all_agree(
     carrier.run(context, pass).map(|()| all == [1])
 }
 
-/// A broadcast, an all-gather or an even all-to-all of `ours`, which has one length on all ranks.
-pub(super) fn exchange_words(
-    carrier: &mut impl for<'a> Carrier<Pass<'a>>,
-    context: &Context<'_>,
-    (kind, root): (Kind, usize),
-    ours: &[u64],
-) -> Result<Vec<u64>, Error> {
-    let shape = kind.shape();
-    let part = if shape.scatters { ours.len() / context.size } else { ours.len() };
-    let (input, mut theirs) = match shape.gathers {
-        true => (cast_slice(ours), vec![0; part * context.size]),
-        false => (&[][..], ours.to_vec()),
-    };
-    let collective = Collective::new(kind, root, Parts::Even(part * size_of::<u64>()));
-    let output = cast_slice_mut(&mut theirs);
-    carrier.run(context, Pass { collective, reducer: None, input, output }).map(|()| theirs)
-}
-
+/// Every rank's `ours`, which has one length on all of them.
 pub(crate) fn all_gather_words(
     carrier: &mut impl for<'a> Carrier<Pass<'a>>,
     context: &Context<'_>,
     ours: &[u64],
 ) -> Result<Vec<u64>, Error> {
-    exchange_words(carrier, context, (Kind::AllGather, 0), ours)
+    let mut all = vec![0; ours.len() * context.size];
+    let collective = Collective::new(Kind::AllGather, 0, Parts::Even(size_of_val(ours)));
+    let (input, output) = (cast_slice(ours), cast_slice_mut(&mut all));
+    carrier.run(context, Pass { collective, reducer: None, input, output }).map(|()| all)
+}
+
+/// The root's `words`, which have one length on all ranks.
+pub(super) fn broadcast_words(
+    carrier: &mut impl for<'a> Carrier<Pass<'a>>,
+    context: &Context<'_>,
+    root: usize,
+    mut words: Vec<u64>,
+) -> Result<Vec<u64>, Error> {
+    let output = cast_slice_mut(&mut words);
+    let collective = Collective::new(Kind::Broadcast, root, Parts::Even(output.len()));
+    carrier.run(context, Pass { collective, reducer: None, input: &[], output }).map(|()| words)
 }
 
 /// The bytes in the longest part of any rank, for carriers that go in lockstep.
@@ -56,20 +54,28 @@ pub(super) fn longest_part(
     context: &Context<'_>,
     collective: &Collective<'_>,
 ) -> Result<usize, Error> {
-    let ours = collective.parts.largest(context.size);
-    match collective.has_private_counts() {
-        true => compare_counts(carrier, context, collective, ours),
-        false => Ok(ours),
+    if !collective.has_private_counts() {
+        return Ok(collective.parts.largest(context.size));
     }
+    let check = &mut |peer, sent| match collective.received.range(peer).len() {
+        expected if expected as u64 == sent => Ok(()),
+        expected => Err(context.health.counts_differ(context.call, peer, sent, expected)),
+    };
+    collective
+        .longest
+        .map_or_else(|| exchange_counts(carrier, context, collective.parts, check), Ok)
 }
 
+/// Tells each peer the length of its part of `sent`, and gives `accept` what each has told this rank.
+/// Returns the bytes in the longest part of any rank.
 #[inline(never)]
-fn compare_counts(
+pub(super) fn exchange_counts(
     carrier: &mut impl for<'a> Carrier<Pass<'a>>,
     context: &Context<'_>,
-    collective: &Collective<'_>,
-    longest: usize,
+    sent: Parts<'_>,
+    accept: &mut dyn FnMut(usize, u64) -> Result<(), Error>,
 ) -> Result<usize, Error> {
+    let longest = sent.largest(context.size);
     // Every uneven all-to-all pays for this, so a small group allocates nothing.
     let (mut few, mut many) = ([[0u64; 2]; 16], Vec::new());
     let both = few.get_mut(..2 * context.size).unwrap_or_else(|| {
@@ -78,17 +84,12 @@ fn compare_counts(
     });
     let (ours, theirs) = both.split_at_mut(context.size);
     for (peer, offer) in ours.iter_mut().enumerate() {
-        *offer = [collective.parts.range(peer).len() as u64, longest as u64];
+        *offer = [sent.range(peer).len() as u64, longest as u64];
     }
     let counts = Collective::new(Kind::AllToAll, 0, Parts::Even(size_of::<[u64; 2]>()));
     let (input, output) = (cast_slice(ours), cast_slice_mut(theirs));
     carrier.run(context, Pass { collective: counts, reducer: None, input, output })?;
-    theirs.iter().enumerate().try_fold(0, |longest, (peer, &[sent, its_longest])| match collective
-        .received
-        .range(peer)
-        .len()
-    {
-        expected if expected as u64 == sent => Ok(longest.max(its_longest as usize)),
-        expected => Err(context.health.counts_differ(context.call, peer, sent, expected)),
+    theirs.iter().enumerate().try_fold(0, |longest, (peer, &[len, its_longest])| {
+        accept(peer, len).map(|()| longest.max(its_longest as usize))
     })
 }

@@ -1,7 +1,7 @@
 //! Moves strings of bytes whose lengths only their senders know: first those, then the bytes.
 
 use super::interface::{Carrier, Context, Pass};
-use super::small::{all_gather_words, exchange_words};
+use super::small::{all_gather_words, broadcast_words, exchange_counts};
 use crate::collective::{Collective, Division};
 use crate::kind::Kind;
 use crate::{Cause, Error};
@@ -18,24 +18,32 @@ pub(crate) fn exchange_values(
     ours: &[&[u8]],
 ) -> Result<Vec<Vec<u8>>, Error> {
     let (Context { rank, size, .. }, shape) = (*context, kind.shape());
-    let mut sent = Vec::from_iter(ours.iter().map(|it| it.len() as u64));
-    sent.resize(if shape.scatters { size } else { 1 }, 0);
-    let lengths = match kind {
-        Kind::AllToAll => exchange_words(carrier, context, (kind, 0), &sent)?,
-        _ if shape.gathers => all_gather_words(carrier, context, &sent)?,
-        _ => exchange_words(carrier, context, (Kind::Broadcast, root), &sent)?,
-    };
-    if let Some(len) = lengths.iter().find(|&&len| len > MAX_VALUE_BYTES as u64) {
-        let told = format_args!("was told of a value of {len} bytes, which is over the limit");
-        return Err(context.fail(Cause::Aborted, told));
-    }
+    let mut lengths = Vec::from_iter(ours.iter().map(|it| it.len() as u64));
+    lengths.resize(if shape.scatters { size } else { 1 }, 0);
     let divide = |lengths: &[u64]| match shape.is_in_place() {
         true => Division::Even(lengths[0] as usize),
         false => Division::uneven(lengths.iter().map(|&len| len as usize)),
     };
-    let (received, sent) = (divide(&lengths), (kind == Kind::AllToAll).then(|| divide(&sent)));
-    let (parts, received) = (sent.as_ref().unwrap_or(&received).parts(), received.parts());
-    let collective = Collective { kind, root, parts, received };
+    let own = (kind == Kind::AllToAll).then(|| divide(&lengths));
+    let mut longest = None;
+    if let Some(own) = &own {
+        let note = &mut |peer, len| {
+            lengths[peer] = len;
+            Ok(())
+        };
+        longest = Some(exchange_counts(carrier, context, own.parts(), note)?);
+    } else if shape.gathers {
+        lengths = all_gather_words(carrier, context, &lengths)?;
+    } else {
+        lengths = broadcast_words(carrier, context, root, lengths)?;
+    }
+    if let Some(len) = lengths.iter().find(|&&len| len > MAX_VALUE_BYTES as u64) {
+        let told = format_args!("was told of a value of {len} bytes, which is over the limit");
+        return Err(context.fail(Cause::Aborted, told));
+    }
+    let received = divide(&lengths);
+    let (parts, received) = (own.as_ref().unwrap_or(&received).parts(), received.parts());
+    let collective = Collective { kind, root, parts, received, longest };
 
     let senders = collective.senders(size);
     let senders = if collective.writes(rank) || shape.is_in_place() { senders } else { 0..0 };

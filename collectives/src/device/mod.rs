@@ -13,12 +13,15 @@
 //! NCCL's kernels wait for other ranks, so earlier transfers are committed before those too.
 
 mod held;
+mod nccl_codes;
 mod operands;
 mod side_stream;
 mod transfer;
 mod watch;
 
 pub(crate) use held::Held;
+#[cfg(feature = "cuda")]
+pub(crate) use nccl_codes::nccl_codes;
 pub(crate) use operands::{Operand, Operands};
 pub(crate) use side_stream::{Pinned, SideStream};
 pub(crate) use transfer::{Backlog, Transfer};

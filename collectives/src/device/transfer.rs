@@ -10,8 +10,9 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use rankwise_devices::{DType, DeviceId, Event, Result, Stream};
+use rankwise_devices::{DeviceId, Event, Result, Stream};
 
+use super::nccl_codes::nccl_codes;
 use super::operands::{Operand, Operands};
 use super::side_stream::{SLOTS, SideStream};
 use super::watch::{device_failure, watch};
@@ -19,7 +20,7 @@ use crate::cut::LINE;
 use crate::health::{Awaited, Health};
 use crate::operation::{Plan, Slice};
 use crate::work::{Driver, Precede};
-use crate::{Call, Error, ReduceOp, lock};
+use crate::{Call, Error, lock};
 
 /// Counters compare cyclically, and this is ahead of every tick that may be waited for.
 const FAR_AHEAD: usize = 1 << 30;
@@ -69,7 +70,8 @@ impl Transfer {
         backlog: Arc<Backlog>,
     ) -> Result<Arc<Self>> {
         let homes = homes.into_iter().map(|home| home.record().map(|event| (home, event)));
-        let (collective, suits_nccl) = (plan.collective(), suits_nccl(&plan));
+        let collective = plan.collective();
+        let suits_nccl = plan.reduction.is_none_or(|op| nccl_codes(plan.dtype, op).is_some());
         let parts = if plan.kind.shape().is_in_place() { 1 } else { plan.size };
         let width = side.piece_bytes / parts / LINE * LINE;
         let longest =
@@ -299,21 +301,6 @@ impl Transfer {
         self.is_over.store(true, Ordering::Release);
         lock(&self.backlog.transfers).remove(&self.place().0);
         self.side.announce();
-    }
-}
-
-/// Whether NCCL gives what [`ReduceOp`] describes.
-fn suits_nccl(plan: &Plan) -> bool {
-    use {DType::*, ReduceOp::*};
-    let is_float = matches!(plan.dtype.component(), F16 | BF16 | F32 | F64);
-    match plan.reduction {
-        None => true,
-        // It takes a complex number for two real ones, which is right only for sums.
-        Some(Product | Min | Max) if plan.dtype.component() != plan.dtype => false,
-        Some(Sum | Product | Min | Max) => {
-            is_float || matches!(plan.dtype, I8 | U8 | I32 | U32 | I64 | U64)
-        }
-        Some(op) => is_float && op == Avg,
     }
 }
 

@@ -11,6 +11,9 @@ use crate::{ArgumentError, Call, Cause, Error};
 /// Each is one collective, in which the lengths go first. They block, but may be part of a
 /// [task](Self::start_task).
 impl ProcessGroup {
+    /// The most bytes in one value, and so the most that one peer can make a rank allocate.
+    pub const MAX_VALUE_BYTES: usize = MAX_VALUE_BYTES;
+
     /// Returns the root's `bytes` on every rank. The others' are ignored.
     pub fn broadcast_bytes(&self, bytes: &[u8], root: usize) -> Result<Vec<u8>, Error> {
         self.move_bytes(Kind::Broadcast, root, &[bytes]).map(only)

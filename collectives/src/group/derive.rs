@@ -85,7 +85,7 @@ impl ProcessGroup {
         collective: impl FnOnce(&mut Engine) -> Result<T, Error>,
     ) -> Result<(u64, T), Error> {
         self.queue.run(|engine| {
-            let id = digest([self.health.id, engine.sequence + 1, colour]) >> 1;
+            let id = digest([self.health.id, self.health.next_sequence(), colour]) >> 1;
             // It may have succeeded on other ranks, which then wait for this one in the new group.
             collective(engine)
                 .map(|value| (id, value))

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use rankwise_devices::{Buffer, BufferMut, Element, View, ViewMut};
+use rankwise_devices::{Buffer, BufferMut, DType, Element, View, ViewMut};
 
 use super::ProcessGroup;
 use crate::device::Operands;
 use crate::engine::Engine;
 use crate::kind::Kind;
 use crate::operation::{Buffers, Checked, Operation, Plan};
+use crate::shared_buffer::Memory;
 use crate::{ArgumentError, Call, Error, SharedBuffer, Work};
 
 impl ProcessGroup {
@@ -53,13 +54,9 @@ impl ProcessGroup {
             return self.queue_on_device(&operation, operands, owned, usize::MAX);
         }
         let (operation, bytes) = (operation.into_owned(), borrow(&mut owned).bytes());
-        let (rank, size) = (self.rank, self.size());
         self.start_with_engine(owned, bytes, move |engine, owned| {
             // A buffer may give another view each time, so only the one that is used is checked.
-            borrow(owned).with_views(
-                #[inline(always)]
-                |views| engine.run_queued(&Plan::new(&operation, &views, rank, size), views),
-            )
+            borrow(owned).with_views(|views| engine.check_and_run(&operation, views))
         })
     }
 
@@ -133,14 +130,18 @@ impl ProcessGroup {
     /// This is a collective, with the same `T` and `len` on every rank. It is far slower than an
     /// allocation, so make a few large buffers and pass slices of them.
     pub fn shared_buffer<T: Element>(&self, len: usize) -> Result<SharedBuffer<T>, Error> {
-        let limit = isize::MAX as usize / 2 / self.size() / T::DTYPE.size();
+        self.shared_memory(T::DTYPE, len).map(|memory| SharedBuffer::new(memory, len))
+    }
+
+    fn shared_memory(&self, dtype: DType, len: usize) -> Result<Memory, Error> {
+        let limit = isize::MAX as usize / 2 / self.size() / dtype.size();
         self.with_engine(|engine| {
             if len > limit {
                 let what = "the length of a shared buffer";
                 return Err(engine.refuse(ArgumentError::Limit { what, limit }));
             }
-            engine.operate(Call::new(Kind::SharedBuffer).of(T::DTYPE, len), |context, carriers| {
-                carriers.host.shared_buffer(context, len)
+            engine.operate(Call::new(Kind::SharedBuffer).of(dtype, len), |context, carriers| {
+                carriers.host.shared_buffer(context, dtype, len)
             })
         })
     }

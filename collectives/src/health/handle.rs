@@ -147,10 +147,9 @@ impl Health {
         self.news.load(Ordering::Relaxed) & ALARMED != 0
     }
 
-    /// Numbers and records a collective. The caller holds the group's engine.
+    /// Records a collective that has the next number. The caller holds the group's engine.
     #[inline]
-    pub(crate) fn begin(&self, call: Call) -> Result<Call, Error> {
-        let call = call.numbered(self.collectives.len());
+    pub(crate) fn begin(&self, call: Call) -> Result<(), Error> {
         if self.has_failed() {
             return Err(self.error(Some(call)));
         }
@@ -159,7 +158,13 @@ impl Health {
             self.check(call, |it| it.check_begin(call))?;
         }
         self.resume();
-        Ok(call)
+        Ok(())
+    }
+
+    /// The number of the group's next collective.
+    #[inline]
+    pub(crate) fn next_sequence(&self) -> u64 {
+        self.collectives.len()
     }
 
     #[inline]

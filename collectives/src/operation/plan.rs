@@ -107,7 +107,7 @@ impl Plan {
     pub(crate) fn collective(&self) -> Collective<'_> {
         let parts = self.parts.parts();
         let received = self.received.as_ref().map_or(parts, Division::parts);
-        Collective { kind: self.kind, root: self.root, parts, received }
+        Collective { received, ..Collective::new(self.kind, self.root, parts) }
     }
 
     /// Where what this rank gives lies in its tensors.

@@ -199,8 +199,8 @@ impl Reducer {
 /// Room for the operands of a fold, kept between calls so that none allocates.
 #[derive(Debug, Default)]
 pub(crate) struct Pointers {
-    sources: Vec<*const u8>,
-    targets: Vec<*mut u8>,
+    pub(crate) sources: Vec<*const u8>,
+    pub(crate) targets: Vec<*mut u8>,
 }
 
 // SAFETY: the pointers are followed only within the call that stored them.

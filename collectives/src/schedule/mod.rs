@@ -86,7 +86,7 @@ pub(crate) fn emit_in_pieces(
     let e = &mut Emitter::new(nodes, rank, elements, piece, sink);
     let pattern = if algorithm == Algorithm::Ring { Pattern::Ring } else { Pattern::Halving };
 
-    let Collective { kind, root, parts, received } = *collective;
+    let Collective { kind, root, parts, received, .. } = *collective;
     let len = parts.range(0).len();
     match kind {
         Kind::AllReduce | Kind::Reduce if pairwise => pairwise::reduce(e, len, collective.root()),

@@ -118,14 +118,14 @@ impl<'a> Plan<'a> {
             Operation::AllToAll { .. } => (Kind::AllToAll, 0),
             Operation::UnevenAllToAll { .. } => {
                 let (parts, received) = (parts(rank), parts(self.ranks + rank));
-                return Collective { kind: Kind::AllToAll, root: 0, parts, received };
+                return Collective { received, ..Collective::new(Kind::AllToAll, 0, parts) };
             }
         };
         Collective::new(kind, root, parts(0))
     }
 
     pub(super) fn buffers(&self, rank: usize) -> Buffers {
-        let Collective { kind, root, parts, received } = self.collective(rank);
+        let Collective { kind, root, parts, received, .. } = self.collective(rank);
         let (len, total) = (parts.range(rank).len(), parts.total(self.ranks));
         let on_root = |len: usize| if rank == root { len } else { 0 };
         let (input_len, output_len, given, output_is_read_only) = match kind {
@@ -151,7 +151,7 @@ impl<'a> Plan<'a> {
                 |from| Origin { output: parts.range(from), rank: Some(from), start: start(from) };
             (0..self.ranks).map(origin).collect()
         };
-        let Collective { kind, root, parts, received } = self.collective(rank);
+        let Collective { kind, root, parts, received, .. } = self.collective(rank);
         let len = parts.range(rank).len();
         match kind {
             Kind::AllReduce => whole(None, 0..len),

@@ -10,6 +10,7 @@ use rankwise_devices::DType;
 use rankwise_devices::cuda::Library;
 
 use crate::ReduceOp;
+use crate::device::nccl_codes;
 
 /// 2.18.0, whose configuration is the one below. Later versions fill in what they have added.
 const OLDEST: c_int = 21800;
@@ -133,15 +134,6 @@ pub(super) enum Primitive {
 
 const BYTES: c_int = 1;
 
-/// NCCL's numbers for a dtype and a reduction.
-fn codes(dtype: DType, op: ReduceOp) -> Option<(c_int, c_int)> {
-    use {DType::*, ReduceOp::*};
-    let dtype =
-        [I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16].iter().position(|&it| it == dtype)?;
-    let op = [Sum, Product, Max, Min, Avg].iter().position(|&it| it == op)?;
-    Some((dtype as c_int, op as c_int))
-}
-
 /// A communicator, on the one thread that uses it, where its GPU's context is current.
 pub(super) struct Comm {
     api: &'static Api,
@@ -217,9 +209,8 @@ impl Comm {
         let (api, comm, stream) = (self.api, *self.handle, self.stream);
         let (count, (dtype, op)) = match reduction {
             Some((dtype, op)) => {
-                let dtype = dtype.component();
-                let codes = codes(dtype, op).ok_or_else(|| format!("it has no {op} of {dtype}"))?;
-                (bytes / dtype.size(), codes)
+                let lacking = || format!("it has no {op} of {dtype}");
+                (bytes / dtype.component().size(), nccl_codes(dtype, op).ok_or_else(lacking)?)
             }
             None => (bytes, (BYTES, 0)),
         };

@@ -8,10 +8,9 @@ use rankwise_devices::Device;
 use super::api::{Api, UniqueId};
 use super::communicator::{Communicator, failure};
 use crate::Error;
-use crate::carrier::small::{all_agree, all_gather_words, exchange_words};
+use crate::carrier::small::{all_agree, all_gather_words, broadcast_words};
 use crate::carrier::{Context, Host};
 use crate::device::Transfer;
-use crate::kind::Kind;
 
 const LONGEST_NAP: Duration = Duration::from_millis(20);
 
@@ -29,7 +28,7 @@ pub(crate) fn connect(
         return Ok(None);
     };
     let words = bytemuck::cast::<_, [u64; 16]>(id.0);
-    let words = exchange_words(host, context, (Kind::Broadcast, 0), &words)?;
+    let words = broadcast_words(host, context, 0, words.into())?;
     id.0.copy_from_slice(bytemuck::cast_slice(&words));
     let stream = transfer.side.stream.clone();
     let communicator = Communicator::start(api, id, (context.rank, context.size), stream)

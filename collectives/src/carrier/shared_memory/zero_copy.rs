@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::ptr::null_mut;
 use std::slice;
 
 use rankwise_transport::shm::copy;
@@ -13,6 +12,7 @@ use crate::Error;
 use crate::carrier::{Context, Pass};
 use crate::cut::{Cut, LINE};
 use crate::kind::Kind;
+use crate::reduce::Pointers;
 
 impl SharedMemory {
     /// Runs the pass if all ranks' data lies in one shared buffer, and says whether it did.
@@ -41,7 +41,7 @@ impl SharedMemory {
         if all_share {
             let locate = |peer, bytes| exposure.locate(context, (peer, place(peer)), bytes);
             if pass.reducer.is_some() {
-                fold(context, pass, locate)
+                fold(context, pass, locate, &mut self.pointers)
             } else {
                 pull(context, pass, locate)
             }?;
@@ -77,6 +77,7 @@ fn fold(
     context: &Context<'_>,
     Pass { collective, reducer, input, output }: &mut Pass<'_>,
     locate: impl Fn(usize, Range<usize>) -> Result<*mut u8, Error>,
+    Pointers { sources, targets }: &mut Pointers,
 ) -> Result<(), Error> {
     let Context { rank, size, .. } = *context;
     let Some(reducer) = reducer.filter(|_| collective.writes(rank)) else { return Ok(()) };
@@ -87,21 +88,19 @@ fn fold(
     };
     let into = output.as_mut_ptr();
     let ours = if input.is_empty() { into } else { input.as_ptr().cast_mut() };
-    let (mut few, mut many) = ([null_mut(); 16], Vec::new());
-    let all = few.get_mut(..size).unwrap_or_else(|| {
-        many.resize(size, null_mut());
-        &mut many
-    });
-    all[rank] = ours.wrapping_add(share.start);
-    for peer in context.peers() {
-        all[peer] = locate(peer, share.clone())?;
+    sources.clear();
+    targets.clear();
+    for peer in 0..size {
+        let start = match peer == rank {
+            true => ours.wrapping_add(share.start),
+            false => locate(peer, share.clone())?,
+        };
+        sources.push(start);
+        targets.extend(is_for_all.then_some(start));
     }
-    let targets = if is_for_all { &*all } else { slice::from_ref(&into) };
-    // SAFETY: `*mut` and `*const` have one layout. Each pointer is to the share's bytes, which no
-    // other rank writes, and which none reads if this one writes them.
-    unsafe {
-        let sources = slice::from_raw_parts(all.as_ptr().cast(), size);
-        reducer.fold_raw(sources, targets, share.len(), true);
-    }
+    let targets = if is_for_all { targets } else { slice::from_ref(&into) };
+    // SAFETY: each pointer is to the share's bytes, which no other rank writes, and which none reads
+    // if this one writes them.
+    unsafe { reducer.fold_raw(sources, targets, share.len(), true) };
     Ok(())
 }

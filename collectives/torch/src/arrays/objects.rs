@@ -12,7 +12,7 @@ use super::errors::{refusal, type_name};
 use super::job::Job;
 
 /// The longest pickle, which is also what a peer can make this rank allocate.
-pub(super) const MAX_BYTES: usize = 1 << 30;
+pub(super) const MAX_BYTES: usize = ProcessGroup::MAX_VALUE_BYTES;
 
 type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 
