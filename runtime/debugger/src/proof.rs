@@ -45,6 +45,6 @@ fn sign(token: &str, challenge: &[u8], caller: &str) -> String {
     hex(&HMAC::mac([PATH, caller].join(" ").as_bytes(), HMAC::mac(challenge, token)))
 }
 
-fn hex(bytes: &[u8]) -> String {
+pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use prost::Message;
 
 use super::tensors::type_name;
+use crate::proof::hex;
 use crate::proto::{
     DataType, NamedValueProto, NodeProto, ParameterProto, TypeProto, ValueProto, type_proto,
 };
@@ -21,7 +22,7 @@ const LISTED: usize = 32;
 type Keyed = (String, Node, Vec<String>);
 
 pub fn id_of(encoded: &[u8]) -> String {
-    hmac_sha256::Hash::hash(encoded)[..12].iter().map(|byte| format!("{byte:02x}")).collect()
+    hex(&hmac_sha256::Hash::hash(encoded)[..12])
 }
 
 /// Decodes a node at a time, since a decoded message can be 300 times its size on the wire, and
