@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::{Error, Result};
+use crate::{ElementType, Error, Result};
 
 /// The most axes that a tensor can have.
 pub const MAX_RANK: usize = 12;
@@ -129,6 +129,12 @@ impl Layout {
     #[inline]
     pub fn is_contiguous(&self) -> bool {
         self.contiguous
+    }
+
+    /// Whether it is contiguous and, with elements of this type, starts at the start of a byte.
+    #[inline]
+    pub fn is_packed(&self, element_type: ElementType) -> bool {
+        self.contiguous && (element_type.bits() > 4 || self.offset.is_multiple_of(2))
     }
 
     /// Whether each axis steps over all those with smaller strides, which proves that no element

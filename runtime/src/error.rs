@@ -106,7 +106,7 @@ pub struct Divergence {
 
 impl fmt::Display for Divergence {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names = choices(self.names.iter().map(String::as_str));
+        let names = choices(&self.names);
         write!(f, "the ranks differ in: {names}; {}", self.account)
     }
 }
@@ -151,10 +151,10 @@ macro_rules! require {
 pub(crate) use require;
 
 /// Lists the names that would have been right, for a message.
-pub(crate) fn choices<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+pub(crate) fn choices(names: impl IntoIterator<Item: fmt::Display>) -> String {
     const SHOWN: usize = 20;
     let mut names = names.into_iter();
-    let shown: Vec<&str> = names.by_ref().take(SHOWN).collect();
+    let shown = Vec::from_iter(names.by_ref().take(SHOWN).map(|name| name.to_string()));
     match names.count() {
         0 if shown.is_empty() => "none".into(),
         0 => shown.join(", "),

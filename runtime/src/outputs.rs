@@ -23,7 +23,7 @@ impl<T> Outputs<T> {
     /// The output with this name.
     pub fn get(&self, name: &str) -> Result<&T> {
         self.iter().find(|(known, _)| *known == name).map(|(_, item)| item).ok_or_else(|| {
-            let known = choices(self.names.iter().map(String::as_str));
+            let known = choices(self.names.iter());
             Error::Argument(format!("no output is named {name:?}; there are: {known}"))
         })
     }

@@ -4,8 +4,7 @@ use rankwise_devices::{Device, Result, Tensor, TensorRef};
 
 /// Whether the elements follow each other from the start of a byte.
 pub fn is_packed(tensor: TensorRef<'_>) -> bool {
-    let is_inside_byte = tensor.element_type().bits() == 4 && tensor.layout().offset() % 2 == 1;
-    tensor.layout().is_contiguous() && !is_inside_byte
+    tensor.layout().is_packed(tensor.element_type())
 }
 
 /// The tensor itself if it is contiguous on that kind of device, and otherwise a copy that is.

@@ -1,6 +1,6 @@
 //! A stream's context, made current on this thread.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -41,6 +41,17 @@ impl<'a> Current<'a> {
     /// The stream's GPU.
     pub fn card(&self) -> &'static Card {
         self.card
+    }
+
+    /// Makes a library's `call`. If its code is `out_of_memory`, makes it again once the card's
+    /// cache, which may hold all free memory, has been emptied.
+    pub fn making_room(&self, out_of_memory: c_int, mut call: impl FnMut() -> c_int) -> c_int {
+        let code = call();
+        if code != out_of_memory {
+            return code;
+        }
+        self.card.empty_cache();
+        call()
     }
 }
 

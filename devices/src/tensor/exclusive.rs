@@ -215,8 +215,7 @@ impl<'a> TensorMut<'a> {
         let size = self.shape().first().copied().unwrap_or_default();
         let part = |range| {
             let layout = self.layout.slice(0, range, 1)?;
-            let inside_byte = self.element_type().bits() == 4 && layout.offset() % 2 == 1;
-            if !self.layout.is_contiguous() || inside_byte {
+            if !self.layout.is_contiguous() || !layout.is_packed(self.element_type()) {
                 let reason = format_args!("cannot split {self:?} into whole bytes at {index}");
                 return Err(Error::layout(reason));
             }

@@ -135,7 +135,7 @@ impl Region {
         if !layout.is_contiguous() {
             return Err(Error::layout(format_args!("{layout:?} is not contiguous")));
         }
-        if self.element_type.bits() == 4 && layout.offset() % 2 == 1 && !layout.is_empty() {
+        if !layout.is_packed(self.element_type) && !layout.is_empty() {
             return Err(Error::layout(format_args!("{layout:?} starts in the middle of a byte")));
         }
         Ok(())

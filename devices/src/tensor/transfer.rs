@@ -59,8 +59,7 @@ impl Tensor {
     /// # Errors
     /// If memory runs out.
     pub fn contiguous(&self) -> Result<Tensor> {
-        let inside_byte = self.element_type().bits() == 4 && self.layout().offset() % 2 == 1;
-        if self.layout().is_contiguous() && !inside_byte {
+        if self.layout().is_packed(self.element_type()) {
             return Ok(self.clone());
         }
         self.as_ref().to_tensor(self.device())
@@ -120,9 +119,7 @@ impl TensorMut<'_> {
         if (self.device(), source.device()) != (DeviceId::Cpu, DeviceId::Cpu) {
             return copy(self, source);
         }
-        let (bits, layout) = (self.element_type().bits(), *self.layout());
-        host::copy(bits, self.spanned()?, &layout, source.spanned()?, source.layout());
-        Ok(())
+        scatter(self, source.spanned()?, source.layout())
     }
 
     #[inline]

@@ -13,7 +13,7 @@ use super::nvrtc::{Nvrtc, includes};
 use crate::native::{Cache, Key};
 use crate::{Error, Result};
 
-// The driver's codes.
+// The driver's codes. It needs memory for code and for stacks.
 const OUT_OF_MEMORY: c_int = 2;
 const NOT_FOUND: c_int = 500;
 
@@ -60,7 +60,7 @@ impl Module {
         // SAFETY: that is the function's type, and the image is whole, as NVRTC made it.
         check("cuModuleLoadData", unsafe {
             let load = Library::driver()?.symbol::<Load>(c"cuModuleLoadData")?;
-            making_room(&current, || load(&mut handle, cubin.as_ptr()))
+            current.making_room(OUT_OF_MEMORY, || load(&mut handle, cubin.as_ptr()))
         })?;
         Ok(*loaded().entry((device, key)).or_insert(Self { device, handle }))
     }
@@ -79,7 +79,8 @@ impl Module {
         let (code, launch) = unsafe {
             let find = driver.symbol::<Find>(c"cuModuleGetFunction")?;
             (
-                making_room(&current, || find(&mut handle, self.handle, text.as_ptr())),
+                current
+                    .making_room(OUT_OF_MEMORY, || find(&mut handle, self.handle, text.as_ptr())),
                 driver.symbol(c"cuLaunchKernel")?,
             )
         };
@@ -88,17 +89,6 @@ impl Module {
         }
         check("cuModuleGetFunction", code)?;
         Ok(Function { device: self.device, handle, launch })
-    }
-}
-
-/// The driver needs memory for code and stacks, and the allocator's cache may hold all of it.
-fn making_room(current: &Current<'_>, mut call: impl FnMut() -> c_int) -> c_int {
-    match call() {
-        OUT_OF_MEMORY => {
-            current.card().empty_cache();
-            call()
-        }
-        code => code,
     }
 }
 
@@ -142,7 +132,7 @@ impl Function {
         let (current, [a, b, c], [x, y, z]) = (Current::of(stream)?, grid, block);
         let (stream, parameters) = (current.stream(), parameters.as_ptr());
         // SAFETY: as the caller promises, and the function's context is current.
-        let code = making_room(&current, || unsafe {
+        let code = current.making_room(OUT_OF_MEMORY, || unsafe {
             (self.launch)(self.handle, a, b, c, x, y, z, 0, stream, parameters, null_mut())
         });
         Ok(check("cuLaunchKernel", code)?)

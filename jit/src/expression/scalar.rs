@@ -3,7 +3,7 @@
 use std::fmt;
 
 use half::{bf16, f16};
-use rankwise_devices::DType;
+use rankwise_devices::{DType, DTypeClass};
 
 use crate::{Error, Result, float_mode};
 
@@ -60,13 +60,8 @@ impl Scalar {
 
 /// The least and the greatest value of an integer dtype or `bool`.
 pub(crate) fn range(dtype: DType) -> (i128, i128) {
-    let values = if dtype == DType::Bool { 2 } else { 1 << (8 * dtype.size()) };
-    let least = if matches!(dtype, DType::I8 | DType::I16 | DType::I32 | DType::I64) {
-        -values / 2
-    } else {
-        0
-    };
-    (least, least + values - 1)
+    let end = 1 << dtype.digits();
+    (if dtype.class() == DTypeClass::Signed { -end } else { 0 }, end - 1)
 }
 
 impl fmt::Display for Scalar {

@@ -93,15 +93,9 @@ impl Port {
     /// A quantised tensor fits a port of its kind, whatever its scale. For 8 bits, quantised and
     /// plain integers stand in for each other, as many formats keep the scale apart from the data.
     pub fn accepts(&self, element_type: ElementType) -> bool {
-        use rankwise_devices::{DType, QuantizedKind};
-
-        let storage = |element_type| match element_type {
-            ElementType::Quantized(quantization) => match quantization.kind() {
-                QuantizedKind::I8 => Ok(DType::I8.into()),
-                QuantizedKind::U8 => Ok(DType::U8.into()),
-                packed => Err(packed),
-            },
-            plain => Ok(plain),
+        let storage = |of: ElementType| match (of, of.stored_as()) {
+            (ElementType::Quantized(packed), None) => Err(packed.kind()),
+            (_, dtype) => Ok(dtype),
         };
         storage(self.element_type) == storage(element_type)
     }

@@ -334,6 +334,5 @@ fn engine(
 }
 
 pub fn list(ports: &[Port]) -> String {
-    let texts: Vec<String> = ports.iter().map(Port::to_string).collect();
-    format!("({})", choices(texts.iter().map(String::as_str)))
+    format!("({})", choices(ports))
 }

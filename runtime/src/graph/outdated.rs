@@ -30,7 +30,7 @@ impl Outdated {
         }
         Err(Error::Argument(format!(
             "the graph holds only first values, and a session has changed these parameters since: {}; use {instead} for the session's values, or graph.untrained() for the first ones",
-            choices(outdated.map(String::as_str))
+            choices(outdated)
         )))
     }
 }

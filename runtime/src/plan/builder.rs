@@ -83,8 +83,7 @@ impl Builder<'_> {
     /// The same value, in row-major order from the start of a byte.
     pub fn contiguous(&mut self, id: ItemId) -> Result<ItemId> {
         let Item { element_type, layout, .. } = self.item(id);
-        let is_inside_byte = element_type.bits() == 4 && layout.offset() % 2 == 1;
-        if layout.is_contiguous() && !is_inside_byte { Ok(id) } else { self.copy(id) }
+        if layout.is_packed(*element_type) { Ok(id) } else { self.copy(id) }
     }
 
     pub fn reshape(&mut self, id: ItemId, shape: &[usize]) -> Result<ItemId> {

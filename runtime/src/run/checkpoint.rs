@@ -14,9 +14,6 @@ use super::sharding::{CHUNK, for_each_chunk, len};
 use crate::saved::checkpoint::{Reader, Writer};
 use crate::{Error, Fault, Node, Result};
 
-/// How much of the writer's error the other ranks are told.
-const MAX_REASON_BYTES: usize = 512;
-
 const CALL: &str = "save_checkpoint";
 const ADVICE: &str = "a checkpoint holds one value of each parameter, so save a file of weights for each rank, or use save_checkpoint_allowing";
 
@@ -176,14 +173,8 @@ impl Session<'_> {
 
 /// Gives every rank the first rank's outcome.
 fn tell_outcome(group: &ProcessGroup, outcome: io::Result<()>) -> Result<io::Result<()>> {
-    let mut reason = [0; MAX_REASON_BYTES];
-    if let Err(error) = &outcome {
-        let text = format!("on rank {}: {error}", group.world_ranks()[0]);
-        reason.iter_mut().zip(text.bytes()).for_each(|(place, byte)| *place = byte);
-    }
-    group.broadcast(&mut reason, 0)?;
-    let reason = String::from_utf8_lossy(&reason);
-    Ok(match reason.trim_end_matches('\0') {
+    let ours = outcome.as_ref().err().map(|it| format!("on rank {}: {it}", group.world_ranks()[0]));
+    Ok(match &*group.broadcast_string(&ours.unwrap_or_default(), 0)? {
         "" => Ok(()),
         reason => outcome.and(Err(io::Error::other(reason))),
     })

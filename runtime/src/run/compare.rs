@@ -107,7 +107,6 @@ impl Session<'_> {
 }
 
 fn list(ranks: &[usize]) -> String {
-    let numbers = Vec::from_iter(ranks.iter().map(usize::to_string));
     let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
-    format!("{noun} {}", choices(numbers.iter().map(String::as_str)))
+    format!("{noun} {}", choices(ranks))
 }

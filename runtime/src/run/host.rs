@@ -15,10 +15,8 @@ pub fn copy(
     clear: bool,
     whole: &mut TensorMut<'_>,
 ) -> Outcome {
-    if clear && whole.element_type().dtype().is_some() {
-        whole.view_mut()?.write(|bytes| bytes.fill(0));
-    } else if clear {
-        whole.bytes_mut()?.fill(0);
+    if clear {
+        whole.clear()?;
     }
     for (part, window) in parts.iter().zip(windows) {
         whole.reborrow().with_layout(*window)?.copy_from(*part)?;

@@ -127,8 +127,7 @@ impl Session<'_> {
 
     pub(super) fn find_parameter(&self, name: &str) -> Result<&Node> {
         self.graph.find(name).filter(|node| node.is_parameter()).ok_or_else(|| {
-            let names = Vec::from_iter(self.graph.parameters().map(Node::name));
-            let known = choices(names.iter().map(String::as_str));
+            let known = choices(self.graph.parameters().map(Node::name));
             Error::Argument(format!("no parameter is named {name:?}; there are: {known}"))
         })
     }

@@ -175,10 +175,9 @@ impl Session<'_> {
         if self.sharding.torn.is_empty() {
             return Ok(());
         }
-        let names = Vec::from_iter(self.sharding.torn.iter().map(|&id| self.graph.node(id).name()));
+        let names = choices(self.sharding.torn.iter().map(|&id| self.graph.node(id).name()));
         Err(Error::Unavailable(format!(
-            "load a checkpoint, since a failure has left these partly updated or incomplete: {}",
-            choices(names.iter().map(String::as_str))
+            "load a checkpoint, since a failure has left these partly updated or incomplete: {names}"
         )))
     }
 

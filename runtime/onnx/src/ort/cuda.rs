@@ -165,9 +165,8 @@ impl Provider {
             let address = tensor.as_ptr().addr();
             return Err(Error::Misaligned { address, alignment: ALIGNMENT }.into());
         }
-        let is_inside_byte = tensor.element_type().bits() == 4 && layout.offset() % 2 == 1;
         match tensor.element_type().bytes(layout.len()) {
-            Some(bytes) if layout.is_contiguous() && !is_inside_byte => Ok((self.memory.0, bytes)),
+            Some(bytes) if layout.is_packed(tensor.element_type()) => Ok((self.memory.0, bytes)),
             _ => Err(EngineError::Argument(format!("{tensor:?} is not contiguous"))),
         }
     }

@@ -58,7 +58,7 @@ impl Blas {
             let gemm = library.symbol(c"cublasGemmStridedBatchedEx")?;
             if handle == 0 {
                 let create: Create = library.symbol(c"cublasCreate_v2")?;
-                check("cublasCreate", with_memory(&current, || create(&mut handle)))?;
+                check("cublasCreate", current.making_room(ALLOC_FAILED, || create(&mut handle)))?;
             }
             let blas = Self { stream: stream.clone(), handle, gemm };
             let set_stream: Set<*mut c_void> = library.symbol(c"cublasSetStream_v2")?;
@@ -127,7 +127,7 @@ impl Blas {
             // SAFETY: `count` matrices of each operand, under layouts that only regroup their own.
             // The factors are read before the call returns.
             #[rustfmt::skip]
-            let status = with_memory(&current, || unsafe {
+            let status = current.making_room(ALLOC_FAILED, || unsafe {
                 (self.gemm)(
                     self.handle, right_form.is_transposed.into(), left_form.is_transposed.into(), n, m, k,
                     one, b, kind, right_form.leading, run.strides[1] as i64,
@@ -172,17 +172,6 @@ impl Drop for Blas {
             let mut spares = SPARES.lock().unwrap_or_else(PoisonError::into_inner);
             spares.push((self.stream.device(), self.handle, end));
         }
-    }
-}
-
-/// Makes a call, and if it finds no memory, makes it again after our cache has given its own back.
-fn with_memory(current: &Current<'_>, mut call: impl FnMut() -> c_int) -> c_int {
-    match call() {
-        ALLOC_FAILED => {
-            current.card().empty_cache();
-            call()
-        }
-        status => status,
     }
 }
 
