@@ -15,6 +15,7 @@ use rankwise_collectives::store::TcpStore;
 use rankwise_collectives::{Options, ProcessGroup};
 use rankwise_transport::contact::Invitation;
 
+use crate::config::Config;
 use crate::error::{Error, Result, system};
 use crate::transfer;
 
@@ -58,8 +59,9 @@ struct Progress {
     backlog: usize,
     /// No more steps are sent. The newcomers get the state again instead.
     skips_steps: bool,
-    /// The newcomers are at a step, with the snapshot loaded.
-    is_replaying: bool,
+    /// The newcomers have come to another step since the members last looked.
+    has_advanced: bool,
+    has_replayed: bool,
 }
 
 #[derive(Debug, Default)]
@@ -103,10 +105,10 @@ pub(crate) struct Admission {
     shared: Arc<Shared>,
     /// The snapshot, and then on rank 0 each step's results.
     items: Option<Sender<Vec<u8>>>,
-    thread: Option<JoinHandle<()>>,
+    thread: JoinHandle<()>,
     is_first: bool,
     snapshot_bytes: Option<usize>,
-    /// The least backlog during the replay, and how many steps ago that was.
+    /// The least backlog during the replay, and how often the newcomers have advanced since.
     least_backlog: (usize, u32),
 }
 
@@ -126,7 +128,7 @@ impl Admission {
                 theirs.change(|it| it.has_failed = true);
             }
         })?;
-        let (items, thread, is_first) = (Some(sender), Some(thread), invitation.rank == 0);
+        let (items, is_first) = (Some(sender), invitation.rank == 0);
         let least_backlog = (usize::MAX, 0);
         Ok(Self { shared, items, thread, is_first, snapshot_bytes: None, least_backlog })
     }
@@ -147,7 +149,7 @@ impl Admission {
             |it: &mut Progress| !(it.is_waiting && it.backlog == 0 || it.has_failed || is_done);
         let waited = self.shared.changed.wait_timeout_while(self.shared.lock(), limit, is_pending);
         let mut progress = waited.unwrap_or_else(PoisonError::into_inner).0;
-        if progress.is_replaying {
+        if std::mem::take(&mut progress.has_advanced) {
             let (least, steps) = self.least_backlog;
             self.least_backlog =
                 if progress.backlog < least { (progress.backlog, 0) } else { (least, steps + 1) };
@@ -170,14 +172,22 @@ impl Admission {
         let _has_failed = self.items.as_ref().map(|items| items.send(item));
     }
 
+    /// Whether the newcomers have been given steps to follow.
+    pub(crate) fn has_replayed(&self) -> bool {
+        self.shared.lock().has_replayed
+    }
+
     pub(crate) fn skip_steps(&self) {
         self.shared.change(|it| it.skips_steps = true);
     }
 
     /// Waits until the newcomers are at this step, and gives the larger group unless it has failed.
-    pub(crate) fn finish(mut self) -> Option<ProcessGroup> {
+    pub(crate) fn finish(mut self, config: &Config) -> Option<ProcessGroup> {
         self.items = None;
-        self.thread.take()?.join().ok()?;
+        while !self.thread.is_finished() {
+            config.check_interrupt().ok()?;
+            thread::sleep(Duration::from_millis(1));
+        }
         self.shared.change(|it| it.larger.take_if(|_| !it.has_failed)).and_then(Arc::into_inner)
     }
 }
@@ -216,12 +226,13 @@ fn serve(
     // A newcomer asks at each step's start. No bytes mean that it is to enter.
     while larger.rank() == 0 {
         newcomers.clone().try_for_each(|rank| transfer::receive(&larger, rank).map(drop))?;
-        shared.change(|it| it.is_replaying = true);
+        shared.change(|it| it.has_advanced = true);
         let mut steps = std::iter::from_fn(|| shared.next(items));
         let step = steps.find(|_| !shared.lock().skips_steps).unwrap_or_default();
         if shared.lock().is_cancelled {
             return Err(Error::Interrupted);
         }
+        shared.change(|it| it.has_replayed |= !step.is_empty());
         newcomers.clone().try_for_each(|rank| transfer::send(&larger, &step, rank))?;
         if step.is_empty() {
             break;

@@ -11,10 +11,15 @@ use rankwise_wire::{Encoder, WireRead};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::error::{Error, Result};
+use crate::snapshot::{self, Position};
+use crate::state::State;
 
 const MAGIC: [u8; 8] = *b"RWELASTC";
 const VERSION: u32 = 1;
 const SETTINGS_LIMIT: usize = 4 << 10;
+/// So that saving takes a fiftieth of the time at most, of which little holds up the steps.
+const INTERVAL_PER_COST: u32 = 50;
+const LEAST_INTERVAL: Duration = Duration::from_secs(1);
 const SUFFIX: &str = ".ckpt";
 
 #[derive(Debug)]
@@ -22,10 +27,10 @@ pub(crate) struct Checkpoints {
     folder: PathBuf,
     /// What a job that resumes must have too.
     settings: String,
-    interval: Duration,
-    /// When the last was begun.
-    since: Instant,
-    saving: Option<JoinHandle<()>>,
+    interval: Option<Duration>,
+    /// When the last was begun, and how long it took.
+    last: Option<(Instant, Duration)>,
+    saving: Option<JoinHandle<(Instant, Duration)>>,
 }
 
 fn at(path: &Path) -> impl FnOnce(io::Error) -> Error {
@@ -33,12 +38,16 @@ fn at(path: &Path) -> impl FnOnce(io::Error) -> Error {
 }
 
 impl Checkpoints {
-    pub(crate) fn open(folder: &Path, settings: String, interval: Duration) -> Result<Self> {
+    pub(crate) fn open(
+        folder: &Path,
+        settings: String,
+        interval: Option<Duration>,
+    ) -> Result<Self> {
         // The program may change its folder, and should hear now if this one is of no use.
         let folder = std::path::absolute(folder).map_err(at(folder))?;
         let usable = fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(&folder));
         usable.map_err(at(&folder))?;
-        Ok(Self { folder, settings, interval, since: Instant::now(), saving: None })
+        Ok(Self { folder, settings, interval, last: None, saving: None })
     }
 
     /// The step and the snapshot of the latest that is whole.
@@ -65,31 +74,39 @@ impl Checkpoints {
         damage.map_or(Ok(None), Err)
     }
 
-    pub(crate) fn is_due(&self) -> bool {
-        self.since.elapsed() >= self.interval
-            && self.saving.as_ref().is_none_or(|it| it.is_finished())
-    }
-
-    /// A full disk is no reason to stop training, so a failure is a warning.
-    pub(crate) fn start_saving(&mut self, step: u64, snapshot: Vec<u8>) -> Result<()> {
+    /// Saves in the background. A full disk is no reason to stop training, so it gives a warning.
+    pub(crate) fn save_if_due(&mut self, state: &mut dyn State, position: Position) -> Result<()> {
+        if self.saving.as_ref().is_some_and(|it| !it.is_finished()) {
+            return Ok(());
+        }
+        self.wait();
+        let usual = |cost: Duration| LEAST_INTERVAL.max(cost * INTERVAL_PER_COST);
+        let is_due =
+            |(since, cost): (Instant, _)| since.elapsed() >= self.interval.unwrap_or(usual(cost));
+        if position.step == 0 || !self.last.is_none_or(is_due) {
+            return Ok(());
+        }
+        let (since, step) = (Instant::now(), position.step);
+        let snapshot = snapshot::take(state, position)?;
         let (folder, settings) = (self.folder.clone(), self.settings.clone());
         let save = move || {
             if let Err(error) = write(&folder, &settings, step, &snapshot).map_err(at(&folder)) {
                 warn(format_args!("step {step} has no checkpoint: {error}"));
             }
+            (since, since.elapsed())
         };
         self.saving = Some(thread::Builder::new().name("rankwise-save".into()).spawn(save)?);
-        self.since = Instant::now();
         Ok(())
     }
 
-    pub(crate) fn save(&mut self, step: u64, snapshot: &[u8]) -> Result<()> {
+    pub(crate) fn save(&mut self, state: &mut dyn State, position: Position) -> Result<()> {
         self.wait();
-        write(&self.folder, &self.settings, step, snapshot).map_err(at(&self.folder))
+        let snapshot = snapshot::take(state, position)?;
+        write(&self.folder, &self.settings, position.step, &snapshot).map_err(at(&self.folder))
     }
 
     pub(crate) fn wait(&mut self) {
-        let _panic_was_printed = self.saving.take().map(JoinHandle::join);
+        self.last = self.saving.take().and_then(|it| it.join().ok()).or(self.last);
     }
 }
 

@@ -34,8 +34,9 @@ pub struct Config {
     pub drop_last: bool,
     /// A folder that the job saves its state in, and resumes from.
     pub checkpoints: Option<PathBuf>,
-    /// The time from one checkpoint to the next: a minute by default.
-    pub checkpoint_interval: Duration,
+    /// The time from one checkpoint to the next. By default it is 50 times what the last one took,
+    /// and at least a second.
+    pub checkpoint_interval: Option<Duration>,
     /// Where to find the job if it is running already, which makes this process a newcomer.
     /// `RANKWISE_JOIN`.
     pub join: Vec<HostPort>,
@@ -56,7 +57,7 @@ impl Config {
             shuffle: true,
             drop_last: false,
             checkpoints: None,
-            checkpoint_interval: Duration::from_secs(60),
+            checkpoint_interval: None,
             join: join.map_err(rankwise_collectives::Error::from)?.unwrap_or_default(),
             options: Options::from_env()?,
         })

@@ -44,7 +44,11 @@ impl AddressBook {
                 (address, thread.and_then(|it| it.join().unwrap_or(Err(ErrorKind::Other.into()))))
             }))
         });
-        let statuses = answers.iter().filter_map(|(_, answer)| Some(&answer.as_ref().ok()?.status));
+        // A rank that knows nothing has been left out, as this one may have been.
+        let statuses = answers.iter().filter_map(|(at, answer)| {
+            let status = &answer.as_ref().ok()?.status;
+            (*status != Status::Unknown || self.seeds.contains(at)).then_some(status)
+        });
         let latest = statuses.max_by_key(|status| match status {
             Status::Unknown => (0, 0),
             Status::Running(directory) => (1, directory.progress),
@@ -86,8 +90,8 @@ pub(crate) struct Contacts {
 }
 
 impl Contacts {
-    /// Listens on loopback alone, unless the job `spans_hosts` or is meant to.
-    pub(crate) fn open(config: &Config, settings: String, spans_hosts: bool) -> Result<Self> {
+    /// Listens on loopback alone, unless the job is meant to span hosts.
+    pub(crate) fn open(config: &Config, settings: String) -> Result<Self> {
         let options = &config.options;
         let no_token = || Error::Usage("a newcomer needs the job's RANKWISE_TOKEN".into());
         let key = Key::new(options.token.as_ref().ok_or_else(no_token)?, options.job.as_deref());
@@ -98,12 +102,9 @@ impl Contacts {
             let unknown = |error| Error::Unreachable(format!("{address}: {error}"));
             seeds.extend(address.resolve().map_err(unknown)?);
         }
-        let is_open = spans_hosts || seeds.iter().any(|it| !it.ip().to_canonical().is_loopback());
-        let ip = match is_open {
-            true => options.address.unwrap_or(Ipv6Addr::UNSPECIFIED.into()),
-            false => Ipv4Addr::LOCALHOST.into(),
-        };
-        let point = ContactPoint::serve(listen(ip, config)?, key.clone())?;
+        let is_open = seeds.iter().any(|it| !it.ip().to_canonical().is_loopback());
+        let point =
+            ContactPoint::serve(listen(listening_ip(config, is_open), config)?, key.clone())?;
         let seeds = seeds.into_iter().map(|seed| reachable(seed, None)).collect();
         Ok(Self {
             point,
@@ -111,6 +112,14 @@ impl Contacts {
             settings,
             launcher,
         })
+    }
+
+    pub(crate) fn open_to_other_hosts(&mut self, config: &Config) -> Result<()> {
+        let wanted = listening_ip(config, true);
+        if self.point.address().ip().is_loopback() && !wanted.is_loopback() {
+            self.point = ContactPoint::serve(listen(wanted, config)?, self.book.key.clone())?;
+        }
+        Ok(())
     }
 
     /// This rank is one of the `members`, and in `round`.
@@ -136,6 +145,13 @@ impl Contacts {
         {
             log::debug!("cannot report to the launcher: {error}");
         }
+    }
+}
+
+fn listening_ip(config: &Config, is_open: bool) -> IpAddr {
+    match is_open {
+        true => config.options.address.unwrap_or(Ipv6Addr::UNSPECIFIED.into()),
+        false => Ipv4Addr::LOCALHOST.into(),
     }
 }
 

@@ -25,7 +25,9 @@ pub enum Error {
     )]
     Outside,
     /// The root of a broadcast was lost. The job goes on.
-    #[error("rank {0} was lost before it had broadcast")]
+    #[error(
+        "the process that was rank {0} in the last step has died or has another rank now, so it can't broadcast"
+    )]
     RootLost(usize),
     /// The program's call was refused.
     #[error("{0}")]

@@ -49,21 +49,24 @@ pub(crate) struct Member {
     results: Vec<u8>,
     /// The last call on the group that was this crate's.
     last_call: Option<Call>,
-    /// The program calls the group itself, which a newcomer could not follow.
-    is_shared: bool,
+    /// Newcomers can't follow this program's steps: it calls the group itself, or one has failed at it.
+    skips_steps: bool,
     /// A round, and how often it has failed without losing a rank.
     fruitless: (u64, u32),
 }
 
 impl Member {
     pub(crate) fn new(group: Arc<ProcessGroup>) -> Self {
-        let (first, admission, offered, results, last_call, is_shared, fruitless) =
+        let (first, admission, offered, results, last_call, skips_steps, fruitless) =
             Default::default();
-        Self { group, first, admission, offered, results, last_call, is_shared, fruitless }
+        Self { group, first, admission, offered, results, last_call, skips_steps, fruitless }
     }
 
     /// The first thing that a new group does.
     pub(crate) fn settle(&mut self, it: &mut Context<'_>) -> Result<()> {
+        if self.group.hosts().len() > 1 {
+            it.contacts.open_to_other_hosts(it.config)?;
+        }
         let contacts = it.rounds.settle(&self.group, it.contacts.point.address())?;
         it.contacts.announce(&contacts, it.rounds.position.round);
         (self.first, self.last_call) = (contacts.first().copied(), self.group.history().pop());
@@ -71,7 +74,7 @@ impl Member {
     }
 
     pub(crate) fn begin_round(&mut self) {
-        self.is_shared |= self.last_call != self.group.history().pop();
+        self.skips_steps |= self.last_call != self.group.history().pop();
     }
 
     pub(crate) fn end_round(&mut self, it: &Context<'_>) {
@@ -121,7 +124,7 @@ impl Member {
         let mut wait = Duration::ZERO;
         while let Some(admission) = &mut self.admission {
             let readiness = admission.readiness(wait);
-            if self.is_shared {
+            if self.skips_steps {
                 admission.skip_steps();
             }
             if !self.results.is_empty() {
@@ -132,6 +135,7 @@ impl Member {
             let all =
                 Header { is_pending, has_failed, ..Header::going_on() }.exchange(&self.group)?;
             if all.has_failed {
+                self.skips_steps |= admission.has_replayed();
                 self.cancel_admission();
             } else if all.is_pending {
                 break;
@@ -151,7 +155,7 @@ impl Member {
 
     fn grow(&mut self, it: &mut Context<'_>, state: &mut dyn State) -> Result<()> {
         let members = self.group.size();
-        let mut larger = self.admission.take().and_then(Admission::finish);
+        let mut larger = self.admission.take().and_then(|admission| admission.finish(it.config));
         if let Some(group) = &larger {
             let mut snapshot = snapshot::take(state, it.rounds.position)?;
             if transfer::synchronise(group, &mut snapshot, members).is_err() {
@@ -160,8 +164,7 @@ impl Member {
         }
         // The step has not begun, so the newcomers can have their part of it.
         it.rounds.share = None;
-        let patience = if larger.is_some() { Duration::MAX } else { LAST_CHANCE };
-        self.replace_group(it, larger, patience)?;
+        self.replace_group(it, larger, Duration::MAX)?;
         self.settle(it)?;
         if self.group.size() > members {
             self.tell(it, &format!("{} joined", self.group.size() - members));

@@ -19,6 +19,7 @@ use crate::sync::lock;
 const TERMINATED: i32 = 128 + libc::SIGTERM;
 
 pyo3::import_exception!(rankwise._errors, OutsideError);
+pyo3::import_exception!(rankwise._errors, RootLostError);
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Rank>()?;
@@ -80,6 +81,7 @@ fn raise(py: Python<'_>, error: Error) -> PyErr {
             error.downcast().map_or_else(|other| class::Error::new_err(other.to_string()), |it| *it)
         }
         Error::Outside => OutsideError::new_err(error.to_string()),
+        Error::RootLost(_) => RootLostError::new_err(error.to_string()),
         Error::Usage(_) | Error::Mismatch { .. } => refusal(error),
         Error::Checkpoint { .. } => PyOSError::new_err(error.to_string()),
         _ => class::Error::new_err(error.to_string()),
@@ -96,7 +98,7 @@ struct Settings {
     shuffle: bool,
     drop_last: bool,
     checkpoints: Option<PathBuf>,
-    checkpoint_interval: Argument<Duration>,
+    checkpoint_interval: Option<Argument<Duration>>,
     timeout: Option<Argument<Duration>>,
 }
 
@@ -110,7 +112,8 @@ impl Settings {
         (config.seed, config.shuffle, config.drop_last) =
             (self.seed.get("seed")?, self.shuffle, self.drop_last);
         config.checkpoints = self.checkpoints;
-        config.checkpoint_interval = self.checkpoint_interval.get("checkpoint_interval")?;
+        config.checkpoint_interval =
+            self.checkpoint_interval.map(|it| it.get("checkpoint_interval")).transpose()?;
         config.options = group::options().map_err(|error| exception(py, &error))?;
         config.options.standing_receives = true;
         if let Some(timeout) = self.timeout {
@@ -241,8 +244,8 @@ impl Rank {
         })
     }
 
-    fn finish(&self, py: Python<'_>) -> PyResult<()> {
-        self.call(py, |job, state| job.finish(state))
+    fn finish(&self, py: Python<'_>, saves: bool) -> PyResult<()> {
+        self.call(py, |job, state| if saves { job.finish(state) } else { job.finish_unsaved() })
     }
 
     /// Leaves at once, unless another thread is in a call.

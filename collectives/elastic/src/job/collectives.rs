@@ -17,7 +17,10 @@ impl Elastic {
         .map(drop)
     }
 
-    /// Replaces `data` by that of the rank `root`, or gives [`Error::RootLost`] on all ranks.
+    /// Replaces `data` by that of the rank `root`.
+    ///
+    /// All ranks get [`Error::RootLost`] if it dies, and if since the last step that rank has passed
+    /// to another process, which may never have computed the data.
     pub fn broadcast<B: BufferMut + ?Sized>(&mut self, data: &mut B, root: usize) -> Result<()> {
         if root >= self.size() {
             return Err(Error::Usage(format!(
@@ -25,8 +28,8 @@ impl Elastic {
                 self.size()
             )));
         }
-        // The world ranks change only between steps.
         let world_rank = self.group().map(|group| group.world_ranks()[root]);
+        let world_rank = world_rank.filter(|rank| self.numbering.get(root) == Some(rank));
         let is_delivered = self.collective(data.view_mut(), |group, data| {
             let root = group.world_ranks().iter().position(|&rank| Some(rank) == world_rank);
             Ok(root.map(|root| group.broadcast(data, root)).transpose()?.is_some())

@@ -19,7 +19,7 @@ use crate::member::{Context, Member};
 use crate::newcomer::Newcomer;
 use crate::rounds::Rounds;
 use crate::samples::Sampler;
-use crate::snapshot::{self, Position};
+use crate::snapshot::Position;
 use crate::state::State;
 use crate::{founding, notice};
 
@@ -48,6 +48,8 @@ pub struct Elastic {
     rounds: Rounds,
     /// The group that the program sees, and its rank and size.
     shown: (Option<Arc<ProcessGroup>>, usize, usize),
+    /// The world ranks of that group when the last step ended.
+    numbering: Vec<usize>,
     is_in_step: bool,
     /// Of that step, in the present group.
     header: Option<Started>,
@@ -106,13 +108,13 @@ impl Elastic {
             config.options.token.get_or_insert(founding::make_token(group)?);
             position = founding::share_state(group, checkpoints.as_ref(), state)?;
         }
-        let spans_hosts = group.is_some_and(|group| group.hosts().len() > 1);
         let mut job = Self {
             role,
-            contacts: Contacts::open(&config, settings, spans_hosts)?,
+            contacts: Contacts::open(&config, settings)?,
             config,
             rounds: Rounds { position, sampler, gradients, share: None, result: None },
             shown: (None, 0, 1),
+            numbering: Vec::new(),
             is_in_step: false,
             header: None,
             departures: Departures::default(),
@@ -175,10 +177,19 @@ impl Elastic {
     /// It waits for the other members, which may yet need this rank's last result. If they have
     /// more steps, they go on without it. Calling it again does nothing.
     pub fn finish(&mut self, state: &mut dyn State) -> Result<()> {
+        self.conclude(Some(state))
+    }
+
+    /// [`finish`](Self::finish) for a program whose state may no longer be that of its last step.
+    pub fn finish_unsaved(&mut self) -> Result<()> {
+        self.conclude(None)
+    }
+
+    fn conclude(&mut self, mut state: Option<&mut dyn State>) -> Result<()> {
         let mut saved = None;
         while matches!(self.role, Role::Member(_)) && !self.is_in_step {
-            if saved.is_none() {
-                saved = self.save_last(state);
+            if let (None, Some(state)) = (&saved, &mut state) {
+                saved = self.save_last(*state);
             }
             match self.as_member(|member, _| Header::default().exchange(&member.group)) {
                 Ok(all) => {
@@ -201,9 +212,7 @@ impl Elastic {
     /// `None` unless that is this rank's task.
     fn save_last(&mut self, state: &mut dyn State) -> Option<Result<()>> {
         let is_first = matches!(&self.role, Role::Member(member) if member.group.rank() == 0);
-        let (checkpoints, position) =
-            (self.checkpoints.as_mut().filter(|_| is_first)?, self.rounds.position);
-        Some(snapshot::take(state, position).and_then(|it| checkpoints.save(position.step, &it)))
+        Some(self.checkpoints.as_mut().filter(|_| is_first)?.save(state, self.rounds.position))
     }
 
     fn end(&mut self) {
@@ -226,6 +235,11 @@ impl Elastic {
 
     /// Lets the program see the present group.
     fn show(&mut self) {
+        if let Role::Member(member) = &self.role
+            && (self.is_in_step || self.numbering.is_empty())
+        {
+            self.numbering = member.group.world_ranks().into();
+        }
         self.shown = match &self.role {
             Role::Member(Member { group, .. }) => (Some(group.clone()), group.rank(), group.size()),
             Role::Newcomer(newcomer, _) => {

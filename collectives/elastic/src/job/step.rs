@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::member::Member;
 use crate::samples::{Batch, Share};
 use crate::state::State;
-use crate::{newcomer, notice, snapshot};
+use crate::{newcomer, notice};
 
 impl Elastic {
     /// This rank's next batch of the step, which it begins if none is under way. `None` means that
@@ -125,12 +125,8 @@ impl Elastic {
             member.admit(it, state)?;
             Ok(member.group.rank() == 0)
         })?;
-        match self.checkpoints.as_mut().filter(|it| is_first && it.is_due()) {
-            Some(checkpoints) => {
-                checkpoints.start_saving(position.step, snapshot::take(state, position)?)
-            }
-            None => Ok(()),
-        }
+        let checkpoints = self.checkpoints.as_mut().filter(|_| is_first);
+        checkpoints.map_or(Ok(()), |it| it.save_if_due(state, self.rounds.position))
     }
 
     /// Adds the `mean` over the present batch's samples to a gradient. It is weighted here.

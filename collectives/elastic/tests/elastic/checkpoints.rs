@@ -42,13 +42,11 @@ fn a_job_whose_ranks_all_died_resumes() {
         |rank| {
             let (folder, mut has_saved) = (rank.path("saved"), false);
             let mut config = saving_in(&folder);
-            config.checkpoint_interval = Duration::ZERO;
+            config.checkpoint_interval = Some(Duration::ZERO);
             let mut trainer = Trainer::of(rank, 2, config, Model::new()).unwrap();
             while !has_saved {
                 trainer.step(|_, _| {}).unwrap();
-                has_saved = files(&folder)
-                    .iter()
-                    .any(|it| it.ends_with(".ckpt") && it != "step-000000000.ckpt");
+                has_saved = files(&folder).iter().any(|it| it.ends_with(".ckpt"));
             }
             rank.die();
         },

@@ -24,17 +24,22 @@ fn they_go_on_among_the_survivors() {
                 ([0b11110], rank.rank - 1, 4)
             );
 
+            let passed_on = trainer.job.broadcast(&mut data, 0);
+            assert!(matches!(passed_on, Err(Error::RootLost(0))), "{passed_on:?}");
+
+            trainer.run(2, |_, _| {}).unwrap();
             die(1);
             data = [rank.rank as u32];
             trainer.job.broadcast(&mut data, 2).unwrap();
             assert_eq!(data, [3], "the root is the one that had that rank at the call");
 
+            trainer.run(3, |_, _| {}).unwrap();
             die(2);
             let lost = trainer.job.broadcast(&mut data, 0);
             assert!(matches!(lost, Err(Error::RootLost(0))), "{lost:?}");
             let refused = trainer.job.all_reduce(&mut [1f32], ReduceOp::Xor);
             assert!(refused.unwrap_err().to_string().contains("cannot reduce"));
-            trainer.run(3, |_, _| {}).unwrap();
+            trainer.run(5, |_, _| {}).unwrap();
             trainer.finish_and_post(rank);
         },
         |board| check_replicas(board, &[3, 4]),

@@ -26,9 +26,9 @@ fn post_step(rank: &Rank) -> impl FnMut(Point, u64) {
     |point, step| _ = (point == Point::AfterStep && rank.rank == 1).then(|| rank.post("step", step))
 }
 
-/// Lets the members get well ahead of this newcomer.
-fn fall_behind(rank: &Rank, trainer: &Trainer) {
-    wait_until(|| rank.read("step").parse::<u64>().unwrap() > trainer.job.step() + 5);
+/// Lets the members get ahead of this newcomer.
+fn fall_behind(rank: &Rank, trainer: &Trainer, steps: u64) {
+    wait_until(|| rank.read("step").parse::<u64>().unwrap() > trainer.job.step() + steps);
 }
 
 #[test]
@@ -67,7 +67,7 @@ fn a_slow_newcomer_follows_the_steps_that_it_missed_while_the_others_go_on() {
         |rank| {
             let mut trainer = with_ballast(rank, 2);
             if rank.rank == 2 {
-                fall_behind(rank, &trainer);
+                fall_behind(rank, &trainer, 5);
                 trainer.raises_flag = true;
             }
             let mut at = post_step(rank);
@@ -79,6 +79,8 @@ fn a_slow_newcomer_follows_the_steps_that_it_missed_while_the_others_go_on() {
                 trainer.job.all_reduce(&mut words, rankwise_collectives::ReduceOp::Max).unwrap();
                 assert_eq!(words[0], trainer.job.step());
                 ends = ends.or((words[1] == 1).then_some(words[0] + 3));
+                // Or the results would soon be more to send than the state.
+                std::thread::sleep(Duration::from_millis(2));
             }
             assert_eq!(trainer.idle_steps > 5, rank.rank == 2, "{}", trainer.idle_steps);
             trainer.finish_and_post(rank);
@@ -93,7 +95,7 @@ fn a_slow_newcomer_skips_the_steps_if_the_state_is_less_to_send() {
         |rank| {
             let mut trainer = Trainer::of(rank, 2, config(), Model::new()).unwrap();
             if rank.rank == 2 {
-                fall_behind(rank, &trainer);
+                fall_behind(rank, &trainer, 5);
                 trainer.raises_flag = true;
             }
             trainer.run_until_flag(post_step(rank)).unwrap();
@@ -114,7 +116,7 @@ fn a_death_during_an_admission_only_delays_it() {
                 }
                 let mut trainer = with_ballast(rank, 3);
                 if rank.rank == 3 {
-                    fall_behind(rank, &trainer);
+                    fall_behind(rank, &trainer, 5);
                     rank.reach("behind");
                     rank.read(if victim == 3 { "behind-3" } else { "death" });
                 }
@@ -157,6 +159,48 @@ fn a_frozen_rank_is_left_out_and_comes_back_by_itself() {
         },
         |board| check_replicas(board, &[0, 1, 2]),
     );
+}
+
+#[test]
+fn a_newcomer_that_stalls_and_fails_at_a_replay_holds_up_nobody_and_the_next_skips_it() {
+    Job::new(4).only("auto").run_and_check(
+        |rank| {
+            if rank.rank == 3 {
+                rank.read("death");
+            }
+            let mut trainer = with_ballast(rank, 2);
+            if rank.rank >= 2 {
+                fall_behind(rank, &trainer, 5);
+            }
+            if rank.rank == 2 {
+                trainer.step(|_, _| {}).unwrap();
+                fall_behind(rank, &trainer, 50);
+                rank.die();
+            }
+            trainer.raises_flag = rank.rank == 3;
+            trainer.run_until_flag(post_step(rank)).unwrap();
+            assert_eq!(trainer.idle_steps, 0);
+            trainer.finish_and_post(rank);
+        },
+        |board| check_replicas(board, &[0, 1, 3]),
+    );
+}
+
+#[test]
+fn a_rank_that_wakes_after_all_others_have_gone_says_so() {
+    Job::new(3).only("auto").run(|rank| {
+        let mut trainer = Trainer::of(rank, 3, impatient(), Model::new()).unwrap();
+        let freeze = |point, step| {
+            _ = ((rank.rank, point, step) == (2, Point::AfterStep, 1)).then(|| rank.freeze())
+        };
+        let ended = trainer.run(5, freeze);
+        if rank.rank == 2 {
+            return assert!(matches!(ended, Err(Error::Unreachable(_))), "{ended:?}");
+        }
+        trainer.finish();
+        rank.meet("gone", 0..2);
+        _ = (rank.rank == 0).then(|| rank.thaw(2));
+    });
 }
 
 #[test]

@@ -11,6 +11,7 @@ from ._errors import (
     NoMajorityError,
     OutsideError,
     RendezvousError,
+    RootLostError,
     UnfitError,
 )
 from ._native import VERSION, ProcessGroup, Received, ScaledSum, Work
@@ -31,6 +32,7 @@ __all__ = [
     "ProcessGroup",
     "Received",
     "RendezvousError",
+    "RootLostError",
     "ScaledSum",
     "UnfitError",
     "Work",

@@ -55,6 +55,10 @@ class OutsideError(Error):
     """A collective was called on a rank of an elastic job that is no member at present."""
 
 
+class RootLostError(Error):
+    """The root of an elastic job's broadcast has died, or ranks have changed since the step."""
+
+
 class RendezvousError(Error):
     """The ranks did not find each other. `ranks` are those that are known not to have come."""
 

@@ -115,7 +115,7 @@ def test_deaths_change_nothing_against_plain_pytorch(workers):
     same(weights, others)
     for step in 5, 6:
         assert sorted(first[step] + second[step]) == sorted(order[step])
-    assert sorted(sum(order.values(), [])[:50]) == list(range(50))
+    assert sorted([index for step in order.values() for index in step][:50]) == list(range(50))
 
     def plain():
         program = Program()
@@ -152,12 +152,15 @@ def test_a_running_mean_is_that_of_the_whole_step():
         model = nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 1)).double()
         model.register_buffer("least", torch.tensor([torch.inf, -torch.inf]))
         with rankwise.Elastic(samples(), 7, [model], shuffle=False) as job:
+            model[0].running_var += rank
             for inputs, _, _ in job.batches():
                 model(inputs).sum().backward()
                 model.least[0] = 3
         return model.state_dict()
 
-    for state in on_ranks(3, body):
+    states = on_ranks(3, body)
+    for state in states:
+        same(state, states[0])
         assert_close(state["0.running_mean"], 0.1 * samples().tensors[0][:7].mean(0))
         torch.testing.assert_close(state["least"], torch.tensor([3, -torch.inf]))
 
@@ -209,7 +212,12 @@ def test_the_programs_own_collectives_follow_the_members():
             sums = torch.full((2, 3), rank).t()
             dist.all_reduce(sums, async_op=True).wait()
             same(sums, torch.full((3, 2), 3))
+            dist.reduce(sums, dst=1)
+            same(sums, torch.full((3, 2), 3 * rank))
             names = [f"from {rank}"]
+            with pytest.raises(rankwise.RootLostError):
+                dist.broadcast_object_list(names)
+            program.train(2)
             dist.broadcast_object_list(names, src=1)
             gathered = [None] * dist.get_world_size()
             dist.all_gather_object(gathered, names[0])
@@ -300,6 +308,41 @@ def test_version_1_of_a_checkpoint_resumes(tmp_path):
     torch.testing.assert_close(weights, alone(lambda: resumed(None, 8))[2], rtol=0, atol=1e-7)
 
 
+def test_an_optimisers_state_keeps_its_dtypes_and_strides(tmp_path):
+    def train(folder, steps):
+        torch.manual_seed(0)
+        model = nn.Conv2d(2, 2, 2).double().to(memory_format=torch.channels_last)
+        optimizer = torch.optim.NAdam(model.parameters())
+        with rankwise.Elastic(
+            torch.randn(8, 2, 2, 2).double(), 4, [model, optimizer], checkpoints=folder
+        ) as job:
+            while job.step < steps:
+                for batch in job.batches():
+                    model(batch).square().mean().backward()
+                optimizer.step()
+        assert optimizer.state[model.weight]["exp_avg"].stride() == model.weight.stride()
+        return model.state_dict(), optimizer.state_dict()["state"]
+
+    alone(lambda: train(tmp_path, 2))
+    same(alone(lambda: train(tmp_path, 4)), alone(lambda: train(None, 4)))
+
+
+def test_a_loop_that_ignores_a_jump_is_stopped_and_an_exit_saves_nothing(tmp_path):
+    def miscount():
+        program = Program(nn.BatchNorm1d(8))
+        program.state.append(Tally())
+        job = program.start(checkpoints=tmp_path, checkpoint_interval=1e6).job
+        program.step(job.batches())
+        with pytest.raises(rankwise.ArgumentError, match="has jumped to step 3"):
+            program.step(job.batches())
+        with pytest.raises(SystemExit), job:
+            sys.exit()
+
+    alone(lambda: resumed(tmp_path, 3))
+    alone(miscount)
+    assert max(os.listdir(tmp_path)) == "step-000000003.ckpt"
+
+
 SCRIPT = """
 import os, signal, sys, torch, rankwise
 model = torch.nn.Linear(1, 1)
@@ -310,6 +353,7 @@ while job.step < 9:
         if job.step == 2:
             os.killpg(0, signal.SIGTERM)
         model(batch).mean().backward()
+job.close()
 print("the end")
 """
 

@@ -1,5 +1,4 @@
-"""Sends the default group's all_reduce, broadcast and barrier through the job, so that they go on
-when a rank dies."""
+"""Routes the default group's reductions, broadcast and barrier through the job."""
 
 import functools
 from collections.abc import Callable
@@ -57,6 +56,10 @@ def _describe(name: str, args: tuple[Any, ...]) -> tuple[Call, list[torch.Tensor
         case [[torch.Tensor(layout=torch.strided) as tensor], c10d.AllreduceOptions() as options]:
             if op := _OPS.get(options.reduceOp.op):  # type: ignore[attr-defined]
                 return _in_place(tensor, lambda rank, data: rank.all_reduce(data, op)), [tensor]
+        case [[torch.Tensor(layout=torch.strided) as tensor], c10d.ReduceOptions() as options]:
+            output = tensor if options.rootRank == dist.get_rank() else tensor.clone()
+            if op := _OPS.get(options.reduceOp.op):  # type: ignore[attr-defined]
+                return _in_place(output, lambda rank, data: rank.all_reduce(data, op)), [tensor]
     return None
 
 
@@ -75,5 +78,5 @@ def _routed(name: str, method: Callable[..., object]) -> Callable[..., object]:
 
 @functools.cache
 def _install() -> None:
-    for name in "allreduce", "barrier", "broadcast":
+    for name in "allreduce", "barrier", "broadcast", "reduce":
         setattr(dist.ProcessGroup, name, _routed(name, getattr(dist.ProcessGroup, name)))

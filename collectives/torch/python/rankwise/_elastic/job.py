@@ -28,14 +28,9 @@ class Elastic:
     they hold the running job's state, the latest checkpoint's, or else rank 0's.
 
     With `micro_batch_size`, a step is cut into batches of that size, which are the same whoever
-    computes them. `checkpoints` is a folder to save in and resume from. A rank that keeps the others
-    waiting for `timeout` is left out. Further arguments are `DataLoader`'s.
+    computes them. `checkpoints` is a folder to save in and resume from. A rank that keeps the
+    others waiting for `timeout` is left out. Further arguments are `DataLoader`'s.
     """
-
-    step: int
-    """The number of steps that have been completed."""
-    epoch: int
-    """The epoch that the coming step begins in, from 0."""
 
     def __init__(
         self,
@@ -48,7 +43,7 @@ class Elastic:
         shuffle: bool = True,
         drop_last: bool = False,
         checkpoints: str | os.PathLike[str] | None = None,
-        checkpoint_interval: float | timedelta = 60,
+        checkpoint_interval: float | timedelta | None = None,
         timeout: float | timedelta | None = None,
         **loader_arguments: Any,  # noqa: ANN401 (they are passed on)
     ) -> None:
@@ -72,9 +67,25 @@ class Elastic:
         self._pid = os.getpid()
         self._shown: tuple[int, int, int] | None = None
         self._has_been_member = self._is_in_step = self._is_closed = False
+        self._is_asked_to_leave = False
         self._follow()
+        # The step that the job has jumped to, until the program has looked.
+        self._unseen_jump: int | None = self._step or None
+        seed_all(self._seed)
         collectives.route(self._run)
         atexit.register(self._close_at_exit)
+
+    @property
+    def step(self) -> int:
+        """The number of steps that have been completed. It jumps on a rank that has missed some."""
+        self._unseen_jump = None
+        return self._step
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the coming step begins in, from 0."""
+        self._unseen_jump = None
+        return self._epoch
 
     @property
     def address(self) -> str:
@@ -89,8 +100,15 @@ class Elastic:
         """
         if self._is_in_step:
             raise ArgumentError("the last loop over batches() was left before its end")
-        self._is_in_step, loads = True, None
+        if self._unseen_jump not in (None, self._step):
+            raise ArgumentError(
+                f"this rank has jumped to step {self._unseen_jump}, but its loop counts the steps "
+                "itself, and would make too many. Write `while job.step < steps:`"
+            )
+        self._is_in_step, loads, first = True, None, self._step
         while True:
+            if self._is_asked_to_leave:
+                self._rank.leave()
             try:
                 batch = self._rank.next_batch()
             except SystemExit:
@@ -111,19 +129,24 @@ class Elastic:
         self._tensors.end_step(self._rank)
         seed_all(self._seed)
         self._is_in_step = False
+        if self._step != first + 1:
+            self._unseen_jump = self._step - 1
 
     def leave(self) -> None:
-        """Does what SIGTERM does: the process exits once the next step is complete."""
-        self._rank.leave()
+        """Does what SIGTERM does: the process exits once a step is complete.
+
+        A signal handler or another thread may call it.
+        """
+        self._is_asked_to_leave = True
 
     def close(self) -> None:
         """Ends this rank's part after its last step, and saves a checkpoint.
 
-        It waits for the other ranks. It is called when the program exits.
+        It waits for the other ranks. So does the program's exit, but that saves nothing.
         """
-        self._end(has_succeeded=True)
+        self._end(has_succeeded=True, saves=True)
 
-    def __enter__(self) -> "Elastic":
+    def __enter__(self) -> "Elastic":  # noqa: PYI034 (Python 3.10 has no Self)
         return self
 
     def __exit__(
@@ -132,20 +155,21 @@ class Elastic:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._end(has_succeeded=kind is None)
+        is_orderly = isinstance(error, SystemExit) and not error.code
+        self._end(has_succeeded=kind is None or is_orderly, saves=kind is None)
 
     def _close_at_exit(self) -> None:
         if os.getpid() != self._pid:
             return
         try:
+            # This saves nothing: it may have exited in mid-step, or for weights of no use.
             self._end(has_succeeded=not hasattr(sys, "last_value") or hasattr(sys, "ps1"))
-        except Exception as error:
-            # An exit handler's exception would leave the status 0.
+        except Exception as error:  # noqa: BLE001 (raised here, it would leave the status 0)
             print(f"rankwise: {error}", file=sys.stderr, flush=True)
             sys.stdout.flush()
             os._exit(1)
 
-    def _end(self, has_succeeded: bool) -> None:
+    def _end(self, has_succeeded: bool, saves: bool = False) -> None:
         if self._is_closed:
             return
         self._is_closed = True
@@ -154,14 +178,14 @@ class Elastic:
         self._tensors.close()
         try:
             if has_succeeded:
-                self._rank.finish()
+                self._rank.finish(saves)
             else:
                 self._rank.abandon()
         finally:
             self._loader.close()
 
     def _follow(self) -> None:
-        self.step, self.epoch, self._seed, rank, size, group = self._rank.standing()
+        self._step, self._epoch, self._seed, rank, size, group = self._rank.standing()
         if (rank, size, group) != self._shown:
             _default.follow(self._rank.group(), rank, size)
             self._shown = rank, size, group

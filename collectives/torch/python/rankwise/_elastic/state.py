@@ -66,6 +66,21 @@ class _Elements:
         return self._seen[key][0]
 
 
+def _undo_casts(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """Loading gives all state its parameter's dtype, so a newcomer would round differently."""
+    for group, numbers in zip(optimizer.param_groups, saved.get("param_groups", ()), strict=False):
+        for parameter, number in zip(group["params"], numbers["params"], strict=True):
+            for name, value in saved["state"].get(number, {}).items():
+                loaded = optimizer.state[parameter].get(name)
+                if not (isinstance(loaded, torch.Tensor) and isinstance(value, torch.Tensor)):
+                    continue
+                # Fused kernels also take the parameter's strides for granted.
+                like = parameter if loaded.shape == parameter.shape else loaded
+                if (loaded.dtype, loaded.stride()) != (value.dtype, like.stride()):
+                    exact = torch.empty_like(like, dtype=value.dtype, device=loaded.device)
+                    optimizer.state[parameter][name] = exact.copy_(value)
+
+
 class State:
     """It has the parameters' gradients too, which a program may add up over several steps."""
 
@@ -132,7 +147,10 @@ class State:
         for it, saved in zip(self._objects, state["objects"], strict=True):
             # These copy to their devices themselves, which saves memory there.
             copies = isinstance(it, torch.nn.Module | torch.optim.Optimizer)
-            it.load_state_dict(_mapped(saved, on_host if copies else as_saved))
+            values = _mapped(saved, on_host if copies else as_saved)
+            it.load_state_dict(values)
+            if isinstance(it, torch.optim.Optimizer) and isinstance(values, dict):
+                _undo_casts(it, values)
         for parameter, value in zip(self._loose, state["loose"], strict=True):
             parameter.detach().copy_(on_host(value))
         for parameter, gradient, trains in zip(

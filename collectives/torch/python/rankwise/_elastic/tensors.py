@@ -28,32 +28,26 @@ def find_parameters(objects: Sequence[object]) -> list[torch.Tensor]:
 
 
 class _Buffer:
-    """Every batch starts from the step's first value, and the step takes the mean of the changes."""
+    """Each batch starts from the step's first value, and the step ends with the mean of theirs.
+
+    A last element sums the weights of the batches that have changed it, which alone count.
+    """
 
     def __init__(self, module: nn.Module, name: str, value: torch.Tensor) -> None:
         self._module, self._name = module, name
         self._first = value.detach().clone()
-        self._is_float = value.is_floating_point() or value.is_complex()
-        is_narrow = self._is_float and value.itemsize < 4
-        self.dtype = (
-            torch.float32 if is_narrow else value.dtype if self._is_float else torch.float64
-        )
-        self.length = value.numel()
+        # Wide, so that an element which no batch changes comes back as it was.
+        self.dtype = torch.complex128 if value.is_complex() else torch.float64
+        self.length = value.numel() + 1
 
     def _value(self) -> torch.Tensor:
         value = self._module._buffers[self._name]
         if value is None or value.shape != self._first.shape:
             raise ArgumentError(
-                f"the buffer {self._name!r} of {type(self._module).__name__} has changed its shape, "
+                f"the buffer {self._name!r} of {type(self._module).__name__} has a new shape, "
                 "so ranks can't average it. If it is a cache, register it with persistent=False"
             )
         return value.detach()
-
-    def _origin(self) -> torch.Tensor:
-        """A change from an infinity would be none that can be averaged."""
-        if self._is_float:
-            return self._first.to(self.dtype).nan_to_num(0, 0, 0)
-        return self._first.long()
 
     def begin_step(self) -> None:
         value = self._value()
@@ -65,15 +59,15 @@ class _Buffer:
         value = self._value()
         if torch.equal(value, self._first):
             return None
-        origin = self._origin()
-        change = (value.to(origin.dtype) - origin).to(self.dtype)
+        changed = torch.ones(self.length, dtype=self.dtype, device="cpu")
+        changed[:-1] = value.flatten()
         value.copy_(self._first)
-        return change
+        return changed
 
-    def apply(self, change: torch.Tensor) -> None:
-        origin = self._origin()
-        change = change.view(origin.shape).to(origin.device)
-        self._value().copy_(origin + (change if self._is_float else change.round().long()))
+    def apply(self, sums: torch.Tensor) -> None:
+        value = self._value()
+        mean = (sums[:-1] / sums[-1]).view(value.shape)
+        value.copy_(mean if value.is_floating_point() or value.is_complex() else mean.round())
 
 
 class Tensors:
@@ -147,7 +141,6 @@ class Tensors:
         self._rank = None
         for number, buffer in enumerate(self._buffers, len(self._parameters)):
             if (change := buffer.take_change()) is not None:
-                change = plain(change)
                 rank.add(number, span(change))
 
     def end_step(self, rank: ElasticRank) -> None:
