@@ -1,5 +1,6 @@
 """Keeps PyTorch's books of who is who right when a group's members change."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,15 +13,23 @@ _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 
 
 class _Outdated(dict[int, int]):
-    """The ranks of a group that was made when the job's ranks had other numbers."""
+    """The job's ranks for those of a group, which are no longer known."""
 
     def __contains__(self, rank: object) -> bool:
-        raise ValueError("the job's members have changed since this group was made; make it again")
+        raise ValueError(
+            "members have changed since this group was made, so its ranks can't be matched to the "
+            "job's. Make it again, or use its own ranks: group.rank(), group_src and group_dst"
+        )
 
 
 def is_ours(backend: object) -> bool:
     """Other backends have a Python class of their own, or another name."""
     return type(backend) is c10d.Backend and backend.name() in ("rankwise", "gloo")
+
+
+def _is_all_ours(group: dist.ProcessGroup) -> bool:
+    backends = [group._get_backend(device) for device in group._device_types]
+    return bool(backends) and all(map(is_ours, backends))
 
 
 def renumber(default: dist.ProcessGroup, has_new_members: bool = True) -> None:
@@ -42,11 +51,12 @@ def after_reconfigure(
 ) -> object:
     """Wraps `dist._reconfigure`, which leaves the books as they were."""
     work = reconfigure(uuid, handles, group, *args, **named)
-    default = dist.group.WORLD
-    if default is None or group not in (None, default):
-        return work
-    if all(is_ours(default._get_backend(it)) for it in default._device_types):
-        renumber(default)
+    group, books = group or distributed_c10d._get_default_group(), distributed_c10d._world
+    if _is_all_ours(group):
+        if group is dist.group.WORLD:
+            renumber(group)
+        elif group in books.pg_group_ranks:
+            books.pg_group_ranks[group] = _Outdated()
     return work
 
 
@@ -58,13 +68,25 @@ def after_shrink(
     *args: object,
 ) -> dist.ProcessGroup:
     """Wraps the end of `shrink_group`, which mixes up a group's ranks with the job's."""
-    before = dist.get_process_group_ranks(info["process_group"])
+    if not is_ours(backend):
+        return finalize(info, excluded, backend, *args)
+    old, books = info["process_group"], distributed_c10d._world
+    before = dist.get_process_group_ranks(old)
+    if info["is_default_group"]:
+        # PyTorch would abort them, and peers would take that for the cause of what fails next.
+        for other in [it for it in books.pg_map if it is not old and _is_all_ours(it)]:
+            with torch._C._DisableTorchDispatch():
+                torch.ops.rankwise.leave(other.boxed())
     group = finalize(info, excluded, backend, *args)
-    if is_ours(backend) and info["is_default_group"]:
+    if info["is_default_group"]:
         renumber(group)
-    elif is_ours(backend):
+    else:
         kept = (in_job for rank, in_job in enumerate(before) if rank not in excluded)
-        distributed_c10d._world.pg_group_ranks[group] = {it: rank for rank, it in enumerate(kept)}
+        books.pg_group_ranks[group] = {it: rank for rank, it in enumerate(kept)}
+    # Until a rank has made a call on a group that works, its death is blamed on the old groups'
+    # failure. An error here belongs to the new group, whose next call raises it again.
+    with contextlib.suppress(dist.DistBackendError):
+        group.barrier().wait()
     return group
 
 

@@ -1,5 +1,6 @@
 //! A group as PyTorch uses it: forming it, calling it and ending it.
 
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Once};
 use std::time::Duration;
@@ -26,6 +27,9 @@ pub(super) struct Backend {
     pub(super) group: Arc<Group>,
     pub(super) callbacks: Arc<Callbacks>,
     numbering: Numbering,
+    /// The group before any shrinking, from which every later one is made. A death during a shrink
+    /// may fail it on some ranks only, and they must still meet the others in the next.
+    origin: Option<Arc<ProcessGroup>>,
     /// Whether the group ends with it.
     is_owner: AtomicBool,
     /// By then all errors have been accounted for.
@@ -52,10 +56,10 @@ fn options(timeout: Duration) -> Result<Options, Error> {
 }
 
 impl Backend {
-    fn new(group: Arc<Group>, numbering: Numbering, is_owner: bool) -> Arc<Self> {
+    fn new(group: Arc<Group>, numbering: Numbering, is_owner: bool) -> Self {
         let (callbacks, is_closed) = Default::default();
         let (is_owner, warning) = (is_owner.into(), Once::new());
-        Arc::new(Self { group, callbacks, numbering, is_owner, is_closed, warning })
+        Self { group, callbacks, numbering, origin: None, is_owner, is_closed, warning }
     }
 
     /// Errors on the way name ranks by `numbering`.
@@ -71,7 +75,7 @@ impl Backend {
     /// For a default group that somebody else closes.
     pub(super) fn borrow(group: Arc<ProcessGroup>) -> Arc<Self> {
         let numbering = Numbering::of_default(group.world_ranks());
-        Self::new(Group::borrowed(group), numbering, false)
+        Self::new(Group::borrowed(group), numbering, false).into()
     }
 
     pub(super) fn join(
@@ -84,7 +88,7 @@ impl Backend {
         let group = Self::form(&numbering, || {
             ProcessGroup::from_store(store, rank, size, options(choose_timeout(timeout))?)
         })?;
-        Ok(Self::new(group, numbering, true))
+        Ok(Self::new(group, numbering, true).into())
     }
 
     /// [`join`](Self::join) for ranks that different launchers may have started.
@@ -102,25 +106,49 @@ impl Backend {
             let group = ProcessGroup::from_store(store, rank, size, options)?;
             group.set_timeout(timeout).map(|()| group)
         })?;
-        Ok(Self::new(group, Numbering::Same, true))
+        Ok(Self::new(group, Numbering::Same, true).into())
     }
 
-    /// If it `is_default`, it takes the default group's place, and numbers the job's ranks anew.
+    /// `ranks` are those of `parent`.
+    fn derive(
+        &self,
+        parent: &Arc<ProcessGroup>,
+        ranks: &[usize],
+        timeout: Option<Duration>,
+    ) -> Outcome<Arc<Group>> {
+        let serial = serials::next(parent, ranks);
+        Self::form(&self.numbering, || {
+            parent.subgroup_among(ranks, serial, choose_timeout(timeout))
+        })
+    }
+
     pub(super) fn subgroup(
+        &self,
+        ranks: &[usize],
+        timeout: Option<Duration>,
+    ) -> Outcome<Arc<Self>> {
+        let group = self.derive(self.group.shared(), ranks, timeout)?;
+        Ok(Self::new(group, self.numbering.clone(), true).into())
+    }
+
+    /// A group of `ranks`, which rise. If this `is_default`, the job's ranks are numbered anew.
+    pub(super) fn shrink(
         &self,
         ranks: &[usize],
         timeout: Option<Duration>,
         is_default: bool,
     ) -> Outcome<Arc<Self>> {
-        let serial = serials::next(self.group.shared(), ranks);
-        let group = Self::form(&self.numbering, || {
-            self.group.subgroup_among(ranks, serial, choose_timeout(timeout))
-        })?;
+        let origin = self.origin.as_ref().unwrap_or(self.group.shared());
+        let staying: HashSet<_> =
+            ranks.iter().filter_map(|&rank| self.group.world_ranks().get(rank)).collect();
+        let stays = |&rank: &usize| staying.contains(&origin.world_ranks()[rank]);
+        let ranks: Vec<_> = (0..origin.size()).filter(stays).collect();
+        let group = self.derive(origin, &ranks, timeout)?;
         let numbering = match is_default {
             true => Numbering::of_default(group.world_ranks()),
             false => self.numbering.clone(),
         };
-        Ok(Self::new(group, numbering, true))
+        Ok(Self { origin: Some(origin.clone()), ..Self::new(group, numbering, true) }.into())
     }
 
     /// From now on the group outlives this backend, at most until the process exits.

@@ -193,6 +193,7 @@ table!(
     join,
     join_apart,
     subgroup,
+    shrink,
     borrow,
     disown,
     hand_over,
@@ -258,10 +259,20 @@ extern "C" fn subgroup(
     ranks: *const usize,
     count: usize,
     timeout: i64,
+    out: Out<'_, Group>,
+) -> Status {
+    give(group.subgroup(List(ranks, count).items(), limit(timeout)), out)
+}
+
+extern "C" fn shrink(
+    group: &Group,
+    ranks: *const usize,
+    count: usize,
+    timeout: i64,
     is_default: bool,
     out: Out<'_, Group>,
 ) -> Status {
-    give(group.subgroup(List(ranks, count).items(), limit(timeout), is_default), out)
+    give(group.shrink(List(ranks, count).items(), limit(timeout), is_default), out)
 }
 
 extern "C" fn borrow() -> Option<Box<Group>> {

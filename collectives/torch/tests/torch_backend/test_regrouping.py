@@ -10,8 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import TIMEOUT, fork, join, ranks, same
-from torch.distributed import DistBackendError
-from torch.distributed.distributed_c10d import SHRINK_ABORT, shrink_group
+from torch.distributed import DistBackendError, shrink_group
+from torch.distributed.distributed_c10d import SHRINK_ABORT
 from waiting import await_peer, signal_peers
 
 reconfigurable = pytest.mark.skipif(
@@ -90,6 +90,38 @@ def test_a_shrink_that_overlooks_a_death_names_it_and_can_be_repeated(rank: int)
     assert caught.value.ranks == [overlooked]
     shrink_group([1, 2])
     check_default(rank, [0, 3])
+
+
+@ranks(4, dying=[2, 3])
+def test_ranks_meet_after_a_shrink_that_succeeded_on_some_only(rank: int) -> None:
+    check_default(rank, [0, 1, 2, 3])
+    if rank == 3:
+        die()
+    # Rank 1 takes part, but goes on as if the next death had failed its call.
+    if rank == 1:
+        ignored = dist.group.WORLD._get_backend(torch.device("cpu")).shrink([3], 0, None)
+        ignored.barrier(dist.BarrierOptions()).wait()
+    else:
+        shrink_group([3])
+    signal_peers(f"shrunk {rank}")
+    if rank == 2:
+        await_peer("shrunk 0")
+        await_peer("shrunk 1")
+        die()
+    shrink_group([2, 3] if rank == 1 else failure().ranks)
+    check_default(rank, [0, 1])
+
+
+@ranks(4, dying=[2, 3])
+def test_a_death_just_after_a_shrink_is_not_blamed_on_the_first(rank: int) -> None:
+    check_default(rank, [0, 1, 2, 3])
+    if rank == 3:
+        die()
+    shrink_group([3])
+    if rank == 2:
+        die()
+    error = failure()
+    assert (error.ranks, error.cause) == ([2], "died")
 
 
 @ranks(4, dying=[2])
@@ -182,6 +214,19 @@ def test_reconfiguring_gets_over_a_death_and_an_abort() -> None:
         dist.destroy_process_group()
 
     fork(3, body, dying=[0])
+
+
+@reconfigurable
+@ranks(2)
+def test_a_reconfigured_subgroup_goes_by_its_own_ranks(rank: int) -> None:
+    group = dist.new_group()
+    dist.all_gather_object(handles := [None, None], dist._get_reconfigure_handle(group))
+    dist._reconfigure(1, handles[::-1], group).wait()
+    with pytest.raises(ValueError, match="can't be matched to the job's"):
+        dist.broadcast(torch.ones(1), src=0, group=group)
+    dist.broadcast(data := torch.tensor(rank), group_src=0, group=group)
+    assert (data, group.rank()) == (1, 1 - rank)
+    check_default(rank, [0, 1])
 
 
 @reconfigurable

@@ -59,8 +59,7 @@ public:
     // It shares this group's connections. Only the members call it.
     c10::intrusive_ptr<Backend> subgroup(const std::vector<uint64_t>& ranks, Description it) const {
         RwGroup* group = nullptr;
-        check(api->subgroup(membership()->need(), ranks.data(), ranks.size(), it.timeout.count(), it.is_whole_job,
-                            &group));
+        check(api->subgroup(membership()->need(), ranks.data(), ranks.size(), it.timeout.count(), &group));
         return c10::make_intrusive<Backend>(group, std::move(it));
     }
 
@@ -103,7 +102,9 @@ public:
         }
         if (ranks.size() + excluded.size() != size_t(now->size()))
             raise(c10::str("a group of ", now->size(), " cannot exclude the ranks ", at::IntArrayRef(excluded)));
-        const auto shrunk = subgroup(ranks, std::move(it));
+        RwGroup* group = nullptr;
+        check(api->shrink(now->need(), ranks.data(), ranks.size(), timeout.count(), is_whole_job_, &group));
+        const auto shrunk = c10::make_intrusive<Backend>(group, std::move(it));
         // Only now, when no survivor can be in a blocking call any more.
         if (flags & SHRINK_ABORT) api->abort(now->need(), bytes("shrink_group() was called with SHRINK_ABORT"));
         // Whoever shrinks a group need not be told that it has failed.

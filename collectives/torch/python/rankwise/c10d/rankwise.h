@@ -82,9 +82,9 @@ typedef struct {
     RwError* (*join)(const RwStore*, size_t rank, size_t size, const size_t* job_ranks, int64_t timeout, RwGroup**);
     // For ranks that different launchers may have started. `patience` limits the wait for them, if `timeout` is not to.
     RwError* (*join_apart)(const RwStore*, size_t rank, size_t size, int64_t patience, int64_t timeout, RwGroup**);
-    // If it `is_default`, errors name ranks as it numbers them.
-    RwError* (*subgroup)(const RwGroup*, const size_t* ranks, size_t count, int64_t timeout, bool is_default,
-                         RwGroup**);
+    RwError* (*subgroup)(const RwGroup*, const size_t* ranks, size_t count, int64_t timeout, RwGroup**);
+    // `ranks`, which rise, are those that stay. If it `is_default`, errors then name ranks as the result numbers them.
+    RwError* (*shrink)(const RwGroup*, const size_t* ranks, size_t count, int64_t timeout, bool is_default, RwGroup**);
     // The group that Python has offered on this thread, or null. Neither closing nor releasing it ends it.
     RwGroup* (*borrow)(void);
     // Makes a group like one that was borrowed. `hand_over` also leaves it for Python to collect, and to close.
