@@ -23,5 +23,6 @@ pub use config::Config;
 pub use error::{Error, Result};
 pub use gradients::Gradient;
 pub use job::Elastic;
+pub use rankwise_collectives::{self as collectives, DType};
 pub use samples::Batch;
 pub use state::{State, StateError};

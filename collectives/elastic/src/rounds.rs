@@ -163,12 +163,17 @@ mod tests {
                 rounds.complete(Some(vec![7]));
             }
             rounds.settle(&group, contact).unwrap();
-            (rounds.position, means, rounds.result, rounds.share.unwrap().claimed)
+            (
+                rounds.position,
+                means,
+                rounds.result,
+                Vec::from_iter(rounds.share.unwrap().claimed.into_iter().flatten()),
+            )
         });
         let (position, means) =
             (Position { round: 2, step: 1 }, [None, Some(1.5f32.to_ne_bytes().to_vec())]);
         let expected =
-            [vec![0..2, 4..6], vec![2..4]].map(|it| (position, means.clone(), Some(vec![7]), it));
+            [vec![0, 1, 4, 5], vec![2, 3]].map(|it| (position, means.clone(), Some(vec![7]), it));
         assert_eq!(outcomes, expected);
     }
 }

@@ -64,7 +64,7 @@ impl Gradients {
     pub(crate) fn new(tensors: &[Gradient]) -> Result<Self> {
         let mut buckets = Vec::new();
         for (is_rare, limit) in [(false, BUCKET_BYTES), (true, RARE_BUCKET_BYTES)] {
-            let mut lists: Vec<(DType, usize, Vec<(usize, usize)>)> = Vec::new();
+            let mut lists: Vec<(DType, usize, Vec<_>)> = Vec::new();
             for (tensor, it) in
                 tensors.iter().enumerate().rev().filter(|it| it.1.is_rare == is_rare)
             {

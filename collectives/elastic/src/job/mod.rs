@@ -25,7 +25,7 @@ use crate::{founding, notice};
 
 #[derive(Debug)]
 enum Role {
-    Member(Member),
+    Member(Box<Member>),
     /// With the results of the rounds up to its next step.
     Newcomer(Box<Newcomer>, Vec<u8>),
     /// It has been left out, and will apply at its next step.
@@ -94,7 +94,8 @@ impl Elastic {
         gradients: &[Gradient],
         state: &mut dyn State,
     ) -> Result<Self> {
-        let role = group.clone().map_or(Role::Outside, |group| Role::Member(Member::new(group)));
+        let role =
+            group.clone().map_or(Role::Outside, |group| Role::Member(Member::new(group).into()));
         let (sampler, gradients) = (Sampler::new(&config), Gradients::new(gradients)?);
         let micro = config.micro_batch_size.map_or("none".into(), |size| size.to_string());
         let settings =
@@ -241,7 +242,9 @@ impl Elastic {
             self.numbering = member.group.world_ranks().into();
         }
         self.shown = match &self.role {
-            Role::Member(Member { group, .. }) => (Some(group.clone()), group.rank(), group.size()),
+            Role::Member(member) => {
+                (Some(member.group.clone()), member.group.rank(), member.group.size())
+            }
             Role::Newcomer(newcomer, _) => {
                 (None, newcomer.invitation.rank, newcomer.invitation.size)
             }

@@ -61,7 +61,7 @@ impl Elastic {
         match entered {
             Ok((group, position)) => {
                 (self.role, self.rounds.position) =
-                    (Role::Member(Member::new(Arc::new(group))), position);
+                    (Role::Member(Member::new(Arc::new(group)).into()), position);
                 self.is_in_step = true;
                 self.rounds.gradients.begin_step();
                 self.as_member(Member::settle).or_else(|error| self.recover(error))?;

@@ -50,17 +50,19 @@ def _describe(name: str, args: tuple[Any, ...]) -> tuple[Call, list[torch.Tensor
     """None for the forms that `torch.distributed`'s own functions don't use."""
     if name == "barrier":
         return ElasticRank.barrier, []
-    match args:
-        case [[torch.Tensor(layout=torch.strided) as tensor], c10d.BroadcastOptions(rootRank=root)]:
-            return _in_place(tensor, lambda rank, data: rank.broadcast(data, root)), [tensor]
-        case [[torch.Tensor(layout=torch.strided) as tensor], c10d.AllreduceOptions() as options]:
-            if op := _OPS.get(options.reduceOp.op):  # type: ignore[attr-defined]
-                return _in_place(tensor, lambda rank, data: rank.all_reduce(data, op)), [tensor]
-        case [[torch.Tensor(layout=torch.strided) as tensor], c10d.ReduceOptions() as options]:
-            output = tensor if options.rootRank == dist.get_rank() else tensor.clone()
-            if op := _OPS.get(options.reduceOp.op):  # type: ignore[attr-defined]
-                return _in_place(output, lambda rank, data: rank.all_reduce(data, op)), [tensor]
-    return None
+    if len(args) != 2 or not isinstance(args[0], list) or len(args[0]) != 1:
+        return None
+    (tensor,), options = args
+    if tensor.layout != torch.strided:
+        return None
+    if isinstance(options, c10d.BroadcastOptions):
+        return _in_place(tensor, lambda rank, it: rank.broadcast(it, options.rootRank)), [tensor]
+    is_reduction = isinstance(options, c10d.AllreduceOptions | c10d.ReduceOptions)
+    if not is_reduction or options.reduceOp.op not in _OPS:
+        return None
+    op = _OPS[options.reduceOp.op]
+    output = tensor.clone() if name == "reduce" and options.rootRank != dist.get_rank() else tensor
+    return _in_place(output, lambda rank, it: rank.all_reduce(it, op)), [tensor]
 
 
 def _routed(name: str, method: Callable[..., object]) -> Callable[..., object]:
