@@ -393,3 +393,16 @@ def test_a_failure_after_the_last_wait_is_not_lost(gpus: int, ending: str, tmp_p
     assert printed.count("a CUDA stream has gone on with bad data: rank 1 died") == 1, printed
     assert ("nobody waited for has failed: rank 1 died" in printed) == is_lost, printed
     assert done.returncode == is_lost, printed
+
+
+@on_gpus
+def test_a_group_with_other_members_takes_cuda_tensors(rank: int) -> None:
+    if hasattr(dist, "_reconfigure"):
+        dist.all_gather_object(handles := [None, None], dist._get_reconfigure_handle())
+        dist._reconfigure(1, handles[::-1]).wait()
+        dist.broadcast(data := full(3, rank), src=0)
+        same(data, full(3, 1))
+    if rank == 0:
+        dist.shrink_group([1 - dist.get_rank()])
+        dist.all_reduce(data := full(3, 5))
+        same(data, full(3, 5))
