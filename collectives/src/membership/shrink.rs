@@ -149,7 +149,11 @@ impl Member<'_> {
     }
 
     fn is_quorum(&self, ranks: &BTreeSet<usize>) -> bool {
-        2 * ranks.iter().filter(|&&rank| !self.is_gone(rank)).count() > self.possible()
+        let present = ranks.iter().filter(|&&rank| !self.is_gone(rank)).count();
+        // The other half was never a majority, and once it has died it can't become one.
+        let is_all =
+            || self.group.members.iter().all(|&it| ranks.contains(&it) || self.is_gone(it));
+        2 * present > self.possible() || 2 * present == self.possible() && present > 0 && is_all()
     }
 
     fn have_all_come(&self) -> bool {

@@ -137,3 +137,18 @@ fn a_call_that_slips_in_before_the_alarm_joins_the_census() {
     };
     assert!(std::iter::from_fn(|| membership.poll_output()).filter_map(begun).eq([0, 1]));
 }
+
+#[test]
+fn half_go_on_once_the_silent_half_has_died() {
+    let mut membership = Membership::new(Box::new(Hosts { rank: 0, size: 5, ranks_per_host: 1 }));
+    let (key, now) =
+        (membership.join(0, (0..4).collect(), Arc::new(Record::new())), Instant::now());
+    (2..4).for_each(|rank| membership.handle_departure(now, rank, Departure::Silent));
+    let shrink = membership.member(now, key).unwrap().begin_shrink(Duration::MAX, false);
+    let mut rank = Rank { membership, key, now, shrink };
+    rank.hear(1, VOLUNTEER);
+    rank.hear_of_deaths([2, 2]);
+    assert_eq!(rank.votes(), [VOLUNTEER]);
+    rank.hear_of_deaths([2, 3]);
+    assert_eq!(rank.votes(), [Vote::Prepare { ballot: first_ballot(0) }]);
+}
