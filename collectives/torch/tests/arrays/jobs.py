@@ -109,5 +109,5 @@ def same(found: object, expected: object) -> None:
     assert found.tolist() == expected.tolist()
 
 
-def refused(text: str) -> Any:  # noqa: ANN401 (pytest's versions differ)
+def refused(text: str) -> Any:
     return pytest.raises(rankwise.ArgumentError, match=text)

@@ -164,7 +164,7 @@ def test_a_lazy_view_on_another_device_needs_no_backend_for_the_cpu() -> None:
     seen = []
 
     class Recording(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):  # noqa: ANN001, ANN204
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             if op.namespace != "c10d":
                 return op(*args, **(kwargs or {}))
             seen.append(args[0][0].is_conj())

@@ -55,7 +55,7 @@ class Runner:
     def run(self, name: str) -> Outcome:
         return self.ask(name)
 
-    def ask(self, name: str | None):  # noqa: ANN201
+    def ask(self, name: str | None):
         self.pipe.send((self.file, name))
         if isinstance(reply := self.pipe.recv(), ImportError):
             raise reply
