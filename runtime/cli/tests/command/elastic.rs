@@ -149,31 +149,6 @@ fn end(members: &[&Rank]) {
     }
 }
 
-/// One for each test, so that none takes another's launcher for its own.
-fn token() -> String {
-    format!("{}-{}", thread::current().name().unwrap(), std::process::id())
-}
-
-fn launcher(options: &str) -> Command {
-    let mut command = rankwise(&format!("run {options} --"));
-    command.arg(env::current_exe().unwrap()).args(["--nocapture", "--exact"]);
-    command.arg(thread::current().name().unwrap());
-    command
-}
-
-/// A launcher that others can join, and where.
-fn shared(options: &str) -> (Running, SocketAddr) {
-    let node = Running::start(launcher(&format!("{options} --contact-port 0")).env(TOKEN, token()));
-    node.wait_for("stderr", " -- PROGRAM", 1);
-    let advice = node.read("stderr");
-    let place = advice.split_once("--join ").unwrap().1.split_once(' ').unwrap().0;
-    (node, ([127, 0, 0, 1], place.parse::<HostPort>().unwrap().port()).into())
-}
-
-fn two_nodes(port: &Port, options: &str) -> [(Running, SocketAddr); 2] {
-    [0, 1].map(|node| shared(&format!("{} {options}", port.node(node, 2))))
-}
-
 fn await_members(launcher: SocketAddr, members: &[&Rank]) {
     let contacts = Vec::from_iter(members.iter().map(|member| member.contact));
     eventually("the directory", || {

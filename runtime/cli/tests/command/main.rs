@@ -11,4 +11,5 @@ mod readme;
 mod run;
 mod stopping;
 mod support;
+mod training;
 mod verdicts;

@@ -1,12 +1,15 @@
 //! Starting the command and watching what it does.
 
 use std::fs::{self, File};
+use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
+use std::{env, thread};
 
+use rankwise_transport::net::HostPort;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
@@ -45,7 +48,7 @@ pub fn shell(script: &str) -> Command {
 /// Keeps out the variables of any launcher that the tests themselves run under.
 fn isolated(program: &str) -> Command {
     let mut command = Command::new(program);
-    command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    command.env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path)));
     command.stdin(Stdio::null()).process_group(0);
     command
 }
@@ -116,7 +119,7 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        if std::thread::panicking() {
+        if thread::panicking() {
             eprintln!(
                 "stdout:\n{:.4000}\nstderr:\n{:.4000}",
                 self.read("stdout"),
@@ -159,7 +162,7 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
         assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(10));
+        thread::sleep(Duration::from_millis(10));
     }
 }
 
@@ -198,8 +201,8 @@ impl Port {
         let (family, flags) = (AddressFamily::INET, SocketFlags::CLOEXEC);
         let socket = net::socket_with(family, SocketType::STREAM, flags, None).unwrap();
         net::sockopt::set_socket_reuseaddr(&socket, true).unwrap();
-        net::bind(&socket, &std::net::SocketAddr::from(([127, 0, 0, 1], 0))).unwrap();
-        let bound = std::net::SocketAddr::try_from(net::getsockname(&socket).unwrap()).unwrap();
+        net::bind(&socket, &SocketAddr::from(([127, 0, 0, 1], 0))).unwrap();
+        let bound = SocketAddr::try_from(net::getsockname(&socket).unwrap()).unwrap();
         Self { number: bound.port(), _socket: socket }
     }
 
@@ -208,4 +211,30 @@ impl Port {
         let port = self.number;
         format!("--nnodes {nodes} --node-rank {node} --master-addr 127.0.0.1 --master-port {port}")
     }
+}
+
+/// One for each test, so that none takes another's launcher for its own.
+pub fn token() -> String {
+    format!("{}-{}", thread::current().name().unwrap(), std::process::id())
+}
+
+/// Its ranks are the calling test, run again.
+pub fn launcher(options: &str) -> Command {
+    let mut command = rankwise(&format!("run {options} --"));
+    command.arg(env::current_exe().unwrap()).args(["--nocapture", "--exact"]);
+    command.arg(thread::current().name().unwrap());
+    command
+}
+
+/// A launcher that others can join, and where.
+pub fn shared(options: &str) -> (Running, SocketAddr) {
+    let node = Running::start(launcher(&format!("{options} --contact-port 0")).env(TOKEN, token()));
+    node.wait_for("stderr", " -- PROGRAM", 1);
+    let advice = node.read("stderr");
+    let place = advice.split_once("--join ").unwrap().1.split_once(' ').unwrap().0;
+    (node, ([127, 0, 0, 1], place.parse::<HostPort>().unwrap().port()).into())
+}
+
+pub fn two_nodes(port: &Port, options: &str) -> [(Running, SocketAddr); 2] {
+    [0, 1].map(|node| shared(&format!("{} {options}", port.node(node, 2))))
 }
