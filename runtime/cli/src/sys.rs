@@ -85,6 +85,8 @@ pub struct Process {
     pub session: Option<Pid>,
     /// It is past the point of no return, though its parent may not have been told yet.
     pub is_exiting: bool,
+    /// By a signal.
+    pub is_stopped: bool,
     parent: Option<Pid>,
 }
 
@@ -101,7 +103,8 @@ impl Process {
         let id = |field: usize| Pid::from_raw(fields.get(field)?.parse::<i32>().ok()?.max(0));
         let flags: u32 = fields.get(6)?.parse().ok()?;
         let is_exiting = flags & PF_EXITING != 0;
-        Some(Self { pid, parent: id(1), group: id(2), session: id(3), is_exiting })
+        let is_stopped = fields[0] == "T";
+        Some(Self { pid, parent: id(1), group: id(2), session: id(3), is_exiting, is_stopped })
     }
 }
 
@@ -176,7 +179,10 @@ mod tests {
         let pid = Pid::from_raw(9).unwrap();
         let found = Process::parse(pid, "9 (a) R 1 (b) Z 7 8 8 0 -1 4194308 0 0").unwrap();
         let (parent, group) = (Pid::from_raw(7), Pid::from_raw(8));
-        assert_eq!(found, Process { pid, parent, group, session: group, is_exiting: true });
+        assert_eq!(
+            found,
+            Process { pid, parent, group, session: group, is_exiting: true, is_stopped: false }
+        );
     }
 
     #[test]

@@ -176,6 +176,14 @@ impl Ranks {
         self.running.iter().filter(|&(_, &it)| it == rank).for_each(|(&pid, _)| kill_group(pid));
     }
 
+    /// [`Self::kill`], if a signal has stopped one of those processes.
+    pub fn kill_if_frozen(&self, rank: usize) {
+        let frozen = sys::descendants(&[]).into_iter().filter(|process| process.is_stopped);
+        if frozen.filter_map(|it| self.running.get(&it.group?)).any(|&it| it == rank) {
+            self.kill(rank);
+        }
+    }
+
     pub fn signal_ranks_only(&self, signal: Signal) {
         for &rank in self.running.keys() {
             let _ = process::kill_process(rank, signal);

@@ -1,4 +1,4 @@
-//! `--replace` and `--join`. Each test's ranks are that test, run again, and say what it tells them to.
+//! `--replace` and `--join`. Each test's ranks are that test, run again, and say what it dictates.
 
 use std::net::{SocketAddr, TcpListener};
 use std::process::{Command, exit};
@@ -50,6 +50,7 @@ fn as_rank() {
                 settings: String::new(),
             })),
             ["finished"] => announce(Status::Finished),
+            ["unknown"] => announce(Status::Unknown),
             ["deaf"] => point = None,
             ["err"] => {
                 let verdict = Report::Verdict { ranks: vec![0], account: "renumbered".into() };
@@ -196,6 +197,23 @@ fn frozen_and_late_processes_are_ended_quietly() {
     let pids = [one.pid, late.pid];
     assert_eq!(node.finish().exits(0).stderr.lines().count(), 1);
     assert!(all_gone(&pids));
+}
+
+#[test]
+fn a_rank_whose_loop_ended_early_may_finish_its_program() {
+    as_rank();
+    let node = Running::start(&mut launcher("-n 3 --replace 0"));
+    let [early, frozen, last] = founders(&node, 0);
+    form(0, &[&early, &frozen, &last]);
+    [&early, &frozen].iter().for_each(|rank| rank.tell("unknown"));
+    kill_process(frozen.pid, Signal::STOP).unwrap();
+    end(&[&last]);
+    eventually("the frozen rank to go", || all_gone(&[frozen.pid]));
+    early.tell("spawn");
+    let child = node.pids(1);
+    kill_process(child[0], Signal::KILL).unwrap();
+    early.tell("exit 0");
+    node.finish().exits(0);
 }
 
 #[test]

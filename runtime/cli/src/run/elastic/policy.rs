@@ -22,8 +22,10 @@ enum Role {
     Founder,
     /// It used up a replacement, and has not been a member yet.
     Replacement,
-    /// It was left out, or came with `--join`.
+    /// It came with `--join`, or has found that the job ended without it.
     Outsider,
+    /// It was left out, or its loop ended before the others' and it runs the rest of its program.
+    Former,
     Member {
         progress: u64,
     },
@@ -37,6 +39,8 @@ pub enum Action {
     Post(Message),
     /// Kill this rank's process, and what it started.
     Kill(usize),
+    /// The same, but only if a signal has stopped it.
+    KillIfFrozen(usize),
     /// Kill what the failed rank with this pid has left behind.
     Sweep(i32),
     StartNewcomer(usize),
@@ -135,7 +139,8 @@ impl Policy {
         let Some(role) = self.attempt.roles.get_mut(&rank) else { return };
         *role = match (&status, *role) {
             (Status::Running(directory), _) => Role::Member { progress: directory.progress },
-            (Status::Unknown, Role::Member { .. }) => Role::Outsider,
+            (Status::Unknown, Role::Member { .. }) => Role::Former,
+            (Status::Finished, Role::Former) => Role::Outsider,
             (Status::Finished, Role::Founder | Role::Member { .. }) => Role::Finisher,
             (_, role) => role,
         };
@@ -467,11 +472,15 @@ impl Policy {
             Role::Finisher => true,
             Role::Member { progress } if *progress < self.attempt.reported => since < GRACE,
             Role::Founder | Role::Member { .. } => since < DOUBT,
-            Role::Replacement | Role::Outsider => false,
+            Role::Replacement | Role::Outsider | Role::Former => false,
         };
         if !self.attempt.roles.values().any(is_awaited) {
-            let ranks = std::mem::take(&mut self.attempt.roles).into_keys();
-            self.actions.extend(ranks.map(Action::Kill));
+            // A former member finds out and exits by itself, or else may be saving its results.
+            self.actions.extend(self.attempt.roles.iter().map(|(&rank, &role)| match role {
+                Role::Former => Action::KillIfFrozen(rank),
+                _ => Action::Kill(rank),
+            }));
+            self.attempt.roles.retain(|_, role| *role == Role::Former);
         }
     }
 }

@@ -152,7 +152,7 @@ impl Node {
                 }
                 Action::Abandon => self.deeds.push("abandon".into()),
                 Action::GiveUp(_) => self.deeds.push("give up".into()),
-                Action::Note(_) | Action::Sweep(_) => {}
+                Action::Note(_) | Action::Sweep(_) | Action::KillIfFrozen(_) => {}
             }
         }
         self.policy.reaped(Vec::new(), &Vec::from_iter(self.running.clone()));

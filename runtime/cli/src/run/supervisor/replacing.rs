@@ -106,6 +106,7 @@ impl Supervisor {
                 self.bus.post(message);
             }
             Action::Kill(rank) => self.ranks.kill(rank),
+            Action::KillIfFrozen(rank) => self.ranks.kill_if_frozen(rank),
             Action::Sweep(pid) => Pid::from_raw(pid).into_iter().for_each(kill_group),
             Action::StartNewcomer(rank) => {
                 self.reports.forget(Some(rank));
