@@ -1,7 +1,6 @@
 //! Gradients averaged over ranks that each train on a part of the batch.
 
 use std::fmt;
-use std::sync::PoisonError;
 
 use candle_core::Var;
 use candle_core::backprop::GradStore;
@@ -9,8 +8,8 @@ use candle_nn::VarMap;
 use rankwise_collectives::ReduceOp;
 
 use crate::description::agree;
-use crate::variables::{Variables, buckets, entries};
-use crate::{Error, Group, Result, host};
+use crate::variables::{Variables, buckets, entries, gradient_of};
+use crate::{Error, Group, Result};
 
 /// Keeps one model the same on all ranks while each trains it on its own data.
 pub struct DataParallel {
@@ -79,31 +78,15 @@ impl DataParallel {
 
     /// For each variable, whether this rank has a gradient for it.
     fn find(&self, gradients: &GradStore) -> Result<Vec<bool>> {
-        self.check_for_new_variables()?;
-        let check = |var: &Var| {
-            let Some(gradient) = gradients.get(var) else { return Ok(false) };
-            host::check_movable(gradient)?;
-            if (gradient.dtype(), gradient.dims()) == (var.dtype(), var.dims()) {
-                return Ok(true);
-            }
-            let [is, has] =
-                [var, gradient].map(|it| format!("{} {:?}", it.dtype().as_str(), it.dims()));
-            Err(Error::Argument(format!("it is {is}, but its gradient is {has}")))
-        };
-        self.vars.0.iter().map(|(name, var)| check(var).map_err(Error::of_variable(name))).collect()
-    }
-
-    /// One that was added later would drift apart in silence.
-    fn check_for_new_variables(&self) -> Result<()> {
-        let Some(map) = &self.map else { return Ok(()) };
-        let map = map.data().lock().unwrap_or_else(PoisonError::into_inner);
-        let is_kept =
-            |(name, var): &(String, Var)| map.get(name).is_some_and(|it| it.id() == var.id());
-        if map.len() == self.vars.0.len() && self.vars.0.iter().all(is_kept) {
-            return Ok(());
+        if let Some(map) = &self.map {
+            self.vars.check_are_all_of(map, "DataParallel::new; call that again")?;
         }
-        let problem = "the VarMap has other variables than at DataParallel::new; call that again";
-        Err(Error::Argument(problem.into()))
+        let has_one = |var| Ok(gradient_of(var, gradients)?.is_some());
+        self.vars
+            .0
+            .iter()
+            .map(|(name, var)| has_one(var).map_err(Error::of_variable(name)))
+            .collect()
     }
 }
 

@@ -11,6 +11,9 @@ pub enum Error {
     /// The group refused the call, or has failed.
     #[error(transparent)]
     Collective(#[from] rankwise_collectives::Error),
+    /// This rank's part in an elastic job has ended, or the job refused the call.
+    #[error(transparent)]
+    Elastic(#[from] rankwise_elastic::Error),
     /// candle refused something, such as a dimension that the tensor lacks.
     #[error(transparent)]
     Candle(#[from] candle_core::Error),

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::PoisonError;
 
+use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor, Var};
 use candle_nn::VarMap;
 
@@ -13,7 +14,7 @@ use crate::{Error, Group, Result};
 /// A bucket holds this much, or one variable. Small enough to be in cache when it is sent.
 const BUCKET_BYTES: usize = 4 << 20;
 
-/// Variables that are known to have the same names, dtypes and shapes on every rank.
+/// Variables by name, in the same order on every rank.
 #[derive(Debug)]
 pub(crate) struct Variables(pub(crate) Vec<(String, Var)>);
 
@@ -22,22 +23,47 @@ pub(crate) fn entries(map: &VarMap) -> Vec<(String, Var)> {
     map.iter().map(|(name, var)| (name.clone(), var.clone())).collect()
 }
 
+/// What ranks compare of a variable.
+pub(crate) fn line(name: &str, var: &Var) -> String {
+    format!("{name:?}, {} {:?}\n", var.dtype().as_str(), var.dims())
+}
+
+pub(crate) fn set(var: &Var, value: &Tensor) -> Result<()> {
+    if var.elem_count() > 0 {
+        var.set(value)?;
+    }
+    Ok(())
+}
+
+/// Its gradient, if there is one, which must be fit to send in its place.
+pub(crate) fn gradient_of<'a>(var: &Var, gradients: &'a GradStore) -> Result<Option<&'a Tensor>> {
+    let Some(gradient) = gradients.get(var) else { return Ok(None) };
+    host::check_movable(gradient)?;
+    if (gradient.dtype(), gradient.dims()) == (var.dtype(), var.dims()) {
+        return Ok(Some(gradient));
+    }
+    let [is, has] = [var, gradient].map(|it| format!("{} {:?}", it.dtype().as_str(), it.dims()));
+    Err(Error::Argument(format!("it is {is}, but its gradient is {has}")))
+}
+
 impl Variables {
-    pub(crate) fn agree_on(group: &Group, mut vars: Vec<(String, Var)>) -> Result<Self> {
-        // A `VarMap`'s own order differs from process to process.
+    /// A `VarMap`'s own order differs from process to process.
+    pub(crate) fn sorted(mut vars: Vec<(String, Var)>) -> Self {
         vars.sort_by(|(a, x), (b, y)| (x.dtype().as_str(), a).cmp(&(y.dtype().as_str(), b)));
-        let line = |(name, var): &(String, Var)| {
-            format!("{name:?}, {} {:?}\n", var.dtype().as_str(), var.dims())
-        };
-        let mine: String = vars.iter().map(line).collect();
+        Self(vars)
+    }
+
+    pub(crate) fn agree_on(group: &Group, vars: Vec<(String, Var)>) -> Result<Self> {
+        let vars = Self::sorted(vars);
+        let mine: String = vars.0.iter().map(|(name, var)| line(name, var)).collect();
         let (group, mut len) = (group.process_group(), [mine.len() as u64]);
         group.broadcast(&mut len, 0)?;
         let mut first = mine.clone().into_bytes();
         first.resize(len[0] as usize, 0);
         group.broadcast(&mut first, 0)?;
         let compared = compare(&mine, &String::from_utf8_lossy(&first), group.rank());
-        agree(group, check_each(&vars).and(compared))?;
-        Ok(Self(vars))
+        agree(group, vars.check_each().and(compared))?;
+        Ok(vars)
     }
 
     pub(crate) fn broadcast(&self, group: &Group, root: usize) -> Result<()> {
@@ -47,23 +73,32 @@ impl Variables {
             group.process_group().broadcast(&mut data, root)?;
             if !is_root {
                 for (var, value) in bucket.unpack(data)? {
-                    if var.elem_count() > 0 {
-                        var.set(&value)?;
-                    }
+                    set(var, &value)?;
                 }
             }
         }
         Ok(())
     }
-}
 
-fn check_each(vars: &[(String, Var)]) -> Result<()> {
-    let mut names = BTreeSet::new();
-    vars.iter().try_for_each(|(name, var)| {
-        let twice = || Error::Argument("the name is given twice".into());
-        let checked = if names.insert(name) { host::check_movable(var) } else { Err(twice()) };
-        checked.map_err(Error::of_variable(name))
-    })
+    /// One that was added after `call` would drift apart in silence.
+    pub(crate) fn check_are_all_of(&self, map: &VarMap, call: &str) -> Result<()> {
+        let map = map.data().lock().unwrap_or_else(PoisonError::into_inner);
+        let is_kept =
+            |(name, var): &(String, Var)| map.get(name).is_some_and(|it| it.id() == var.id());
+        if map.len() == self.0.len() && self.0.iter().all(is_kept) {
+            return Ok(());
+        }
+        Err(Error::Argument(format!("the VarMap has other variables than at {call}")))
+    }
+
+    pub(crate) fn check_each(&self) -> Result<()> {
+        let mut names = BTreeSet::new();
+        self.0.iter().try_for_each(|(name, var)| {
+            let twice = || Error::Argument("the name is given twice".into());
+            let checked = if names.insert(name) { host::check_movable(var) } else { Err(twice()) };
+            checked.map_err(Error::of_variable(name))
+        })
+    }
 }
 
 fn compare(mine: &str, first: &str, rank: usize) -> Result<()> {

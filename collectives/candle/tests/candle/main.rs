@@ -1,6 +1,7 @@
 //! Each test's ranks are real processes, which compare their results with candle's own.
 
 mod collectives;
+mod elastic;
 mod training;
 
 use candle_core::{DType, Device, Result, Tensor};

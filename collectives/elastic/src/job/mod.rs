@@ -138,6 +138,11 @@ impl Elastic {
         self.rounds.position.step
     }
 
+    /// Whether a step has begun, and [`next_batch`](Self::next_batch) has yet to give `None`.
+    pub fn is_in_step(&self) -> bool {
+        self.is_in_step
+    }
+
     /// The epoch that the coming step begins in, from 0.
     pub fn epoch(&self) -> u64 {
         self.rounds.sampler.epoch_and_place(self.step(), 0).0
