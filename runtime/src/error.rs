@@ -54,6 +54,9 @@ pub enum Error {
     /// A collective that belongs to no node failed. The error names the rank.
     #[error(transparent)]
     Collective(#[from] rankwise_collectives::Error),
+    /// This rank's part in an [elastic](crate::Elastic) job has ended, or the job refused the call.
+    #[error(transparent)]
+    Elastic(#[from] rankwise_elastic::Error),
     /// A model could not be saved or loaded.
     #[error(transparent)]
     Engine(#[from] EngineError),
@@ -86,6 +89,7 @@ impl Error {
     pub fn failure(&self) -> Option<&Failure> {
         match (self, self.fault()) {
             (Self::Collective(error), _) | (_, Some(Fault::Collective(error))) => error.failure(),
+            (Self::Elastic(rankwise_elastic::Error::Group(error)), _) => error.failure(),
             (Self::Diverged(divergence), _) => divergence.cause.as_ref()?.failure(),
             _ => None,
         }

@@ -20,7 +20,10 @@ pub use rankwise_devices::{
 };
 pub use rankwise_jit::{Jit, Op, Reduction, Scalar};
 // Their errors, streams and allocators appear in this crate's signatures.
-pub use {rankwise_collectives as collectives, rankwise_devices as devices, rankwise_jit as jit};
+pub use {
+    rankwise_collectives as collectives, rankwise_devices as devices, rankwise_elastic as elastic,
+    rankwise_jit as jit,
+};
 
 pub use self::engine::Dimension;
 pub use self::error::{Divergence, Error, Fault, Result};
@@ -32,6 +35,6 @@ pub use self::nested::{GraphFormat, GraphModel};
 pub use self::outputs::Outputs;
 pub use self::plan::Summary;
 pub use self::run::{
-    Event, Feed, Observer, Profile, ProfileEntry, Recording, Seen, Session, SessionBuilder,
-    SessionStats, Step, Stop,
+    Elastic, Event, Feed, Observer, Profile, ProfileEntry, Recording, Seen, Session,
+    SessionBuilder, SessionStats, Step, Stop,
 };

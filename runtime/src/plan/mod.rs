@@ -2,6 +2,7 @@
 //!
 //! | Pass | Gives |
 //! |---|---|
+//! | `split` | Once for an elastic job: a function's halves before and after its all-reduces |
 //! | `shard` | Once for a graph: the all-reduces that run as one with their updates |
 //! | `order` | The function's nodes, in an order that doesn't depend on shapes |
 //! | `lower` | *Items*: operations with one result each, on known layouts |
@@ -25,6 +26,7 @@ pub mod order;
 mod request;
 pub mod shard;
 mod simplify;
+pub mod split;
 pub mod steps;
 mod summary;
 #[cfg(test)]

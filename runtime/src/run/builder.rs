@@ -18,7 +18,8 @@ use super::store::Store;
 use super::{Observer, Session};
 use crate::graph::definition::Definition;
 use crate::graph::outdated::Outdated;
-use crate::{Graph, Node, NodeId, Result, WORLD, optimizer};
+use crate::plan::split::{Split, split};
+use crate::{Error, Graph, Node, NodeId, Result, WORLD, optimizer};
 
 impl<'a> Session<'a> {
     /// A session with the default settings, and no group.
@@ -133,6 +134,22 @@ impl<'a> SessionBuilder<'a> {
     /// How many plans to keep: one for each function and set of input shapes. The default is 64.
     pub fn max_plans(self, max_plans: usize) -> Self {
         Self { max_plans, ..self }
+    }
+
+    /// A session for an elastic job, with the halves of `function`.
+    pub(super) fn build_split(mut self, function: &str) -> Result<(Session<'a>, Split)> {
+        let refuse = |reason: &str| Err(Error::Argument(reason.into()));
+        if self.shard_updates {
+            return refuse(
+                "a rank that died would take its shard of the optimiser's state with it; remove shard_updates(true), so that every rank of an elastic job has all of it",
+            );
+        } else if !(self.groups.is_empty() && self.may_differ.is_empty()) {
+            return refuse(
+                "an elastic job forms its own groups, whose ranks all hold one model; give the session no group and no may_differ, and use Elastic::start_in for a group that has formed",
+            );
+        }
+        let split = split(Arc::make_mut(&mut self.graph), function)?;
+        Ok((self.build()?, split))
     }
 
     /// Opens the graph's devices, and takes its parameters' first values.

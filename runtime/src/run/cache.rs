@@ -37,6 +37,11 @@ impl Plans {
         self.plans.clear();
     }
 
+    /// Keeps the plans of the functions that `keeps` accepts.
+    pub fn retain(&mut self, keeps: impl Fn(usize) -> bool) {
+        self.plans.retain(|key, _| keeps(key.function));
+    }
+
     pub fn get(&mut self, key: &Key) -> Option<Arc<Plan>> {
         self.clock += 1;
         let (plan, used) = self.plans.get_mut(key)?;

@@ -5,6 +5,7 @@ mod cache;
 mod checkpoint;
 mod checks;
 mod compare;
+mod elastic;
 mod execute;
 mod feed;
 #[cfg_attr(not(feature = "cuda"), path = "gpu/absent.rs")]
@@ -19,6 +20,7 @@ mod parameters;
 mod profile;
 mod recording;
 mod recovery;
+mod regroup;
 mod replicas;
 mod resources;
 mod scalars;
@@ -37,6 +39,7 @@ use rankwise_devices::Tensor;
 
 pub use self::builder::SessionBuilder;
 use self::cache::Plans;
+pub use self::elastic::Elastic;
 pub use self::feed::Feed;
 pub use self::observer::{Event, Observer, Seen, Step, Stop};
 use self::profile::Profiler;
@@ -106,10 +109,17 @@ impl<'a> Session<'a> {
     /// [`Error::Diverged`] if it has collectives, and the ranks were given different values of a
     /// parameter that it reads, or of a scalar by which it updates one.
     pub fn run(&mut self, function: &str, feeds: &[(&str, Feed<'_>)]) -> Result<Outputs<Tensor>> {
+        self.run_function(self.graph.function(function)?, feeds)
+    }
+
+    fn run_function(
+        &mut self,
+        function: usize,
+        feeds: &[(&str, Feed<'_>)],
+    ) -> Result<Outputs<Tensor>> {
         if self.steps == 0 {
             rankwise_settings::warn_of_unread(rankwise_collectives::warn);
         }
-        let function = self.graph.function(function)?;
         let results = self.step(function, feeds, Provided::default())?;
         let function = &self.graph.functions[function];
         let tensors = function.outputs.iter().filter_map(|value| results.get(value).cloned());

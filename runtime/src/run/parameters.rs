@@ -105,14 +105,20 @@ impl Session<'_> {
         names: impl IntoIterator<Item: AsRef<str>>,
     ) -> Result<()> {
         let nodes = self.find_parameters(names)?;
-        let loaded = file::load(path.as_ref(), |bytes| {
-            let file = saved::weights(bytes)?;
-            let read = |node: &Node| {
-                Ok((node.id, file.parameter(&node.name(), &node.outputs[0], self.home(node))?))
-            };
-            nodes.into_iter().map(read).collect()
-        })?;
+        let loaded = file::load(path.as_ref(), |bytes| self.read_weights(bytes, nodes))?;
         self.replace(loaded, false)
+    }
+
+    pub(super) fn read_weights(
+        &self,
+        bytes: &[u8],
+        nodes: Vec<&Node>,
+    ) -> Result<Vec<(NodeId, Tensor)>> {
+        let file = saved::weights(bytes)?;
+        let read = |node: &Node| {
+            Ok((node.id, file.parameter(&node.name(), &node.outputs[0], self.home(node))?))
+        };
+        nodes.into_iter().map(read).collect()
     }
 
     /// Each once, in the graph's order.

@@ -38,10 +38,10 @@ impl<'a> Session<'a> {
     /// error of the group, each rank has all of the root's values or none.
     pub fn broadcast_parameters(&mut self, group: &str, root: usize) -> Result<()> {
         let ranks = self.resources.given_group(group)?;
+        let mut words = [self.sharding.is_whole().into(), self.age.steps, self.age.changes];
         let received = ranks.on_behalf_of("broadcast_parameters", || {
-            let mut is_whole = [u8::from(self.sharding.is_whole())];
-            ranks.broadcast(&mut is_whole, root)?;
-            if is_whole == [0] {
+            ranks.broadcast(&mut words, root)?;
+            if words[0] == 0 {
                 return Err(Error::Unavailable(format!(
                     "rank {} has no whole parameters to broadcast; call gather_state first, or give it the file with load_weights",
                     ranks.world_ranks()[root]
@@ -50,6 +50,8 @@ impl<'a> Session<'a> {
             self.send_parameters(group, root, ranks.rank() != root)
         })?;
         self.replace(received, false)?;
+        // Or `recover` would take a rank that has just joined for one that is behind.
+        self.age = Age { steps: words[1], changes: words[2] };
         self.replicas.trust(group);
         Ok(())
     }
@@ -71,13 +73,8 @@ impl<'a> Session<'a> {
         group: &str,
         survivors: impl Borrow<ProcessGroup> + Send + 'a,
     ) -> Result<u64> {
-        self.resources.replace_group(group, Box::new(survivors))?;
-        // Plans hold the rank and the number of ranks.
-        self.plans.clear();
-        self.sharding.regroup(group);
+        self.regroup(group, Box::new(survivors))?;
         let ranks = self.resources.given_group(group)?;
-        self.replicas.regroup(&self.graph, group, ranks);
-
         let ours = (self.sharding.is_whole(), self.age);
         let (age, received) = ranks.on_behalf_of("recover", || {
             let mut all = vec![[0u64; 3]; ranks.size()];

@@ -26,6 +26,7 @@ pub const CHUNK: usize = 1 << 20;
 pub struct Sharding {
     /// The group that holds replicas of the parameters.
     pub group: String,
+    is_wanted: bool,
     /// For each function, or empty if nothing is sharded.
     updates: Vec<Vec<ShardedUpdate>>,
     /// For each function, the sources that must be equal on all ranks.
@@ -46,7 +47,7 @@ impl Sharding {
             return Self { group: WORLD.into(), ..Self::default() };
         };
         if !(is_wanted && resources.group(&group).is_ok_and(|group| group.size() > 1)) {
-            return Self { group, ..Self::default() };
+            return Self { group, is_wanted, ..Self::default() };
         }
         let premises = |it: &Vec<ShardedUpdate>| match it.is_empty() {
             true => Vec::new(),
@@ -55,7 +56,7 @@ impl Sharding {
         let premises = updates.iter().map(premises).collect();
         let state = updates.iter().flatten().flat_map(ShardedUpdate::state);
         let state = state.map(|id| (id, false)).collect();
-        Self { group, updates, premises, state, ..Self::default() }
+        Self { group, is_wanted, updates, premises, state, ..Self::default() }
     }
 
     pub fn updates(&self, function: usize) -> &[ShardedUpdate] {
@@ -71,14 +72,25 @@ impl Sharding {
         self.torn.is_empty() && !self.state.values().any(|&is_cut| is_cut)
     }
 
+    /// Whether this rank holds just a shard of something, as a rank of the group of this name.
+    pub fn has_shards_in(&self, name: &str) -> bool {
+        name == self.group && self.state.values().any(|&is_cut| is_cut)
+    }
+
     /// Notes that the group of this name has new members, for whom the old shards are of no use.
-    pub fn regroup(&mut self, name: &str) {
-        if name == self.group {
-            self.torn.extend(self.state.iter().filter(|it| *it.1).map(|it| it.0));
-            self.state.values_mut().for_each(|is_cut| *is_cut = false);
-            self.trusted.clear();
-            self.compared = None;
+    /// Returns whether sharding begins with that, as it does in those members' new sessions.
+    pub fn regroup(&mut self, graph: &Definition, resources: &Resources<'_>, name: &str) -> bool {
+        if name != self.group {
+            return false;
+        } else if self.is_wanted && self.updates.is_empty() {
+            *self = Self::new(graph, resources, true);
+            return !self.updates.is_empty();
         }
+        self.torn.extend(self.state.iter().filter(|it| *it.1).map(|it| it.0));
+        self.state.values_mut().for_each(|is_cut| *is_cut = false);
+        self.trusted.clear();
+        self.compared = None;
+        false
     }
 
     /// Notes that a parameter has been given a value from outside: a shard, or else the whole.
@@ -290,7 +302,7 @@ impl Session<'_> {
         let group = std::mem::take(&mut self.sharding.group);
         // State that was replaced is what they may differ in.
         self.replicas.doubt(&group, self.sharding.state.keys().copied());
-        self.sharding = Sharding { group, ..Sharding::default() };
+        self.sharding = Sharding { group, is_wanted: true, ..Sharding::default() };
         self.orders.fill(None);
         self.plans.clear();
         Ok(())

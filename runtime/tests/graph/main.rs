@@ -3,6 +3,7 @@
 mod building;
 mod checkpoints;
 mod collectives;
+mod elastic_jobs;
 mod engines;
 mod foreign_engine;
 mod fusion;

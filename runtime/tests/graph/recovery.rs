@@ -188,3 +188,65 @@ fn sharded_state_that_is_lost_is_never_used_and_a_checkpoint_replaces_it() {
         assert_trained_by(&mut session, &[vec![0, 1, 2], vec![0, 2]]);
     });
 }
+
+#[test]
+fn a_session_moves_to_a_larger_group_and_then_to_a_smaller() {
+    for shards in [false, true] {
+        ranks(3, |world| {
+            let (own, me) = (world.split(world.rank() as u64, 0).unwrap(), [world.rank()]);
+            // Rank 0 has trained alone, where nothing is sharded, and the others start in the world.
+            let builder = builder(&graph()).shard_updates(shards);
+            let mut session = builder.world(if me == [0] { &own } else { world }).build().unwrap();
+            if me == [0] {
+                train(&mut session, 0, &me).unwrap();
+                session.move_to(WORLD, world).unwrap();
+            }
+            session.broadcast_parameters(WORLD, 0).unwrap();
+            assert_eq!(train(&mut session, 1, &me).unwrap(), 3);
+            assert_eq!(session.summary().sharded_updates, if shards { 3 } else { 0 });
+            if shards {
+                assert_says(session.move_to(WORLD, &own).unwrap_err(), "call gather_state");
+                session.gather_state().unwrap();
+            }
+            let Some(pair) = world.subgroup(&[1, 2]).unwrap() else { return };
+            let pair = Arc::new(pair);
+            session.move_to(WORLD, pair.clone()).unwrap();
+            assert_eq!(train(&mut session, 2, &me).unwrap(), 2);
+            assert_trained_by(&mut session, &[vec![0], vec![0, 1, 2], vec![1, 2]]);
+            assert_eq!(session.recover(WORLD, pair).unwrap(), 3);
+        });
+    }
+}
+
+#[test]
+fn a_move_keeps_the_plans_that_still_hold_and_compares_the_parameters() {
+    let graph = Graph::new();
+    let w = graph.parameter("w", tensor(&[1f32], &[1]));
+    let (rank, size) = (graph.rank(WORLD, DType::F32), graph.ranks(WORLD, DType::F32));
+    let values = [-&w, w.all_reduce(ReduceOp::Sum), w.all_gather(), rank, size];
+    let functions = values.map(|value| define(&[&value], &[], &graph));
+    ranks(3, |world| {
+        let first = world.split(u64::from(world.rank() == 2), 0).unwrap();
+        let (again, own) =
+            (world.split(0, 0).unwrap(), world.split(world.rank() as u64, 0).unwrap());
+        let mut session = builder(&graph).world(&first).build().unwrap();
+        let plans_for = |session: &mut Session<'_>, group: &ProcessGroup| {
+            let (before, size) = (session.stats().plans_made, group.size());
+            let found = functions.iter().flat_map(|it| floats(&session.run(it, &[]).unwrap()[0]));
+            let expected =
+                [vec![-1.0, size as f32], vec![1.0; size], vec![group.rank() as f32, size as f32]];
+            assert_eq!(Vec::from_iter(found), expected.concat());
+            session.stats().plans_made - before
+        };
+        assert_eq!(plans_for(&mut session, &first), 5);
+        session.move_to(WORLD, world).unwrap();
+        assert_eq!(plans_for(&mut session, world), [2, 2, 3][world.rank()]);
+        session.move_to(WORLD, &again).unwrap();
+        assert_eq!(plans_for(&mut session, &again), 0);
+
+        session.move_to(WORLD, &own).unwrap();
+        session.set_parameter("w", &tensor(&[world.rank() as f32], &[1])).unwrap();
+        session.move_to(WORLD, world).unwrap();
+        assert_says(session.run(&functions[1], &[]).unwrap_err(), "the ranks differ in: w");
+    });
+}
