@@ -57,11 +57,7 @@ impl AddressBook {
         latest.cloned().ok_or_else(|| {
             let errors =
                 answers.iter().filter_map(|(at, answer)| Some((at, answer.as_ref().err()?)));
-            let is_final = |error: &io::Error| match error.kind() {
-                ErrorKind::PermissionDenied => error.raw_os_error().is_none(),
-                kind => kind == ErrorKind::ConnectionRefused,
-            };
-            let is_final = errors.clone().all(|(_, error)| is_final(error));
+            let is_final = errors.clone().all(|(_, error)| contact::is_absent(error));
             let reasons =
                 Vec::from_iter(errors.take(3).map(|(at, error)| format!("{at}: {error}")));
             let kind = if is_final { ErrorKind::ConnectionRefused } else { ErrorKind::TimedOut };

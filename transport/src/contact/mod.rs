@@ -41,3 +41,12 @@ pub fn ask(
     }
     Ok(answer)
 }
+
+/// Whether an error of [`ask`] says that no contact point of this job is at that address, as opposed
+/// to one that doesn't answer or may not be called.
+pub fn is_absent(error: &io::Error) -> bool {
+    match error.kind() {
+        io::ErrorKind::PermissionDenied => error.raw_os_error().is_none(),
+        kind => kind == io::ErrorKind::ConnectionRefused,
+    }
+}

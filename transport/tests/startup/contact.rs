@@ -47,7 +47,9 @@ fn strangers_learn_nothing_and_keep_nobody_out() {
     for other in [Key::new("guess", None), Key::new("secret", Some("another"))] {
         let error = contact::ask(point.address(), &other, Some(1), LIMIT).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::PermissionDenied, "{error}");
+        assert!(contact::is_absent(&error));
     }
+    assert!(!contact::is_absent(&std::io::Error::from_raw_os_error(libc::EACCES)), "a firewall");
     assert_eq!(point.applicants(), []);
     assert_eq!(contact::ask(point.address(), &key(), None, LIMIT).unwrap().status, Status::Unknown);
 }

@@ -28,7 +28,7 @@ fn as_rank() {
 fn train() -> Result<(), Error> {
     let mut config = Config::new(SAMPLES, SAMPLES)?;
     config.checkpoints = env::var_os("CHECKPOINTS").map(Into::into);
-    config.checkpoint_interval = Duration::from_millis(50);
+    config.checkpoint_interval = Some(Duration::from_millis(50));
     let mut weights = vec![0f64];
     let mut job = Elastic::start(config, &[Gradient::new(DType::F64, 2)], &mut weights)?;
     println!("\nfrom step {}", job.step());

@@ -138,6 +138,8 @@ impl Policy {
     pub fn report(&mut self, rank: usize, status: Status) {
         let Some(role) = self.attempt.roles.get_mut(&rank) else { return };
         *role = match (&status, *role) {
+            // Whatever job it forms next is part of the rest of its program.
+            (_, Role::Finisher) => Role::Finisher,
             (Status::Running(directory), _) => Role::Member { progress: directory.progress },
             (Status::Unknown, Role::Member { .. }) => Role::Former,
             (Status::Finished, Role::Former) => Role::Outsider,
@@ -307,6 +309,7 @@ impl Policy {
 
     fn forget_finding(&mut self) {
         (self.generation, self.attempt.finding) = (self.generation + 1, None);
+        self.attempt.deserted = Stopwatch::default();
     }
 
     /// The job has outlived every failure so far. With no directory, it has finished.
@@ -333,7 +336,11 @@ impl Policy {
         self.forget_finding();
         if self.is_finished() {
             if role != Role::Finisher {
-                return;
+                let Failure { rank, ending, .. } = failure;
+                let note = format!("rank {rank} failed as the job finished: {ending}");
+                return self
+                    .actions
+                    .extend(matches!(role, Role::Member { .. }).then_some(Action::Note(note)));
             }
             // As in any job, an unseen error leaves the others to finish.
             if !matches!(failure.ending, Ending::Unaware(_)) {

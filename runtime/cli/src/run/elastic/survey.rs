@@ -12,7 +12,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
-use rankwise_transport::contact::{ContactPoint, Directory, Key, Status, ask};
+use rankwise_transport::contact::{ContactPoint, Directory, Key, Status, ask, is_absent};
 use rankwise_transport::net::HostPort;
 
 use crate::run::event::{Event, Finding};
@@ -150,7 +150,7 @@ impl Surveyor {
         let is_deserted = members.iter().all(is_gone);
         match best(&others, if is_deserted { &Status::Unknown } else { known }) {
             Some(finding) => finding,
-            None if *known == Status::Unknown => Finding::Unsure,
+            None if *known == Status::Unknown && others.is_empty() => Finding::Unsure,
             None if is_deserted && is_complete && others.iter().all(is_gone) => {
                 let is_attended = self.named.and(launchers.last()).is_some_and(Result::is_ok);
                 Finding::Deserted { is_attended }
@@ -227,10 +227,5 @@ fn best(answers: &[io::Result<Status>], known: &Status) -> Option<Finding> {
 
 /// Whether no member is where this answer came from. Silence proves nothing.
 fn is_gone(answer: &io::Result<Status>) -> bool {
-    match answer {
-        Ok(status) => *status == Status::Unknown,
-        Err(error) => {
-            matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::PermissionDenied)
-        }
-    }
+    answer.as_ref().map_or_else(is_absent, |status| *status == Status::Unknown)
 }

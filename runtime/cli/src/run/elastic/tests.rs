@@ -343,3 +343,31 @@ fn a_guest_follows_a_restart_and_never_founds_the_job() {
     job.wait(10);
     job.did(&["give up"]);
 }
+
+#[test]
+fn a_second_job_is_the_rest_of_the_program() {
+    let mut job = Job::formed(&[1]);
+    for status in [Status::Finished, Status::Running(directory(0))] {
+        [0, 1].into_iter().for_each(|rank| job.report(0, rank, status.clone()));
+    }
+    job.wait(60);
+    assert_eq!(job.nodes[0].running.len(), 2);
+}
+
+#[test]
+fn a_member_has_time_to_report_however_old_the_last_finding_is() {
+    let mut job = Job::formed(&[1]);
+    let survey = |job: &mut Job| {
+        let policy = &mut job.nodes[0].policy;
+        policy.surveyed(policy.generation(), DESERTED);
+    };
+    survey(&mut job);
+    job.wait(60);
+    let policy = &mut job.nodes[0].policy;
+    policy.report(0, Status::Running(directory(5)));
+    policy.reaped(Vec::new(), &[1]);
+    job.nodes[0].running.remove(&0);
+    survey(&mut job);
+    job.wait(1);
+    assert!(job.nodes[0].running.contains(&1));
+}
