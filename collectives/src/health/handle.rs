@@ -186,6 +186,8 @@ impl Health {
     fn resume(&self) {
         if self.registry.is_halted() {
             self.with(|it| it.resume());
+            // Or a death just after it would be blamed on the earlier failure.
+            self.control.flush();
         }
     }
 

@@ -23,6 +23,7 @@ def install() -> None:
     _wrap(dist, "_register_comm_hook", _mark_ddp_hook)
     _wrap(distributed_c10d, "_get_split_source", _keep_out_of_new_group)
     _wrap(distributed_c10d, "_create_shrunk_process_group", _renumbering.make_shrunk_group)
+    _wrap(distributed_c10d, "_create_shrunk_process_group", _record_shrunk_group)
     _wrap(distributed_c10d, "_finalize_shrunk_group", _renumbering.after_shrink)
     for module in (dist, distributed_c10d):
         _wrap(module, "_reconfigure", _renumbering.after_reconfigure)
@@ -84,6 +85,15 @@ def _keep_out_of_new_group(find: Callable[..., object], *args: object, **named: 
     """With `device_id`, `new_group` takes any backend that can be split for NCCL's."""
     source = find(*args, **named)
     return None if type(source) is c10d.Backend else source
+
+
+def _record_shrunk_group(
+    make: Callable[..., dist.ProcessGroup], backend: c10d.Backend, *args: object
+) -> dist.ProcessGroup:
+    group = make(backend, *args)
+    if _renumbering.is_ours(backend):
+        record_flights(group, backend)
+    return group
 
 
 def record_flights(group: dist.ProcessGroup | None, backend: c10d.Backend) -> None:

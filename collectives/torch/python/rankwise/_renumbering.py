@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -15,11 +15,13 @@ _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 class _Outdated(dict[int, int]):
     """The job's ranks for those of a group, which are no longer known."""
 
-    def __contains__(self, rank: object) -> bool:
+    def _refuse(self, *args: object) -> NoReturn:
         raise ValueError(
             "members have changed since this group was made, so its ranks can't be matched to the "
             "job's. Make it again, or use its own ranks: group.rank(), group_src and group_dst"
         )
+
+    __contains__ = keys = items = _refuse
 
 
 def is_ours(backend: object) -> bool:

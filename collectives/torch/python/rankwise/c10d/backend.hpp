@@ -379,6 +379,7 @@ private:
         std::shared_ptr<const Membership> old;  // Releasing it may wait for peers, so it outlives the lock.
         const std::lock_guard lock(membership_mutex_);
         old = std::exchange(membership_, next);
+        backlog_.clear();  // The old group's errors are none of the new one's.
         overwrite(rank_, next->rank);
         overwrite(size_, next->size());
         return next;

@@ -27,6 +27,11 @@ public:
         is_empty_ = false;
     }
 
+    void clear() {
+        const std::lock_guard lock(mutex_);
+        operations_.clear();
+    }
+
     Operations unsettled() {
         if (is_empty_.load(std::memory_order_relaxed)) return {};
         Operations found, settled;  // Their tensors may take the GIL as they go, so they outlive the lock.
