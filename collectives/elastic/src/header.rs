@@ -3,6 +3,8 @@
 //! Once it has succeeded on a rank, all ranks have completed the round before. So ranks are never
 //! more than a round apart, and only then may that round's result be overwritten.
 
+use std::sync::Arc;
+
 use rankwise_collectives::{ProcessGroup, ReduceOp, Work};
 
 use crate::error::Result;
@@ -35,14 +37,16 @@ impl Header {
         Self { goes_on: true, ..Self::default() }
     }
 
-    pub(crate) fn start(self, group: &ProcessGroup) -> Started {
+    pub(crate) fn start(self, group: &Arc<ProcessGroup>) -> Started {
         let Self { goes_on, is_pending, has_failed, offer: Offer { newcomers, port, name } } = self;
         let [a, b, c] = [goes_on, is_pending, has_failed].map(u64::from);
         let words = [a, b, c, newcomers as u64, port.into(), name];
-        Started(group.start_all_reduce(words, ReduceOp::Max))
+        Started(group.start_task(words, size_of_val(&words), |group, words| {
+            group.on_behalf_of("elastic_step_or_end", || group.all_reduce(words, ReduceOp::Max))
+        }))
     }
 
-    pub(crate) fn exchange(self, group: &ProcessGroup) -> Result<Self> {
+    pub(crate) fn exchange(self, group: &Arc<ProcessGroup>) -> Result<Self> {
         self.start(group).wait()
     }
 }

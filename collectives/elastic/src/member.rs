@@ -36,10 +36,12 @@ pub(crate) struct Context<'a> {
     pub(crate) rounds: &'a mut Rounds,
 }
 
-/// Dropping it leaves the group at once.
+/// Dropping it leaves the group, at once unless it [is done](Self::is_done).
 #[derive(Debug)]
 pub(crate) struct Member {
     pub(crate) group: Arc<ProcessGroup>,
+    /// It has no round under way, so it can close the group in good order.
+    pub(crate) is_done: bool,
     /// Rank 0's contact point.
     first: Option<SocketAddr>,
     admission: Option<Admission>,
@@ -59,7 +61,17 @@ impl Member {
     pub(crate) fn new(group: Arc<ProcessGroup>) -> Self {
         let (first, admission, offered, results, last_call, skips_steps, fruitless) =
             Default::default();
-        Self { group, first, admission, offered, results, last_call, skips_steps, fruitless }
+        Self {
+            group,
+            is_done: false,
+            first,
+            admission,
+            offered,
+            results,
+            last_call,
+            skips_steps,
+            fruitless,
+        }
     }
 
     /// The first thing that a new group does.
@@ -231,6 +243,7 @@ impl Member {
         let (book, position) = (&it.contacts.book, it.rounds.position);
         let (patience, since) = (patience.min(it.config.options.timeout), Instant::now());
         let _until_decided = watch(&self.group, it)?;
+        let mut has_warned = false;
         let next = loop {
             let decided = match larger.take() {
                 Some(larger) => self.group.grow(larger, patience),
@@ -250,6 +263,11 @@ impl Member {
                 || since.elapsed() > it.config.patience()
             {
                 return Err(error.into());
+            } else if !std::mem::replace(&mut has_warned, true) {
+                let (step, limit) = (position.step, it.config.patience());
+                warn(format_args!(
+                    "step {step} waits up to {limit:.0?} for ranks to come back or die: {error}"
+                ));
             }
         };
         // A group's end looks like the death of all its ranks to one that was cut off meanwhile.
@@ -259,11 +277,6 @@ impl Member {
         }
         let _has_been_replaced = std::mem::replace(&mut self.group, Arc::new(next)).close_shared();
         Ok(())
-    }
-
-    /// Leaves in good order, once the group has what this rank has sent.
-    pub(crate) fn close(self) {
-        let _the_others_see_to_it = self.group.close_shared();
     }
 }
 
@@ -284,7 +297,9 @@ fn watch(group: &Arc<ProcessGroup>, it: &Context<'_>) -> Result<mpsc::Sender<()>
 
 impl Drop for Member {
     fn drop(&mut self) {
-        self.group.abort("it has left the job");
-        let _has_just_failed = self.group.close_shared();
+        if !self.is_done {
+            self.group.abort("it has left the job");
+        }
+        let _the_others_see_to_it = self.group.close_shared();
     }
 }

@@ -125,6 +125,19 @@ fn a_death_and_a_newcomer_leave_the_parameters_of_one_undisturbed_rank() {
 }
 
 #[test]
+fn version_1_of_a_checkpoint_resumes() {
+    let (folder, name, mut config) =
+        (tempfile::tempdir().unwrap(), "step-000000001.ckpt", config());
+    std::fs::copy(format!("tests/graph/samples/{name}"), folder.path().join(name)).unwrap();
+    config.checkpoints = Some(folder.path().into());
+    let mut job = start(alone(), &graph(1, 0.1), config);
+    batches(&mut job, drop);
+    let loss = update(&mut job).unwrap();
+    assert_eq!(job.step(), 2);
+    assert_undisturbed(&mut job, loss);
+}
+
+#[test]
 fn a_job_resumes_from_its_checkpoint_with_a_graph_that_it_has_saved() {
     let (folder, mut config, mut graph) = (tempfile::tempdir().unwrap(), config(), graph(0, 0.1));
     config.checkpoints = Some(folder.path().into());

@@ -149,6 +149,18 @@ fn steps_are_those_of_a_plain_loop_with_candles_adamw() -> Result<()> {
 }
 
 #[test]
+fn version_1_of_a_checkpoint_resumes() -> Result<()> {
+    let (folder, name, mut config) = (tempfile::tempdir()?, "step-000000003.ckpt", config());
+    std::fs::copy(format!("tests/candle/samples/{name}"), folder.path().join(name))?;
+    config.checkpoints = Some(folder.path().into());
+    let mut model = Model::new(1)?;
+    let mut job = model.start(alone(), config)?;
+    model.step(&mut job, drop)?;
+    assert_close(&model.all(), &Model::undisturbed(4)?.all());
+    Ok(())
+}
+
+#[test]
 fn a_checkpoint_resumes_the_optimiser_and_refuses_another() -> Result<()> {
     let (folder, mut config) = (tempfile::tempdir()?, config());
     config.checkpoints = Some(folder.path().into());

@@ -154,7 +154,7 @@ impl Gradients {
         self.buckets.iter().flat_map(Bucket::used).for_each(|tensor| flags[tensor] = 1);
         flags.extend(self.buckets.iter().map(|it| u8::from(it.is_outdated)));
         flags.extend([leaves, !leaves].map(u8::from));
-        group.all_reduce(&mut flags, ReduceOp::Max)?;
+        group.on_behalf_of("elastic_step", || group.all_reduce(&mut flags, ReduceOp::Max))?;
         self.reset()?;
 
         let (used, rest) = flags.split_at(self.tensors.len());

@@ -30,7 +30,8 @@ enum Role {
     Newcomer(Box<Newcomer>, Vec<u8>),
     /// It has been left out, and will apply at its next step.
     Outside,
-    Ended,
+    /// It keeps the group open if all members have finished, for the rest of the program.
+    Ended(#[expect(dead_code, reason = "it is there to be dropped")] Option<Box<Member>>),
 }
 
 /// One rank of a data-parallel job that outlives any of its ranks.
@@ -181,7 +182,8 @@ impl Elastic {
     /// Ends this rank's part after its last step, and saves a checkpoint.
     ///
     /// It waits for the other members, which may yet need this rank's last result. If they have
-    /// more steps, they go on without it. Calling it again does nothing.
+    /// more steps, they go on without it. Otherwise the [`group`](Self::group) works until this is
+    /// dropped. Calling it again does nothing.
     pub fn finish(&mut self, state: &mut dyn State) -> Result<()> {
         self.conclude(Some(state))
     }
@@ -198,18 +200,16 @@ impl Elastic {
                 saved = self.save_last(*state);
             }
             match self.as_member(|member, _| Header::default().exchange(&member.group)) {
-                Ok(all) => {
-                    self.contacts.report(if all.goes_on {
-                        Status::Unknown
-                    } else {
-                        Status::Finished
-                    });
-                    self.end();
+                Ok(Header { goes_on, .. }) => {
+                    self.contacts.report(if goes_on { Status::Unknown } else { Status::Finished });
+                    self.role = Role::Ended(self.end().filter(|_| !goes_on));
                 }
                 Err(error) => self.recover(error)?,
             }
         }
-        self.role = Role::Ended;
+        if !matches!(self.role, Role::Ended(_)) {
+            self.role = Role::Ended(None);
+        }
         self.checkpoints.iter_mut().for_each(Checkpoints::wait);
         self._notice = None;
         saved.unwrap_or(Ok(()))
@@ -221,10 +221,13 @@ impl Elastic {
         Some(self.checkpoints.as_mut().filter(|_| is_first)?.save(state, self.rounds.position))
     }
 
-    fn end(&mut self) {
-        if let Role::Member(member) = std::mem::replace(&mut self.role, Role::Ended) {
-            member.close();
-        }
+    /// Between rounds. Dropping the result closes the group.
+    fn end(&mut self) -> Option<Box<Member>> {
+        let Role::Member(mut member) = std::mem::replace(&mut self.role, Role::Ended(None)) else {
+            return None;
+        };
+        member.is_done = true;
+        Some(member)
     }
 
     fn as_member<T>(
@@ -234,7 +237,7 @@ impl Elastic {
         let Self { role, config, contacts, rounds, .. } = self;
         match role {
             Role::Member(member) => act(member, &mut Context { config, contacts, rounds }),
-            Role::Ended => Err(Error::Usage("this rank's part in the job has ended".into())),
+            Role::Ended(_) => Err(Error::Usage("this rank's part in the job has ended".into())),
             _ => Err(Error::Outside),
         }
     }
@@ -260,7 +263,7 @@ impl Elastic {
     /// After this a member is in a group that works, and may have completed its round. Or it has
     /// been left out.
     fn recover(&mut self, error: Error) -> Result<()> {
-        if matches!(self.role, Role::Ended) {
+        if matches!(self.role, Role::Ended(_)) {
             return Err(error);
         }
         let _repeats_the_error = self.header.take().map(Started::wait);
@@ -277,7 +280,7 @@ impl Elastic {
                 self.show();
             }
             Err(error) => {
-                self.role = Role::Ended;
+                self.role = Role::Ended(None);
                 let _all_repeat_the_error = self.rounds.gradients.reset();
                 return Err(error);
             }

@@ -24,7 +24,7 @@ impl Elastic {
     /// job's end or was asked to leave.
     pub fn next_batch(&mut self, state: &mut dyn State) -> Result<Option<Batch>> {
         loop {
-            while !matches!(self.role, Role::Member(_) | Role::Ended) {
+            while !matches!(self.role, Role::Member(_) | Role::Ended(_)) {
                 if matches!(self.role, Role::Outside) {
                     self.arrive(state)?;
                 }
@@ -114,7 +114,7 @@ impl Elastic {
         self.rounds.gradients.begin_step();
         if self.is_leaving {
             let saved = (!departures.any_stays).then(|| self.save_last(state)).flatten();
-            self.end();
+            drop(self.end());
             return Err(saved.and_then(Result::err).unwrap_or(Error::Left(position.step)));
         }
         let is_first = self.as_member(|member, it| {

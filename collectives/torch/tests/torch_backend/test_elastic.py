@@ -230,6 +230,21 @@ def test_the_programs_own_collectives_follow_the_members():
     on_ranks(3, body, dying=[0])
 
 
+def test_after_the_end_there_is_a_rank_0_and_a_group_that_works():
+    def body(rank):
+        program = Program().start()
+        with program.job:
+            program.train(1)
+            if rank == 0:
+                die()
+        gathered = [None] * dist.get_world_size()
+        dist.all_gather_object(gathered, dist.get_rank())
+        assert gathered == [0, 1]
+        dist.barrier()
+
+    on_ranks(3, body, dying=[0])
+
+
 def test_loss_scaling_skips_a_step_on_all_ranks_also_those_with_no_batch():
     def body(rank):
         torch.manual_seed(0)
@@ -327,6 +342,26 @@ def test_an_optimisers_state_keeps_its_dtypes_and_strides(tmp_path):
     same(alone(lambda: train(tmp_path, 4)), alone(lambda: train(None, 4)))
 
 
+def test_added_parameter_groups_and_plain_values_are_resumed(tmp_path):
+    def train(folder, steps):
+        torch.manual_seed(0)
+        model, notes = nn.Linear(6, 1).double(), {"steps": 0}
+        model.table = nn.Parameter(torch.arange(2), requires_grad=False)
+        optimizer = torch.optim.Adam([model.bias])
+        with rankwise.Elastic(samples(), 4, [model, optimizer, notes], checkpoints=folder) as job:
+            while job.step < steps:
+                for inputs, _, _ in job.batches():
+                    model(inputs).square().mean().backward()
+                optimizer.step()
+                notes["steps"] += 1
+                if job.step == 1:
+                    optimizer.add_param_group({"params": [model.weight], "lr": 0.1})
+        return model.state_dict(), notes
+
+    alone(lambda: train(tmp_path, 2))
+    same(alone(lambda: train(tmp_path, 4)), alone(lambda: train(None, 4)))
+
+
 def test_a_loop_that_ignores_a_jump_is_stopped_and_an_exit_saves_nothing(tmp_path):
     def miscount():
         program = Program(nn.BatchNorm1d(8))
@@ -389,7 +424,12 @@ def test_mistakes_are_named():
         dist.init_process_group("rankwise", store=dist.HashStore(), rank=0, world_size=1)
         with pytest.raises(rankwise.ArgumentError, match="without DDP"):
             rankwise.Elastic([1], 1, [nn.parallel.DistributedDataParallel(model)])
-        job = rankwise.Elastic([1], 1, model)
+        optimizer = torch.optim.SGD(model.parameters())
+        job = rankwise.Elastic([1], 1, [model, optimizer])
+        optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+        with pytest.raises(rankwise.ArgumentError, match="that the model lacked"):
+            next(job.batches())
+        optimizer.param_groups.pop()
         next(job.batches())
         with pytest.raises(rankwise.ArgumentError, match="left before its end"):
             next(job.batches())

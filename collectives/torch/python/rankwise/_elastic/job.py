@@ -16,7 +16,7 @@ from .._errors import ArgumentError, OutsideError
 from .._native import ElasticRank
 from . import collectives
 from .loader import Loader, seed_all
-from .state import State, Stateful
+from .state import Plain, State, Stateful
 from .tensors import Tensors, find_parameters
 
 
@@ -36,7 +36,7 @@ class Elastic:
         self,
         dataset: Dataset[Any],
         batch_size: int,
-        state: Sequence[Stateful],
+        state: Sequence[Stateful | dict[Any, Any]],
         *,
         micro_batch_size: int | None = None,
         seed: int = 0,
@@ -98,6 +98,8 @@ class Elastic:
         For each, call `backward` on the mean loss over its samples. Once the loop has ended, `step`
         is one more, and every `.grad` has had the mean over all samples of the step added to it.
         """
+        if self._is_closed:
+            raise ArgumentError("the job has been closed")
         if self._is_in_step:
             raise ArgumentError("the last loop over batches() was left before its end")
         if self._unseen_jump not in (None, self._step):
@@ -105,6 +107,7 @@ class Elastic:
                 f"this rank has jumped to step {self._unseen_jump}, but its loop counts the steps "
                 "itself, and would make too many. Write `while job.step < steps:`"
             )
+        self._state.check_optimizers()
         self._is_in_step, loads, first = True, None, self._step
         while True:
             if self._is_asked_to_leave:
@@ -164,6 +167,7 @@ class Elastic:
         try:
             # This saves nothing: it may have exited in mid-step, or for weights of no use.
             self._end(has_succeeded=not hasattr(sys, "last_value") or hasattr(sys, "ps1"))
+            self._rank.abandon()
         except Exception as error:  # noqa: BLE001 (raised here, it would leave the status 0)
             print(f"rankwise: {error}", file=sys.stderr, flush=True)
             sys.stdout.flush()
@@ -173,16 +177,19 @@ class Elastic:
         if self._is_closed:
             return
         self._is_closed = True
-        atexit.unregister(self._close_at_exit)
         collectives.route(None)
         self._tensors.close()
         try:
             if has_succeeded:
                 self._rank.finish(saves)
+                self._follow()
             else:
                 self._rank.abandon()
         finally:
             self._loader.close()
+            # The exit handler keeps this object, to close the group. It need not keep the model.
+            self._state.release()
+            del self._tensors
 
     def _follow(self) -> None:
         self._step, self._epoch, self._seed, rank, size, group = self._rank.standing()
@@ -202,9 +209,14 @@ class Elastic:
             self._follow()
 
 
-def _checked(state: Sequence[Stateful] | Stateful) -> list[Stateful]:
-    objects = list(state) if isinstance(state, list | tuple) else [state]
+def _checked(state: object) -> list[Stateful]:
+    objects: list[Any] = list(state) if isinstance(state, list | tuple) else [state]
+    objects = [Plain(it) if isinstance(it, dict) else it for it in objects]
     for it in objects:
+        if isinstance(it, Plain) and any(
+            hasattr(v, "state_dict") for v in it.state_dict().values()
+        ):
+            raise ArgumentError("state must list the model and the optimiser themselves")
         if not (hasattr(it, "state_dict") and hasattr(it, "load_state_dict")):
             raise ArgumentError(
                 f"state must be a list of objects with a state_dict, not {type(it)}"
@@ -214,4 +226,4 @@ def _checked(state: Sequence[Stateful] | Stateful) -> list[Stateful]:
             it.scale(torch.zeros((), device=it._device))
     if not find_parameters(objects):
         raise ArgumentError("state has no parameters: it must include the model")
-    return objects  # type: ignore[return-value]
+    return objects

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import torch
 
+from .._errors import ArgumentError
 from .spans import Span, plain
 
 _VERSION = 1
@@ -36,6 +37,20 @@ def _mapped(value: object, convert: Callable[[object], object]) -> object:
         assert isinstance(value, list | tuple)
         return type(value)(_mapped(item, convert) for item in value)
     return convert(value)
+
+
+class Plain:
+    """A dictionary of the program's own."""
+
+    def __init__(self, values: dict[Any, Any]) -> None:
+        self._values = values
+
+    def state_dict(self) -> dict[Any, Any]:
+        return self._values
+
+    def load_state_dict(self, values: dict[Any, Any]) -> None:
+        self._values.clear()
+        self._values.update(values)
 
 
 class _Elements:
@@ -90,13 +105,31 @@ class State:
         held = {id(parameter) for module in modules for parameter in module.parameters()}
         # An optimiser's own `state_dict` lacks the values.
         self._loose = [it for it in parameters if id(it) not in held]
+        self._optimizers = [it for it in objects if isinstance(it, torch.optim.Optimizer)]
+        self._numbers = {id(it): number for number, it in enumerate(parameters)}
         self.loads = 0
 
+    def check_optimizers(self) -> None:
+        groups = (group for it in self._optimizers for group in it.param_groups)
+        if any(id(it) not in self._numbers for group in groups for it in group["params"]):
+            raise ArgumentError(
+                "an optimiser has a parameter that the model lacked when the job began, so ranks "
+                "can't average its gradient. Make it first, with requires_grad=False"
+            )
+
+    def release(self) -> None:
+        self._objects, self._parameters, self._loose, self._optimizers = [], [], [], []
+
     def save(self) -> tuple[list[Span], object]:
-        elements = _Elements()
+        self.check_optimizers()
+        elements, numbers = _Elements(), self._numbers
         gradients = [it.grad for it in self._parameters]
         state = {
             "objects": [it.state_dict() for it in self._objects],
+            "groups": [
+                [[numbers[id(it)] for it in group["params"]] for group in optimizer.param_groups]
+                for optimizer in self._optimizers
+            ],
             "loose": self._loose,
             "gradients": [0 if it is not None and not plain(it).any() else it for it in gradients],
             "trains": [it.requires_grad for it in self._parameters],
@@ -144,6 +177,16 @@ class State:
                 "has {} with {}".format(*theirs, *ours)
             )
         self.loads += 1
+        # The program may have added groups on its way to this step.
+        for optimizer, groups in zip(self._optimizers, state["groups"], strict=True):
+            ours_now = [
+                [self._numbers.get(id(it)) for it in group["params"]]
+                for group in optimizer.param_groups
+            ]
+            if ours_now != groups:
+                optimizer.param_groups = [
+                    {"params": [self._parameters[it] for it in group]} for group in groups
+                ]
         for it, saved in zip(self._objects, state["objects"], strict=True):
             # These copy to their devices themselves, which saves memory there.
             copies = isinstance(it, torch.nn.Module | torch.optim.Optimizer)

@@ -13,7 +13,7 @@ from .spans import name_of, plain, span
 
 
 def find_parameters(objects: Sequence[object]) -> list[torch.Tensor]:
-    """Those of the modules and optimisers that can have a gradient, once each."""
+    """Those of the modules and optimisers, once each."""
     found: list[torch.Tensor] = []
     for it in objects:
         if isinstance(it, nn.Module):
@@ -23,8 +23,11 @@ def find_parameters(objects: Sequence[object]) -> list[torch.Tensor]:
             found += (parameter for group in it.param_groups for parameter in group["params"])
     if any(type(it.detach()) is not torch.Tensor and it.requires_grad for it in found):
         raise ArgumentError("every rank of an elastic job needs whole, plain parameters")
-    unique = {id(it): it for it in found}.values()
-    return [it for it in unique if it.is_complex() or (it.is_floating_point() and it.itemsize > 1)]
+    return list({id(it): it for it in found}.values())
+
+
+def _can_train(parameter: torch.Tensor) -> bool:
+    return parameter.is_complex() or (parameter.is_floating_point() and parameter.itemsize > 1)
 
 
 class _Buffer:
@@ -104,7 +107,10 @@ class Tensors:
 
     def layout(self) -> list[tuple[str, int, bool]]:
         parameters = [
-            (name_of(it.dtype), it.numel(), not it.requires_grad) for it in self._parameters
+            (name_of(it.dtype), it.numel(), not it.requires_grad)
+            if _can_train(it)
+            else ("float32", 0, True)
+            for it in self._parameters
         ]
         return parameters + [(name_of(it.dtype), it.length, True) for it in self._buffers]
 
