@@ -119,8 +119,12 @@ impl Bucket {
         self.work = Some(group.start_task(sums, bytes, |group, Sums { own, total }| {
             // If the round's header has failed, another rank may still need the last step's total.
             group.error().map_or(Ok(()), Err)?;
-            total.view_mut().write(|total| total.copy_from_slice(own.view().bytes()));
-            group.all_reduce(total, ReduceOp::Sum)
+            // Unlike `all_reduce`, it has an output of its own, which saves a pass over the bucket.
+            group.all_reduce_update(own, total, ReduceOp::Sum, |piece| {
+                let (sum, total) = piece.into_bytes();
+                total.copy_from_slice(sum);
+                Ok(())
+            })
         }));
     }
 
