@@ -22,6 +22,7 @@ use crate::{notice, snapshot, transfer};
 
 /// A small state arrives within this time, so the members wait, and its newcomers miss no step.
 const SNAPSHOT_WAIT: Duration = Duration::from_secs(1);
+const SMALL_STATE_BYTES: usize = 64 << 20;
 /// How long to wait for a rank that has already had its deadline.
 const LAST_CHANCE: Duration = Duration::from_secs(2);
 /// How often a rank that has no majority asks whether the job has gone on elsewhere.
@@ -154,8 +155,11 @@ impl Member {
             } else if admission.has_snapshot() {
                 return self.grow(it, state);
             } else {
-                admission.pass_on(snapshot::take(state, it.rounds.position)?);
-                wait = SNAPSHOT_WAIT.min(it.config.options.timeout / 4);
+                let snapshot = snapshot::take(state, it.rounds.position)?;
+                if snapshot.len() <= SMALL_STATE_BYTES {
+                    wait = SNAPSHOT_WAIT.min(it.config.options.timeout / 4);
+                }
+                admission.pass_on(snapshot);
             }
         }
         Ok(())

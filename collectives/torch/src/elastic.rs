@@ -58,6 +58,7 @@ impl State for PyState {
             bytes.try_reserve_exact(
                 buffers.iter().map(|it| it.view().bytes().len()).sum::<usize>() + 64,
             )?;
+            ask_for_huge_pages(bytes);
             buffers.iter().for_each(|it| bytes.extend_from_slice(it.view().bytes()));
             Ok(())
         })
@@ -66,6 +67,19 @@ impl State for PyState {
     fn load(&mut self, bytes: &[u8]) -> Result<(), StateError> {
         let span = (bytes.as_ptr().expose_provenance(), bytes.len());
         Ok(Python::attach(|py| self.0.call_method1(py, "load", span).map(drop))?)
+    }
+}
+
+/// The job stands still while it saves, and with small pages most of that time is page faults.
+fn ask_for_huge_pages(bytes: &mut Vec<u8>) {
+    // Such a vector has a mapping of its own. If the advice split that, growing would copy it.
+    if bytes.capacity() >= 64 << 20 {
+        // SAFETY: the pages that the vector lies in are mapped, and the advice changes no contents.
+        unsafe {
+            let before = bytes.as_ptr().addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize;
+            let start = bytes.as_mut_ptr().wrapping_sub(before);
+            libc::madvise(start.cast(), before + bytes.capacity(), libc::MADV_HUGEPAGE);
+        }
     }
 }
 

@@ -8,7 +8,7 @@ import copy
 import ctypes
 import io
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -152,13 +152,30 @@ class State:
             raise ValueError(f"the state has version {saved['version']}, of a later rankwise")
         if sum(it.nbytes for it, _ in saved["tensors"]) != end - address:
             raise ValueError("the state's tensors don't add up to its length")
-        tensors = {}
+        tensors, homes = {}, dict(self._homes(saved["state"]["objects"]))
         for stand_in, kind in saved["tensors"]:
-            tensor = torch.empty_like(stand_in, device="cpu")
+            if (tensor := homes.get(id(stand_in))) is None:
+                tensor = torch.empty_like(stand_in, device="cpu")
             ctypes.memmove(tensor.data_ptr(), address, tensor.nbytes)
             address += tensor.nbytes
             tensors[id(stand_in)] = tensor, kind
         self._restore(saved["state"], tensors)
+
+    def _homes(self, states: Sequence[Any]) -> Iterator[tuple[int, torch.Tensor]]:
+        """The stand-ins whose elements can go straight into a parameter, which saves a copy."""
+        for it, saved in zip(self._objects, states, strict=False):
+            if not (isinstance(it, torch.nn.Module) and isinstance(saved, dict)):
+                continue
+            for name, parameter in it.named_parameters():
+                stand_in, home = saved.get(name), parameter.detach()
+                if (
+                    isinstance(stand_in, torch.Tensor)
+                    and type(home) is torch.Tensor
+                    and (home.shape, home.dtype) == (stand_in.shape, stand_in.dtype)
+                    and home.is_cpu
+                    and plain(home) is home
+                ):
+                    yield id(stand_in), home
 
     def _restore(self, state: dict[str, Any], tensors: dict[int, tuple[torch.Tensor, str]]) -> None:
         def on_host(value: object) -> Any:  # noqa: ANN401 (a tensor where there was one)
