@@ -60,6 +60,13 @@ enum Task {
         #[command(flatten)]
         lab: Lab,
     },
+    /// What `soak elastic` runs in a sandbox.
+    #[command(hide = true)]
+    ElasticSeed {
+        seed: u64,
+        #[command(flatten)]
+        lab: Lab,
+    },
     /// What `bench` runs in a sandbox.
     #[command(hide = true)]
     Benchmark {
@@ -82,6 +89,7 @@ fn main() -> Result<ExitCode> {
         Task::Package { part } => package::main(part)?,
         Task::GpuBundle { out } => gpu_bundle::main(out)?,
         Task::Suite { name, lab } => interop::run_suite(&name, &lab)?,
+        Task::ElasticSeed { seed, lab } => soak::elastic::run_seed(seed, &lab)?,
         Task::Benchmark { name, lab, rounds } => bench::run_benchmark(&name, &lab, rounds)?,
     }
     Ok(ExitCode::SUCCESS)

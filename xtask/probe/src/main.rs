@@ -3,6 +3,7 @@
 //! It checks every result that it gets, and reports what it saw in lines of JSON.
 
 mod checked;
+mod elastic;
 mod exercise;
 mod faults;
 mod kernel;
@@ -31,6 +32,8 @@ enum Role {
     },
     /// Run a long all-reduce for each line of input.
     Endure,
+    /// Train in an elastic job.
+    Train(elastic::Train),
     /// Count the bytes on this host's interfaces during each operation.
     Traffic { bytes: usize },
     /// Count sockets before and after the first operations.
@@ -62,6 +65,7 @@ fn main() -> Result<()> {
             Duration::from_secs(patience_seconds),
         ),
         Role::Endure => faults::endure(),
+        Role::Train(train) => train.run(),
         Role::Traffic { bytes } => exercise::traffic(bytes / size_of::<f32>()),
         Role::Scale => exercise::scale(),
         Role::StoreServer => store::server(),

@@ -31,6 +31,7 @@ use self::torch::BACKEND;
 use crate::lab::Need::{self, Hosts, Peer};
 use crate::lab::peers::{LINTERS, MPICH, NEWEST_TORCH, OLDEST_RUST, OLDEST_TORCH, OPEN_MPI, TORCH};
 use crate::lab::{self, Lab, sandbox};
+use crate::soak::elastic;
 
 const SUITE_LIMIT: Duration = Duration::from_secs(600);
 /// Below the suite's limit, so that a stuck rank gets to say what it was waiting for.
@@ -111,6 +112,7 @@ const SUITES: &[Suite] = &[
     Suite("partition-uneven", &[Hosts, NFT], faults::uneven_split),
     Suite("partition-silence", &[Hosts, NFT], faults::silence),
     Suite("partition-resets", &[Hosts, NFT], faults::resets),
+    Suite("partition-elastic", elastic::NEEDS, elastic::short_run),
     Suite("hosts-clones", &[Hosts], faults::clones),
     Suite("jit-full", &[Hosts], jit::full),
     Suite("jit-read-only", &[Hosts], jit::read_only),
