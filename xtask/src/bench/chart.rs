@@ -1,4 +1,8 @@
-//! A bar chart of speeds, in SVG. It has its own background, so it reads the same on any page.
+//! Charts in SVG. Each has its own background, so it reads the same on any page.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
 
 use super::table;
 
@@ -14,14 +18,29 @@ const FAINT_INK: &str = "#59636e";
 /// Three greys for the peers, and two colours that the colour-blind can tell apart.
 const COLOURS: [&str; 5] = ["#c4cad1", "#8f99a4", "#515a64", "#0969da", "#e8830c"];
 
+/// A file of `docs`.
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Chart {
+    pub file: String,
+    pub svg: String,
+}
+
 /// One contender's speed at each size, where 1 is the faster MPI's.
 pub struct Series {
     pub label: &'static str,
     pub speeds: Vec<f64>,
 }
 
-pub fn draw(sizes: &[usize], series: &[Series; 5], hardware: &str) -> String {
-    let title = "All-reduce between 2 processes: speed as a multiple of the faster MPI";
+fn faint() -> String {
+    format!(r#"font-size="13" fill="{FAINT_INK}""#)
+}
+
+/// The background, the titles, and a legend of labels and colours.
+fn head<'a>(
+    title: &str,
+    subtitle: &str,
+    legend: impl Iterator<Item = (&'a str, &'a str)>,
+) -> String {
     let mut svg = format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" width="{WIDTH}" role="img"
  font-family="Helvetica, Arial, sans-serif" fill="{INK}">
@@ -32,27 +51,33 @@ pub fn draw(sizes: &[usize], series: &[Series; 5], hardware: &str) -> String {
         HEIGHT - 1.0
     );
     svg += &text(20.0, 32.0, r#"font-size="18" font-weight="bold""#, title);
-    let faint = format!(r#"font-size="13" fill="{FAINT_INK}""#);
-    svg += &text(20.0, 53.0, &faint, &format!("Higher is better. Sum of f32; {hardware}."));
+    svg += &text(20.0, 53.0, &faint(), subtitle);
     let mut x = 20.0;
-    for (series, colour) in series.iter().zip(COLOURS) {
+    for (label, colour) in legend {
         svg += &bar(x, 70.0, 12.0, 12.0, colour);
-        svg += &text(x + 17.0, 81.0, r#"font-size="13""#, series.label);
-        x += 44.0 + 7.0 * series.label.len() as f64;
+        svg += &text(x + 17.0, 81.0, r#"font-size="13""#, label);
+        x += 44.0 + 7.0 * label.len() as f64;
     }
+    svg
+}
+
+fn grid_line(y: f64, label: &str) -> String {
+    let style = format!(r#"{} text-anchor="end""#, faint());
+    line(y, r##"stroke="#e6eaef""##) + &text(LEFT - 8.0, y + 4.0, &style, label)
+}
+
+pub fn speeds(sizes: &[usize], series: &[Series; 5], hardware: &str) -> String {
+    let mut svg = head(
+        "All-reduce between 2 processes: speed as a multiple of the faster MPI",
+        &format!("Higher is better. Sum of f32; {hardware}."),
+        series.iter().map(|series| series.label).zip(COLOURS),
+    );
 
     let highest = series.iter().flat_map(|series| &series.speeds).fold(1.0, |a, &b| b.max(a));
     let y = |speed: f64| BOTTOM - speed / highest * (BOTTOM - TOP);
     let step = [1, 2, 5, 10, 20, 50].into_iter().find(|&step| highest <= 7.0 * f64::from(step));
     for tick in (0..=highest as u32).step_by(step.unwrap_or(100) as usize) {
-        let y = y(tick.into());
-        svg += &line(y, r##"stroke="#e6eaef""##);
-        svg += &text(
-            LEFT - 8.0,
-            y + 4.0,
-            &format!(r#"{faint} text-anchor="end""#),
-            &format!("{tick}×"),
-        );
+        svg += &grid_line(y(tick.into()), &format!("{tick}×"));
     }
     svg += &line(y(1.0), &format!(r#"stroke="{FAINT_INK}" stroke-dasharray="3 3""#));
 
@@ -74,6 +99,39 @@ pub fn draw(sizes: &[usize], series: &[Series; 5], hardware: &str) -> String {
                 svg += &text(x + bar_width / 2.0, y(speed.max(1.0)) - 5.0, style, &label);
             }
         }
+    }
+    svg + "</svg>\n"
+}
+
+/// The loss at each step of two runs, and the steps in which a rank of the second was killed.
+pub fn losses(alone: &BTreeMap<u64, f64>, struck: &BTreeMap<u64, f64>, kills: &[u64]) -> String {
+    let [grey, _, _, blue, orange] = COLOURS;
+    let legend = [("1 rank, undisturbed", grey), ("3 ranks", blue), ("SIGKILL to rank 0", orange)];
+    let mut svg = head(
+        "Fine-tuning distilgpt2 while ranks are killed and replaced",
+        "The training loss at each step.",
+        legend.into_iter(),
+    );
+    let all = alone.values().chain(struck.values());
+    let (low, high) = all.fold((f64::MAX, 0f64), |(low, high), &it| (low.min(it), high.max(it)));
+    let (low, high, last) = (low.floor(), high.ceil(), alone.keys().max().map_or(1, |&it| it));
+    let x = |step: u64| LEFT + step as f64 / last as f64 * (RIGHT - LEFT - 10.0);
+    let y = |loss: f64| BOTTOM - (loss - low) / (high - low) * (BOTTOM - TOP);
+    for tick in low as u32..=high as u32 {
+        svg += &grid_line(y(tick.into()), &tick.to_string());
+    }
+    for step in (0..=last).step_by(5) {
+        let style = format!(r#"{} text-anchor="middle""#, faint());
+        svg += &text(x(step), BOTTOM + 24.0, &style, &step.to_string());
+    }
+    for &step in kills {
+        svg += &bar(x(step) - 1.0, TOP, 2.0, BOTTOM - TOP, orange);
+    }
+    for (curve, colour, width) in [(alone, grey, 9), (struck, blue, 2)] {
+        let point = |(&step, &loss): (&u64, &f64)| format!("{:.1},{:.1}", x(step), y(loss));
+        let points = Vec::from_iter(curve.iter().map(point)).join(" ");
+        let style = format!(r#"stroke="{colour}" stroke-width="{width}" stroke-linejoin="round""#);
+        svg += &format!("<polyline points=\"{points}\" fill=\"none\" {style}/>\n");
     }
     svg + "</svg>\n"
 }

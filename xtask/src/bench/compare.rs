@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::chart::{self, Series};
+use super::chart::{self, Chart, Series};
 use super::contender::Contender::{self, Gloo, Mpich, OpenMpi, Rankwise};
 use super::contender::{Case, race};
 use super::page::{Section, Target};
@@ -114,7 +114,8 @@ pub fn all_reduce(lab: &Lab, rounds: usize) -> Result<Section> {
     ];
     let series = [4, 2, 3, 0, 1]
         .map(|index| Series { label: field[index].label(), speeds: race.ratios(index, &mpis) });
-    let chart = chart::draw(SIZES, &series, &super::page::hardware());
+    let svg = chart::speeds(SIZES, &series, &super::page::hardware());
+    let chart = Chart { file: "performance.svg".into(), svg };
     Ok(Section { chart: Some(chart), ..race.section() })
 }
 

@@ -5,6 +5,7 @@ mod chart;
 mod compare;
 mod contender;
 mod debugger;
+mod elastic;
 mod fusion;
 mod graph;
 mod link;
@@ -57,6 +58,10 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark("torch-collectives", BACKEND, torch::collectives),
     Benchmark("torch-overhead", BACKEND, torch::overhead),
     Benchmark("torch-training", BACKEND, torch::training),
+    Benchmark("elastic-recovery", elastic::RECOVERY, elastic::recovery),
+    Benchmark("elastic-step", BACKEND, elastic::step),
+    Benchmark("elastic-join", elastic::JOIN_NEEDS, elastic::join),
+    Benchmark("elastic-finetune", elastic::FINETUNE, elastic::finetune),
     Benchmark("onnx", lab::WITH_MINILM, onnx::minilm),
     Benchmark("startup", &[], resources::startup),
     Benchmark("memory", &[], resources::memory),

@@ -36,10 +36,11 @@ impl Job {
 
     /// Waits for its next report.
     pub fn report(&mut self) -> Result<Value> {
-        self.next()?.with_context(|| format!("{} ended without a report", self.shown))
+        self.next_report()?.with_context(|| format!("{} ended without a report", self.shown))
     }
 
-    fn next(&mut self) -> Result<Option<Value>> {
+    /// The same, or `None` at its end.
+    pub fn next_report(&mut self) -> Result<Option<Value>> {
         for line in self.output.by_ref().split(b'\n') {
             let line = String::from_utf8_lossy(&line?).into_owned();
             eprintln!("{line}");
@@ -58,7 +59,8 @@ impl Job {
 
     /// Waits for it to succeed, and returns its remaining reports.
     pub fn finish(mut self) -> Result<Vec<Value>> {
-        let reports = std::iter::from_fn(|| self.next().transpose()).collect::<Result<_>>()?;
+        let reports =
+            std::iter::from_fn(|| self.next_report().transpose()).collect::<Result<_>>()?;
         let status = self.child.wait()?;
         ensure!(status.success(), "{} failed ({status})", self.shown);
         Ok(reports)

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::peers::{ONNX, Peer};
+use super::peers::{FRAMEWORKS, ONNX, Peer};
 use super::programs::test_command;
 use super::{backend, onnx, sandbox};
 use crate::shell::{EVERYTHING, cargo, has_tool, output};
@@ -26,6 +26,8 @@ pub enum Need {
     Examples(&'static [&'static str]),
     /// A folder of the ONNX peer, downloaded on first use.
     OnnxFiles(&'static str),
+    /// A model of Hugging Face, downloaded into its cache. It must follow `Peer(FRAMEWORKS)`.
+    Model(&'static str),
     /// Targets for [`test_command`], built beforehand, as a sandbox has no network.
     Tests(&'static [&'static str]),
 }
@@ -52,6 +54,13 @@ pub fn obstacle(needs: &[Need]) -> Result<Option<String>> {
             Need::Peer(peer) => peer.install()?,
             Need::Backend(profile) => backend::install(profile)?,
             Need::OnnxFiles(folder) => onnx::fetch(folder)?,
+            Need::Model(name) => {
+                let mut download = FRAMEWORKS.command("hf");
+                download.args(["download", "--quiet", name]).env("HF_HUB_DISABLE_TELEMETRY", "1");
+                let files =
+                    ["config.json", "generation_config.json", "tokenizer*", "*.safetensors"];
+                output(download.args(files.map(|pattern| format!("--include={pattern}"))))?;
+            }
             Need::Tests(targets) => {
                 output(test_command(targets).args(["--no-run", "--quiet"]))?;
             }
