@@ -70,12 +70,16 @@ impl Gradients {
             {
                 let bytes = it.len.saturating_mul(it.dtype.size());
                 let last = lists.iter().rposition(|list| list.0 == it.dtype);
-                let open = last.filter(|&list| lists[list].1.saturating_add(bytes) <= limit);
+                // A bias is not worth a collective of its own.
+                let has_room = |held: usize| {
+                    held.saturating_add(bytes) <= limit || !is_rare && held < limit / 8
+                };
+                let open = last.filter(|&list| has_room(lists[list].1));
                 // A list moves to the end as it grows, since that is when it can be complete.
                 let (_, held, mut list) =
                     open.map_or((it.dtype, 0, Vec::new()), |it| lists.remove(it));
                 list.push((tensor, it.len));
-                lists.push((it.dtype, held + bytes, list));
+                lists.push((it.dtype, held.saturating_add(bytes), list));
             }
             for (dtype, _, list) in lists {
                 buckets.push(Bucket::new(dtype, &list, !is_rare)?);
