@@ -77,7 +77,7 @@ impl Contender {
             }
             let (folder, program) = (peer.folder(), lab.scratch.join(peer.name));
             let mut cc = Command::new("cc");
-            cc.arg("-O2").arg(peer_source("mpi_bench.c")).arg("-o").arg(&program);
+            cc.arg("-O3").arg(peer_source("mpi_bench.c")).arg("-o").arg(&program);
             cc.arg("-I").arg(folder.join("include")).arg("-L").arg(folder.join("lib"));
             run(cc.args(["-lmpi", "-Xlinker", "-rpath", "-Xlinker"]).arg(folder.join("lib")))?;
             command.arg(program).args([peer.name, case.op]).args(&sizes);

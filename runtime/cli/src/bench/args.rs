@@ -35,6 +35,10 @@ pub struct Args {
     #[arg(long, default_value = "cpu")]
     pub device: Place,
 
+    /// Write the input before each call and read the output after it, and count both in the time.
+    #[arg(long)]
+    pub fresh: bool,
+
     /// Keep the buffers in memory that a host's ranks share.
     #[arg(long)]
     pub shared_buffers: bool,
@@ -77,6 +81,9 @@ pub enum Op {
     /// A round trip between ranks 0 and 1.
     #[value(name = "pingpong")]
     PingPong,
+    /// No call. With --fresh, the writing and reading alone.
+    #[value(name = "none")]
+    Nothing,
 }
 
 impl Op {
@@ -95,6 +102,7 @@ impl Op {
             Self::AllGather | Self::ReduceScatter | Self::AllToAll => others,
             Self::Broadcast | Self::Barrier => 1.0,
             Self::PingPong => 2.0,
+            Self::Nothing => 0.0,
         }
     }
 }

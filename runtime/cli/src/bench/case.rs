@@ -1,14 +1,17 @@
 //! The calls that are timed.
 
-use std::mem;
+use std::hint::black_box;
+use std::{array, mem};
 
 use anyhow::Result;
 use rankwise_collectives::{BufferMut, Error, ProcessGroup, ReduceOp};
-use rankwise_devices::{Device, Tensor, TensorMut};
+use rankwise_devices::{Device, Tensor, TensorMut, View};
 
 use super::args::{Args, Op};
 use super::buffer::Storage;
 use super::pattern::Sample;
+
+const CACHE_LINE_BYTES: usize = 64;
 
 /// One operation at one size, with its buffers.
 pub struct Case<'a, T: Sample> {
@@ -36,7 +39,7 @@ impl<'a, T: Sample> Case<'a, T> {
         let count = bytes / size_of::<T>();
         let part = count / group.size();
         let (full, other) = match args.op {
-            Op::AllReduce | Op::Broadcast | Op::PingPong => (count, 0),
+            Op::AllReduce | Op::Broadcast | Op::PingPong | Op::Nothing => (count, 0),
             Op::AllGather | Op::ReduceScatter => (part * group.size(), part),
             Op::AllToAll => (part * group.size(), part * group.size()),
             Op::Barrier => (0, 0),
@@ -100,6 +103,40 @@ impl<'a, T: Sample> Case<'a, T> {
             (_, full, _) => op.repeat::<[T]>(group, [full, &mut self.other], root, calls),
         }
     }
+
+    /// The same as a program would: it writes each call's input first, and then reads its output.
+    pub fn repeat_fresh(&mut self, calls: usize) -> Result<(), Error> {
+        let values: [T; 7] = array::from_fn(|value| T::from_low_bits(value as u64));
+        for value in values.into_iter().cycle().take(calls) {
+            self.input().fill(value);
+            self.repeat(1)?;
+            read_each_cache_line(self.output());
+        }
+        Ok(())
+    }
+
+    /// What this rank gives to the next call.
+    fn input(&mut self) -> &mut [T] {
+        match self.op {
+            Op::AllGather | Op::AllToAll => &mut self.other,
+            Op::Broadcast if self.group.rank() != self.root => &mut [],
+            Op::PingPong if self.group.rank() != 0 => &mut [],
+            _ => &mut self.full,
+        }
+    }
+
+    fn output(&self) -> &[T] {
+        match self.op {
+            Op::ReduceScatter => &self.other,
+            Op::PingPong if self.group.rank() > 1 => &[],
+            _ => &self.full,
+        }
+    }
+}
+
+fn read_each_cache_line<T: Sample>(buffer: &[T]) {
+    let bytes = View::from(buffer).bytes().iter().step_by(CACHE_LINE_BYTES);
+    black_box(bytes.fold(0, |bits, byte| bits ^ byte));
 }
 
 fn start_and_wait<B: BufferMut + Send + 'static>(
@@ -132,6 +169,7 @@ impl Op {
             Op::AllToAll => calls.try_for_each(|_| group.all_to_all(other, full)),
             Op::Barrier => calls.try_for_each(|_| group.barrier()),
             Op::PingPong => round_trips(group, [0, 1], full, calls.len()),
+            Op::Nothing => Ok(()),
         }
     }
 }

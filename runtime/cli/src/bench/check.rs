@@ -29,6 +29,7 @@ pub fn check<T: Sample>(case: &mut Case<'_, T>) -> Result<()> {
         }
         Op::PingPong => copied(case, 0, rank != 1),
         Op::Barrier => barrier(case.group),
+        Op::Nothing => Ok(()),
     }
 }
 

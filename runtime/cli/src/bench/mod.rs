@@ -53,8 +53,13 @@ fn collective(args: &Args) -> Result<u8> {
     if args.asynchronous && args.op != Op::AllReduce {
         bail!(Usage(format!("--async is for allreduce, not {}", args.op)));
     }
-    if args.shared_buffers && args.device != Place::HOST {
-        bail!(Usage(format!("--shared-buffers is for the CPU, not {}", args.device)));
+    for (is_set, option) in [(args.shared_buffers, "--shared-buffers"), (args.fresh, "--fresh")] {
+        if is_set && args.device != Place::HOST {
+            bail!(Usage(format!("{option} is for the CPU, not {}", args.device)));
+        }
+    }
+    if args.op == Op::Nothing && !args.fresh {
+        bail!(Usage("none has nothing to time without --fresh".into()));
     }
     let mut options = Options::from_env()?;
     if let Some(ranks) = args.ranks.filter(|_| !args.as_rank) {
@@ -105,7 +110,8 @@ fn measure<T: Sample>(
     let mut case = Case::<T>::new(group, args, gpu, bytes)?;
     check::check(&mut case)?;
     case.fill_for_timing()?;
-    let seconds = timing::median_seconds(group, &mut |calls| case.repeat(calls))?;
+    let repeat = if args.fresh { Case::repeat_fresh } else { Case::repeat };
+    let seconds = timing::median_seconds(group, &mut |calls| repeat(&mut case, calls))?;
     Ok(Row { bytes, count: case.full.len(), seconds })
 }
 

@@ -40,8 +40,9 @@ impl<'a> Report<'a> {
         let (Self { group, args, transport }, hosts) = (self, self.group.hosts());
         writeln!(
             out,
-            "# {}{}{}, {} on {}, transport: {transport}",
+            "# {}{}{}{}, {} on {}, transport: {transport}",
             args.op,
+            if args.fresh { " (fresh data)" } else { "" },
             if args.asynchronous { " (async)" } else { "" },
             if args.shared_buffers { " (shared buffers)" } else { "" },
             text::count(group.size(), "rank"),
@@ -107,6 +108,7 @@ impl<'a> Report<'a> {
             "transport": transport,
             "device": args.device.to_string(),
             "nccl": group.uses_nccl(),
+            "fresh": args.fresh,
             "async": args.asynchronous,
             "shared_buffers": args.shared_buffers,
             "dtype": args.dtype.to_string(),

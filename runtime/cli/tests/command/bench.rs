@@ -61,6 +61,22 @@ fn the_asynchronous_form_can_be_timed() {
 }
 
 #[test]
+fn fresh_data_goes_with_each_kind_of_input_and_output() {
+    for arguments in [
+        "allreduce --shared-buffers",
+        "allreduce --async --dtype bool",
+        "broadcast",
+        "allgather",
+        "reduce_scatter",
+        "pingpong",
+        "none",
+    ] {
+        let row = &rows(&format!("{arguments} --fresh -n 3 --sizes 1001"))[0];
+        assert_eq!((&row["fresh"], &row["check"]), (&true.into(), &"ok".into()), "{arguments}");
+    }
+}
+
+#[test]
 fn every_operation_runs_in_shared_buffers() {
     for op in
         ["allreduce", "broadcast", "allgather", "reduce_scatter", "alltoall", "barrier", "pingpong"]
@@ -105,6 +121,8 @@ fn bad_usage_is_status_2() {
         ("bench allreduce --dtype f8", "f8"),
         ("bench allreduce --transport udp", "auto, tcp"),
         ("bench broadcast --async", "--async is for allreduce"),
+        ("bench allreduce --fresh --device cuda", "--fresh is for the CPU"),
+        ("bench none", "without --fresh"),
         ("bench pingpong -n 1", "at least 2 ranks"),
         ("bench pingpong", "at least 2 ranks"),
     ] {
