@@ -13,6 +13,7 @@ mod onnx;
 mod optimizer;
 mod page;
 mod resources;
+mod steps;
 mod table;
 mod torch;
 
@@ -57,7 +58,8 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark("arrays-others", arrays::NEEDS, arrays::others),
     Benchmark("torch-collectives", BACKEND, torch::collectives),
     Benchmark("torch-overhead", BACKEND, torch::overhead),
-    Benchmark("torch-training", BACKEND, torch::training),
+    Benchmark("torch-training", BACKEND, steps::training),
+    Benchmark("torch-sharded", BACKEND, steps::sharded),
     Benchmark("elastic-recovery", elastic::RECOVERY, elastic::recovery),
     Benchmark("elastic-step", BACKEND, elastic::step),
     Benchmark("elastic-join", elastic::JOIN_NEEDS, elastic::join),

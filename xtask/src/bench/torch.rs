@@ -1,12 +1,12 @@
-//! Our PyTorch backend beside Gloo: single collectives, and whole steps of training.
+//! Our PyTorch backend beside Gloo, one collective at a time.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::Value;
 
 use super::contender::{PROFILE, times};
 use super::page::{Section, Target};
 use super::table::{self, KIB, MIB, Table, figure, medians};
-use crate::lab::job::{number, reports};
+use crate::lab::job::reports;
 use crate::lab::peers::TORCH;
 use crate::lab::{Lab, backend, peer_source};
 
@@ -15,8 +15,6 @@ const BACKENDS: [(&str, &str); 2] = [("rankwise", "rankwise"), ("gloo", "Gloo")]
 const SIZES: [(usize, f64); 6] =
     [(8, 10.0), (KIB, 10.0), (64 * KIB, 10.0), (MIB, 10.0), (25 * MIB, 3.0), (128 * MIB, 2.0)];
 const OPS: [&str; 4] = ["allreduce", "broadcast", "allgather", "alltoall"];
-const MODELS: [(&str, &str); 2] = [("mlp", "MLP"), ("transformer", "Transformer")];
-const MLP_FLOOR: f64 = 1.15;
 /// The most that a small all-reduce should take, over the time of a backend that does nothing.
 const OVERHEAD_CEILING: f64 = 1.5;
 
@@ -97,21 +95,4 @@ pub fn overhead(_: &Lab, rounds: usize) -> Result<Section> {
     };
     let text = format!("2 ranks, {}.\n\n{table}", table::rounds(rounds));
     Ok(Section { text, targets: vec![target], chart: None })
-}
-
-pub fn training(_: &Lab, rounds: usize) -> Result<Section> {
-    let mut table = Table::new("ms a step", MODELS.map(|(_, label)| label));
-    let ratios = race(&mut table, "", rounds, |backend| {
-        let found = torchrun("ddp_bench.py", backend, &MODELS.map(|(model, _)| model.to_owned()))?;
-        let time = |model| {
-            let report = found.iter().find(|report| report["model"] == model);
-            number(report.with_context(|| format!("no report for {model}"))?, "median_ms")
-        };
-        MODELS.iter().map(|&(model, _)| time(model)).collect()
-    })?;
-    Ok(Section {
-        text: format!("2 ranks, {}.\n\n{table}", table::rounds(rounds)),
-        targets: vec![target("DDP step, MLP", MLP_FLOOR, &ratios[..1])],
-        chart: None,
-    })
 }
