@@ -7,17 +7,7 @@ const LOCAL_RANKS: [&str; 3] =
     ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"];
 
 pub(crate) fn thread_budget() -> usize {
-    let (usable, own) = (host::usable_cores(), host::allowed_cores().len());
-    let launcher =
-        host::cores_with_parent().max(usable).min(host::core_quota().unwrap_or(usize::MAX));
-    share(usable, own, launcher, local_ranks(&|name| std::env::var(name).ok()))
-}
-
-/// `usable` is the `own` cores, or the cgroup's quota if that is less. The ranks divide the
-/// launcher's cores, not their own, since a rank that was pinned has been given its share.
-fn share(usable: usize, own: usize, launcher: usize, ranks: usize) -> usize {
-    let shared = if usable < own { usable } else { launcher };
-    (shared / ranks.max(1)).min(usable).max(1)
+    host::cores_per_rank(local_ranks(&|name| std::env::var(name).ok()))
 }
 
 fn local_ranks(variable: &dyn Fn(&str) -> Option<String>) -> usize {
@@ -40,17 +30,6 @@ fn local_ranks(variable: &dyn Fn(&str) -> Option<String>) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn ranks_divide_cores_and_quota_but_keep_what_they_were_pinned_to() {
-        assert_eq!(share(64, 64, 64, 1), 64);
-        assert_eq!(share(64, 64, 64, 6), 10);
-        assert_eq!(share(2, 2, 2, 8), 1);
-        assert_eq!(share(16, 16, 64, 4), 16, "pinned to a share");
-        assert_eq!(share(32, 32, 64, 8), 8, "four ranks pinned to each socket");
-        assert_eq!(share(8, 32, 64, 4), 2, "a quota of 8");
-        assert_eq!(share(4, 4, 64, 0), 4, "alone under taskset");
-    }
 
     #[test]
     fn each_launcher_is_understood() {

@@ -14,6 +14,7 @@ use std::{fs, io, ptr};
 use rustix::fs::{AtFlags, CWD};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
+use rustix::thread::{CpuSet, sched_setaffinity};
 
 /// Forks, with no signal blocked. Returns the child's id in the parent and `None` in the child.
 pub fn fork() -> io::Result<Option<Pid>> {
@@ -58,6 +59,14 @@ pub fn tie_to_this_thread(command: &mut Command, descriptors: Rlimit) {
     };
     // SAFETY: the closure makes three system calls, and neither allocates nor locks.
     unsafe { command.pre_exec(prepare) };
+}
+
+/// Confines the child to `cpus` before it runs anything, so that all its pages are first touched there.
+pub fn pin(command: &mut Command, cpus: &[usize]) {
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|&cpu| set.set(cpu));
+    // SAFETY: the closure makes one system call, and neither allocates nor locks.
+    unsafe { command.pre_exec(move || Ok(sched_setaffinity(None, &set)?)) };
 }
 
 #[derive(Debug)]

@@ -1,6 +1,6 @@
 //! What ranks tell each other so that those on one host can share memory and cores.
 
-use rankwise_settings::host::{allowed_cores, core_quota};
+use rankwise_settings::host::{Allowance, crowding};
 use rankwise_wire::{Encoder, WireRead};
 
 use super::socket::Socket;
@@ -48,32 +48,31 @@ impl Locality {
     pub fn attachment(&self) -> Vec<u8> {
         let name = self.listener.as_ref().map_or(&[][..], |(name, _)| name);
         let mut encoder = Encoder::new();
-        encoder.vec(name).vec(&core_mask()).vec(&[u8::from(self.shares_memory)]);
+        let Allowance { cores, quota, cgroup } = Allowance::own();
+        encoder.vec(name).vec(&to_mask(&cores)).vec(&[u8::from(self.shares_memory)]);
+        encoder.value(quota.unwrap_or(0) as u64).value(cgroup);
         encoder.into_bytes()
     }
 
     pub(super) fn survey(&self, rank: usize, members: &[Member]) -> Survey {
         let mut names = vec![None; members.len()];
         let mut shares_memory = vec![false; members.len()];
-        let mut cpus = [0u8; MAX_FIELD_BYTES];
-        let mut neighbours = 0;
+        let mut allowances = Vec::new();
         for ((name, shares), member) in names.iter_mut().zip(&mut shares_memory).zip(members) {
             if member.host == members[rank].host {
-                neighbours += 1;
                 let mut rest = &member.attachment[..];
                 let mut field = || rest.recv_vec::<u8>(MAX_FIELD_BYTES).unwrap_or_default();
                 *name = Some(field()).filter(|name| !name.is_empty() && self.listener.is_some());
-                cpus.iter_mut().zip(field()).for_each(|(all, own)| *all |= own);
+                let cores = from_mask(&field());
                 let is_ours = member.user == members[rank].user;
                 *shares = field() == [1] && is_ours && name.is_some() && self.shares_memory;
+                let [quota, cgroup] =
+                    [(); 2].map(|()| rest.recv_value::<u64>().unwrap_or_default());
+                let quota = Some(quota as usize).filter(|&quota| quota > 0);
+                allowances.push(Allowance { cores, quota, cgroup });
             }
         }
-        // Launchers pin each rank to cores of its own, so the masks count together, unless a quota
-        // leaves this rank fewer than its own.
-        let quota = core_quota().filter(|&quota| quota < allowed_cores().len());
-        let cores =
-            quota.unwrap_or(cpus.iter().map(|byte| byte.count_ones() as usize).sum()).max(1);
-        Survey { names, shares_memory, crowded: neighbours > cores }
+        Survey { names, shares_memory, crowded: crowding(&allowances).is_some() }
     }
 
     pub(super) fn into_listener(self) -> Option<Socket> {
@@ -81,12 +80,16 @@ impl Locality {
     }
 }
 
-/// The cores that this thread may run on, one bit each.
-fn core_mask() -> Vec<u8> {
+/// One bit for each of `cores`, which ascend.
+fn to_mask(cores: &[usize]) -> Vec<u8> {
     let mut mask = Vec::new();
-    for core in allowed_cores() {
+    for core in cores {
         mask.resize(core / 8 + 1, 0);
         mask[core / 8] |= 1 << (core % 8);
     }
     mask
+}
+
+fn from_mask(mask: &[u8]) -> Vec<usize> {
+    (0..8 * mask.len()).filter(|core| mask[core / 8] & (1 << (core % 8)) != 0).collect()
 }

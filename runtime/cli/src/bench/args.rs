@@ -19,6 +19,10 @@ pub struct Args {
     #[arg(short = 'n', long, value_name = "N", value_parser = run::count)]
     pub ranks: Option<usize>,
 
+    /// Pin them, as `rankwise run --pin` does.
+    #[arg(long, requires = "ranks")]
+    pub pin: bool,
+
     /// Bytes in a rank's largest buffer; K, M and G are powers of 1024 [default: 8,1K,64K,1M,25M,128M]
     #[arg(long, value_delimiter = ',', value_parser = rankwise_settings::size)]
     pub sizes: Vec<usize>,

@@ -64,7 +64,7 @@ fn collective(args: &Args) -> Result<u8> {
     let mut options = Options::from_env()?;
     if let Some(ranks) = args.ranks.filter(|_| !args.as_rank) {
         args.op.check_ranks(ranks)?;
-        return run::relaunch(ranks);
+        return run::relaunch(ranks, args.pin);
     }
     match args.transport {
         Some(TransportArg::Auto) => options.transport = Transport::Auto,

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rankwise_collectives::Error;
+use rankwise_settings::host::{Crowding, crowding};
 use rankwise_transport::rendezvous::RendezvousError;
 
 use super::facts::Facts;
@@ -115,13 +116,10 @@ fn check_hosts(Survey { facts, hosts, .. }: &Survey, warn: &mut impl FnMut(Strin
     for ranks in hosts {
         let name = &facts[ranks[0]].host;
         *by_name.entry(name).or_default() += 1;
-        // A launcher may have bound each rank to cores of its own.
-        let cores: BTreeSet<_> = ranks.iter().flat_map(|&rank| &facts[rank].cores).collect();
-        let quotas = ranks.iter().filter_map(|&rank| facts[rank].core_quota);
-        let usable = quotas.fold(cores.len(), usize::min);
-        if (1..ranks.len()).contains(&usable) {
+        let allowances = Vec::from_iter(ranks.iter().map(|&rank| facts[rank].allowance()));
+        if let Some(Crowding { ranks, cores }) = crowding(&allowances) {
             warn(
-                format!("{} ranks share {} on {name}", ranks.len(), text::count(usable, "core")),
+                format!("{ranks} ranks share {} on {name}", text::count(cores, "core")),
                 "start fewer ranks there, or widen their CPU affinity or quota",
             );
         }
@@ -194,7 +192,10 @@ mod tests {
         type Fault = fn(&mut Survey);
         let faults: [(Fault, &str); 7] = [
             (|s| s.facts[3].cores = vec![0], "2 ranks share 1 core on h1"),
-            (|s| s.facts[5].core_quota = Some(1), "2 ranks share 1 core on h2"),
+            (
+                |s| s.facts[4..].iter_mut().for_each(|it| it.core_quota = Some(1)),
+                "2 ranks share 1 core on h2",
+            ),
             (|s| s.facts[0].variables.clear(), "no token"),
             (|s| s.facts[4].host = "h0".into(), "2 hosts are called h0"),
             (|s| s.facts[1].descriptor_limit = Some(20), "descriptor limit of rank 1"),

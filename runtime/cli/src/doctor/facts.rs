@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use anyhow::Result;
 use rankwise_collectives::ProcessGroup;
-use rankwise_settings::host;
+use rankwise_settings::host::{self, Allowance};
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
@@ -16,8 +16,9 @@ use crate::group;
 pub struct Facts {
     pub host: String,
     pub cores: Vec<usize>,
-    /// How many cores' worth of time the cgroup allows, if that is less than `cores`.
+    /// How many cores' worth of time the cgroup allows, and which cgroup that is.
     pub core_quota: Option<usize>,
+    pub cgroup: u64,
     pub descriptor_limit: Option<u64>,
     /// Every `RANKWISE_*` variable, but for the token's value.
     pub variables: BTreeMap<String, String>,
@@ -32,7 +33,7 @@ pub struct Facts {
 impl Facts {
     /// All that is known before the group forms.
     pub fn collect() -> Self {
-        let cores = host::allowed_cores();
+        let Allowance { cores, quota, cgroup } = Allowance::own();
         let variables = std::env::vars_os().filter_map(|(name, value)| {
             let name = name.into_string().ok().filter(|name| rankwise_settings::is_ours(name))?;
             // That is no setting, and it holds a secret.
@@ -45,14 +46,19 @@ impl Facts {
         });
         Self {
             host: host::name(),
-            core_quota: host::core_quota().filter(|&quota| quota < cores.len()),
             cores,
+            core_quota: quota,
+            cgroup,
             descriptor_limit: getrlimit(Resource::Nofile).current,
             variables: variables.collect(),
             slurm_tasks: std::env::var("SLURM_NTASKS").ok().and_then(|n| n.trim().parse().ok()),
             gpus: Gpus::find(),
             ..Self::default()
         }
+    }
+
+    pub fn allowance(&self) -> Allowance {
+        Allowance { cores: self.cores.clone(), quota: self.core_quota, cgroup: self.cgroup }
     }
 
     /// Adds what the group knows about this rank, and returns every rank's facts.

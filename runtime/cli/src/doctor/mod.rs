@@ -35,7 +35,7 @@ pub struct Args {
 
 pub fn main(args: &Args) -> Result<u8> {
     if let Some(ranks) = args.ranks.filter(|_| !args.as_rank) {
-        return run::relaunch(ranks);
+        return run::relaunch(ranks, false);
     }
     let launch = Launch::detect().map_err(|error| problem(error, advice::FIX_VARIABLE))?;
     let mine = Facts::collect();

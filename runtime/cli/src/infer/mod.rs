@@ -88,8 +88,7 @@ fn set_up(args: &Args, group: &ProcessGroup, job: &Job) -> Result<(Hosted, Plan)
 }
 
 fn infer(args: &Args, group: &ProcessGroup, debugger: Debugger) -> Result<u8> {
-    let cores = rankwise_settings::host::usable_cores();
-    let share = (cores / (group::neighbours(group).len() + 1)).max(1);
+    let share = rankwise_settings::host::cores_per_rank(group::neighbours(group).len() + 1);
     let mut job = together(group, Job::open(args, args.threads.unwrap_or(share)))?;
     agree::check(group, args, &job.files())?;
     let (mut hosted, plan) = together(group, set_up(args, group, &job))?;

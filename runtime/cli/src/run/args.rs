@@ -28,6 +28,10 @@ pub struct Args {
     #[arg(short = 'n', long, visible_alias = "nproc-per-node", value_name = "N", value_parser = count)]
     ranks: usize,
 
+    /// Pin each rank to an equal share of the CPUs, and set OMP_NUM_THREADS to match.
+    #[arg(long)]
+    pin: bool,
+
     /// Leave the other ranks running when one fails.
     #[arg(long)]
     keep_going: bool,
@@ -160,6 +164,7 @@ impl Args {
             program,
             arguments: self.command,
             ranks: self.ranks,
+            pin: self.pin,
             node,
             nodes,
             master,

@@ -16,6 +16,8 @@ pub struct Job {
     pub arguments: Vec<OsString>,
     /// How many ranks this node starts.
     pub ranks: usize,
+    /// Whether each gets a share of the CPUs.
+    pub pin: bool,
     pub node: usize,
     pub nodes: usize,
     /// Where node 0 serves the store.

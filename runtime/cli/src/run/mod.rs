@@ -34,21 +34,20 @@ pub fn main(args: Args) -> Result<u8> {
 /// Runs this command again as `ranks` local ranks, whose standard output stays unlabelled.
 ///
 /// The subcommand gets the extra flag `--as-rank`.
-pub fn relaunch(ranks: usize) -> Result<u8> {
-    relaunch_with(ranks, Labels::Stderr)
+pub fn relaunch(ranks: usize, pin: bool) -> Result<u8> {
+    launch(Job { labels: Labels::Stderr, pin, ..own_job(ranks)? })
 }
 
 /// [`relaunch`] with this command's own streams, so that a rank can draw on the terminal.
 pub fn relaunch_unlabelled(ranks: usize) -> Result<u8> {
-    relaunch_with(ranks, Labels::Neither)
+    launch(Job { labels: Labels::Neither, ..own_job(ranks)? })
 }
 
-fn relaunch_with(ranks: usize, labels: Labels) -> Result<u8> {
+fn own_job(ranks: usize) -> Result<Job> {
     let mut command = vec![std::env::current_exe()?.into_os_string()];
     command.extend(std::env::args_os().skip(1));
     command.insert(2, "--as-rank".into());
-    let job = Args::local(ranks, command)?.into_job(true)?;
-    launch(Job { labels, ..job })
+    Args::local(ranks, command)?.into_job(true)
 }
 
 fn launch(job: Job) -> Result<u8> {

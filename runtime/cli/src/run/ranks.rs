@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use rankwise_settings::host::{self, Share};
 use rankwise_settings::{elastic::JOIN, group::TOKEN, launcher::CHANNEL};
 use rustix::process::{self, Pid, Resource, Rlimit, Signal};
 
@@ -47,6 +48,8 @@ pub struct Ranks {
     first_failure: Option<(Instant, Vec<Pid>)>,
     /// The limit that the user set, which the ranks get back.
     descriptors: Rlimit,
+    /// By local rank, so a replacement gets the same. Empty unless ranks are pinned.
+    shares: Vec<Share>,
     any_process_left: bool,
     /// The ranks that exited with status 0, and their pids.
     succeeded: Vec<(usize, Pid)>,
@@ -72,8 +75,13 @@ impl Ranks {
              raise it with `ulimit -n`",
             job.ranks
         );
-        let (running, succeeded) = Default::default();
-        Ok(Self { running, succeeded, first_failure: None, descriptors, any_process_left: false })
+        let shares = if job.pin { host::shares(job.ranks) } else { Vec::new() };
+        ensure!(
+            !job.pin || !shares.is_empty(),
+            "--pin: the system does not say which CPUs it allows"
+        );
+        let (running, succeeded, first_failure) = Default::default();
+        Ok(Self { running, succeeded, first_failure, descriptors, shares, any_process_left: false })
     }
 
     /// Starts one of this node's ranks.
@@ -85,22 +93,27 @@ impl Ranks {
         reports: &Reports,
     ) -> io::Result<()> {
         let piped = |yes| if yes { Stdio::piped() } else { Stdio::inherit() };
+        let local_rank = rank - at.first_rank;
+        let share = self.shares.get(local_rank);
         let mut command = Command::new(&job.program);
         if job.replacements.is_some() {
             command.env_remove(JOIN.name());
         }
         command
             .args(&job.arguments)
-            .envs(shared_variables(job, at))
+            .envs(shared_variables(job, at, share))
             .envs(newcomer.into_iter().flat_map(Newcomer::variables))
             .envs(["RANK", "ROLE_RANK"].map(|name| (name, rank.to_string())))
-            .env("LOCAL_RANK", (rank - at.first_rank).to_string())
+            .env("LOCAL_RANK", local_rank.to_string())
             .env(CHANNEL.name(), reports.invite(rank, at.world_size))
             .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() })
             .stdout(piped(job.labels == Labels::Both))
             .stderr(piped(job.labels != Labels::Neither))
             .process_group(0);
         sys::tie_to_this_thread(&mut command, self.descriptors);
+        if let Some(share) = share {
+            sys::pin(&mut command, &share.cpus);
+        }
         let child = command.spawn()?;
         self.running.insert(Pid::from_child(&child), rank);
         self.any_process_left = true;
@@ -137,7 +150,7 @@ impl Ranks {
             };
             let (since, dying) = self.note_first_failure();
             let is_suspect = since.elapsed() < SAME_MOMENT || dying.contains(&pid);
-            let (host, pid) = (rankwise_settings::host::name(), pid.as_raw_pid());
+            let (host, pid) = (host::name(), pid.as_raw_pid());
             failures.push(Failure { rank, host, pid, ending, is_suspect });
         };
         self.any_process_left = matches!(last, Reaped::AllRunning);
@@ -163,7 +176,7 @@ impl Ranks {
     pub fn take_unaware(&mut self, reports: &Reports) -> Vec<Failure> {
         let failure = |(rank, pid): (usize, Pid)| {
             let ending = Ending::Unaware(reports.unseen(rank)?.clone());
-            let (host, pid) = (rankwise_settings::host::name(), pid.as_raw_pid());
+            let (host, pid) = (host::name(), pid.as_raw_pid());
             Some(Failure { rank, host, pid, ending, is_suspect: false })
         };
         let mut failures = Vec::from_iter(self.succeeded.drain(..).filter_map(failure));
@@ -211,7 +224,11 @@ pub fn kill_group(rank: Pid) {
 }
 
 /// What torchrun sets alike for all of a node's workers, and the job's token.
-fn shared_variables(job: &Job, at: &Placement) -> Vec<(&'static str, String)> {
+fn shared_variables(
+    job: &Job,
+    at: &Placement,
+    share: Option<&Share>,
+) -> Vec<(&'static str, String)> {
     let mut variables = vec![
         ("WORLD_SIZE", at.world_size.to_string()),
         ("LOCAL_WORLD_SIZE", job.ranks.to_string()),
@@ -234,8 +251,8 @@ fn shared_variables(job: &Job, at: &Placement) -> Vec<(&'static str, String)> {
     unless_set("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1".into());
     // Python holds back what it prints to a pipe, and loses it when it is stopped.
     unless_set("PYTHONUNBUFFERED", "1".into());
-    if job.ranks > 1 {
-        unless_set("OMP_NUM_THREADS", "1".into());
+    if let Some(threads) = share.map(|it| it.threads).or((job.ranks > 1).then_some(1)) {
+        unless_set("OMP_NUM_THREADS", threads.to_string());
     }
     if TOKEN.read().text().is_none() {
         variables.push((TOKEN.name(), job.token.clone()));

@@ -122,6 +122,7 @@ fn bad_usage_is_status_2() {
         ("bench allreduce --transport udp", "auto, tcp"),
         ("bench broadcast --async", "--async is for allreduce"),
         ("bench allreduce --fresh --device cuda", "--fresh is for the CPU"),
+        ("bench allreduce --pin", "--ranks"),
         ("bench none", "without --fresh"),
         ("bench pingpong -n 1", "at least 2 ranks"),
         ("bench pingpong", "at least 2 ranks"),

@@ -7,6 +7,7 @@ mod elastic;
 mod nodes;
 mod outer;
 mod output;
+mod pinning;
 mod readme;
 mod run;
 mod stopping;
