@@ -108,8 +108,9 @@ def main() -> None:
         args.ways = [way for way in args.ways if way != "rankwise-optim"]
     torch.set_num_threads(1)
     dist.init_process_group("rankwise")
-    assert dist.group.WORLD is not None
-    groups = {"gloo": dist.new_group(backend="gloo"), "rankwise": dist.group.WORLD}
+    gloo = dist.new_group(backend="gloo")
+    assert isinstance(gloo, dist.ProcessGroup) and dist.group.WORLD is not None
+    groups = {"gloo": gloo, "rankwise": dist.group.WORLD}
     for name in args.models or MODELS:
         if name == "token":
             report(name, decoders(args.ways, groups), 3 * args.steps)
