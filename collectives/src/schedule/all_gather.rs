@@ -1,8 +1,10 @@
 //! All-gather along a ring, or by doubling what each node holds.
 
+use super::batch::{pipeline, splits};
 use super::circulant::{Circle, Pattern, Slices, Window};
-use super::emitter::{Emitter, pipeline};
+use super::emitter::Emitter;
 use super::step::{Span, Step};
+use super::team::deliver;
 use super::tuning;
 use crate::collective::Parts;
 
@@ -17,30 +19,28 @@ pub(super) fn emit<'a>(e: &mut Emitter<'a>, pattern: Pattern, parts: Parts<'a>) 
 }
 
 fn in_place<'a>(e: &mut Emitter<'a>, circle: Circle, parts: Parts<'a>) {
-    let segments = tuning::segment_count(parts.largest(e.nodes.ranks), e.piece);
-    let slices = Slices::new(e, circle, parts, segments);
+    let (largest, widest) = (parts.largest(e.nodes.ranks), e.nodes.widest());
+    let cuts = tuning::segment_count(largest, e.piece);
+    let splits = splits(e, cuts, largest / cuts * widest).min(widest);
+    let slices = Slices::new(e, circle, parts, cuts, splits);
+    let spans = |segment, window| slices.runs(segment, window).map(Span::output);
 
-    pipeline(segments, circle.rounds, |segment, round| {
-        let spans = |window| slices.runs(segment, window).map(Span::output);
+    pipeline(e, cuts * splits, circle.rounds, |e, round| {
         if round == 0 {
-            for rank in slices.ranks(Window::OWN) {
-                let slice = Span::output(slices.of_rank(segment, rank));
-                collect(e, rank, slice, slice);
-            }
+            collect(e, &slices);
         }
         if round < circle.rounds {
             let next = circle.gather_round(round);
-            e.exchange((next.to, spans(next.sent)), (next.from, spans(next.received)));
+            let sent = spans(e.segment, next.sent);
+            e.exchange((next.to, sent), (next.from, spans(e.segment, next.received)));
         }
-        if e.team.size() > 1 {
-            spans(circle.gathered(round)).for_each(|span| e.deliver(span));
-        }
+        deliver(e, |segment| spans(segment, circle.gathered(round)));
     });
 }
 
 /// Bruck's form: blocks lie in scratch from the node's own on, so every window is one message.
 fn packed<'a>(e: &mut Emitter<'a>, circle: Circle, parts: Parts<'a>) {
-    let slices = Slices::new(e, circle, parts, 1);
+    let slices = Slices::new(e, circle, parts, 1, 1);
     let span =
         |window: Window| Span::scratch(slices.bytes(0, window.before()), slices.bytes(0, window));
 
@@ -48,10 +48,12 @@ fn packed<'a>(e: &mut Emitter<'a>, circle: Circle, parts: Parts<'a>) {
     for rank in slices.ranks(Window::OWN) {
         let from = Span::output(parts.range(rank));
         let into = Span::scratch(start, from.len);
-        if rank == e.rank && e.leads() {
-            e.step(Step::Copy { from, into });
+        match (e.leads(), rank == e.rank) {
+            (true, true) => e.step(Step::Copy { from, into }),
+            (true, false) => e.step(Step::Receive { from: rank, into }),
+            (false, true) => e.step(Step::Send { to: e.team.rank(0), from }),
+            (false, false) => {}
         }
-        collect(e, rank, from, into);
         start += from.len;
     }
     if e.leads() {
@@ -60,7 +62,8 @@ fn packed<'a>(e: &mut Emitter<'a>, circle: Circle, parts: Parts<'a>) {
             e.receive(next.from, span(next.received));
         }
     }
-    e.deliver(Span::scratch(0, parts.total(e.nodes.ranks)));
+    let all = Span::scratch(0, parts.total(e.nodes.ranks));
+    deliver(e, |_| [all]);
 
     let mut start = 0;
     for into in slices.runs(0, Window { offset: 0, count: e.nodes.count }).map(Span::output) {
@@ -69,11 +72,15 @@ fn packed<'a>(e: &mut Emitter<'a>, circle: Circle, parts: Parts<'a>) {
     }
 }
 
-/// Moves a span from `rank`, if that is a follower, to the leader.
-fn collect(e: &mut Emitter, rank: usize, from: Span, into: Span) {
-    match (e.leads(), rank == e.rank) {
-        (true, false) => e.step(Step::Receive { from: rank, into }),
-        (false, true) => e.step(Step::Send { to: e.team.rank(0), from }),
-        _ => {}
+/// Moves the team's own slices to their leaders.
+fn collect(e: &mut Emitter, slices: &Slices) {
+    let (me, led) = (e.rank, e.segment);
+    for (to, segment) in e.other_leaders() {
+        e.step(Step::Send { to, from: Span::output(slices.of_rank(segment, me)) });
+    }
+    if e.leads() {
+        for from in slices.ranks(Window::OWN).filter(|&rank| rank != me) {
+            e.step(Step::Receive { from, into: Span::output(slices.of_rank(led, from)) });
+        }
     }
 }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::elements::Elements;
 use super::emitter::Emitter;
 use super::topology::Nodes;
-use super::tuning::{self, BANK_BYTES, SLOT_BYTES, bank};
+use super::tuning::{self, BANK_BYTES, SLOT_BYTES};
 use crate::collective::Parts;
 use crate::cut::Cut;
 
@@ -41,11 +41,10 @@ impl Pattern {
     pub(super) fn sums_start(
         self,
         e: &Emitter,
-        segment: usize,
         window: Window,
         before: impl FnOnce() -> usize,
     ) -> usize {
-        bank(segment)
+        e.bank
             + match self {
                 // One block is summed while the one before it is still being sent.
                 Self::Ring => window.offset % 2 * SLOT_BYTES,
@@ -54,8 +53,8 @@ impl Pattern {
     }
 
     /// Where another node's sums arrive.
-    pub(super) fn slot_start(self, segment: usize) -> usize {
-        bank(segment) + if self == Self::Ring { 2 * SLOT_BYTES } else { BANK_BYTES / 2 }
+    pub(super) fn slot_start(self, e: &Emitter) -> usize {
+        e.bank + if self == Self::Ring { 2 * SLOT_BYTES } else { BANK_BYTES / 2 }
     }
 }
 
@@ -158,25 +157,42 @@ impl Circle {
 
 /// Parts cut into segments. A segment has a *slice* of every part, so that all nodes have work in
 /// it, and a node's block is the slices of its ranks.
+///
+/// Splitting a segment divides each node's ranks, which leaves the slices as long as they were.
 #[derive(Clone, Copy)]
 pub(super) struct Slices<'a> {
     circle: Circle,
     nodes: Nodes<'a>,
     parts: Parts<'a>,
-    segments: usize,
+    cuts: usize,
+    splits: usize,
     element_size: usize,
     piece: usize,
 }
 
 impl<'a> Slices<'a> {
-    pub(super) fn new(e: &Emitter<'a>, circle: Circle, parts: Parts<'a>, segments: usize) -> Self {
+    /// Each part has `cuts` slices, and there are `cuts * splits` segments.
+    pub(super) fn new(
+        e: &Emitter<'a>,
+        circle: Circle,
+        parts: Parts<'a>,
+        cuts: usize,
+        splits: usize,
+    ) -> Self {
         let Emitter { nodes, elements, piece, .. } = *e;
-        Self { circle, nodes, parts, segments, element_size: elements.size, piece }
+        Self { circle, nodes, parts, cuts, splits, element_size: elements.size, piece }
     }
 
     /// Where a rank's slice lies in the long buffer.
     pub(super) fn of_rank(&self, segment: usize, rank: usize) -> Range<usize> {
-        Cut::new(self.parts.range(rank), self.segments, self.element_size).share(segment)
+        let cut = Cut::new(self.parts.range(rank), self.cuts, self.element_size);
+        match self.splits {
+            1 => cut.share(segment),
+            splits if self.nodes.share_of(rank, splits) == segment % splits => {
+                cut.share(segment / splits)
+            }
+            _ => cut.shares(0..0),
+        }
     }
 
     pub(super) fn ranks(&self, window: Window) -> impl Iterator<Item = usize> + use<'a> {

@@ -1,16 +1,18 @@
-//! What every algorithm is written with: steps, the phases within a host, and the pipeline.
+//! What every algorithm is written with.
 //!
-//! An algorithm is written for nodes, and all ranks of a node run it alike. It calls
-//! [`load`](Emitter::load) just before it first needs the node's contribution to a span, and
-//! [`deliver`](Emitter::deliver) as soon as a span is final. Those two involve the whole node; the
-//! steps between them are emitted for the leader only. That makes any algorithm hierarchical, with
-//! the work inside a host hidden behind transfers between hosts that are already pending.
+//! An algorithm is written for nodes and for one segment, and all ranks of a node run it alike. It
+//! calls [`load`](super::team::load) just before it first needs the node's contribution to a span,
+//! and [`deliver`](super::team::deliver) as soon as a span is final. Those two involve the whole
+//! team and the whole batch; the steps between them are emitted for the segment that the rank leads,
+//! if any. That makes any algorithm hierarchical, with the work inside a host hidden behind
+//! transfers between hosts that are already pending.
+
+use std::ops::Range;
 
 use super::elements::Elements;
 use super::step::{Span, Step};
 use super::topology::{Nodes, Team};
-use super::tree::Tree;
-use super::tuning::SPARE_SLOT;
+use super::tuning::bank;
 
 pub(super) struct Emitter<'a> {
     sink: &'a mut dyn FnMut(Step),
@@ -23,6 +25,12 @@ pub(super) struct Emitter<'a> {
     pub(super) growth: usize,
     /// The bytes of elements whose sums fill a message.
     pub(super) piece: usize,
+    /// The segments of the current batch.
+    pub(super) batch: Range<usize>,
+    /// Where its bank starts.
+    pub(super) bank: usize,
+    /// The one that this rank leads, or else the first.
+    pub(super) segment: usize,
 }
 
 impl<'a> Emitter<'a> {
@@ -36,7 +44,31 @@ impl<'a> Emitter<'a> {
         let (team, node) = (nodes.team_of(rank), nodes.node_of(rank));
         let growth = elements.growth();
         let piece = (piece / growth).next_multiple_of(elements.size);
-        Self { sink, nodes, team, rank, node, elements, growth, piece }
+        Self {
+            sink,
+            nodes,
+            team,
+            rank,
+            node,
+            elements,
+            growth,
+            piece,
+            batch: 0..1,
+            bank: 0,
+            segment: 0,
+        }
+    }
+
+    /// Has the first member of each team lead all segments.
+    pub(super) fn keep_one_leader(&mut self) {
+        self.nodes.leaders = 1;
+        self.team = self.nodes.team_of(self.rank);
+    }
+
+    /// Goes on to the batch with this number.
+    pub(super) fn enter(&mut self, number: usize, batch: Range<usize>) {
+        self.segment = self.team.led_in(batch.clone()).unwrap_or(batch.start);
+        (self.batch, self.bank) = (batch, bank(number));
     }
 
     /// Emits a step even if it has no bytes.
@@ -52,20 +84,27 @@ impl<'a> Emitter<'a> {
     }
 
     pub(super) fn leads(&self) -> bool {
-        self.team.me == 0
+        self.team.leader(self.segment) == self.team.me
+    }
+
+    /// The other ranks of this node that lead in the batch, each with its segment.
+    pub(super) fn other_leaders(&self) -> impl Iterator<Item = (usize, usize)> + use<'a> {
+        let team = self.team;
+        let others = self.batch.clone().filter(move |&segment| team.leader(segment) != team.me);
+        others.map(move |segment| (team.rank(team.leader(segment)), segment))
     }
 
     /// The leader sends to another node.
     pub(super) fn send(&mut self, node: usize, from: Span) {
         if self.leads() {
-            self.step(Step::Send { to: self.nodes.leader(node), from });
+            self.step(Step::Send { to: self.nodes.leader(node, self.segment), from });
         }
     }
 
     /// The leader receives from another node.
     pub(super) fn receive(&mut self, node: usize, into: Span) {
         if self.leads() {
-            self.step(Step::Receive { from: self.nodes.leader(node), into });
+            self.step(Step::Receive { from: self.nodes.leader(node, self.segment), into });
         }
     }
 
@@ -124,64 +163,5 @@ impl<'a> Emitter<'a> {
         } else if from != sums {
             self.step(Step::Copy { from, into: sums });
         }
-    }
-
-    /// [`begin`](Self::begin), and then [`collect`](Self::collect).
-    pub(super) fn load(&mut self, from: Span, sums: Span) {
-        self.begin(from, sums);
-        self.collect(sums);
-    }
-
-    /// Turns each rank's `sums` into the node's, on the leader. The followers' are overwritten too.
-    pub(super) fn collect(&mut self, sums: Span) {
-        let team = self.team;
-        if team.size() == 1 {
-            return;
-        }
-        for piece in sums.pieces(self.piece * self.growth) {
-            let slot = Span::scratch(SPARE_SLOT, piece.len);
-            for child in Tree::Binomial.children(team.me, team.size()) {
-                self.always(Step::Receive { from: team.rank(child), into: slot });
-                self.always(Step::Reduce { from: slot, into: piece });
-            }
-            if let Some(parent) = Tree::Binomial.parent(team.me) {
-                self.always(Step::Send { to: team.rank(parent), from: piece });
-            }
-        }
-    }
-
-    /// Copies `span` from the leader to its followers.
-    pub(super) fn deliver(&mut self, span: Span) {
-        let team = self.team;
-        if team.size() == 1 {
-            return;
-        }
-        for piece in span.pieces(self.piece) {
-            if let Some(parent) = Tree::Binomial.parent(team.me) {
-                self.always(Step::Receive { from: team.rank(parent), into: piece });
-            }
-            for child in Tree::Binomial.children(team.me, team.size()).rev() {
-                self.always(Step::Send { to: team.rank(child), from: piece });
-            }
-        }
-    }
-}
-
-/// Calls `turn(segment, round)` for each segment and each round in `0..=rounds`, two segments at a
-/// time. A turn uses what the segment's previous turn received, then starts new transfers; the last
-/// starts none. While one segment's turn waits, the other's transfers keep the link busy.
-pub(super) fn pipeline(segments: usize, rounds: usize, mut turn: impl FnMut(usize, usize)) {
-    for first in (0..segments).step_by(2) {
-        for round in 0..rounds {
-            for segment in first..segments.min(first + 2) {
-                if round == 0 && segment >= 2 {
-                    turn(segment - 2, rounds);
-                }
-                turn(segment, round);
-            }
-        }
-    }
-    for segment in segments.saturating_sub(2)..segments {
-        turn(segment, rounds);
     }
 }

@@ -3,20 +3,24 @@
 //! Vocabulary:
 //! - A *part* is one rank's share of an all-gather, reduce-scatter, gather, scatter or all-to-all.
 //! - A *node* is what an algorithm sees as one participant: a host when it runs hierarchically,
-//!   otherwise a rank. Its *leader* talks to other nodes; its other ranks are *followers*.
-//! - A *segment* is the stretch of data that one run of an algorithm handles. Two segments are
-//!   under way at a time, each in its *bank* of scratch memory.
+//!   otherwise a rank. Its ranks are a *team*.
+//! - A *segment* is the stretch of data that one run of an algorithm handles. On each node it has
+//!   a *leader*, which exchanges it with other nodes. The team's ranks lead segments in turn.
+//! - A *batch* is consecutive segments that run side by side, under different leaders. Two batches
+//!   are under way at a time, each in its *bank* of scratch memory.
 //! - A *block* is one node's share of a segment, and a *piece* is what one message carries.
 //! - *Sums* are partial results of a reduction. Those of narrow floats are kept and sent as `f32`,
 //!   and so lie in scratch memory even where others lie in the output.
 //!
 //! No schedule deadlocks, even unbuffered, because its transfers fall into groups on whose order
-//! all ranks agree. A rank emits its groups in that order, has at most one send and one receive in
-//! each, and makes neither wait for the other. So the earliest unfinished group can always end.
+//! all ranks agree. A rank emits its groups in that order. In each, either its sends or its receives
+//! come first, are too few to fill the window, and wait for nothing else in the group. So the
+//! earliest unfinished group can always end.
 
 mod algorithm;
 mod all_gather;
 mod all_reduce;
+mod batch;
 mod circulant;
 pub(crate) mod codec;
 pub(crate) mod cost;
@@ -27,6 +31,7 @@ mod pairwise;
 mod reduce_scatter;
 mod rooted;
 mod step;
+mod team;
 #[cfg(test)]
 mod tests;
 mod topology;

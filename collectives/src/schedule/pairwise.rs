@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use super::emitter::{Emitter, pipeline};
+use super::batch::pipeline;
+use super::emitter::Emitter;
 use super::step::{Span, Step};
-use super::tuning::{SPARE_SLOT, bank, fold_piece_bytes, folds_whole, segment_count};
+use super::tuning::{SPARE_SLOT, fold_piece_bytes, folds_whole, segment_count};
 use crate::collective::Parts;
 use crate::cut::Cut;
 
@@ -24,23 +25,23 @@ pub(super) fn reduce(e: &mut Emitter, len: usize, root: Option<usize>) {
         return e.step(Step::Finish(Span::output(0..len)));
     } else if folds_whole(e.piece, len, ranks) {
         let block = |rank| Span::output(0..if wants(rank) { len } else { 0 });
-        swap_blocks(e, 0, block);
-        return fold(e, 0, block(me));
+        swap_blocks(e, block);
+        return fold(e, block(me));
     }
 
     let segments = segment_count(len, fold_piece_bytes(e.piece, ranks, e.elements.size) * ranks);
     let cut = Cut::new(0..len, segments, e.elements.size);
-    pipeline(segments, 2, |segment, round| {
-        let blocks = Cut::new(cut.share(segment), ranks, e.elements.size);
+    pipeline(e, segments, 2, |e, round| {
+        let blocks = Cut::new(cut.share(e.segment), ranks, e.elements.size);
         let block = |rank| Span::output(blocks.share(rank));
         if round == 0 {
-            swap_blocks(e, segment, block);
+            swap_blocks(e, block);
         } else if round == 1 {
             let mut result = block(me);
             if !wants(me) {
                 result = Span::scratch(SPARE_SLOT, result.len);
             }
-            fold(e, segment, result);
+            fold(e, result);
             for (to, from) in shifts(e) {
                 if wants(to) {
                     e.step(Step::Send { to, from: result });
@@ -57,20 +58,21 @@ pub(super) fn reduce_scatter(e: &mut Emitter, parts: Parts) {
     let (ranks, element_size) = (e.nodes.ranks, e.elements.size);
     let segments =
         segment_count(parts.largest(ranks), fold_piece_bytes(e.piece, ranks, e.elements.size));
-    pipeline(segments, 1, |segment, round| {
+    pipeline(e, segments, 1, |e, round| {
+        let segment = e.segment;
         let slice = |part: Range<usize>| Cut::new(part, segments, element_size).share(segment);
         if round == 0 {
-            swap_blocks(e, segment, |rank| Span::input(slice(parts.range(rank))));
+            swap_blocks(e, |rank| Span::input(slice(parts.range(rank))));
         } else {
-            fold(e, segment, Span::output(slice(0..parts.range(e.rank).len())));
+            fold(e, Span::output(slice(0..parts.range(e.rank).len())));
         }
     });
 }
 
-/// Lines up every rank's version of this rank's block in the segment's bank.
-fn swap_blocks(e: &mut Emitter, segment: usize, block: impl Fn(usize) -> Span) {
-    let own = block(e.rank);
-    let slot = |rank: usize| Span::scratch(bank(segment) + rank * own.len, own.len);
+/// Lines up every rank's version of this rank's block in the bank.
+fn swap_blocks(e: &mut Emitter, block: impl Fn(usize) -> Span) {
+    let (own, bank) = (block(e.rank), e.bank);
+    let slot = |rank: usize| Span::scratch(bank + rank * own.len, own.len);
     for (to, from) in shifts(e) {
         e.step(Step::Send { to, from: block(to) });
         e.step(Step::Receive { from, into: slot(from) });
@@ -78,8 +80,8 @@ fn swap_blocks(e: &mut Emitter, segment: usize, block: impl Fn(usize) -> Span) {
     e.step(Step::Copy { from: own, into: slot(e.rank) });
 }
 
-fn fold(e: &mut Emitter, segment: usize, into: Span) {
-    let first = Span::scratch(bank(segment), into.len);
+fn fold(e: &mut Emitter, into: Span) {
+    let first = Span::scratch(e.bank, into.len);
     e.step(Step::Fold { first, count: e.nodes.ranks, into });
 }
 

@@ -47,6 +47,13 @@ impl Span {
             && self.start.max(other.start) < self.range().end.min(other.range().end)
     }
 
+    /// Removes the first `len` bytes, and returns them.
+    pub(super) fn split_off_front(&mut self, len: usize) -> Span {
+        let front = Span { len, ..*self };
+        (self.start, self.len) = (self.start + len, self.len - len);
+        front
+    }
+
     /// Consecutive spans of at most `len` bytes; none if this one is empty.
     pub(super) fn pieces(self, len: usize) -> impl Iterator<Item = Span> {
         pieces(self.range(), len).map(move |it| Span { start: it.start, len: it.len(), ..self })

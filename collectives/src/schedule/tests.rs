@@ -10,6 +10,7 @@ use super::elements::Elements;
 use super::emitter::Emitter;
 use super::memory::{Arithmetic, Memory};
 use super::step::{Span, Step};
+use super::team::{deliver, load};
 use super::topology::{Nodes, Topology};
 use super::tuning::{PIECE_BYTES, SCRATCH_BYTES, SPARE_SLOT, bank};
 use crate::ReduceOp;
@@ -60,7 +61,7 @@ fn all_reduce(e: &mut Emitter, codec: &'static dyn Codec, len: usize) {
         };
         let arrival = Span::scratch(bank(1), encoded(me).len);
         let decoded = Span::scratch(SPARE_SLOT, share(me).len);
-        e.load(data, data);
+        load(e, |_, _| ([data], data));
         if e.leads() {
             for host in others.clone() {
                 e.step(Step::Encode { codec, from: share(host), into: encoded(host) });
@@ -79,7 +80,7 @@ fn all_reduce(e: &mut Emitter, codec: &'static dyn Codec, len: usize) {
                 e.step(Step::Decode { codec, from: encoded(host), into: share(host) });
             }
         }
-        e.deliver(data);
+        deliver(e, |_| [data]);
     }
 }
 

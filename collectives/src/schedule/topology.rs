@@ -1,7 +1,9 @@
-//! Which ranks share a host, and who speaks for each.
+//! Which ranks share a host, and which of them leads each segment.
 
 use std::collections::HashMap;
 use std::ops::Range;
+
+use super::tuning::MAX_LEADERS;
 
 /// The placement of a group's ranks on hosts.
 ///
@@ -14,6 +16,7 @@ pub(crate) struct Topology {
     position_of_rank: Vec<usize>,
     /// One for each host, and the number of ranks.
     first_positions: Vec<usize>,
+    narrowest_host: usize,
     widest_host: usize,
     interleaved: bool,
 }
@@ -36,14 +39,16 @@ impl Topology {
             position_of_rank[rank] = position;
             first_positions[host_of_rank[rank] + 1] = position + 1;
         }
-        let widest_host =
-            first_positions.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0);
+        let widths = first_positions.windows(2).map(|pair| pair[1] - pair[0]);
+        let narrowest_host = widths.clone().min().unwrap_or(0);
+        let widest_host = widths.max().unwrap_or(0);
         let interleaved = !host_of_rank.is_sorted();
         Self {
             host_of_rank,
             rank_at_position,
             position_of_rank,
             first_positions,
+            narrowest_host,
             widest_host,
             interleaved,
         }
@@ -70,16 +75,19 @@ impl Topology {
 #[derive(Clone, Copy)]
 pub(super) struct Nodes<'a> {
     hosts: Option<&'a Topology>,
-    root: Option<usize>,
+    pub(super) root: Option<usize>,
     pub(super) ranks: usize,
     pub(super) count: usize,
+    /// The most ranks of a node that lead segments.
+    pub(super) leaders: usize,
 }
 
 impl<'a> Nodes<'a> {
     pub(super) fn new(topology: &'a Topology, may_group: bool, root: Option<usize>) -> Self {
         let grouped = may_group && topology.host_count() > 1 && topology.widest_host > 1;
         let count = if grouped { topology.host_count() } else { topology.size() };
-        Self { hosts: grouped.then_some(topology), root, ranks: topology.size(), count }
+        let leaders = if grouped { topology.widest_host.min(MAX_LEADERS) } else { 1 };
+        Self { hosts: grouped.then_some(topology), root, ranks: topology.size(), count, leaders }
     }
 
     pub(super) fn node_of(&self, rank: usize) -> usize {
@@ -89,6 +97,17 @@ impl<'a> Nodes<'a> {
     /// The most ranks that a node has.
     pub(super) fn widest(&self) -> usize {
         self.hosts.map_or(1, |hosts| hosts.widest_host)
+    }
+
+    /// The most segments in a batch. No rank leads two of them, so it needs only one bank.
+    pub(super) fn longest_batch(&self) -> usize {
+        self.hosts.map_or(1, |hosts| hosts.narrowest_host.min(self.leaders))
+    }
+
+    /// Which of `shares` equal runs of its node's ranks `rank` lies in.
+    pub(super) fn share_of(&self, rank: usize, shares: usize) -> usize {
+        let team = self.team_of(rank);
+        team.me * shares / team.size()
     }
 
     /// Whether listing ranks node by node changes their order.
@@ -102,23 +121,25 @@ impl<'a> Nodes<'a> {
         self.positions(nodes).map(move |position| this.rank_at(position))
     }
 
-    /// A root leads its node, so that no data takes a detour to reach it.
-    pub(super) fn leader(&self, node: usize) -> usize {
-        match self.root {
-            Some(root) if self.node_of(root) == node => root,
-            _ => self.rank_at(self.positions(node..node + 1).start),
-        }
+    /// The rank that leads `segment` on `node`.
+    pub(super) fn leader(&self, node: usize, segment: usize) -> usize {
+        let Some(hosts) = self.hosts else { return node };
+        let team = self.team_of(hosts.rank_at_position[hosts.first_positions[node]]);
+        team.rank(team.leader(segment))
     }
 
     /// The ranks on the node of `rank`.
     pub(super) fn team_of(&self, rank: usize) -> Team<'a> {
-        let Some(hosts) = self.hosts else { return Team { ranks: &[], leader: 0, me: 0 } };
+        let Some(hosts) = self.hosts else {
+            return Team { ranks: &[], first: 0, leaders: 1, me: 0 };
+        };
         let node = self.node_of(rank);
         let positions = self.positions(node..node + 1);
         let place = |rank: usize| hosts.position_of_rank[rank] - positions.start;
-        let leader = place(self.leader(node));
-        let me = (place(rank) + positions.len() - leader) % positions.len();
-        Team { ranks: &hosts.rank_at_position[positions], leader, me }
+        let first = self.root.filter(|&root| self.node_of(root) == node).map_or(0, place);
+        let me = (place(rank) + positions.len() - first) % positions.len();
+        let leaders = self.leaders.min(positions.len());
+        Team { ranks: &hosts.rank_at_position[positions], first, leaders, me }
     }
 
     fn positions(&self, nodes: Range<usize>) -> Range<usize> {
@@ -133,12 +154,14 @@ impl<'a> Nodes<'a> {
     }
 }
 
-/// The ranks of one node, numbered so that the leader is 0.
+/// The ranks of one node. These *members* are numbered from the root, if it is one of them, so that
+/// a single segment takes no detour to reach it.
 #[derive(Clone, Copy)]
 pub(super) struct Team<'a> {
     /// Empty if nodes are single ranks.
     ranks: &'a [usize],
-    leader: usize,
+    first: usize,
+    leaders: usize,
     pub(super) me: usize,
 }
 
@@ -147,8 +170,18 @@ impl Team<'_> {
         self.ranks.len().max(1)
     }
 
-    /// The rank of a member other than this one.
+    /// The member that leads `segment`.
+    pub(super) fn leader(&self, segment: usize) -> usize {
+        if self.leaders == 1 { 0 } else { segment % self.leaders }
+    }
+
+    /// The segment of a batch that this member leads.
+    pub(super) fn led_in(&self, mut batch: Range<usize>) -> Option<usize> {
+        batch.find(|&segment| self.leader(segment) == self.me)
+    }
+
+    /// The rank of a member, where nodes are hosts.
     pub(super) fn rank(&self, member: usize) -> usize {
-        self.ranks[(self.leader + member) % self.ranks.len()]
+        self.ranks[(self.first + member) % self.ranks.len()]
     }
 }

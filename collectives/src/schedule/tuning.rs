@@ -17,7 +17,14 @@ const MIN_TREE_PIECE_BYTES: usize = 16 * KIB;
 /// How many bytes could be sent in the time that starting a message takes.
 const MESSAGE_WORTH_BYTES: usize = 8 * KIB;
 
-/// The most transfers that a rank has pending. Schedules need 2, and more only adds overlap.
+/// The most ranks of a host that lead segments. Each has connections of its own to other hosts.
+pub(crate) const MAX_LEADERS: usize = 8;
+
+/// The most bytes of a segment's sums that the ranks of a host combine at a time.
+pub(super) const TEAM_PIECE_BYTES: usize = 128 * KIB;
+
+/// The most transfers that a rank has pending. Schedules need one more than there are leaders, and
+/// any beyond that only add overlap.
 pub(crate) const WINDOW: usize = 32;
 
 /// The largest group. A segment holds an element for each rank, however small the pieces are.
@@ -31,29 +38,36 @@ pub(crate) const MAX_PIECE_BYTES: usize = 512 * KIB;
 const ROUNDING_BYTES: usize = MAX_RANKS * 8;
 const MAX_HALVING_SEGMENT_BYTES: usize = 2 * MAX_PIECE_BYTES;
 
-/// Scratch memory is two banks, and then one spare piece. A bank is three
-/// slots for a ring, or two halves for halving.
-pub(crate) const SCRATCH_BYTES: usize = SPARE_SLOT + MAX_PIECE_BYTES;
+/// Scratch memory is two banks, and then a spare slot. A bank is three slots for a ring, or two
+/// halves for halving. The spare slot holds a piece, or a team's piece of each segment in a batch
+/// and one that arrives.
+pub(crate) const SCRATCH_BYTES: usize = SPARE_SLOT + (MAX_LEADERS + 1) * TEAM_PIECE_BYTES;
 pub(super) const SPARE_SLOT: usize = 2 * BANK_BYTES;
 pub(super) const BANK_BYTES: usize = 3 * SLOT_BYTES;
 pub(super) const SLOT_BYTES: usize = MAX_PIECE_BYTES + ROUNDING_BYTES;
 
 const _: () = assert!(2 * (MAX_HALVING_SEGMENT_BYTES + ROUNDING_BYTES) <= BANK_BYTES);
-const _: () = assert!(is_valid_piece(PIECE_BYTES) && WINDOW >= 2);
+const _: () = assert!(SPARE_SLOT + MAX_PIECE_BYTES <= SCRATCH_BYTES);
+const _: () = assert!(is_valid_piece(PIECE_BYTES) && WINDOW > MAX_LEADERS);
 
 pub(crate) const fn is_valid_piece(bytes: usize) -> bool {
     bytes > 0 && bytes.is_multiple_of(8) && bytes <= MAX_PIECE_BYTES
 }
 
-/// Where a segment's bank starts in scratch memory.
-pub(super) fn bank(segment: usize) -> usize {
-    segment % 2 * BANK_BYTES
+/// Where the bank of the batch with this number starts in scratch memory.
+pub(super) fn bank(batch: usize) -> usize {
+    batch % 2 * BANK_BYTES
 }
 
 /// How many segments of at most `limit` bytes to cut `len` into. Unless they would be small, the
 /// number is even, which keeps both banks busy to the end.
 pub(super) fn segment_count(len: usize, limit: usize) -> usize {
     if len <= limit / 2 { 1 } else { len.div_ceil(limit).next_multiple_of(2) }
+}
+
+/// Into how many a message of `len` bytes may be split, so that more ranks lead some of it.
+pub(super) fn most_splits(piece: usize, len: usize) -> usize {
+    (len / piece.div_ceil(4)).max(1)
 }
 
 pub(super) fn halving_segment_bytes(piece: usize, nodes: usize, elements: Elements) -> usize {

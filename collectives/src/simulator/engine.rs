@@ -30,6 +30,7 @@ pub(super) fn run(
     let checked = if simulation.check_results { plan.ranks } else { 0 };
     let mut engine = Engine {
         simulation,
+        topology,
         schedule,
         memories: (0..checked).map(memory).collect::<Result<_, _>>()?,
         ranks,
@@ -54,6 +55,8 @@ pub(super) fn run(
         messages: engine.messages,
         sent_bytes,
         received_bytes,
+        network_bytes_of_ranks: engine.ranks.iter().map(|it| it.network_bytes).collect(),
+        digest: memory::digest(&engine.memories),
     })
 }
 
@@ -74,12 +77,21 @@ struct Rank {
     total: usize,
     pending: Vec<(usize, Step)>,
     busy: bool,
+    network_bytes: u64,
 }
 
 impl Rank {
     fn new(buffers: Buffers) -> Self {
         let (upcoming, pending) = (VecDeque::new(), Vec::new());
-        Self { buffers, upcoming, issued: 0, total: usize::MAX, pending, busy: false }
+        Self {
+            buffers,
+            upcoming,
+            issued: 0,
+            total: usize::MAX,
+            pending,
+            busy: false,
+            network_bytes: 0,
+        }
     }
 }
 
@@ -104,6 +116,7 @@ struct Channel {
 
 struct Engine<'a> {
     simulation: &'a Simulation,
+    topology: &'a Topology,
     schedule: Schedule<'a>,
     ranks: Vec<Rank>,
     /// Empty unless results are checked.
@@ -186,7 +199,7 @@ impl Engine<'_> {
         let bad = |problem| bad_step(rank, step, problem);
         let element_size = self.simulation.element_size;
         memory::check_step(&step, &self.ranks[rank].buffers, element_size).map_err(bad)?;
-        let mut computed = 0;
+        let mut busy = Duration::ZERO;
         match step {
             Step::Send { to: peer, .. } | Step::Receive { from: peer, .. }
                 if peer == rank || peer >= self.ranks.len() =>
@@ -206,14 +219,21 @@ impl Engine<'_> {
             }
             _ => {
                 // Finishing takes no time, as for a plain sum.
-                computed = step.reads().map_or(0, |span| span.len);
+                let computed = step.reads().map_or(0, |span| span.len);
+                busy = time_for(computed, self.simulation.memory_bytes_per_second);
                 if let Some(memory) = self.memories.get_mut(rank) {
                     memory.compute(&step).map_err(bad)?;
                 }
             }
         }
-        if computed > 0 || !self.simulation.max_delay.is_zero() {
-            self.occupy(rank, time_for(computed, self.simulation.memory_bytes_per_second));
+        if let Step::Send { to: peer, from: span } | Step::Receive { from: peer, into: span } = step
+            && self.topology.host_of(peer) != self.topology.host_of(rank)
+        {
+            self.ranks[rank].network_bytes += span.len as u64;
+            busy = time_for(span.len, self.simulation.socket_bytes_per_second);
+        }
+        if !busy.is_zero() || !self.simulation.max_delay.is_zero() {
+            self.occupy(rank, busy);
         }
         Ok(())
     }

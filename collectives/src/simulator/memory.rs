@@ -211,6 +211,12 @@ fn pages(elements: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> 
     })
 }
 
+/// A hash of all outputs, with the brackets of their sums.
+pub(super) fn digest(memories: &[Memory]) -> u64 {
+    let values = memories.iter().flat_map(|memory| &memory.output);
+    values.fold(0, |hash, it| mix(hash ^ (u64::from(it.sum) << 32 | u64::from(it.rounding))))
+}
+
 /// Compares every output with a serial reference. With `in_rank_order`, a reduction must also have
 /// the rounding of a left fold.
 pub(super) fn check_outputs(

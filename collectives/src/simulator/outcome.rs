@@ -18,6 +18,11 @@ pub struct Report {
     pub sent_bytes: Vec<u64>,
     /// The bytes that entered each host.
     pub received_bytes: Vec<u64>,
+    /// The bytes that each rank sent to other hosts or received from them.
+    pub network_bytes_of_ranks: Vec<u64>,
+    /// A hash of the outputs, if results were checked. It differs between runs that would round
+    /// any sum differently.
+    pub digest: u64,
 }
 
 /// Why a run failed. Anything but [`Invalid`](Self::Invalid) is a bug in a schedule.

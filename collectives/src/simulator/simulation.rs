@@ -33,6 +33,9 @@ pub struct Simulation {
     pub shared_memory: Link,
     /// How fast a rank copies and reduces.
     pub memory_bytes_per_second: f64,
+    /// How fast a rank writes to and reads from its sockets, during which it does nothing else. By
+    /// default that takes no time.
+    pub socket_bytes_per_second: f64,
     /// How much one rank can send another before that one asks for it. The default is 0.
     pub buffer_bytes: usize,
     /// Steps and messages are held up at random for at most this long. The default is 0.
@@ -57,6 +60,7 @@ impl Simulation {
             network: Link::assumed(cost::NETWORK),
             shared_memory: Link::assumed(cost::SHARED_MEMORY),
             memory_bytes_per_second: 1.0 / cost::MEMORY_PER_BYTE,
+            socket_bytes_per_second: f64::INFINITY,
             buffer_bytes: 0,
             max_delay: Duration::ZERO,
             seed: 0,
@@ -88,7 +92,9 @@ impl Simulation {
             format!("a piece of {piece} bytes is not a multiple of 8 from 8 to {largest_piece}")
         })?;
         let links = [self.network, self.shared_memory].map(|link| link.bytes_per_second);
-        for rate in links.into_iter().chain([self.memory_bytes_per_second]) {
+        for rate in
+            links.into_iter().chain([self.memory_bytes_per_second, self.socket_bytes_per_second])
+        {
             require(rate > 0.0, || format!("{rate} bytes a second is not positive"))?;
         }
         Ok((Plan::new(&self.operation, ranks, size)?, Topology::new(&self.hosts)))

@@ -1,6 +1,7 @@
 //! Tests of the simulator, and of the schedules by means of it.
 
 mod detection;
+mod leaders;
 mod performance;
 mod schedules;
 
@@ -13,6 +14,11 @@ const MIB: usize = 1 << 20;
 /// `hosts` hosts with `each` consecutive ranks.
 fn grid(hosts: usize, each: usize) -> Vec<usize> {
     (0..hosts * each).map(|rank| rank / each).collect()
+}
+
+/// Hosts with these numbers of consecutive ranks.
+fn hosts_of(widths: &[usize]) -> Vec<usize> {
+    widths.iter().enumerate().flat_map(|(host, &width)| vec![host; width]).collect()
 }
 
 /// The five operations that have several algorithms, on about `len` bytes.

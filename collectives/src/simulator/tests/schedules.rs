@@ -5,28 +5,30 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::{MIB, grid, passes, shaped_operations, timing};
+use super::{MIB, grid, hosts_of, passes, shaped_operations, timing};
 use crate::Algorithm;
-use crate::schedule::tuning::MAX_PIECE_BYTES;
+use crate::schedule::tuning::{MAX_LEADERS, MAX_PIECE_BYTES};
 use crate::schedule::{self, MAX_RANKS, SCRATCH_BYTES, Space, Step, WINDOW};
 use crate::simulator::{Operation, Simulation};
 
 /// Sizes, and whether the elements are narrow floats.
-const ELEMENTS: &[(usize, bool)] =
+pub(super) const ELEMENTS: &[(usize, bool)] =
     &[(1, false), (2, false), (1, true), (2, true), (4, false), (8, false), (16, false)];
 
-fn placements() -> impl Strategy<Value = Vec<usize>> {
+pub(super) fn placements() -> impl Strategy<Value = Vec<usize>> {
     prop_oneof![
         3 => (1..7usize, 1..5usize).prop_map(|(hosts, each)| grid(hosts, each)),
         2 => (1..20usize).prop_map(|hosts| grid(hosts, 1)),
         4 => prop::collection::vec((0..6usize).prop_map(|host| 99 - 7 * host), 1..16),
+        // Long batches, on hosts with up to twice as many ranks as leaders.
+        2 => prop::collection::vec(3..2 * MAX_LEADERS, 2..4).prop_map(|widths| hosts_of(&widths)),
         // More transfers in a round than the window holds.
         1 => prop::collection::vec(0..3usize, 2 * WINDOW..4 * WINDOW),
     ]
 }
 
 /// Every operation, with even parts, uneven ones, or parts that are mostly empty.
-fn every_operation(ranks: usize, element_size: usize, seed: u64) -> Vec<Operation> {
+pub(super) fn every_operation(ranks: usize, element_size: usize, seed: u64) -> Vec<Operation> {
     let mut rng = fastrand::Rng::with_seed(seed);
     let (root, longest, kind) = (rng.usize(..ranks), 1 << rng.usize(..10), rng.usize(..3));
     let len = rng.usize(..=longest) * element_size;
@@ -86,7 +88,7 @@ proptest! {
 
 #[test]
 fn the_largest_pieces_do_not_collide_in_scratch() {
-    for hosts in [grid(3, 1), vec![0, 1, 0, 2, 1]] {
+    for hosts in [grid(3, 1), vec![0, 1, 0, 2, 1, 2]] {
         let ranks = hosts.len();
         let mut lopsided = vec![8; ranks];
         lopsided[1] = 4 * MIB;

@@ -1,0 +1,64 @@
+//! Segments that run side by side, and the pipeline that keeps two such batches under way.
+
+use std::ops::Range;
+
+use super::emitter::Emitter;
+use super::tuning::most_splits;
+use crate::cut::Cut;
+
+/// An operation's segments, in batches.
+#[derive(Clone, Copy)]
+pub(super) struct Batches {
+    pub(super) count: usize,
+    cut: Cut,
+}
+
+impl Batches {
+    pub(super) fn new(segments: usize, count: usize) -> Self {
+        Self { count, cut: Cut::new(0..segments, count, 1) }
+    }
+
+    /// None beyond the last batch.
+    pub(super) fn segments(&self, batch: usize) -> Range<usize> {
+        self.cut.share(batch)
+    }
+}
+
+/// Into how many to split each of `segments`, whose messages have `len` bytes, so that every leader
+/// has a segment in each bank.
+pub(super) fn splits(e: &Emitter, segments: usize, len: usize) -> usize {
+    match e.nodes.leaders {
+        1 => 1,
+        leaders => (2 * leaders).div_ceil(segments).min(most_splits(e.piece, len)),
+    }
+}
+
+/// Calls `turn(e, round)` in each batch for each round in `0..=rounds`, two batches at a time. A
+/// turn uses what the batch's previous turn received, then starts new transfers; the last starts
+/// none. While one batch's turn waits, the other's transfers keep the link busy.
+pub(super) fn pipeline<'a>(
+    e: &mut Emitter<'a>,
+    segments: usize,
+    rounds: usize,
+    mut turn: impl FnMut(&mut Emitter<'a>, usize),
+) {
+    let count = segments.div_ceil(e.nodes.longest_batch()).next_multiple_of(2).min(segments);
+    let batches = Batches::new(segments, count);
+    let mut turn = |batch, round| {
+        e.enter(batch, batches.segments(batch));
+        turn(e, round);
+    };
+    for first in (0..count).step_by(2) {
+        for round in 0..rounds {
+            for batch in first..count.min(first + 2) {
+                if round == 0 && batch >= 2 {
+                    turn(batch - 2, rounds);
+                }
+                turn(batch, round);
+            }
+        }
+    }
+    for batch in count.saturating_sub(2)..count {
+        turn(batch, rounds);
+    }
+}
