@@ -7,9 +7,11 @@ mod elastic;
 mod exercise;
 mod faults;
 mod kernel;
+mod leaders;
 mod lines;
 mod measure;
 mod native;
+mod overlap;
 mod store;
 
 use std::time::Duration;
@@ -36,6 +38,8 @@ enum Role {
     Train(elastic::Train),
     /// Count the bytes on this host's interfaces during each operation.
     Traffic { bytes: usize },
+    /// Count this rank's TCP bytes during each long operation, and check the bits of sums.
+    Leaders { bytes: usize },
     /// Count sockets before and after the first operations.
     Scale,
     /// Serve a store until there is a line of input.
@@ -48,7 +52,7 @@ enum Role {
     Memory { bytes: usize },
     /// Find the share of a core used while waiting for rank 0.
     Idle { seconds: u64 },
-    /// Time an all-reduce, a computation, and both at once.
+    /// Time an all-reduce, a computation, and both at once, and the same with a plain socket.
     Overlap { bytes: usize },
     /// Load a kernel that returns `value`, through the cache.
     Load { value: i32 },
@@ -67,13 +71,14 @@ fn main() -> Result<()> {
         Role::Endure => faults::endure(),
         Role::Train(train) => train.run(),
         Role::Traffic { bytes } => exercise::traffic(bytes / size_of::<f32>()),
+        Role::Leaders { bytes } => leaders::share(bytes / size_of::<f32>()),
         Role::Scale => exercise::scale(),
         Role::StoreServer => store::server(),
         Role::StoreClient { port } => store::client(port),
         Role::Startup => measure::startup(),
         Role::Memory { bytes } => measure::memory(bytes / size_of::<f32>()),
         Role::Idle { seconds } => measure::idle(Duration::from_secs(seconds)),
-        Role::Overlap { bytes } => measure::overlap(bytes / size_of::<f32>()),
+        Role::Overlap { bytes } => overlap::measure(bytes / size_of::<f32>()),
         Role::Load { value } => native::load(value),
         Role::Predict { bytes, gigabits, ranks_on_each_host } => {
             measure::predict(bytes, gigabits, &ranks_on_each_host)

@@ -11,6 +11,7 @@ use crate::lab::job::{all_reports, number, reports};
 use crate::lab::network::{Family, Network, Shape};
 use crate::lab::peers::TORCH;
 use crate::lab::{Lab, peer_source};
+use crate::shell::output;
 
 const BYTES: usize = 25 * MIB;
 const BITS_PER_SECOND: f64 = 1e9;
@@ -38,6 +39,7 @@ pub fn shaped(lab: &Lab, rounds: usize) -> Result<Section> {
     let (share, _) = measure(&[1, 1, 1, 1])?;
     let (_, of_gloo) = measure(&[2, 2])?;
     let (halves, half_share) = half_precision(lab, &network, rounds)?;
+    let (overlap, [hidden, plainly_hidden]) = overlap(lab, &network, rounds)?;
     let targets = vec![
         Target {
             case: "25 MiB bf16 all-reduce, 4 hosts, 1 Gbit/s".into(),
@@ -60,10 +62,18 @@ pub fn shaped(lab: &Lab, rounds: usize) -> Result<Section> {
             measured: format!("{of_gloo:.2}"),
             is_met: of_gloo <= 0.75,
         },
+        Target {
+            case: "25 MiB all-reduce hidden behind computation, 1 Gbit/s".into(),
+            peer: "its time alone".into(),
+            wanted: "at least 90%".into(),
+            measured: format!("{hidden:.0}% (a plain socket: {plainly_hidden:.0}%)"),
+            is_met: hidden >= 90.0,
+        },
     ];
-    let (overlap, rounds) = (overlap(lab, &network, rounds)?, table::rounds(rounds));
-    let text =
-        format!("A 25 MiB all-reduce at 1 Gbit/s, {rounds}.\n\n{table}\n{halves}\n{overlap}");
+    let (leaders, rounds) = (leaders(lab, rounds)?, table::rounds(rounds));
+    let text = format!(
+        "A 25 MiB all-reduce at 1 Gbit/s, {rounds}.\n\n{table}\n{halves}\n{overlap}\n{leaders}"
+    );
     Ok(Section { text, targets, chart: None })
 }
 
@@ -118,17 +128,58 @@ fn predict(lab: &Lab, shape: Shape) -> Result<f64> {
     Ok(number(found.first().context("no prediction")?, "seconds")? * 1e3)
 }
 
-fn overlap(lab: &Lab, network: &Network, rounds: usize) -> Result<Table> {
+/// A table, and the percentages hidden of our all-reduce and of a plain socket's transfer.
+fn overlap(lab: &Lab, network: &Network, rounds: usize) -> Result<(Table, [f64; 2])> {
     let millis = medians(rounds, || {
         let args = ["overlap", &BYTES.to_string()];
         let found = all_reports(network.ranks(&[1, 1], "h0", lab.probe(), &args))?;
         let report = found.first().context("no report")?;
-        let millis = ["reduce", "compute", "both"].map(|field| Ok(number(report, field)? * 1e3));
-        millis.into_iter().collect::<Result<Vec<_>>>()
+        let fields = ["compute", "reduce", "both", "plain", "plain_both"];
+        fields.iter().map(|field| Ok(number(report, field)? * 1e3)).collect::<Result<Vec<_>>>()
     })?;
-    let hidden = (millis[0] + millis[1] - millis[2]) / millis[0] * 100.0;
-    let headings = ["All-reduce, ms", "Compute, ms", "Both at once, ms", "All-reduce hidden"];
-    let mut table = Table::new("Hosts x ranks", headings);
-    table.row("2x1", millis.into_iter().map(figure).chain([format!("{hidden:.0}%")]));
+    let headings = ["Alone, ms", "Compute, ms", "Both at once, ms", "Hidden"];
+    let mut table = Table::new("Transfer, 2x1", headings);
+    let hidden = [("All-reduce", 1), ("Plain socket", 3)].map(|(name, first)| {
+        let (alone, compute, both) = (millis[first], millis[0], millis[first + 1]);
+        let hidden = (alone + compute - both) / alone * 100.0;
+        table.row(name, [figure(alone), figure(compute), figure(both), format!("{hidden:.0}%")]);
+        hidden
+    });
+    Ok((table, hidden))
+}
+
+/// Two hosts, between which each connection has the limit, and not the link.
+fn leaders(lab: &Lab, rounds: usize) -> Result<Table> {
+    const SHAPES: [Shape; 3] = [&[1, 1], &[2, 2], &[4, 4]];
+    // A connection is known by the port of the rank that accepted it.
+    let port = |rank: usize| 20_000 + rank;
+    let network = Network::new(lab, 2, Family::V4)?;
+    let mut script = "tc qdisc add dev eth0 root handle 1: htb\n".to_owned();
+    for (class, port) in (1..).zip((0..8).map(port)) {
+        let limit = format!("rate {BITS_PER_SECOND}bit burst 256k cburst 256k quantum 64000");
+        script += &format!("tc class add dev eth0 parent 1: classid 1:{class} htb {limit}\n");
+        for end in ["sport", "dport"] {
+            let filter = format!("u32 match ip {end} {port} 0xffff flowid 1:{class}");
+            script += &format!("tc filter add dev eth0 parent 1: protocol ip prio 1 {filter}\n");
+        }
+    }
+    for host in 0..2 {
+        output(network.command(host, "sh").args(["-ec", &script]))?;
+    }
+
+    let args = ["bench", "allreduce", "--json", "--sizes", &BYTES.to_string()];
+    let time = |shape: &Shape| {
+        let mut ranks = network.ranks(shape, "h0", lab.rankwise(), &args);
+        for (rank, command) in ranks.iter_mut().enumerate() {
+            command.env("RANKWISE_PORTS", format!("{0}-{0}", port(rank)));
+        }
+        millis(ranks)
+    };
+    let times = medians(rounds, || SHAPES.iter().map(time).collect::<Result<Vec<_>>>())?;
+    let mut table = Table::new("Hosts x ranks", ["rankwise, ms", "Of one connection's rate"]);
+    for (shape, time) in SHAPES.into_iter().zip(times) {
+        let cells = [figure(time), format!("{:.0}%", share_of_link(shape, time))];
+        table.row(&format!("2x{}", shape[0]), cells);
+    }
     Ok(table)
 }

@@ -105,6 +105,7 @@ const SUITES: &[Suite] = &[
     Suite("hosts-dual-stack", &[Hosts, NFT], admission::dual_stack),
     Suite("users", admission::USERS_NEEDS, admission::users),
     Suite("traffic", &[Hosts], traffic::once_a_host),
+    Suite("traffic-leaders", &[Hosts], traffic::leaders),
     Suite("traffic-subgroups", &[Hosts], traffic::subgroups),
     Suite("traffic-address", &[Hosts], traffic::second_network),
     Suite("partition-cut", &[Hosts, NFT], faults::cut_link),

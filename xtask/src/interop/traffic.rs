@@ -104,6 +104,32 @@ pub fn once_a_host(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+/// A host's ranks carry about equal shares of its traffic, and their sums have a single leader's bits.
+pub fn leaders(lab: &Lab) -> Result<()> {
+    let network = Network::new(lab, 2, Family::V4)?;
+    for shape in [&[2, 2], &[4, 3]] {
+        let args = ["leaders", &TENSOR_BYTES.to_string()];
+        let reports = all_reports(network.ranks(shape, "h0", lab.probe(), &args))?;
+        let operations = reports.iter().filter(|it| it["rank"] == 0).map(|it| &it["op"]);
+        ensure!(operations.clone().count() > 0, "there are no reports");
+        for operation in operations {
+            for ranks in placement(shape) {
+                let of_rank = |&rank: &usize| {
+                    let is_it = |it: &&Value| it["rank"] == rank && it["op"] == *operation;
+                    number(reports.iter().find(is_it).context("a report is missing")?, "bytes")
+                };
+                let bytes = ranks.iter().map(of_rank).collect::<Result<Vec<_>>>()?;
+                let mean = bytes.iter().sum::<f64>() / bytes.len() as f64;
+                let account = format!("{operation} on {shape:?}: {ranks:?} moved {bytes:?} bytes");
+                eprintln!("{account}");
+                // Segments are led whole, and an all-gather has only 8 for 3 ranks.
+                ensure!(bytes.iter().all(|it| (0.7..1.2).contains(&(it / mean))), account);
+            }
+        }
+    }
+    Ok(())
+}
+
 /// All-reduces in subgroups of two hosts with three ranks each.
 pub fn subgroups(lab: &Lab) -> Result<()> {
     let counts = Counts::measure(lab, &Network::new(lab, 2, Family::V4)?, &[3, 3], |_, _| {})?;
