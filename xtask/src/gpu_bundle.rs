@@ -1,51 +1,68 @@
-//! `cargo xtask gpu-bundle`: the tests and benchmarks that need a GPU, in a folder that can be
-//! copied to a machine with no Rust toolchain and no network.
+//! `cargo xtask gpu-bundle`: the tests and benchmarks that need a GPU or many cores, in a folder
+//! that can be copied to a machine with no Rust toolchain and no network.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::lab::peers::{NEWEST_TORCH, OLDEST_TORCH, TORCH};
-use crate::lab::{self, backend, peer_source, test_command};
+use crate::lab::{self, backend, mpi, peer_source, test_command};
 use crate::package::prebuilt::{self, Torch};
-use crate::shell::{cargo, output, root, run};
+use crate::shell::{cargo, output, root, run, strip};
 
 const MAX_BYTES: u64 = 50 << 20;
 /// The script that runs everything, by which a bundle is also recognised.
 pub const SCRIPT: &str = "run.sh";
+/// All but the scripts. `run.sh` unpacks it.
+const ARCHIVE: &str = "programs.tar.xz";
 /// Those of the tests' programs are the ones that CI builds too.
 pub const TESTS: &[&str] = &["--tests"];
 /// A program that has tests for a GPU has some that match one of these.
 const FILTERS: [&str; 2] = ["gpu::", "cuda::provider::"];
 
-pub fn main(out: Option<PathBuf>) -> Result<()> {
-    let folder = out.unwrap_or_else(|| root().join("target/gpu-bundle"));
+pub fn main(out: Option<PathBuf>, with_gpu: bool) -> Result<()> {
+    let folder = path::absolute(out.unwrap_or_else(|| root().join("target/gpu-bundle")))?;
     let is_empty = fs::read_dir(&folder).map_or(true, |mut entries| entries.next().is_none());
     if !is_empty {
-        let is_bundle = folder.join(SCRIPT).is_file() && folder.join("gpu-tests").is_dir();
+        let is_bundle = folder.join(SCRIPT).is_file() && folder.join("torch_bench.py").is_file();
         ensure!(is_bundle, "{} is neither empty nor a bundle", folder.display());
         fs::remove_dir_all(&folder)?;
     }
-    gather_tests(&folder)?;
-
+    fs::create_dir_all(&folder)?;
+    let copy =
+        |from: PathBuf, to: &str| run(Command::new("cp").arg("-R").arg(from).arg(folder.join(to)));
+    copy(peer_source("gpu_bundle.sh"), SCRIPT)?;
+    for script in ["fusion_bench.py", "torch_bench.py", "train_bench.py"] {
+        copy(peer_source(script), script)?;
+    }
+    let mut packed = vec!["rankwise", "xtask", "python", "peers"];
+    if with_gpu {
+        packed.extend(["gpu-tests", "torch-tests"]);
+        gather_tests(&folder)?;
+        copy(backend::source().join("tests"), "torch-tests")?;
+    }
     let mut build = cargo();
-    build.args(["build", "--locked", "--release", "--package=rankwise", "--features=cuda"]);
+    build.args(["build", "--locked", "--release", "--package=rankwise"]);
+    build.args(with_gpu.then_some("--features=cuda"));
     let command = lab::executables(&mut build)?.pop().context("cargo built no program")?;
     strip(&command, &folder.join("rankwise"))?;
+    // For `many-cores`.
+    strip(&env::current_exe()?, &folder.join("xtask"))?;
+    mpi::pack(&folder.join("peers"))?;
 
     TORCH.install()?;
     backend::install("release")?;
-    let copy =
-        |from: PathBuf, to: &str| run(Command::new("cp").arg("-R").arg(from).arg(folder.join(to)));
     copy(backend::folder("release"), "python")?;
     let torches = [OLDEST_TORCH, TORCH, NEWEST_TORCH].map(Torch::install);
     prebuilt::add(&folder.join("python"), &torches.into_iter().collect::<Result<Vec<_>>>()?)?;
-    copy(backend::source().join("tests"), "torch-tests")?;
-    for script in ["fusion_bench.py", "torch_bench.py"] {
-        copy(peer_source(script), script)?;
-    }
+
+    // The files have much in common, which only the largest dictionary finds.
+    let mut tar = Command::new("tar");
+    tar.current_dir(&folder).env("XZ_OPT", "-9");
+    tar.args(["--create", "--xz", "--owner=0", "--group=0", "--remove-files", "--file", ARCHIVE]);
+    run(tar.args(packed))?;
 
     let bytes = size(&folder)?;
     let mebibytes = bytes as f64 / f64::from(1 << 20);
@@ -66,17 +83,10 @@ pub fn gather_tests(folder: &Path) -> Result<()> {
         }
         let listed = output(Command::new(&program).args(["--list", "--ignored"]).args(FILTERS))?;
         if listed.contains(": test") {
-            let copy = tests.join(program.file_name().context("a program has no name")?);
-            strip(&program, &copy)?;
-            // Together they would fill the bundle. The script unpacks them.
-            run(Command::new("gzip").arg(copy))?;
+            strip(&program, &tests.join(program.file_name().context("a program has no name")?))?;
         }
     }
     Ok(())
-}
-
-fn strip(program: &Path, to: &Path) -> Result<()> {
-    run(Command::new("strip").arg("-o").arg(to).arg(program))
 }
 
 fn size(path: &Path) -> Result<u64> {

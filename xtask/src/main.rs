@@ -47,12 +47,18 @@ enum Task {
         /// Only this part [default: both].
         part: Option<package::Part>,
     },
-    /// Gather the GPU tests and benchmarks in a folder that needs no Rust and no network.
+    /// Gather what needs a GPU or many cores in a folder that needs no Rust and no network.
     GpuBundle {
         /// The folder, which is replaced if it is an earlier bundle [default: target/gpu-bundle].
         #[arg(long)]
         out: Option<PathBuf>,
+        /// Gather only the benchmarks for many cores.
+        #[arg(long)]
+        no_gpu: bool,
     },
+    /// What a bundle runs on many cores.
+    #[command(hide = true)]
+    ManyCores(bench::many_cores::Args),
     /// What `interop` runs in a sandbox.
     #[command(hide = true)]
     Suite {
@@ -87,7 +93,8 @@ fn main() -> Result<ExitCode> {
         Task::Bench(args) => bench::main(&args)?,
         Task::Soak(soak) => soak.run()?,
         Task::Package { part } => package::main(part)?,
-        Task::GpuBundle { out } => gpu_bundle::main(out)?,
+        Task::GpuBundle { out, no_gpu } => gpu_bundle::main(out, !no_gpu)?,
+        Task::ManyCores(args) => bench::many_cores::main(&args)?,
         Task::Suite { name, lab } => interop::run_suite(&name, &lab)?,
         Task::ElasticSeed { seed, lab } => soak::elastic::run_seed(seed, &lab)?,
         Task::Benchmark { name, lab, rounds } => bench::run_benchmark(&name, &lab, rounds)?,

@@ -55,6 +55,11 @@ fn describe(command: &Command) -> String {
     words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ")
 }
 
+/// Copies a program or a library, without the symbols that only a debugger reads.
+pub fn strip(from: &Path, to: &Path) -> Result<()> {
+    run(Command::new("strip").arg("-o").arg(to).arg(from))
+}
+
 pub fn has_tool(name: &str) -> bool {
     let mut lookup = Command::new("sh");
     lookup.args(["-c", "command -v \"$0\"", name]).stdout(Stdio::null());

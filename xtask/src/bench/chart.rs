@@ -69,7 +69,9 @@ fn grid_line(y: f64, label: &str) -> String {
 pub fn speeds(sizes: &[usize], series: &[Series; 5], hardware: &str) -> String {
     let mut svg = head(
         "All-reduce between 2 processes: speed as a multiple of the faster MPI",
-        &format!("Higher is better. Sum of f32; {hardware}."),
+        &format!(
+            "Higher is better. Sum of f32, written before each call and read after it; {hardware}."
+        ),
         series.iter().map(|series| series.label).zip(COLOURS),
     );
 

@@ -3,18 +3,26 @@
 use anyhow::Result;
 
 use super::chart::{self, Chart, Series};
-use super::contender::Contender::{self, Gloo, Mpich, OpenMpi, Rankwise};
+use super::contender::Contender::{
+    self, FillAndRead, Mpich, OneCclOnLibfabric, OneCclOnMpi, OpenMpi, Rankwise, Torch,
+};
 use super::contender::{Case, race};
 use super::page::{Section, Target};
 use super::table::{self, KIB, MIB, Table, figure, geometric_mean};
 use crate::lab::Lab;
 
 const SIZES: &[usize] = &[8, KIB, 64 * KIB, MIB, 25 * MIB, 128 * MIB];
-pub const TWO_RANKS: Case = Case { op: "allreduce", ranks: 2, over_tcp: false, sizes: SIZES };
+pub const TWO_RANKS: Case =
+    Case { op: "allreduce", ranks: 2, over_tcp: false, fresh: false, sizes: SIZES };
+const FRESH: Case = Case {
+    fresh: true,
+    sizes: &[8, KIB, 16 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 25 * MIB],
+    ..TWO_RANKS
+};
 
-const OURS: Contender = Rankwise("rankwise", &[]);
-const SHARED: Contender = Rankwise("rankwise, shared buffers", &["--shared-buffers"]);
-const FASTER_MPI: &str = "the faster MPI";
+pub const OURS: Contender = Rankwise("rankwise", &[]);
+pub const SHARED: Contender = Rankwise("rankwise, shared buffers", &["--shared-buffers"]);
+pub const FASTER_MPI: &str = "the faster MPI";
 
 /// The times of one race, and what has been concluded from them.
 pub struct Comparison {
@@ -38,7 +46,7 @@ impl Floors {
         Self { mean: Some(mean), each: None }
     }
 
-    fn each(each: f64) -> Self {
+    pub fn each(each: f64) -> Self {
         Self { mean: None, each: Some(each) }
     }
 
@@ -46,7 +54,7 @@ impl Floors {
         Self { each: Some(each), ..self }
     }
 
-    fn judge(self, case: &str, peer: &str, ratios: &[f64]) -> Target {
+    pub fn judge(self, case: &str, peer: &str, ratios: &[f64]) -> Target {
         let (mean, lowest) =
             (geometric_mean(ratios), ratios.iter().fold(f64::MAX, |a, b| b.min(a)));
         let (wanted, measured) = match (self.mean, self.each, ratios) {
@@ -73,6 +81,11 @@ impl Comparison {
         Ok(Self { case, times, table, rounds, targets: Vec::new() })
     }
 
+    /// Microseconds a call, at each size.
+    pub fn times(&self, contender: usize) -> &[f64] {
+        &self.times[contender]
+    }
+
     /// The best time among `peers` over that of `ours`, at each size.
     pub fn ratios(&self, ours: usize, peers: &[usize]) -> Vec<f64> {
         let best =
@@ -94,29 +107,54 @@ impl Comparison {
     }
 
     fn section(self) -> Section {
-        let Self { case: Case { op, ranks, .. }, table, rounds, targets, .. } = self;
-        let text = format!("`{op}` on {ranks} ranks, {}.\n\n{table}", table::rounds(rounds));
+        let Self { case: Case { op, ranks, fresh, .. }, table, rounds, targets, .. } = self;
+        let data = if fresh { " with fresh data" } else { "" };
+        let text = format!("`{op}` on {ranks} ranks{data}, {}.\n\n{table}", table::rounds(rounds));
         Section { text, targets, chart: None }
     }
 }
 
 pub fn all_reduce(lab: &Lab, rounds: usize) -> Result<Section> {
-    let field = [OURS, SHARED, OpenMpi, Mpich, Gloo];
-    let mut race = Comparison::run(lab, rounds, TWO_RANKS, &field)?;
+    let field = [OURS, SHARED, OpenMpi, Mpich, Torch("Gloo", "gloo"), FillAndRead];
+    let mut race = Comparison::run(lab, rounds, FRESH, &field)?;
     let mpis = [2, 3];
     let ordinary = race.ratio_row("**Ratio**", 0, &mpis);
     let shared = race.ratio_row("**Ratio, shared buffers**", 1, &mpis);
-    let large = &shared[SIZES.partition_point(|&size| size < 64 * KIB)..];
-    let label = "all-reduce, 2 ranks, shared buffers, 64 KiB and up";
+    race.table.row("Ratio, if a call took no time", race.ratios(5, &mpis).into_iter().map(figure));
+    race.table
+        .row("Our time over the fill and the read", race.ratios(5, &[0]).into_iter().map(figure));
+    let judge = |label, ratios| Floors::mean(2.5).and_each(1.5).judge(label, FASTER_MPI, ratios);
     race.targets = vec![
-        Floors::mean(2.0).and_each(1.0).judge("all-reduce, 2 ranks", FASTER_MPI, &ordinary),
-        Floors::mean(4.0).and_each(3.0).judge(label, FASTER_MPI, large),
+        judge("fresh all-reduce, 2 ranks", &ordinary),
+        judge("fresh all-reduce, 2 ranks, shared buffers", &shared),
     ];
     let series = [4, 2, 3, 0, 1]
         .map(|index| Series { label: field[index].label(), speeds: race.ratios(index, &mpis) });
-    let svg = chart::speeds(SIZES, &series, &super::page::hardware());
+    let svg = chart::speeds(FRESH.sizes, &series, &super::page::hardware());
     let chart = Chart { file: "performance.svg".into(), svg };
     Ok(Section { chart: Some(chart), ..race.section() })
+}
+
+pub fn oneccl(lab: &Lab, rounds: usize, ranks: usize) -> Result<Section> {
+    let field = [OURS, OneCclOnMpi, OneCclOnLibfabric];
+    let race = Comparison::run(lab, rounds, Case { ranks, ..FRESH }, &field)?;
+    Ok(race.against_the_rest("fresh all-reduce, beside oneCCL", "oneCCL", Floors::each(1.0)))
+}
+
+pub fn deepspeed(lab: &Lab, rounds: usize) -> Result<Section> {
+    let field = [
+        Torch("`dist.all_reduce` on rankwise", "rankwise"),
+        Torch("DeepSpeed's `inference_all_reduce`", "deepspeed"),
+        Torch("`rankwise.ProcessGroup`", "rankwise-direct"),
+        Torch("DeepSpeed's operator", "deepspeed-direct"),
+    ];
+    let mut race = Comparison::run(lab, rounds, FRESH, &field)?;
+    for (ours, calls) in [(0, "usual calls"), (2, "direct calls")] {
+        let ratios = race.ratio_row(&format!("**Ratio, {calls}**"), ours, &[ours + 1]);
+        let label = format!("fresh all-reduce of a PyTorch tensor, {calls}");
+        race.targets.push(Floors::each(1.0).judge(&label, "DeepSpeed", &ratios));
+    }
+    Ok(race.section())
 }
 
 pub fn collective(lab: &Lab, rounds: usize, op: &'static str) -> Result<Section> {
@@ -145,21 +183,41 @@ pub fn crowded(lab: &Lab, rounds: usize) -> Result<Section> {
     Ok(race.against_the_rest("all-reduce, 4 ranks on 2 cores", "Open MPI", Floors::mean(1.5)))
 }
 
+/// A round takes nearly a minute, so there are a third as many.
+pub fn many_ranks(lab: &Lab, rounds: usize) -> Result<Section> {
+    let (sizes, label) = (&[KIB, 64 * KIB, MIB, 25 * MIB], "16, 32 and 64 ranks on 2 cores");
+    on_two_cores(lab, rounds.div_ceil(3), [16, 32, 64], sizes, (label, Floors::each(2.0)))
+}
+
 /// Group sizes that are no power of two, and lengths that neither they nor a vector divide.
 pub fn awkward(lab: &Lab, rounds: usize) -> Result<Section> {
-    const SIZES: &[usize] = &[4 * 251, 4 * 25_013, 4 * 1_000_003];
+    let sizes = &[4 * 251, 4 * 25_013, 4 * 1_000_003];
+    let label = "3, 5 and 8 ranks on 2 cores, odd lengths";
+    on_two_cores(lab, rounds, [3, 5, 8], sizes, (label, Floors::each(1.0)))
+}
+
+fn on_two_cores(
+    lab: &Lab,
+    rounds: usize,
+    groups: [usize; 3],
+    sizes: &'static [usize],
+    (label, floors): (&str, Floors),
+) -> Result<Section> {
     confine_to_two_cores()?;
-    let mut table =
-        Table::new("Open MPI's time over ours", SIZES.iter().map(|len| format!("{len} B")));
+    let mut table = Table::new("µs a call", sizes.iter().map(|&size| table::size(size)));
     let mut ratios = Vec::new();
-    for ranks in [3, 5, 8] {
-        let case = Case { ranks, sizes: SIZES, ..TWO_RANKS };
-        let row = Comparison::run(lab, rounds, case, &[OURS, OpenMpi])?.ratios(0, &[1]);
-        table.row(&format!("{ranks} ranks"), row.iter().map(|ratio| format!("{ratio:.2}")));
+    for ranks in groups {
+        let (case, field) = (Case { ranks, sizes, ..TWO_RANKS }, [OURS, OpenMpi]);
+        let race = Comparison::run(lab, rounds, case, &field)?;
+        for (contender, times) in field.iter().zip(&race.times) {
+            let label = format!("{ranks} ranks, {}", contender.label());
+            table.row(&label, times.iter().copied().map(figure));
+        }
+        let row = race.ratios(0, &[1]);
+        table.row("**Ratio**", row.iter().map(|ratio| format!("**{ratio:.2}**")));
         ratios.extend(row);
     }
-    let label = "all-reduce, 3, 5 and 8 ranks on 2 cores, odd lengths";
-    let targets = vec![Floors::each(1.0).judge(label, "Open MPI", &ratios)];
+    let targets = vec![floors.judge(&format!("all-reduce, {label}"), "Open MPI", &ratios)];
     let text = format!("`allreduce` on 2 cores, {}.\n\n{table}", table::rounds(rounds));
     Ok(Section { text, targets, chart: None })
 }

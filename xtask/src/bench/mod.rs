@@ -9,6 +9,7 @@ mod elastic;
 mod fusion;
 mod graph;
 mod link;
+pub mod many_cores;
 mod onnx;
 mod optimizer;
 mod page;
@@ -25,7 +26,7 @@ use anyhow::{Context, Result, ensure};
 
 use self::page::Section;
 use crate::lab::Need::{self, Hosts, Peer, Tool};
-use crate::lab::peers::{MPICH, OPEN_MPI, TORCH};
+use crate::lab::peers::{DEEPSPEED, MPICH, ONECCL, ONECCL_GPU, OPEN_MPI, TORCH};
 use crate::lab::{self, Lab, sandbox};
 use crate::shell::root;
 
@@ -34,14 +35,20 @@ const ROUND_LIMIT: Duration = Duration::from_secs(600);
 const SECTION_FILE: &str = "section.json";
 
 const CC: Need = Tool("cc", "gcc");
+const CXX: Need = Tool("g++", "g++");
 const MPIS: &[Need] = &[CC, Peer(OPEN_MPI), Peer(MPICH)];
 
 const BACKEND: &[Need] = &[Peer(TORCH), Need::Backend(contender::PROFILE)];
+const BESIDE_ONECCL: &[Need] = &[CC, CXX, Peer(ONECCL), Peer(ONECCL_GPU)];
+const BESIDE_DEEPSPEED: &[Need] =
+    &[CXX, Peer(TORCH), Peer(DEEPSPEED), Need::Backend(contender::PROFILE)];
 
 struct Benchmark(&'static str, &'static [Need], fn(&Lab, usize) -> Result<Section>);
 
 const BENCHMARKS: &[Benchmark] = &[
     Benchmark("allreduce", &[CC, Peer(OPEN_MPI), Peer(MPICH), Peer(TORCH)], compare::all_reduce),
+    Benchmark("oneccl", BESIDE_ONECCL, |lab, rounds| compare::oneccl(lab, rounds, 2)),
+    Benchmark("deepspeed", BESIDE_DEEPSPEED, compare::deepspeed),
     Benchmark("broadcast", MPIS, |lab, rounds| compare::collective(lab, rounds, "broadcast")),
     Benchmark("allgather", MPIS, |lab, rounds| compare::collective(lab, rounds, "allgather")),
     Benchmark("reduce_scatter", MPIS, |lab, n| compare::collective(lab, n, "reduce_scatter")),
@@ -49,6 +56,7 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark("barrier", MPIS, compare::barrier),
     Benchmark("pingpong", MPIS, compare::ping_pong),
     Benchmark("crowded", &[CC, Peer(OPEN_MPI)], compare::crowded),
+    Benchmark("many-ranks", &[CC, Peer(OPEN_MPI)], compare::many_ranks),
     Benchmark("awkward", &[CC, Peer(OPEN_MPI)], compare::awkward),
     Benchmark("tcp", &[CC, Peer(OPEN_MPI)], compare::tcp),
     Benchmark("dtypes", &[], compare::half_precision),
@@ -70,7 +78,7 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark("graph", &[CC, Peer(TORCH), Need::Example(graph::EXAMPLE)], graph::step),
     Benchmark("optimizer", &[CC, Peer(TORCH), Need::Example(optimizer::EXAMPLE)], optimizer::step),
     Benchmark("debugger", &[CC, Need::Example(debugger::EXAMPLE)], debugger::watch),
-    Benchmark("fusion", &[CC, Tool("g++", "g++"), Peer(TORCH)], fusion::kernels),
+    Benchmark("fusion", &[CC, CXX, Peer(TORCH)], fusion::kernels),
 ];
 
 #[derive(Debug, clap::Args)]

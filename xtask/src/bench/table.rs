@@ -57,9 +57,14 @@ impl Table {
     }
 
     pub fn row(&mut self, label: &str, cells: impl IntoIterator<Item = impl ToString>) {
-        let cells = cells.into_iter().map(|cell| format!(" {} |", cell.to_string()));
-        self.0 += &format!("| {label} |{}\n", cells.collect::<String>());
+        self.0 += &row(label, cells);
     }
+}
+
+/// One line of a table.
+pub fn row(label: &str, cells: impl IntoIterator<Item = impl ToString>) -> String {
+    let cells = cells.into_iter().map(|cell| format!(" {} |", cell.to_string()));
+    format!("| {label} |{}\n", cells.collect::<String>())
 }
 
 impl std::fmt::Display for Table {

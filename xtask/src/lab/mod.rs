@@ -2,6 +2,7 @@
 
 pub mod backend;
 pub mod job;
+pub mod mpi;
 mod needs;
 pub mod network;
 pub mod onnx;

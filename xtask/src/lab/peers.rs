@@ -66,6 +66,20 @@ pub const TORCHFT: Peer = Peer::on_top_of("torchft", &TORCH).with_pypi(&[
     "opentelemetry-exporter-otlp-proto-http==1.39.*",
     "parameterized",
 ]);
+/// It compiles its operator at first use.
+pub const DEEPSPEED: Peer = Peer::on_top_of("deepspeed", &TORCH).with_pypi(&["deepspeed==0.20.4"]);
+/// Intel's build for CPUs, over Intel MPI. Both ask for a `libfabric` that PyPI lacks.
+pub const ONECCL: Peer = Peer::conda("oneccl", &["python=3.13", "pip", "libfabric"]).with_pypi(&[
+    "--no-deps",
+    "oneccl-cpu==2022.2.0",
+    "oneccl-cpu-devel==2022.2.0",
+    "impi-rt==2021.19.0",
+    "impi-devel==2021.19.0",
+]);
+/// That build needs `libccl.so.2`, which comes only with this one for GPUs. In one environment, each
+/// would overwrite the other's `libccl.so.1`.
+pub const ONECCL_GPU: Peer =
+    Peer::on_top_of("oneccl-gpu", &TORCH).with_pypi(&["--no-deps", "oneccl==2022.2.0"]);
 /// The releases between those ends, for which the wheel has a compiled backend too. They borrow
 /// what they depend on from the ends, and so take about 1 GB each.
 pub const MIDDLE_TORCHES: [Peer; 6] = [
@@ -196,6 +210,10 @@ impl Peer {
 
     /// The installed version of one of its packages.
     pub fn version(self, package: &str) -> Result<String> {
+        let exact = self.pypi.iter().find_map(|it| it.strip_prefix(package)?.strip_prefix("=="));
+        if let Some(version) = exact.filter(|version| !version.contains('*')) {
+            return Ok(version.to_owned());
+        }
         let mut records = fs::read_dir(self.folder().join("conda-meta"))?.flatten();
         let version = records.find_map(|record| {
             let file = record.file_name().into_string().ok()?;
