@@ -23,19 +23,33 @@ pub(crate) enum Memory {
 pub struct SharedBuffer<T> {
     memory: Memory,
     len: usize,
+    ranks: usize,
     element: PhantomData<T>,
 }
 
 impl<T: Element> SharedBuffer<T> {
-    /// `memory` must be new, and made for `len` elements of `T`.
-    pub(crate) fn new(memory: Memory, len: usize) -> Self {
-        Self { memory, len, element: PhantomData }
+    /// `memory` must be new, and made for `len` elements of `T` on each of `ranks` ranks.
+    pub(crate) fn new(memory: Memory, len: usize, ranks: usize) -> Self {
+        Self { memory, len, ranks, element: PhantomData }
     }
 
     /// Whether it lies in shared memory. If the group spans hosts, or cannot share memory, it is an
     /// ordinary buffer, which works the same but saves no copies.
     pub fn is_shared(&self) -> bool {
         matches!(self.memory, Memory::Shared(_))
+    }
+
+    /// Where this process finds the elements of `rank`, if the buffer is shared and has that rank.
+    ///
+    /// The address holds for as long as this buffer, whatever becomes of that rank. Whoever uses it
+    /// must keep the ranks from racing, with barriers for example, also against the owner's slices.
+    pub fn address_of(&self, rank: usize) -> Option<*mut T> {
+        match &self.memory {
+            Memory::Shared(window) if rank < self.ranks => {
+                window.peer(rank, 0, self.len * size_of::<T>()).map(<*mut u8>::cast)
+            }
+            _ => None,
+        }
     }
 }
 

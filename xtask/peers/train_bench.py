@@ -10,7 +10,6 @@ rank's. `alone` has no communication. `gloo` and `rankwise` are DDP, and `fsdp-g
 
 import argparse
 import importlib
-import importlib.util
 import json
 import statistics
 import time
@@ -104,8 +103,6 @@ def main() -> None:
         parser.error(f"no model or way is named {min(unknown)}")
 
     importlib.import_module("rankwise")
-    if not importlib.util.find_spec("rankwise.optim"):
-        args.ways = [way for way in args.ways if way != "rankwise-optim"]
     torch.set_num_threads(1)
     dist.init_process_group("rankwise")
     gloo = dist.new_group(backend="gloo")

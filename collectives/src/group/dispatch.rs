@@ -130,7 +130,7 @@ impl ProcessGroup {
     /// This is a collective, with the same `T` and `len` on every rank. It is far slower than an
     /// allocation, so make a few large buffers and pass slices of them.
     pub fn shared_buffer<T: Element>(&self, len: usize) -> Result<SharedBuffer<T>, Error> {
-        self.shared_memory(T::DTYPE, len).map(|memory| SharedBuffer::new(memory, len))
+        self.shared_memory(T::DTYPE, len).map(|memory| SharedBuffer::new(memory, len, self.size()))
     }
 
     fn shared_memory(&self, dtype: DType, len: usize) -> Result<Memory, Error> {

@@ -7,6 +7,7 @@ mod c10d;
 mod elastic;
 mod exit;
 mod group;
+mod optim;
 mod signals;
 mod sync;
 mod unseen;
@@ -19,5 +20,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     arrays::register(module)?;
     c10d::register(module)?;
     elastic::register(module)?;
+    optim::register(module)?;
     exit::register(module)
 }

@@ -17,6 +17,7 @@ mod resources;
 mod steps;
 mod table;
 mod torch;
+mod training_memory;
 
 use std::fs;
 use std::num::NonZero;
@@ -66,6 +67,7 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark("arrays-others", arrays::NEEDS, arrays::others),
     Benchmark("torch-collectives", BACKEND, torch::collectives),
     Benchmark("torch-overhead", BACKEND, torch::overhead),
+    Benchmark("torch-memory", BACKEND, training_memory::peaks),
     Benchmark("torch-training", BACKEND, steps::training),
     Benchmark("torch-sharded", BACKEND, steps::sharded),
     Benchmark("elastic-recovery", elastic::RECOVERY, elastic::recovery),

@@ -69,7 +69,7 @@ pub fn optimizer_numbers() -> Result<()> {
     run(TORCH.command("python").arg(peer_source("tests/optimizer_numbers.py")).arg(numbers))
 }
 
-/// DDP and subgroups on two hosts, under torchrun.
+/// DDP, subgroups and `rankwise.optim` on two hosts, under torchrun.
 pub fn hosts(lab: &Lab) -> Result<()> {
     let network = Network::new(lab, 2, Family::V4)?;
     let agents = (0..2).map(|host| {
@@ -85,7 +85,8 @@ pub fn hosts(lab: &Lab) -> Result<()> {
     found.sort_by_key(|report| report["rank"].as_u64());
     let expected = (0..4).map(|rank| {
         let first = f64::from(rank % 2);
-        json!({"rank": rank, "gradient": 1.5, "across": [first, first + 2.0]})
+        let (across, optimized) = ([first, first + 2.0], [-9.1875, 2.8125]);
+        json!({"rank": rank, "gradient": 1.5, "across": across, "optimized": optimized})
     });
     expect(&found.into(), &expected.collect())
 }

@@ -1,5 +1,6 @@
 """Processes that exchange and reduce tensors, with failures that name their rank."""
 
+import importlib
 import sys
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from ._native import VERSION, ProcessGroup, Received, ScaledSum, Work
 from ._piece import Piece
 
 if TYPE_CHECKING:
+    from . import optim as optim
     from ._elastic.job import Elastic as Elastic
     from ._shared import empty as empty
 
@@ -51,6 +53,8 @@ def __getattr__(name: str) -> object:
         from ._shared import empty
 
         return empty
+    if name == "optim":
+        return importlib.import_module(".optim", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -60,7 +60,7 @@ def take() -> ProcessGroup | None:
     if (default := _checked_default()) is None:
         return None
     with torch._C._DisableTorchDispatch():
-        torch.ops.rankwise.hand_over(default.boxed())
+        torch.ops.rankwise.hand_over(default.boxed(), False)
     return _native.collect_group()
 
 

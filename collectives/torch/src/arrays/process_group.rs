@@ -50,6 +50,14 @@ impl PyGroup {
     pub(crate) fn shared(this: This) -> Arc<ProcessGroup> {
         inner(this).shared().clone()
     }
+
+    /// Makes a call of the library without the GIL.
+    pub(crate) fn call<T: Send>(
+        this: This,
+        call: impl FnOnce(&ProcessGroup) -> Result<T, Error> + Send,
+    ) -> PyResult<T> {
+        operations(this).call(this.py(), call)
+    }
 }
 
 fn wrap(py: Python<'_>, formed: ProcessGroup) -> PyResult<Py<PyGroup>> {

@@ -283,8 +283,8 @@ extern "C" fn disown(group: &Group) {
     group.disown();
 }
 
-extern "C" fn hand_over(group: &Group) {
-    handover::put(group.hand_over());
+extern "C" fn hand_over(group: &Group, is_loan: bool) {
+    handover::put(if is_loan { group.group.shared().clone() } else { group.hand_over() });
 }
 
 extern "C" fn are_same(one: &Group, other: &Group) -> bool {

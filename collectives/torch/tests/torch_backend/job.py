@@ -1,6 +1,7 @@
 """A rank for the tests that need a whole interpreter, from its start to its exit."""
 
 import atexit
+import importlib
 import json
 import os
 import signal
@@ -34,6 +35,14 @@ elif scenario == "hosts":
     parts = [torch.zeros(1 << 18) for _ in range(2)]
     dist.all_gather(parts, torch.full_like(parts[0], rank), group=across)
     report = {"rank": rank, "gradient": model.module.weight.grad.item()}
+    weight = torch.nn.Parameter(torch.full((1 << 18,), float(rank)))
+    optimizer = importlib.import_module("rankwise.optim").SGD([weight], lr=1, momentum=0.5)
+    for _ in range(4):
+        optimizer.zero_grad()
+        (weight * rank).sum().backward()
+        optimizer.step()
+    state = torch.stack([weight, optimizer.state[weight]["momentum_buffer"]])
+    report["optimized"] = state.unique().tolist()
     sys.stdout.write(json.dumps(report | {"across": [it.mean().item() for it in parts]}) + "\n")
 else:
 

@@ -31,12 +31,12 @@ def samples(dtype=torch.float64):
 class Program:
     """A model with an unused and a frozen layer, and all that trains it."""
 
-    def __init__(self, *layers, seed=0):
+    def __init__(self, *layers, seed=0, optim=torch.optim):
         torch.manual_seed(seed)
         self.model = nn.Sequential(nn.Linear(6, 8), *layers, nn.Tanh(), nn.Linear(8, 1)).double()
         self.model[0].unused = nn.Linear(2, 2)
         self.model[0].bias.requires_grad_(False)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.05)
+        self.optimizer = optim.AdamW(self.model.parameters(), lr=0.05)
         # Its rates are NumPy's scalars.
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(
             self.optimizer, lambda it: np.cos(it / 9)
@@ -97,10 +97,10 @@ def assert_close(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-12)
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_deaths_change_nothing_against_plain_pytorch(workers):
+@pytest.mark.parametrize(("workers", "optim"), [(0, rankwise.optim), (1, torch.optim)])
+def test_deaths_change_nothing_against_plain_pytorch(workers, optim):
     def body(rank):
-        program = Program(seed=rank).start(num_workers=workers)
+        program = Program(seed=rank, optim=optim).start(num_workers=workers)
         dist.barrier()
         strikes = lambda: (rank, program.job.step) in [(0, 2), (2, 5)] and die()  # noqa: E731
         with program.job:
@@ -165,9 +165,10 @@ def test_a_running_mean_is_that_of_the_whole_step():
         torch.testing.assert_close(state["least"], torch.tensor([3, -torch.inf]))
 
 
-def test_a_newcomer_starts_at_the_current_step_with_all_of_the_state():
+@pytest.mark.parametrize("optim", [torch.optim, rankwise.optim])
+def test_a_newcomer_starts_at_the_current_step_with_all_of_the_state(optim):
     def body(rank):
-        program = Program(nn.BatchNorm1d(8), seed=rank).start(micro_batch_size=3)
+        program = Program(nn.BatchNorm1d(8), seed=rank, optim=optim).start(micro_batch_size=3)
         first, job, has_come = program.job.step, program.job, False
         if rank == 2:
             dist.barrier()

@@ -35,6 +35,11 @@ def route(runner: Runner | None) -> None:
     _install()
 
 
+def is_routed() -> bool:
+    """Whether an elastic job is under way."""
+    return _runner is not None
+
+
 def _in_place(tensor: torch.Tensor, call: Callable[[ElasticRank, Any], None]) -> Call:
     def run(rank: ElasticRank) -> None:
         target = tensor.detach()

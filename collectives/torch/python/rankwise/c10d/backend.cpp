@@ -9,6 +9,8 @@
 #include <span>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "allocator.hpp"
+
 namespace rankwise {
 namespace {
 
@@ -100,7 +102,7 @@ bool follow(const Carrier& group, int64_t rank, int64_t size) {
     return is_another;
 }
 
-void hand_over(const Carrier& group) { backend_of(group).hand_over(); }
+void hand_over(const Carrier& group, bool is_loan) { backend_of(group).hand_over(is_loan); }
 
 // Forms a group of all who have this one's store.
 void regroup(const Carrier& group) {
@@ -130,6 +132,8 @@ void set_in_ddp_hook(bool is_inside) { is_in_ddp_hook = is_inside; }
 TORCH_LIBRARY(rankwise, library) {
     library.def("bind_api", bind_api);
     library.def("form_backend", form_backend);
+    library.def("offer_blocks", BlockAllocator::offer);
+    library.def("withdraw_blocks", BlockAllocator::withdraw);
     library.def("follow", follow);
     library.def("hand_over", hand_over);
     library.def("regroup", regroup);

@@ -122,8 +122,8 @@ public:
         return !old->group || !next->group || !api->are_same(old->group.get(), next->group.get());
     }
 
-    void hand_over() const {
-        if (const auto group = membership()->group) api->hand_over(group.get());
+    void hand_over(bool is_loan) const {
+        if (const auto group = membership()->group) api->hand_over(group.get(), is_loan);
     }
 
     // Afterwards it has no members. Peers that wait for it in the old group get an error.

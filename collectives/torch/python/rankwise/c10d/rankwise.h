@@ -87,9 +87,10 @@ typedef struct {
     RwError* (*shrink)(const RwGroup*, const size_t* ranks, size_t count, int64_t timeout, bool is_default, RwGroup**);
     // The group that Python has offered on this thread, or null. Neither closing nor releasing it ends it.
     RwGroup* (*borrow)(void);
-    // Makes a group like one that was borrowed. `hand_over` also leaves it for Python to collect, and to close.
+    // Makes a group like one that was borrowed.
     void (*disown)(const RwGroup*);
-    void (*hand_over)(const RwGroup*);
+    // Leaves a group for Python to collect, and unless it is a loan, to close.
+    void (*hand_over)(const RwGroup*, bool is_loan);
     bool (*are_same)(const RwGroup*, const RwGroup*);
     void (*reply)(RwReply*, RwBytes);
     int64_t (*timeout)(const RwGroup*);

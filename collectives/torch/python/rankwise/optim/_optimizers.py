@@ -1,0 +1,290 @@
+"""The classes that programs use."""
+
+import contextlib
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from .._elastic.spans import name_of
+from .._errors import ArgumentError
+from . import _ranks
+from ._gradients import Gradients, averager_of
+from ._state import Entries
+from ._step import Stepper, Update
+from ._tensors import NARROW, arranged, can_train, check, strides
+
+_MASTER = "master"
+
+
+class _Optimizer(torch.optim.Optimizer):
+    def __init__(
+        self,
+        params: ParamsT | torch.nn.Module,
+        *args: Any,  # noqa: ANN401 (they are passed on)
+        process_group: dist.ProcessGroup | None = None,
+        **named: Any,  # noqa: ANN401
+    ) -> None:
+        self._begin(process_group)
+        buffers = list(params.buffers()) if isinstance(params, torch.nn.Module) else []
+        params = params.parameters() if isinstance(params, torch.nn.Module) else params
+        super().__init__(params, *args, **named)
+        if self.defaults["differentiable"]:
+            raise ArgumentError("rankwise.optim has no differentiable step")
+        self._is_made = True
+        self._enrol(range(len(self.param_groups)), buffers)
+
+    def _begin(self, process_group: dist.ProcessGroup | None) -> None:
+        self._averager, self._stepper, self._is_made = averager_of(process_group), Stepper(), False
+        self._is_on_subgroup = process_group is not None and process_group is not dist.group.WORLD
+        self._gradients: list[Gradients] = []
+        self._watched: set[Tensor] = set()
+
+    def _settings(self, group: dict[str, Any]) -> dict[str, Any]:
+        """What the update reads of a group, as plain numbers."""
+        return {
+            "lr": float(group["lr"]),
+            "weight_decay": float(group["weight_decay"]),
+            "maximize": bool(group["maximize"]),
+        }
+
+    def _names(self, settings: dict[str, Any]) -> list[str]:
+        """Those of a parameter's tensors of state."""
+        raise NotImplementedError
+
+    def _count(self, entry: dict[str, Any]) -> float:
+        """The steps that a parameter has made, as far as the update cares."""
+        raise NotImplementedError
+
+    def _set_count(self, parameter: Tensor, steps: float) -> None:
+        pass
+
+    def _named(self, number: int) -> list[tuple[Tensor, str]]:
+        group = self.param_groups[number]
+        names = group.get("param_names", ())
+        if len(names) != len(group["params"]):
+            names = [f"parameter {it} of group {number}" for it in range(len(group["params"]))]
+        return list(zip(group["params"], names, strict=True))
+
+    def _enrol(self, numbers: Sequence[int], buffers: Sequence[Tensor] = ()) -> None:
+        """Broadcasts the parameters of these groups, and watches their gradients."""
+        named = [it for number in numbers for it in self._named(number)]
+        named += [(it, f"buffer {number}") for number, it in enumerate(buffers)]
+        for tensor, name in named:
+            check(tensor, name)
+        if group := self._averager.group(may_be_early=True):
+            _ranks.agree(group, "optimizer", {name: _describe(it) for it, name in named})
+            for tensor, _ in named:
+                group.broadcast(first := arranged(tensor.data, tensor, tensor.dtype))
+                if first.data_ptr() != tensor.data_ptr():
+                    tensor.data.copy_(first)
+        for number in numbers:
+            self._averager.add(self._watch(self.param_groups[number]["params"]))
+
+    def _watch(self, parameters: Sequence[Tensor]) -> Gradients:
+        self._gradients.append(
+            gradients := Gradients(list(dict.fromkeys(parameters)), self._averager)
+        )
+        self._watched.update(parameters)
+        weakref.finalize(self, gradients.drop).atexit = False  # type: ignore[misc]
+        return gradients
+
+    def _watch_others(self) -> None:
+        """Those that have got into `param_groups` by another way than `add_param_group`."""
+        every = (it for group in self.param_groups for it in group["params"])
+        if others := [it for it in every if it not in self._watched]:
+            self._watch(others)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """All ranks call it, and get the first one's values of the new parameters."""
+        super().add_param_group(param_group)
+        if self._is_made:
+            try:
+                self._enrol([len(self.param_groups) - 1])
+            except BaseException:
+                self.param_groups.pop()
+                raise
+
+    @torch._disable_dynamo
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        # A pass shows itself only after its first gradient, which would have to be copied.
+        self._averager.offer_pool()
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes in it add up this rank's own gradients. The next one outside averages."""
+        before = [(it, it.is_paused) for it in self._gradients]
+        try:
+            for gradients, _ in before:
+                gradients.is_paused = True
+            yield
+        finally:
+            for gradients, was_paused in before:
+                gradients.is_paused = was_paused
+
+    @property
+    def _entries(self) -> Entries:
+        entries: Entries = vars(self)["state"]
+        return entries
+
+    @property
+    def state(self) -> defaultdict[Tensor, Any]:
+        """All of it, on any rank by itself. Changes count until the next step."""
+        self._stepper.show(self._entries)
+        return self._entries  # type: ignore[return-value]
+
+    @state.setter
+    def state(self, entries: defaultdict[Tensor, Any]) -> None:
+        vars(self)["state"] = entries
+        self._stepper.forget_failure()
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._is_on_subgroup:
+            raise ArgumentError("an optimiser with a process_group can't be copied: use state_dict")
+        return super().__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_stepper" not in vars(self):
+            self._begin(None)
+            self._is_made = True
+        self._stepper.forget_failure()
+        super().__setstate__(state)
+        self._watch_others()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Each rank loads the whole, which may be `torch.optim`'s, or from any number of ranks."""
+        loaded: list[dict[str, Any]] = []
+
+        # PyTorch rounds all state to its parameter's dtype.
+        def undo_rounding(_: torch.optim.Optimizer) -> None:
+            for ours, theirs in zip(self.param_groups, loaded[0]["param_groups"], strict=True):
+                for parameter, key in zip(ours["params"], theirs["params"], strict=True):
+                    for name, value in loaded[0]["state"].get(key, {}).items():
+                        is_rounded = parameter.dtype in NARROW and isinstance(value, Tensor)
+                        if is_rounded and name != "step":
+                            self._entries[parameter][name] = value.to("cpu", torch.float32)
+
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, it: loaded.append(it)),
+            self.register_load_state_dict_post_hook(undo_rounding, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """`GradScaler` then leaves the unscaling to `step`. It refuses that for `float16`."""
+        every = (it for group in self.param_groups for it in group["params"])
+        return any(it.dtype == torch.float16 and it.requires_grad for it in every)
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, _: bool) -> None:
+        pass
+
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # noqa: ANN401 (the closure's)
+        """All ranks call it, with the same settings, weights and gradients."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if not getattr(self, "found_inf", False):
+            with torch.inference_mode(False), torch.no_grad():
+                self._step()
+        return loss
+
+    def _step(self) -> None:
+        self._watch_others()
+        scale = getattr(self, "grad_scale", None)
+        scale = 1.0 if scale is None else float(scale)
+        updates, needs, facts = [], {}, {"the loss scale": str(scale)}
+        for number, group in enumerate(self.param_groups):
+            settings = self._settings(group)
+            facts |= {f"{key} of group {number}": str(it) for key, it in settings.items()}
+            names = self._names(settings)
+            for parameter, name in self._named(number):
+                check(parameter, name)
+                facts[name] = _describe(parameter)
+                if not can_train(parameter):
+                    continue
+                needs[parameter] = [*names, _MASTER] if parameter.dtype in NARROW else names
+                if parameter.grad is not None:
+                    steps = self._count(self._entries.get(parameter, {}))
+                    facts[f"the gradient of {name}"] = "one"
+                    facts[f"the steps so far of {name}"] = str(int(steps))
+                    updates.append(Update(name, parameter, settings, steps + 1, 1 / scale))
+        if ranks := self._averager.group():
+            _ranks.agree(ranks, "optimizer_step", facts)
+        try:
+            self._stepper.prepare(ranks, self._entries, needs, updates)
+            for update in updates:
+                self._set_count(update.parameter, update.steps)
+            self._stepper.run(updates)
+        finally:
+            self._stepper.end()
+
+
+def _describe(tensor: Tensor) -> str:
+    order = "" if tensor.is_contiguous() else f" with strides {list(strides(tensor))}"
+    return f"{name_of(tensor.dtype)} {list(tensor.shape)}{order}"
+
+
+class SGD(_Optimizer, torch.optim.SGD):
+    """`torch.optim.SGD`, with gradients that are averaged over `process_group`.
+
+    All ranks make it, and get the first one's parameters. Given a model in place of parameters,
+    they get its buffers too.
+    """
+
+    def _settings(self, group: dict[str, Any]) -> dict[str, Any]:
+        return super()._settings(group) | {
+            "momentum": float(group["momentum"]),
+            "dampening": float(group["dampening"]),
+            "nesterov": bool(group["nesterov"]),
+        }
+
+    def _names(self, settings: dict[str, Any]) -> list[str]:
+        return ["momentum_buffer"] if settings["momentum"] else []
+
+    def _count(self, entry: dict[str, Any]) -> float:
+        return float(entry.get("momentum_buffer") is not None)
+
+
+class _Adam(_Optimizer):
+    def _settings(self, group: dict[str, Any]) -> dict[str, Any]:
+        return super()._settings(group) | {
+            "betas": [float(it) for it in group["betas"]],
+            "eps": float(group["eps"]),
+            "amsgrad": bool(group["amsgrad"]),
+            "decoupled_weight_decay": bool(group["decoupled_weight_decay"]),
+        }
+
+    def _names(self, settings: dict[str, Any]) -> list[str]:
+        return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + settings["amsgrad"]]
+
+    def _count(self, entry: dict[str, Any]) -> float:
+        return float(entry.get("step", 0))
+
+    def _set_count(self, parameter: Tensor, steps: float) -> None:
+        self._entries[parameter]["step"] = torch.tensor(steps, dtype=torch.float32, device="cpu")
+
+
+class Adam(_Adam, torch.optim.Adam):
+    """`torch.optim.Adam`, with gradients that are averaged over `process_group`.
+
+    All ranks make it, and get the first one's parameters. Given a model in place of parameters,
+    they get its buffers too.
+    """
+
+
+class AdamW(_Adam, torch.optim.AdamW):
+    """`torch.optim.AdamW`, with gradients that are averaged over `process_group`.
+
+    All ranks make it, and get the first one's parameters. Given a model in place of parameters,
+    they get its buffers too.
+    """

@@ -1,0 +1,106 @@
+"""Which ranks an optimiser works with, and whether they agree."""
+
+import json
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _backend, _native
+from .._elastic.collectives import is_routed
+from .._errors import ArgumentError, Error
+from .._native import ProcessGroup
+from ._tensors import checksums
+
+# Clipping by a norm scales by other last bits on another kind of CPU. This is in units of epsilon.
+_ROUNDING = {2: 2, 4: 1000, 8: 1000}
+
+
+def find_group(given: dist.ProcessGroup | None, may_be_early: bool = False) -> ProcessGroup | None:
+    """None for a rank that works alone. So does one of an elastic job, which averages by itself.
+
+    `may_be_early` says that such a job could still begin.
+    """
+    group = dist.group.WORLD if given is None else given
+    if is_routed():
+        return None
+    if group is None:
+        if not may_be_early and (ranks := _native.launched_ranks()) > 1:
+            raise ArgumentError(
+                f"this is one of {ranks} ranks, but there is no default group to average the "
+                'gradients in. Call dist.init_process_group("rankwise") before making the optimiser'
+            )
+        return None
+    if not isinstance(group, dist.ProcessGroup):
+        raise ArgumentError(f"process_group must be a group with this rank in it, not {group!r}")
+    if group.size() == 1:
+        return None
+    if (carrier := _backend.carry(group)) is None:
+        name = dist.get_backend(group)
+        raise ArgumentError(f'rankwise.optim needs the backend "rankwise", not "{name}"')
+    with torch._C._DisableTorchDispatch():
+        torch.ops.rankwise.hand_over(carrier, True)
+    found = _native.collect_group()
+    if found is None and not may_be_early:
+        raise ArgumentError("the optimiser's group has no members at present")
+    return found
+
+
+def is_same(one: ProcessGroup | None, other: ProcessGroup | None) -> bool:
+    return one is other if one is None or other is None else _native.are_same(one, other)
+
+
+def _error(group: ProcessGroup, ranks: Sequence[int], text: str) -> Error:
+    error = Error(text)
+    error.ranks = [group.world_ranks[it] for it in ranks]
+    error.rank, error.cause = error.ranks[0], "mismatch"
+    return error
+
+
+def _differences(group: ProcessGroup, purpose: str, facts: dict[str, str]) -> list[dict[str, str]]:
+    return [json.loads(it) for it in _native.gather_if_different(group, purpose, json.dumps(facts))]
+
+
+def agree(group: ProcessGroup, purpose: str, facts: dict[str, str], absent: str = "none") -> None:
+    """Raises an error on all ranks unless they have the same facts."""
+    everyone = _differences(group, purpose, facts)
+    for subject in {subject: None for it in everyone for subject in it}:
+        values = [it.get(subject, absent) for it in everyone]
+        if others := [rank for rank, value in enumerate(values) if value != values[0]]:
+            first, other = group.world_ranks[0], group.world_ranks[others[0]]
+            raise _error(
+                group,
+                others,
+                f"the ranks differ in {subject}: rank {first} has {values[0]}, and rank {other} "
+                f"has {values[others[0]]}. Their weights would drift apart, so nothing was changed",
+            )
+
+
+def unequal(group: ProcessGroup, ranks: Sequence[int], subject: str, outcome: str) -> Error:
+    """The first of `ranks` is what the others differ from."""
+    first, other, *_ = (group.world_ranks[it] for it in ranks)
+    return _error(
+        group,
+        ranks[1:],
+        f"rank {other} differs from rank {first} in {subject}. All ranks must make the same "
+        "changes to weights and gradients, and only a backward pass outside no_sync() averages. "
+        f"{outcome}",
+    )
+
+
+def equalise(group: ProcessGroup, purpose: str, tensors: dict[str, Tensor]) -> None:
+    """Gives all ranks the first one's tensors if they differ by rounding, and raises if by more."""
+    facts = dict(zip(tensors, map(str, checksums(list(tensors.values()))), strict=True))
+    everyone = _differences(group, purpose, facts)
+    for subject, tensor in tensors.items():
+        if all(it[subject] == facts[subject] for it in everyone):
+            continue
+        first = tensor.detach().clone()
+        group.broadcast(first)
+        limits = torch.finfo(tensor.dtype)
+        rounding = _ROUNDING[limits.bits // 8] * limits.eps
+        is_close = torch.allclose(tensor, first, rounding, limits.tiny, equal_nan=True)
+        if far := [rank for rank, it in enumerate(group.all_gather_object(is_close)) if not it]:
+            raise unequal(group, [0, *far], subject, "Nothing was changed")
+        tensor.detach().copy_(first)

@@ -1,0 +1,123 @@
+"""An optimiser's state, of which the ranks of a host keep one copy in common.
+
+Any rank can read all of it between steps, with no help from the others. The program only ever gets
+private copies, so that a change which each rank makes is made once. The next step takes them back.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._errors import ArgumentError, Error
+from . import _ranks
+from ._memory import Memory, tensor_in
+from ._tensors import NARROW, arranged, checksums, lies_as
+
+# `torch.optim.Optimizer.state`
+Entries = dict[Tensor, dict[str, Any]]
+# The names of each parameter's tensors of state.
+Needs = Mapping[Tensor, Sequence[str]]
+
+
+def dtype_of(parameter: Tensor) -> torch.dtype:
+    return torch.float32 if parameter.dtype in NARROW else parameter.dtype
+
+
+class State:
+    def __init__(self) -> None:
+        # The tensors in common memory, and those of them that are still untouched.
+        self._homes: Entries = {}
+        self._untouched: set[int] = set()
+        self._is_shown, self._pid = True, os.getpid()
+
+    def show(self, entries: Entries) -> None:
+        """Replaces what `entries` has in common memory by copies."""
+        if self._is_shown:
+            return
+        if os.getpid() != self._pid:
+            raise Error(
+                "a forked process can't read the optimiser's state: take it before the fork"
+            )
+        for parameter, homes in self._homes.items():
+            for name, home in homes.items():
+                if (entry := entries.get(parameter)) and entry.get(name) is home:
+                    with torch.inference_mode(False):
+                        entry[name] = entry[name].clone()
+        self._is_shown = True
+
+    def make_homes(self, host: _native.ProcessGroup, entries: Entries, needs: Needs) -> bool:
+        """A collective, which says whether the ranks could share the memory."""
+        missing = []
+        for parameter, names in needs.items():
+            homes, dtype = self._homes.get(parameter, {}), dtype_of(parameter)
+            for name in names:
+                if name not in homes or not lies_as(homes[name], parameter, dtype):
+                    missing.append((parameter, name))
+        if not missing:
+            return True
+        if any(name in self._homes.get(parameter, {}) for parameter, name in missing):
+            self.show(entries)
+        memory = Memory(host, [it.numel() * dtype_of(it).itemsize for it, _ in missing])
+        if not memory.addresses:
+            return False
+        for (parameter, name), start, size in zip(
+            missing, memory.starts, memory.sizes, strict=True
+        ):
+            # All use the first rank's place.
+            place = memory.bytes_at(memory.addresses[0] + start, size)
+            home = tensor_in(place, parameter, dtype_of(parameter))
+            self._homes.setdefault(parameter, {})[name] = home
+            self._untouched.add(id(home))
+        return True
+
+    def take_back(
+        self, host: _native.ProcessGroup, entries: Entries, needs: Needs, used: Sequence[Tensor]
+    ) -> None:
+        """A collective. It gives each parameter of `used` an entry that lies in common memory."""
+        changes, facts = [], {}
+        for number, parameter in enumerate(used):
+            for name in needs[parameter]:
+                home, value = self._homes[parameter][name], entries.get(parameter, {}).get(name)
+                if home._version:
+                    raise Error(
+                        f"{name} was changed through an `optimizer.state` from before the last "
+                        "step, where all ranks of the host change it. Ask for the state anew"
+                    )
+                is_untouched = id(home) in self._untouched
+                if value is home or (value is None and is_untouched):
+                    continue
+                value = _arranged(value, parameter, name)
+                new, *old = checksums([value] if is_untouched else [value, home])
+                if old != [new]:
+                    changes.append((home, value))
+                    facts[f"{name} of the parameter with gradient {number}"] = f"checksum {new:x}"
+        _ranks.agree(host, "optimizer_step", facts, absent="what the last step left")
+        for home, value in changes[host.rank :: host.size]:
+            home.data.copy_(value)
+        for parameter in used:
+            if homes := {name: self._homes[parameter][name] for name in needs[parameter]}:
+                # A new one, as the old may be part of a `state_dict` that the program has kept.
+                entries[parameter] = entries.get(parameter, {}) | homes
+                self._untouched -= set(map(id, homes.values()))
+                self._is_shown = False
+
+
+def arrange(entries: Entries, needs: Needs, used: Sequence[Tensor]) -> None:
+    """What takes the place of `State.take_back` on a rank that has its state to itself."""
+    for parameter in used:
+        for name in needs[parameter]:
+            entry = entries.setdefault(parameter, {})
+            entry[name] = _arranged(entry.get(name), parameter, name)
+
+
+def _arranged(value: Tensor | None, parameter: Tensor, name: str) -> Tensor:
+    if value is None:
+        value = torch.zeros((), device="cpu").expand(parameter.shape).to(dtype_of(parameter))
+    if value.shape != parameter.shape:
+        shape, found = list(parameter.shape), list(value.shape)
+        raise ArgumentError(f"a parameter has the shape {shape}, but its {name} has {found}")
+    return arranged(value, parameter, dtype_of(parameter))
