@@ -8,13 +8,15 @@ use rankwise_devices::{View, ViewMut};
 use rankwise_transport::mesh::{Channel, Sleeper};
 
 use crate::call::Purpose;
-use crate::carrier::{Carrier, Context, Gpu, Host, List, Packing, Pass};
+use crate::carrier::{
+    Carrier, Context, Gpu, Host, List, Packing, Pass, may_be_chunked, sum_buffer, sum_list,
+};
 use crate::device::Transfer;
 use crate::health::{Health, Pace};
 use crate::job::Job;
 use crate::kind::Kind;
-use crate::operation::{Buffers, Checked, Operation, Plan};
-use crate::{ArgumentError, Call, Error, trace};
+use crate::operation::{Buffers, Checked, Operation, Plan, reducer};
+use crate::{ArgumentError, Call, Error, ReduceOp, trace};
 
 #[derive(Debug)]
 pub(crate) struct Carriers {
@@ -75,6 +77,9 @@ impl Engine {
             match outputs {
                 [] => host.barrier(context),
                 [output] => output.write(|output| {
+                    if may_be_chunked(plan, output.len()) && plan.list.is_none() {
+                        return sum_buffer(host, context, plan, output);
+                    }
                     let input = inputs.first().map_or(&[][..], View::bytes);
                     host.run(
                         context,
@@ -85,6 +90,31 @@ impl Engine {
                     Packing { inner: host, scratch }.run(context, List { plan, inputs, outputs })
                 }),
             }
+        })
+    }
+
+    /// Sums a list, times `factor`, under the call of one buffer that is as long.
+    pub(crate) fn run_concatenated(
+        &mut self,
+        buffers: Buffers<'_, View<'_>, ViewMut<'_>>,
+        factor: f64,
+    ) -> Result<(), Error> {
+        let operation = Operation::new(Kind::AllReduce).reducing(ReduceOp::Sum);
+        let plan = &self.or_refuse(Plan::new(&operation, &buffers, self.rank, self.size))?;
+        let scaler = &self.or_refuse(reducer(plan.dtype, ReduceOp::ScaledSum(factor), 1))?;
+        let len = buffers.outputs.iter().map(ViewMut::len).sum();
+        let call = Call::new(Kind::AllReduce).of(plan.dtype, len).reducing(ReduceOp::Sum).rooted(0);
+        self.operate(call, |context, Carriers { host, scratch, .. }| {
+            let mut offset = 0;
+            for bytes in
+                buffers.outputs.iter().map(ViewMut::bytes).filter(|_| context.checks_finite)
+            {
+                context.check_finite(plan.dtype, bytes, offset, None)?;
+                offset += bytes.len();
+            }
+            ViewMut::write_all(buffers.outputs, |outputs| {
+                sum_list(host, context, List { plan, inputs: &[], outputs }, scaler, scratch)
+            })
         })
     }
 

@@ -48,6 +48,10 @@ impl Host {
         Self { schedules, shared: None, segments: 0 }
     }
 
+    pub(super) fn has_arena(&self) -> bool {
+        self.shared.is_some()
+    }
+
     /// Waits for all ranks, and compares their calls.
     #[inline]
     pub(crate) fn barrier(&mut self, context: &Context<'_>) -> Result<(), Error> {

@@ -9,8 +9,9 @@
 //! | `staging` | A `Transfer` | Takes a device's data through pinned memory, around another carrier |
 //! | `nccl` | A `Transfer` | Has NCCL do it |
 //!
-//! [`Gpu`] chooses between the last two.
+//! [`Gpu`] chooses between the last two. `concatenation` lets a list match a peer's single buffer.
 
+mod concatenation;
 mod finite;
 mod gpu;
 mod host;
@@ -25,6 +26,7 @@ mod staging;
 mod update;
 mod values;
 
+pub(crate) use concatenation::{may_be_chunked, sum_buffer, sum_list};
 pub(crate) use gpu::Gpu;
 pub(crate) use host::Host;
 pub(crate) use interface::{Carrier, Context, Pass};

@@ -3,6 +3,7 @@
 use rankwise_devices::{Buffer, BufferMut};
 
 use super::ProcessGroup;
+use crate::device::Operands;
 use crate::kind::Kind::{AllReduce, Reduce, ReduceScatter};
 use crate::operation::{Operation, list, lists, one, pair};
 use crate::{Error, ReduceOp, Work};
@@ -43,6 +44,23 @@ impl ProcessGroup {
         op: ReduceOp,
     ) -> Work<Vec<B>> {
         self.start(Operation::new(AllReduce).reducing(op), tensors, list)
+    }
+
+    /// Multiplies `parts` by this rank's `factor`, and sums them over the ranks as if they lay back
+    /// to back in one buffer. They are floats on the host.
+    ///
+    /// Peers may cut theirs at other places, or call [`all_reduce`](Self::all_reduce) with
+    /// [`Sum`](ReduceOp::Sum) on one buffer. A group that doesn't share memory makes a temporary copy.
+    pub fn all_reduce_concatenated<B: BufferMut>(
+        &self,
+        mut parts: &mut [B],
+        factor: f64,
+    ) -> Result<(), Error> {
+        if let Some(operands) = Operands::of(&mut list(&mut parts)) {
+            return self.with_engine(|engine| Err(engine.refuse(operands.not_on_host())));
+        }
+        list(&mut parts)
+            .with_views(|views| self.with_engine(|engine| engine.run_concatenated(views, factor)))
     }
 
     /// Replaces the root's `data` by the reduction of all ranks'. The others' stays as it is.
