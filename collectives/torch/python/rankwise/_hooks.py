@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 from torch.distributed import distributed_c10d
 
-from . import _native, _renumbering
+from . import _buckets, _native, _renumbering
 
 _CPU = torch.device("cpu")
 _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
@@ -21,6 +21,12 @@ _recorders: dict[dist.ProcessGroup, Any] = {}
 def install() -> None:
     _wrap(dist.DistBackendError, "__init__", _add_fields)
     _wrap(dist, "_register_comm_hook", _mark_ddp_hook)
+    _wrap(dist, "_register_comm_hook", _buckets.retire)
+    _wrap(dist.Reducer, "_update_process_group", _buckets.retire)
+    _wrap(torch.nn.parallel.DistributedDataParallel, "_ddp_init_helper", _buckets.construct)
+    _wrap(dist.Reducer, "_rebuild_buckets", _buckets.rebuild)
+    # It is called in every forward pass, where `torch.compile` would try to trace it.
+    dist.Reducer._rebuild_buckets = torch._disable_dynamo(dist.Reducer._rebuild_buckets)  # type: ignore[method-assign]
     _wrap(distributed_c10d, "_get_split_source", _keep_out_of_new_group)
     _wrap(distributed_c10d, "_create_shrunk_process_group", _renumbering.make_shrunk_group)
     _wrap(distributed_c10d, "_create_shrunk_process_group", _record_shrunk_group)

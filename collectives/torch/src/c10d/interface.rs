@@ -203,6 +203,7 @@ table!(
     set_timeout,
     has_failed,
     uses_nccl,
+    is_on_one_host,
     shared_memory,
     release_memory,
     refuse,
@@ -211,6 +212,7 @@ table!(
     leave,
     release_group,
     run,
+    sum_concatenated,
     start,
     start_task,
     is_completed,
@@ -312,6 +314,11 @@ extern "C" fn uses_nccl(group: &Group) -> bool {
     group.group.uses_nccl()
 }
 
+extern "C" fn is_on_one_host(group: &Group) -> bool {
+    let group = &group.group;
+    (0..group.size()).all(|rank| rank == group.rank() || group.shares_memory_with(rank))
+}
+
 extern "C" fn shared_memory(
     group: &Group,
     bytes: usize,
@@ -367,6 +374,18 @@ extern "C" fn run(
         group.run(steps.items().iter().map(|it| it.read(stream.as_ref())), limit(timeout))
     };
     stream.adopt().inspect_err(|_| refuse(group)).and_then(run).err()
+}
+
+extern "C" fn sum_concatenated(
+    group: &Group,
+    parts: *const Span,
+    count: usize,
+    factor: f64,
+) -> Status {
+    // SAFETY: see the module's comment.
+    let buffer = |&Span { data, len, dtype }: &Span| unsafe { RawBuffer::new(data, len, dtype) };
+    let mut parts = Vec::from_iter(List(parts, count).items().iter().map(buffer));
+    group.call(|| group.group.all_reduce_concatenated(&mut parts, factor)).err()
 }
 
 extern "C" fn start(

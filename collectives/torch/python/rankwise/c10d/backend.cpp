@@ -10,6 +10,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "allocator.hpp"
+#include "lazy.hpp"
 
 namespace rankwise {
 namespace {
@@ -46,6 +47,22 @@ Tensor mark_real_view(c10::DispatchKeySet keys, const Tensor& complex) {
     const c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
     const Tensor real = at::_ops::view_as_real::redispatch(keys & below, complex);
     return real.layout() == at::kStrided && (real.is_cpu() || real.is_cuda()) ? mark_as_complex(real) : real;
+}
+
+void on_lazy_tensors(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    LazyKernel::call(op, keys, stack, [](const c10::IValue& it) {
+        return bool(ours(*it.toCustomClass<c10d::ProcessGroup>(), at::kCPU));
+    });
+}
+
+// False if another library has taken the key.
+bool claim_lazy_key() {
+    static const bool is_ours = !c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(LAZY) && [] {
+        auto* for_ever = new torch::Library(torch::Library::IMPL, "_", LAZY, __FILE__, __LINE__);
+        for_ever->fallback(torch::CppFunction::makeFromBoxedFunction<&on_lazy_tensors>());
+        return true;
+    }();
+    return is_ours;
 }
 
 void bind_api(int64_t address) {
@@ -127,6 +144,26 @@ std::optional<int64_t> timeout_of(const Carrier& carrier) {
 
 void set_in_ddp_hook(bool is_inside) { is_in_ddp_hook = is_inside; }
 
+// Between hosts a sum is worth overlapping with the backward pass.
+bool suits_lazy_buckets(const Carrier& carrier) {
+    const Backend* backend = ours(*carrier, at::kCPU);
+    return backend && backend->is_on_one_host() && claim_lazy_key();
+}
+
+// Until it is called with 0, the flat tensors that this thread makes are the buckets of `model`.
+void adopt_buckets(int64_t model) {
+    model_being_bucketed = model;
+    c10::impl::tls_set_dispatch_key_included(LAZY, model != 0);
+}
+
+void watch_parameters(Tensors parameters) { std::ranges::for_each(parameters, Arrival::watch); }
+
+void retire_buckets(int64_t model) {
+    Postponed::start_all();
+    const BucketLock lock;
+    Bucket::retire(model);
+}
+
 }  // namespace
 
 TORCH_LIBRARY(rankwise, library) {
@@ -142,6 +179,10 @@ TORCH_LIBRARY(rankwise, library) {
     library.def("shared_bytes", shared_bytes);
     library.def("timeout_of", timeout_of);
     library.def("set_in_ddp_hook", set_in_ddp_hook);
+    library.def("suits_lazy_buckets", suits_lazy_buckets);
+    library.def("adopt_buckets", adopt_buckets);
+    library.def("watch_parameters", watch_parameters);
+    library.def("retire_buckets", retire_buckets);
     library.def("raise_interruption() -> ()");
 }
 

@@ -9,7 +9,9 @@
 
 #include "backlog.hpp"
 #include "handles.hpp"
+#include "heap.hpp"
 #include "membership.hpp"
+#include "postponed.hpp"
 #include "several.hpp"
 #include "store.hpp"
 #include "work.hpp"
@@ -160,8 +162,14 @@ public:
     }
 #endif
 
+    bool is_on_one_host() const {
+        const auto group = membership()->group;
+        return group && api->is_on_one_host(group.get());
+    }
+
     // Memory that all ranks map.
     Tensor shared_bytes(int64_t count) const {
+        Postponed::start_all();
         void* data = nullptr;
         RwMemory* memory = nullptr;
         check(api->shared_memory(membership()->need(), count, &data, &memory));
@@ -195,6 +203,8 @@ public:
     }
 
     void shutdown() override {
+        Postponed::start_all();
+        Heap::give_back();
         if (const auto group = membership()->group) check(api->close(group.get()));
         drop_store();
     }
@@ -240,8 +250,15 @@ public:
 
     Handle allreduce(Tensors& data, const c10d::AllreduceOptions& it) override {
         const bool is_sparse = !data.empty() && data[0].is_sparse();
-        return collective(Type::ALLREDUCE, is_sparse ? "sparse_all_reduce" : "all_reduce", it, data, data,
-                          [&](Plan& plan) { all_reduce_several(plan, data, it.reduceOp); });
+        const bool may_wait = it.asyncOp && data.size() == 1 && it.reduceOp == ReduceOp::SUM &&
+                              it.timeout.count() <= 0 && !is_coalescing_;
+        const auto describe = [&](Plan& plan) {
+            plan.is_postponed = may_wait && is_lazy(data[0]) && Postponed::suits(membership()->need(), data[0]);
+            if (plan.is_postponed) return;
+            all_reduce_several(plan, data, it.reduceOp);
+            plan.is_postponed = may_wait && Postponed::may_follow(data[0]);
+        };
+        return collective(Type::ALLREDUCE, is_sparse ? "sparse_all_reduce" : "all_reduce", it, data, data, describe);
     }
 
     Handle allreduce_sparse(Tensors& data, const c10d::AllreduceOptions& it) override { return allreduce(data, it); }
@@ -437,10 +454,13 @@ private:
             operation->output_lists = operation->plan.output_lists;
             if (!is_message) backlog_.order(*operation, inputs);
         } catch (const std::exception& error) {
+            Postponed::start_all();
             if (!is_message) api->refuse(group);
             if (dynamic_cast<const Refusal*>(&error)) raise(c10::str(title, ": ", error.what()));
             throw;
         }
+        const bool reduces = type == Type::ALLREDUCE || type == Type::_REDUCE_SCATTER_BASE;
+        if (reduces && inputs[0].is_cpu() && !inputs[0].is_sparse()) Heap::note_reduction(inputs[0].nbytes());
         const bool is_profiled = at::hasCallbacks();
         const Handle work = c10::make_intrusive<Work>(
             now->rank, type, is_profiled ? c10::str(name_, ":", title).c_str() : nullptr,
@@ -461,6 +481,8 @@ private:
 
     static void launch(const std::shared_ptr<RwGroup>& group, Operation& operation, bool is_async, bool is_message) {
         const Plan& plan = operation.plan;
+        if (plan.is_postponed) return Postponed::add(group, operation.shared_from_this());
+        Postponed::start_all();
         if (is_message) return operation.start(group.get());
         if (!plan.stream) {
             // A tensor may be read only after the operations that were started on it.

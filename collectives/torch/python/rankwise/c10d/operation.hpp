@@ -49,6 +49,26 @@ public:
         pending_.reset(pending);
     }
 
+    // It has no place in the group's order yet. `hurry` leads to `end_postponement`, which gives it one.
+    void postpone(const std::shared_ptr<RwGroup>& group, void (*hurry)()) {
+        group_ = group;
+        hurry_ = hurry;
+        is_postponed_ = true;
+    }
+
+    bool is_postponed() const { return is_postponed_; }
+
+    // Runs it on this thread, or else starts it. An error is left to `wait`.
+    void end_postponement(bool runs_here) {
+        try {
+            runs_here ? run(group_.get()) : start_as_task(group_);
+        } catch (const std::exception&) {
+            failure_ = std::current_exception();
+        }
+        is_postponed_ = false;
+        outputs_future();  // DDP has it already, and this sees to its completion.
+    }
+
     void start(const RwGroup* group) {
         stream_ = plan.stream;
         perform(plan.before);
@@ -62,6 +82,7 @@ public:
     }
 
     bool is_completed() {
+        if (is_postponed_) return false;
         if (pending_ && !api->is_completed(pending_.get())) return false;
         settle();
         if (stream_) follow_writes(current_stream());
@@ -86,6 +107,8 @@ public:
 
     // With a GPU and no limit, the current stream waits and the host goes on.
     void wait(int64_t limit) {
+        if (is_postponed_) hurry_();
+        while (is_postponed_) usleep(100);  // Another thread is running it.
         if (limit <= 0) limit = wait_limit_;
         if (pending_ && stream_ && limit <= 0 && !future()) {
             precede(current_stream());
@@ -96,6 +119,7 @@ public:
             if (stream_) follow_writes(current_stream());
             if (pending_) drop_plan();
         }
+        if (failure_) std::rethrow_exception(failure_);
         check(error());
         has_been_waited_for_.store(true, std::memory_order_relaxed);
     }
@@ -151,11 +175,13 @@ public:
     }
 
     // Has it finished as soon as it ends.
-    void finish_unasked() { pending_ ? void(watch()) : finish(); }
+    void finish_unasked() {
+        if (!is_postponed_) pending_ ? void(watch()) : finish();
+    }
 
     // Its `Work` is gone.
     void abandon() {
-        if (!pending_ || is_finished_) return;
+        if (is_postponed_ || !pending_ || is_finished_) return;
         if (!watch() && !api->is_completed(pending_.get())) new std::shared_ptr<Operation>(shared_from_this());
     }
 
@@ -170,6 +196,8 @@ public:
     }
 
     std::exception_ptr exception() const {
+        if (is_postponed_) return nullptr;
+        if (failure_) return failure_;
         try {
             check(error());
             return nullptr;
@@ -206,7 +234,7 @@ private:
         }
     }
 
-    bool has_failed() const { return bool(Owned<RwError>(error())); }
+    bool has_failed() const { return failure_ || Owned<RwError>(error()); }
 
     c10::impl::VirtualGuardImpl gpu() const { return {stream_->device_type()}; }
 
@@ -229,6 +257,7 @@ private:
         const Future future = it.future;
         it.is_made = true;
         lock.unlock();
+        if (is_postponed_) return future;
         if (pending_ && !is_finished_) {
             if (watch()) return future;
             check(api->wait(pending_.get(), 0));
@@ -310,6 +339,10 @@ private:
     std::optional<c10::Stream> stream_;
     int64_t wait_limit_ = 0;
     std::atomic<bool> owes_copies_ = false, is_watched_ = false, is_finished_ = false, has_been_waited_for_ = false;
+    std::atomic<bool> is_postponed_ = false;
+    void (*hurry_)() = nullptr;
+    // What `end_postponement` could not throw.
+    std::exception_ptr failure_;
     std::mutex mutex_;
     Promise outputs_future_, result_future_;
     // It is set before `owes_copies_` is cleared.

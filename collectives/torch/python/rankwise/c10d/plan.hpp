@@ -9,7 +9,7 @@
 #include <functional>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
-#include "tensors.hpp"
+#include "bucket.hpp"
 
 namespace rankwise {
 
@@ -55,12 +55,15 @@ public:
     // What takes the place of the steps if each depends on the result of the last.
     std::function<void(const RwGroup*, int64_t timeout)> procedure;
     size_t bytes = 0;
+    // Whether it is one of DDP's that waits for the end of the backward pass.
+    bool is_postponed = false;
     // How many lists of equal length the call's outputs came in.
     size_t output_lists = 1;
 
     // Checks a tensor of the call.
     const Tensor& take(const Tensor& tensor) {
         check_dense(tensor);
+        Bucket::prepare_for_use(tensor);
         take_device(tensor.device());
         return tensor;
     }

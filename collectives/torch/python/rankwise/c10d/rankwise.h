@@ -97,6 +97,8 @@ typedef struct {
     RwError* (*set_timeout)(const RwGroup*, int64_t timeout);
     bool (*has_failed)(const RwGroup*);
     bool (*uses_nccl)(const RwGroup*);
+    // Whether all its ranks share memory.
+    bool (*is_on_one_host)(const RwGroup*);
     RwError* (*shared_memory)(const RwGroup*, size_t bytes, void** data, RwMemory**);
     void (*release_memory)(RwMemory*);
     // Spends a place in the order on a collective that the backend has refused, so that peers notice.
@@ -108,6 +110,8 @@ typedef struct {
     void (*release_group)(RwGroup*);
 
     RwError* (*run)(const RwGroup*, const RwStep*, size_t count, RwStream, int64_t timeout);
+    // Sums `factor` times the parts, which are on the host. To peers it is an all-reduce of one span.
+    RwError* (*sum_concatenated)(const RwGroup*, const RwSpan* parts, size_t count, double factor);
     RwError* (*start)(const RwGroup*, const RwStep*, size_t count, RwStream, RwPending**);
     // Calls `task` in the group's order. It may call `run` for the host.
     RwError* (*start_task)(const RwGroup*, RwError* (*task)(void*), void* context, size_t bytes, RwPending**);

@@ -65,7 +65,7 @@ public:
     Future getFuture() override {
         if (operations_.size() != 1) return gather(&Operation::outputs_future, c10::ListType::ofTensors());
         const Future future = operations_[0]->outputs_future();
-        if (is_for_ddp()) wait_before_ddp(operations_[0]);
+        if (!operations_[0]->is_postponed() && is_for_ddp()) wait_before_ddp(operations_[0]);
         return future;
     }
 
@@ -117,7 +117,7 @@ private:
     bool is_for_ddp() const {
         const Tensors& data = operations_[0]->outputs;
         return opType_ == c10d::OpType::ALLREDUCE && torch::autograd::get_current_graph_task_id() != -1 &&
-               (is_in_ddp_hook || !data[0].unsafeGetTensorImpl()->pyobj_slot()->load_pyobj());
+               (is_in_ddp_hook || !is_known_to_python(data[0]));
     }
 
     // DDP's own wait would be deaf to Ctrl-C, and behind a hook it would lose an error's type.
