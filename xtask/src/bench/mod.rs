@@ -5,6 +5,7 @@ mod chart;
 mod compare;
 mod contender;
 mod debugger;
+mod decoding;
 mod elastic;
 mod fusion;
 mod graph;
@@ -70,6 +71,8 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark("torch-memory", BACKEND, training_memory::peaks),
     Benchmark("torch-training", BACKEND, steps::training),
     Benchmark("torch-sharded", BACKEND, steps::sharded),
+    Benchmark("torch-jobs", BACKEND, steps::jobs),
+    Benchmark("torch-decoding", decoding::NEEDS, decoding::tokens),
     Benchmark("elastic-recovery", elastic::RECOVERY, elastic::recovery),
     Benchmark("elastic-step", BACKEND, elastic::step),
     Benchmark("elastic-join", elastic::JOIN_NEEDS, elastic::join),

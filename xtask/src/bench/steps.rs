@@ -1,7 +1,9 @@
 //! Whole steps of training under PyTorch, each beside the same step with no communication.
 
+use std::slice;
+
 use anyhow::{Context, Result};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::contender::PROFILE;
 use super::page::{Section, Target};
@@ -11,53 +13,70 @@ use crate::lab::peers::TORCH;
 use crate::lab::{Lab, backend, peer_source};
 
 const RANKS: usize = 2;
-const STEPS: usize = 11;
-const MODELS: [(&str, &str); 2] = [("mlp", "MLP"), ("transformer", "Transformer")];
 
-/// Its name in `train_bench.py`, its label, and the most that it should take over [`ALONE`].
+/// Its name in `train_bench.py`, and its label.
+type Model = (&'static str, &'static str);
+/// The same, and the most that it should take over [`ALONE`].
 struct Way(&'static str, &'static str, Option<f64>);
 
+const MODELS: [Model; 2] = [("mlp", "MLP"), ("transformer", "Transformer")];
 const ALONE: Way = Way("alone", "No communication", None);
+const GLOO: Way = Way("gloo", "DDP on Gloo", None);
+const OURS: Way = Way("rankwise", "DDP on rankwise", Some(1.15));
+const OPTIMIZER: Way = Way("rankwise-optim", "`rankwise.optim.AdamW`", Some(1.0));
+const SHARDED_GLOO: Way = Way("fsdp-gloo", "FSDP2 on Gloo", None);
+const SHARDED: Way = Way("fsdp-rankwise", "FSDP2 on rankwise", None);
 
 pub fn training(lab: &Lab, rounds: usize) -> Result<Section> {
-    let ways = [
-        ALONE,
-        Way("gloo", "DDP on Gloo", None),
-        Way("rankwise", "DDP on rankwise", Some(1.15)),
-        Way("rankwise-optim", "`rankwise.optim.AdamW`", Some(1.0)),
-    ];
-    compare(lab, rounds, RANKS, &ways)
+    let ways = [ALONE, GLOO, OURS, OPTIMIZER];
+    compare(rounds, &MODELS, &ways, || job(lab, &MODELS, &ways, 11))
 }
 
 pub fn sharded(lab: &Lab, rounds: usize) -> Result<Section> {
-    let ways = [
-        ALONE,
-        Way("fsdp-gloo", "FSDP2 on Gloo", None),
-        Way("fsdp-rankwise", "FSDP2 on rankwise", None),
-    ];
-    compare(lab, rounds, RANKS, &ways)
+    let ways = [ALONE, SHARDED_GLOO, SHARDED];
+    compare(rounds, &MODELS, &ways, || job(lab, &MODELS, &ways, 11))
 }
 
-fn compare(lab: &Lab, rounds: usize, ranks: usize, ways: &[Way]) -> Result<Section> {
-    let names = Vec::from_iter(ways.iter().map(|way| way.0)).join(",");
-    let round = |_| {
-        let mut command = backend::offer(lab.run(ranks), PROFILE);
-        command.env("GLOO_SOCKET_IFNAME", "lo").env("OMP_NUM_THREADS", "1");
-        command.arg(TORCH.program("python")).arg(peer_source("train_bench.py"));
-        command.args(MODELS.map(|(model, _)| model));
-        reports(command.arg(format!("--ways={names}")).arg(format!("--steps={STEPS}")))
+/// Each way in a job of its own, where no other has a say in how the heap is kept.
+pub fn jobs(lab: &Lab, rounds: usize) -> Result<Section> {
+    let (ways, models) = ([ALONE, GLOO, OURS, SHARDED_GLOO, SHARDED], &MODELS[..1]);
+    let round = || {
+        let mut all = json!({ "model": models[0].0 });
+        for way in &ways {
+            let report = job(lab, models, slice::from_ref(way), 7)?.pop().context("no report")?;
+            all[way.0] = report[way.0].clone();
+        }
+        Ok(vec![all])
     };
-    let found: Vec<_> = (0..rounds).map(round).collect::<Result<_>>()?;
+    Ok(Section { targets: Vec::new(), ..compare(rounds, models, &ways, round)? })
+}
 
-    let headings =
-        MODELS.map(|(_, model)| [format!("{model}, ms"), "Over no communication".into()]);
-    let (mut table, mut targets) = (Table::new("A step", headings.concat()), Vec::new());
+fn job(lab: &Lab, models: &[Model], ways: &[Way], steps: usize) -> Result<Vec<Value>> {
+    let names = Vec::from_iter(ways.iter().map(|way| way.0)).join(",");
+    let mut command = backend::offer(lab.run(RANKS), PROFILE);
+    command.env("GLOO_SOCKET_IFNAME", "lo").env("OMP_NUM_THREADS", "1");
+    command.arg(TORCH.program("python")).arg(peer_source("train_bench.py"));
+    command.args(models.iter().map(|model| model.0));
+    reports(command.arg(format!("--ways={names}")).arg(format!("--steps={steps}")))
+}
+
+/// `round` gives a report for each model, with the time of each way.
+fn compare(
+    rounds: usize,
+    models: &[Model],
+    ways: &[Way],
+    round: impl Fn() -> Result<Vec<Value>>,
+) -> Result<Section> {
+    let found: Vec<_> = (0..rounds).map(|_| round()).collect::<Result<_>>()?;
+    let headings = |(_, model): &Model| [format!("{model}, ms"), "Over no communication".into()];
+    let mut table = Table::new("A step", models.iter().flat_map(headings));
+    let mut targets = Vec::new();
     for &Way(way, label, ceiling) in ways {
         if found[0].iter().all(|report| report[way].is_null()) {
             continue;
         }
         let mut cells = Vec::new();
-        for (model, model_label) in MODELS {
+        for (model, model_label) in models {
             let (time, ratio) = time_and_ratio(&found, model, way)?;
             cells.extend([figure(time), figure(ratio)]);
             targets.extend(ceiling.map(|ceiling| Target {
@@ -70,7 +89,7 @@ fn compare(lab: &Lab, rounds: usize, ranks: usize, ways: &[Way]) -> Result<Secti
         }
         table.row(label, cells);
     }
-    let text = format!("{ranks} ranks, {}.\n\n{table}", table::rounds(rounds));
+    let text = format!("{RANKS} ranks, {}.\n\n{table}", table::rounds(rounds));
     Ok(Section { text, targets, chart: None })
 }
 
