@@ -6,7 +6,7 @@ use rankwise_collectives::ReduceOp::{Max, ScaledSum, Sum};
 use rankwise_collectives::{ArgumentError, Cause, DType, Error, ProcessGroup};
 
 use crate::common::*;
-use rankwise_harness::Job;
+use rankwise_harness::{Job, wait_until};
 
 type Operation = fn(&ProcessGroup) -> Result<(), Error>;
 
@@ -183,6 +183,28 @@ fn all_to_all_counts_that_do_not_pair_up() {
             assert_blames(me, result.and_then(|()| world.barrier()), Cause::Mismatch, 2, &words);
         });
     }
+}
+
+/// It sleeps until a whole piece has come, and here none will.
+#[test]
+fn a_progress_thread_sees_that_a_long_part_comes_short() {
+    const LONG: usize = 100_000;
+    Job::new(2).run(|me| {
+        let world = join(me);
+        sum(&world, 10).unwrap();
+        let receives = [[2, 2], [LONG, 2]][me.rank];
+        let output = vec![0u32; receives.iter().sum()];
+        if me.rank == 0 {
+            me.wait_for("expecting", [1]);
+        }
+        let work = world.start_all_to_all_uneven(vec![0u32; 4], output, &[2, 2], &receives);
+        me.reach("expecting");
+        // A waiter would run the operation itself.
+        wait_until(|| work.is_completed());
+        let result = work.wait().map_err(Error::from).and_then(|_| world.barrier());
+        let words = format!("rank 0 sends 2 elements to rank 1, which expects {LONG}");
+        assert_blames(me, result, Cause::Mismatch, 0, &words);
+    });
 }
 
 #[test]

@@ -3,10 +3,13 @@
 //! The first transfer of an operation on a link, and every long one, starts with a header: the call,
 //! and that transfer's length. Everything else is bare data, read straight into its place.
 
+use std::time::Duration;
+
 use rankwise_transport::mesh::{Channel, Region, Sleeper};
 
 use crate::carrier::Context;
-use crate::health::{Awaited, Wait};
+use crate::health::{Awaited, Pace, Wait};
+use crate::schedule::tuning::PIECE_BYTES;
 use crate::schedule::{Memory, SCRATCH_BYTES, Span, Step, WINDOW};
 use crate::{Call, Error};
 
@@ -16,7 +19,9 @@ use crate::{Call, Error};
 const HEADER: usize = 64;
 const LONG_BYTES: usize = 16 << 10;
 /// A sleeper is woken for this much of a long transfer, not for every packet.
-const WAKING_BYTES: usize = 128 << 10;
+const WAKING_BYTES: usize = PIECE_BYTES / 2;
+/// How long a progress thread may leave a header unread. A wrong one may have nothing behind it.
+const HEADER_DELAY: Duration = Duration::from_millis(20);
 /// Keeps scratch memory clear of the slow copies described at [`HEADER`].
 const SCRATCH_ALIGNMENT: usize = 4096;
 
@@ -186,10 +191,11 @@ impl Links {
         memory: &mut Memory<'_>,
         is_ready: impl Fn(&[Posted]) -> bool,
     ) -> Result<(), Error> {
-        let mut wait = Wait::new(context.health, context.pace);
+        let (mut wait, mut has_slept) = (Wait::new(context.health, context.pace), false);
         while !is_ready(&self.pending) {
             if self.advance(context, memory)? {
                 wait.progressed();
+                has_slept = false;
             } else if context.health.has_failed() || !wait.back_off() {
                 let awaited = |it: &Posted| {
                     if it.sending { Awaited::Taker(it.peer) } else { Awaited::Message(it.peer) }
@@ -199,9 +205,11 @@ impl Links {
                 self.channel.set_sleepy();
                 if self.advance(context, memory)? {
                     wait.progressed();
+                    has_slept = false;
                 } else {
-                    self.batch_wake_ups();
+                    let limit = limit.min(self.batch_wake_ups(context.pace, has_slept));
                     self.sleeper.sleep(limit);
+                    has_slept = true;
                 }
                 self.channel.wake_up(&mut self.sleeper);
             }
@@ -209,14 +217,23 @@ impl Links {
         Ok(())
     }
 
-    /// Only once its header has been checked is the rest of a transfer sure to come.
-    fn batch_wake_ups(&mut self) {
-        for it in self.pending.iter().filter(|it| !it.sending && it.moved > HEADER) {
-            let rest = HEADER + it.span.len - it.moved;
-            if rest >= LONG_BYTES {
-                self.channel.wake_only_for(it.peer, rest.min(WAKING_BYTES));
+    /// Has long transfers end a sleep only when much has come, and says how long it may last.
+    ///
+    /// Only once its header has been checked is the rest of a transfer sure to come. But each time
+    /// a progress thread wakes, it interrupts the user's computation. So it sleeps through a whole
+    /// piece, header and all, unless it `has_slept` in vain already.
+    fn batch_wake_ups(&mut self, pace: Pace, has_slept: bool) -> Duration {
+        let is_background = pace == Pace::Background;
+        let most = if is_background { HEADER + PIECE_BYTES } else { WAKING_BYTES };
+        let mut limit = Duration::MAX;
+        for it in self.pending.iter().filter(|it| !it.sending && it.ahead == 0) {
+            let (rest, is_sure) = (HEADER + it.span.len - it.moved, it.moved > HEADER);
+            if rest >= LONG_BYTES && (is_sure || is_background && !has_slept) {
+                self.channel.wake_only_for(it.peer, rest.min(most));
+                limit = if is_sure { limit } else { HEADER_DELAY };
             }
         }
+        limit
     }
 
     /// Waits for something that `peer` owes and that ends a sleep on the channel when it comes.
