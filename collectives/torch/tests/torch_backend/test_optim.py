@@ -426,8 +426,13 @@ def test_changes_to_weights_and_state_count_once(rank):
     same(converted(False), converted(True))
 
 
-@ranks(3)
-def test_ranks_that_would_drift_apart_are_named(rank):
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_ranks_that_would_drift_apart_are_named(transport, monkeypatch):
+    monkeypatch.setenv("RANKWISE_TRANSPORT", transport)
+    run(3, drift_apart)
+
+
+def drift_apart(rank):
     def scale(tensor):
         tensor.data.mul_(1.001)
 

@@ -94,7 +94,7 @@ class State:
                 new, *old = checksums([value] if is_untouched else [value, home])
                 if old != [new]:
                     changes.append((home, value))
-                    facts[f"{name} of the parameter with gradient {number}"] = f"checksum {new:x}"
+                    facts[_subject(name, number)] = f"checksum {new:x}"
         _ranks.agree(host, "optimizer_step", facts, absent="what the last step left")
         for home, value in changes[host.rank :: host.size]:
             home.data.copy_(value)
@@ -112,6 +112,21 @@ def arrange(entries: Entries, needs: Needs, used: Sequence[Tensor]) -> None:
         for name in needs[parameter]:
             entry = entries.setdefault(parameter, {})
             entry[name] = _arranged(entry.get(name), parameter, name)
+
+
+def describe(entries: Entries, needs: Needs, used: Sequence[Tensor]) -> dict[str, str]:
+    """For comparing with a state on another host."""
+    facts = {}
+    for number, parameter in enumerate(used):
+        for name in needs[parameter]:
+            if (value := entries.get(parameter, {}).get(name)) is not None:
+                [checksum] = checksums([_arranged(value, parameter, name)])
+                facts[_subject(name, number)] = f"checksum {checksum:x}"
+    return facts
+
+
+def _subject(name: str, number: int) -> str:
+    return f"{name} of the parameter with gradient {number}"
 
 
 def _arranged(value: Tensor | None, parameter: Tensor, name: str) -> Tensor:

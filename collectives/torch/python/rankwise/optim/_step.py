@@ -12,7 +12,7 @@ from .._errors import Error
 from .._native import ProcessGroup, Updater
 from . import _ranks
 from ._deferred import Mean, open_mean, plain_gradient
-from ._state import Entries, Needs, State, arrange, dtype_of
+from ._state import Entries, Needs, State, arrange, describe, dtype_of
 from ._tensors import arranged, check_apart, real_elements
 from ._weights import Weights
 
@@ -63,6 +63,8 @@ class Update:
 class Stepper:
     def __init__(self) -> None:
         self._group: ProcessGroup | None = None
+        # Whether the program has had the state since the last step.
+        self._was_shown = False
         self._share_with(None)
 
     def _share_with(self, host: ProcessGroup | None) -> None:
@@ -72,6 +74,7 @@ class Stepper:
     def show(self, entries: Entries) -> None:
         self._check()
         self._state.show(entries)
+        self._was_shown = True
 
     def _check(self) -> None:
         if self._updater.is_unfinished:
@@ -82,6 +85,7 @@ class Stepper:
 
     def forget_failure(self) -> None:
         """Called when all of the state has been replaced."""
+        self._was_shown = True
         if self._updater.is_unfinished:
             self._group = None
             self._share_with(None)
@@ -98,8 +102,10 @@ class Stepper:
         used = [it.parameter for it in updates]
         flags = array("B", [open_mean(it) is None for it in used])
         flags.extend(map(self._weights.is_displaced, used))
+        flags.append(self._was_shown)
         if group is not None:
             group.all_reduce(flags, "max")
+        was_shown = flags.pop()
         displaced = [it for it, flag in zip(used, flags[len(used) :], strict=True) if flag]
         check_apart([(it.parameter, it.name) for it in updates])
         if (host := self._host) is not None and not (
@@ -121,18 +127,25 @@ class Stepper:
                 update.weights, update.replicas = self._weights.place(parameter)
         if group is not None:
             self._compare(group, updates)
+            if was_shown and self._has_other_states(group):
+                _ranks.agree(group, "optimizer_step", describe(entries, needs, used))
         if self._host is None:
             arrange(entries, needs, used)
         else:
             self._state.take_back(self._host, entries, needs, used)
         for update in updates:
             update.state = [entries[update.parameter][name] for name in needs[update.parameter]]
+        self._was_shown = False
+
+    def _has_other_states(self, group: ProcessGroup) -> bool:
+        """Whether some ranks don't share this one's. All ranks give the same answer."""
+        return self._host is None or self._host.size < group.size
 
     def _compare(self, group: ProcessGroup, updates: Sequence[Update]) -> None:
         """A rank updates its part for all, which is right only if they would have done the same."""
         tensors = {}
         # The update itself compares the weights of a host.
-        if self._host is None or self._host.size < group.size:
+        if self._has_other_states(group):
             tensors = {f"the values of {it.name}": it.weights for it in updates}
         for update in updates:
             if isinstance(update.gradient, Tensor):
