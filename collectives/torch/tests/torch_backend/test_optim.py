@@ -203,6 +203,11 @@ def test_gradients_are_those_of_ddp_whatever_is_done_with_them(transport, monkey
         )
         return trainer.train(6)
 
+    def aliased(is_ours):
+        trainer, aliases = Trainer(is_ours, "SGD"), []
+        trainer.model.wide.weight.register_hook(lambda it: aliases.append(it.detach()))
+        return trainer.train(3, lambda _: aliases.pop().clamp_(min=0))
+
     def scaled(is_ours):
         trainer, scaler = Trainer(is_ours), torch.amp.GradScaler("cpu", growth_interval=2)
         for step in range(5):
@@ -214,7 +219,7 @@ def test_gradients_are_those_of_ddp_whatever_is_done_with_them(transport, monkey
         return trainer.result(), scaler.get_scale()
 
     def body(rank):
-        for script in accumulated, clipped, kept, in_own_memory, hooked, scaled:
+        for script in accumulated, clipped, kept, in_own_memory, hooked, aliased, scaled:
             as_under_ddp(script)
 
     run(2, body)
@@ -266,6 +271,27 @@ def test_no_large_gradient_is_copied_and_other_models_keep_out_of_the_pool(rank)
         optimizer.step()
         other(torch.ones(2, 128)).sum().backward()
     assert found == ([True] * 3 + [False] * 3) * 3
+
+
+@pytest.mark.parametrize("threads", [(1, 1), (1, 2)])
+@ranks(2)
+def test_ddp_may_share_the_pass_or_the_model(rank, threads):
+    torch.set_num_threads(threads[rank])
+
+    def script(is_ours, is_wrapped):
+        trainer, other = Trainer(is_ours), Trainer(False)
+        if is_ours and is_wrapped:
+            trainer.wrapped = DistributedDataParallel(trainer.model, find_unused_parameters=True)
+        for _ in range(4):
+            for it in trainer, other:
+                it.optimizer.zero_grad()
+            (other.loss() + trainer.loss()).backward()
+            for it in trainer, other:
+                it.optimizer.step()
+        return trainer.result(), other.result()
+
+    for is_wrapped in False, True:
+        as_under_ddp(lambda it, is_wrapped=is_wrapped: script(it, is_wrapped))
 
 
 USES = [

@@ -125,6 +125,7 @@ public:
     }
 
     void hand_over(bool is_loan) const {
+        Postponed::start_all();
         if (const auto group = membership()->group) api->hand_over(group.get(), is_loan);
     }
 

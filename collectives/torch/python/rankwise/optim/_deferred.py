@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from .. import _native
 from .._errors import Error
-from ._tensors import lies_as, real_elements, strides
+from ._tensors import has_alias, lies_as, real_elements, strides
 
 _MOST_EAGER_PASSES = 64
 
@@ -142,5 +142,8 @@ def plain_gradient(parameter: Tensor) -> Tensor | None:
 
 
 def is_untouched(gradient: Tensor, parameter: Tensor, dtype: torch.dtype) -> bool:
-    """Whether it is just as autograd has made it. One that was there before has been added to."""
-    return not (gradient._version or gradient.requires_grad) and lies_as(gradient, parameter, dtype)
+    """Whether it is just as autograd has made it, and no hook has kept a view of it."""
+    # One that was there before has been added to.
+    if gradient._version or gradient.requires_grad:
+        return False
+    return lies_as(gradient, parameter, dtype) and not has_alias(gradient)

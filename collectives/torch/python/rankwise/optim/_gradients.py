@@ -172,9 +172,10 @@ class Averager:
 
     def _finish(self) -> None:
         try:
-            if self._is_collective and self._group is not None:
+            # Asking for the group starts the sums that DDP has put off, which keeps their order.
+            if self._is_collective and (group := self.group()) is not None:
                 with torch.no_grad():
-                    self._average(self._group)
+                    self._average(group)
         finally:
             self._callback = None
             self._withdraw_pool()

@@ -77,6 +77,13 @@ def arranged(tensor: Tensor, parameter: Tensor, dtype: torch.dtype) -> Tensor:
     return copy.copy_(tensor.detach().to_dense())
 
 
+def has_alias(tensor: Tensor) -> bool:
+    """Whether another tensor or process uses its memory."""
+    storage = tensor.untyped_storage()
+    # One use is the tensor's, and one is `storage`.
+    return torch._C._storage_Use_Count(storage._cdata) > 2 or storage.is_shared()
+
+
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
     """The tensors have no gaps."""
     spans = [(it.data_ptr(), it.nbytes) for it in tensors]

@@ -4,12 +4,11 @@ import os
 import weakref
 from collections.abc import Collection, Sequence
 
-import torch
 from torch import Tensor
 
 from .._native import ProcessGroup
 from ._memory import Memory, tensor_in
-from ._tensors import lies_as
+from ._tensors import has_alias, lies_as
 
 
 class _WeightMemory(Memory):
@@ -62,13 +61,6 @@ class _Home:
         return tensor_in(place, parameter, parameter.dtype).copy_(parameter)
 
 
-def _can_move(parameter: Tensor) -> bool:
-    """Not if another tensor or process would be left behind with the old values."""
-    storage = parameter.untyped_storage()
-    is_alone = torch._C._storage_Use_Count(storage._cdata) <= 2 and not storage.is_shared()
-    return is_alone and lies_as(parameter, parameter, parameter.dtype)
-
-
 class Weights:
     def __init__(self) -> None:
         self._homes: dict[Tensor, _Home] = {}
@@ -99,7 +91,8 @@ class Weights:
         if home.holds(parameter):
             return parameter, home.replicas
         copy = home.copy(parameter)
-        if not _can_move(parameter):
+        # An alias would be left behind with the old values.
+        if has_alias(parameter) or not lies_as(parameter, parameter, parameter.dtype):
             return copy, home.replicas
         parameter.data = copy
         return parameter, home.replicas
