@@ -6,6 +6,7 @@ use rankwise_transport::mesh::Mesh;
 use rankwise_transport::rendezvous::Member;
 
 use crate::Options;
+use crate::carrier::Resources;
 use crate::device::Backlog;
 use crate::health::{ErrorLog, Pace, Registry};
 use crate::schedule::Topology;
@@ -40,6 +41,16 @@ impl Job {
             hosts = (0..members.len()).collect();
         }
         Topology::new(&hosts)
+    }
+
+    /// What these world ranks have of this host.
+    pub(crate) fn resources(&self, members: &[usize]) -> Resources {
+        Resources {
+            is_crowded: self.mesh.is_crowded(),
+            lanes: self.options.threads.unwrap_or(self.mesh.own_cores()),
+            domains: members.iter().map(|&rank| self.mesh.domain_of(rank)).collect(),
+            pool: self.options.thread_pool,
+        }
     }
 
     /// How a caller's thread waits on this host.

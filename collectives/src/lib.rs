@@ -35,7 +35,7 @@ pub use call::Call;
 pub use error::{ArgumentError, Cause, Error, Failure};
 pub use group::ProcessGroup;
 pub use health::{Brake, Claim};
-pub use options::{Options, Transport};
+pub use options::{Options, ThreadPool, Transport};
 pub use rankwise_devices as devices;
 pub use rankwise_devices::{
     Buffer, BufferMut, DType, Dynamic, Element, HostBuffer, RawBuffer, Stream, StreamView, Tensor,

@@ -13,6 +13,10 @@ use crate::{Algorithm, Error};
 /// Where `RANKWISE_TRACE=1` puts the timeline.
 const USUAL_TRACE: &str = "rankwise-trace";
 
+/// Runs a closure on the calling thread, and at the same time on any number of others, and returns when all
+/// have finished. The first argument says how many threads there is work for.
+pub type ThreadPool = fn(usize, &(dyn Fn() + Sync));
+
 /// What carries data between ranks of one host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -44,6 +48,12 @@ pub struct Options {
     /// Lets NCCL carry collectives between GPUs, if all ranks let it, and none sets `reproducible`
     /// or `check_finite`. `RANKWISE_NCCL`; on by default.
     pub nccl: bool,
+    /// The most threads that a long reduction on one host uses, up to 8. By default, as many as the rank
+    /// has cores of its own. The least of all ranks counts. `RANKWISE_THREADS`.
+    pub threads: Option<usize>,
+    /// Lends those threads, which are otherwise started for each call. For a program whose own pool
+    /// keeps the rank's cores busy while it waits for work, as OpenMP's does.
+    pub thread_pool: Option<ThreadPool>,
     /// A folder in which to write a timeline of all operations. `RANKWISE_TRACE`.
     pub trace: Option<PathBuf>,
     /// A secret that every rank must prove it has. `RANKWISE_TOKEN`.
@@ -74,6 +84,8 @@ impl Default for Options {
             algorithm: None,
             check_finite: false,
             nccl: true,
+            threads: None,
+            thread_pool: None,
             trace: None,
             token: None,
             job: None,
@@ -95,6 +107,8 @@ impl fmt::Debug for Options {
             .field("algorithm", &self.algorithm)
             .field("check_finite", &self.check_finite)
             .field("nccl", &self.nccl)
+            .field("threads", &self.threads)
+            .field("thread_pool", &self.thread_pool)
             .field("trace", &self.trace)
             .field("token", &self.token.as_ref().map(|_| "hidden"))
             .field("job", &self.job)
@@ -128,6 +142,8 @@ impl Options {
             algorithm: chosen(group::ALGORITHM).parse(families, algorithm)?.flatten(),
             check_finite: read(group::CHECK_FINITE).switch()?.unwrap_or(defaults.check_finite),
             nccl: read(group::NCCL).switch()?.unwrap_or(defaults.nccl),
+            threads: read(group::THREADS).parse("a positive whole number", count)?,
+            thread_pool: None,
             trace: match read(group::TRACE).place() {
                 None | Some(Place::Off) => None,
                 Some(Place::Usual) => Some(USUAL_TRACE.into()),
@@ -182,6 +198,10 @@ fn algorithm(text: &str) -> Option<Option<Algorithm>> {
     if text == "auto" { Some(None) } else { text.parse().ok().map(Some) }
 }
 
+fn count(text: &str) -> Option<usize> {
+    text.parse().ok().filter(|&count| count > 0)
+}
+
 fn address(text: &str) -> Option<IpAddr> {
     text.strip_prefix('[').and_then(|text| text.strip_suffix(']')).unwrap_or(text).parse().ok()
 }
@@ -231,6 +251,7 @@ mod tests {
         for (name, value) in [
             ("RANKWISE_TIMEOUT", "soon"),
             ("RANKWISE_STORE_FILE", "true"),
+            ("RANKWISE_THREADS", "0"),
             ("RANKWISE_TIMEOUT", "-1"),
             ("RANKWISE_TIMEOUT", "nan"),
             ("RANKWISE_TRANSPORT", "rdma"),

@@ -7,12 +7,12 @@ use std::io;
 use std::sync::Arc;
 
 use rankwise_transport::mesh::{Channel, Sleeper};
-use rankwise_transport::shm::{Arena, Segment, Window};
+use rankwise_transport::shm::{ArenaWaker, Segment, Window};
 
 use super::interface::{Carrier, Context, Pass};
 use super::links::Schedules;
-use super::shared_memory::{SharedMemory, has_places, outbox_bytes};
-use super::small::all_agree;
+use super::shared_memory::{MAX_LANES, Resources, SharedMemory, has_places};
+use super::small::{all_agree, least};
 use super::update::Update;
 use crate::health::Health;
 use crate::schedule::Topology;
@@ -23,7 +23,7 @@ use crate::{Algorithm, Cause, DType, Error, HostBuffer};
 pub(crate) struct Host {
     schedules: Schedules,
     /// Carries everything, once the ranks have it.
-    shared: Option<SharedMemory>,
+    pub(super) shared: Option<SharedMemory>,
     /// How many segments the group has shared.
     segments: u64,
 }
@@ -79,26 +79,27 @@ impl Host {
         self.schedules.links.last_sent().try_for_each(|(peer, call)| health.confirm(peer, call))
     }
 
-    /// The group's first operation. `is_crowded` says that ranks here share cores.
+    /// The group's first operation.
     pub(crate) fn set_up(
         &mut self,
         context: &Context<'_>,
         wants_arena: bool,
-        is_crowded: bool,
+        ours: Resources,
     ) -> Result<(), Error> {
-        let Context { rank, size, .. } = *context;
         // Ranks may differ in what they can see of the host's limits, but must cut pieces alike.
-        let capacity = outbox_bytes(size, !all_agree(self, context, !is_crowded)?);
+        let offer = [u8::from(!ours.is_crowded), ours.lanes.clamp(1, MAX_LANES) as u8];
+        let [is_roomy, lanes] = least(self, context, offer)?;
         if !wants_arena {
             return Ok(());
         }
+        let all = Resources { is_crowded: is_roomy == 0, lanes: lanes.max(1).into(), ..ours };
         #[allow(unsafe_code)]
         // SAFETY: the segment is new, and goes only to this group's ranks, which all do this.
-        let attach = |segment| unsafe { Arena::attach(&segment, rank, size, capacity) };
-        if let Some(arena) = self.share(context, Arena::segment_len(size, capacity), attach)? {
-            let waker = arena.waker();
-            context.health.on_news(move || waker.wake());
-            self.shared = Some(SharedMemory::new(arena, size));
+        let attach = |segment| unsafe { SharedMemory::attach(&segment, context.rank, &all) };
+        if let Some(shared) = self.share(context, all.segment_len(), attach)? {
+            let wakers = shared.wakers();
+            context.health.on_news(move || wakers.iter().for_each(ArenaWaker::wake));
+            self.shared = Some(shared);
             self.schedules.links.release_scratch();
         }
         Ok(())

@@ -31,6 +31,7 @@ pub(crate) use gpu::Gpu;
 pub(crate) use host::Host;
 pub(crate) use interface::{Carrier, Context, Pass};
 pub(crate) use packing::{List, Packing};
+pub(crate) use shared_memory::Resources;
 pub(crate) use small::all_gather_words;
 pub(crate) use update::{Closure, Panic, Update};
 pub(crate) use values::{MAX_VALUE_BYTES, exchange_values};

@@ -14,11 +14,19 @@ pub(super) fn all_agree(
     context: &Context<'_>,
     ours: bool,
 ) -> Result<bool, Error> {
-    let mut all = [u8::from(ours)];
-    let reducer = Reducer::new(DType::U8, ReduceOp::And, context.size);
-    let collective = Collective::new(Kind::AllReduce, 0, Parts::Even(1));
+    least(carrier, context, [u8::from(ours)]).map(|all| all == [1])
+}
+
+/// Waits for all ranks, and gives the least that any passed in each place.
+pub(super) fn least<const N: usize>(
+    carrier: &mut impl for<'a> Carrier<Pass<'a>>,
+    context: &Context<'_>,
+    mut all: [u8; N],
+) -> Result<[u8; N], Error> {
+    let reducer = Reducer::new(DType::U8, ReduceOp::Min, context.size);
+    let collective = Collective::new(Kind::AllReduce, 0, Parts::Even(N));
     let pass = Pass { collective, reducer: reducer.as_ref(), input: &[], output: &mut all };
-    carrier.run(context, pass).map(|()| all == [1])
+    carrier.run(context, pass).map(|()| all)
 }
 
 /// Every rank's `ours`, which has one length on all of them.

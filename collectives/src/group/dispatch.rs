@@ -62,7 +62,7 @@ impl ProcessGroup {
 
     /// Runs `body` on this thread, in the group's order.
     #[inline]
-    pub(super) fn with_engine<T>(
+    pub(crate) fn with_engine<T>(
         &self,
         body: impl FnOnce(&mut Engine) -> Result<T, Error>,
     ) -> Result<T, Error> {

@@ -135,7 +135,7 @@ impl ProcessGroup {
         let wants_arena = is_local && self.options().algorithm.is_none();
         self.queue.run(|engine| {
             engine.operate(Call::new(Kind::SetUp), |context, carriers| {
-                carriers.host.set_up(context, wants_arena, self.job.mesh.is_crowded())
+                carriers.host.set_up(context, wants_arena, self.job.resources(self.world_ranks()))
             })
         })
     }

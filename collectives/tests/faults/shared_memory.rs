@@ -35,6 +35,12 @@ fn exercise(world: &ProcessGroup) -> bool {
     world.recv(&mut message, previous, 0).unwrap();
     assert!(message.iter().all(|&byte| usize::from(byte) == previous));
     sending.wait().unwrap();
+    // The second of these tries to read the peers' memory.
+    for call in 0..3 {
+        let (part, mut all) = (vec![call + rank as u8; 1 << 16], vec![9; size << 16]);
+        world.all_gather(&part, &mut all).unwrap();
+        assert!(all.iter().enumerate().all(|(at, &byte)| byte == call + (at >> 16) as u8));
+    }
     let mut buffer = world.shared_buffer::<u32>(100_000).unwrap();
     buffer.fill(1);
     world.all_reduce(&mut buffer, ReduceOp::Sum).unwrap();
@@ -65,13 +71,40 @@ fn tcp_serves_where_memfd_create_is_denied() {
 
 #[test]
 fn shared_memory_needs_neither_dev_shm_nor_process_vm_readv() {
-    Job::new(3).only("auto").run(|me| {
-        deny(&[libc::SYS_process_vm_readv, libc::SYS_process_vm_writev, libc::SYS_ptrace]);
-        let world = join(me);
-        assert!(exercise(&world));
-        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-        assert!(maps.contains("/memfd:") && !maps.contains("/dev/shm"), "{maps}");
-    });
+    for denied in [0..3, 1..2] {
+        Job::new(3).only("auto").run(|me| {
+            if denied.contains(&me.rank) {
+                deny(&[libc::SYS_process_vm_readv, libc::SYS_process_vm_writev, libc::SYS_ptrace]);
+            }
+            let world = join(me);
+            assert!(exercise(&world));
+            let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+            assert!(maps.contains("/memfd:") && !maps.contains("/dev/shm"), "{maps}");
+        });
+    }
+}
+
+#[test]
+fn a_death_in_a_tree_or_in_lanes_is_named() {
+    for (size, len) in [(18, 4), (3, 2 << 20)] {
+        Job::new(size).only("auto").env("RANKWISE_THREADS", "3").run(|me| {
+            let world = join(me);
+            if me.rank == 2 {
+                die_during(me, || sum_until_error(&world, len));
+            }
+            assert_blames(me, sum_until_error(&world, len), Cause::Died, 2, "rank 2 died");
+        });
+    }
+}
+
+#[test]
+fn a_tree_finds_the_one_rank_whose_call_differs() {
+    for odd in [0, 17] {
+        Job::new(18).only("auto").run(|me| {
+            let result = sum(&join(me), if me.rank == odd { 5 } else { 4 });
+            assert_blames(me, result, Cause::Mismatch, odd, "");
+        });
+    }
 }
 
 const TRAP_BYTES: usize = 64 << 10;
@@ -147,6 +180,25 @@ fn a_rank_that_wakes_mid_broadcast_never_takes_rewritten_data() {
         assert_blames(me, world.broadcast(&mut buffer, 0), Cause::Unresponsive, 1, "");
         assert!(buffer.iter().all(|&value| value == 1), "a root's buffer stays as it was");
         buffer.fill(77);
+        me.thaw(1);
+        me.wait_for("woke", [1]);
+    });
+}
+
+#[test]
+fn a_rank_that_stops_in_its_last_lane_is_named() {
+    const LEN: usize = 2 << 20;
+    impatient(2).only("auto").env("RANKWISE_THREADS", "3").run(|me| {
+        let (world, mut data) = (join(me), vec![1u32; LEN]);
+        if me.rank == 1 {
+            me.excuse();
+            let end = data[LEN - TRAP_BYTES..].as_mut_ptr();
+            stop_at(end.wrapping_add(end.align_offset(TRAP_BYTES)));
+            assert!(world.all_reduce(&mut data, ReduceOp::Sum).is_err());
+            return me.reach("woke");
+        }
+        let result = world.all_reduce(&mut data, ReduceOp::Sum);
+        assert_blames(me, result, Cause::Unresponsive, 1, "rank 1 doesn't answer");
         me.thaw(1);
         me.wait_for("woke", [1]);
     });

@@ -1,14 +1,15 @@
 //! What ranks tell each other so that those on one host can share memory and cores.
 
-use rankwise_settings::host::{Allowance, crowding};
+use rankwise_settings::host::{Allowance, cores_per_rank, crowding, domain};
 use rankwise_wire::{Encoder, WireRead};
 
 use super::socket::Socket;
 use crate::rendezvous::Member;
-use crate::shm::{Ring, Segment};
+use crate::shm::{Domain, Ring, Segment};
 use crate::sys::{host, os};
 
 const MAX_FIELD_BYTES: usize = 1024;
+const UNPINNED: Domain = [u32::MAX; 2];
 
 /// This rank's offer to its neighbours on the host, made before the rendezvous.
 #[derive(Debug)]
@@ -23,6 +24,8 @@ pub(super) struct Survey {
     pub(super) names: Vec<Option<Vec<u8>>>,
     pub(super) shares_memory: Vec<bool>,
     pub(super) crowded: bool,
+    pub(super) own_cores: usize,
+    pub(super) domains: Vec<Domain>,
 }
 
 impl Locality {
@@ -51,15 +54,18 @@ impl Locality {
         let Allowance { cores, quota, cgroup } = Allowance::own();
         encoder.vec(name).vec(&to_mask(&cores)).vec(&[u8::from(self.shares_memory)]);
         encoder.value(quota.unwrap_or(0) as u64).value(cgroup);
+        let [node, cache] = domain().map_or(UNPINNED, |it| [it.node as u32, it.cache as u32]);
+        encoder.value(node).value(cache);
         encoder.into_bytes()
     }
 
     pub(super) fn survey(&self, rank: usize, members: &[Member]) -> Survey {
         let mut names = vec![None; members.len()];
         let mut shares_memory = vec![false; members.len()];
-        let mut allowances = Vec::new();
-        for ((name, shares), member) in names.iter_mut().zip(&mut shares_memory).zip(members) {
+        let (mut allowances, mut domains) = (Vec::new(), vec![UNPINNED; members.len()]);
+        for (peer, member) in members.iter().enumerate() {
             if member.host == members[rank].host {
+                let (name, shares) = (&mut names[peer], &mut shares_memory[peer]);
                 let mut rest = &member.attachment[..];
                 let mut field = || rest.recv_vec::<u8>(MAX_FIELD_BYTES).unwrap_or_default();
                 *name = Some(field()).filter(|name| !name.is_empty() && self.listener.is_some());
@@ -70,9 +76,12 @@ impl Locality {
                     [(); 2].map(|()| rest.recv_value::<u64>().unwrap_or_default());
                 let quota = Some(quota as usize).filter(|&quota| quota > 0);
                 allowances.push(Allowance { cores, quota, cgroup });
+                domains[peer] = UNPINNED.map(|none| rest.recv_value().unwrap_or(none));
             }
         }
-        Survey { names, shares_memory, crowded: crowding(&allowances).is_some() }
+        let (crowded, own_cores) =
+            (crowding(&allowances).is_some(), cores_per_rank(allowances.len()));
+        Survey { names, shares_memory, crowded, own_cores, domains }
     }
 
     pub(super) fn into_listener(self) -> Option<Socket> {

@@ -37,6 +37,7 @@ use shared::{Command, Shared};
 use crate::lock;
 use crate::net::UserCheck;
 use crate::rendezvous::Roster;
+use crate::shm::Domain;
 pub use crate::sys::fork::Birth;
 
 /// One rank's connections. Dropping it says goodbye to the others.
@@ -44,6 +45,8 @@ pub use crate::sys::fork::Birth;
 pub struct Mesh {
     control: Control,
     crowded: bool,
+    own_cores: usize,
+    domains: Vec<Domain>,
     shares_memory: Vec<bool>,
     connected: Mutex<mpsc::Receiver<()>>,
     service: Option<JoinHandle<()>>,
@@ -90,7 +93,8 @@ impl Mesh {
         let thread = std::thread::Builder::new().name("rankwise-mesh".into());
         let service = Some(thread.spawn(move || service.run(&queue, settled))?);
         let connected = Mutex::new(connected);
-        Ok(Self { control, crowded: survey.crowded, shares_memory, connected, service })
+        let locality::Survey { crowded, own_cores, domains, .. } = survey;
+        Ok(Self { control, crowded, own_cores, domains, shares_memory, connected, service })
     }
 
     /// Waits up to `limit` until each neighbour on the control channel is connected or gone, and
@@ -107,6 +111,16 @@ impl Mesh {
     /// Whether this host runs more ranks than they have cores, so that spinning would be harmful.
     pub fn is_crowded(&self) -> bool {
         self.crowded
+    }
+
+    /// How many cores this rank has to itself, and at least one.
+    pub fn own_cores(&self) -> usize {
+        self.own_cores
+    }
+
+    /// Where on this host `rank` is pinned. All of the host's ranks give the same answer.
+    pub fn domain_of(&self, rank: usize) -> Domain {
+        self.domains[rank]
     }
 
     /// Whether links to `rank` try shared memory first. That rank gives the same answer.

@@ -7,42 +7,46 @@
 //! What is for everyone goes in an *outbox*, of which a rank has two, used in turn. What is for one
 //! peer goes in a *slot*. A pair has two slots and swaps them in every round, so that a rank writes
 //! where it has just read: those cache lines are on its core already, and cross once, not twice.
+//!
+//! A few ranks each watch all the others' signals. Many arrive in a tree instead: whoever comes
+//! last to a node compares its children's stamps and goes on up, and the last at the root *closes* the
+//! round with a signal that all watch. No rank waits on the way, so a round takes each one turn on a core.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::io;
 use std::slice;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::copy::Destination;
+use super::layout::{LINE, Layout};
 use super::mapping::{Mapping, Segment};
-use super::protocol::Bell;
+use super::protocol::{Bell, Signal};
+use super::tree::{self, Domain, Node};
 use crate::sys::os;
 
 /// The words that a rank publishes along with its outbox.
 pub type Stamp = [u64; 5];
 
+type Combine<'a> = &'a mut dyn FnMut(&Arena, &mut [u8]);
+
 // An outbox starts with one cache line: signal, stamp, then room for a tiny payload.
-const LINE: usize = 64;
-const STAMP: usize = 8;
-const TINY: usize = STAMP + size_of::<Stamp>();
-const PAYLOAD: usize = 128;
-const FIRST_OUTBOX: usize = 4096;
+const STAMP: usize = size_of::<Signal>();
+const HEADER: usize = STAMP + size_of::<Stamp>();
 
 /// One rank's place in the arena.
 #[derive(Debug)]
 pub struct Arena {
     mapping: Arc<Mapping>,
+    layout: Layout,
     rank: usize,
-    ranks: usize,
-    capacity: usize,
-    slot_capacity: usize,
-    /// How far apart outboxes lie, and slots.
-    stride: usize,
-    slot_stride: usize,
+    /// Empty without a tree.
+    path: Vec<Node>,
     round: u64,
     /// The ranks below this one are known to have reached the round.
     arrived: usize,
+    reads: Cell<u64>,
 }
 
 /// Interrupts [`Arena::sleep`] from another thread.
@@ -50,52 +54,43 @@ pub struct Arena {
 pub struct ArenaWaker(Arc<Mapping>);
 
 impl Arena {
-    /// The size of a segment for `ranks` ranks that each show up to `capacity` bytes in a round.
-    pub fn segment_len(ranks: usize, capacity: usize) -> usize {
-        let slots = stride(slot_capacity(ranks, capacity)).saturating_mul(ranks);
-        let each = stride(capacity).saturating_mul(2).saturating_add(slots);
-        each.saturating_mul(ranks).saturating_add(FIRST_OUTBOX)
-    }
-
-    /// Takes a place in a fresh segment.
+    /// Takes a place in arena number `index` of a fresh segment. With each rank's `domains`, ranks
+    /// arrive in a tree.
     ///
     /// # Safety
     ///
-    /// Everyone who holds the segment must use it only through this function, with the same `ranks`
-    /// and `capacity`, and each with a different `rank`.
+    /// Everyone who holds the segment must use it only through this function, with the same `layout`
+    /// and `domains`, and each with a different `rank` or `index`.
     pub unsafe fn attach(
-        segment: &Segment,
+        (segment, index): (&Segment, usize),
+        layout: Layout,
         rank: usize,
-        ranks: usize,
-        capacity: usize,
+        domains: Option<&[Domain]>,
     ) -> io::Result<Self> {
-        let mapping = Arc::new(segment.map(0, Self::segment_len(ranks, capacity))?);
-        let slot_capacity = slot_capacity(ranks, capacity);
-        let [stride, slot_stride] = [capacity, slot_capacity].map(stride);
-        let (round, arrived) = (0, ranks);
-        Ok(Self {
-            mapping,
-            rank,
-            ranks,
-            capacity,
-            slot_capacity,
-            stride,
-            slot_stride,
-            round,
-            arrived,
-        })
+        assert!(rank < layout.ranks && domains.is_none_or(|all| all.len() == layout.ranks));
+        let mapping = Arc::new(segment.map(index * layout.bytes(), layout.bytes())?);
+        // A page goes to the NUMA node that touches it first, and peers would be first to look here.
+        (0..2).for_each(|round| mapping.signal(layout.outbox(rank, round)).publish(0));
+        let path = domains.map_or(Vec::new(), |domains| tree::path(rank, domains));
+        let (round, arrived, reads) = (0, layout.ranks, Cell::new(0));
+        Ok(Self { mapping, layout, rank, path, round, arrived, reads })
     }
 
-    /// The most bytes that an outbox holds.
+    /// Its sizes.
     #[inline]
-    pub fn capacity(&self) -> usize {
-        self.capacity
+    pub fn layout(&self) -> &Layout {
+        &self.layout
     }
 
-    /// The most bytes that a slot holds: whole cache lines, and together at most the capacity.
+    /// Whether ranks arrive in a tree.
     #[inline]
-    pub fn slot_capacity(&self) -> usize {
-        self.slot_capacity
+    pub fn has_tree(&self) -> bool {
+        !self.path.is_empty()
+    }
+
+    /// How many rounds this rank has entered, and how many stamps and payloads it has read.
+    pub fn rounds_and_reads(&self) -> [u64; 2] {
+        [self.round, self.reads.get()]
     }
 
     /// A handle for interrupting this rank's sleep.
@@ -104,32 +99,31 @@ impl Arena {
     }
 
     #[inline]
-    fn outbox_offset(&self, rank: usize, round: u64) -> usize {
-        FIRST_OUTBOX + (2 * rank + (round & 1) as usize) * self.stride
+    fn is_complete(&self) -> bool {
+        self.arrived == self.layout.ranks
     }
 
     /// Where `len` bytes lie that `from` shows in `round`, to one rank or to all.
     #[inline(always)]
     fn place(&self, from: usize, to: Option<usize>, round: u64, len: usize) -> *mut u8 {
-        assert!(self.arrived == self.ranks && from < self.ranks);
+        assert!(self.is_complete() && from < self.layout.ranks);
         // Between two ranks, to all and to one are the same, and each takes the better way.
-        let is_tiny = len <= LINE - TINY;
-        let to = if self.ranks == 2 { (!is_tiny).then_some(from ^ 1) } else { to };
-        let offset = match to {
+        let is_tiny = len <= LINE - HEADER;
+        match if self.layout.ranks == 2 { (!is_tiny).then_some(from ^ 1) } else { to } {
             Some(to) => {
-                assert!(len <= self.slot_capacity && to < self.ranks && to != from);
-                let (row, column) = if round & 1 == 0 { (from, to) } else { (to, from) };
-                self.outbox_offset(self.ranks, 0) + (row * self.ranks + column) * self.slot_stride
+                assert!(len <= self.layout.slot_capacity);
+                self.mapping.at(self.layout.slot(from, to, round), len)
             }
-            None => {
-                assert!(len <= self.capacity);
-                self.outbox_offset(from, round) + if is_tiny { TINY } else { PAYLOAD }
-            }
-        };
-        self.mapping.at(offset, len)
+            None => self.payload(from, round, len),
+        }
     }
 
-    /// Room for `len` bytes to show in the next round, to one peer or to all, but not both.
+    #[inline(always)]
+    fn payload(&self, rank: usize, round: u64, len: usize) -> *mut u8 {
+        self.mapping.at(self.layout.outbox(rank, round) + self.layout.payload(HEADER, len), len)
+    }
+
+    /// Room for `len` bytes to show in the next round, to one peer or to all. Only more than two ranks can do both.
     ///
     /// # Panics
     ///
@@ -144,16 +138,31 @@ impl Arena {
     /// The `len` bytes that peer `from` showed in the last round, `to_all` or to this rank.
     #[inline]
     pub fn incoming(&self, from: usize, to_all: bool, len: usize) -> &[u8] {
+        self.reads.update(|reads| reads + 1);
         let start = self.place(from, (!to_all).then_some(self.rank), self.round, len);
         // SAFETY: the peer has published them, and nobody else writes them before this rank has
         // entered the next round, which needs this borrow to have ended.
         unsafe { slice::from_raw_parts(start, len) }
     }
 
+    /// Both what is [`outgoing`](Self::outgoing) to `peer`, and what it showed to all, among more than two ranks.
+    #[inline]
+    pub fn slot_and_outbox(
+        &mut self,
+        peer: usize,
+        given: usize,
+        shown: usize,
+    ) -> (&mut [u8], &[u8]) {
+        assert!(self.layout.ranks > 2);
+        let slot = self.place(self.rank, Some(peer), self.round + 1, given);
+        // SAFETY: as in `outgoing`, and a slot lies apart from the outboxes.
+        (unsafe { slice::from_raw_parts_mut(slot, given) }, self.incoming(peer, true, shown))
+    }
+
     /// Copies out what is [`incoming`](Self::incoming), where no reply of the same length follows.
     #[inline]
     pub fn take(&mut self, from: usize, to_all: bool, into: &mut [u8], destination: Destination) {
-        if into.len() > LINE && (!to_all || self.ranks == 2) {
+        if into.len() > LINE && (!to_all || self.layout.ranks == 2) {
             destination.take(self.outgoing(Some(from), into.len()), into);
         } else {
             destination.copy(self.incoming(from, to_all, into.len()), into);
@@ -166,7 +175,7 @@ impl Arena {
     pub fn slots(&mut self, len: usize) -> impl Iterator<Item = &mut [u8]> {
         assert!(len >= LINE);
         let this = &*self;
-        (0..self.ranks).filter(|&peer| peer != this.rank).map(move |peer| {
+        (0..self.layout.ranks).filter(|&peer| peer != this.rank).map(move |peer| {
             // SAFETY: as in `outgoing`, and each peer's slot is apart from the others'.
             unsafe {
                 slice::from_raw_parts_mut(
@@ -180,10 +189,34 @@ impl Arena {
     /// What `rank` published in the last round.
     #[inline]
     pub fn stamp(&self, rank: usize) -> Stamp {
-        assert!(self.arrived == self.ranks && rank < self.ranks);
-        let offset = self.outbox_offset(rank, self.round) + STAMP;
+        assert!(self.is_complete() && rank < self.layout.ranks);
+        // SAFETY: all have arrived.
+        unsafe { self.read_stamp(rank) }
+    }
+
+    /// # Safety
+    /// `rank` is known to have entered the current round.
+    #[inline]
+    unsafe fn read_stamp(&self, rank: usize) -> Stamp {
+        self.reads.update(|reads| reads + 1);
         // SAFETY: aligned and in bounds, and stable as in `incoming`.
-        unsafe { self.mapping.at(offset, size_of::<Stamp>()).cast::<Stamp>().read() }
+        unsafe { self.stamp_of(rank).read() }
+    }
+
+    #[inline]
+    fn stamp_of(&self, rank: usize) -> *mut Stamp {
+        self.mapping.at(self.layout.outbox(rank, self.round) + STAMP, size_of::<Stamp>()).cast()
+    }
+
+    #[inline]
+    fn signal(&self, rank: usize) -> &Signal {
+        self.mapping.signal(self.layout.outbox(rank, self.round))
+    }
+
+    /// Whether the tree has found that all stamps of the last round were the same.
+    #[inline]
+    pub fn is_unanimous(&self) -> bool {
+        self.has_tree() && self.signal(self.layout.ranks).read() == closing(self.round, true)
     }
 
     /// Enters the next round.
@@ -193,38 +226,78 @@ impl Arena {
     /// If the last round is not complete.
     #[inline]
     pub fn publish(&mut self, stamp: &Stamp) {
-        assert!(self.arrived == self.ranks);
-        self.round += 1;
-        self.arrived = 0;
-        let outbox = self.outbox_offset(self.rank, self.round);
-        // SAFETY: aligned and in bounds, and nobody reads it, as in `outgoing`.
-        unsafe {
-            self.mapping.at(outbox + STAMP, size_of::<Stamp>()).cast::<Stamp>().write(*stamp)
-        };
-        self.mapping.signal(outbox).publish(self.round);
+        self.publish_and_combine(stamp, 0, &mut |_, _| {});
     }
 
-    /// Whether `rank` has entered the current round.
+    /// [`publish`](Self::publish), where the rank that closes a unanimous round first runs `combine`.
+    /// That may read what all have shown, and writes the `len` bytes that are [`combined`](Self::combined).
+    #[inline(always)]
+    pub fn publish_and_combine(&mut self, stamp: &Stamp, len: usize, combine: Combine<'_>) {
+        assert!(self.is_complete());
+        self.round += 1;
+        self.arrived = 0;
+        // SAFETY: aligned and in bounds, and nobody reads it, as in `outgoing`.
+        unsafe { self.stamp_of(self.rank).write(*stamp) };
+        if self.has_tree() {
+            self.climb(stamp, len, combine);
+        }
+        // Last, so that a rank which stops on its way up the tree is among those that are missing.
+        self.signal(self.rank).publish(self.round);
+    }
+
+    #[inline(never)]
+    fn climb(&mut self, stamp: &Stamp, len: usize, combine: Combine<'_>) {
+        let mut is_unanimous = true;
+        for Node { index, children } in &self.path {
+            let counter = self.mapping.counter(self.layout.counter(*index));
+            let Some(all_are) = counter.arrive(children.len(), is_unanimous) else { return };
+            // SAFETY: the counter shows that every rank under this node has arrived.
+            let agrees = |&child: &usize| unsafe { self.read_stamp(child) } == *stamp;
+            is_unanimous = all_are && children.iter().all(agrees);
+        }
+        self.arrived = self.layout.ranks;
+        if is_unanimous {
+            let start = self.payload(self.layout.ranks, self.round, len);
+            // SAFETY: only this rank closes the round, and the others read the bytes after that.
+            combine(self, unsafe { slice::from_raw_parts_mut(start, len) });
+        }
+        self.signal(self.layout.ranks).publish(closing(self.round, is_unanimous));
+        wake(bell(&self.mapping, self.round));
+    }
+
+    /// The `len` bytes that were written by the rank that closed the last round.
+    #[inline]
+    pub fn combined(&self, len: usize) -> &[u8] {
+        assert!(self.is_complete());
+        self.reads.update(|reads| reads + 1);
+        // SAFETY: as in `incoming`.
+        unsafe { slice::from_raw_parts(self.payload(self.layout.ranks, self.round, len), len) }
+    }
+
+    /// Whether `rank` has done its part of the current round.
     #[inline]
     pub fn has_arrived(&self, rank: usize) -> bool {
-        assert!(rank < self.ranks);
-        rank == self.rank
-            || self.mapping.signal(self.outbox_offset(rank, self.round)).read() == self.round
+        assert!(rank < self.layout.ranks);
+        rank == self.rank || self.signal(rank).read() == self.round
     }
 
     #[inline]
     fn all_arrived(&mut self) -> bool {
-        while self.arrived < self.ranks && self.has_arrived(self.arrived) {
-            self.arrived += 1;
+        if !self.has_tree() {
+            while !self.is_complete() && self.has_arrived(self.arrived) {
+                self.arrived += 1;
+            }
+        } else if self.signal(self.layout.ranks).read() | 1 == closing(self.round, true) {
+            self.arrived = self.layout.ranks;
         }
-        self.arrived == self.ranks
+        self.is_complete()
     }
 
     /// Whether everyone has entered the round. The first rank to see that wakes the sleepers.
     #[inline(always)]
     pub fn poll(&mut self) -> bool {
         let complete = self.all_arrived();
-        if complete {
+        if complete && !self.has_tree() {
             wake(bell(&self.mapping, self.round));
         }
         complete
@@ -248,19 +321,15 @@ impl ArenaWaker {
     }
 }
 
-fn slot_capacity(ranks: usize, capacity: usize) -> usize {
-    capacity / ranks.saturating_sub(1).max(1) / LINE * LINE
-}
-
+/// The signal that closes a round.
 #[inline]
-fn stride(capacity: usize) -> usize {
-    capacity.saturating_add(2 * PAYLOAD - 1) / PAYLOAD * PAYLOAD
+fn closing(round: u64, is_unanimous: bool) -> u64 {
+    round << 1 | u64::from(is_unanimous)
 }
 
-/// Alternate rounds have a bell each, so a slow rank leaving one wakes nobody in the next.
 #[inline]
 fn bell(mapping: &Mapping, round: u64) -> &Bell {
-    mapping.bell((round & 1) as usize * 128)
+    mapping.bell(Layout::bell(round))
 }
 
 #[inline]

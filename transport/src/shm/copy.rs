@@ -1,7 +1,7 @@
 //! Copies to and from memory that another core has just used.
 #![allow(unsafe_code)]
 
-const LINE: usize = 64;
+use super::layout::LINE;
 
 /// An output this long, with the input that it comes from, does not stay in a core's share of cache.
 const STREAMED_BYTES: usize = 8 << 20;
@@ -65,6 +65,28 @@ impl Destination {
         }
     }
 
+    /// Copies the start of `result`, or else of `slot`, out to `into`, and `from` in to the start of `slot`.
+    ///
+    /// It does both in one pass, as a core gets more from memory on several streams than on one.
+    #[inline]
+    pub fn relay(self, from: &[u8], slot: &mut [u8], result: Option<&[u8]>, into: &mut [u8]) {
+        #[allow(unused_mut)]
+        let [mut taken, mut given] = [0; 2];
+        #[cfg(target_arch = "x86_64")]
+        if from.len().min(into.len()) >= 2 * LINE && is_x86_feature_detected!("avx2") {
+            // SAFETY: the CPU has AVX2, and the fence follows at once.
+            [taken, given] = unsafe {
+                match self {
+                    Self::Cache => relay_avx2::<false>(from, slot, result, into),
+                    Self::Memory => relay_avx2::<true>(from, slot, result, into),
+                }
+            };
+            self.fence();
+        }
+        self.copy(&result.unwrap_or(slot)[taken..into.len()], &mut into[taken..]);
+        copy(&from[given..], &mut slot[given..from.len()]);
+    }
+
     /// Copies, and then spoils `from` to make its lines this core's own. The next writer then
     /// fetches them whole, which is twice as fast as revoking lines that two cores hold.
     #[inline]
@@ -83,9 +105,6 @@ pub fn copy(from: &[u8], into: &mut [u8]) {
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
 fn copy_avx2<const STREAM: bool>(from: &[u8], into: &mut [u8]) {
-    use std::arch::asm;
-    use std::arch::x86_64::{_mm256_loadu_si256, _mm256_store_si256, _mm256_stream_si256};
-
     assert_eq!(from.len(), into.len());
     // Stores that straddle two lines are slow, so the target is aligned first.
     let skew = into.as_ptr().addr().wrapping_neg() % LINE;
@@ -96,23 +115,63 @@ fn copy_avx2<const STREAM: bool>(from: &[u8], into: &mut [u8]) {
     let ((from_lines, from_tail), (into_lines, into_tail)) =
         (from.as_chunks::<LINE>(), into.as_chunks_mut::<LINE>());
     for (from, into) in from_lines.iter().zip(into_lines) {
-        // SAFETY: both are a line long, and the target is aligned. The empty assembly keeps this
-        // from becoming `memcpy` again.
-        unsafe {
-            for half in [0, LINE / 2] {
-                let vector = _mm256_loadu_si256(from.as_ptr().add(half).cast());
-                let target = into.as_mut_ptr().add(half).cast();
-                if STREAM {
-                    _mm256_stream_si256(target, vector)
-                } else {
-                    _mm256_store_si256(target, vector)
-                }
-            }
-            asm!("", options(nostack, preserves_flags));
-        }
+        // SAFETY: both are a line long, and the target is aligned.
+        unsafe { copy_line::<STREAM>(from.as_ptr(), into.as_mut_ptr()) };
     }
     if !from_tail.is_empty() {
         into_tail.copy_from_slice(from_tail);
+    }
+}
+
+/// Relays whole lines for as long as both copies last, and says how many bytes each has done.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn relay_avx2<const STREAM: bool>(
+    from: &[u8],
+    slot: &mut [u8],
+    result: Option<&[u8]>,
+    into: &mut [u8],
+) -> [usize; 2] {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+
+    assert!(slot.len() >= from.len() && result.unwrap_or(slot).len() >= into.len());
+    // The copy out runs this far ahead, which aligns its target.
+    let skew = into.as_ptr().addr().wrapping_neg() % LINE;
+    into[..skew].copy_from_slice(&result.unwrap_or(slot)[..skew]);
+    let len = from.len().min(into.len() - skew) / LINE * LINE;
+    let (from, slot, into) = (from.as_ptr(), slot.as_mut_ptr(), into.as_mut_ptr());
+    let result = result.map_or(slot.cast_const(), <[u8]>::as_ptr);
+    for start in (0..len).step_by(LINE) {
+        // The processor's own prefetching stops at the end of each page.
+        _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(start + 32 * LINE).cast());
+        // SAFETY: each line lies inside its slice, and the first target is aligned.
+        unsafe {
+            copy_line::<STREAM>(result.add(skew + start), into.add(skew + start));
+            copy_line::<false>(from.add(start), slot.add(start));
+        }
+    }
+    [skew + len, len]
+}
+
+/// # Safety
+/// Both addresses are of a line's length. To be streamed to, `into` is aligned.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+#[inline]
+unsafe fn copy_line<const STREAM: bool>(from: *const u8, into: *mut u8) {
+    use std::arch::x86_64::{_mm256_loadu_si256, _mm256_storeu_si256, _mm256_stream_si256};
+
+    // SAFETY: the caller's promise. The empty assembly keeps a loop from becoming `memcpy` again.
+    unsafe {
+        for half in [0, LINE / 2] {
+            let (vector, target) = (_mm256_loadu_si256(from.add(half).cast()), into.add(half));
+            if STREAM {
+                _mm256_stream_si256(target.cast(), vector)
+            } else {
+                _mm256_storeu_si256(target.cast(), vector)
+            }
+        }
+        std::arch::asm!("", options(nostack, preserves_flags));
     }
 }
 
@@ -127,6 +186,29 @@ mod tests {
             destination.copy(&source[3..3 + len], &mut target[start..start + len]);
             assert_eq!(target[start..start + len], source[3..3 + len]);
             assert_eq!(target.iter().filter(|&&byte| byte != 0).count(), len);
+        }
+    }
+
+    #[test]
+    fn a_relay_takes_the_old_bytes_and_leaves_the_new() {
+        let bytes = |seed: usize| Vec::from_iter((0..500).map(|at| ((at + seed) % 251) as u8 + 1));
+        let (old, new, other) = (bytes(0), bytes(100), bytes(200));
+        for (start, taken) in (0..65).flat_map(|at| [0, 127, 128, 200, 400].map(|len| (at, len))) {
+            for (given, result) in
+                [0, 128, 191, 400].into_iter().flat_map(|it| [(it, None), (it, Some(&other[..]))])
+            {
+                let (mut slot, mut target) = (old.clone(), vec![0; 500]);
+                let destination = super::Destination::of_output(start << 18);
+                destination.relay(
+                    &new[..given],
+                    &mut slot,
+                    result,
+                    &mut target[start..start + taken],
+                );
+                assert_eq!(target[start..start + taken], result.unwrap_or(&old)[..taken]);
+                assert_eq!(target.iter().filter(|&&byte| byte != 0).count(), taken);
+                assert_eq!((&slot[..given], &slot[given..]), (&new[..given], &old[given..]));
+            }
         }
     }
 }

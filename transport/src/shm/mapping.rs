@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use super::protocol::{Bell, Signal};
+use super::protocol::{Bell, Counter, Signal};
 use crate::sys::os;
 
 /// A zeroed memory file of fixed length that can be handed to other ranks of this host.
@@ -79,6 +79,13 @@ impl Mapping {
 
     #[inline]
     pub(super) fn signal(&self, offset: usize) -> &Signal {
+        assert!(offset.is_multiple_of(8));
+        // SAFETY: in bounds and aligned; the layouts use these bytes only as this atomic.
+        unsafe { &*self.at(offset, 8).cast() }
+    }
+
+    #[inline]
+    pub(super) fn counter(&self, offset: usize) -> &Counter {
         assert!(offset.is_multiple_of(8));
         // SAFETY: in bounds and aligned; the layouts use these bytes only as this atomic.
         unsafe { &*self.at(offset, 8).cast() }

@@ -5,15 +5,21 @@
 
 mod arena;
 mod copy;
+mod layout;
+mod loan;
 mod mapping;
 mod protocol;
 mod ring;
+mod tree;
 mod window;
 
 use std::sync::atomic;
 
 pub use arena::{Arena, ArenaWaker, Stamp};
 pub use copy::{Destination, copy};
+pub use layout::Layout;
+pub use loan::{Loan, Ticket};
 pub use mapping::Segment;
 pub(crate) use ring::Ring;
+pub use tree::Domain;
 pub use window::Window;

@@ -1,4 +1,4 @@
-//! The two primitives that hold every memory ordering of the shared-memory protocols.
+//! The primitives that hold every memory ordering of the shared-memory protocols.
 //!
 //! The model-checking test compiles this same file against loom's atomics.
 
@@ -18,6 +18,27 @@ impl Signal {
     #[inline]
     pub(crate) fn read(&self) -> u64 {
         self.0.load(Ordering::Acquire)
+    }
+}
+
+/// Counts those who come to a node of a tree. The last of them sees what all did before.
+///
+/// The low half counts arrivals, and the high half those that brought `false`.
+#[derive(Debug, Default)]
+#[repr(transparent)]
+pub(crate) struct Counter(AtomicU64);
+
+impl Counter {
+    /// Tells the last of `expected` whether all brought `true`, and the others nothing. Nobody may come
+    /// again before hearing from that one.
+    #[inline]
+    pub(crate) fn arrive(&self, expected: usize, brought: bool) -> Option<bool> {
+        let added = 1 | u64::from(!brought) << 32;
+        let count = self.0.fetch_add(added, Ordering::AcqRel).wrapping_add(added);
+        (count as u32 as usize == expected).then(|| {
+            self.0.store(0, Ordering::Relaxed);
+            count >> 32 == 0
+        })
     }
 }
 

@@ -7,10 +7,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::mm::{self, MapFlags};
 
+use super::layout::ALIGNMENT;
 use super::mapping::{Mapping, READ_WRITE, Segment};
 
-/// A multiple of every page size in use.
-const ALIGNMENT: usize = 64 << 10;
 const SMALLEST_PAGE: usize = 4096;
 
 /// One rank's view of the buffers.

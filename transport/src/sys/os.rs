@@ -1,4 +1,4 @@
-//! What only Linux offers: sealed memory files, futexes and abstract sockets.
+//! What only Linux offers: sealed memory files, futexes, abstract sockets and other processes' memory.
 #![allow(unsafe_code)]
 
 use std::io::{self, IoSlice, IoSliceMut};
@@ -43,6 +43,25 @@ pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, limit: Duration) {
 
 pub(crate) fn futex_wake_all(word: &AtomicU32) {
     let _woken = futex::wake(word, futex::Flags::empty(), i32::MAX as u32);
+}
+
+/// Fills `into` from `address` in the process `pid`, if the kernel lets this one look there.
+pub(crate) fn read_process(pid: u64, mut address: u64, mut into: &mut [u8]) -> io::Result<()> {
+    let pid = libc::pid_t::try_from(pid).map_err(|_| Errno::SRCH)?;
+    // One call moves at most 2 GiB.
+    while !into.is_empty() {
+        let here = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
+        let there =
+            libc::iovec { iov_base: std::ptr::without_provenance_mut(address as usize), ..here };
+        // SAFETY: only `into` is written, and the kernel checks the other process's address.
+        let read = unsafe { libc::process_vm_readv(pid, &here, 1, &there, 1, 0) };
+        let read = usize::try_from(read).map_err(|_| io::Error::last_os_error())?;
+        if read == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        (address, into) = (address.wrapping_add(read as u64), &mut into[read..]);
+    }
+    Ok(())
 }
 
 fn local_socket(name: &[u8]) -> io::Result<(OwnedFd, SocketAddrUnix)> {

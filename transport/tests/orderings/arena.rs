@@ -8,7 +8,7 @@ use loom::sync::{Condvar, Mutex};
 use loom::thread;
 
 use crate::Data;
-use crate::protocol::{Bell, Signal};
+use crate::protocol::{Bell, Counter, Signal};
 
 /// A bell, and the kernel's queue for its word.
 #[derive(Default)]
@@ -97,6 +97,40 @@ pub fn rounds<const RANKS: usize, const ROUNDS: u64>() {
         move || (1..=ROUNDS).for_each(|round| arena.meet(rank, round, || false))
     };
     (1..RANKS).for_each(|rank| drop(thread::spawn(attend(rank))));
+    attend(0)();
+}
+
+/// Ranks 0 and 1 meet at one node, and the later of them meets rank 2 at the root.
+pub fn tree<const ROUNDS: u64>() {
+    let shared = (Arena::<3>::new(), <[Counter; 2]>::default(), <[(Signal, Data); 2]>::default());
+    let shared = Arc::new(shared);
+    let attend = |rank: usize| {
+        let shared = shared.clone();
+        move || {
+            let (arena, counters, closings) = &*shared;
+            for round in 1..=ROUNDS {
+                let (futex, (signal, sum)) = (&arena.futexes[turn(round)], &closings[turn(round)]);
+                let shown = |rank: usize| &arena.outboxes[rank][turn(round)].1;
+                shown(rank).replace(round);
+                let climb = |agrees, counter: &Counter| counter.arrive(2, agrees);
+                let dissents = (rank, round) == (0, 1);
+                if let Some(all) = counters[rank / 2..].iter().try_fold(!dissents, climb) {
+                    assert_eq!(all, round != 1);
+                    sum.replace((0..3).map(|rank| shown(rank).get()).sum());
+                    signal.publish(round);
+                    futex.wake();
+                }
+                while signal.read() != round {
+                    let value = futex.bell.listen();
+                    if signal.read() != round {
+                        futex.wait(value);
+                    }
+                }
+                assert_eq!((sum.get(), shown((rank + 1) % 3).get()), (3 * round, round));
+            }
+        }
+    };
+    (1..3).for_each(|rank| drop(thread::spawn(attend(rank))));
     attend(0)();
 }
 

@@ -52,6 +52,11 @@ impl AtomicU64 {
     pub fn store(&self, value: u64, order: Ordering) {
         self.0.store(value, granted(order));
     }
+
+    #[track_caller]
+    pub fn fetch_add(&self, value: u64, order: Ordering) -> u64 {
+        self.0.fetch_add(value, granted(order))
+    }
 }
 
 #[derive(Debug, Default)]

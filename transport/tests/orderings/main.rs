@@ -67,6 +67,13 @@ fn three_ranks_wake_each_other() {
 }
 
 #[test]
+fn a_round_in_a_tree_needs_every_ordering() {
+    explore(1, arena::tree::<3>);
+    let spare = spare_orderings(2, arena::tree::<1>);
+    assert!(spare.is_empty(), "{spare:?}");
+}
+
+#[test]
 fn an_interruption_is_never_slept_through() {
     explore(4, arena::interruption);
 }

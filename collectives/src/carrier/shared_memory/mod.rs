@@ -5,8 +5,13 @@
 //! rounds once.
 
 mod exposure;
+mod lanes;
 mod movement;
 mod reduction;
+mod set_up;
+mod single_copy;
+#[cfg(test)]
+mod tests;
 mod update;
 mod zero_copy;
 
@@ -14,34 +19,29 @@ use std::ops::Range;
 
 use exposure::Windows;
 pub(super) use exposure::has_places;
-use rankwise_transport::shm::{Arena, copy};
+use lanes::Lanes;
+pub(super) use lanes::MAX_LANES;
+use rankwise_transport::shm::{Arena, Stamp, copy};
+pub(crate) use set_up::Resources;
+use single_copy::{MIN_PART_BYTES, Trials};
 
 use super::interface::{Carrier, Context, Pass};
 use super::small::longest_part;
 use crate::collective::Parts;
-use crate::cut::{LINE, within};
+use crate::cut::within;
 use crate::health::{Awaited, Wait};
+use crate::kind::Flow;
 use crate::reduce::Pointers;
 use crate::{Call, Error};
-
-/// With a core each, a piece and its copies should stay in the core's own cache.
-const PIECE_BYTES: usize = 64 << 10;
-/// When ranks share cores, a round costs a context switch, so there are fewer and larger ones.
-const CROWDED_PIECE_BYTES: usize = 256 << 10;
-const MAX_ARENA_BYTES: usize = 32 << 20;
-
-/// Two pieces, each with room for at least a cache line for each peer. Only an update, which sends
-/// gradients and weights at once, uses the second.
-pub(super) fn outbox_bytes(ranks: usize, crowded: bool) -> usize {
-    let piece = if crowded { CROWDED_PIECE_BYTES } else { PIECE_BYTES };
-    2 * (piece.min(MAX_ARENA_BYTES / 6 / ranks) / LINE).max(ranks) * LINE
-}
 
 #[derive(Debug)]
 pub(super) struct SharedMemory {
     arena: Arena,
-    pub(super) windows: Windows,
+    is_crowded: bool,
     pointers: Pointers,
+    pub(super) windows: Windows,
+    lanes: Lanes,
+    trials: Trials,
 }
 
 /// Why a collective did not run to its end.
@@ -51,18 +51,31 @@ enum Stop {
     Mixed,
 }
 
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
 impl Carrier<Pass<'_>> for SharedMemory {
     #[inline]
     fn run(&mut self, context: &Context<'_>, mut pass: Pass<'_>) -> Result<(), Error> {
         if !self.windows.is_empty() && self.run_without_copies(context, &mut pass)? {
             return Ok(());
         }
-        let Pass { ref collective, reducer, input, output } = pass;
-        let longest = longest_part(self, context, collective)?;
+        let longest = longest_part(self, context, &pass.collective)?;
         loop {
+            let Pass { ref collective, reducer, input, ref mut output } = pass;
+            let shape = collective.kind.shape();
             let result = match reducer {
+                None if longest >= MIN_PART_BYTES
+                    && shape.flow == Flow::All
+                    && !self.trials.is_denied =>
+                {
+                    self.exchange_long(context, &mut pass, longest)
+                }
                 None => self.exchange(context, collective, longest, input, output),
-                Some(reducer) if collective.kind.shape().scatters => {
+                Some(reducer) if shape.scatters => {
                     self.reduce_scatter(context, collective.parts, reducer, input, output)
                 }
                 Some(reducer) => self.reduce(context, collective.root(), reducer, output),
@@ -77,20 +90,22 @@ impl Carrier<Pass<'_>> for SharedMemory {
 }
 
 impl SharedMemory {
-    pub(super) fn new(arena: Arena, ranks: usize) -> Self {
-        Self { arena, windows: Windows::default(), pointers: Pointers::with_capacity(ranks) }
+    fn new(arena: Arena, ranks: usize, is_crowded: bool) -> Self {
+        let (windows, lanes, trials) = Default::default();
+        Self { arena, is_crowded, pointers: Pointers::with_capacity(ranks), windows, lanes, trials }
     }
 
-    /// What a rank shows to all in one round.
+    /// What a rank shows to all in one round. Where ranks have a core each, half a piece gets its
+    /// readers started sooner.
     #[inline]
     fn piece(&self) -> usize {
-        self.arena.capacity() / 2
+        self.arena.layout().outbox_capacity() >> u32::from(!self.is_crowded)
     }
 
     /// What it shows to each peer.
     #[inline]
     fn slot_piece(&self) -> usize {
-        self.arena.slot_capacity() / 2 / LINE * LINE
+        self.arena.layout().slot_capacity() / 2
     }
 
     /// A round of whatever the outbox holds.
@@ -103,8 +118,7 @@ impl SharedMemory {
     /// Enters a round. `place` is where this rank's data lies in a shared buffer, or 0.
     #[inline]
     fn publish(&mut self, context: &Context<'_>, place: u64) {
-        let [a, b, c, d] = context.call.0;
-        self.arena.publish(&[a, b, c, d, place]);
+        self.arena.publish(&stamp(context, place));
     }
 
     /// Ends a round, checks that all made the same call, and says whether any gave a place.
@@ -112,6 +126,9 @@ impl SharedMemory {
     fn wait_for_all(&mut self, context: &Context<'_>) -> Result<bool, Error> {
         if !self.arena.poll() {
             self.wait(context)?;
+        }
+        if self.arena.is_unanimous() {
+            return Ok(self.arena.stamp(context.rank)[4] != 0);
         }
         let mut places = 0;
         for peer in context.peers() {
@@ -188,4 +205,10 @@ impl SharedMemory {
         }
         self.publish(context, 0);
     }
+}
+
+#[inline]
+fn stamp(context: &Context<'_>, place: u64) -> Stamp {
+    let [a, b, c, d] = context.call.0;
+    [a, b, c, d, place]
 }

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::slice;
+use std::{ptr, slice};
 
 use rankwise_transport::shm::copy;
 
@@ -12,7 +12,7 @@ use crate::Error;
 use crate::carrier::{Context, Pass};
 use crate::cut::{Cut, LINE};
 use crate::kind::Kind;
-use crate::reduce::Pointers;
+use crate::reduce::{Pointers, Reducer};
 
 impl SharedMemory {
     /// Runs the pass if all ranks' data lies in one shared buffer, and says whether it did.
@@ -41,14 +41,40 @@ impl SharedMemory {
         if all_share {
             let locate = |peer, bytes| exposure.locate(context, (peer, place(peer)), bytes);
             if pass.reducer.is_some() {
-                fold(context, pass, locate, &mut self.pointers)
+                let len = plan_fold(context, pass, locate, &mut self.pointers)?;
+                // SAFETY: the buffers stay exposed until the round below.
+                pass.reducer.inspect(|reducer| unsafe { self.fold_planned(context, reducer, len) });
             } else {
-                pull(context, pass, locate)
-            }?;
+                pull(context, pass, locate)?;
+            }
             self.barrier(context)?;
         }
         exposure.end();
         Ok(all_share)
+    }
+
+    /// # Safety
+    /// The pointers are to `len` bytes that no other rank writes, and that none reads if this one does.
+    unsafe fn fold_planned(&mut self, context: &Context<'_>, reducer: &Reducer, len: usize) {
+        let Pointers { sources, targets } = &self.pointers;
+        match self.lanes_for(len * context.size) {
+            _ if len == 0 => {}
+            // SAFETY: the caller's promise.
+            1 => unsafe { reducer.fold_raw(sources, targets, len, true) },
+            lanes => {
+                let sources = Vec::from_iter(sources.iter().map(|it| it.expose_provenance()));
+                let targets = Vec::from_iter(targets.iter().map(|it| it.expose_provenance()));
+                let _never_fails = self.in_lanes(context, (lanes, len), &mut [], &|_, share, _| {
+                    let at =
+                        |start: &usize| ptr::with_exposed_provenance_mut::<u8>(start + share.start);
+                    let sources = Vec::from_iter(sources.iter().map(|it| at(it).cast_const()));
+                    let targets = Vec::from_iter(targets.iter().map(at));
+                    // SAFETY: the same, and each thread has other bytes.
+                    unsafe { reducer.fold_raw(&sources, &targets, share.len(), true) };
+                    Ok(())
+                });
+            }
+        }
     }
 }
 
@@ -72,15 +98,18 @@ fn pull(
     Ok(())
 }
 
-/// Folds this rank's share of everyone's data into its output, or in an all-reduce into everyone's.
-fn fold(
+/// Points at this rank's share of everyone's data, and at its output or, in an all-reduce, everyone's.
+/// Returns the share's length.
+fn plan_fold(
     context: &Context<'_>,
-    Pass { collective, reducer, input, output }: &mut Pass<'_>,
+    Pass { collective, input, output, .. }: &mut Pass<'_>,
     locate: impl Fn(usize, Range<usize>) -> Result<*mut u8, Error>,
     Pointers { sources, targets }: &mut Pointers,
-) -> Result<(), Error> {
+) -> Result<usize, Error> {
     let Context { rank, size, .. } = *context;
-    let Some(reducer) = reducer.filter(|_| collective.writes(rank)) else { return Ok(()) };
+    if !collective.writes(rank) {
+        return Ok(0);
+    }
     let is_for_all = collective.kind == Kind::AllReduce;
     let share = match is_for_all {
         true => Cut::new(0..output.len(), size, LINE).share(rank),
@@ -98,9 +127,6 @@ fn fold(
         sources.push(start);
         targets.extend(is_for_all.then_some(start));
     }
-    let targets = if is_for_all { targets } else { slice::from_ref(&into) };
-    // SAFETY: each pointer is to the share's bytes, which no other rank writes, and which none reads
-    // if this one writes them.
-    unsafe { reducer.fold_raw(sources, targets, share.len(), true) };
-    Ok(())
+    targets.extend((!is_for_all).then_some(into));
+    Ok(share.len())
 }

@@ -8,6 +8,7 @@ mod handover;
 mod interface;
 mod library;
 mod numbering;
+mod openmp;
 mod part;
 mod pending;
 mod serials;
