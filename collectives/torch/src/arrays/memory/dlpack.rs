@@ -5,6 +5,7 @@
 use std::ffi::c_void;
 
 use pyo3::exceptions::PyTypeError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyCapsule};
 use rankwise_devices::DType;
@@ -85,11 +86,11 @@ impl Tensor {
 fn ask<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyCapsule>> {
     let py = object.py();
     // PyTorch negates such a view only when it reads it, and exports it all the same.
-    if object.call_method0("is_neg").and_then(|it| it.is_truthy()).unwrap_or(false) {
+    if object.call_method0(intern!(py, "is_neg")).and_then(|it| it.is_truthy()).unwrap_or(false) {
         return Err(PyTypeError::new_err("it is a negated view; use resolve_neg()"));
     }
-    let version = [("max_version", (1, 0))].into_py_dict(py)?;
-    let capsule = match object.call_method("__dlpack__", (), Some(&version)) {
+    let version = [(intern!(py, "max_version"), (1, 0))].into_py_dict(py)?;
+    let capsule = match object.call_method(intern!(py, "__dlpack__"), (), Some(&version)) {
         Err(error) if error.is_instance_of::<PyTypeError>(py) => object.call_method0("__dlpack__"),
         capsule => capsule,
     };

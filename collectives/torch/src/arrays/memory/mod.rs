@@ -105,7 +105,9 @@ fn export(object: &Bound<'_, PyAny>, name: &str) -> PyResult<Exported<Hold>> {
     }
     let exported = match buffer::export(object) {
         Ok(exported) => return Ok(exported.map(Hold::Buffer)),
-        Err(Some(Unusable::Withheld(_)) | None) if object.hasattr("__dlpack__")? => {
+        Err(Some(Unusable::Withheld(_)) | None)
+            if object.hasattr(intern!(object.py(), "__dlpack__"))? =>
+        {
             dlpack::export(object).map(|exported| exported.map(Hold::Capsule))
         }
         Err(Some(unusable)) => Err(unusable),
