@@ -9,6 +9,7 @@ import copy
 import gc
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
@@ -281,6 +282,34 @@ def test_another_thread_may_use_another_group_meanwhile(rank: int) -> None:
     is_over.set()
     thread.join()
     same(found, expected)
+
+
+@ranks(2)
+def test_another_thread_may_use_the_same_group_once_the_last_bucket_is_full(rank: int) -> None:
+    """Rank 0's thread calls while its first sum waits for rank 1, or else a little before that."""
+    store = dist.group.WORLD.get_group_store()
+    # The first layer puts the input's gradient behind all of DDP's.
+    reference, model = (nn.Sequential(nn.Tanh(), wrap(Network())) for wrap in (plain, lazy))
+    expected = train(reference, steps=4)
+    for step in range(4):
+        total = torch.ones(1)
+
+        def talk(step: int = step, total: Tensor = total) -> None:
+            time.sleep(0.05)
+            store.set(f"calling-{step}", "")
+            dist.all_reduce(total)
+
+        def wait_and_talk(step: int = step, total: Tensor = total) -> None:
+            store.wait([f"calling-{step}"])
+            time.sleep(0.02)
+            dist.all_reduce(total)
+
+        thread = threading.Thread(target=talk)
+        model.zero_grad()
+        backward(model, step, on_input=wait_and_talk if rank else thread.start)
+        if rank == 0:
+            thread.join()
+        same([gradients(model), total.item()], [expected[step], 2.0])
 
 
 @ranks(2)

@@ -125,7 +125,7 @@ public:
     }
 
     void hand_over(bool is_loan) const {
-        Postponed::start_all();
+        Postponed::precede(membership()->group.get());
         if (const auto group = membership()->group) api->hand_over(group.get(), is_loan);
     }
 
@@ -170,7 +170,7 @@ public:
 
     // Memory that all ranks map.
     Tensor shared_bytes(int64_t count) const {
-        Postponed::start_all();
+        Postponed::precede(membership()->group.get());
         void* data = nullptr;
         RwMemory* memory = nullptr;
         check(api->shared_memory(membership()->need(), count, &data, &memory));
@@ -204,7 +204,7 @@ public:
     }
 
     void shutdown() override {
-        Postponed::start_all();
+        Postponed::precede(membership()->group.get());
         Heap::give_back();
         if (const auto group = membership()->group) check(api->close(group.get()));
         drop_store();
@@ -455,7 +455,7 @@ private:
             operation->output_lists = operation->plan.output_lists;
             if (!is_message) backlog_.order(*operation, inputs);
         } catch (const std::exception& error) {
-            Postponed::start_all();
+            Postponed::precede(is_message ? nullptr : group);
             if (!is_message) api->refuse(group);
             if (dynamic_cast<const Refusal*>(&error)) raise(c10::str(title, ": ", error.what()));
             throw;
@@ -483,7 +483,7 @@ private:
     static void launch(const std::shared_ptr<RwGroup>& group, Operation& operation, bool is_async, bool is_message) {
         const Plan& plan = operation.plan;
         if (plan.is_postponed) return Postponed::add(group, operation.shared_from_this());
-        Postponed::start_all();
+        Postponed::precede(is_message ? nullptr : group.get());
         if (is_message) return operation.start(group.get());
         if (!plan.stream) {
             // A tensor may be read only after the operations that were started on it.

@@ -58,6 +58,8 @@ public:
 
     bool is_postponed() const { return is_postponed_; }
 
+    const RwGroup* group() const { return group_.get(); }
+
     // Runs it on this thread, or else starts it. An error is left to `wait`.
     void end_postponement(bool runs_here) {
         try {

@@ -5,9 +5,12 @@
 // process starts them first, in their buckets, so peers see the same calls in the same order either way.
 #pragma once
 
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include <deque>
+#include <list>
+#include <thread>
 
 #include "operation.hpp"
 
@@ -45,11 +48,22 @@ public:
         torch::autograd::Engine::get_default_engine().queue_callback([pass] { conclude(pass->operation); });
     }
 
-    static void start_all() {
-        if (is_empty_.load(std::memory_order_relaxed)) return;
-        const BucketLock lock;
-        while (!queue_.empty()) take_next(false)->end_postponement(false);
-        is_empty_ = true;
+    static void start_all() { precede(nullptr); }
+
+    // Starts all. Afterwards a call in `group`, if there is one, comes behind the sums that another thread is running.
+    static void precede(const RwGroup* group) {
+        while (!is_empty_.load(std::memory_order_acquire)) {
+            {
+                const BucketLock lock;
+                const auto must_wait = [](const Entry& it) { return is_run_elsewhere(it.operation->group()); };
+                if (!is_run_elsewhere(group) && std::ranges::none_of(queue_, must_wait)) {
+                    while (!queue_.empty()) take_next(false)->end_postponement(false);
+                    is_empty_ = running_.empty();
+                    return;
+                }
+            }
+            usleep(100);
+        }
     }
 
 private:
@@ -58,6 +72,21 @@ private:
         int64_t model;
         bool is_last;
     };
+
+    // The sums that a thread has taken off the queue to run them, each with whether it is of that thread's model.
+    struct Run {
+        std::vector<std::pair<Handle, bool>> due;
+        std::thread::id thread = std::this_thread::get_id();
+        pid_t process = getpid();
+    };
+
+    static bool is_run_elsewhere(const RwGroup* group) {
+        const auto is_ahead = [&](const auto& it) { return it.first->group() == group && it.first->is_postponed(); };
+        return std::ranges::any_of(running_, [&](const Run* run) {
+            const bool is_elsewhere = run->thread != std::this_thread::get_id() && run->process == getpid();
+            return is_elsewhere && std::ranges::any_of(run->due, is_ahead);
+        });
+    }
 
     // A backward pass that raises drops its callbacks, and peers may be waiting.
     struct InPass {
@@ -87,7 +116,12 @@ private:
     // The backward pass in which `operation` was postponed has ended.
     static void conclude(const Handle& operation) {
         // They leave the queue together, or another thread's call could start the second before the first has run.
-        std::vector<std::pair<Handle, bool>> due;
+        Run run;
+        const auto end = c10::make_scope_exit([&] {
+            const BucketLock lock;
+            running_.remove(&run);
+            is_empty_ = queue_.empty() && running_.empty();
+        });
         {
             const BucketLock lock;
             const auto entry = std::ranges::find(queue_, operation, &Entry::operation);
@@ -102,13 +136,13 @@ private:
                 for (auto count = last - queue_.begin() + 1;
                      count > 0 || (!queue_.empty() && queue_.front().model == model); --count) {
                     const bool is_own = queue_.front().model == model;
-                    due.emplace_back(take_next(is_own), is_own);
+                    run.due.emplace_back(take_next(is_own), is_own);
                 }
-                is_empty_ = queue_.empty();
+                running_.push_back(&run);
             }
         }
         std::exception_ptr failure;
-        for (const auto& [it, is_own] : due) {
+        for (const auto& [it, is_own] : run.due) {
             it->end_postponement(is_own && !failure);
             if (is_own && !failure) failure = it->exception();
         }
@@ -118,6 +152,8 @@ private:
     }
 
     static inline std::deque<Entry>& queue_ = *new std::deque<Entry>;
+    static inline std::list<const Run*>& running_ = *new std::list<const Run*>;
+    // Whether both are.
     static inline std::atomic<bool> is_empty_ = true;
 };
 
