@@ -7,6 +7,7 @@ import io
 import os
 import pickle
 import signal
+import weakref
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from rankwise import optim
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
+from torch.utils.dlpack import to_dlpack
 from waiting import await_peer, signal_peers
 
 
@@ -331,6 +333,42 @@ def test_a_deferred_mean_serves_any_use_at_any_time(rank):
     as_under_ddp(script)
 
 
+@ranks(2)
+def test_what_takes_the_memory_of_a_deferred_mean_gets_an_error(rank):
+    def as_data(gradient):
+        other = torch.zeros(1 << 16)
+        other.data = gradient
+        return other
+
+    for take in as_data, lambda it: torch.from_dlpack(to_dlpack(it)), nn.Parameter:
+        weight, optimizer = simple()
+        for _ in range(2):
+            optimizer.zero_grad()
+            backward(weight)
+        assert type(weight.grad) is not torch.Tensor
+        for read in torch.sum, torch.clone, torch.Tensor.numpy, torch.Tensor.tolist:
+            with pytest.raises((RuntimeError, rankwise.Error), match=r"Take `.grad.detach\(\)`"):
+                read(take(weight.grad))
+        assert take(weight.grad.detach()).eq(1.5).all()
+        optimizer.close()
+
+
+@ranks(2)
+def test_calls_keep_their_order_when_only_some_ranks_have_lazy_buckets(rank):
+    """The pass reaches a paused optimiser, then DDP, and then an optimiser that averages."""
+    (first, averaging), (last, paused) = simple(), simple()
+    layer = nn.Linear(256, 256, bias=False)
+    wrapped = DistributedDataParallel(layer, gradient_as_bucket_view=rank == 0)
+    for _ in range(3):
+        for it in averaging, paused, layer:
+            it.zero_grad()
+        with paused.no_sync():
+            x = wrapped((first + rank).view(256, 256)) * (last + 1).view(256, 256)
+            x.sum().backward()
+        assert layer.weight.grad.eq(128).all()
+        close(first.grad.view(256, 256)[0], layer.weight.detach().sum(0), 1e-5)
+
+
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
 def test_unusual_passes(transport, monkeypatch):
     """Two optimisers, a weight in several nested passes, sparse and complex ones, and a failure."""
@@ -518,13 +556,175 @@ def test_an_optimiser_may_be_collected_at_any_time_on_each_rank(rank):
         return trainer.train(2)
 
     as_under_ddp(script)
-    trainer = Trainer(True).train(1)
-    trainer.optimizer.zero_grad()
-    del trainer.optimizer, trainer.no_sync
-    gc.collect()
+
+
+def simple(kind=optim.SGD, **settings):
+    """A parameter whose gradient is large enough to be deferred, and its optimiser."""
+    weight = nn.Parameter(torch.zeros(1 << 16))
+    return weight, kind([weight], 1.0, **settings)
+
+
+def backward(*weights):
+    """On two ranks the mean is 1.5."""
+    sum((it * (dist.get_rank() + 1)).sum() for it in weights).backward()
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_ranks_stop_averaging_together_when_one_collects_its_last_optimiser(transport, monkeypatch):
+    monkeypatch.setenv("RANKWISE_TRANSPORT", transport)
+
+    def body(rank):
+        weight, optimizer = simple()
+        for _ in range(3):
+            optimizer.zero_grad()
+            backward(weight)
+            optimizer.step()
+        if rank == 0:
+            del optimizer
+            gc.collect()
+        for _ in range(1 + rank):
+            weight.grad = None
+            backward(weight)
+            assert weight.grad.eq(rank + 1).all()
+        dist.barrier()
+
+        weight, optimizer = simple()
+        backward(weight)
+        left = weakref.ref(weight)
+        del weight, optimizer
+        gc.collect()
+        assert left() is None
+
+    run(2, body)
+
+
+def test_optimisers_that_were_dropped_in_an_earlier_group():
+    def body(rank, folder):
+        alone = simple() if rank else None
+        del alone
+        join(rank, 2, folder)
+        weight, optimizer = simple()
+        backward(weight)
+        assert weight.grad.eq(1.5).all()
+        del optimizer
+        gc.collect()
+        dist.destroy_process_group()
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="1")
+        weight.sum().backward()
+        assert weight.grad.eq(2.5).all()
+
+    fork(2, body)
+
+
+@ranks(2)
+def test_close_ends_the_averaging_at_once(rank):
+    weight, optimizer = simple(momentum=0.5)
+    backward(weight)
+    optimizer.step()
+    optimizer.close()
+    assert weight.grad.eq(1.5).all()
+    assert optimizer.state[weight]["momentum_buffer"].eq(1.5).all()
+    optimizer.zero_grad()
     if rank == 0:
-        trainer.loss().backward()
-        assert not is_in_shared_memory(trainer.model.wide.weight.grad)
+        backward(weight)
+        assert weight.grad.eq(1).all() and not is_in_shared_memory(weight.grad)
+    with pytest.raises(rankwise.Error, match="has been closed"):
+        optimizer.step()
+    as_under_ddp(lambda is_ours: Trainer(is_ours).train())
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_a_parameter_may_be_replaced_in_its_group(transport, monkeypatch):
+    monkeypatch.setenv("RANKWISE_TRANSPORT", transport)
+
+    def train(module, ranks):
+        torch.manual_seed(0)
+        weights = [nn.Parameter(torch.randn(1 << 16, dtype=torch.float64)) for _ in range(2)]
+        optimizer, gone = module.Adam(weights, 0.1), []
+        for step in range(12):
+            if step in (3, 6, 9):
+                gone.append(weakref.ref(weights[0]))
+                state = optimizer.state.pop(weights[0])
+                weights[0] = nn.Parameter(weights[0].detach() * 2)
+                optimizer.param_groups[0]["params"][0] = weights[0]
+                optimizer.state[weights[0]] = state
+                del state
+            # At step 6 the optimiser first sees the new one after its backward pass.
+            (nn.ParameterList(weights) if step == 6 else optimizer).zero_grad()
+            # At step 9 only one rank uses it.
+            losses = [
+                sum((it * (rank + 1)).sin().sum() for it in weights[step == 9 and rank :])
+                for rank in ranks
+            ]
+            (sum(losses) / len(ranks)).backward()
+            optimizer.step()
+        del losses
+        gc.collect()
+        assert [it() for it in gone] == [None] * 3
+        return weights, optimizer.state_dict()["state"]
+
+    run(2, lambda rank: close(train(optim, [rank]), train(torch.optim, [0, 1])))
+
+
+@ranks(2)
+def test_an_unaveraged_gradient_that_was_changed_is_an_error(rank):
+    _, optimizer = simple()
+    optimizer.param_groups[0]["params"] = [weight := nn.Parameter(torch.zeros(4))]
+    backward(weight)
+    weight.grad.clamp_(max=1.2)
+    with pytest.raises(rankwise.Error, match="differs from rank 0 in the gradient"):
+        optimizer.step()
+
+
+@ranks(2)
+def test_references_into_the_state_stay_good_over_steps(rank):
+    # Each takes a reference, and returns how to get from there to a tensor.
+    ways = [
+        lambda it, weight: lambda state=it.state: state[weight]["exp_avg"],
+        lambda it, weight: lambda entry=it.state[weight]: entry["exp_avg"],
+        lambda it, weight: lambda tensor=it.state[weight]["exp_avg"]: tensor,
+        lambda it, weight: lambda view=it.state[weight]["exp_avg_sq"].data[1:]: view,
+        lambda it, weight: lambda steps=it.state[weight]["step"]: steps,
+    ]
+
+    def script(is_ours):
+        found = []
+        for way in ways:
+            trainer = Trainer(is_ours).train(1)
+            reach = way(trainer.optimizer, trainer.model.wide.weight)
+            for _ in range(2):
+                trainer.train(2)
+                found.append(reach().clone())
+                reach().data.mul_(2)
+            # One rank alone may keep one to read.
+            trainer.train(1)
+            reach = reach if rank else None
+            trainer.train(2)
+            found += [reach and reach().clone(), trainer.result()]
+        return found
+
+    as_under_ddp(script)
+
+
+@ranks(2)
+def test_the_state_has_no_private_copy_unless_the_program_keeps_one(rank):
+    trainer = Trainer(True).train(1)
+    optimizer, weight = trainer.optimizer, trainer.model.wide.weight
+
+    def is_common():
+        trainer.train(1)
+        return is_in_shared_memory(optimizer._entries[weight]["exp_avg"])
+
+    saved = optimizer.state_dict()
+    expected = copy.deepcopy(saved)
+    assert is_common()
+    optimizer.load_state_dict(saved)
+    assert is_common()
+    same(saved["state"], expected["state"])
+    entry = optimizer.state[weight]
+    assert not is_common()
+    del entry
+    assert is_common()
 
 
 @ranks(3)
@@ -592,6 +792,47 @@ def test_a_forked_child_has_weights_of_its_own(rank):
         return trainer.train(1).result(), weights
 
     as_under_ddp(script)
+
+
+@ranks(2)
+def test_a_forked_child_has_its_own_copy_of_what_lies_in_the_pool(rank):
+    def in_child(act, meanwhile=lambda: None):
+        reader, writer = os.pipe()
+        if not (pid := os.fork()):
+            try:
+                os.read(reader, 1)
+                act()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        meanwhile()
+        os.write(writer, b"1")
+        assert os.waitpid(pid, 0)[1] == 0
+
+    def other_gradient():
+        optimizer.zero_grad()
+        other = torch.ones_like(weight, requires_grad=True)
+        return torch.autograd.grad((other * 2).sum(), other)[0]
+
+    def check_and_clear(tensor, value):
+        assert tensor.eq(value).all()
+        tensor.zero_()
+
+    weight, optimizer = simple()
+    # With no block lent, there is nothing to copy.
+    in_child(lambda: same(is_in_shared_memory(other_gradient()), False))
+    for _ in range(2):
+        optimizer.zero_grad()
+        backward(weight)
+        nn.utils.clip_grad_norm_([weight], 1e9)
+    for tensor, value in (weight.grad, 1.5), (other_gradient(), 2):
+        assert is_in_shared_memory(tensor)
+        for more in range(2):
+            in_child(
+                lambda it=tensor, now=value + more: check_and_clear(it, now),
+                lambda it=tensor: it.add_(1),
+            )
+        assert tensor.eq(value + 2).all()
 
 
 @ranks(3, dying=[0])

@@ -158,6 +158,12 @@ void adopt_buckets(int64_t model) {
 
 void watch_parameters(Tensors parameters) { std::ranges::for_each(parameters, Arrival::watch); }
 
+// Code that reaches for the memory of these tensors, which have none, gets `message` as an error.
+void refuse_access(Tensors tensors, std::string message) {
+    for (const Tensor& it : tensors)
+        it.storage().unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
+}
+
 void retire_buckets(int64_t model) {
     Postponed::start_all();
     const BucketLock lock;
@@ -171,6 +177,7 @@ TORCH_LIBRARY(rankwise, library) {
     library.def("form_backend", form_backend);
     library.def("offer_blocks", BlockAllocator::offer);
     library.def("withdraw_blocks", BlockAllocator::withdraw);
+    library.def("refuse_access", refuse_access);
     library.def("follow", follow);
     library.def("hand_over", hand_over);
     library.def("regroup", regroup);

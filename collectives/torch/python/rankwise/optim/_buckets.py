@@ -1,6 +1,6 @@
 """Gradients that are averaged by all-reduces."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ class Slot:
     """A parameter, and what has become of its gradient."""
 
     def __init__(self, parameter: Tensor) -> None:
-        # None once its optimiser is gone.
+        # None once its optimiser is gone, or has it no more.
         self.parameter: Tensor | None = parameter
         # When the gradient came, if it has since the last average.
         self.arrival = 0
@@ -114,7 +114,10 @@ class Overlap:
     The buckets are copies, so nothing is lost if this pass turns out otherwise.
     """
 
-    def __init__(self, group: ProcessGroup, slots: Sequence[Slot]) -> None:
+    def __init__(
+        self, group: ProcessGroup, slots: Sequence[Slot], before_start: Callable[[], object]
+    ) -> None:
+        self._before_start = before_start
         self._group, self.buckets = group, list(in_buckets(slots))
         self._places = {slot: at for at, it in enumerate(self.buckets) for slot in it.parts}
         self._reset()
@@ -138,6 +141,7 @@ class Overlap:
                 self._start_next()
 
     def _start_next(self) -> None:
+        self._before_start()
         self.buckets[self._started].start(self._group)
         self._started += 1
 

@@ -5,6 +5,7 @@ So if the program wants the mean after all, its rank works that out alone, whate
 """
 
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,10 @@ from .._errors import Error
 from ._tensors import has_alias, lies_as, real_elements, strides
 
 _MOST_EAGER_PASSES = 64
+_NO_MEMORY = (
+    "this is a gradient whose mean rankwise.optim has put off, or a tensor made to share its "
+    "memory, and it has none. Take `.grad.detach()` in place of `.grad`"
+)
 
 
 class Backoff:
@@ -60,6 +65,9 @@ class Deferral:
             DeferredGradient, mean.shape, strides=mean.strides, dtype=dtype, device=parameter.device
         )
         gradient._mean = mean
+        # A few calls, such as `to_dlpack`, take a tensor's storage without asking its class.
+        with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
+            torch.ops.rankwise.refuse_access([gradient], _NO_MEMORY)
         self._held.append(parameter.grad)
         parameter.grad = gradient
 
@@ -115,7 +123,7 @@ def _call(function: Callable[..., Any], *arguments: object) -> object:
 
 
 class DeferredGradient(Tensor):
-    """It has no memory. Whatever is done with it, in Python or C++, is done with the mean."""
+    """It has no memory. Any operator or method, in Python or C++, gets the mean in its place."""
 
     _mean: Mean
 
@@ -123,6 +131,9 @@ class DeferredGradient(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: object, args: object = (), kwargs: object = None
     ) -> object:
+        # It wants this class from `detach`, and its own error would be of no help.
+        if func is Tensor.detach and sys._getframe(1).f_code is torch.nn.Parameter.__new__.__code__:
+            raise Error(_NO_MEMORY)
         return _call(func, args, kwargs)
 
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]

@@ -4,13 +4,14 @@ import functools
 import itertools
 import weakref
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from .._errors import ArgumentError
 from .._native import ProcessGroup
 from . import _ranks
 from ._buckets import Overlap, Slot, average
@@ -29,9 +30,11 @@ class Gradients:
             it for it in parameters if can_train(it) and it.is_leaf and not it.is_inference()
         ]
         self.slots = [Slot(it) for it in trainable]
-        self.is_paused = self.is_dropped = False
+        self.is_paused = self.is_dropped = self.is_released = False
         self._averager = averager
-        self._hooks = [self._hook(*it) for it in zip(self.slots, trainable, strict=True)]
+        self._hooks = {
+            slot: self._hook(slot, it) for slot, it in zip(self.slots, trainable, strict=True)
+        }
 
     def _hook(self, slot: Slot, parameter: Tensor) -> RemovableHandle:
         # A frozen parameter takes no hook, but keeps one for when it thaws.
@@ -44,25 +47,38 @@ class Gradients:
 
     def _arrive(self, slot: Slot, parameter: Tensor) -> None:
         plain_gradient(parameter)
-        if not self.is_dropped and self._averager.begin(self):
+        if self._averager.begin(self) and not self.is_dropped:
             slot.arrival = next(_arrivals)
             hooks = parameter._post_accumulate_grad_hooks or ()
             slot.is_final = len(hooks) == 1 and not self.is_paused
             self._averager.note(slot)
 
     def drop(self) -> None:
-        """The optimiser is gone. The collector calls this, on each rank at another time."""
+        """The optimiser is gone. The collector calls this, on each rank at another time.
+
+        So the hooks stay for one more pass, in which this rank tells those that still average.
+        """
         self.is_dropped = True
         if not self._averager.is_in_backward():
-            self.release()
+            for slot in self.slots:
+                slot.parameter = None
             self._averager.tidy()
 
     def release(self) -> None:
-        for hook in self._hooks:
+        """Ends the averaging. All ranks call it between the same two passes."""
+        for hook in self._hooks.values():
             hook.remove()
         for slot in self.slots:
             slot.parameter = None
-        self.is_dropped, self._hooks = True, []
+        self.is_dropped, self.is_released, self._hooks = True, True, {}
+
+    def keep_only(self, parameters: Container[Tensor | None]) -> None:
+        for slot in [it for it in self.slots if it.parameter not in parameters]:
+            self._hooks.pop(slot).remove()
+            self.slots.remove(slot)
+            slot.parameter = None
+            if not self.slots:
+                self.release()
 
 
 class Averager:
@@ -83,7 +99,7 @@ class Averager:
 
     def _move_to(self, group: ProcessGroup | None) -> None:
         self._group = group
-        self._members = [it for it in self._members if not it.is_dropped]
+        self._members = [it for it in self._members if not it.is_released]
         self._drop_pool()
         # Those that the pool was made for.
         self._slots: list[Slot] = []
@@ -93,7 +109,11 @@ class Averager:
         self._backoff, self._was_read = Backoff(), False
 
     def group(self, may_be_early: bool = False) -> ProcessGroup | None:
-        """The one at present: the default group may have been made, replaced or taken over."""
+        """The one at present: the default group may have been made, replaced or taken over.
+
+        Asking for it starts the sums that DDP has put off. Within a pass that has to come before
+        any call of ours, as a rank with plain buckets has started them already.
+        """
         group = _ranks.find_group(self._given, may_be_early)
         if not _ranks.is_same(group, self._group):
             self._move_to(group)
@@ -106,7 +126,24 @@ class Averager:
         if group is not None:
             self._end_deferral()
             self._backoff, self._was_read = Backoff(), False
+            self._agree_on_members(group, "optimizer")
             self._make_pool(group)
+
+    def admit(self, member: Gradients) -> None:
+        """As `add`, but the next pass lays out the pool. All ranks call it before that."""
+        self._members.append(member)
+
+    def catch_up(self, member: Gradients) -> None:
+        """A collective. It averages gradients that came before their parameters were watched."""
+        if (group := self.group()) is None:
+            return
+        counts = {"the number of their new parameters": str(len(member.slots))}
+        _ranks.agree(group, "optimizer_step", counts)
+        gradients = [None if it.parameter is None else it.parameter.grad for it in member.slots]
+        # One that has been changed since, as by clipping, is left for the step to compare.
+        flags = array("B", [0 if it is None else 2 if it._version else 1 for it in gradients])
+        group.all_reduce(flags, "max")
+        average(group, [it for it, flag in zip(member.slots, flags, strict=True) if flag == 1])
 
     def tidy(self) -> None:
         """Frees the pool once it serves nobody. Any new member makes all ranks lay out another."""
@@ -139,9 +176,11 @@ class Averager:
 
     def begin(self, member: Gradients) -> bool:
         """Called for each gradient. It says whether there are others to average with."""
-        if not self.is_in_backward():
-            if self.group() is None:
-                return False
+        is_first = not self.is_in_backward()
+        turns_collective = not member.is_paused and (is_first or not self._is_collective)
+        if (is_first or turns_collective) and not self._has_group(member):
+            return False
+        if is_first:
             callback = functools.partial(self._finish)
             self._callback = weakref.ref(callback, self._withdraw_pool)
             torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -152,10 +191,18 @@ class Averager:
         # A copied optimiser counts only once it is used, as one rank alone may have made it.
         if member not in self._members:
             self._members.append(member)
-        if not (self._is_collective or member.is_paused):
+        if turns_collective:
             self._is_collective = True
             self._end_deferral()
         return True
+
+    def _has_group(self, member: Gradients) -> bool:
+        try:
+            return self.group() is not None
+        except ArgumentError:
+            if member.is_dropped:
+                return False
+            raise
 
     def _end_deferral(self) -> None:
         """The last pass's blocks become free once no rank can want them any more."""
@@ -172,7 +219,6 @@ class Averager:
 
     def _finish(self) -> None:
         try:
-            # Asking for the group starts the sums that DDP has put off, which keeps their order.
             if self._is_collective and (group := self.group()) is not None:
                 with torch.no_grad():
                     self._average(group)
@@ -185,8 +231,7 @@ class Averager:
         if self._overlap is not None:
             self._overlap.finish()
             early = self._overlap.buckets
-        counts = str([len(it.slots) for it in self._members])
-        _ranks.agree(group, "backward", {"the sizes of their optimisers' groups": counts})
+        self._agree_on_members(group, "backward")
         alarms = [self._was_read, *(it.is_outdated for it in early)]
         (was_read, *outdated), used = self._find_used(group, alarms)
         is_resized, self._was_read = self._measure(used), False
@@ -208,8 +253,23 @@ class Averager:
         if is_resized or self._pool is not None or set(used) != self._last_used:
             self._overlap = None
         elif self._overlap is None:
-            self._overlap = Overlap(group, used)
+            self._overlap = Overlap(group, used, self.group)
         self._last_used = set(used)
+
+    def _agree_on_members(self, group: ProcessGroup, purpose: str) -> None:
+        def counts() -> dict[str, str]:
+            sizes = [len(it.slots) for it in self._members]
+            return {"the sizes of their optimisers' groups": str(sizes)}
+
+        if _ranks.differ(group, purpose, counts()):
+            # Some may have had optimisers before they joined the group.
+            for member in [it for it in self._members if it.is_dropped]:
+                self._remove(member)
+            _ranks.agree(group, purpose, counts())
+
+    def _remove(self, member: Gradients) -> None:
+        member.release()
+        self._members.remove(member)
 
     def _find_used(
         self, group: ProcessGroup, alarms: Sequence[bool]
@@ -236,8 +296,7 @@ class Averager:
         for member in list(self._members):
             is_dropped, *arrivals = itertools.islice(answers, 1 + len(member.slots))
             if is_dropped:
-                member.release()
-                self._members.remove(member)
+                self._remove(member)
             else:
                 used |= {slot: it for slot, it in zip(member.slots, arrivals, strict=True) if it}
         return list(flags[: len(alarms)]), sorted(used, key=used.__getitem__)

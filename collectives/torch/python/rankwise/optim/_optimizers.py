@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .._elastic.spans import name_of
-from .._errors import ArgumentError
+from .._errors import ArgumentError, Error
 from . import _ranks
 from ._gradients import Gradients, averager_of
-from ._state import Entries
+from ._state import Entries, find_kept, is_kept
 from ._step import Stepper, Update
 from ._tensors import NARROW, arranged, can_train, check, strides
 
@@ -36,7 +36,7 @@ class _Optimizer(torch.optim.Optimizer):
         super().__init__(params, *args, **named)
         if self.defaults["differentiable"]:
             raise ArgumentError("rankwise.optim has no differentiable step")
-        self._is_made = True
+        self._is_made, self._is_copy = True, False
         self._enrol(range(len(self.param_groups)), buffers)
 
     def _begin(self, process_group: dist.ProcessGroup | None) -> None:
@@ -44,6 +44,10 @@ class _Optimizer(torch.optim.Optimizer):
         self._is_on_subgroup = process_group is not None and process_group is not dist.group.WORLD
         self._gradients: list[Gradients] = []
         self._watched: set[Tensor] = set()
+        self._is_copy, self._is_closed, self._is_paused = True, False, False
+        # Whether the program may have kept anything that it has got through `state`.
+        self._is_state_lent = False
+        weakref.finalize(self, _drop, self._gradients).atexit = False  # type: ignore[misc]
 
     def _settings(self, group: dict[str, Any]) -> dict[str, Any]:
         """What the update reads of a group, as plain numbers."""
@@ -91,17 +95,42 @@ class _Optimizer(torch.optim.Optimizer):
             gradients := Gradients(list(dict.fromkeys(parameters)), self._averager)
         )
         self._watched.update(parameters)
-        weakref.finalize(self, gradients.drop).atexit = False  # type: ignore[misc]
         return gradients
 
-    def _watch_others(self) -> None:
-        """Those that have got into `param_groups` by another way than `add_param_group`."""
-        every = (it for group in self.param_groups for it in group["params"])
-        if others := [it for it in every if it not in self._watched]:
-            self._watch(others)
+    def _follow_groups(self) -> Gradients | None:
+        """Follows what the program has done to `param_groups`, and returns what is new there."""
+        every = [it for group in self.param_groups for it in group["params"]]
+        if self._is_closed or (present := set(every)) == self._watched:
+            return None
+        for gradients in self._gradients:
+            gradients.keep_only(present)
+        self._gradients[:] = [it for it in self._gradients if not it.is_released]
+        self._watched &= present
+        if not (others := [it for it in every if it not in self._watched]):
+            return None
+        gradients = self._watch(others)
+        gradients.is_paused = self._is_paused
+        if not self._is_copy:
+            self._averager.admit(gradients)
+        return gradients
+
+    def close(self) -> None:
+        """Ends the averaging, so that a rank may run backward passes alone. All ranks call it.
+
+        The gradients and the state can still be read.
+        """
+        self._is_closed = True
+        for gradients in self._gradients:
+            gradients.release()
+        self._averager.tidy()
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise Error("this optimiser has been closed")
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """All ranks call it, and get the first one's values of the new parameters."""
+        self._check_open()
         super().add_param_group(param_group)
         if self._is_made:
             try:
@@ -113,20 +142,25 @@ class _Optimizer(torch.optim.Optimizer):
     @torch._disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
+        self._follow_groups()
         # A pass shows itself only after its first gradient, which would have to be copied.
         self._averager.offer_pool()
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes in it add up this rank's own gradients. The next one outside averages."""
-        before = [(it, it.is_paused) for it in self._gradients]
+        self._follow_groups()
+        was_paused = self._is_paused
         try:
-            for gradients, _ in before:
-                gradients.is_paused = True
+            self._pause(True)
             yield
         finally:
-            for gradients, was_paused in before:
-                gradients.is_paused = was_paused
+            self._pause(was_paused)
+
+    def _pause(self, is_paused: bool) -> None:
+        self._is_paused = is_paused
+        for gradients in self._gradients:
+            gradients.is_paused = is_paused
 
     @property
     def _entries(self) -> Entries:
@@ -135,14 +169,34 @@ class _Optimizer(torch.optim.Optimizer):
 
     @property
     def state(self) -> defaultdict[Tensor, Any]:
-        """All of it, on any rank by itself. Changes count until the next step."""
+        """All of it, on any rank by itself."""
         self._stepper.show(self._entries)
+        self._is_state_lent = True
         return self._entries  # type: ignore[return-value]
 
     @state.setter
     def state(self, entries: defaultdict[Tensor, Any]) -> None:
         vars(self)["state"] = entries
+        self._is_state_lent = self._is_made
         self._stepper.forget_failure()
+
+    def _find_kept(self) -> set[Tensor]:
+        """The parameters whose state the program can reach without asking for it again."""
+        if is_kept(vars(self), "state"):
+            kept = {it for group in self.param_groups for it in group["params"]}
+        else:
+            kept = find_kept(self._entries) if self._is_state_lent else set()
+        self._is_state_lent = bool(kept)
+        return kept
+
+    def state_dict(self) -> dict[str, Any]:
+        """All of it, on any rank by itself."""
+        # Programs leave checkpoints lying about, and each step would have to bring them up to date.
+        was_lent = self._is_state_lent
+        try:
+            return super().state_dict()
+        finally:
+            self._is_state_lent = was_lent
 
     def __getstate__(self) -> dict[str, Any]:
         if self._is_on_subgroup:
@@ -155,24 +209,28 @@ class _Optimizer(torch.optim.Optimizer):
             self._is_made = True
         self._stepper.forget_failure()
         super().__setstate__(state)
-        self._watch_others()
+        self._follow_groups()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Each rank loads the whole, which may be `torch.optim`'s, or from any number of ranks."""
         loaded: list[dict[str, Any]] = []
 
-        # PyTorch rounds all state to its parameter's dtype.
-        def undo_rounding(_: torch.optim.Optimizer) -> None:
+        # PyTorch rounds all state to its parameter's dtype, or else shares the caller's tensors.
+        def copy_exactly(_: torch.optim.Optimizer) -> None:
             for ours, theirs in zip(self.param_groups, loaded[0]["param_groups"], strict=True):
                 for parameter, key in zip(ours["params"], theirs["params"], strict=True):
                     for name, value in loaded[0]["state"].get(key, {}).items():
-                        is_rounded = parameter.dtype in NARROW and isinstance(value, Tensor)
-                        if is_rounded and name != "step":
-                            self._entries[parameter][name] = value.to("cpu", torch.float32)
+                        if not isinstance(value, Tensor):
+                            continue
+                        entry = self._entries[parameter]
+                        if parameter.dtype in NARROW and name != "step":
+                            entry[name] = value.to("cpu", torch.float32, copy=True)
+                        elif entry[name] is value:
+                            entry[name] = value.clone()
 
         with (
             self.register_load_state_dict_pre_hook(lambda _, it: loaded.append(it)),
-            self.register_load_state_dict_post_hook(undo_rounding, prepend=True),
+            self.register_load_state_dict_post_hook(copy_exactly, prepend=True),
         ):
             super().load_state_dict(state_dict)
 
@@ -189,6 +247,7 @@ class _Optimizer(torch.optim.Optimizer):
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # noqa: ANN401 (the closure's)
         """All ranks call it, with the same settings, weights and gradients."""
+        self._check_open()
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -199,7 +258,9 @@ class _Optimizer(torch.optim.Optimizer):
         return loss
 
     def _step(self) -> None:
-        self._watch_others()
+        if (new := self._follow_groups()) is not None:
+            self._averager.catch_up(new)
+        kept = self._find_kept()
         scale = getattr(self, "grad_scale", None)
         scale = 1.0 if scale is None else float(scale)
         updates, needs, facts = [], {}, {"the loss scale": str(scale)}
@@ -221,12 +282,17 @@ class _Optimizer(torch.optim.Optimizer):
         if ranks := self._averager.group():
             _ranks.agree(ranks, "optimizer_step", facts)
         try:
-            self._stepper.prepare(ranks, self._entries, needs, updates)
+            self._stepper.prepare(ranks, self._entries, needs, updates, kept)
             for update in updates:
                 self._set_count(update.parameter, update.steps)
             self._stepper.run(updates)
         finally:
             self._stepper.end()
+
+
+def _drop(groups: Sequence[Gradients]) -> None:
+    for gradients in groups:
+        gradients.drop()
 
 
 def _describe(tensor: Tensor) -> str:
@@ -271,7 +337,11 @@ class _Adam(_Optimizer):
         return float(entry.get("step", 0))
 
     def _set_count(self, parameter: Tensor, steps: float) -> None:
-        self._entries[parameter]["step"] = torch.tensor(steps, dtype=torch.float32, device="cpu")
+        entry = self._entries[parameter]
+        if isinstance(count := entry.get("step"), Tensor) and not count.is_inference():
+            count.fill_(steps)
+        else:
+            entry["step"] = torch.tensor(steps, dtype=torch.float32, device="cpu")
 
 
 class Adam(_Adam, torch.optim.Adam):

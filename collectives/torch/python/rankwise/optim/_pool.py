@@ -1,5 +1,6 @@
 """Shared memory that autograd computes large gradients into, so that nothing copies them."""
 
+import os
 from collections.abc import Sequence
 
 import torch
@@ -22,12 +23,14 @@ class Pool:
         sizes = [it.size for it in slots if it.size >= LARGE_BYTES]
         # A pass makes its first gradient, mostly the last parameter's, before the old are free.
         self._memory = memory = Memory(group, sizes + sizes[-1:])
-        self.addresses = memory.addresses
+        self.addresses, self._pid = memory.addresses, os.getpid()
         # A tensor can't lie in no bytes.
         everything = memory.bytes_at(memory.address, max(memory.size, 1))
         self._bytes = torch.frombuffer(everything, dtype=torch.uint8)
 
     def offer(self) -> None:
+        if os.getpid() != self._pid:
+            return
         self.withdraw()
         with torch._C._DisableTorchDispatch():
             torch.ops.rankwise.offer_blocks(self._bytes, self._memory.starts, self._memory.sizes)

@@ -62,6 +62,10 @@ def _differences(group: ProcessGroup, purpose: str, facts: dict[str, str]) -> li
     return [json.loads(it) for it in _native.gather_if_different(group, purpose, json.dumps(facts))]
 
 
+def differ(group: ProcessGroup, purpose: str, facts: dict[str, str]) -> bool:
+    return any(it != facts for it in _differences(group, purpose, facts))
+
+
 def agree(group: ProcessGroup, purpose: str, facts: dict[str, str], absent: str = "none") -> None:
     """Raises an error on all ranks unless they have the same facts."""
     everyone = _differences(group, purpose, facts)

@@ -2,10 +2,12 @@
 
 Any rank can read all of it between steps, with no help from the others. The program only ever gets
 private copies, so that a change which each rank makes is made once. The next step takes them back.
+A copy that the program keeps over a step is brought up to date after it, and taken back again.
 """
 
 import os
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ from .. import _native
 from .._errors import ArgumentError, Error
 from . import _ranks
 from ._memory import Memory, tensor_in
-from ._tensors import NARROW, arranged, checksums, lies_as
+from ._tensors import NARROW, arranged, checksums, has_alias, lies_as
 
 # `torch.optim.Optimizer.state`
 Entries = dict[Tensor, dict[str, Any]]
@@ -27,11 +29,33 @@ def dtype_of(parameter: Tensor) -> torch.dtype:
     return torch.float32 if parameter.dtype in NARROW else parameter.dtype
 
 
+def is_kept(owner: Mapping[Any, Any], key: object) -> bool:
+    """Whether anything but `owner` refers to this value of it, or to memory in that."""
+    # One reference is the owner's, and one is the argument.
+    if sys.getrefcount(owner[key]) > 2:
+        return True
+    value = owner[key]
+    return isinstance(value, Tensor) and value.layout == torch.strided and has_alias(value)
+
+
+def find_kept(entries: Entries) -> set[Tensor]:
+    """The parameters whose entry, or a tensor of it, the program has kept."""
+
+    def has_kept_tensor(entry: object) -> bool:
+        return isinstance(entry, dict) and any(
+            isinstance(entry[it], Tensor) and is_kept(entry, it) for it in entry
+        )
+
+    return {it for it in entries if is_kept(entries, it) or has_kept_tensor(entries[it])}
+
+
 class State:
     def __init__(self) -> None:
         # The tensors in common memory, and those of them that are still untouched.
         self._homes: Entries = {}
         self._untouched: set[int] = set()
+        # The copies that the program has kept over this step, with their homes.
+        self._kept: list[tuple[Tensor, Tensor]] = []
         self._is_shown, self._pid = True, os.getpid()
 
     def show(self, entries: Entries) -> None:
@@ -51,6 +75,10 @@ class State:
 
     def make_homes(self, host: _native.ProcessGroup, entries: Entries, needs: Needs) -> bool:
         """A collective, which says whether the ranks could share the memory."""
+        for parameter in [it for it in self._homes if it not in needs]:
+            if parameter in entries:
+                self.show(entries)
+            self._untouched -= set(map(id, self._homes.pop(parameter).values()))
         missing = []
         for parameter, names in needs.items():
             homes, dtype = self._homes.get(parameter, {}), dtype_of(parameter)
@@ -75,18 +103,18 @@ class State:
         return True
 
     def take_back(
-        self, host: _native.ProcessGroup, entries: Entries, needs: Needs, used: Sequence[Tensor]
-    ) -> None:
-        """A collective. It gives each parameter of `used` an entry that lies in common memory."""
+        self,
+        host: _native.ProcessGroup,
+        entries: Entries,
+        needs: Needs,
+        used: Sequence[Tensor],
+        kept: Container[Tensor],
+    ) -> Entries:
+        """A collective. It returns the state in common memory, now right for all of `used`."""
         changes, facts = [], {}
         for number, parameter in enumerate(used):
             for name in needs[parameter]:
                 home, value = self._homes[parameter][name], entries.get(parameter, {}).get(name)
-                if home._version:
-                    raise Error(
-                        f"{name} was changed through an `optimizer.state` from before the last "
-                        "step, where all ranks of the host change it. Ask for the state anew"
-                    )
                 is_untouched = id(home) in self._untouched
                 if value is home or (value is None and is_untouched):
                     continue
@@ -98,12 +126,29 @@ class State:
         _ranks.agree(host, "optimizer_step", facts, absent="what the last step left")
         for home, value in changes[host.rank :: host.size]:
             home.data.copy_(value)
+        self._kept = []
         for parameter in used:
-            if homes := {name: self._homes[parameter][name] for name in needs[parameter]}:
+            homes = {name: self._homes[parameter][name] for name in needs[parameter]}
+            self._untouched -= set(map(id, homes.values()))
+            entry = entries.get(parameter, {})
+            if parameter in kept:
+                arrange(entries, needs, [parameter])
+                self._kept += [(entries[parameter][name], it) for name, it in homes.items()]
+            elif any(entry.get(name) is not it for name, it in homes.items()):
                 # A new one, as the old may be part of a `state_dict` that the program has kept.
-                entries[parameter] = entries.get(parameter, {}) | homes
-                self._untouched -= set(map(id, homes.values()))
+                entries[parameter] = entry | homes
+                if isinstance(steps := entry.get("step"), Tensor):
+                    entries[parameter]["step"] = steps.clone()
                 self._is_shown = False
+        return self._homes
+
+    def refresh(self) -> None:
+        """Follows the update."""
+        kept, self._kept = self._kept, []
+        # The program may have put in a tensor that can be written in no other mode.
+        with torch.inference_mode():
+            for copy, home in kept:
+                copy.copy_(home)
 
 
 def arrange(entries: Entries, needs: Needs, used: Sequence[Tensor]) -> None:

@@ -1,7 +1,7 @@
 """A step from its checks to its end, alone or with the other ranks of the host."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -91,9 +91,17 @@ class Stepper:
             self._share_with(None)
 
     def prepare(
-        self, group: ProcessGroup | None, entries: Entries, needs: Needs, updates: Sequence[Update]
+        self,
+        group: ProcessGroup | None,
+        entries: Entries,
+        needs: Needs,
+        updates: Sequence[Update],
+        kept: Collection[Tensor],
     ) -> None:
-        """A collective. It completes the `updates`, and changes no value."""
+        """A collective. It completes the `updates`, and changes no value.
+
+        The program can reach the state of the parameters in `kept` without asking for it.
+        """
         self._check()
         if not _ranks.is_same(group, self._group):
             self.show(entries)
@@ -130,12 +138,12 @@ class Stepper:
             if was_shown and self._has_other_states(group):
                 _ranks.agree(group, "optimizer_step", describe(entries, needs, used))
         if self._host is None:
-            arrange(entries, needs, used)
+            arrange(state := entries, needs, used)
         else:
-            self._state.take_back(self._host, entries, needs, used)
+            state = self._state.take_back(self._host, entries, needs, used, kept)
         for update in updates:
-            update.state = [entries[update.parameter][name] for name in needs[update.parameter]]
-        self._was_shown = False
+            update.state = [state[update.parameter][name] for name in needs[update.parameter]]
+        self._was_shown = bool(kept)
 
     def _has_other_states(self, group: ProcessGroup) -> bool:
         """Whether some ranks don't share this one's. All ranks give the same answer."""
@@ -154,6 +162,7 @@ class Stepper:
 
     def run(self, updates: Sequence[Update]) -> None:
         odd = self._updater.step([it.describe() for it in updates], torch.get_num_threads())
+        self._state.refresh()
         for update in updates:
             if update.weights is not update.parameter:
                 update.parameter.copy_(update.weights)

@@ -74,7 +74,7 @@ class Weights:
         self, host: ProcessGroup, parameters: Collection[Tensor], displaced: Sequence[Tensor]
     ) -> bool:
         """A collective, which says whether the ranks could share the memory."""
-        for parameter in displaced:
+        for parameter in *displaced, *(it for it in self._homes if it not in parameters):
             self._homes.pop(parameter, None)
         homes = self._homes
         missing = [it for it in parameters if it not in homes or homes[it].size != it.nbytes]
