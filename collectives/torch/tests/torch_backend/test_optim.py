@@ -17,6 +17,7 @@ import torch.distributed as dist
 from harness import fork, join, ranks, run, same
 from rankwise import optim
 from torch import nn
+from torch.distributed.algorithms import Join
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.dlpack import to_dlpack
@@ -741,6 +742,129 @@ def test_a_subgroup_and_a_whole_model(rank):
     (model.bias * rank).sum().backward()
     optimizer.step()
     assert model.bias == -1.5
+
+
+def layers(seed):
+    """The first is frozen, and the last has a buffer that depends on the seed."""
+    torch.manual_seed(seed)
+    inner = nn.Sequential(nn.Linear(128, 128), nn.BatchNorm1d(128))
+    model = nn.Sequential(nn.Linear(128, 128).requires_grad_(False), inner, nn.Linear(128, 128))
+    model[2].register_buffer("noise", torch.randn(3))
+    return model.double()
+
+
+def fit(model, *optimizers, steps=3):
+    torch.manual_seed(10 + dist.get_rank())
+    for _ in range(steps):
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        model(torch.randn(4, 128, dtype=torch.float64)).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_all_of_a_given_model_is_broadcast_and_averaged(transport, monkeypatch):
+    monkeypatch.setenv("RANKWISE_TRANSPORT", transport)
+
+    def script(is_ours, is_second_ours):
+        model = layers(dist.get_rank())
+        wrapped = model if is_ours else DistributedDataParallel(model, broadcast_buffers=False)
+        if not is_ours:
+            dist.broadcast(model[2].noise, 0)
+        module, named = (optim, {"model": model}) if is_ours else (torch.optim, {})
+        first = module.SGD([{"params": model[2].parameters()}], 0.1, **named)
+        if is_second_ours:
+            second = module.SGD(model[1].parameters(), 0.1, **named)
+        else:
+            second = torch.optim.RMSprop(model[1].parameters(), eps=0.1)
+        fit(wrapped, first, second, steps=4)
+        if is_ours and not is_second_ours and transport == "auto":
+            # Reading the other optimiser's gradients hasn't ended the deferring of our own.
+            assert type(model[2].weight.grad) is not torch.Tensor
+        return model.state_dict()
+
+    def body(rank):
+        for is_second_ours in False, True:
+            as_under_ddp(lambda it, second=is_second_ours: script(it, second))
+
+    run(2, body)
+
+
+@ranks(2)
+def test_ranks_that_differ_outside_the_optimiser_are_told(rank):
+    def trainable(model):
+        return [it for it in model.parameters() if it.requires_grad]
+
+    def told(name):
+        return pytest.raises(rankwise.Error, match=f"rank 1 differs .* in {name} of Seq.*`model=`")
+
+    model = layers(rank)
+    with told(r"0\.bias"):
+        fit(model, optim.SGD(trainable(model)), steps=1)
+    fit(model, optim.SGD(trainable(model), model=[]))
+    fit(model, optim.SGD(trainable(model), model=[model[1], model[2]]))
+
+    model = layers(rank)
+    with told(r"2\.noise"):
+        fit(model, optim.SGD([{"params": model.parameters()}]), steps=1)
+
+    model = layers(0)
+    ours, other = optim.SGD(model[1].parameters()), torch.optim.SGD(model[2].parameters(), 0.0)
+    fit(model, ours, other, steps=2)
+    other.param_groups[0]["lr"] = 0.1
+    with told(r"2\.bias"):
+        fit(model, ours, other, steps=2)
+
+    # Batch statistics, a module that one rank has, and a layer that nothing updates are in order.
+    model = layers(0)
+    model.register_buffer("empty", torch.zeros(0))
+    _own = nn.Sequential(nn.Linear(1, 1), model[1]) if rank else None
+    for _ in range(2):
+        fit(model, optim.SGD(model[1].parameters()))
+    with pytest.raises(ValueError, match="must be a module or modules, not a Parameter"):
+        optim.SGD(model.parameters(), model=model.parameters())
+
+
+def test_an_optimiser_made_before_the_group_works_only_with_equal_weights():
+    def body(rank, folder):
+        equal, unequal = layers(0), layers(rank)
+        first, second = optim.SGD(equal), optim.SGD(unequal)
+        join(rank, 2, folder)
+        fit(equal, first)
+        with pytest.raises(rankwise.Error, match="made before the process group"):
+            fit(unequal, second, steps=1)
+        dist.barrier()
+        return list(equal.parameters())
+
+    same(*fork(2, body))
+
+
+@ranks(1)
+def test_join_is_refused(rank):
+    with pytest.raises(ValueError, match="doesn't work with Join.*same number of batches"):
+        Join([simple()[1]])
+
+
+@ranks(4, dying=[0, 2])
+def test_survivors_shrink_the_group_and_keep_their_optimiser(rank):
+    weight, optimizer = simple()
+    # The second to die is rank 1 by then. The others learn of it in `step`.
+    for dying, number, call in (0, 0, lambda: backward(weight)), (2, 1, optimizer.step):
+        optimizer.zero_grad()
+        backward(weight)
+        optimizer.step()
+        dist.barrier()
+        if rank == dying:
+            die()
+        with pytest.raises(dist.DistBackendError) as raised:
+            call()
+        assert (raised.value.ranks, raised.value.cause) == ([number], "died")
+        dist.shrink_group(raised.value.ranks)
+    optimizer.zero_grad()
+    backward(weight)
+    optimizer.step()
+    assert weight.eq(-2.5 - 2 - 1.5).all()
 
 
 def test_what_cannot_work_is_refused(monkeypatch):

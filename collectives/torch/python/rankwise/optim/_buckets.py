@@ -24,6 +24,8 @@ class Slot:
         self.arrival = 0
         # Whether it has come in this pass, and no other hook has seen it.
         self.is_final = False
+        # Whether its optimiser updates it. If not, another will want to read the gradient.
+        self.is_updated = True
         self.measure()
 
     def _measures(self) -> tuple[torch.dtype, int]:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from .._errors import ArgumentError
+from .._errors import ArgumentError, GroupFailedError
 from .._native import ProcessGroup
 from . import _ranks
 from ._buckets import Overlap, Slot, average
@@ -47,11 +47,16 @@ class Gradients:
 
     def _arrive(self, slot: Slot, parameter: Tensor) -> None:
         plain_gradient(parameter)
-        if self._averager.begin(self) and not self.is_dropped:
-            slot.arrival = next(_arrivals)
-            hooks = parameter._post_accumulate_grad_hooks or ()
-            slot.is_final = len(hooks) == 1 and not self.is_paused
-            self._averager.note(slot)
+        try:
+            if self._averager.begin(self) and not self.is_dropped:
+                slot.arrival = next(_arrivals)
+                hooks = parameter._post_accumulate_grad_hooks or ()
+                slot.is_final = len(hooks) == 1 and not self.is_paused
+                self._averager.note(slot)
+        except GroupFailedError:
+            # Entering it for each gradient would take too long.
+            with _ranks.as_backend_errors(self._averager.given):
+                raise
 
     def drop(self) -> None:
         """The optimiser is gone. The collector calls this, on each rank at another time.
@@ -89,7 +94,7 @@ class Averager:
     """
 
     def __init__(self, given: dist.ProcessGroup | None) -> None:
-        self._given = given
+        self.given = given
         self._members: list[Gradients] = []
         # Autograd holds the callback for as long as the pass lasts, however that ends.
         self._callback: weakref.ref[Callable[[], None]] | None = None
@@ -114,7 +119,7 @@ class Averager:
         Asking for it starts the sums that DDP has put off. Within a pass that has to come before
         any call of ours, as a rank with plain buckets has started them already.
         """
-        group = _ranks.find_group(self._given, may_be_early)
+        group = _ranks.find_group(self.given, may_be_early)
         if not _ranks.is_same(group, self._group):
             self._move_to(group)
         return group
@@ -184,6 +189,8 @@ class Averager:
             callback = functools.partial(self._finish)
             self._callback = weakref.ref(callback, self._withdraw_pool)
             torch.autograd.Variable._execution_engine.queue_callback(callback)
+            # The traceback of an error below would keep it, and the pass would never seem to end.
+            del callback
             self._is_collective = False
             if self._overlap is not None:
                 self._overlap.begin()
@@ -220,7 +227,7 @@ class Averager:
     def _finish(self) -> None:
         try:
             if self._is_collective and (group := self.group()) is not None:
-                with torch.no_grad():
+                with torch.no_grad(), _ranks.as_backend_errors(self.given):
                     self._average(group)
         finally:
             self._callback = None
@@ -299,7 +306,9 @@ class Averager:
                 self._remove(member)
             else:
                 used |= {slot: it for slot, it in zip(member.slots, arrivals, strict=True) if it}
-        return list(flags[: len(alarms)]), sorted(used, key=used.__getitem__)
+        # Several optimisers may have been given one model.
+        once = {id(it.parameter): it for it in used}
+        return list(flags[: len(alarms)]), sorted(once.values(), key=used.__getitem__)
 
     def _measure(self, slots: Sequence[Slot]) -> bool:
         """Whether the program has changed the size or dtype of any."""
@@ -328,6 +337,12 @@ class Averager:
 
 
 _averagers: dict[dist.ProcessGroup | None, Averager] = {}
+
+
+def watched_parameters() -> set[Tensor | None]:
+    """Those whose gradients any optimiser averages."""
+    members = (it for averager in _averagers.values() for it in averager._members)
+    return {slot.parameter for it in members for slot in it.slots}
 
 
 def averager_of(given: dist.ProcessGroup | None) -> Averager:

@@ -3,8 +3,8 @@
 import contextlib
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from .._elastic.spans import name_of
 from .._errors import ArgumentError, Error
 from . import _ranks
 from ._gradients import Gradients, averager_of
+from ._outside import Outside, find_holders
 from ._state import Entries, find_kept, is_kept
 from ._step import Stepper, Update
 from ._tensors import NARROW, arranged, can_train, check, strides
@@ -27,23 +28,39 @@ class _Optimizer(torch.optim.Optimizer):
         self,
         params: ParamsT | torch.nn.Module,
         *args: Any,  # noqa: ANN401 (they are passed on)
+        model: torch.nn.Module | Iterable[torch.nn.Module] | None = None,
         process_group: dist.ProcessGroup | None = None,
         **named: Any,  # noqa: ANN401
     ) -> None:
         self._begin(process_group)
-        buffers = list(params.buffers()) if isinstance(params, torch.nn.Module) else []
-        params = params.parameters() if isinstance(params, torch.nn.Module) else params
+        if isinstance(params, torch.nn.Module):
+            model, params = params if model is None else model, params.parameters()
+        modules = [] if model is None else _modules_of(model)
         super().__init__(params, *args, **named)
         if self.defaults["differentiable"]:
             raise ArgumentError("rankwise.optim has no differentiable step")
         self._is_made, self._is_copy = True, False
-        self._enrol(range(len(self.param_groups)), buffers)
+        own = self._in_groups()
+        parameters = {it: name for module in modules for name, it in module.named_parameters()}
+        buffers = {it: name for module in modules for name, it in module.named_buffers()}
+        self._of_model: list[Tensor] = list(parameters)
+        others = [it for it in (parameters | buffers).items() if it[0] not in own]
+        self._enrol(range(len(self.param_groups)), others)
+        self._follow_groups()
+        is_early = self._averager.group(may_be_early=True) is None
+        if model is None:
+            modules = find_holders(own)
+        self._outside = Outside(modules if model is None or is_early else [], is_early)
 
     def _begin(self, process_group: dist.ProcessGroup | None) -> None:
         self._averager, self._stepper, self._is_made = averager_of(process_group), Stepper(), False
         self._is_on_subgroup = process_group is not None and process_group is not dist.group.WORLD
         self._gradients: list[Gradients] = []
         self._watched: set[Tensor] = set()
+        # Those in the groups when they were last followed, and those of `model=`.
+        self._own: dict[Tensor, None] = {}
+        self._of_model = []
+        self._outside = Outside([], is_early=False)
         self._is_copy, self._is_closed, self._is_paused = True, False, False
         # Whether the program may have kept anything that it has got through `state`.
         self._is_state_lent = False
@@ -75,20 +92,28 @@ class _Optimizer(torch.optim.Optimizer):
             names = [f"parameter {it} of group {number}" for it in range(len(group["params"]))]
         return list(zip(group["params"], names, strict=True))
 
-    def _enrol(self, numbers: Sequence[int], buffers: Sequence[Tensor] = ()) -> None:
-        """Broadcasts the parameters of these groups, and watches their gradients."""
+    def _in_groups(self) -> dict[Tensor, None]:
+        return dict.fromkeys(it for group in self.param_groups for it in group["params"])
+
+    def _enrol(self, numbers: Sequence[int], others: Sequence[tuple[Tensor, str]] = ()) -> None:
+        """Broadcasts `others` and the parameters of these groups, and watches gradients."""
         named = [it for number in numbers for it in self._named(number)]
-        named += [(it, f"buffer {number}") for number, it in enumerate(buffers)]
+        named += [
+            (it, f"{name} (tensor {at} of the model)") for at, (it, name) in enumerate(others)
+        ]
         for tensor, name in named:
             check(tensor, name)
-        if group := self._averager.group(may_be_early=True):
-            _ranks.agree(group, "optimizer", {name: _describe(it) for it, name in named})
-            for tensor, _ in named:
-                group.broadcast(first := arranged(tensor.data, tensor, tensor.dtype))
-                if first.data_ptr() != tensor.data_ptr():
-                    tensor.data.copy_(first)
-        for number in numbers:
-            self._averager.add(self._watch(self.param_groups[number]["params"]))
+        with _ranks.as_backend_errors(self._averager.given):
+            if group := self._averager.group(may_be_early=True):
+                _ranks.agree(group, "optimizer", {name: _describe(it) for it, name in named})
+                for tensor, _ in named:
+                    group.broadcast(first := arranged(tensor.data, tensor, tensor.dtype))
+                    if first.data_ptr() != tensor.data_ptr():
+                        tensor.data.copy_(first)
+            lists = [self.param_groups[number]["params"] for number in numbers]
+            for parameters in *lists, self._of_model:
+                if new := [it for it in parameters if it not in self._watched]:
+                    self._averager.add(self._watch(new))
 
     def _watch(self, parameters: Sequence[Tensor]) -> Gradients:
         self._gradients.append(
@@ -99,11 +124,14 @@ class _Optimizer(torch.optim.Optimizer):
 
     def _follow_groups(self) -> Gradients | None:
         """Follows what the program has done to `param_groups`, and returns what is new there."""
-        every = [it for group in self.param_groups for it in group["params"]]
-        if self._is_closed or (present := set(every)) == self._watched:
+        if self._is_closed or (own := self._in_groups()).keys() == self._own.keys():
             return None
+        self._own, every = own, [*own, *self._of_model]
+        present = set(every)
         for gradients in self._gradients:
             gradients.keep_only(present)
+            for slot in gradients.slots:
+                slot.is_updated = slot.parameter in own
         self._gradients[:] = [it for it in self._gradients if not it.is_released]
         self._watched &= present
         if not (others := [it for it in every if it not in self._watched]):
@@ -123,6 +151,13 @@ class _Optimizer(torch.optim.Optimizer):
         for gradients in self._gradients:
             gradients.release()
         self._averager.tidy()
+
+    def join_hook(self, **_: object) -> NoReturn:
+        """`torch.distributed.algorithms.Join` asks for it."""
+        raise ArgumentError(
+            "rankwise.optim doesn't work with Join, since each rank has a part in every update. "
+            "Give all ranks the same number of batches, as DistributedSampler does"
+        )
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -201,7 +236,7 @@ class _Optimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         if self._is_on_subgroup:
             raise ArgumentError("an optimiser with a process_group can't be copied: use state_dict")
-        return super().__getstate__()
+        return super().__getstate__() | {"_of_model": self._of_model}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_stepper" not in vars(self):
@@ -253,7 +288,8 @@ class _Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         if not getattr(self, "found_inf", False):
-            with torch.inference_mode(False), torch.no_grad():
+            errors = _ranks.as_backend_errors(self._averager.given)
+            with torch.inference_mode(False), torch.no_grad(), errors:
                 self._step()
         return loss
 
@@ -281,6 +317,7 @@ class _Optimizer(torch.optim.Optimizer):
                     updates.append(Update(name, parameter, settings, steps + 1, 1 / scale))
         if ranks := self._averager.group():
             _ranks.agree(ranks, "optimizer_step", facts)
+        self._outside.check(ranks, self._own)
         try:
             self._stepper.prepare(ranks, self._entries, needs, updates, kept)
             for update in updates:
@@ -288,6 +325,14 @@ class _Optimizer(torch.optim.Optimizer):
             self._stepper.run(updates)
         finally:
             self._stepper.end()
+
+
+def _modules_of(model: Any) -> list[torch.nn.Module]:  # noqa: ANN401 (it is checked here)
+    is_one = isinstance(model, torch.nn.Module) or not isinstance(model, Iterable)
+    modules = [model] if is_one else list(model)
+    if others := [it for it in modules if not isinstance(it, torch.nn.Module)]:
+        raise ArgumentError(f"model must be a module or modules, not a {type(others[0]).__name__}")
+    return modules
 
 
 def _drop(groups: Sequence[Gradients]) -> None:
@@ -303,8 +348,8 @@ def _describe(tensor: Tensor) -> str:
 class SGD(_Optimizer, torch.optim.SGD):
     """`torch.optim.SGD`, with gradients that are averaged over `process_group`.
 
-    All ranks make it, and get the first one's parameters. Given a model in place of parameters,
-    they get its buffers too.
+    All ranks make it, and get the first one's parameters. Given `model=`, or a model in place of
+    parameters, all of that is broadcast and averaged, as under DDP.
     """
 
     def _settings(self, group: dict[str, Any]) -> dict[str, Any]:
@@ -347,14 +392,14 @@ class _Adam(_Optimizer):
 class Adam(_Adam, torch.optim.Adam):
     """`torch.optim.Adam`, with gradients that are averaged over `process_group`.
 
-    All ranks make it, and get the first one's parameters. Given a model in place of parameters,
-    they get its buffers too.
+    All ranks make it, and get the first one's parameters. Given `model=`, or a model in place of
+    parameters, all of that is broadcast and averaged, as under DDP.
     """
 
 
 class AdamW(_Adam, torch.optim.AdamW):
     """`torch.optim.AdamW`, with gradients that are averaged over `process_group`.
 
-    All ranks make it, and get the first one's parameters. Given a model in place of parameters,
-    they get its buffers too.
+    All ranks make it, and get the first one's parameters. Given `model=`, or a model in place of
+    parameters, all of that is broadcast and averaged, as under DDP.
     """

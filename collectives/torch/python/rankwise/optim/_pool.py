@@ -50,7 +50,9 @@ class Pool:
             return ELSEWHERE
         if (gradient := parameter.grad) is None:
             return ABSENT
-        if not (slot.is_final and is_untouched(gradient, parameter, slot.dtype)):
+        if not (
+            slot.is_updated and slot.is_final and is_untouched(gradient, parameter, slot.dtype)
+        ):
             return ELSEWHERE
         # No block was free for it, or it is part of a larger tensor.
         if self._offset(gradient) == ELSEWHERE:

@@ -1,7 +1,8 @@
 """Which ranks an optimiser works with, and whether they agree."""
 
+import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from .. import _backend, _native
 from .._elastic.collectives import is_routed
-from .._errors import ArgumentError, Error
+from .._errors import ArgumentError, Error, GroupFailedError
 from .._native import ProcessGroup
 from ._tensors import checksums
 
@@ -47,11 +48,34 @@ def find_group(given: dist.ProcessGroup | None, may_be_early: bool = False) -> P
     return found
 
 
+class BackendFailedError(GroupFailedError, dist.DistBackendError):
+    """A program's handler for the failures of `torch.distributed` catches it."""
+
+
+@contextlib.contextmanager
+def as_backend_errors(given: dist.ProcessGroup | None) -> Iterator[None]:
+    """Their `ranks` are the job's at present, as `shrink_group` wants them, not the launcher's."""
+    try:
+        yield
+    except GroupFailedError as cause:
+        world = dist.group.WORLD
+        if isinstance(cause, BackendFailedError) or world is None:
+            raise
+        error = BackendFailedError(*cause.args)
+        vars(error).update(vars(cause))
+        widest = world if given is None or _backend.carry(world) is not None else given
+        if (group := find_group(widest, may_be_early=True)) is not None:
+            in_job = dict(zip(group.world_ranks, dist.get_process_group_ranks(widest), strict=True))
+            error.ranks = [in_job[it] for it in cause.ranks if it in in_job]
+            error.rank = error.ranks[0] if error.ranks else cause.rank
+        raise error.with_traceback(cause.__traceback__) from None
+
+
 def is_same(one: ProcessGroup | None, other: ProcessGroup | None) -> bool:
     return one is other if one is None or other is None else _native.are_same(one, other)
 
 
-def _error(group: ProcessGroup, ranks: Sequence[int], text: str) -> Error:
+def mismatch(group: ProcessGroup, ranks: Sequence[int], text: str) -> Error:
     error = Error(text)
     error.ranks = [group.world_ranks[it] for it in ranks]
     error.rank, error.cause = error.ranks[0], "mismatch"
@@ -73,7 +97,7 @@ def agree(group: ProcessGroup, purpose: str, facts: dict[str, str], absent: str 
         values = [it.get(subject, absent) for it in everyone]
         if others := [rank for rank, value in enumerate(values) if value != values[0]]:
             first, other = group.world_ranks[0], group.world_ranks[others[0]]
-            raise _error(
+            raise mismatch(
                 group,
                 others,
                 f"the ranks differ in {subject}: rank {first} has {values[0]}, and rank {other} "
@@ -84,7 +108,7 @@ def agree(group: ProcessGroup, purpose: str, facts: dict[str, str], absent: str 
 def unequal(group: ProcessGroup, ranks: Sequence[int], subject: str, outcome: str) -> Error:
     """The first of `ranks` is what the others differ from."""
     first, other, *_ = (group.world_ranks[it] for it in ranks)
-    return _error(
+    return mismatch(
         group,
         ranks[1:],
         f"rank {other} differs from rank {first} in {subject}. All ranks must make the same "
