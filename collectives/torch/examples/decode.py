@@ -129,6 +129,7 @@ def main() -> None:
         logits = model(torch.cat([prompt, torch.tensor(answer)])[None]).logits
         if logits[0, len(prompt) - 1 : -1].argmax(-1).tolist() != answer:
             raise SystemExit("the whole model would have chosen other tokens")
+        print(f"the whole model chooses the same {len(answer)} tokens")
     # The first token also pays for the prompt.
     rate = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
     text = tokenizer.decode(answer)
