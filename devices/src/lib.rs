@@ -15,6 +15,7 @@ mod dtype;
 mod element_type;
 mod error;
 mod float8;
+pub mod float_mode;
 #[allow(unsafe_code)]
 mod host;
 mod layout;

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::num::NonZero;
 use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError};
 
-use rankwise_devices::DeviceId;
+use rankwise_devices::{DeviceId, float_mode};
 use rankwise_settings::jit;
 
 use crate::cpu::{self, Pool};
 use crate::native::{self, Cache, Compiler, Language, warn};
 use crate::tools::Tools;
-use crate::{Error, Kernel, Program, Result, float_mode};
+use crate::{Error, Kernel, Program, Result};
 
 /// Past this many, kernels that nobody else holds are unloaded.
 /// Well under the usual limit on descriptors: a kernel that was loaded from memory holds one.

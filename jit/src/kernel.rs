@@ -4,7 +4,7 @@
 use std::fmt;
 use std::sync::{Arc, Once, OnceLock};
 
-use rankwise_devices::{DType, DeviceId, ElementType, Stream, TensorMut, TensorRef};
+use rankwise_devices::{DType, DeviceId, ElementType, Stream, TensorMut, TensorRef, float_mode};
 
 use crate::cpu::{self, Call, Geometry, Lease, recycled};
 use crate::lower::Schedule;
@@ -12,7 +12,7 @@ use crate::native::{Compiler, warn};
 use crate::shapes::{Shape, count};
 use crate::strides::Strides;
 use crate::tools::{Tools, once};
-use crate::{Error, Program, Result, Scalar, float_mode};
+use crate::{Error, Program, Result, Scalar};
 
 /// A compiler's time grows faster than a function's length. This much takes it some seconds.
 const MOST_PRIMITIVES_COMPILED: usize = 8192;

@@ -5,7 +5,6 @@ mod cpu;
 pub mod cuda;
 mod error;
 mod expression;
-mod float_mode;
 mod jit;
 mod kernel;
 mod lower;

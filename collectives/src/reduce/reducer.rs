@@ -2,7 +2,7 @@
 
 use std::{ptr, slice};
 
-use rankwise_devices::DType;
+use rankwise_devices::{DType, float_mode};
 
 use super::convert::{narrow, widen};
 use super::kernel::{Kernel, Scaling};
@@ -79,13 +79,14 @@ impl Reducer {
             Some(scaled) if finish => scaled,
             _ => self.kernels.plain,
         };
+        // Any thread of any rank may be the one that folds an element.
         // SAFETY: the caller's contract is the kernel's, and `Kernels` suit this CPU.
-        unsafe {
+        float_mode::standard(|| unsafe {
             if self.kernels.are_wide {
                 return self.fold_widened(kernel, sources, targets, bytes);
             }
             kernel(sources, targets, bytes, &self.scaling)
-        }
+        })
     }
 
     /// [`fold_raw`](Self::fold_raw) in the accumulator, with `last` as the last source's kernel.

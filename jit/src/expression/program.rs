@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use rankwise_devices::DType;
+use rankwise_devices::{DType, float_mode};
 
 use super::expr::{Kind, Term};
 use super::op::supported;
 use super::{Expr, Op, Reduction};
-use crate::{Error, Result, float_mode};
+use crate::{Error, Result};
 
 /// All that one kernel computes. Programs that are built alike are equal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

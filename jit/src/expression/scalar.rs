@@ -3,9 +3,9 @@
 use std::fmt;
 
 use half::{bf16, f16};
-use rankwise_devices::{DType, DTypeClass};
+use rankwise_devices::{DType, DTypeClass, float_mode};
 
-use crate::{Error, Result, float_mode};
+use crate::{Error, Result};
 
 /// A number, before it is given a dtype.
 ///

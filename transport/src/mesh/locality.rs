@@ -1,6 +1,6 @@
 //! What ranks tell each other so that those on one host can share memory and cores.
 
-use rankwise_settings::host::{Allowance, cores_per_rank, crowding, domain};
+use rankwise_settings::host::{Allowance, crowding, domain};
 use rankwise_wire::{Encoder, WireRead};
 
 use super::socket::Socket;
@@ -80,7 +80,7 @@ impl Locality {
             }
         }
         let (crowded, own_cores) =
-            (crowding(&allowances).is_some(), cores_per_rank(allowances.len()));
+            (crowding(&allowances).is_some(), Allowance::own().share(&allowances));
         Survey { names, shares_memory, crowded, own_cores, domains }
     }
 

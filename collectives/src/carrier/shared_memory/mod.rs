@@ -16,6 +16,8 @@ mod update;
 mod zero_copy;
 
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use exposure::Windows;
 pub(super) use exposure::has_places;
@@ -41,6 +43,8 @@ pub(super) struct SharedMemory {
     pointers: Pointers,
     pub(super) windows: Windows,
     lanes: Lanes,
+    /// The last round that any lane has waited for.
+    last_round: Arc<AtomicU64>,
     trials: Trials,
 }
 
@@ -90,11 +94,6 @@ impl Carrier<Pass<'_>> for SharedMemory {
 }
 
 impl SharedMemory {
-    fn new(arena: Arena, ranks: usize, is_crowded: bool) -> Self {
-        let (windows, lanes, trials) = Default::default();
-        Self { arena, is_crowded, pointers: Pointers::with_capacity(ranks), windows, lanes, trials }
-    }
-
     /// What a rank shows to all in one round. Where ranks have a core each, half a piece gets its
     /// readers started sooner.
     #[inline]
@@ -142,12 +141,18 @@ impl SharedMemory {
     }
 
     fn wait(&mut self, context: &Context<'_>) -> Result<(), Error> {
-        let mut wait = Wait::new(context.health, context.pace);
+        let (mut wait, mut seen) = (Wait::new(context.health, context.pace), None);
         while !self.arena.poll() {
             if !wait.back_off() {
+                // A peer with fewer threads comes to this lane only after the others.
+                let last_round = self.last_round.load(Ordering::Relaxed);
+                if seen.replace(last_round).is_some_and(|seen| seen != last_round) {
+                    wait.progressed();
+                }
                 self.sleep(context, &mut wait)?;
             }
         }
+        self.last_round.store(self.arena.rounds_and_reads()[0], Ordering::Relaxed);
         Ok(())
     }
 

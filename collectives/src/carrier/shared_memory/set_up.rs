@@ -1,6 +1,7 @@
 //! The shape of a group's arenas.
 
 use std::io;
+use std::sync::Arc;
 
 use rankwise_transport::shm::{Arena, ArenaWaker, Domain, Layout, Segment};
 
@@ -8,6 +9,7 @@ use super::SharedMemory;
 use super::lanes::Lanes;
 use crate::cut::LINE;
 use crate::options::ThreadPool;
+use crate::reduce::Pointers;
 
 /// With a core each, a piece and its copies should stay in the core's own cache.
 const PIECE_BYTES: usize = 128 << 10;
@@ -57,10 +59,14 @@ impl SharedMemory {
         let Resources { is_crowded, lanes, ref domains, pool } = *resources;
         let flat = if is_crowded { CROWDED_FLAT_RANKS } else { FLAT_RANKS };
         let tree = Some(&domains[..]).filter(|all| all.len() > flat);
+        let last_round = Arc::default();
         let lane = |index| {
             // SAFETY: the caller's promise.
             let arena = unsafe { Arena::attach((segment, index), resources.layout(), rank, tree)? };
-            io::Result::Ok(Self::new(arena, domains.len(), is_crowded))
+            let (windows, lanes, trials) = Default::default();
+            let (pointers, last_round) =
+                (Pointers::with_capacity(domains.len()), Arc::clone(&last_round));
+            io::Result::Ok(Self { arena, is_crowded, pointers, windows, lanes, last_round, trials })
         };
         let others = (1..lanes).map(lane).collect::<Result<_, _>>()?;
         Ok(Self { lanes: Lanes { others, pool }, ..lane(0)? })

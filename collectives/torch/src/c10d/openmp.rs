@@ -7,14 +7,26 @@
 use std::ffi::{c_int, c_uint, c_void};
 use std::mem::transmute;
 
+use rankwise_collectives::ThreadPool;
+
 type Work<'a> = &'a (dyn Fn() + Sync);
 /// The entry point that GCC's, LLVM's and Intel's runtimes all have.
 type Parallel = unsafe extern "C" fn(extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint);
 type MaxThreads = unsafe extern "C" fn() -> c_int;
 
-/// A [`ThreadPool`](rankwise_collectives::ThreadPool). It takes the whole team, as a smaller one would end
-/// the other threads.
-pub(super) fn run(_: usize, work: Work<'_>) {
+/// The kernel's flag for a process that was forked and has run no program since.
+const PF_FORKNOEXEC: u64 = 0x40;
+
+/// Nothing in a forked process, where OpenMP may wait for ever for threads that only the parent has.
+pub(super) fn pool() -> Option<ThreadPool> {
+    let status = std::fs::read("/proc/self/stat").ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let flags: u64 = status.rsplit_once(')')?.1.split_whitespace().nth(6)?.parse().ok()?;
+    (flags & PF_FORKNOEXEC == 0).then_some(run)
+}
+
+/// It takes the whole team, as a smaller one would end the other threads.
+fn run(_: usize, work: Work<'_>) {
     extern "C" fn enter(work: *mut c_void) {
         // SAFETY: it is the argument below, which outlives the parallel region.
         unsafe { (*work.cast::<Work<'_>>())() }

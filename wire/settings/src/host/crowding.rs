@@ -20,6 +20,15 @@ impl Allowance {
     pub fn own() -> Self {
         Self { cores: allowed_cores(), quota: core_quota(), cgroup: quota_cgroup() }
     }
+
+    /// How many threads this one of a `host`'s ranks can keep busy without holding up another, and at least one.
+    pub fn share(&self, host: &[Self]) -> usize {
+        let own = BTreeSet::from_iter(&self.cores);
+        let on_cores = host.iter().filter(|it| it.cores.iter().any(|core| own.contains(core)));
+        let in_cgroup = host.iter().filter(|it| (it.cgroup, it.quota) == (self.cgroup, self.quota));
+        let of_quota = self.quota.map_or(usize::MAX, |quota| quota / in_cgroup.count().max(1));
+        (own.len() / on_cores.count().max(1)).min(of_quota).max(1)
+    }
 }
 
 /// Some ranks that have fewer cores than they are.
@@ -80,6 +89,16 @@ mod tests {
         assert_eq!(crowd([0..1, 1..2, 0..1].map(on)), Some((3, 2)), "round-robin");
         assert_eq!(crowd([0..2, 0..2, 0..2, 2..4].map(on)), Some((3, 2)), "one socket is full");
         assert_eq!(crowd([0..0, 0..0].map(on)), None, "unknown");
+    }
+
+    #[test]
+    fn a_rank_divides_its_cores_with_those_that_may_use_them() {
+        let first = |host: &[Allowance]| host[0].share(host);
+        assert_eq!(first(&[0..16, 0..16, 0..16].map(on)), 5);
+        assert_eq!(first(&[0..4, 4..8, 8..12, 12..16].map(on)), 4, "pinned");
+        assert_eq!(first(&[0..4, 0..4, 0..4, 0..4, 0..4].map(on)), 1, "all under one taskset");
+        assert_eq!(first(&[0..8, 8..16].map(|it| Allowance { quota: Some(6), ..on(it) })), 3);
+        assert_eq!(first(&[0..0, 0..0].map(on)), 1, "unknown");
     }
 
     #[test]

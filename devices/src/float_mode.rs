@@ -5,7 +5,7 @@ use std::hint::black_box;
 
 /// Runs `work` with denormals kept and rounding to nearest. Threads that it starts inherit that.
 #[inline]
-pub(crate) fn standard<T>(work: impl FnOnce() -> T) -> T {
+pub fn standard<T>(work: impl FnOnce() -> T) -> T {
     struct Restore(u64);
 
     impl Drop for Restore {
