@@ -1,6 +1,7 @@
 """Long reductions on a rank's several cores."""
 
 import contextlib
+import faulthandler
 import multiprocessing
 from pathlib import Path
 
@@ -52,6 +53,8 @@ def test_a_long_reduction_borrows_as_many_threads_as_pytorch_has() -> None:
 
 def test_ranks_forked_after_a_parallel_operator_leave_openmp_alone() -> None:
     def parent(*_: object) -> list[int]:
+        # Its thread would be missing in the ranks too, which set it again.
+        faulthandler.cancel_dump_traceback_later()
         torch.set_num_threads(3)
         torch.ones(1 << 20).sum()
         return run(2, threads_left_by_a_sum)
