@@ -13,6 +13,7 @@ import torch.distributed as dist
 from harness import LIMIT_SECONDS, fork, join, ranks, run, same
 from rankwise._default import follow, take
 from torch.distributed import DistBackendError
+from waiting import await_peer, signal_peers
 
 JOINING = r"still joining a running job.*after the loop over `job.batches\(\)`.*job.step == 0"
 
@@ -60,7 +61,11 @@ def test_errors_name_the_ranks_of_the_present_default_group(rank: int) -> None:
             return
         follow(fewer, rank - 1, 2)
         if rank == 2:
+            # An abort would also fail a peer that is still forming the group.
+            await_peer("formed")
             fewer.abort("enough")
+        else:
+            signal_peers("formed")
         with pytest.raises(DistBackendError, match=r"\[1, 2\] here are now .* 0-1") as caught:
             dist.barrier()
         assert caught.value.ranks == [1]

@@ -208,6 +208,8 @@ def test_reconfiguring_gets_over_a_death_and_an_abort() -> None:
         dist._reconfigure(3, handles[1:], timeout=timedelta(seconds=59)).wait()
         assert dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout == TIMEOUT
         check_default(rank, [1, 2])
+        signal_peers(str(folder / f"checked-{rank}"))
+        await_peer(str(folder / f"checked-{3 - rank}"))
         dist.group.WORLD.abort()
         dist._reconfigure(4, handles[:0:-1]).wait()
         check_default(rank, [2, 1])
