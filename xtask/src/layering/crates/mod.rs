@@ -2,9 +2,9 @@
 //!
 //! ```text
 //! wire <- transport <- collectives <- runtime <- onnx, debugger <- cli
-//!                                     runtime <- watch <- debugger
-//!         devices   <- collectives <- elastic <- torch, candle, runtime
-//!         devices   <- jit         <- runtime, torch
+//!                                     runtime <- watch <- debugger <- torch
+//!         devices   <- collectives <- elastic <- candle, runtime
+//!         devices   <- jit         <- runtime
 //! settings <- transport, devices
 //! ```
 //!
@@ -30,7 +30,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("transport", &["wire", "wire/settings"]),
     ("collectives", &["transport", "devices"]),
     ("collectives/elastic", &["collectives"]),
-    ("collectives/torch", &["collectives/elastic", "jit"]),
+    ("collectives/torch", &["runtime/debugger"]),
     ("collectives/candle", &["collectives/elastic"]),
     ("jit", &["devices"]),
     ("runtime", &["collectives/elastic", "jit"]),
