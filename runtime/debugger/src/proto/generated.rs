@@ -435,7 +435,7 @@ pub struct Member {
     #[prost(string, tag = "6")]
     pub program: ::prost::alloc::string::String,
 }
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+#[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Metadata {
     #[prost(string, tag = "1")]
     pub device_name: ::prost::alloc::string::String,
@@ -463,6 +463,31 @@ pub struct Metadata {
     /// With training_done: why the job failed, if it did.
     #[prost(string, tag = "103")]
     pub failure: ::prost::alloc::string::String,
+    /// From a rank that belongs to a group. Listen brings it while the rank hangs or is paused.
+    #[prost(message, optional, tag = "104")]
+    pub health: ::core::option::Option<Health>,
+}
+/// How long a rank has waited for its peers, and for which it is waiting. Times are in seconds.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct Health {
+    /// When this was taken, on a clock of the rank's own that never goes back.
+    #[prost(double, tag = "1")]
+    pub elapsed: f64,
+    /// How long it has waited in all, with the present wait.
+    #[prost(double, tag = "2")]
+    pub waited: f64,
+    /// The call that it is in, such as "all_reduce". It is empty between calls.
+    #[prost(string, tag = "3")]
+    pub call: ::prost::alloc::string::String,
+    /// Where the program made that call, as "file:line". It may be empty.
+    #[prost(string, tag = "4")]
+    pub site: ::prost::alloc::string::String,
+    /// How long the present wait has lasted.
+    #[prost(double, tag = "5")]
+    pub waiting: f64,
+    /// The ranks that it waits for, as numbered in the whole job.
+    #[prost(uint32, repeated, tag = "6")]
+    pub waits_for: ::prost::alloc::vec::Vec<u32>,
 }
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Chunk {
