@@ -17,6 +17,17 @@ const USUAL_TRACE: &str = "rankwise-trace";
 /// have finished. The first argument says how many threads there is work for.
 pub type ThreadPool = fn(usize, &(dyn Fn() + Sync));
 
+fn on_new_threads(count: usize, work: &(dyn Fn() + Sync)) {
+    std::thread::scope(|scope| {
+        for _ in 1..count {
+            let _others_do_its_part = std::thread::Builder::new()
+                .name("rankwise-worker".into())
+                .spawn_scoped(scope, work);
+        }
+        work();
+    });
+}
+
 /// What carries data between ranks of one host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -51,9 +62,9 @@ pub struct Options {
     /// The most threads that a long reduction on one host uses, up to 8. By default, as many as the rank
     /// has cores of its own. The least of all ranks counts. `RANKWISE_THREADS`.
     pub threads: Option<usize>,
-    /// Lends those threads, which are otherwise started for each call. For a program whose own pool
+    /// Lends those threads. The default starts them for each call. For a program whose own pool
     /// keeps the rank's cores busy while it waits for work, as OpenMP's does.
-    pub thread_pool: Option<ThreadPool>,
+    pub thread_pool: ThreadPool,
     /// A folder in which to write a timeline of all operations. `RANKWISE_TRACE`.
     pub trace: Option<PathBuf>,
     /// A secret that every rank must prove it has. `RANKWISE_TOKEN`.
@@ -85,7 +96,7 @@ impl Default for Options {
             check_finite: false,
             nccl: true,
             threads: None,
-            thread_pool: None,
+            thread_pool: on_new_threads,
             trace: None,
             token: None,
             job: None,
@@ -143,7 +154,7 @@ impl Options {
             check_finite: read(group::CHECK_FINITE).switch()?.unwrap_or(defaults.check_finite),
             nccl: read(group::NCCL).switch()?.unwrap_or(defaults.nccl),
             threads: read(group::THREADS).parse("a positive whole number", count)?,
-            thread_pool: None,
+            thread_pool: defaults.thread_pool,
             trace: match read(group::TRACE).place() {
                 None | Some(Place::Off) => None,
                 Some(Place::Usual) => Some(USUAL_TRACE.into()),

@@ -22,6 +22,7 @@ mod layout;
 mod number;
 #[allow(unsafe_code)]
 mod raw;
+pub mod simd;
 mod stream;
 mod stream_view;
 #[allow(unsafe_code)]

@@ -7,6 +7,7 @@ mod c10d;
 mod elastic;
 mod exit;
 mod group;
+mod openmp;
 mod optim;
 mod signals;
 mod sync;

@@ -15,7 +15,6 @@ use crate::carrier::Context;
 use crate::cut::{Cut, LINE, within};
 use crate::health::Pace;
 use crate::lock;
-use crate::options::ThreadPool;
 
 /// A few threads already take all that a NUMA node's memory gives.
 pub(crate) const MAX_LANES: usize = 8;
@@ -24,18 +23,11 @@ const MIN_LANE_BYTES: usize = 2 << 20;
 
 type Work<'a> = &'a (dyn Fn(&mut SharedMemory, Range<usize>, &mut [u8]) -> Result<(), Stop> + Sync);
 
-/// A group's lanes beyond its first arena.
-#[derive(Debug, Default)]
-pub(super) struct Lanes {
-    pub(super) others: Vec<SharedMemory>,
-    pub(super) pool: Option<ThreadPool>,
-}
-
 impl SharedMemory {
     /// How many lanes a tensor of `bytes` takes.
     #[inline]
     pub(super) fn lanes_for(&self, bytes: usize) -> usize {
-        (bytes / MIN_LANE_BYTES).clamp(1, 1 + self.lanes.others.len())
+        (bytes / MIN_LANE_BYTES).clamp(1, 1 + self.lanes.len())
     }
 
     /// Gives `work` each of `count` shares of `0..len`, with its lane and what it covers of `output`.
@@ -50,8 +42,8 @@ impl SharedMemory {
         if count == 1 {
             return work(self, 0..len, output);
         }
-        let (mut lanes, whole) = (mem::take(&mut self.lanes), 0..output.len());
-        let all = once(&mut *self).chain(&mut lanes.others).take(count);
+        let (mut lanes, whole, pool) = (mem::take(&mut self.lanes), 0..output.len(), self.pool);
+        let all = once(&mut *self).chain(&mut lanes).take(count);
         let shares = Mutex::new(all.enumerate().map(|(index, lane)| {
             let share = Cut::new(0..len, count, LINE).share(index);
             let covered = output.split_off_mut(..within(whole.clone(), &share).len());
@@ -80,19 +72,9 @@ impl SharedMemory {
         match context.pace {
             // The other cores are busy with the computation that this runs beside.
             Pace::Background => take_lanes(),
-            _ => lanes.pool.unwrap_or(on_new_threads)(count, &take_lanes),
+            _ => pool(count, &take_lanes),
         }
         self.lanes = lanes;
         stop.into_inner().map_or(Ok(()), Err)
     }
-}
-
-fn on_new_threads(count: usize, work: &(dyn Fn() + Sync)) {
-    thread::scope(|scope| {
-        for _ in 1..count {
-            let _others_do_its_part =
-                thread::Builder::new().name("rankwise-lane".into()).spawn_scoped(scope, work);
-        }
-        work();
-    });
 }

@@ -21,7 +21,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use exposure::Windows;
 pub(super) use exposure::has_places;
-use lanes::Lanes;
 pub(super) use lanes::MAX_LANES;
 use rankwise_transport::shm::{Arena, Stamp, copy};
 pub(crate) use set_up::Resources;
@@ -33,6 +32,7 @@ use crate::collective::Parts;
 use crate::cut::within;
 use crate::health::{Awaited, Wait};
 use crate::kind::Flow;
+use crate::options::ThreadPool;
 use crate::reduce::Pointers;
 use crate::{Call, Error};
 
@@ -42,7 +42,9 @@ pub(super) struct SharedMemory {
     is_crowded: bool,
     pointers: Pointers,
     pub(super) windows: Windows,
-    lanes: Lanes,
+    /// The lanes beyond this first one.
+    lanes: Vec<Self>,
+    pool: ThreadPool,
     /// The last round that any lane has waited for.
     last_round: Arc<AtomicU64>,
     trials: Trials,

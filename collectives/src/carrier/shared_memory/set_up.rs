@@ -6,7 +6,6 @@ use std::sync::Arc;
 use rankwise_transport::shm::{Arena, ArenaWaker, Domain, Layout, Segment};
 
 use super::SharedMemory;
-use super::lanes::Lanes;
 use crate::cut::LINE;
 use crate::options::ThreadPool;
 use crate::reduce::Pointers;
@@ -29,7 +28,7 @@ pub(crate) struct Resources {
     pub(crate) lanes: usize,
     /// Each rank's.
     pub(crate) domains: Vec<Domain>,
-    pub(crate) pool: Option<ThreadPool>,
+    pub(crate) pool: ThreadPool,
 }
 
 impl Resources {
@@ -66,14 +65,23 @@ impl SharedMemory {
             let (windows, lanes, trials) = Default::default();
             let (pointers, last_round) =
                 (Pointers::with_capacity(domains.len()), Arc::clone(&last_round));
-            io::Result::Ok(Self { arena, is_crowded, pointers, windows, lanes, last_round, trials })
+            io::Result::Ok(Self {
+                arena,
+                is_crowded,
+                pointers,
+                windows,
+                lanes,
+                pool,
+                last_round,
+                trials,
+            })
         };
         let others = (1..lanes).map(lane).collect::<Result<_, _>>()?;
-        Ok(Self { lanes: Lanes { others, pool }, ..lane(0)? })
+        Ok(Self { lanes: others, ..lane(0)? })
     }
 
     /// One for each lane.
     pub(crate) fn wakers(&self) -> Vec<ArenaWaker> {
-        self.lanes.others.iter().chain([self]).map(|lane| lane.arena.waker()).collect()
+        self.lanes.iter().chain([self]).map(|lane| lane.arena.waker()).collect()
     }
 }

@@ -82,7 +82,9 @@ fn lanes_give_the_same_bits_on_any_number_of_threads() {
     let mut options = with_threads(4);
     for has_pool in [false, true] {
         let alone = |_, work: &(dyn Fn() + Sync)| (POOL_CALLS.set(POOL_CALLS.get() + 1), work()).1;
-        options.thread_pool = has_pool.then_some(alone);
+        if has_pool {
+            options.thread_pool = alone;
+        }
         run(3, &options, |group| {
             let (rank, mut data) = (group.rank(), values(group.rank(), LEN));
             let counts = [LEN - 1000, 0, 1000];

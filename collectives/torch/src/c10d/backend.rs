@@ -49,7 +49,7 @@ fn options(timeout: Duration) -> Result<Options, Error> {
     let mut options = group::options()?;
     options.timeout = timeout;
     options.standing_receives = true;
-    options.thread_pool = super::openmp::pool();
+    options.thread_pool = crate::openmp::pool();
     if options.address.is_none() {
         options.address = super::gloo::address()?;
     }

@@ -8,7 +8,6 @@ mod handover;
 mod interface;
 mod library;
 mod numbering;
-mod openmp;
 mod part;
 mod pending;
 mod serials;

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::{ptr, slice};
 
 use pyo3::prelude::*;
+use rankwise_devices::simd::widest;
 
 use super::cores;
 
@@ -35,7 +36,7 @@ pub(super) fn of(bytes: &[u8], seed: u64) -> u64 {
     let lines = bytes.as_chunks::<LINE>().0;
     let len = lines.len() / STREAMS;
     let streams: [_; STREAMS] = std::array::from_fn(|it| &lines[it * len..][..len]);
-    let lanes = cores::with_widest_vectors(
+    let lanes = widest(
         #[inline(always)]
         || {
             let mut lanes = [[1; LINE / 8]; STREAMS];

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use pyo3::prelude::*;
 use rankwise_collectives::{DType, bf16, f16};
+use rankwise_devices::simd::widest;
 
-use super::cores::with_widest_vectors;
 use super::element::{Element, STRIPE, at, at_mut, float_named};
 use super::mean::fold;
 use super::rule::{Float, Rule, Settings};
@@ -80,7 +80,7 @@ impl Parameter {
         // With these on the stack, the compiler knows that no store changes them.
         let (rule, mut state) = (self.rule, [0; 4]);
         state[..self.it.state.len()].copy_from_slice(&self.it.state);
-        with_widest_vectors(
+        widest(
             #[inline(always)]
             move || {
                 let (mut start, mut odd) = (range.start, None);

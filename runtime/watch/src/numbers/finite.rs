@@ -1,10 +1,10 @@
 //! Whether a tensor has a NaN or an infinity, at the speed at which it can be read.
 
+use rankwise_devices::simd::widest;
 use rankwise_devices::{DType, DeviceId, Result, TensorRef};
 
 use super::non_finite::NonFinite;
 use super::pieces::for_each_piece;
-use super::simd::widest;
 use super::statistics::Statistics;
 
 const PIECE_BYTES: usize = 4 << 20;

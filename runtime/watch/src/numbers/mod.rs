@@ -3,8 +3,6 @@
 mod finite;
 mod non_finite;
 mod pieces;
-#[allow(unsafe_code)]
-mod simd;
 mod statistics;
 #[cfg(test)]
 mod tests;

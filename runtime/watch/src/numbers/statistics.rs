@@ -3,11 +3,11 @@
 //! Elements are widened to `f64` a block at a time. All further loops run over that block while it
 //! is in the first cache, in independent lanes, which is what lets them be vectorised.
 
+use rankwise_devices::simd::widest;
 use rankwise_devices::{DType, Element, ElementVisitor, Error, Result, TensorRef, bf16, f16};
 
 use super::non_finite::NonFinite;
 use super::pieces::side_by_side;
-use super::simd::widest;
 
 const BLOCK: usize = 1024;
 const LANES: usize = 8;

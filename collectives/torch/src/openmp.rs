@@ -1,4 +1,4 @@
-//! Lends PyTorch's threads to long reductions.
+//! Lends PyTorch's threads to long reductions and to the optimisers.
 //!
 //! They spin for some milliseconds after each operator, so threads of ours would have to compete with
 //! them for the rank's cores. This also makes `torch.set_num_threads` count.
@@ -7,7 +7,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 use std::mem::transmute;
 
-use rankwise_collectives::ThreadPool;
+use rankwise_collectives::{Options, ThreadPool};
 
 type Work<'a> = &'a (dyn Fn() + Sync);
 /// The entry point that GCC's, LLVM's and Intel's runtimes all have.
@@ -17,12 +17,16 @@ type MaxThreads = unsafe extern "C" fn() -> c_int;
 /// The kernel's flag for a process that was forked and has run no program since.
 const PF_FORKNOEXEC: u64 = 0x40;
 
-/// Nothing in a forked process, where OpenMP may wait for ever for threads that only the parent has.
-pub(super) fn pool() -> Option<ThreadPool> {
+/// New threads in a forked process, where OpenMP may wait for ever for threads that only the parent has.
+pub(crate) fn pool() -> ThreadPool {
+    if is_forked() == Some(false) { run } else { Options::default().thread_pool }
+}
+
+fn is_forked() -> Option<bool> {
     let status = std::fs::read("/proc/self/stat").ok()?;
     let status = String::from_utf8_lossy(&status);
     let flags: u64 = status.rsplit_once(')')?.1.split_whitespace().nth(6)?.parse().ok()?;
-    (flags & PF_FORKNOEXEC == 0).then_some(run)
+    Some(flags & PF_FORKNOEXEC != 0)
 }
 
 /// It takes the whole team, as a smaller one would end the other threads.
