@@ -6,7 +6,7 @@ use std::time::Duration;
 use rankwise_transport::mesh::Birth;
 
 use super::handle::Health;
-use crate::membership::Claim;
+use crate::membership::{Claim, MAX_MEMO_WORDS};
 
 /// Pauses the deadlines in the job of a [group](crate::ProcessGroup::brake), or stops the group for
 /// the earliest of its ranks' [claims](Claim), from any thread.
@@ -23,6 +23,9 @@ pub struct Brake {
 }
 
 impl Brake {
+    /// The longest [memo](Self::send_memo).
+    pub const MAX_MEMO_WORDS: usize = MAX_MEMO_WORDS;
+
     pub(crate) fn new(health: &Arc<Health>, birth: Birth, job: String) -> Self {
         let (rank, members) = (health.rank(), health.control.members());
         let (world_size, host) = (members.len(), members[rank].host_name.clone());
@@ -64,6 +67,25 @@ impl Brake {
     /// Ends this rank's lease early.
     pub fn resume(&self) {
         self.pause(Duration::ZERO);
+    }
+
+    /// The group's members, as ranks of the whole job.
+    pub fn members(&self) -> Vec<usize> {
+        self.health().map_or_else(Vec::new, |health| health.members.to_vec())
+    }
+
+    /// Sends a member a memo, which has no place in the order of the group's calls. It never waits.
+    ///
+    /// A memo is lost if it is too long, if that rank has gone, or if it lets 32 MiB pile up.
+    pub fn send_memo(&self, rank: usize, words: Vec<u64>) {
+        if let Some(health) = self.health().filter(|_| words.len() <= MAX_MEMO_WORDS) {
+            health.with(|it| it.send_memo(rank, words));
+        }
+    }
+
+    /// The memos that have come since the last call, each with its sender.
+    pub fn take_memos(&self) -> Vec<(usize, Vec<u64>)> {
+        self.health().map_or_else(Vec::new, |health| health.with(|it| it.take_memos()))
     }
 
     /// Fails the group, and the winner's other groups, for the first of all members' claims.

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use super::agreement::Agreement;
 use super::job::{Departed, Job, Key, Output};
+use super::memo::Memos;
 use super::notice::{Claim, Fault, Notice, STATUS_CALLS, Status, Vote};
 use super::record::Record;
 use crate::Call;
@@ -38,6 +39,7 @@ pub(super) struct Group {
     /// Members whose host has been silent and is back. Their votes may still be on the way.
     pub(super) returned: BTreeSet<usize>,
     pub(super) claims: BTreeMap<usize, Claim>,
+    pub(super) memos: Memos,
     /// This rank has said that it is leaving.
     pub(super) has_left: bool,
     /// This rank has closed the group, and has had its last word on it.
@@ -62,6 +64,7 @@ impl Group {
             agreement: Agreement::default(),
             returned: BTreeSet::new(),
             claims: BTreeMap::new(),
+            memos: Memos::default(),
             has_left: false,
             is_concluded: false,
         }
@@ -169,6 +172,7 @@ impl Member<'_> {
             }
             Notice::Vote(vote) => self.handle_vote(origin, vote),
             Notice::Claim(claim) => _ = self.group.claims.insert(origin, claim),
+            Notice::Memo(words) => self.group.memos.push(origin, words),
             Notice::Pause { .. } | Notice::Halt(_) => {}
         }
     }

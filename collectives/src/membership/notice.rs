@@ -7,6 +7,7 @@ use rankwise_wire::{Encoder, WireRead};
 use crate::{Call, Cause};
 
 pub(super) const MAX_ACCOUNT_BYTES: usize = 8 << 10;
+pub(crate) const MAX_MEMO_WORDS: usize = 64 << 10;
 pub(super) const STATUS_CALLS: u64 = 8;
 
 const CAUSES: [Cause; 9] = [
@@ -97,6 +98,8 @@ pub(crate) enum Notice {
         millis: u64,
     },
     Claim(Claim),
+    /// For a tool that watches the receiver's program.
+    Memo(Vec<u64>),
 }
 
 /// Who goes on from a group.
@@ -229,6 +232,10 @@ impl Notice {
             }
             Self::Vote(Vote::Accept { ballot }) => to.words([9, *ballot]),
             Self::Vote(Vote::Decided { decision }) => to.words([10]).decision(decision),
+            Self::Memo(words) => {
+                to.words([32]).0.vec(words);
+                to
+            }
             Self::Pause { millis } => to.words([11, *millis]),
             Self::Claim(Claim { precedence, account, details }) => {
                 to.words([12]).words(*precedence).0.str(account).str(details);
@@ -262,6 +269,7 @@ impl Notice {
             12 => Self::Claim(Claim::new([from.word()?, from.word()?], from.text()?, from.text()?)),
             13 => Self::Halt(Some(from.fault()?)),
             14 => Self::Halt(None),
+            32 => Self::Memo(from.rest.recv_vec(MAX_MEMO_WORDS).ok()?),
             _ => return None,
         };
         Some((group, notice))
@@ -298,6 +306,7 @@ mod tests {
             Notice::Pause { millis: 3000 },
             Notice::Halt(Some(fault(Cause::Died))),
             Notice::Halt(None),
+            Notice::Memo(vec![1, u64::MAX]),
             Notice::Claim(Claim::new([7, 2], "why".into(), "{}".into())),
         ];
         others.into_iter().chain(CAUSES.map(failed)).chain(votes.map(Notice::Vote)).collect()

@@ -1,0 +1,57 @@
+//! Memos: what the tools that watch a job tell each other, outside the order of its calls.
+
+use std::collections::VecDeque;
+use std::mem;
+
+use super::group::Member;
+use super::notice::Notice;
+
+/// 32 MiB. A rank whose program takes no memos loses the oldest.
+const MAX_HELD_WORDS: usize = 4 << 20;
+/// What a memo takes besides its words.
+const OVERHEAD_WORDS: usize = 4;
+
+/// Those that have come, each with its sender.
+#[derive(Debug, Default)]
+pub(super) struct Memos {
+    held: VecDeque<(usize, Vec<u64>)>,
+    words: usize,
+}
+
+impl Memos {
+    pub(super) fn push(&mut self, origin: usize, words: Vec<u64>) {
+        self.words += words.len() + OVERHEAD_WORDS;
+        self.held.push_back((origin, words));
+        while self.words > MAX_HELD_WORDS
+            && let Some((_, oldest)) = self.held.pop_front()
+        {
+            self.words -= oldest.len() + OVERHEAD_WORDS;
+        }
+    }
+}
+
+impl Member<'_> {
+    pub(crate) fn send_memo(&mut self, rank: usize, words: Vec<u64>) {
+        if rank == self.rank() {
+            self.group.memos.push(rank, words);
+        } else if self.group.contains(rank) {
+            self.send(rank, Notice::Memo(words));
+        }
+    }
+
+    pub(crate) fn take_memos(&mut self) -> Vec<(usize, Vec<u64>)> {
+        mem::take(&mut self.group.memos).held.into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_oldest_make_room() {
+        let mut memos = Memos::default();
+        (0..5).for_each(|origin| memos.push(origin, vec![0; MAX_HELD_WORDS / 4]));
+        assert_eq!(Vec::from_iter(memos.held.iter().map(|it| it.0)), [2, 3, 4]);
+    }
+}
