@@ -16,6 +16,7 @@ use crate::health::{Health, Pace};
 use crate::job::Job;
 use crate::kind::Kind;
 use crate::operation::{Buffers, Checked, Operation, Plan, reducer};
+use crate::site::Caller;
 use crate::{ArgumentError, Call, Error, ReduceOp, trace};
 
 #[derive(Debug)]
@@ -34,6 +35,7 @@ pub(crate) struct Engine {
     pub(crate) size: usize,
     /// Set by whoever takes the engine.
     pub(crate) pace: Pace,
+    pub(crate) caller: Caller,
     pub(crate) purpose: Option<Purpose>,
     pub(crate) carriers: Carriers,
 }
@@ -50,7 +52,7 @@ impl Engine {
         let host =
             Host::new(channel, job.topology(&health.members), job.options.forced_algorithm());
         let carriers = Carriers { host, gpu: Gpu::default(), scratch: Vec::new() };
-        Self { job, health, rank, size, pace, purpose: None, carriers }
+        Self { job, health, rank, size, pace, caller: Caller::here(), purpose: None, carriers }
     }
 
     /// Runs a collective on host memory, or refuses it.
@@ -152,7 +154,7 @@ impl Engine {
     ) -> Result<T, Error> {
         let call = self.purpose.map_or(call, |purpose| call.made_for(purpose));
         let call = call.numbered(self.health.next_sequence());
-        self.health.begin(call).map_err(|error| self.trace_unbegun(call, error))?;
+        self.health.begin(call, self.caller).map_err(|error| self.trace_unbegun(call, error))?;
         let Self { ref job, ref health, rank, size, pace, .. } = *self;
         let context =
             Context { health, call, pace, rank, size, checks_finite: job.options.check_finite };

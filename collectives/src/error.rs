@@ -6,6 +6,7 @@ use std::{fmt, io};
 use rankwise_devices::{DType, DeviceId};
 use rankwise_transport::rendezvous::RendezvousError;
 
+use crate::site::CallSite;
 use crate::{Call, ReduceOp};
 
 /// An error of a process group.
@@ -186,6 +187,9 @@ pub struct Failure {
     pub(crate) witness: usize,
     pub(crate) operation: Option<Call>,
     pub(crate) history: Vec<Call>,
+    pub(crate) calls: Vec<CallSite>,
+    /// `None` for a rank that gave none.
+    pub(crate) stacks: Vec<(usize, Option<Arc<str>>)>,
 }
 
 impl Failure {
@@ -218,10 +222,22 @@ impl Failure {
     pub fn history(&self) -> &[Call] {
         &self.history
     }
-}
 
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    /// Where each side of a mismatch made its call. At a deadline, where the others wait and where
+    /// a late rank made its last collective. The smallest sets of ranks come first, up to 16.
+    pub fn calls(&self) -> &[CallSite] {
+        &self.calls
+    }
+
+    /// Where the ranks at fault were at a deadline, for those of the first four that answered.
+    ///
+    /// A rank under an [interpreter](crate::site::Interpreter) gives its stack, and any other the
+    /// site of its last call.
+    pub fn stacks(&self) -> impl Iterator<Item = (usize, &str)> {
+        self.stacks.iter().filter_map(|(rank, text)| Some((*rank, text.as_deref()?)))
+    }
+
+    fn write_headline(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { account, host, pid, witness, .. } = self;
         write!(
             f,
@@ -235,6 +251,28 @@ impl fmt::Display for Failure {
             Some(call) => write!(f, " in {call}]"),
             None => f.write_str("]"),
         }
+    }
+}
+
+/// One line, and then the sites and the stacks, indented. `{:#}` gives only the first line.
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.write_headline(f)?;
+        if f.alternate() {
+            return Ok(());
+        }
+        self.calls.iter().try_for_each(|call| write!(f, "\n  {call}"))?;
+        self.stacks.iter().try_for_each(|(rank, stack)| match stack {
+            Some(stack) => {
+                write!(f, "\n  where rank {rank} is:")?;
+                stack.lines().try_for_each(|line| write!(f, "\n    {line}"))
+            }
+            None => write!(
+                f,
+                "\n  rank {rank} gave no stack, as its process doesn't answer: \
+                 it is stopped, as by SIGSTOP or a debugger, or cut off"
+            ),
+        })
     }
 }
 

@@ -23,6 +23,7 @@ mod schedule;
 mod shared_buffer;
 #[cfg(any(test, feature = "simulator"))]
 pub mod simulator;
+pub mod site;
 pub mod testing;
 mod trace;
 mod update;

@@ -15,6 +15,7 @@ impl ProcessGroup {
     pub const MAX_VALUE_BYTES: usize = MAX_VALUE_BYTES;
 
     /// Returns the root's `bytes` on every rank. The others' are ignored.
+    #[track_caller]
     pub fn broadcast_bytes(&self, bytes: &[u8], root: usize) -> Result<Vec<u8>, Error> {
         self.move_bytes(Kind::Broadcast, root, &[bytes]).map(only)
     }
@@ -27,48 +28,58 @@ impl ProcessGroup {
     /// assert_eq!(world.broadcast_string(config, 0)?, "rate = 0.1");
     /// # Ok::<(), rankwise_collectives::Error>(())
     /// ```
+    #[track_caller]
     pub fn broadcast_string(&self, text: &str, root: usize) -> Result<String, Error> {
         self.move_string(Kind::Broadcast, root, text).map(only)
     }
 
     /// Returns all ranks' `bytes`, in rank order.
+    #[track_caller]
     pub fn all_gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
         self.move_bytes(Kind::AllGather, 0, &[bytes])
     }
 
     /// Returns all ranks' `text`, in rank order.
+    #[track_caller]
     pub fn all_gather_string(&self, text: &str) -> Result<Vec<String>, Error> {
         self.move_string(Kind::AllGather, 0, text)
     }
 
     /// Returns all ranks' `bytes` on the root, and an empty list on the others.
+    #[track_caller]
     pub fn gather_bytes(&self, bytes: &[u8], root: usize) -> Result<Vec<Vec<u8>>, Error> {
         self.move_bytes(Kind::Gather, root, &[bytes])
     }
 
     /// Returns all ranks' `text` on the root, and an empty list on the others.
+    #[track_caller]
     pub fn gather_string(&self, text: &str, root: usize) -> Result<Vec<String>, Error> {
         self.move_string(Kind::Gather, root, text)
     }
 
     /// Returns `values[r]` of the root on rank `r`. The others' are ignored, and may be none.
+    #[track_caller]
     pub fn scatter_bytes(&self, values: &[&[u8]], root: usize) -> Result<Vec<u8>, Error> {
         self.move_bytes(Kind::Scatter, root, values).map(only)
     }
 
     /// Sends `values[r]` to rank `r`, and returns what each rank sent to this one.
+    #[track_caller]
     pub fn all_to_all_bytes(&self, values: &[&[u8]]) -> Result<Vec<Vec<u8>>, Error> {
         self.move_bytes(Kind::AllToAll, 0, values)
     }
 
+    #[track_caller]
     fn move_bytes(&self, kind: Kind, root: usize, ours: &[&[u8]]) -> Result<Vec<Vec<u8>>, Error> {
         self.move_values(kind, root, ours, false, Some)
     }
 
+    #[track_caller]
     fn move_string(&self, kind: Kind, root: usize, text: &str) -> Result<Vec<String>, Error> {
         self.move_values(kind, root, &[text.as_bytes()], true, |it| String::from_utf8(it).ok())
     }
 
+    #[track_caller]
     fn move_values<T>(
         &self,
         kind: Kind,

@@ -9,6 +9,7 @@ use crate::call::digest;
 use crate::carrier::all_gather_words;
 use crate::engine::Engine;
 use crate::kind::Kind;
+use crate::site::Caller;
 use crate::{ArgumentError, Call, Error};
 
 impl ProcessGroup {
@@ -16,7 +17,9 @@ impl ProcessGroup {
     ///
     /// This is a collective: every rank of this group calls it, with the same list. The new group
     /// is independent of this one, and may be used at the same time from another thread.
+    #[track_caller]
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Option<Self>, Error> {
+        let _caller = Caller::here().enter();
         self.check_process()?;
         let (id, ()) = self.name_subgroup(0, |engine| {
             engine.or_refuse(self.check_ranks(ranks))?;
@@ -29,7 +32,9 @@ impl ProcessGroup {
     /// Makes one group of the ranks of each `colour`, ordered by `key` and then by their rank here.
     ///
     /// This is a collective, and otherwise like [`subgroup`](Self::subgroup).
+    #[track_caller]
     pub fn split(&self, colour: u64, key: i64) -> Result<Self, Error> {
+        let _caller = Caller::here().enter();
         self.check_process()?;
         let (id, wishes) = self.name_subgroup(colour, |engine| {
             engine.operate(Call::new(Kind::Split), |context, carriers| {
@@ -47,12 +52,14 @@ impl ProcessGroup {
     /// The listed ranks call this with the same list and `serial`, and never again with that pair.
     /// It is no collective of this group, which may even have failed. `timeout` bounds the wait
     /// for the others, and becomes the new group's.
+    #[track_caller]
     pub fn subgroup_among(
         &self,
         ranks: &[usize],
         serial: u64,
         timeout: Duration,
     ) -> Result<Self, Error> {
+        let _caller = Caller::here().enter();
         self.check_process()?;
         self.check_ranks(ranks)?;
         if !ranks.contains(&self.rank) {

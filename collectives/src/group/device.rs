@@ -9,10 +9,12 @@ use crate::engine::Engine;
 use crate::health::Health;
 use crate::operation::{Operation, Plan};
 use crate::progress::contain;
+use crate::site::Caller;
 use crate::work::Driver;
 use crate::{ArgumentError, Error, Work, queue};
 
 struct Queued<B> {
+    caller: Caller,
     transfer: Arc<Transfer>,
     held: Arc<Held<B>>,
     result: Option<Result<(), Error>>,
@@ -23,6 +25,7 @@ impl<B: Send + 'static> queue::Entry for Queued<B> {
         let Some(engine) = engine else { return };
         self.held.slot.stage.begun.store(true, Ordering::Relaxed);
         self.held.rest.stage.begun.store(true, Ordering::Relaxed);
+        engine.caller = self.caller;
         let result = engine.run_on_device(&self.transfer);
         // Under the engine's lock, so that the host's tick never goes back.
         self.transfer.conclude(result.is_ok());
@@ -50,6 +53,7 @@ impl ProcessGroup {
     }
 
     /// The progress thread is woken as for an operation of `urgency` bytes.
+    #[track_caller]
     pub(super) fn queue_on_device<B: Send + 'static>(
         &self,
         operation: &Operation<'_>,
@@ -70,8 +74,12 @@ impl ProcessGroup {
             }
         };
         let held = Held::new(buffers, transfer.clone());
-        let entry =
-            Box::new(Queued { transfer: transfer.clone(), held: held.clone(), result: None });
+        let entry = Box::new(Queued {
+            caller: Caller::here(),
+            transfer: transfer.clone(),
+            held: held.clone(),
+            result: None,
+        });
         self.queue.make_room();
         transfer.admit(|| self.queue.push(entry));
         self.queue.get_going(urgency);

@@ -10,23 +10,29 @@ use crate::engine::Engine;
 use crate::kind::Kind;
 use crate::operation::{Buffers, Checked, Operation, Plan};
 use crate::shared_buffer::Memory;
+use crate::site::Caller;
 use crate::{ArgumentError, Call, Error, SharedBuffer, Work};
 
 impl ProcessGroup {
     /// Every blocking collective. Inlined, the checks of a known kind and dtype come to nearly nothing.
     #[inline(always)]
+    #[track_caller]
     pub(super) fn run(
         &self,
         operation: Operation<'_>,
         mut buffers: Buffers<'_, impl Buffer, impl BufferMut>,
     ) -> Result<(), Error> {
         match Operands::of(&mut buffers) {
-            None => buffers.with_views(
-                #[inline(always)]
-                |views| {
-                    self.run_on_host(&Plan::new(&operation, &views, self.rank, self.size()), views)
-                },
-            ),
+            None => {
+                let caller = Caller::here();
+                buffers.with_views(
+                    #[inline(always)]
+                    |views| {
+                        let plan = Plan::new(&operation, &views, self.rank, self.size());
+                        self.run_on_host(caller, &plan, views)
+                    },
+                )
+            }
             // Waking the progress thread would only take the operation from this one.
             Some(operands) => {
                 self.queue_on_device(&operation, operands, (), 0).outlast(&self.health)
@@ -37,13 +43,16 @@ impl ProcessGroup {
     /// Apart from `run`, so that it is compiled once and not for each type of buffer.
     fn run_on_host(
         &self,
+        caller: Caller,
         plan: &Checked<Plan>,
         views: Buffers<'_, View<'_>, ViewMut<'_>>,
     ) -> Result<(), Error> {
-        self.with_engine(|engine| engine.run(plan, views))
+        self.check_process()?;
+        self.queue.run_for(caller, |engine| engine.run(plan, views))
     }
 
     /// Every asynchronous collective. `borrow` finds the buffers in what it owns.
+    #[track_caller]
     pub(super) fn start<B: Send + 'static, I: Buffer, O: BufferMut>(
         &self,
         operation: Operation<'_>,
@@ -62,6 +71,7 @@ impl ProcessGroup {
 
     /// Runs `body` on this thread, in the group's order.
     #[inline]
+    #[track_caller]
     pub(crate) fn with_engine<T>(
         &self,
         body: impl FnOnce(&mut Engine) -> Result<T, Error>,
@@ -71,6 +81,7 @@ impl ProcessGroup {
     }
 
     /// Queues `body`, which moves about `bytes` bytes.
+    #[track_caller]
     pub(super) fn start_with_engine<B: Send + 'static>(
         &self,
         buffers: B,
@@ -102,6 +113,7 @@ impl ProcessGroup {
     /// assert_eq!(scaled.wait()?, [0.25, 1.0]);
     /// # Ok::<(), rankwise_collectives::Error>(())
     /// ```
+    #[track_caller]
     pub fn start_task<B: Send + 'static>(
         self: &Arc<Self>,
         buffers: B,
@@ -116,11 +128,13 @@ impl ProcessGroup {
     }
 
     /// Waits until every rank has called it.
+    #[track_caller]
     pub fn barrier(&self) -> Result<(), Error> {
         self.with_engine(|engine| engine.barrier(Call::new(Kind::Barrier)))
     }
 
     /// Starts [`barrier`](Self::barrier).
+    #[track_caller]
     pub fn start_barrier(&self) -> Work<()> {
         self.start_with_engine((), 0, |engine, ()| engine.barrier(Call::new(Kind::Barrier)))
     }
@@ -129,10 +143,12 @@ impl ProcessGroup {
     ///
     /// This is a collective, with the same `T` and `len` on every rank. It is far slower than an
     /// allocation, so make a few large buffers and pass slices of them.
+    #[track_caller]
     pub fn shared_buffer<T: Element>(&self, len: usize) -> Result<SharedBuffer<T>, Error> {
         self.shared_memory(T::DTYPE, len).map(|memory| SharedBuffer::new(memory, len, self.size()))
     }
 
+    #[track_caller]
     fn shared_memory(&self, dtype: DType, len: usize) -> Result<Memory, Error> {
         let limit = isize::MAX as usize / 2 / self.size() / dtype.size();
         self.with_engine(|engine| {

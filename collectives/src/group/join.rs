@@ -18,6 +18,7 @@ const CONTROL_LIMIT: Duration = Duration::from_secs(5);
 
 impl ProcessGroup {
     /// Finds the other ranks through `rendezvous`, and forms the group of all.
+    #[track_caller]
     pub(super) fn join(
         options: Options,
         rendezvous: impl FnOnce(&Config) -> Result<Roster, RendezvousError>,

@@ -5,6 +5,7 @@ use rankwise_devices::{Buffer, BufferMut};
 use super::ProcessGroup;
 use crate::device::Operands;
 use crate::operation::{input, one};
+use crate::site::Caller;
 use crate::{Error, Received, Work};
 
 /// Messages.
@@ -14,7 +15,9 @@ impl ProcessGroup {
     /// A message of up to 64 KiB does not wait for its receive, as long as less than 1 MiB to that
     /// rank is unreceived, counting 128 bytes extra for each message. Messages to one rank with one
     /// tag arrive in order. A group holds at most 16,384 sends and receives at once.
+    #[track_caller]
     pub fn send<B: Buffer + ?Sized>(&self, data: &B, to: usize, tag: u64) -> Result<(), Error> {
+        let _caller = Caller::here().enter();
         self.check_process()?;
         match Operands::of(&mut input(&data)) {
             Some(data) => self.messages.send_from_device(data, (), to, tag).outlast(&self.health),
@@ -23,7 +26,9 @@ impl ProcessGroup {
     }
 
     /// Starts [`send`](Self::send).
+    #[track_caller]
     pub fn start_send<B: Buffer + Send + 'static>(&self, data: B, to: usize, tag: u64) -> Work<B> {
+        let _caller = Caller::here().enter();
         if let Err(error) = self.check_process() {
             return Work::failed(error, data, self.queue.clone());
         }
@@ -37,6 +42,7 @@ impl ProcessGroup {
     ///
     /// A message that is longer than `data`, or has another dtype, gives [`Error::Unfit`] and stays.
     /// The deadline counts from the last traffic with that rank, whatever its tag.
+    #[track_caller]
     pub fn recv<B: BufferMut + ?Sized>(
         &self,
         data: &mut B,
@@ -47,6 +53,7 @@ impl ProcessGroup {
     }
 
     /// Starts [`recv`](Self::recv).
+    #[track_caller]
     pub fn start_recv<B: BufferMut + Send + 'static>(
         &self,
         data: B,
@@ -57,6 +64,7 @@ impl ProcessGroup {
     }
 
     /// [`recv`](Self::recv) from whichever rank sends first.
+    #[track_caller]
     pub fn recv_any<B: BufferMut + ?Sized>(
         &self,
         data: &mut B,
@@ -66,6 +74,7 @@ impl ProcessGroup {
     }
 
     /// Starts [`recv_any`](Self::recv_any).
+    #[track_caller]
     pub fn start_recv_any<B: BufferMut + Send + 'static>(
         &self,
         data: B,
@@ -75,12 +84,14 @@ impl ProcessGroup {
     }
 
     #[inline]
+    #[track_caller]
     fn receive(
         &self,
         mut data: impl BufferMut,
         from: Option<usize>,
         tag: u64,
     ) -> Result<Received, Error> {
+        let _caller = Caller::here().enter();
         self.check_process()?;
         let Some(data) = Operands::of(&mut one(&mut data)) else {
             return self.messages.recv(data.view_mut(), from, tag);
@@ -89,12 +100,14 @@ impl ProcessGroup {
         work.outlast(&self.health).map(|((), received)| received)
     }
 
+    #[track_caller]
     fn start_receiving<B: BufferMut + Send + 'static>(
         &self,
         mut data: B,
         from: Option<usize>,
         tag: u64,
     ) -> Work<(B, Received), B> {
+        let _caller = Caller::here().enter();
         if let Err(error) = self.check_process() {
             return Work::failed(error, data, self.queue.clone());
         }

@@ -69,11 +69,13 @@ impl ProcessGroup {
     ///
     /// It understands `rankwise run`, torchrun, srun, both mpiruns, and anything else that sets
     /// `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`. With no launcher, it is a group of one.
+    #[track_caller]
     pub fn from_env() -> Result<Self, Error> {
         Self::from_env_with(Options::from_env()?)
     }
 
     /// [`from_env`](Self::from_env) with exactly these options.
+    #[track_caller]
     pub fn from_env_with(options: Options) -> Result<Self, Error> {
         Self::join(options, rendezvous::from_env).inspect(|it| crate::launched::note(it.brake()))
     }
@@ -82,6 +84,7 @@ impl ProcessGroup {
     ///
     /// The store is not used afterwards. Groups that form at the same time need a
     /// [`PrefixStore`](crate::store::PrefixStore) each.
+    #[track_caller]
     pub fn from_store(
         store: &dyn Store,
         rank: usize,
@@ -130,6 +133,7 @@ impl ProcessGroup {
     }
 
     /// The group's first operation, which also waits for all its ranks.
+    #[track_caller]
     fn set_up(&self) -> Result<(), Error> {
         let is_local = self.size() > 1 && self.job.all_share_memory(self.world_ranks());
         let wants_arena = is_local && self.options().algorithm.is_none();

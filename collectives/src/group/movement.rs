@@ -10,6 +10,7 @@ use crate::{Error, Work};
 /// Moving data.
 impl ProcessGroup {
     /// Copies the root's `data` to every other rank's.
+    #[track_caller]
     pub fn broadcast<B: BufferMut + ?Sized>(
         &self,
         mut data: &mut B,
@@ -19,11 +20,13 @@ impl ProcessGroup {
     }
 
     /// Starts [`broadcast`](Self::broadcast).
+    #[track_caller]
     pub fn start_broadcast<B: BufferMut + Send + 'static>(&self, data: B, root: usize) -> Work<B> {
         self.start(Operation::new(Broadcast).rooted(root), data, one)
     }
 
     /// [`broadcast`](Self::broadcast) of each tensor.
+    #[track_caller]
     pub fn broadcast_coalesced<B: BufferMut>(
         &self,
         mut tensors: &mut [B],
@@ -33,6 +36,7 @@ impl ProcessGroup {
     }
 
     /// Starts [`broadcast_coalesced`](Self::broadcast_coalesced).
+    #[track_caller]
     pub fn start_broadcast_coalesced<B: BufferMut + Send + 'static>(
         &self,
         tensors: Vec<B>,
@@ -42,6 +46,7 @@ impl ProcessGroup {
     }
 
     /// Fills every rank's `output` with all ranks' `input`, one part each.
+    #[track_caller]
     pub fn all_gather<I, O>(&self, input: &I, output: &mut O) -> Result<(), Error>
     where
         I: Buffer + ?Sized,
@@ -51,6 +56,7 @@ impl ProcessGroup {
     }
 
     /// Starts [`all_gather`](Self::all_gather).
+    #[track_caller]
     pub fn start_all_gather<I, O>(&self, input: I, output: O) -> Work<(I, O)>
     where
         I: Buffer + Send + 'static,
@@ -60,6 +66,7 @@ impl ProcessGroup {
     }
 
     /// [`all_gather`](Self::all_gather) where rank `r` gives `counts[r]` elements.
+    #[track_caller]
     pub fn all_gather_uneven<I, O>(
         &self,
         input: &I,
@@ -74,6 +81,7 @@ impl ProcessGroup {
     }
 
     /// Starts [`all_gather_uneven`](Self::all_gather_uneven).
+    #[track_caller]
     pub fn start_all_gather_uneven<I, O>(
         &self,
         input: I,
@@ -88,6 +96,7 @@ impl ProcessGroup {
     }
 
     /// [`all_gather`](Self::all_gather) where each rank's part is in `data` already.
+    #[track_caller]
     pub fn all_gather_in_place<B: BufferMut + ?Sized>(
         &self,
         mut data: &mut B,
@@ -96,11 +105,13 @@ impl ProcessGroup {
     }
 
     /// Starts [`all_gather_in_place`](Self::all_gather_in_place).
+    #[track_caller]
     pub fn start_all_gather_in_place<B: BufferMut + Send + 'static>(&self, data: B) -> Work<B> {
         self.start(Operation::new(AllGather), data, one)
     }
 
     /// [`all_gather`](Self::all_gather) of each input into its output.
+    #[track_caller]
     pub fn all_gather_coalesced<I, O>(&self, inputs: &[I], outputs: &mut [O]) -> Result<(), Error>
     where
         I: Buffer,
@@ -110,6 +121,7 @@ impl ProcessGroup {
     }
 
     /// Starts [`all_gather_coalesced`](Self::all_gather_coalesced).
+    #[track_caller]
     pub fn start_all_gather_coalesced<I, O>(
         &self,
         inputs: Vec<I>,
@@ -124,6 +136,7 @@ impl ProcessGroup {
 
     /// Fills the root's `output` with all ranks' `input`. On other ranks it is ignored, and may be
     /// empty.
+    #[track_caller]
     pub fn gather<I, O>(&self, input: &I, output: &mut O, root: usize) -> Result<(), Error>
     where
         I: Buffer + ?Sized,
@@ -133,6 +146,7 @@ impl ProcessGroup {
     }
 
     /// Starts [`gather`](Self::gather).
+    #[track_caller]
     pub fn start_gather<I, O>(&self, input: I, output: O, root: usize) -> Work<(I, O)>
     where
         I: Buffer + Send + 'static,
@@ -142,6 +156,7 @@ impl ProcessGroup {
     }
 
     /// [`gather`](Self::gather) where rank `r` gives `counts[r]` elements.
+    #[track_caller]
     pub fn gather_uneven<I, O>(
         &self,
         input: &I,
@@ -157,6 +172,7 @@ impl ProcessGroup {
     }
 
     /// Starts [`gather_uneven`](Self::gather_uneven).
+    #[track_caller]
     pub fn start_gather_uneven<I, O>(
         &self,
         input: I,
@@ -173,6 +189,7 @@ impl ProcessGroup {
 
     /// Fills each rank's `output` with its part of the root's `input`. On other ranks that is
     /// ignored, and may be empty.
+    #[track_caller]
     pub fn scatter<I, O>(&self, input: &I, output: &mut O, root: usize) -> Result<(), Error>
     where
         I: Buffer + ?Sized,
@@ -182,6 +199,7 @@ impl ProcessGroup {
     }
 
     /// Starts [`scatter`](Self::scatter).
+    #[track_caller]
     pub fn start_scatter<I, O>(&self, input: I, output: O, root: usize) -> Work<(I, O)>
     where
         I: Buffer + Send + 'static,
@@ -191,6 +209,7 @@ impl ProcessGroup {
     }
 
     /// [`scatter`](Self::scatter) where rank `r` gets `counts[r]` elements.
+    #[track_caller]
     pub fn scatter_uneven<I, O>(
         &self,
         input: &I,
@@ -206,6 +225,7 @@ impl ProcessGroup {
     }
 
     /// Starts [`scatter_uneven`](Self::scatter_uneven).
+    #[track_caller]
     pub fn start_scatter_uneven<I, O>(
         &self,
         input: I,
@@ -221,6 +241,7 @@ impl ProcessGroup {
     }
 
     /// Sends part `r` of `input` to rank `r`, and fills part `r` of `output` from rank `r`.
+    #[track_caller]
     pub fn all_to_all<I, O>(&self, input: &I, output: &mut O) -> Result<(), Error>
     where
         I: Buffer + ?Sized,
@@ -230,6 +251,7 @@ impl ProcessGroup {
     }
 
     /// Starts [`all_to_all`](Self::all_to_all).
+    #[track_caller]
     pub fn start_all_to_all<I, O>(&self, input: I, output: O) -> Work<(I, O)>
     where
         I: Buffer + Send + 'static,
@@ -240,6 +262,7 @@ impl ProcessGroup {
 
     /// [`all_to_all`](Self::all_to_all) with this rank's own counts for each peer. What a rank
     /// sends to another must be what that one expects.
+    #[track_caller]
     pub fn all_to_all_uneven<I, O>(
         &self,
         input: &I,
@@ -258,6 +281,7 @@ impl ProcessGroup {
     }
 
     /// Starts [`all_to_all_uneven`](Self::all_to_all_uneven).
+    #[track_caller]
     pub fn start_all_to_all_uneven<I, O>(
         &self,
         input: I,

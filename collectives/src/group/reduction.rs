@@ -6,11 +6,13 @@ use super::ProcessGroup;
 use crate::device::Operands;
 use crate::kind::Kind::{AllReduce, Reduce, ReduceScatter};
 use crate::operation::{Operation, list, lists, one, pair};
+use crate::site::Caller;
 use crate::{Error, ReduceOp, Work};
 
 /// Reductions.
 impl ProcessGroup {
     /// Replaces `data` by the reduction of all ranks', element by element. All get the same bits.
+    #[track_caller]
     pub fn all_reduce<B: BufferMut + ?Sized>(
         &self,
         mut data: &mut B,
@@ -20,6 +22,7 @@ impl ProcessGroup {
     }
 
     /// Starts [`all_reduce`](Self::all_reduce).
+    #[track_caller]
     pub fn start_all_reduce<B: BufferMut + Send + 'static>(
         &self,
         data: B,
@@ -29,6 +32,7 @@ impl ProcessGroup {
     }
 
     /// [`all_reduce`](Self::all_reduce) of each tensor.
+    #[track_caller]
     pub fn all_reduce_coalesced<B: BufferMut>(
         &self,
         mut tensors: &mut [B],
@@ -38,6 +42,7 @@ impl ProcessGroup {
     }
 
     /// Starts [`all_reduce_coalesced`](Self::all_reduce_coalesced).
+    #[track_caller]
     pub fn start_all_reduce_coalesced<B: BufferMut + Send + 'static>(
         &self,
         tensors: Vec<B>,
@@ -51,6 +56,7 @@ impl ProcessGroup {
     ///
     /// Peers may cut theirs at other places, or call [`all_reduce`](Self::all_reduce) with
     /// [`Sum`](ReduceOp::Sum) on one buffer. A group that doesn't share memory makes a temporary copy.
+    #[track_caller]
     pub fn all_reduce_concatenated<B: BufferMut>(
         &self,
         mut parts: &mut [B],
@@ -59,11 +65,13 @@ impl ProcessGroup {
         if let Some(operands) = Operands::of(&mut list(&mut parts)) {
             return self.with_engine(|engine| Err(engine.refuse(operands.not_on_host())));
         }
+        let _caller = Caller::here().enter();
         list(&mut parts)
             .with_views(|views| self.with_engine(|engine| engine.run_concatenated(views, factor)))
     }
 
     /// Replaces the root's `data` by the reduction of all ranks'. The others' stays as it is.
+    #[track_caller]
     pub fn reduce<B: BufferMut + ?Sized>(
         &self,
         mut data: &mut B,
@@ -74,6 +82,7 @@ impl ProcessGroup {
     }
 
     /// Starts [`reduce`](Self::reduce).
+    #[track_caller]
     pub fn start_reduce<B: BufferMut + Send + 'static>(
         &self,
         data: B,
@@ -84,6 +93,7 @@ impl ProcessGroup {
     }
 
     /// Fills each rank's `output` with its part of the reduction of all ranks' `input`.
+    #[track_caller]
     pub fn reduce_scatter<I, O>(&self, input: &I, output: &mut O, op: ReduceOp) -> Result<(), Error>
     where
         I: Buffer + ?Sized,
@@ -93,6 +103,7 @@ impl ProcessGroup {
     }
 
     /// Starts [`reduce_scatter`](Self::reduce_scatter).
+    #[track_caller]
     pub fn start_reduce_scatter<I, O>(&self, input: I, output: O, op: ReduceOp) -> Work<(I, O)>
     where
         I: Buffer + Send + 'static,
@@ -102,6 +113,7 @@ impl ProcessGroup {
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) where rank `r` gets `counts[r]` elements.
+    #[track_caller]
     pub fn reduce_scatter_uneven<I, O>(
         &self,
         input: &I,
@@ -120,6 +132,7 @@ impl ProcessGroup {
     }
 
     /// Starts [`reduce_scatter_uneven`](Self::reduce_scatter_uneven).
+    #[track_caller]
     pub fn start_reduce_scatter_uneven<I, O>(
         &self,
         input: I,
@@ -135,6 +148,7 @@ impl ProcessGroup {
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) of each input into its output.
+    #[track_caller]
     pub fn reduce_scatter_coalesced<I, O>(
         &self,
         inputs: &[I],
@@ -149,6 +163,7 @@ impl ProcessGroup {
     }
 
     /// Starts [`reduce_scatter_coalesced`](Self::reduce_scatter_coalesced).
+    #[track_caller]
     pub fn start_reduce_scatter_coalesced<I, O>(
         &self,
         inputs: Vec<I>,

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::ProcessGroup;
 use crate::call::digest;
+use crate::site::Caller;
 use crate::{ArgumentError, Error, lock};
 
 /// How often a shrink that loses nobody may fail to form its group, as when only data is blocked.
@@ -23,7 +24,9 @@ impl ProcessGroup {
     ///
     /// [`Error::NoMajority`] if too few came, after which it may be called again, and
     /// [`Error::Excluded`] if the others went on without this rank.
+    #[track_caller]
     pub fn shrink(&self, patience: Duration) -> Result<Self, Error> {
+        let _caller = Caller::here().enter();
         self.check_process()?;
         self.health.abandon("began to shrink the group");
         self.resize(patience, MAX_SHRINKS)
@@ -38,7 +41,9 @@ impl ProcessGroup {
     /// This is the agreement of [`shrink`](Self::shrink), with its `patience` and its errors. If a
     /// member dies, or calls `shrink` because it has no `larger`, the result is the survivors of
     /// this group, and `larger` is closed. So the members never end up in two groups.
+    #[track_caller]
     pub fn grow(&self, larger: Self, patience: Duration) -> Result<Self, Error> {
+        let _caller = Caller::here().enter();
         self.check_process()?;
         match &mut *lock(&self.larger) {
             // The others may have decided for the first.
@@ -52,7 +57,9 @@ impl ProcessGroup {
     ///
     /// After an error it can't know whether they do, so the group is closed, which they take as
     /// they would a death.
+    #[track_caller]
     pub fn enter(self) -> Result<Self, Error> {
+        let _caller = Caller::here().enter();
         self.confirm_growth().map(|()| self)
     }
 

@@ -54,6 +54,7 @@ impl ProcessGroup {
     /// If `update` fails or panics, the group fails with an error that names this rank, and a panic
     /// then goes on here. After any failure some weights may be new and others old. A collective of
     /// this group inside `update` is refused.
+    #[track_caller]
     pub fn all_reduce_update<G, W>(
         &self,
         gradients: &G,
@@ -77,6 +78,7 @@ impl ProcessGroup {
 
     /// Starts [`all_reduce_update`](Self::all_reduce_update). `update` runs on the group's thread, or
     /// on one that waits, and is given `state`. A panic in it is an error of the [`Work`].
+    #[track_caller]
     pub fn start_all_reduce_update<G, W, S>(
         &self,
         gradients: G,

@@ -10,6 +10,7 @@ use rankwise_transport::mesh::Control;
 use super::error_log::ErrorLog;
 use super::registry::{ALARMED, FAILED, Registry};
 use crate::membership::{Awaited, Decision, Fault, Inquiry, Key, Member, Poll, Record, Symptom};
+use crate::site::Caller;
 use crate::{Call, Cause, Error, Failure, Options};
 
 const HISTORY_CALLS: u64 = 32;
@@ -149,11 +150,12 @@ impl Health {
 
     /// Records a collective that has the next number. The caller holds the group's engine.
     #[inline]
-    pub(crate) fn begin(&self, call: Call) -> Result<(), Error> {
+    pub(crate) fn begin(&self, call: Call, caller: Caller) -> Result<(), Error> {
         if self.has_failed() {
             return Err(self.error(Some(call)));
         }
-        self.collectives.push(call);
+        self.collectives.push(call, caller);
+        self.registry.last_caller.set(caller);
         if self.is_alarmed() {
             self.check(call, |it| it.check_begin(call))?;
         }
@@ -173,11 +175,14 @@ impl Health {
         self.note_success();
     }
 
-    /// Numbers and records a send or a receive. The caller holds the group's mailbox.
+    /// Numbers and records a send or a receive. The caller holds the group's mailbox, and has
+    /// [entered](Caller::enter) the user's line.
     #[inline]
     pub(crate) fn begin_message(&self, call: Call) -> Call {
         let call = call.numbered(self.collectives.len().saturating_sub(1));
-        self.messages.push(call);
+        let caller = Caller::here();
+        self.messages.push(call, caller);
+        self.registry.last_caller.set(caller);
         self.resume();
         call
     }
@@ -205,7 +210,7 @@ impl Health {
         if let Some(failure) = self.failure.get() {
             return Error::Failed(failure.clone());
         }
-        let Some(Fault { cause, ranks, account }) = self.with(|it| it.halt()) else {
+        let Some(Fault { cause, ranks, account, calls, stacks }) = self.with(|it| it.halt()) else {
             return Error::Closed;
         };
         // Once the error shows, the process may end.
@@ -213,7 +218,19 @@ impl Health {
         let member = &self.control.members()[ranks[0]];
         let (host, pid) = (member.host_name.clone(), member.pid);
         let (witness, operation, history) = (self.rank(), during, self.history());
-        let failure = Failure { cause, ranks, account, host, pid, witness, operation, history };
+        let stacks = self.with(|it| stacks.iter().map(|&key| (key.rank, it.stack(key))).collect());
+        let failure = Failure {
+            cause,
+            ranks,
+            account,
+            host,
+            pid,
+            witness,
+            operation,
+            history,
+            calls,
+            stacks,
+        };
         Error::Failed(self.failure.get_or_init(|| Arc::new(failure)).clone())
     }
 
@@ -312,8 +329,8 @@ impl Health {
             self.rank(),
             expected_bytes / size,
         );
-        self.declare(Fault::new(Cause::Mismatch, vec![sender, self.rank()], account));
-        self.error(Some(call))
+        let fault = Fault::new(Cause::Mismatch, vec![sender, self.rank()], account);
+        self.diagnose(call, Symptom::Counts(fault))
     }
 
     /// Agrees with the other members on who goes on. Waits up to `patience` for those that may

@@ -12,6 +12,7 @@ use rankwise_transport::mesh::{Control, Departure, Observer};
 use super::error_log::ErrorLog;
 use crate::lock;
 use crate::membership::{Fault, Key, Membership, Notice, Output, Poll, Record, Roster};
+use crate::site::{self, AtomicCaller};
 
 // A group's news is one word: these two flags, and above them a count of its changes.
 pub(super) const FAILED: u64 = 1;
@@ -72,6 +73,8 @@ pub(crate) struct Registry {
     /// For the threads that poll.
     changed: Condvar,
     is_halted: AtomicBool,
+    /// Of this rank's latest call, in any group.
+    pub(super) last_caller: AtomicCaller,
 }
 
 impl Default for Registry {
@@ -79,7 +82,7 @@ impl Default for Registry {
         let (channel, changed, is_halted): (Channel, _, _) = Default::default();
         let membership = Membership::new(Box::new(channel.clone()));
         let state = Mutex::new(State { membership, subscribers: BTreeMap::new() });
-        Self { channel, state, changed, is_halted }
+        Self { channel, state, changed, is_halted, last_caller: AtomicCaller::default() }
     }
 }
 
@@ -118,6 +121,11 @@ impl Registry {
     #[inline]
     pub(super) fn is_halted(&self) -> bool {
         self.is_halted.load(Ordering::Relaxed)
+    }
+
+    /// Where this rank's program is, as printable lines. It takes no lock, and at most 100 ms.
+    pub(crate) fn stack(&self) -> String {
+        site::stack(self.last_caller.get())
     }
 
     /// Gives the state machine an input or asks it a question, and carries out what follows.
@@ -173,13 +181,14 @@ impl Registry {
     }
 
     /// Carries out the outputs and unlocks. Notices are sent under the lock, which keeps their
-    /// order. Wakers and the logger are others' code, and run after it.
+    /// order. Wakers, the logger and the interpreter are others' code, and run after it.
     fn dispatch(&self, mut guard: MutexGuard<'_, State>) {
         let State { membership, subscribers } = &mut *guard;
         if self.is_halted() != membership.is_halted() {
             self.is_halted.store(membership.is_halted(), Ordering::Relaxed);
         }
         let (mut changes, mut warnings) = (BTreeMap::new(), Vec::new());
+        let mut stacks_wanted = Vec::new();
         while membership.has_output() {
             while let Some(output) = membership.poll_output() {
                 match output {
@@ -195,6 +204,7 @@ impl Registry {
                     Output::Changed(key) => {
                         _ = changes.insert(key, subscribers[&key].wakers.clone())
                     }
+                    Output::StackWanted(id) => stacks_wanted.push(id),
                     Output::Warning(warning) => warnings.push(warning),
                 }
             }
@@ -216,6 +226,10 @@ impl Registry {
         }
         changes.values().flatten().for_each(|wake| wake());
         warnings.iter().for_each(|warning| crate::warn(format_args!("{warning}")));
+        for id in stacks_wanted {
+            let stack = self.stack();
+            self.observe(|it, now| it.share_stack(now, id, stack));
+        }
     }
 
     /// Any input from the control channel may be what a poll waits for.

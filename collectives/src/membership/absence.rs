@@ -95,10 +95,12 @@ impl Member<'_> {
         let unexcused: Vec<usize> =
             fault.ranks.iter().copied().filter(|&rank| excuse(rank).is_none()).collect();
         if !unexcused.is_empty() {
-            return Fault { ranks: unexcused, ..fault };
+            let mut fault = Fault { ranks: unexcused, ..fault };
+            fault.stacks.retain(|key| fault.ranks.contains(&key.rank));
+            return fault;
         }
-        let Some(Fault { cause, ranks, account }) = excuse(fault.ranks[0]) else { return fault };
-        let account = account.strip_prefix(ELSEWHERE).unwrap_or(account);
-        Fault::new(*cause, ranks.clone(), format!("{ELSEWHERE}{account}; then {}", fault.account))
+        let Some(root) = excuse(fault.ranks[0]) else { return fault };
+        let account = root.account.strip_prefix(ELSEWHERE).unwrap_or(&root.account);
+        root.clone().retold(format!("{ELSEWHERE}{account}; then {}", fault.account))
     }
 }

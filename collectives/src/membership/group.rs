@@ -152,7 +152,8 @@ impl Member<'_> {
         match notice {
             Notice::Probe { focus } => {
                 let failed = self.fault().cloned().map(Notice::Failed);
-                self.send(origin, failed.unwrap_or_else(|| Notice::Report(self.status(focus))));
+                let report = || Notice::Report(self.status(focus).into());
+                self.send(origin, failed.unwrap_or_else(report));
             }
             Notice::Census { focus, status } => {
                 self.wake_for_mismatch(&status);
@@ -174,6 +175,7 @@ impl Member<'_> {
             Notice::Claim(claim) => _ = self.group.claims.insert(origin, claim),
             Notice::Memo(words) => self.group.memos.push(origin, words),
             Notice::Pause { .. } | Notice::Halt(_) => {}
+            Notice::StacksWanted(_) | Notice::Stack(_) => {}
         }
     }
 
@@ -197,14 +199,23 @@ impl Member<'_> {
         }
     }
 
-    fn status(&self, focus: u64) -> Arc<Status> {
+    fn status(&self, focus: u64) -> Status {
         let record = &self.group.record;
-        Arc::new(Status {
+        Status {
             ended: record.ended(),
             begun: record.len(),
             calls: record.up_to(focus.saturating_add(1), STATUS_CALLS),
+            sites: BTreeMap::new(),
             awaits: self.job.awaits(),
-        })
+        }
+    }
+
+    /// For a group that is failing, or of which this rank may not be asked again.
+    fn status_with_sites(&self, focus: u64) -> Arc<Status> {
+        let mut status = self.status(focus);
+        let site = |sequence| Some((sequence, self.group.record.site(sequence)?));
+        status.sites = status.calls.iter().map(Call::sequence).filter_map(site).collect();
+        status.into()
     }
 
     /// Starts a census about the collective `focus`, or takes part in one, unless it has already.
@@ -232,7 +243,7 @@ impl Member<'_> {
     }
 
     fn answer_census(&mut self, focus: u64) {
-        let status = self.status(focus);
+        let status = self.status_with_sites(focus);
         self.broadcast(Notice::Census { focus, status: status.clone() });
         self.group.census.insert(self.rank(), status);
         self.wake();
@@ -274,7 +285,7 @@ impl Member<'_> {
     /// Tells the others that this rank makes no more calls, and whether it is `done` delivering.
     pub(crate) fn leave(&mut self, done: bool) {
         self.group.has_left = true;
-        self.broadcast(Notice::Leaving { status: self.status(u64::MAX), done });
+        self.broadcast(Notice::Leaving { status: self.status_with_sites(u64::MAX), done });
         self.wake();
     }
 }

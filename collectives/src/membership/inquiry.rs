@@ -25,6 +25,8 @@ pub(crate) enum Symptom {
     Absence(usize),
     /// A rank has made this other call.
     Mismatch(usize, Call),
+    /// In this call, the fault's two ranks disagree on how much one sends to the other.
+    Counts(Fault),
     /// The link to a rank broke for this reason.
     BrokenLink(usize, String),
     /// There has been no progress for the whole timeout.
@@ -38,11 +40,13 @@ pub(crate) struct Inquiry {
     symptom: Symptom,
     /// When it was first polled.
     since: Option<Instant>,
+    /// A verdict that waits for its stacks, and until when.
+    verdict: Option<(Fault, Instant)>,
 }
 
 impl Inquiry {
     pub(crate) fn new(call: Call, symptom: Symptom) -> Self {
-        Self { call, symptom, since: None }
+        Self { call, symptom, since: None, verdict: None }
     }
 }
 
@@ -78,6 +82,10 @@ impl Member<'_> {
         }
         let (call, began) = (inquiry.call, *inquiry.since.get_or_insert(self.now));
         let shares = ANSWER_LIMIT_PER_RANK * self.job.roster.size() as u32;
+        if let Some((fault, until)) = &inquiry.verdict {
+            let is_complete = self.now >= *until || self.missing_stacks(fault).is_empty();
+            return if is_complete { Poll::Ready(fault.clone()) } else { Poll::Pending(*until) };
+        }
         Poll::Ready(match inquiry.symptom {
             Symptom::Failed(ref fault) => fault.clone(),
             Symptom::Absence(rank) => self.blame_absence(rank),
@@ -89,6 +97,15 @@ impl Member<'_> {
                     return Poll::Pending(until);
                 }
                 self.blame_mismatch(call, rank, theirs)
+            }
+            Symptom::Counts(ref fault) => {
+                self.join_census(call.sequence());
+                let until = began + STRAGGLER_LIMIT + shares;
+                if self.now < until && !self.has_called(fault.ranks[0], call.sequence()) {
+                    return Poll::Pending(until);
+                }
+                let pick = |rank, _| fault.ranks.contains(&rank).then_some(call.sequence());
+                Fault { calls: self.call_sites(pick), ..fault.clone() }
             }
             Symptom::BrokenLink(rank, ref reason) => {
                 let is_gone = self.group.is_done(rank) || self.has_departed(rank);
@@ -107,14 +124,21 @@ impl Member<'_> {
                 if self.now < until && !self.have_all_answered() {
                     return Poll::Pending(until);
                 }
-                self.blame_delay(call, awaited, since, timeout)
+                let fault = self.blame_delay(call, awaited, since, timeout);
+                self.ask_for_stacks(&fault);
+                inquiry.verdict = Some((fault, self.now + ANSWER_LIMIT + shares));
+                return self.poll_inquiry(inquiry);
             }
         })
     }
 
+    /// Whether `rank` has said that it has made the collective `focus`, or never will say.
+    fn has_called(&self, rank: usize, focus: u64) -> bool {
+        self.group.census.get(&rank).is_some_and(|it| it.begun > focus) || self.is_out(rank)
+    }
+
     fn have_all_called(&self, focus: u64) -> bool {
-        let has_called = |rank| self.group.census.get(rank).is_some_and(|it| it.begun > focus);
-        self.group.members.iter().all(|rank| has_called(rank) || self.is_out(*rank))
+        self.group.members.iter().all(|&rank| self.has_called(rank, focus))
     }
 
     fn have_all_answered(&self) -> bool {
@@ -130,14 +154,23 @@ impl Member<'_> {
             .chain(ours.map(|call| (self.rank(), call)))
     }
 
+    fn find_mismatch(&self, heard: Option<(usize, Call)>) -> Option<Fault> {
+        let (fault, sequence) = verdict::mismatch(self.known_calls().chain(heard))?;
+        Some(Fault { calls: self.call_sites(|_, _| Some(sequence)), ..fault })
+    }
+
     fn blame_mismatch(&self, call: Call, rank: usize, theirs: Call) -> Fault {
-        verdict::mismatch(self.known_calls().chain([(rank, theirs)])).unwrap_or_else(|| {
+        self.find_mismatch(Some((rank, theirs))).unwrap_or_else(|| {
             let (witness, ours, other) = (self.rank(), call.sequence(), theirs.sequence());
             let account = format!(
                 "rank {rank} is out of step: it sent operation {other}, {theirs}, \
                  to rank {witness}, which is at operation {ours}, {call}"
             );
-            Fault::new(Cause::Mismatch, vec![rank], account)
+            let pick = |it, _| (it == rank).then_some(other).or((it == witness).then_some(ours));
+            Fault {
+                calls: self.call_sites(pick),
+                ..Fault::new(Cause::Mismatch, vec![rank], account)
+            }
         })
     }
 
@@ -157,14 +190,16 @@ impl Member<'_> {
         if let Some((rank, _)) = self.first_casualty() {
             return self.blame_absence(rank);
         }
-        let mut fault = verdict::mismatch(self.known_calls()).unwrap_or_else(|| {
+        let mut fault = self.find_mismatch(None).unwrap_or_else(|| {
             let mut members = self.group.members.to_vec();
             members.retain(|&rank| !self.is_out(rank));
             let (witness, census) = (self.rank(), &self.group.census);
-            Overdue { witness, call, waited, awaited, members: &members, census }.verdict()
+            let overdue = Overdue { witness, call, waited, awaited, members: &members, census };
+            self.with_delay_evidence(overdue.verdict(), call)
         });
         if let Some(obstacle) = self.job.roster.obstacle(fault.ranks[0]) {
-            fault = Fault::new(fault.cause, fault.ranks, format!("{} ({obstacle})", fault.account));
+            let account = format!("{} ({obstacle})", fault.account);
+            fault = fault.retold(account);
         }
         if fault.cause == Cause::Late { self.root_of(fault, since..=self.now) } else { fault }
     }

@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rankwise_transport::mesh::Departure;
 
+use super::evidence::StackKey;
 use super::lease::Leases;
 use super::notice::{Fault, Notice};
 
@@ -42,6 +44,8 @@ pub(crate) enum Output {
     /// Whoever waits on the group must look at it again.
     Changed(Key),
     Warning(String),
+    /// Pass this id and the rank's stack to [`share_stack`](super::Membership::share_stack).
+    StackWanted(u64),
 }
 
 /// How far something that takes time has come.
@@ -85,6 +89,8 @@ pub(super) struct Job {
     /// The groups whose census this rank has answered.
     answered: VecDeque<u64>,
     last_number: u64,
+    /// The latest that ranks have sent.
+    pub(super) stacks: VecDeque<(StackKey, Arc<str>)>,
 }
 
 pub(super) fn push_bounded<T>(queue: &mut VecDeque<T>, item: T, limit: usize) {
@@ -98,7 +104,18 @@ impl Job {
     pub(super) fn new(roster: Box<dyn Roster>) -> Self {
         let (outputs, departures, leases, is_halted, halts, waits, answered, last_number) =
             Default::default();
-        Self { roster, outputs, departures, leases, is_halted, halts, waits, answered, last_number }
+        Self {
+            roster,
+            stacks: VecDeque::new(),
+            outputs,
+            departures,
+            leases,
+            is_halted,
+            halts,
+            waits,
+            answered,
+            last_number,
+        }
     }
 
     pub(super) fn output(&mut self, output: Output) {

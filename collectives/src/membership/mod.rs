@@ -17,6 +17,7 @@
 
 mod absence;
 mod agreement;
+mod evidence;
 mod group;
 mod inquiry;
 mod job;
@@ -102,6 +103,8 @@ impl Membership {
             (_, Notice::Pause { millis }) => {
                 job.leases.grant(origin, Duration::from_millis(millis), now);
             }
+            (_, Notice::StacksWanted(ranks)) => job.handle_stack_request(id, &ranks),
+            (_, Notice::Stack(text)) => job.note_stack(origin, id, text),
             (Some((_, group)), notice) => Member { job, group, now }.handle_notice(origin, notice),
             // Outsiders answer too, since a member may be late because it waits for one of them.
             (None, Notice::Census { focus, .. }) if job.is_first_census(id) => {

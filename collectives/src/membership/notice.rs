@@ -1,9 +1,12 @@
 //! What ranks tell each other about a group on the control channel. All ranks are world ranks.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rankwise_wire::{Encoder, WireRead};
 
+use super::evidence::{MAX_CALL_SITES, MAX_STACKS, StackKey};
+use crate::site::{CallSite, MAX_FILE_BYTES, MAX_STACK_BYTES, Site, printable};
 use crate::{Call, Cause};
 
 pub(super) const MAX_ACCOUNT_BYTES: usize = 8 << 10;
@@ -29,15 +32,22 @@ pub(crate) struct Fault {
     /// Never empty.
     pub(crate) ranks: Vec<usize>,
     pub(crate) account: String,
+    pub(crate) calls: Vec<CallSite>,
+    pub(crate) stacks: Vec<StackKey>,
 }
 
 impl Fault {
-    pub(crate) fn new(cause: Cause, ranks: Vec<usize>, mut account: String) -> Self {
+    pub(crate) fn new(cause: Cause, ranks: Vec<usize>, account: String) -> Self {
+        let (calls, stacks) = Default::default();
+        Self { cause, ranks, account: String::new(), calls, stacks }.retold(account)
+    }
+
+    pub(super) fn retold(self, mut account: String) -> Self {
         if account.len() > MAX_ACCOUNT_BYTES {
             let end = (0..=MAX_ACCOUNT_BYTES - 3).rfind(|&end| account.is_char_boundary(end));
             account.replace_range(end.unwrap_or(0).., "...");
         }
-        Self { cause, ranks, account }
+        Self { account, ..self }
     }
 }
 
@@ -68,6 +78,8 @@ pub(crate) struct Status {
     pub(super) ended: u64,
     /// Its calls around the one in question.
     pub(super) calls: Vec<Call>,
+    /// Where it made them, by their numbers. A report has none.
+    pub(super) sites: BTreeMap<u64, Site>,
     /// Whom it has been waiting for, in any group.
     pub(super) awaits: Vec<usize>,
 }
@@ -100,6 +112,9 @@ pub(crate) enum Notice {
     Claim(Claim),
     /// For a tool that watches the receiver's program.
     Memo(Vec<u64>),
+    /// These ranks are at fault, and are each to broadcast their stack, once.
+    StacksWanted(Vec<usize>),
+    Stack(Arc<str>),
 }
 
 /// Who goes on from a group.
@@ -159,11 +174,31 @@ impl Writer {
 
     fn fault(&mut self, fault: &Fault) -> &mut Self {
         self.words([fault.cause as u64]).ranks(&fault.ranks).0.str(&fault.account);
+        self.words([fault.calls.len() as u64]);
+        let mut last = None;
+        for CallSite { ranks, call, site } in &fault.calls {
+            self.ranks(ranks).words(call.0).site(site, last.replace(site));
+        }
+        self.words([fault.stacks.len() as u64]);
+        for key in &fault.stacks {
+            self.words([key.rank as u64, key.group]);
+        }
         self
+    }
+
+    /// The file is left empty if it is that of the `last` site in the list.
+    fn site(&mut self, site: &Site, last: Option<&Site>) {
+        let is_same = last.is_some_and(|last| last.file() == site.file());
+        self.0.value(site.line()).str(if is_same { "" } else { site.file() });
     }
 
     fn status(&mut self, status: &Status) -> &mut Self {
         self.0.vec(&status.calls.iter().flat_map(|call| call.0).collect::<Vec<_>>());
+        self.words([status.sites.len() as u64]);
+        let mut last = None;
+        for (sequence, site) in &status.sites {
+            self.words([*sequence]).site(site, last.replace(site));
+        }
         self.words([status.begun, status.ended]).ranks(&status.awaits)
     }
 }
@@ -186,11 +221,33 @@ impl Reader<'_> {
             .collect()
     }
 
+    /// Up to `limit` items, each of which may refer to the one before.
+    fn list<T>(
+        &mut self,
+        limit: usize,
+        item: impl Fn(&mut Self, Option<&T>) -> Option<T>,
+    ) -> Option<Vec<T>> {
+        let mut items = Vec::new();
+        for _ in 0..self.word().filter(|&count| count <= limit as u64)? {
+            items.push(item(self, items.last())?);
+        }
+        Some(items)
+    }
+
+    fn site(&mut self, last: Option<&Site>) -> Option<Site> {
+        let (line, file) =
+            (self.rest.recv_value().ok()?, self.rest.recv_string(MAX_FILE_BYTES).ok()?);
+        Some(Site::new(last.filter(|_| file.is_empty()).map_or(&file, Site::file), line))
+    }
+
     fn status(&mut self) -> Option<Arc<Status>> {
         let words = self.rest.recv_vec::<u64>(4 * STATUS_CALLS as usize).ok()?;
         let calls = words.as_chunks().0.iter().copied().map(Call).collect();
-        let (begun, ended) = (self.word()?, self.word()?);
-        Some(Arc::new(Status { calls, begun, ended, awaits: self.ranks()? }))
+        let sites = self.list(STATUS_CALLS as usize, |from, last: Option<&(u64, Site)>| {
+            Some((from.word()?, from.site(last.map(|(_, site)| site))?))
+        })?;
+        let (sites, begun, ended) = (BTreeMap::from_iter(sites), self.word()?, self.word()?);
+        Some(Arc::new(Status { calls, sites, begun, ended, awaits: self.ranks()? }))
     }
 
     fn decision(&mut self) -> Option<Decision> {
@@ -200,7 +257,17 @@ impl Reader<'_> {
     fn fault(&mut self) -> Option<Fault> {
         let cause = *CAUSES.get(usize::try_from(self.word()?).ok()?)?;
         let ranks = self.ranks().filter(|ranks| !ranks.is_empty())?;
-        Some(Fault { cause, ranks, account: self.text()? })
+        let account = self.text()?;
+        let calls = self.list(MAX_CALL_SITES, |from, last: Option<&CallSite>| {
+            let ranks = from.ranks()?;
+            let call = Call([from.word()?, from.word()?, from.word()?, from.word()?]);
+            Some(CallSite { ranks, call, site: from.site(last.map(|it| &it.site))? })
+        })?;
+        let stacks = self.list(MAX_STACKS, |from, _| {
+            let rank = usize::try_from(from.word()?).ok().filter(|&rank| rank < from.world_size)?;
+            Some(StackKey { rank, group: from.word()? })
+        })?;
+        Some(Fault { cause, ranks, account, calls, stacks })
     }
 
     fn text(&mut self) -> Option<String> {
@@ -237,6 +304,11 @@ impl Notice {
                 to
             }
             Self::Pause { millis } => to.words([11, *millis]),
+            Self::StacksWanted(ranks) => to.words([20]).ranks(ranks),
+            Self::Stack(text) => {
+                to.words([21]).0.str(text);
+                to
+            }
             Self::Claim(Claim { precedence, account, details }) => {
                 to.words([12]).words(*precedence).0.str(account).str(details);
                 to
@@ -270,6 +342,11 @@ impl Notice {
             13 => Self::Halt(Some(from.fault()?)),
             14 => Self::Halt(None),
             32 => Self::Memo(from.rest.recv_vec(MAX_MEMO_WORDS).ok()?),
+            20 => Self::StacksWanted(from.ranks()?),
+            21 => {
+                let text = from.rest.recv_string(MAX_STACK_BYTES).ok()?;
+                Self::Stack(printable(&text, MAX_STACK_BYTES).into())
+            }
             _ => return None,
         };
         Some((group, notice))
@@ -285,9 +362,23 @@ mod tests {
             begun: 3,
             ended: 2,
             calls: vec![Call([1, 11, 3, 4])],
+            sites: [(0, "a.py"), (1, "a.py"), (2, "b.py")]
+                .map(|(n, it)| (n, Site::new(it, 7)))
+                .into(),
             awaits: vec![1],
         });
-        let fault = |cause| Fault::new(cause, vec![2], "é".repeat(9));
+        let fault = |cause| Fault {
+            calls: vec![
+                CallSite {
+                    ranks: vec![0, 1],
+                    call: status.calls[0],
+                    site: Site::new("a.py", 7)
+                };
+                2
+            ],
+            stacks: vec![StackKey { rank: 2, group: 7 }],
+            ..Fault::new(cause, vec![2], "é".repeat(9))
+        };
         let failed = |cause| Notice::Failed(fault(cause));
         let decision = |grows| Decision { survivors: [0, 3].into(), grows };
         let votes = [
@@ -307,6 +398,8 @@ mod tests {
             Notice::Halt(Some(fault(Cause::Died))),
             Notice::Halt(None),
             Notice::Memo(vec![1, u64::MAX]),
+            Notice::StacksWanted(vec![1, 3]),
+            Notice::Stack("one\ntwo".into()),
             Notice::Claim(Claim::new([7, 2], "why".into(), "{}".into())),
         ];
         others.into_iter().chain(CAUSES.map(failed)).chain(votes.map(Notice::Vote)).collect()
@@ -327,6 +420,16 @@ mod tests {
     }
 
     #[test]
+    fn a_peers_stack_is_bounded_and_cannot_drive_a_terminal() {
+        let through = |text: &str| Notice::decode(&Notice::Stack(text.into()).encode(0), 1);
+        assert_eq!(
+            through("a\n\x1b[2J\r"),
+            Some((0, Notice::Stack("a\n\u{fffd}[2J\u{fffd}".into())))
+        );
+        assert_eq!(through(&"a".repeat(MAX_STACK_BYTES + 1)), None);
+    }
+
+    #[test]
     fn damaged_notices_never_name_an_unknown_rank_or_fail_to_print() {
         let (samples, mut random) = (samples(), fastrand::Rng::with_seed(4));
         for _ in 0..50_000 {
@@ -336,7 +439,10 @@ mod tests {
             bytes.truncate(random.usize(..4 * bytes.len()));
             match Notice::decode(&bytes, 4) {
                 Some((_, Notice::Failed(fault) | Notice::Halt(Some(fault)))) => {
-                    assert!(fault.ranks[0] < 4)
+                    assert!(fault.ranks[0] < 4 && fault.stacks.iter().all(|key| key.rank < 4));
+                    assert!(
+                        fault.calls.iter().all(|it| !it.to_string().contains(char::is_control))
+                    );
                 }
                 Some((_, Notice::Report(status))) => {
                     assert!(status.awaits.iter().all(|&rank| rank < 4));

@@ -6,12 +6,14 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::Call;
+use crate::site::{AtomicCaller, Caller, Site};
 
 const DEPTH: u64 = 256;
 
 #[derive(Debug)]
 pub(crate) struct Record {
     calls: Box<[[AtomicU64; 4]; DEPTH as usize]>,
+    callers: Box<[AtomicCaller; DEPTH as usize]>,
     len: AtomicU64,
     ended: AtomicU64,
 }
@@ -20,6 +22,7 @@ impl Record {
     pub(crate) fn new() -> Self {
         Self {
             calls: Box::new(std::array::from_fn(|_| Default::default())),
+            callers: Box::new(std::array::from_fn(|_| Default::default())),
             len: AtomicU64::new(0),
             ended: AtomicU64::new(0),
         }
@@ -33,8 +36,9 @@ impl Record {
 
     /// Only one thread at a time may push.
     #[inline]
-    pub(crate) fn push(&self, call: Call) {
+    pub(crate) fn push(&self, call: Call, caller: Caller) {
         let index = self.len.load(Relaxed);
+        self.callers[(index % DEPTH) as usize].set(caller);
         for (word, value) in self.calls[(index % DEPTH) as usize].iter().zip(call.0) {
             word.store(value, Release);
         }
@@ -59,6 +63,15 @@ impl Record {
         let call =
             Call(self.calls[(index % DEPTH) as usize].each_ref().map(|word| word.load(Acquire)));
         (self.len() - index < DEPTH).then_some(call)
+    }
+
+    /// Where the call number `index` was made, unless it has been overwritten.
+    pub(crate) fn site(&self, index: u64) -> Option<Site> {
+        if index >= self.len() {
+            return None;
+        }
+        let caller = self.callers[(index % DEPTH) as usize].get()?;
+        (self.len() - index < DEPTH).then(|| caller.site())
     }
 
     /// Up to `count` calls that end with number `last`, or with the latest if that is earlier.

@@ -11,8 +11,9 @@ use crate::{Call, Cause};
 
 const MAX_LISTED: usize = 8;
 
-/// Sets the calls side by side at the first collective where they differ, if there is one.
-pub(super) fn mismatch(calls: impl Iterator<Item = (usize, Call)>) -> Option<Fault> {
+/// Sets the calls side by side at the first collective where they differ, if there is one, and
+/// gives its number too.
+pub(super) fn mismatch(calls: impl Iterator<Item = (usize, Call)>) -> Option<(Fault, u64)> {
     let mut by_sequence: BTreeMap<u64, BTreeMap<usize, Call>> = BTreeMap::new();
     for (rank, call) in calls {
         by_sequence.entry(call.sequence()).or_default().insert(rank, call);
@@ -43,7 +44,8 @@ pub(super) fn mismatch(calls: impl Iterator<Item = (usize, Call)>) -> Option<Fau
             format!("{} called {call}{remark}", Ranks(ranks))
         }));
         (camps.len() > 1).then(|| {
-            Fault::new(Cause::Mismatch, culprits, format!("operation {sequence}: {sides}"))
+            let account = format!("operation {sequence}: {sides}");
+            (Fault::new(Cause::Mismatch, culprits, account), sequence)
         })
     })
 }
@@ -204,7 +206,7 @@ mod tests {
         let calls = [(0, 1024), (1, 1024), (2, 1023), (3, 1024)]
             .map(|(rank, count)| (rank, sum(412, count)));
         let around = [(0, sum(411, 5)), (2, sum(411, 5)), (0, sum(413, 1)), (1, sum(413, 2))];
-        let fault = mismatch(around.into_iter().chain(calls)).unwrap();
+        let (fault, _) = mismatch(around.into_iter().chain(calls)).unwrap();
         assert_eq!(fault.ranks, [2]);
         assert_eq!(
             fault.account,

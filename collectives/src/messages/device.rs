@@ -13,6 +13,7 @@ use super::{Messages, Outcome, Received, Request};
 use crate::device::{Held, Operand, Operands, Pinned, Prober, device_failure, watch};
 use crate::health::{Awaited, Health};
 use crate::progress::contain;
+use crate::site::Caller;
 use crate::work::{Precede, Slot};
 use crate::{Call, Cause, Error, Work, lock};
 
@@ -199,7 +200,9 @@ impl Messages {
 
     fn hold_send(self: &Arc<Self>, post: impl FnOnce(&Arc<Self>) + Send + 'static) {
         self.relay.held.fetch_add(1, Ordering::AcqRel);
-        self.relay(&self.relay.departures, |messages| {
+        let caller = Caller::here();
+        self.relay(&self.relay.departures, move |messages| {
+            let _caller = caller.enter();
             contain(|| post(messages));
             messages.relay.held.fetch_sub(1, Ordering::AcqRel);
         });

@@ -16,6 +16,7 @@ use crossbeam_channel::{Receiver, Sender};
 use crate::engine::Engine;
 use crate::health::{Health, Pace, Wait};
 use crate::progress::{AbortOnPanic, ProgressThread, contain};
+use crate::site::{Caller, Entered};
 use crate::work::{Driver, Slot, Stage, Work};
 use crate::{ArgumentError, Error, lock};
 
@@ -84,10 +85,24 @@ impl Queue {
 
     /// Runs `body` on this thread, after everything that is queued, for a call of the program.
     #[inline]
+    #[track_caller]
     pub(crate) fn run<T>(
         self: &Arc<Self>,
         body: impl FnOnce(&mut Engine) -> Result<T, Error>,
     ) -> Result<T, Error> {
+        self.run_for(Caller::here(), body)
+    }
+
+    #[inline]
+    pub(crate) fn run_for<T>(
+        self: &Arc<Self>,
+        caller: Caller,
+        body: impl FnOnce(&mut Engine) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let body = |engine: &mut Engine| {
+            engine.caller = caller;
+            body(engine)
+        };
         self.run_unseen(body).inspect_err(|error| {
             if self.check_outside().is_ok() {
                 self.health.note_shown(error);
@@ -129,7 +144,7 @@ impl Queue {
     fn wait_for_turn(self: &Arc<Self>) -> MutexGuard<'_, Option<Box<Engine>>> {
         if self.health.is_interruptible() && !self.stopping.load(Ordering::Acquire) {
             // A wait for the lock could not be interrupted, but one for an empty entry can.
-            self.start((), 0, |_, ()| Ok(())).wait_completed(None);
+            self.enqueue((), 0, |_, ()| Ok(())).wait_completed(None);
         }
         let mut guard = lock(&self.engine);
         while !self.receiver.is_empty() {
@@ -155,26 +170,32 @@ impl Queue {
     }
 
     /// Queues `body`, which moves about `bytes` bytes.
+    #[track_caller]
     pub(crate) fn start<B: Send + 'static>(
         self: &Arc<Self>,
         buffers: B,
         bytes: usize,
         mut body: impl FnMut(&mut Engine, &mut B) -> Result<(), Error> + Send + 'static,
     ) -> Work<B> {
+        let caller = Caller::here();
         self.enqueue(buffers, bytes, move |engine, buffers| {
-            body(engine.as_mut().ok_or(Error::Closed)?, buffers)
+            let engine = engine.as_mut().ok_or(Error::Closed)?;
+            engine.caller = caller;
+            body(engine, buffers)
         })
     }
 
     /// Queues `body`, whose own blocking calls then run in its place.
+    #[track_caller]
     pub(crate) fn start_task<B: Send + 'static>(
         self: &Arc<Self>,
         buffers: B,
         bytes: usize,
         mut body: impl FnMut(&mut B) -> Result<(), Error> + Send + 'static,
     ) -> Work<B> {
-        let health = self.health.clone();
+        let (health, caller) = (self.health.clone(), Caller::of_task());
         self.enqueue(buffers, bytes, move |engine, buffers| {
+            let _caller = Entered::new(caller);
             scope::enter(&health, ArgumentError::InsideTask, engine, || body(buffers))
         })
     }

@@ -20,6 +20,7 @@ mod pauses;
 mod recovery;
 mod seeing;
 mod shared_memory;
+mod sites;
 mod start_up;
 mod strangers;
 mod streams;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::plan::{LARGER, Plan};
+use crate::Cause;
 use crate::membership::notice::{Decision, Fault};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -32,6 +33,11 @@ pub(super) enum Violation {
         rank: usize,
         fault: Option<Fault>,
     },
+    /// With one fault, a rank was not shown a late rank's stack, or the site of a mismatched call.
+    NoEvidence {
+        rank: usize,
+        fault: Fault,
+    },
     /// With one fault, a rank that was not to blame didn't get to the end.
     LeftBehind {
         rank: usize,
@@ -47,6 +53,8 @@ pub(super) enum Violation {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Outcome {
     pub(super) first_fault: Option<Fault>,
+    /// The stack that came with it, which is its rank's number.
+    pub(super) first_stack: Option<Arc<str>>,
     /// The last group that it asked to shrink, and the last that it closed.
     pub(super) shrank: Option<u64>,
     pub(super) closed: Option<u64>,
@@ -103,6 +111,14 @@ impl Checker {
             let named = outcome.first_fault.iter().flat_map(|fault| fault.ranks.iter().copied());
             if !named.eq(culprits.clone()) {
                 return Err(Violation::WrongBlame { rank, fault: outcome.first_fault.clone() });
+            }
+            let lacks_evidence = |fault: &Fault| match fault.cause {
+                Cause::Late => outcome.first_stack.as_deref() != Some(&fault.ranks[0].to_string()),
+                Cause::Mismatch => fault.calls.iter().all(|side| side.ranks != fault.ranks),
+                _ => false,
+            };
+            if let Some(fault) = outcome.first_fault.clone().filter(lacks_evidence) {
+                return Err(Violation::NoEvidence { rank, fault });
             }
             if !outcome.has_succeeded {
                 return Err(Violation::LeftBehind { rank });

@@ -63,6 +63,19 @@ fn hundreds_of_ranks_name_a_frozen_one_and_go_on_without_it() {
 }
 
 #[test]
+fn every_rank_gets_a_late_ranks_stack_and_goes_on_if_that_is_lost() {
+    let mut random = Rng::with_seed(0);
+    let plans = (3..24).cycle().map(|size| Plan::single(&mut random, size));
+    let is_late = |plan: &Plan| matches!(plan.injections[0].disruption, Disruption::Delay(_));
+    for (seed, plan) in (0..20).zip(plans.filter(is_late)) {
+        run((plan.clone(), Rng::with_seed(seed)), false).unwrap();
+        let sabotaged = Plan { sabotage: Some(Sabotage::LostStack), ..plan };
+        let violation = run((sabotaged, Rng::with_seed(seed)), false).unwrap_err();
+        assert!(matches!(violation, Violation::NoEvidence { .. }), "{violation:?}");
+    }
+}
+
+#[test]
 fn a_seed_replays() {
     for seed in 0..50 {
         let size = plan_of(seed, None).0.size;

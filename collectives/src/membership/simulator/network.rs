@@ -175,6 +175,11 @@ impl Network {
         {
             return;
         }
+        if self.sabotage == Some(Sabotage::LostStack)
+            && matches!(input, Input::Notice(.., Notice::Stack(_)))
+        {
+            return;
+        }
         let (node, index) = (&mut self.nodes[rank], self.broadcasts.len());
         self.broadcasts.push(input);
         node.has_seen.resize(index + 1, false);

@@ -65,6 +65,8 @@ pub(super) enum Sabotage {
     SilenceIsDeath,
     /// Rank 0's answers to a census are lost.
     LostCensus,
+    /// Stacks are lost.
+    LostStack,
     /// A poll's time never comes.
     NoTimers,
     /// A newcomer that has not entered shrinks its group all the same.

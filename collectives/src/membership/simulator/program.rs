@@ -24,6 +24,7 @@ use crate::membership::record::Record;
 use crate::membership::shrink::Shrink;
 use crate::membership::stall::{Awaited, Limits, Stall};
 use crate::membership::stop::Stop;
+use crate::site::Caller;
 use crate::{Call, Cause, Error};
 
 /// A program gives up after so many calls of `shrink`.
@@ -192,7 +193,11 @@ impl Program {
                 let fault = member.halt().unwrap();
                 // The wait has ended with this error.
                 member.job.waits.clear();
-                outside.checker.outcomes[self.rank].first_fault.get_or_insert(fault);
+                let stack = fault.stacks.first().and_then(|&key| member.stack(key));
+                let outcome = &mut outside.checker.outcomes[self.rank];
+                if outcome.first_fault.is_none() {
+                    (outcome.first_fault, outcome.first_stack) = (Some(fault), stack);
+                }
                 (Step::Recover, Next::Work(outside.network.delay()))
             }
             Step::Recover if gives_up => self.close(outside),
@@ -242,7 +247,7 @@ impl Program {
         if self.member(outside).fault().is_some() {
             return (Step::Fail, GO_ON);
         }
-        self.record.push(call);
+        self.record.push(call, Caller::here());
         let mut member = self.member(outside);
         if member.is_alarmed()
             && let Err(symptom) = member.check_begin(call)

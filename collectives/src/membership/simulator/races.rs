@@ -129,7 +129,7 @@ fn a_call_that_slips_in_before_the_alarm_joins_the_census() {
     let key = membership.join(0, (0..5).collect(), record.clone());
     let status = Arc::new(Status::default());
     membership.handle_notice(now, 1, 0, Notice::Census { focus: 0, status });
-    record.push(Call::new(Kind::Barrier));
+    record.push(Call::new(Kind::Barrier), crate::site::Caller::here());
     (0..2).for_each(|_| membership.member(now, key).unwrap().refresh_census());
     let begun = |output| match output {
         Output::Broadcast(_, Notice::Census { status, .. }) => Some(status.begun),

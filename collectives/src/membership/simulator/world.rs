@@ -162,6 +162,15 @@ impl World {
                     self.wake(rank, Wake::OnChange);
                     continue;
                 }
+                Output::StackWanted(id) => {
+                    process.program.membership.share_stack(
+                        self.outside.now(),
+                        id,
+                        rank.to_string(),
+                    );
+                    self.wake(rank, Wake::OnInput);
+                    continue;
+                }
                 _ => continue,
             };
             self.trace(rank, &format_args!("sends to {to:?} in group {id}: {notice:?}"));
