@@ -113,7 +113,7 @@ fn lanes_give_the_same_bits_on_any_number_of_threads() {
             assert!(if rank == 0 { *shared == sum } else { data == sum });
 
             let rounds = |lane: &SharedMemory| lane.arena.rounds_and_reads()[0] > 0;
-            let used = look(&group, |it| Vec::from_iter(it.lanes.others.iter().map(rounds)));
+            let used = look(&group, |it| Vec::from_iter(it.lanes.iter().map(rounds)));
             assert_eq!(used, [true, true, false], "7 MiB take three lanes");
             assert_eq!(POOL_CALLS.get() > 0, has_pool);
             group.close().unwrap();
