@@ -162,6 +162,16 @@ impl Call {
         self.kind() == Kind::AllReduceUpdate
     }
 
+    /// The other end of a message, or a number beyond any group if that is any rank.
+    #[inline]
+    pub(crate) fn peer(&self) -> usize {
+        (self.0[1] >> 32) as usize
+    }
+
+    pub(crate) fn has_root(&self) -> bool {
+        self.kind().shape().flow != Flow::All
+    }
+
     pub(crate) fn is_collective(&self) -> bool {
         !matches!(self.kind(), Kind::Send | Kind::Recv)
     }

@@ -35,7 +35,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use call::Call;
 pub use error::{ArgumentError, Cause, Error, Failure};
 pub use group::ProcessGroup;
-pub use health::{Brake, Claim};
+pub use health::{Brake, Claim, State, Status};
 pub use options::{Options, ThreadPool, Transport};
 pub use rankwise_devices as devices;
 pub use rankwise_devices::{

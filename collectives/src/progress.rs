@@ -3,7 +3,7 @@
 use std::sync::{Mutex, OnceLock};
 use std::thread::{self, JoinHandle, Thread};
 
-use crate::health::Health;
+use crate::health::{Health, mark_progress_thread};
 use crate::{Cause, Error, lock};
 
 #[derive(Debug, Default)]
@@ -23,7 +23,11 @@ impl ProgressThread {
         if self.thread.get().is_none() {
             let mut handle = lock(&self.handle);
             if self.thread.get().is_none() {
-                let spawned = thread::Builder::new().name(name.into()).spawn(body());
+                let body = body();
+                let spawned = thread::Builder::new().name(name.into()).spawn(move || {
+                    mark_progress_thread();
+                    body();
+                });
                 let spawned = spawned.map_err(Error::system("start a progress thread"))?;
                 self.thread.get_or_init(|| spawned.thread().clone());
                 *handle = Some(spawned);

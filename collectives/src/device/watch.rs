@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use rankwise_devices::{Device, DeviceId, Pending, Stream};
 
-use crate::health::{Awaited, Health, Pace, Wait};
+use crate::health::{Awaited, Health, Pace, Subject, Wait};
 use crate::{Call, Cause, Error, lock};
 
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
@@ -22,7 +22,7 @@ pub(crate) fn watch(
     mut ready: impl FnMut() -> bool,
     mut inspect: impl FnMut() -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let (mut wait, began) = (Wait::new(health, Pace::Polite), Instant::now());
+    let (mut wait, began) = (Wait::on(Subject::Other, health, Pace::Polite), Instant::now());
     let mut due = Duration::ZERO;
     while !ready() {
         if !health.has_failed() && wait.back_off() {

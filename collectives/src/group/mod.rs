@@ -244,6 +244,14 @@ impl ProcessGroup {
         Brake::new(&self.health, self.birth, self.job.name.clone())
     }
 
+    /// Counts one step of the program, so that a slow rank is judged over steps and not calls.
+    ///
+    /// Call it on one of the job's groups. The runtime, elastic jobs and PyTorch's optimisers do so
+    /// by themselves.
+    pub fn count_step(&self) {
+        self.job.registry.activity.count_step();
+    }
+
     /// Leaves the group. Returns its error if it has one, and otherwise that of the first
     /// [`Work`](crate::Work) which failed and has not been asked for its outcome.
     ///

@@ -6,6 +6,7 @@ use std::time::Duration;
 use rankwise_transport::mesh::Birth;
 
 use super::handle::Health;
+use super::status::Status;
 use crate::membership::{Claim, MAX_MEMO_WORDS};
 
 /// Pauses the deadlines in the job of a [group](crate::ProcessGroup::brake), or stops the group for
@@ -54,6 +55,12 @@ impl Brake {
 
     fn health(&self) -> Option<Arc<Health>> {
         self.health.upgrade().filter(|_| !self.birth.is_inherited())
+    }
+
+    /// What this rank is doing now, in all groups of its job. It asks no other rank, and never
+    /// waits for the rank's own calls.
+    pub fn status(&self) -> Option<Status> {
+        Some(self.health()?.registry.status())
     }
 
     /// Stops the clocks of all deadlines in the job, on every rank and in every group, for `lease`

@@ -22,8 +22,8 @@ pub(crate) struct Health {
     pub(crate) members: Arc<[usize]>,
     key: Key,
     news: Arc<AtomicU64>,
-    collectives: Arc<Record>,
-    messages: Record,
+    pub(super) collectives: Arc<Record>,
+    pub(super) messages: Record,
     /// The fault as first shown to this rank's user.
     failure: OnceLock<Arc<Failure>>,
     timeout: Timeout,
@@ -183,6 +183,8 @@ impl Health {
         let caller = Caller::here();
         self.messages.push(call, caller);
         self.registry.last_caller.set(caller);
+        let peer = self.members.get(call.peer());
+        peer.inspect(|&&peer| self.registry.activity.note_message(peer > self.rank()));
         self.resume();
         call
     }

@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use rankwise_transport::mesh::{Control, Departure, Observer};
 
+use super::activity::Activity;
 use super::error_log::ErrorLog;
 use crate::lock;
 use crate::membership::{Fault, Key, Membership, Notice, Output, Poll, Record, Roster};
@@ -73,6 +74,7 @@ pub(crate) struct Registry {
     /// For the threads that poll.
     changed: Condvar,
     is_halted: AtomicBool,
+    pub(crate) activity: Activity,
     /// Of this rank's latest call, in any group.
     pub(super) last_caller: AtomicCaller,
 }
@@ -82,7 +84,8 @@ impl Default for Registry {
         let (channel, changed, is_halted): (Channel, _, _) = Default::default();
         let membership = Membership::new(Box::new(channel.clone()));
         let state = Mutex::new(State { membership, subscribers: BTreeMap::new() });
-        Self { channel, state, changed, is_halted, last_caller: AtomicCaller::default() }
+        let activity = Activity::default();
+        Self { channel, state, changed, is_halted, activity, last_caller: AtomicCaller::default() }
     }
 }
 
@@ -129,7 +132,7 @@ impl Registry {
     }
 
     /// Gives the state machine an input or asks it a question, and carries out what follows.
-    pub(super) fn with<T>(&self, act: impl FnOnce(&mut Membership, Instant) -> T) -> T {
+    pub(crate) fn with<T>(&self, act: impl FnOnce(&mut Membership, Instant) -> T) -> T {
         let mut state = lock(&self.state);
         let result = act(&mut state.membership, Instant::now());
         self.dispatch(state);

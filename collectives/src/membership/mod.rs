@@ -24,6 +24,7 @@ mod job;
 mod lease;
 mod memo;
 mod notice;
+mod overview;
 mod record;
 mod shrink;
 #[cfg(test)]

@@ -51,7 +51,7 @@ impl Record {
         self.ended.store(call.sequence() + 1, Relaxed);
     }
 
-    pub(super) fn ended(&self) -> u64 {
+    pub(crate) fn ended(&self) -> u64 {
         self.ended.load(Relaxed)
     }
 

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::health::{Awaited, Health, Pace, Wait};
+use crate::health::{Awaited, Health, Pace, Subject, Wait};
 use crate::{Call, Error};
 
 /// How often a thread that is too busy to sleep looks at the deadline.
@@ -33,7 +33,8 @@ pub(super) struct Deadline<'a> {
 impl<'a> Deadline<'a> {
     #[inline]
     pub(super) fn new(health: &'a Health, pace: Pace) -> Self {
-        let wait = Wait::new(health, pace);
+        // The waiting time is counted by the loop that has this.
+        let wait = Wait::on(Subject::Other, health, pace);
         Self { health, wait, silent: Vec::new(), idle_since: None, checked: None }
     }
 

@@ -12,7 +12,7 @@ use rankwise_transport::mailbox::{Completion, Envelope, Mailbox, Ticket};
 use super::deadline::{Deadline, Mark};
 use super::payload::{Finish, Payload};
 use super::{Guard, Messages, Outcome, Received, State};
-use crate::health::{Pace, Wait};
+use crate::health::{Pace, Subject, Wait};
 use crate::progress::contain;
 use crate::{Call, Cause, Error, lock};
 
@@ -30,7 +30,7 @@ impl Messages {
         mut done: impl FnMut(&mut State) -> Option<T>,
     ) -> (Guard<'a>, T) {
         let mut state = self.dispatch(state);
-        let mut wait = Wait::new(&self.health, pace);
+        let mut wait = Wait::on(Subject::Message, &self.health, pace);
         let mut deadline = Deadline::new(&self.health, pace);
         let (mut seen, mut value) = (moved(&state), None);
         loop {

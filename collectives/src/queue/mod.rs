@@ -14,7 +14,7 @@ use std::{fmt, thread};
 use crossbeam_channel::{Receiver, Sender};
 
 use crate::engine::Engine;
-use crate::health::{Health, Pace, Wait};
+use crate::health::{Health, Pace, Subject, Wait};
 use crate::progress::{AbortOnPanic, ProgressThread, contain};
 use crate::site::{Caller, Entered};
 use crate::work::{Driver, Slot, Stage, Work};
@@ -146,6 +146,7 @@ impl Queue {
             // A wait for the lock could not be interrupted, but one for an empty entry can.
             self.enqueue((), 0, |_, ()| Ok(())).wait_completed(None);
         }
+        let _blocked = Wait::blocked(&self.health);
         let mut guard = lock(&self.engine);
         while !self.receiver.is_empty() {
             self.run_next(guard, self.pace);
@@ -280,7 +281,7 @@ impl Queue {
 
 impl Driver for Queue {
     fn help(&self, stage: &Stage) {
-        let mut wait = Wait::new(&self.health, Pace::Polite);
+        let mut wait = Wait::on(Subject::Work, &self.health, Pace::Polite);
         // A later entry may depend on what the waiter does next, so it must not run on this thread.
         let run_next =
             |guard| !stage.begun.load(Ordering::Relaxed) && self.run_next(guard, self.pace);

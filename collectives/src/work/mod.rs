@@ -15,7 +15,7 @@ use rankwise_devices::Stream;
 use rankwise_transport::mesh::Birth;
 pub(crate) use slot::{Driver, OnDevice, Precede, Slot, Stage};
 
-use crate::health::{Health, UnseenError};
+use crate::health::{Health, UnseenError, Wait};
 use crate::progress::AbortOnPanic;
 use crate::{Error, lock};
 
@@ -228,6 +228,7 @@ impl<T, B> Work<T, B> {
         }
         let (health, start) = (driver.map(|driver| driver.health().clone()), Instant::now());
         let slice = health.as_ref().map_or(Duration::MAX, |health| health.longest_sleep());
+        let _blocked = health.as_deref().map(Wait::blocked);
         loop {
             let left = limit.map_or(Duration::MAX, |limit| limit.saturating_sub(start.elapsed()));
             self.slot.wait(left.min(slice));
