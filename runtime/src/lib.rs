@@ -35,6 +35,6 @@ pub use self::nested::{GraphFormat, GraphModel};
 pub use self::outputs::Outputs;
 pub use self::plan::Summary;
 pub use self::run::{
-    Elastic, Event, Feed, Observer, Profile, ProfileEntry, Recording, Seen, Session,
+    Absence, Elastic, Event, Feed, Observer, Profile, ProfileEntry, Recording, Seen, Session,
     SessionBuilder, SessionStats, Step, Stop,
 };

@@ -10,7 +10,7 @@ use crate::{NodeId, ValueId};
 /// An item's place in its list.
 pub type ItemId = usize;
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Flow {
     /// Operands come before their readers.
     pub items: Vec<Item>,

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use rankwise_jit::{Error, Expr, Jit, Kernel, Program};
+use rankwise_jit::{Error, Expr, Jit, Kernel, Program, ProgramBuilder};
 
 use super::fuse::reduced_axis;
 use super::item::{Action, Argument, Compute, Flow, ItemId};
@@ -15,6 +15,53 @@ pub struct Call {
     pub scalars: Vec<Argument>,
 }
 
+/// A unit's members and their operands, as expressions.
+pub struct Draft {
+    pub expressions: HashMap<ItemId, Expr>,
+    pub inputs: Vec<ItemId>,
+    pub scalars: Vec<Argument>,
+    /// It has the axis, and no output yet.
+    pub program: ProgramBuilder,
+}
+
+impl Draft {
+    pub fn new(flow: &Flow, members: &[ItemId]) -> Self {
+        let mut expressions: HashMap<ItemId, Expr> = HashMap::new();
+        let (mut inputs, mut scalars) = (Vec::new(), Vec::new());
+        let mut program = Program::builder();
+        for &id in members {
+            let item = &flow.items[id];
+            let mut leaf = |id: ItemId| match (&flow.items[id].action, flow.items[id].dtype()) {
+                (Action::Number(Argument::Literal(number)), dtype) => {
+                    Expr::constant(number.scalar(), dtype)
+                }
+                (Action::Number(argument), dtype) => {
+                    scalars.push(*argument);
+                    Expr::scalar(scalars.len() - 1, dtype)
+                }
+                (_, dtype) => {
+                    inputs.push(id);
+                    Expr::input(inputs.len() - 1, dtype)
+                }
+            };
+            let operand = |&id: &ItemId| expressions.entry(id).or_insert_with(|| leaf(id)).clone();
+            let operands = Vec::from_iter(item.inputs.iter().map(operand));
+            let expression = match item.action {
+                Action::Compute(Compute::Apply(op)) => Expr::apply(op, &operands),
+                Action::Compute(Compute::Power(exponent)) => operands[0].pow_const(exponent.get()),
+                Action::Compute(Compute::Reduce(reduction, _)) => operands[0].reduce(reduction),
+                _ => operands[0].cast(item.dtype()),
+            };
+            expressions.insert(id, expression);
+            if let Some(axis) = reduced_axis(item) {
+                // Counted from the last, the same kernel serves any rank.
+                program = program.axis(axis as isize - item.layout.rank() as isize);
+            }
+        }
+        Self { expressions, inputs, scalars, program }
+    }
+}
+
 /// Each output comes with the item, if any, whose memory it takes over.
 pub fn compile(
     flow: &Flow,
@@ -22,38 +69,7 @@ pub fn compile(
     outputs: &[(ItemId, Option<ItemId>)],
     jit: &Jit,
 ) -> Result<Call, Error> {
-    let mut expressions: HashMap<ItemId, Expr> = HashMap::new();
-    let (mut inputs, mut scalars) = (Vec::new(), Vec::new());
-    let mut program = Program::builder();
-    for &id in members {
-        let item = &flow.items[id];
-        let mut leaf = |id: ItemId| match (&flow.items[id].action, flow.items[id].dtype()) {
-            (Action::Number(Argument::Literal(number)), dtype) => {
-                Expr::constant(number.scalar(), dtype)
-            }
-            (Action::Number(argument), dtype) => {
-                scalars.push(*argument);
-                Expr::scalar(scalars.len() - 1, dtype)
-            }
-            (_, dtype) => {
-                inputs.push(id);
-                Expr::input(inputs.len() - 1, dtype)
-            }
-        };
-        let operand = |&id: &ItemId| expressions.entry(id).or_insert_with(|| leaf(id)).clone();
-        let operands = Vec::from_iter(item.inputs.iter().map(operand));
-        let expression = match item.action {
-            Action::Compute(Compute::Apply(op)) => Expr::apply(op, &operands),
-            Action::Compute(Compute::Power(exponent)) => operands[0].pow_const(exponent.get()),
-            Action::Compute(Compute::Reduce(reduction, _)) => operands[0].reduce(reduction),
-            _ => operands[0].cast(item.dtype()),
-        };
-        expressions.insert(id, expression);
-        if let Some(axis) = reduced_axis(item) {
-            // Counted from the last, the same kernel serves any rank.
-            program = program.axis(axis as isize - item.layout.rank() as isize);
-        }
-    }
+    let Draft { expressions, mut inputs, scalars, mut program } = Draft::new(flow, members);
     for &(output, replaced) in outputs {
         let expression = expressions[&output].clone();
         program = match inputs.iter().position(|&input| Some(input) == replaced) {

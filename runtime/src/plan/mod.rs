@@ -23,6 +23,7 @@ mod lower;
 pub mod matrix;
 pub mod memory;
 pub mod order;
+pub mod origins;
 mod request;
 pub mod shard;
 mod simplify;
@@ -48,6 +49,8 @@ use crate::{Error, Result};
 #[derive(Debug)]
 pub struct Plan {
     flow: Flow,
+    /// With an observer, if anything was dropped.
+    whole: Option<Flow>,
     steps: Vec<Step>,
     placement: Placement,
     summary: Summary,
@@ -60,10 +63,12 @@ impl Plan {
         };
         let mut flow = lower::lower(request, surroundings)?;
         after("lowering", verify::flow(&flow))?;
+        let (mut earlier, mut places) = (None, Vec::new());
         if request.optimize {
             flow = simplify::merge_equal(flow);
             after("merging equal nodes", verify::flow(&flow))?;
-            flow = simplify::drop_dead(flow);
+            earlier = request.watched.map(|_| flow.items.clone());
+            (flow, places) = simplify::drop_dead(flow);
             after("dropping dead nodes", verify::flow(&flow))?;
         }
         simplify::separate_results(&mut flow)?;
@@ -78,11 +83,18 @@ impl Plan {
         let placement = memory::place(request, &flow, &mut steps)?;
         after("planning memory", verify::memory(&flow, &steps, &placement))?;
         let summary = Summary::of(&flow, &steps, &placement);
-        Ok(Self { flow, steps, placement, summary })
+        let earlier = earlier.filter(|_| places.contains(&None));
+        let whole = earlier.map(|earlier| simplify::with_dropped(&flow, earlier, &places));
+        Ok(Self { flow, whole, steps, placement, summary })
     }
 
     pub fn flow(&self) -> &Flow {
         &self.flow
+    }
+
+    /// The same, followed by the items that nothing reads, which an observer may ask to see.
+    pub fn whole_flow(&self) -> &Flow {
+        self.whole.as_ref().unwrap_or(&self.flow)
     }
 
     pub fn steps(&self) -> &[Step] {

@@ -42,8 +42,9 @@ pub fn merge_equal(flow: Flow) -> Flow {
     })
 }
 
-/// Drops what nothing reads, such as a value of which only the shape was wanted.
-pub fn drop_dead(flow: Flow) -> Flow {
+/// Drops what nothing reads, such as a value of which only the shape was wanted. Returns the
+/// new place of each item too.
+pub fn drop_dead(flow: Flow) -> (Flow, Vec<Option<ItemId>>) {
     let mut is_live = Vec::from_iter(flow.items.iter().map(|item| item.action.has_effect()));
     flow.kept().chain(flow.updates.iter().map(|it| it.0)).for_each(|item| is_live[item] = true);
     for (id, item) in flow.items.iter().enumerate().rev() {
@@ -51,15 +52,31 @@ pub fn drop_dead(flow: Flow) -> Flow {
             item.inputs.iter().for_each(|&input| is_live[input] = true);
         }
     }
-    rebuild(flow, |id, item, items| {
+    let mut places = Vec::new();
+    let flow = rebuild(flow, |id, item, items| {
         // An engine writes all its outputs, whether or not anyone reads them.
         let is_written =
             matches!(item.action, Action::EngineOutput(_)) && item.inputs[0] < items.len();
-        (is_live[id] || is_written).then(|| {
+        places.push((is_live[id] || is_written).then(|| {
             items.push(item);
             items.len() - 1
-        })
-    })
+        }));
+        places[id]
+    });
+    (flow, places)
+}
+
+/// `flow`, followed by those of the `earlier` items that have no place in it.
+pub fn with_dropped(flow: &Flow, earlier: Vec<Item>, places: &[Option<ItemId>]) -> Flow {
+    let (mut whole, mut ids) = (flow.clone(), Vec::new());
+    for (mut item, place) in earlier.into_iter().zip(places) {
+        item.inputs.iter_mut().for_each(|input| *input = ids[*input]);
+        ids.push(place.unwrap_or_else(|| {
+            whole.items.push(item);
+            whole.items.len() - 1
+        }));
+    }
+    whole
 }
 
 /// Gives each result a storage of its own, which can then be the tensor that is returned, and

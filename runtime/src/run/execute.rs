@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use rankwise_devices::{DeviceId, Tensor, TensorMut, TensorRef};
+use rankwise_jit::Jit;
 
 use super::checks::Checks;
 use super::feed::number;
@@ -162,18 +163,10 @@ impl Execution<'_, '_, '_> {
             return gpu.perform(&self.resources.jit, action, &inputs, output);
         }
         match action {
-            Action::Source(_) => Ok(output.copy_from(inputs[0])?),
-            Action::Copy { windows, clear } => host::copy(&inputs, windows, *clear, output),
-            Action::Matmul => matmul::matmul(inputs[0], inputs[1], output, &self.resources.jit),
-            Action::Lookup => host::lookup(inputs[0], inputs[1], output),
-            Action::Scatter => host::scatter(inputs[0], inputs[1], output),
-            Action::Pick => host::pick(inputs[0], inputs[1], output),
-            Action::Positions => host::positions(output),
-            Action::Repack => host::repack(inputs[0], output),
             Action::Engine { bound, .. } => {
                 self.engine(node, &inputs, outputs, bound.iter().map(Option::is_some))
             }
-            action => Err(format!("{action:?} is not a step").into()),
+            action => perform(action, &inputs, output, &self.resources.jit),
         }
     }
 
@@ -255,5 +248,25 @@ impl Execution<'_, '_, '_> {
         let event = Event { context, memory, members, reads, inputs, outputs };
         let verdict = if has_run { observer.after(&event) } else { observer.before(&event) };
         verdict.map_err(Error::Stopped)
+    }
+}
+
+/// Takes, on the CPU, a step that is no kernel, collective or engine.
+pub(super) fn perform(
+    action: &Action,
+    inputs: &[TensorRef<'_>],
+    output: &mut TensorMut<'_>,
+    jit: &Jit,
+) -> Result<(), Fault> {
+    match action {
+        Action::Source(_) => Ok(output.copy_from(inputs[0])?),
+        Action::Copy { windows, clear } => host::copy(inputs, windows, *clear, output),
+        Action::Matmul => matmul::matmul(inputs[0], inputs[1], output, jit),
+        Action::Lookup => host::lookup(inputs[0], inputs[1], output),
+        Action::Scatter => host::scatter(inputs[0], inputs[1], output),
+        Action::Pick => host::pick(inputs[0], inputs[1], output),
+        Action::Positions => host::positions(output),
+        Action::Repack => host::repack(inputs[0], output),
+        action => Err(format!("{action:?} is not a step").into()),
     }
 }

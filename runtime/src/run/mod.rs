@@ -44,7 +44,7 @@ pub use self::feed::Feed;
 pub use self::observer::{Event, Observer, Seen, Step, Stop};
 use self::profile::Profiler;
 pub use self::profile::{Profile, ProfileEntry};
-pub use self::recording::Recording;
+pub use self::recording::{Absence, Recording};
 use self::recovery::Age;
 use self::replicas::Replicas;
 use self::resources::Resources;

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::sync::Arc;
 
-use rankwise_devices::{Tensor, TensorRef};
+use rankwise_devices::{DType, Tensor, TensorRef};
 use rankwise_jit::Scalar;
 
 use super::Feed;
@@ -14,7 +14,7 @@ use super::memory::Memory;
 use super::resources::Resources;
 use crate::graph::definition::{Definition, Function};
 use crate::plan::item::{Action, Flow, ItemId};
-use crate::plan::{Plan, kernel};
+use crate::plan::{Plan, kernel, origins};
 use crate::{Error, Fault, Node, NodeId, Result, ValueId};
 
 /// An observer's reason to end a run. The caller gets it as [`Error::Stopped`].
@@ -271,6 +271,62 @@ impl<'a> Event<'a> {
         Ok(())
     }
 
+    /// Whether a NaN that this fusion makes can decide a finite output, as through a comparison.
+    /// With `or_infinity`, also whether an infinity can, as a divisor does. This reads no tensor.
+    pub fn can_absorb(&self, or_infinity: bool) -> bool {
+        self.is_fused() && origins::can_absorb(self.context.flow, self.members, or_infinity)
+    }
+
+    /// The nodes of a kernel that made an element infinite from finite operands, or a NaN from
+    /// operands that were none, each with whether it was a NaN. The earliest comes first.
+    ///
+    /// An element counts if an output depends on it, even a finite one. It doesn't if a `select` or
+    /// a clamp passes it over. This runs one more kernel, and another for each node that it finds.
+    pub fn non_finite_makers(&self) -> Result<Vec<(&'a Node, bool)>> {
+        self.find_makers().map_err(|fault| self.node().error(fault))
+    }
+
+    fn find_makers(&self) -> Result<Vec<(&'a Node, bool)>, Fault> {
+        let Context { graph, flow, feeds, resources, .. } = self.context;
+        let first = &flow.items[self.members[0]];
+        let is_empty = |input: &Seen<'_>| input.tensor.layout().is_empty();
+        if !matches!(first.action, Action::Compute(_)) || self.inputs().iter().any(is_empty) {
+            return Ok(Vec::new());
+        }
+        let outputs = self.outputs.iter().map(|output| output.memory);
+        let Some((call, program)) = origins::marks(flow, self.members, outputs, &resources.jit)?
+        else {
+            return Ok(Vec::new());
+        };
+        let tensors =
+            Vec::from_iter(call.inputs.iter().filter_map(|id| Some(self.input(id)?.tensor)));
+        let shapes = program.output_shapes(&Vec::from_iter(tensors.iter().map(|it| it.shape())))?;
+        let device = resources.device(first.device);
+        let marks = shapes.iter().map(|shape| Tensor::for_overwrite(device, DType::I32, shape));
+        let mut marks = marks.collect::<Result<Vec<_>, _>>()?;
+        let (mut found, mut limit) = (Vec::new(), i32::MAX);
+        loop {
+            let numbers = call.scalars.iter().map(|it| number(it, feeds)).chain([limit.into()]);
+            let outputs = marks.iter_mut().map(Tensor::as_mut);
+            let mut outputs = outputs.collect::<Result<Vec<_>, _>>()?;
+            call.kernel.run(&tensors, &Vec::from_iter(numbers), &mut outputs)?;
+            drop(outputs);
+            limit = 0;
+            for marks in &marks {
+                limit = marks.to_vec::<i32>()?.into_iter().fold(limit, i32::max);
+            }
+            if limit == 0 {
+                return Ok(found);
+            }
+            let (place, is_nan) = origins::read_mark(limit);
+            found.insert(0, (graph.node(flow.items[self.members[place]].origin), is_nan));
+        }
+    }
+
+    fn input(&self, id: &ItemId) -> Option<Seen<'a>> {
+        self.reads.iter().zip(self.inputs()).find(|it| it.0 == id).map(|it| *it.1)
+    }
+
     fn replay_one(
         &self,
         member: &ItemId,
@@ -282,7 +338,7 @@ impl<'a> Event<'a> {
         let call = kernel::compile(flow, members, &[(*member, None)], &resources.jit)?;
         let seen = |id: &ItemId| match computed.get(id) {
             Some(tensor) => Some(Seen::new(flow, *id, tensor.as_ref())),
-            None => self.reads.iter().zip(self.inputs()).find(|it| it.0 == id).map(|it| *it.1),
+            None => self.input(id),
         };
         let inputs = Vec::from_iter(call.inputs.iter().filter_map(seen));
         let tensors = Vec::from_iter(inputs.iter().map(|input| input.tensor));

@@ -103,20 +103,22 @@ fn an_observer_changes_no_fusion() {
     assert_eq!(kernels(None), kernels(Some(Box::new(Idle))));
 }
 
+struct Recorder(Recording, usize);
+
+impl Observer for Recorder {
+    fn step_started(&mut self, step: &mut Step<'_>) -> Result<(), Stop> {
+        self.0 = Recording::new(step, self.1);
+        Ok(())
+    }
+
+    fn after(&mut self, event: &Event<'_>) -> Result<(), Stop> {
+        self.0.record(event);
+        Ok(())
+    }
+}
+
 #[test]
 fn a_recording_has_every_value_after_the_run_up_to_its_limit() {
-    struct Recorder(Recording, usize);
-    impl Observer for Recorder {
-        fn step_started(&mut self, step: &mut Step<'_>) -> Result<(), Stop> {
-            self.0 = Recording::new(step, self.1);
-            Ok(())
-        }
-
-        fn after(&mut self, event: &Event<'_>) -> Result<(), Stop> {
-            self.0.record(event);
-            Ok(())
-        }
-    }
     let graph = Graph::new();
     let loss = network(&graph, 3, 4);
     graph.define("train", &[("loss", &loss)], &descend(&loss, Value::clone)).unwrap();
@@ -133,10 +135,32 @@ fn a_recording_has_every_value_after_the_run_up_to_its_limit() {
     let (plain, fused, bounded) =
         (record(false, 1 << 20), record(true, 1 << 20), record(true, 100));
     let count = |values: &[Option<Vec<f32>>]| values.iter().flatten().count();
-    assert!(count(&fused) * 10 > count(&plain) * 8 && count(&bounded) * 2 < count(&fused));
-    for ((plain, fused), bounded) in plain.iter().zip(&fused).zip(&bounded) {
-        assert!([fused, bounded].iter().all(|value| value.is_none() || *value == plain));
-    }
+    assert!(fused == plain && count(&bounded) * 2 < count(&fused));
+    assert!(bounded.iter().zip(&plain).all(|(value, plain)| value.is_none() || value == plain));
+}
+
+#[test]
+fn a_recording_computes_what_the_run_did_not_need_or_says_why_it_cannot() {
+    let graph = Graph::new();
+    let [x, like] = ["x", "like"].map(|name| graph.input(name, DType::F32, [1, 1]));
+    let (square, unused) = (x.matmul(&x).named("square"), x.exp());
+    let y = (&x + 1.0).broadcast_like(&(square * 2.0).named("twice")).broadcast_like(&like);
+    graph.define("f", &[("y", &y.named("y"))], &[]).unwrap();
+    let _unused = unused.named("unused");
+    let find = |limit, name: &str| {
+        let mut recorder = Recorder(Recording::default(), limit);
+        let mut session = builder(&graph).observer(&mut recorder).build().unwrap();
+        let three = tensor(&[3.0f32], &[1, 1]);
+        session.run("f", &feeds!["x" => &three, "like" => &three]).unwrap();
+        let id = session.nodes().iter().find(|node| node.name() == name).unwrap().id();
+        drop(session);
+        assert_eq!(Recording::default().find(id.into()).unwrap().err(), Some(Absence::NotReached));
+        recorder.0.find(id.into()).unwrap().map(|it| floats(&it))
+    };
+    assert_eq!(find(100, "twice"), Ok(vec![18.0]));
+    assert_eq!(find(0, "twice"), Err(Absence::LeftOut));
+    assert_eq!(find(100, "unused"), Err(Absence::Unused));
+    assert_eq!(find(100, "like"), Err(Absence::Unread));
 }
 
 /// What a debugger does with no server.

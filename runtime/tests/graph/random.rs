@@ -77,7 +77,15 @@ impl Observer for Watcher {
     }
 
     fn after(&mut self, event: &Event<'_>) -> Result<(), Stop> {
-        Ok(event.replay(|_| {})?)
+        let (makers, mut replayed) = (event.non_finite_makers()?, Vec::new());
+        event.replay(|operation| {
+            let floats = operation.outputs().iter().flat_map(|it| it.tensor.to_vec::<f32>());
+            replayed.extend(floats.flatten().any(f32::is_nan).then(|| operation.node().id()));
+        })?;
+        // The reverse doesn't hold: a NaN may be passed on, or selected away.
+        let is_sound = |&(node, is_nan): &(&Node, bool)| !is_nan || replayed.contains(&node.id());
+        assert!(makers.iter().all(is_sound), "{event:?}");
+        Ok(())
     }
 }
 

@@ -4,11 +4,13 @@ use std::collections::HashMap;
 
 use rankwise_collectives::warn;
 use rankwise_devices::{Device, Tensor, TensorRef};
-use rankwise_runtime::{Event, Node, NodeId, Step};
+use rankwise_runtime::{Event, Node, NodeId, Seen, Step, Stop};
 
+use crate::condition::Condition;
 use crate::error::Error;
+use crate::numbers::NonFinite;
 use crate::origin::{Source, Taint};
-use crate::rule::{Rule, first_hit};
+use crate::rule::{Rule, first_hit, first_passed};
 use crate::stop::{Candidate, Stopper};
 
 #[derive(Debug)]
@@ -33,6 +35,10 @@ impl GraphWatch {
 
     pub fn needs_tracer(&self) -> bool {
         self.stopper.rules.iter().any(|rule| rule.condition.is_about_non_finite())
+    }
+
+    pub fn seeks_infinities(&self) -> bool {
+        self.stopper.rules.iter().any(|rule| rule.condition.is_hit_by(NonFinite::NEGATIVE))
     }
 
     pub fn has_thresholds(&self) -> bool {
@@ -126,15 +132,67 @@ impl GraphWatch {
         }
     }
 
-    /// Checks the thresholds on what a node has computed or been fed.
-    pub fn after(&self, event: &Event<'_>) -> Result<(), Error> {
+    /// Checks the thresholds on what a node has computed or been fed, inside a fusion too.
+    pub fn after(&self, event: &Event<'_>) -> Result<(), Stop> {
+        let is_output = |node: &Node| {
+            event.outputs().iter().flat_map(|it| it.values).any(|it| it.node == node.id())
+        };
+        let is_covered = |node: &Node| {
+            let mut thresholds = self.stopper.rules.iter().filter(|rule| is_for_values(rule));
+            thresholds.any(|rule| rule.covers(&self.names[node.id().0]))
+        };
+        if !(event.is_fused() && event.nodes().iter().any(|it| !is_output(it) && is_covered(it))) {
+            return self.check_outputs(event);
+        }
+        let mut outcome = Ok(());
+        event.replay(|operation| {
+            let is_inner =
+                |it: &Seen<'_>| event.outputs().iter().all(|out| out.memory != it.memory);
+            if outcome.is_ok() {
+                outcome = match operation.outputs() {
+                    [inner] if is_inner(inner) => self.check_inner(event, inner),
+                    _ => self.check_outputs(operation),
+                };
+            }
+        })?;
+        outcome
+    }
+
+    fn check_outputs(&self, event: &Event<'_>) -> Result<(), Stop> {
         for output in event.outputs() {
             for node in output.values.iter().map(|value| &event.graph()[value.node.0]) {
                 let is_shown = !event.is_passive() || node.kind() == "input";
                 self.check(node, output.tensor, None, |rule| {
+                    // What a view shows may have been computed outside the scope.
+                    let is_in_scope = rule.target.is_some() && !node.inputs().is_empty();
                     let is_named = rule.names(&self.names[node.id().0]);
-                    !is_for_parameters(rule) && !node.is_parameter() && (is_shown || is_named)
+                    is_for_values(rule)
+                        && !node.is_parameter()
+                        && (is_shown || is_in_scope || is_named)
                 })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A NaN or an infinity that the fusion selects away is passed over, and the rest is measured.
+    fn check_inner(&self, fusion: &Event<'_>, inner: &Seen<'_>) -> Result<(), Stop> {
+        for node in inner.values.iter().map(|value| &fusion.graph()[value.node.0]) {
+            let rules = self.rules(node.id(), inner.tensor, is_for_values);
+            if rules.is_empty() {
+                continue;
+            }
+            let statistics =
+                Condition::gather(rules.iter().map(|it| &it.condition), inner.tensor, None)?;
+            let found = statistics.non_finite();
+            if found.nan || found.positive {
+                let makers = fusion.non_finite_makers()?;
+                if makers.iter().any(|it| it.0.id() == inner.maker) {
+                    self.check(node, inner.tensor, None, is_for_values)?;
+                }
+            }
+            if let Some((rule, cause)) = first_passed(&rules, &statistics) {
+                return Err(self.stop_at(node, inner.tensor, None, rule, cause).into());
             }
         }
         Ok(())
@@ -173,6 +231,17 @@ impl GraphWatch {
     ) -> Result<(), Error> {
         let rules = self.rules(node.id(), tensor, is_due);
         let Some((rule, cause)) = first_hit(&rules, tensor, previous)? else { return Ok(()) };
+        Err(self.stop_at(node, tensor, previous, rule, cause))
+    }
+
+    fn stop_at(
+        &self,
+        node: &Node,
+        tensor: TensorRef<'_>,
+        previous: Option<TensorRef<'_>>,
+        rule: &Rule,
+        cause: String,
+    ) -> Error {
         let (mut candidate, name) = (self.suspect(node), node.name());
         if node.is_parameter() {
             // After every node of the step.
@@ -182,7 +251,7 @@ impl GraphWatch {
         if let Some(previous) = previous {
             candidate.add_copy(format!("{name} before"), previous, self.stopper.limit);
         }
-        Err(self.stopper.stop(candidate.because(rule, cause)))
+        self.stopper.stop(candidate.because(rule, cause))
     }
 
     /// By the order before fusion, which doesn't depend on a rank's shapes.
@@ -202,4 +271,9 @@ impl GraphWatch {
 
 fn is_for_parameters(rule: &Rule) -> bool {
     rule.condition.is_about_change() || rule.condition.is_about_initialization()
+}
+
+/// Whether it is a threshold on what nodes compute.
+fn is_for_values(rule: &Rule) -> bool {
+    !(is_for_parameters(rule) || rule.condition.is_about_non_finite())
 }

@@ -19,7 +19,8 @@ pub trait Inspector: Send + Sync {
     /// A node is about to run. If it is a collective, `taints` is what it will spread.
     fn before(&mut self, event: &Event<'_>, taints: &[Taint]) -> Result<(), Error>;
 
-    /// It has run, and `taints` has those of its outputs that are not finite.
+    /// It has run, and `taints` has those of its outputs that are not finite. After them come the
+    /// values inside a fusion that were not finite, and have decided a finite output.
     fn after(&mut self, event: &Event<'_>, taints: &[Taint]) -> Result<(), Error>;
 
     /// The run has ended, with the text of its error or of a watch's finding.

@@ -61,7 +61,8 @@ impl Observer for Attached {
         if let Some(inspector) = &mut self.inspector {
             self.is_inspected = inspector.step_started(step)?;
         }
-        self.tracer.begin(step);
+        let seeks_infinities = self.watch.as_ref().is_some_and(GraphWatch::seeks_infinities);
+        self.tracer.begin(step, self.is_inspected || seeks_infinities);
         Ok(self.watch.iter_mut().try_for_each(|watch| watch.step_started(step))?)
     }
 

@@ -3,7 +3,7 @@
 use rankwise_devices::TensorRef;
 
 use crate::condition::{Comparison, Condition, Measure, Threshold};
-use crate::numbers::NonFinite;
+use crate::numbers::{NonFinite, Statistics};
 
 const CHOICES: &str = "nan, inf, overflow, all_zero, not_changed, change_too_large, \
     change_too_small, initialization, range=LOW..HIGH, or a comparison such as max>1e4 or \
@@ -52,13 +52,19 @@ pub(crate) fn first_hit<'a>(
     {
         return Ok(Some((rules[0], format!("has {}, so it can't be compared", found.name()))));
     }
-    let Some(&rule) = rules.iter().find(|it| it.condition.is_hit(&statistics)) else {
-        return Ok(None);
-    };
+    Ok(first_passed(rules, &statistics))
+}
+
+/// The same for the finite elements alone.
+pub(crate) fn first_passed<'a>(
+    rules: &[&'a Rule],
+    statistics: &Statistics,
+) -> Option<(&'a Rule, String)> {
+    let &rule = rules.iter().find(|it| it.condition.is_hit(statistics))?;
     let measured = rule.condition.thresholds().first().and_then(|Threshold { measure, .. }| {
-        Some(format!("has {} {:?}", measure.name(), measure.of(&statistics)? as f32))
+        Some(format!("has {} {:?}", measure.name(), measure.of(statistics)? as f32))
     });
-    Ok(Some((rule, measured.unwrap_or_else(|| "has not changed".into()))))
+    Some((rule, measured.unwrap_or_else(|| "has not changed".into())))
 }
 
 pub(crate) fn parse(text: &str) -> Result<Vec<Rule>, String> {

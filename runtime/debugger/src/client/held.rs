@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use rankwise_devices::Tensor;
-use rankwise_runtime::{NodeId, Recording, ValueId};
+use rankwise_runtime::{Absence, NodeId, Recording, ValueId};
 
 use super::outline::{Dialect, Outline};
 use crate::model::{Name, Point};
@@ -49,15 +49,19 @@ impl Graph {
             (false, true) => &self.last,
         };
         let frame = frame.as_ref().ok_or("no step has computed it yet")?;
-        let tensor = match &frame.values {
-            Values::Recorded(recording) => recording.value(value).map_err(|it| it.to_string())?,
-            Values::Reported(tensors) => tensors.get(&value.node.0).cloned(),
+        let found = match &frame.values {
+            Values::Recorded(recording) => recording.find(value).map_err(|it| it.to_string())?,
+            Values::Reported(tensors) => {
+                tensors.get(&value.node.0).cloned().ok_or(Absence::NotReached)
+            }
         };
-        let tensor = tensor.or_else(|| frame.evidence.get(&value).cloned());
         let step = frame.step - u64::from(is_settled && is_previous);
-        tensor.map(|tensor| (tensor, step)).ok_or_else(|| {
-            format!("step {step} has not computed it, or it was over what the job may hold")
-        })
+        match found.or_else(|absence| frame.evidence.get(&value).cloned().ok_or(absence)) {
+            Ok(tensor) => Ok((tensor, step)),
+            Err(_) if step == 0 => Err("no step has computed it yet".into()),
+            Err(Absence::NotReached) => Err(format!("step {step} has not come to it")),
+            Err(absence) => Err(format!("in step {step}, {absence}")),
+        }
     }
 
     pub fn forget(&mut self) {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use rankwise_devices::{Device, TensorRef};
+use rankwise_devices::{Device, Tensor, TensorRef};
 use rankwise_runtime::{Event, NodeId, Recording, Seen, Step, ValueId};
 use rankwise_watch::Error;
 use rankwise_watch::inspect::{Report, Taint, value_of};
@@ -109,7 +109,7 @@ impl Client {
         for output in event.outputs() {
             let taint = taints.iter().find(|taint| output.values.contains(&taint.value));
             for (index, &value) in output.values.iter().enumerate() {
-                // Equal values are reported once, unless they are watched by name.
+                // A NaN in equal values is reported once, unless they are watched by name.
                 let role = if event.is_passive() || index > 0 { Role::Aside } else { Role::Output };
                 seen.push(Observed { value, order, role, taint: taint.cloned() });
             }
@@ -118,18 +118,44 @@ impl Client {
             event.outputs().iter().flat_map(|it| it.values).any(|it| it.node == node)
         };
         let inner = event.nodes().into_iter().filter(|it| event.is_fused() && !is_output(it.id()));
-        seen.extend(inner.map(|it| Observed {
-            value: it.id().into(),
-            order,
-            role: Role::Aside,
-            taint: None,
+        seen.extend(inner.map(|it| {
+            let value = it.id().into();
+            let taint = taints.iter().find(|taint| taint.value == value).cloned();
+            let role = if taint.is_some() { Role::Output } else { Role::Aside };
+            Observed { value, order, role, taint }
         }));
         // A parameter is checked between steps.
         seen.retain(|it| !event.graph()[it.value.node.0].is_parameter());
         seen.sort_by_key(|it| it.value);
         let nodes = Vec::from_iter(seen.iter().map(|it| it.value.node.0));
-        let hits = self.observe(graph, seen, &live(event.outputs()));
+        let (mut live, inner) = (live(event.outputs()), self.replay(graph, event, &seen));
+        live.extend(inner.iter().map(|(value, copy)| (*value, copy.as_ref())));
+        let hits = self.observe(graph, seen, &live);
         self.pass(graph, nodes, event.is_passive(), hits)
+    }
+
+    /// Copies of the values inside a fusion that a watchpoint is about. One replay gives them all,
+    /// also where the fusion's inputs were too large to hold.
+    fn replay(&self, graph: usize, event: &Event<'_>, seen: &[Observed]) -> Vec<(ValueId, Tensor)> {
+        let (held, mut copies) = (lock(&self.held), Vec::new());
+        let is_output =
+            |it: &Observed| event.outputs().iter().any(|out| out.values.contains(&it.value));
+        let wanted = seen
+            .iter()
+            .filter(|it| !is_output(it) && self.watchpoints.is_any_due(&held, graph, it));
+        let wanted = Vec::from_iter(wanted.map(|it| it.value));
+        drop(held);
+        if !wanted.is_empty() {
+            let _what_is_missing_is_looked_up = event.replay(|operation| {
+                for output in operation.outputs() {
+                    let values = output.values.iter().filter(|value| wanted.contains(value));
+                    let copy =
+                        |it: &ValueId| Some((*it, output.tensor.to_tensor(&Device::cpu()).ok()?));
+                    copies.extend(values.filter_map(copy));
+                }
+            });
+        }
+        copies
     }
 
     /// Makes the stops that are due now that `nodes` have run as one.

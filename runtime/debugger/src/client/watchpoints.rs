@@ -31,7 +31,8 @@ pub(super) enum Role {
     Report,
     /// A parameter, between steps.
     Parameter,
-    /// An input, a view, or a value inside a fusion. Only a watch of its name is about it.
+    /// An input, a view, or a value inside a fusion. Its NaNs show in an output if they matter, so
+    /// unless it is watched by name, only thresholds are about it, and they test what is finite.
     Aside,
     /// What a collective is about to spread.
     Escape,
@@ -110,13 +111,27 @@ impl Watchpoint {
         self.nodes.contains_key(&node) || self.scopes.iter().any(|scope| name.starts_with(scope))
     }
 
-    fn is_due(&self, node: (usize, usize), name: &str, role: Role, step: u64) -> bool {
+    fn is_due(&self, held: &Held, graph: usize, seen: &Observed) -> bool {
+        let (node, role, step) = ((graph, seen.value.node.0), seen.role, held.at.step);
+        let outline = &held.graphs[graph].outline;
+        // A report under a new name is checked once the server knows that.
+        let Some(name) = outline.names.get(node.1) else { return false };
         let is_timely = self.condition.is_about_initialization() == (step == 0)
             || self.condition.is_about_initialization() && role == Role::Report && step == 1;
         let is_named = self.singles_out(node);
+        let is_clean = role == Role::Output && seen.taint.is_none();
+        let is_idle = is_clean || seen.taint.as_ref().is_some_and(Taint::is_mask) && !is_named;
+        let is_measured = || {
+            let (entry, condition) = (&outline.entries[node.1], &self.condition);
+            let dtype = entry.outputs[seen.value.output].0.dtype();
+            !(condition.is_about_non_finite() || condition.is_about_change())
+                && entry.kind != "constant"
+                && dtype.is_none_or(|dtype| dtype.is_float())
+        };
         is_timely
+            && !(self.condition.is_about_non_finite() && is_idle)
             && match role {
-                Role::Aside => is_named,
+                Role::Aside => is_named || is_measured() && self.covers(node, name),
                 Role::Escape => self.condition.is_about_non_finite() && self.covers(node, name),
                 Role::Output if self.condition.is_about_change() => is_named,
                 Role::Output | Role::Report | Role::Parameter => self.covers(node, name),
@@ -175,6 +190,10 @@ impl Watchpoints {
         nodes.filter(|node| node.0 == graph).map(|node| node.1).collect()
     }
 
+    pub fn is_any_due(&self, held: &Held, graph: usize, seen: &Observed) -> bool {
+        self.all.values().any(|watchpoint| watchpoint.is_due(held, graph, seen))
+    }
+
     /// `live` has those of the values that are in the run's own memory, held or not.
     pub fn check(
         &mut self,
@@ -186,17 +205,10 @@ impl Watchpoints {
     ) {
         let Self { all, told } = self;
         let values = &held.graphs[graph];
-        for Observed { value, order, role, taint } in seen.iter().filter(|_| !all.is_empty()) {
-            // A report under a new name is checked once the server knows that.
-            let Some(name) = values.outline.names.get(value.node.0) else { continue };
+        for seen @ Observed { value, order, role, taint } in seen {
             let (node, at) = ((graph, value.node.0), Point { order: *order, ..held.at });
-            let is_clean = *role == Role::Output && taint.is_none();
             let is_mask = taint.as_ref().is_some_and(Taint::is_mask);
-            let due = Vec::from_iter(all.iter().filter(|(_, it)| {
-                let is_idle = is_clean || is_mask && !it.singles_out(node);
-                !(it.condition.is_about_non_finite() && is_idle)
-                    && it.is_due(node, name, *role, held.at.step)
-            }));
+            let due = Vec::from_iter(all.iter().filter(|(_, it)| it.is_due(held, graph, seen)));
             if due.is_empty() {
                 continue;
             }
@@ -260,7 +272,8 @@ impl Watchpoints {
                 let non_finite = statistics.non_finite();
                 let looks_meant =
                     non_finite == NonFinite::NEGATIVE && taint.as_ref().is_none_or(is_of_log);
-                let is_excused = (is_mask || looks_meant) && held.dialect == Dialect::Extended;
+                let is_excused = (is_mask || looks_meant) && held.dialect == Dialect::Extended
+                    || *role == Role::Aside && !watchpoint.singles_out(node);
                 let is_untestable =
                     non_finite.any() && !condition.is_about_non_finite() || is_first;
                 let verdict = if is_untestable && !is_excused {

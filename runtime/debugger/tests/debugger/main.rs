@@ -5,10 +5,11 @@ mod job;
 
 use std::fs;
 
-use rankwise_debugger::{Debugger, Error, Finding, Probe};
+use rankwise_debugger::{Debugger, Error, Finding, Options, Probe};
 use rankwise_harness::Job;
 use rankwise_runtime::{
-    Device, Event, Observer, ProcessGroup, Session, Stop, TensorRef, feeds, npy,
+    Device, Event, Node, Observer, ProcessGroup, Recording, Session, Step, Stop, TensorRef, feeds,
+    npy,
 };
 use tempfile::TempDir;
 
@@ -41,6 +42,56 @@ fn both_ranks_name_the_overflow_in_the_fusion_and_not_the_all_reduce() {
         Vec::from_iter(left.map(|it| (it.rank, it.node))),
         [(BAD_RANK, "head/scale".into())]
     );
+}
+
+#[test]
+fn a_threshold_on_the_head_is_hit_inside_its_fusion_and_changes_no_bit() {
+    Job::new(2).only("auto").run(|_| {
+        let world = &ProcessGroup::from_env().unwrap();
+        let train = |watch: &str, steps| {
+            let mut options = Options::default();
+            (options.watch, options.folder) = (Some(watch.into()), "".into());
+            job::train(world, &Debugger::new(options).unwrap(), steps)
+        };
+        assert_eq!(train("off", 6).unwrap(), train("overflow, max>1e3@head", 6).unwrap());
+        let error = train("max>4@head", 6).unwrap_err();
+        let found = Error::of(error.downcast_ref().unwrap()).and_then(Error::finding).unwrap();
+        assert_eq!((found.step, &*found.node), (2, "head/mul#12"), "{found}");
+    });
+}
+
+struct Recorder<'a>(&'a mut Recording);
+
+impl Observer for Recorder<'_> {
+    fn step_started(&mut self, step: &mut Step<'_>) -> Result<(), Stop> {
+        *self.0 = Recording::new(step, usize::MAX);
+        Ok(())
+    }
+
+    fn after(&mut self, event: &Event<'_>) -> Result<(), Stop> {
+        self.0.record(event);
+        Ok(())
+    }
+
+    fn allows_sharding(&self) -> bool {
+        false
+    }
+}
+
+#[test]
+fn every_node_of_the_example_has_a_value() {
+    Job::new(2).only("auto").run(|_| {
+        let (world, mut recording) = (ProcessGroup::from_env().unwrap(), Recording::default());
+        let mut session = Session::builder(&job::graph().unwrap()).world(&world).build().unwrap();
+        session.set_observer(Some(Box::new(Recorder(&mut recording))));
+        let x = TensorRef::from_slice(&[0f32; 16 * 8], &[16, 8]).unwrap();
+        let y = TensorRef::from_slice(&[0f32; 16], &[16, 1]).unwrap();
+        session.run("train", &feeds! { "x" => x, "y" => y }).unwrap();
+        let nodes = session.nodes().to_vec();
+        drop(session);
+        let absence = |it: &Node| Some((it.name(), recording.find(it.id().into()).unwrap().err()?));
+        assert_eq!((nodes.len(), Vec::from_iter(nodes.iter().filter_map(absence))), (55, vec![]));
+    });
 }
 
 /// Notes, for each kernel that computes `head/scale`, whether it is fused with nodes on both sides.

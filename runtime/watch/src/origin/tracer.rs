@@ -2,7 +2,8 @@
 //!
 //! While all is finite, this reads each kernel's outputs once and does nothing else. An output
 //! that is not finite has its fusion replayed, and every value on the way gets a *taint*: that of
-//! its worst input, or a new one if the inputs were finite.
+//! its worst input, or a new one if the inputs were finite. A fusion that can absorb what it makes,
+//! and a kernel whose output has a mask, are asked element by element whether they made anything.
 
 use std::collections::{HashMap, HashSet};
 use std::iter::successors;
@@ -14,7 +15,7 @@ use rankwise_runtime::{
 };
 
 use super::taint::{Operand, Origin, Source, Taint, value_of};
-use crate::numbers::{NonFinite, Statistics, find_non_finite, is_finite};
+use crate::numbers::{NonFinite, find_non_finite, is_finite};
 
 /// Tells memory apart across the plans of a step.
 type Place = (usize, NodeId);
@@ -35,23 +36,20 @@ pub(crate) struct Tracer {
     by_node: HashMap<NodeId, Taint>,
     /// The nodes whose infinities have done no harm in a step.
     benign: HashSet<NodeId>,
-    masks: HashMap<Place, Masked>,
+    /// Whether to look for the infinities that a fusion absorbs, as well as for the NaNs.
+    seeks_infinities: bool,
 }
 
-/// An output that had a mask in an earlier step, and needs no replay to have the same again.
-#[derive(Debug)]
-struct Masked {
-    taint: Taint,
-    /// How many elements the mask covers, unless that has been seen to change.
-    count: Option<u64>,
-}
+/// What [`Event::non_finite_makers`] gives.
+type Makers<'a> = [(&'a Node, bool)];
 
 impl Tracer {
     pub fn new(limit: usize) -> Self {
         Self { limit, ..Self::default() }
     }
 
-    pub fn begin(&mut self, step: &Step<'_>) {
+    pub fn begin(&mut self, step: &Step<'_>, seeks_infinities: bool) {
+        self.seeks_infinities = seeks_infinities;
         (self.room, self.room_for_benign, self.order) = (self.limit, self.limit, 0);
         if self.updates != step.updates() {
             self.updates = step.updates().to_vec();
@@ -60,7 +58,6 @@ impl Tracer {
                 let chain = successors(Some(new), |&value| viewed(step.nodes(), value));
                 self.carriers.extend(chain.map(|value| (value, parameter)));
             }
-            self.masks.clear();
         }
         self.taints.clear();
         self.by_node.clear();
@@ -87,47 +84,45 @@ impl Tracer {
         Ok(found)
     }
 
-    /// The outputs that are not finite.
+    /// The outputs that are not finite, and the values inside a fusion that it has absorbed.
     #[inline]
     pub fn after(&mut self, event: &Event<'_>) -> Result<Vec<Taint>> {
         self.order += 1;
-        if !event.is_passive() {
-            for output in event.outputs() {
-                if !is_finite(output.tensor)? {
-                    return self.trace(event);
-                }
+        if event.is_passive() {
+            return Ok(Vec::new());
+        }
+        for output in event.outputs() {
+            if !is_finite(output.tensor)? {
+                return self.trace(event, &event.non_finite_makers()?);
+            }
+        }
+        if event.can_absorb(self.seeks_infinities) {
+            let makers = event.non_finite_makers()?;
+            if makers.iter().any(|&(_, is_nan)| is_nan || self.seeks_infinities) {
+                return self.trace(event, &makers);
             }
         }
         Ok(Vec::new())
     }
 
     #[cold]
-    fn trace(&mut self, event: &Event<'_>) -> Result<Vec<Taint>> {
-        let mut tainted = Vec::new();
-        for output in event.outputs() {
-            if !is_finite(output.tensor)? {
-                let statistics = Statistics::of(output.tensor)?;
-                tainted.push((output, statistics.non_finite(), statistics.negative_infinite));
-            }
-        }
-        let known_mask = |&(output, non_finite, count): &(&Seen<'_>, NonFinite, u64)| {
-            let known =
-                self.masks.get(&place(output)).filter(|_| non_finite == NonFinite::NEGATIVE)?;
-            known.count.is_none_or(|it| it == count).then(|| (place(output), known.taint.clone()))
-        };
-        if let Some(masks) = tainted.iter().map(known_mask).collect::<Option<Vec<_>>>() {
-            self.taints.extend(masks);
-        } else {
+    fn trace(&mut self, event: &Event<'_>, makers: &Makers<'_>) -> Result<Vec<Taint>> {
+        let mut inner = Vec::new();
+        if !(makers.is_empty() && self.pass_masks_on(event)?) {
             let mut outcome = Ok(());
             event.replay(|operation| {
                 if outcome.is_ok() {
-                    outcome = self.follow(operation);
+                    outcome = self.follow(operation, makers);
+                }
+                if makers.iter().any(|it| it.0.id() == operation.node().id()) {
+                    let taint = |output| self.taints.get(&place(output)).cloned();
+                    inner.extend(operation.outputs().iter().filter_map(taint));
                 }
             })?;
             outcome?;
         }
         let mut found = Vec::new();
-        for (output, _, count) in tainted {
+        for output in event.outputs() {
             let Some(mut taint) = self.taint_of(event, output)? else { continue };
             for node in output.values.iter().map(|value| value.node).chain([output.maker]) {
                 self.by_node.insert(node, taint.clone());
@@ -136,14 +131,45 @@ impl Tracer {
             let is_fed =
                 matches!(event.graph()[taint.origin.value.node.0].kind(), "input" | "scalar");
             taint.escape = self.target(event, output).filter(|_| is_fed || !taint.is_mask());
-            if taint.is_mask() {
-                let known = self.masks.get(&place(output));
-                let count = known.is_none_or(|it| it.count == Some(count)).then_some(count);
-                self.masks.insert(place(output), Masked { taint: taint.clone(), count });
-            }
             found.push(taint);
         }
+        for mut taint in inner {
+            // It may have made an infinity that counts, beside a NaN that is selected away.
+            let made_nan = makers.iter().any(|it| it.1 && it.0.id() == taint.value.node);
+            taint.non_finite.nan &= made_nan;
+            let is_told = |told: &Taint| {
+                Arc::ptr_eq(&told.origin, &taint.origin) && (told.non_finite.nan || !made_nan)
+            };
+            if !found.iter().any(is_told) {
+                found.push(taint);
+            }
+        }
         Ok(found)
+    }
+
+    /// Spares the replay of a kernel that has made nothing, if all that it has read of the kind is
+    /// masks. Returns whether that was so.
+    fn pass_masks_on(&mut self, event: &Event<'_>) -> Result<bool> {
+        let mut causes = self.number_taints(event);
+        for input in event.inputs().iter().filter(|_| event.is_fused()) {
+            causes.extend(self.taint_of(event, input)?);
+        }
+        let first = causes.iter().min_by_key(|cause| cause.origin.order);
+        let Some(mask) = first.filter(|_| event.is_fused() && causes.iter().all(Taint::is_mask))
+        else {
+            return Ok(false);
+        };
+        // Which of the masks enters a parameter matters, and only a replay tells.
+        if event.outputs().iter().any(|output| self.target(event, output).is_some()) {
+            return Ok(false);
+        }
+        for output in event.outputs() {
+            let (value, non_finite) = (value_of(output), find_non_finite(output.tensor)?);
+            if non_finite.any() {
+                self.taints.insert(place(output), Taint { value, non_finite, ..mask.clone() });
+            }
+        }
+        Ok(true)
     }
 
     /// The parameter that all of an output's elements are about to enter.
@@ -158,7 +184,7 @@ impl Tracer {
     }
 
     /// Taints the outputs of a single operation.
-    fn follow(&mut self, event: &Event<'_>) -> Result<()> {
+    fn follow(&mut self, event: &Event<'_>, makers: &Makers<'_>) -> Result<()> {
         for output in event.outputs() {
             let (non_finite, node) = (find_non_finite(output.tensor)?, event.node());
             if !non_finite.any() {
@@ -170,6 +196,10 @@ impl Tracer {
             }
             // The exponential of a negative infinity is 0, so that explains nothing.
             causes.retain(|cause| cause.non_finite != NonFinite::NEGATIVE || node.kind() != "exp");
+            // An overflow beside a mask is no part of it.
+            if makers.iter().any(|&(maker, is_nan)| !is_nan && maker.id() == node.id()) {
+                causes.retain(|cause| !cause.is_mask());
+            }
             let worst = causes.into_iter().min_by_key(|cause| {
                 (cause.non_finite.nan != non_finite.nan, cause.origin.source, cause.origin.order)
             });

@@ -1,6 +1,6 @@
 //! Which node a watch blames, in one process.
 
-use rankwise_runtime::{DType, Device, Graph, Session, Tensor, Value, feeds};
+use rankwise_runtime::{DType, Device, Graph, Op, Reduction, Session, Tensor, Value, feeds};
 use rankwise_watch::{Options, Watch};
 
 use crate::support::*;
@@ -40,8 +40,54 @@ fn an_infinity_that_does_no_harm_stops_only_a_watch_for_infinities() {
     for (watch, stops) in [("nan", false), ("inf", true), ("overflow", true)] {
         assert_eq!(Watched::new(watch, |_, x| x.exp()).run(&[100.0]).is_some(), stops);
     }
-    // Nor is a NaN that is never stored.
-    Watched::new("nan", |_, x| x.gt(0.0).select(&x.sqrt(), x)).passes(&[-1.0]);
+}
+
+#[test]
+fn what_a_fusion_selects_away_stops_no_watch() {
+    let guards: [fn(&Value) -> Value; 7] = [
+        |x| x.gt(0.0).select(&x.sqrt(), x),
+        |x| x.gt(0.0).select(&(1.0 / x).tanh(), x),
+        |x| x.gt(0.0).select(&x.log().cast(DType::I32).cast(DType::F32), x),
+        |x| x.graph().apply(Op::And, &[&x.gt(0.0), &x.sqrt().gt(1.0)]).cast(DType::F32),
+        |x| x.sqrt().is_nan().select(x, x.sqrt().gt(1.0).cast(DType::F32)),
+        |x| x.log().abs().lt(f64::INFINITY).select(&x.log(), x),
+        |x| x.abs().log().maximum(-100.0).tanh(),
+    ];
+    for guard in guards {
+        let mut job = Watched::new("nan, inf, max>100", |_, x| guard(x));
+        job.passes(&[-1.0, 0.0, 4.0]);
+        assert_eq!(job.session.summary().kernels, 1);
+    }
+}
+
+#[test]
+fn a_nan_that_decides_a_finite_result_is_found_inside_its_fusion() {
+    let readers: [fn(&Value, &Value) -> Value; 5] = [
+        |root, x| root.gt(1.0).select(x, 0.0),
+        |root, _| (root * 2.0).cast(DType::I32),
+        |root, x| x.lt(3.0).select(&root.lt(1.0).cast(DType::F32), x),
+        |root, x| (x * 0.0 + 1.0).pow(root),
+        |root, x| root.reduce(Reduction::Sum, 0).gt(x),
+    ];
+    for reader in readers {
+        let mut job = Watched::new("nan", |_, x| reader(&x.sqrt().named("root"), x));
+        job.passes(&[1.0, 4.0]);
+        assert_eq!(job.session.summary().kernels, 1);
+        let found = job.blames(&[4.0, -1.0], "root", "made a NaN from finite inputs");
+        assert_eq!(saved(&found, 0), [4.0, -1.0]);
+    }
+    let mut job = Watched::new("nan", |_, x| (x.exp().named("power") * 0.0).named("y").gt(0.0));
+    job.blames(&[100.0], "power", "made an infinity from finite inputs, which became a NaN in y");
+}
+
+#[test]
+fn an_overflow_that_a_fusion_absorbs_stops_only_a_watch_for_infinities() {
+    let norm = |_: &Graph, x: &Value| x * (x * x).named("square").reduce(Reduction::Sum, 0).rsqrt();
+    Watched::new("nan", norm).passes(&[1e30, 1.0]);
+    let mut job = Watched::new("inf", norm);
+    job.passes(&[3.0, 4.0]);
+    assert_eq!(job.session.summary().kernels, 1);
+    job.blames(&[1e30, 1.0], "square", "made an infinity from finite inputs");
 }
 
 #[test]
@@ -83,6 +129,10 @@ fn an_overflow_to_minus_infinity_is_told_from_the_mask_in_its_fusion() {
     for x in [[0.0, 0.0, -INF], [0.0, -INF, -INF], [-INF, -INF, -INF]] {
         padded.passes(&x);
     }
+    padded.blames(&[-INF, -3e38, -INF], "mul#2", "made an infinity from finite inputs");
+
+    // The overflow lies under the mask, so the output is as it always was.
+    job.blames(&[1.0, -1e30], "scores", "made an infinity from finite inputs");
 }
 
 #[test]
@@ -167,6 +217,8 @@ fn thresholds_watch_outputs_inputs_parameters_and_named_values_inside_fusions() 
         ("max>5", [6.0, 0.0], "x", "has max 6.0"),
         ("min<-5@layer", [2.0, 0.0], "layer/next", "has min -8.4"),
         ("abs_mean>=3@layer/double", [2.0, -1.0], "layer/double", "has abs_mean 3.0"),
+        ("max>7@layer", [2.0, 0.0], "layer/step", "has max 8.0"),
+        ("max>7", [2.0, 0.0], "layer/step", "has max 8.0"),
         ("range=-1..9@layer/w", [1.0, 0.0], "layer/w", "has range_percentage 50.0"),
         ("max>9@layer/step", [1e38, 0.0], "layer/step", "has an infinity, so it can't be compared"),
         ("all_zero", [0.0, 0.0], "x", "has zero_percentage 100.0"),
@@ -180,6 +232,18 @@ fn thresholds_watch_outputs_inputs_parameters_and_named_values_inside_fusions() 
     }
     let found = Watched::of("initialization=50", &descent()).run(&[1.0, 1.0]).unwrap();
     assert_eq!((found.step, &*found.node), (0, "layer/w"));
+}
+
+#[test]
+fn a_threshold_on_a_scope_covers_its_views_and_splits_no_fusion() {
+    let mut job = Watched::new("max>5@last", |graph, x| {
+        let y = (x + 1.0) * 2.0;
+        let _scope = graph.scope("last");
+        y.slice(0, 1..).named("tail").tanh().exp()
+    });
+    job.passes(&[9.0, 0.0]);
+    assert_eq!(job.session.summary().kernels, 2);
+    job.blames(&[0.0, 9.0], "last/tail", "has max 20.0");
 }
 
 #[test]

@@ -112,6 +112,51 @@ fn watching_everything_for_nan_splits_nothing_and_names_the_overflow() {
 }
 
 #[test]
+fn a_threshold_on_a_scope_is_hit_inside_a_fusion_and_splits_none() {
+    for hold_limit in [0, 1 << 20] {
+        let server = Server::start(true);
+        let options =
+            Options { server: Some(server.address.clone()), hold_limit, ..Options::default() };
+        let job = job(Debugger::new(options).unwrap(), 2, 1.0);
+        server.greet();
+        server.watch(1, Some(condition(Kind::TensorTooLarge, &[("max_gt", 4.0)])), &["net/"]);
+        assert_eq!(server.run("step").0, []);
+        let hits = server.run("step").0;
+        assert_eq!(names(&hits), [("net/power", Cause::Unknown)]);
+        assert_eq!(hits[0].watch_condition.as_ref().unwrap().params[0].actual_value.round(), 20.0);
+        drop(server);
+        assert_eq!(job.join().unwrap().unwrap(), [2, 2]);
+    }
+}
+
+#[test]
+fn a_nan_inside_a_fusion_is_a_hit_unless_it_is_selected_away() {
+    let server = Server::start(true);
+    let debugger = debugger(&server);
+    let job = thread::spawn(move || {
+        let graph = Graph::new();
+        let x = graph.input("x", DType::F32, [1]);
+        let guarded = x.gt(0.0).select(&x.sqrt(), &x);
+        graph.define("f", &[("y", &(x + 2.0).log().named("log").lt(&guarded))], &[]).unwrap();
+        let mut session = Session::new(&graph).unwrap();
+        debugger.attach(&mut session);
+        for x in [[-1f32], [-3.0]] {
+            session.run("f", &feeds! { "x" => TensorRef::from_slice(&x, &[1]).unwrap() }).unwrap();
+        }
+        session.summary().kernels
+    });
+    server.greet();
+    server.watch(1, Some(condition(Kind::Nan, &[])), &["*"]);
+    server.watch(2, Some(condition(Kind::TensorTooLarge, &[("max_gt", 4.0)])), &["*"]);
+    assert_eq!(server.run("step").0, []);
+    let hits = server.run("step").0;
+    assert_eq!(names(&hits), [("log", Cause::Origin), ("log", Cause::Unknown)]);
+    assert_eq!(names(&server.run("recheck").0), names(&hits));
+    drop(server);
+    assert_eq!(job.join().unwrap(), 1);
+}
+
+#[test]
 fn a_value_that_is_too_large_to_hold_is_still_watched() {
     let server = Server::start(true);
     let options =
