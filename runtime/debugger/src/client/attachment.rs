@@ -29,7 +29,9 @@ impl Attachment {
         if client.member.brake.is_none() {
             client.member = member.clone();
         }
-        let graphs = &mut lock(&client.held).graphs;
+        let mut held = lock(&client.held);
+        held.brake.clone_from(&client.member.brake);
+        let graphs = &mut held.graphs;
         let mut known = graphs.iter().zip(&client.tracks);
         let free =
             known.position(|(old, track)| track.is_free && old.outline.name.starts_with(kind));

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
+use rankwise_collectives::Brake;
 use rankwise_devices::Tensor;
 use rankwise_runtime::{Absence, NodeId, Recording, ValueId};
 
@@ -85,6 +86,8 @@ pub(super) struct Held {
     pub collectives: VecDeque<String>,
     pub stop_at: Option<Point>,
     pub is_ended: bool,
+    /// Of the group that the rank is in now.
+    pub brake: Option<Brake>,
 }
 
 impl Held {

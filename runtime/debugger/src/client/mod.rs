@@ -17,7 +17,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rankwise_collectives::warn;
+use rankwise_collectives::{self as collectives, Brake, warn};
 use rankwise_watch::Error;
 use rankwise_watch::inspect::Membership;
 
@@ -247,7 +247,13 @@ impl Drop for Client {
         let (State::Open(server), true) = (&self.state, self.pid == std::process::id()) else {
             return;
         };
-        let failure = if thread::panicking() { "it panicked".into() } else { self.failure.clone() };
+        let status = self.member.brake.as_ref().and_then(Brake::status);
+        let has_failed = status.is_some_and(|it| it.state == collectives::State::Failed);
+        let failure = match self.failure.clone() {
+            _ if thread::panicking() => "it panicked".into(),
+            none if none.is_empty() && has_failed => "its group has failed".into(),
+            failure => failure,
+        };
         server.say_goodbye(&self.held, failure);
         server.close();
     }

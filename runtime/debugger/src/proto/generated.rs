@@ -476,7 +476,7 @@ pub struct Health {
     /// How long it has waited in all, with the present wait.
     #[prost(double, tag = "2")]
     pub waited: f64,
-    /// The call that it is in, such as "all_reduce". It is empty between calls.
+    /// The call that it is in, in words. It is empty between calls.
     #[prost(string, tag = "3")]
     pub call: ::prost::alloc::string::String,
     /// Where the program made that call, as "file:line". It may be empty.

@@ -10,7 +10,7 @@ mod tensors;
 use std::collections::HashMap;
 use std::sync::Mutex;
 
-use rankwise_collectives::Brake;
+use rankwise_collectives::{Brake, Status};
 use rankwise_watch::inspect::Membership;
 
 pub(super) use self::commands::{Command, Until, View};
@@ -21,7 +21,7 @@ use super::outline::Dialect;
 use super::watchpoints::Hit;
 use crate::options::Options;
 use crate::proto::event_reply::Cmd;
-use crate::proto::{Member, Metadata, WatchCondition};
+use crate::proto::{Health, Member, Metadata, WatchCondition};
 use crate::sync::lock;
 
 /// MindInsight takes no other version or, for watchpoints on nodes, backend.
@@ -127,8 +127,11 @@ impl Remote {
     }
 
     fn metadata(&self, held: &Mutex<Held>) -> Metadata {
+        let brake = lock(held).brake.clone().filter(|_| self.dialect == Dialect::Extended);
+        let health = brake.and_then(|brake| brake.status()).map(health);
         let held = lock(held);
         Metadata {
+            health,
             device_name: format!("{}:0", self.rank),
             cur_step: held.at.step.try_into().unwrap_or(i32::MAX),
             backend: BACKEND.into(),
@@ -139,5 +142,16 @@ impl Remote {
             collective: held.collectives.front().cloned().unwrap_or_default(),
             ..Metadata::default()
         }
+    }
+}
+
+fn health(status: Status) -> Health {
+    Health {
+        elapsed: status.elapsed.as_secs_f64(),
+        waited: status.waited.as_secs_f64(),
+        call: status.call.map(|call| call.to_string()).unwrap_or_default(),
+        site: status.site.map(|site| site.to_string()).unwrap_or_default(),
+        waiting: status.waiting.as_secs_f64(),
+        waits_for: status.waits_for.iter().map(|&rank| rank as u32).collect(),
     }
 }

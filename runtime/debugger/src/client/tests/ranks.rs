@@ -7,7 +7,7 @@ use rankwise_harness::{Job, Rank};
 use rankwise_runtime::{Fault, ProcessGroup, ReduceOp};
 
 use super::*;
-use crate::proto::Position;
+use crate::proto::{Health, Position};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -43,7 +43,13 @@ fn a_paused_rank_keeps_its_peer_waiting_which_can_be_viewed_and_stopped() {
             }
             assert_eq!(server.run("node").1.cur_node, "twice");
             server.say(run("step"));
-            server.interrupt(Cmd::StopAt(Position { step: 1, order: 3 }));
+            let health = || server.health.lock().unwrap().clone();
+            rankwise_harness::wait_until(|| {
+                server.interrupt(Cmd::StopAt(Position { step: 1, order: 3 }));
+                health().waits_for == [1] && health().waiting > 0.0
+            });
+            let Health { call, waiting, waited, elapsed, .. } = health();
+            assert!(call.contains("all_reduce") && waiting <= waited && waited <= elapsed);
             server.interrupt(view("twice", "", Level::Value));
             assert_eq!(floats(server.next()), [2.0]);
             me.reach("viewed");

@@ -39,6 +39,7 @@ pub struct Faults {
 struct Mock {
     is_extended: bool,
     faults: Arc<Faults>,
+    health: Arc<std::sync::Mutex<Health>>,
     calls: mpsc::Sender<Call>,
     waits: Mutex<commands::UnboundedReceiver<Cmd>>,
     listens: Mutex<commands::UnboundedReceiver<Cmd>>,
@@ -120,6 +121,7 @@ impl EventListener for Mock {
             return Err(Status::unimplemented("Method not found!"));
         }
         request.get_ref().position.ok_or_else(|| Status::failed_precondition("no hello yet"))?;
+        *self.health.lock().unwrap() = request.into_inner().health.unwrap_or_default();
         reply(self.listens.lock().await.recv().await)
     }
 }
@@ -128,6 +130,8 @@ impl EventListener for Mock {
 pub struct Server {
     pub address: String,
     pub faults: Arc<Faults>,
+    /// From the last Listen.
+    pub health: Arc<std::sync::Mutex<Health>>,
     calls: mpsc::Receiver<Call>,
     waits: commands::UnboundedSender<Cmd>,
     listens: commands::UnboundedSender<Cmd>,
@@ -142,9 +146,11 @@ impl Server {
             (socket.local_addr().unwrap().to_string(), Arc::<Faults>::default());
         let (calls, life) = (mpsc::channel(), oneshot::channel::<()>());
         let (waits, listens) = (commands::unbounded_channel(), commands::unbounded_channel());
+        let health = Arc::<std::sync::Mutex<Health>>::default();
         let service = EventListenerServer::new(Mock {
             is_extended,
             faults: faults.clone(),
+            health: health.clone(),
             calls: calls.0,
             waits: waits.1.into(),
             listens: listens.1.into(),
@@ -165,7 +171,15 @@ impl Server {
             runtime.spawn(accept);
             runtime.block_on(life.1)
         });
-        Self { address, faults, calls: calls.1, waits: waits.0, listens: listens.0, _life: life.0 }
+        Self {
+            address,
+            faults,
+            health,
+            calls: calls.1,
+            waits: waits.0,
+            listens: listens.0,
+            _life: life.0,
+        }
     }
 
     #[track_caller]
