@@ -33,6 +33,7 @@ mod work;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use call::Call;
+pub use carrier::{expects_overflow, set_loss_scale};
 pub use error::{ArgumentError, Cause, Error, Failure};
 pub use group::ProcessGroup;
 pub use health::{Brake, Claim, State, Status};

@@ -205,6 +205,8 @@ impl Member {
             let failure = if let Error::Group(error) = &error { error.failure() } else { None };
             let patience = match failure.map(|failure| failure.cause()) {
                 None | Some(Cause::Mismatch | Cause::NotFinite) => return Err(error),
+                // A watch has stopped the job, and whoever took over the samples would stop too.
+                Some(_) if self.group.brake().verdict().is_some() => return Err(error),
                 Some(Cause::Late) => LAST_CHANCE,
                 Some(_) => Duration::MAX,
             };

@@ -27,6 +27,7 @@ mod update;
 mod values;
 
 pub(crate) use concatenation::{may_be_chunked, sum_buffer, sum_list};
+pub use finite::{expects_overflow, set_loss_scale};
 pub(crate) use gpu::Gpu;
 pub(crate) use host::Host;
 pub(crate) use interface::{Carrier, Context, Pass};

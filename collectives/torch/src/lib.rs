@@ -12,6 +12,7 @@ mod optim;
 mod signals;
 mod sync;
 mod unseen;
+mod watch;
 
 use pyo3::prelude::*;
 
@@ -22,5 +23,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     c10d::register(module)?;
     elastic::register(module)?;
     optim::register(module)?;
+    watch::register(module)?;
     exit::register(module)
 }

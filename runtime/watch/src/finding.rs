@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::operation::Phase;
+
 pub(crate) const VERSION: u32 = 1;
 pub(crate) const REPORT: &str = "report.json";
 
@@ -25,7 +27,10 @@ pub struct Finding {
     pub node: String,
     /// What the node does, such as `exp` or `input`.
     pub kind: String,
-    /// The call that made the node, as `file:line:column`.
+    /// The part of the step, if it is a probe's operation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub phase: Option<Phase>,
+    /// The call that made the node, as `file:line:column`. An operation has no column.
     pub location: String,
     /// The text of that line, if its file could be read.
     pub code: Option<String>,
@@ -67,6 +72,7 @@ impl Finding {
             function: String::new(),
             node,
             kind: kind.into(),
+            phase: None,
             location,
             code: None,
             watch: String::new(),

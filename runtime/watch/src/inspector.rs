@@ -6,7 +6,9 @@ use rankwise_devices::TensorRef;
 use rankwise_runtime::{Event, Step};
 
 use crate::error::Error;
+use crate::operation::Operation;
 use crate::origin::Taint;
+use crate::trail::Blame;
 
 /// Is shown each value of a session or a probe before the watch tests it, and so before a hit ends
 /// the job. Any method may block, which pauses the job, and its error ends the job.
@@ -45,6 +47,12 @@ pub struct Report<'a> {
     pub tensor: TensorRef<'a>,
     /// The call that gave it.
     pub location: &'a Location<'a>,
+    /// What made it, if the probe was told. That has a source line of its own.
+    pub operation: Option<&'a Operation<'a>>,
+    /// The numbers of the reports that the operation read. They may differ from step to step.
+    pub inputs: &'a [usize],
+    /// Why the operation's tensor is not finite, if it isn't.
+    pub blame: Option<Blame>,
 }
 
 impl Report<'_> {

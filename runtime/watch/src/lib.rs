@@ -9,6 +9,7 @@ mod inspector;
 mod membership;
 mod numbers;
 mod observer;
+mod operation;
 mod options;
 mod origin;
 mod probe;
@@ -16,10 +17,12 @@ mod reports;
 mod rule;
 mod source;
 mod stop;
+mod trail;
 mod watch;
 
 pub use self::error::Error;
 pub use self::finding::{Finding, SavedTensor};
+pub use self::operation::{Operation, Phase};
 pub use self::options::Options;
 pub use self::probe::Probe;
 pub use self::watch::{Watch, attach};
@@ -33,4 +36,5 @@ pub mod inspect {
     pub use crate::numbers::{NonFinite, Statistics, dtype_of, for_each_piece, is_finite};
     pub use crate::origin::{Operand, Origin, Source, Taint, value_of};
     pub use crate::source::Sources;
+    pub use crate::trail::Blame;
 }

@@ -4,13 +4,17 @@ use std::collections::HashMap;
 use std::fmt;
 use std::panic::Location;
 
+use rankwise_collectives::ProcessGroup;
 use rankwise_devices::DTypeClass::{BFloat, Bool, Float, Signed, Unsigned};
 use rankwise_devices::{Element, TensorRef};
 
 use crate::error::Error;
 use crate::inspector::{Inspector, Report};
+use crate::membership::Membership;
+use crate::operation::Operation;
 use crate::reports::ReportWatch;
 use crate::stop::Stopper;
+use crate::trail::Trail;
 
 /// Names that count the steps would otherwise take ever more memory.
 const MAX_NAMES: usize = 1 << 16;
@@ -32,18 +36,43 @@ const MAX_NAMES: usize = 1 << 16;
 pub struct Probe {
     inspector: Option<Box<dyn Inspector>>,
     watch: Option<ReportWatch>,
+    trail: Trail,
     numbers: HashMap<String, usize>,
     step: u64,
 }
 
 impl Probe {
-    pub(crate) fn new(inspector: Option<Box<dyn Inspector>>, stopper: Option<Stopper>) -> Self {
-        Self { inspector, watch: stopper.map(ReportWatch::new), numbers: HashMap::new(), step: 1 }
+    pub(crate) fn new(
+        inspector: Option<Box<dyn Inspector>>,
+        stopper: Option<Stopper>,
+        limit: usize,
+    ) -> Self {
+        let (watch, trail) = (stopper.map(ReportWatch::new), Trail::new(limit));
+        Self { inspector, watch, trail, numbers: HashMap::new(), step: 1 }
     }
 
     /// Whether anything looks at reports. If not, there is no need to prepare them.
     pub fn is_active(&self) -> bool {
         self.inspector.is_some() || self.watch.is_some()
+    }
+
+    /// Whether anything looks at finite tensors. If not, an [operation](Self::report_operation)
+    /// need be reported only if its tensor is [not finite](crate::inspect::is_finite).
+    /// The answer may change at the end of a step.
+    pub fn wants_finite(&self) -> bool {
+        self.inspector.is_some() || self.watch.as_ref().is_some_and(ReportWatch::wants_finite)
+    }
+
+    /// Says which group a finding is to stop from now on, for a job that forms or changes it late.
+    pub fn set_group(&mut self, group: &ProcessGroup) {
+        if let Some(watch) = &mut self.watch {
+            watch.stopper.member = Membership::new(Some(group.brake()));
+        }
+    }
+
+    /// Numbers the current step, for a rank that has not made all of its job's.
+    pub fn set_step(&mut self, step: u64) {
+        self.step = step;
     }
 
     /// Shows a tensor, under a name whose scopes are joined by `/`. It may be on any device.
@@ -56,19 +85,45 @@ impl Probe {
         name: &str,
         tensor: impl Into<TensorRef<'a>>,
     ) -> Result<(), Error> {
+        self.show(name, None, tensor.into())
+    }
+
+    /// Shows a tensor with what made it, so that a NaN is followed back along the edges to its origin.
+    ///
+    /// # Errors
+    /// If a watch is hit, or a tensor can't be read.
+    #[track_caller]
+    pub fn report_operation<'a>(
+        &mut self,
+        operation: &Operation<'_>,
+        tensor: impl Into<TensorRef<'a>>,
+    ) -> Result<(), Error> {
+        self.show(operation.name, Some(operation), tensor.into())
+    }
+
+    #[track_caller]
+    fn show(
+        &mut self,
+        name: &str,
+        operation: Option<&Operation<'_>>,
+        tensor: TensorRef<'_>,
+    ) -> Result<(), Error> {
         if !self.is_active() {
             return Ok(());
         }
-        let tensor = tensor.into();
         if let Some(dtype) = tensor.element_type().dtype()
             && !matches!(dtype.class(), Bool | Signed | Unsigned | Float | BFloat)
         {
             return Err(Error::UnsupportedDType { name: name.into(), dtype });
         }
         let (number, location) = (self.number(name)?, Location::caller());
-        let report = Report { name, number, tensor, location };
+        let reads = operation.iter().flat_map(|it| it.reads);
+        let inputs = &Vec::from_iter(reads.filter_map(|it| self.numbers.get(it.0).copied()));
+        let blame = operation.map(|it| self.trail.follow(self.step, number, it, tensor));
+        let blame = blame.transpose()?.flatten();
+        let report = Report { name, number, tensor, location, operation, inputs, blame };
         self.inspector.iter_mut().try_for_each(|inspector| inspector.reported(&report))?;
-        self.watch.iter_mut().try_for_each(|watch| watch.report(self.step, &report))
+        self.watch.iter_mut().try_for_each(|watch| watch.report(self.step, &report, &self.trail))
     }
 
     fn number(&mut self, name: &str) -> Result<usize, Error> {
@@ -97,6 +152,7 @@ impl Probe {
     pub fn end_step(&mut self) -> Result<(), Error> {
         let step = self.step;
         self.step += 1;
+        self.trail.end_step();
         self.inspector.iter_mut().try_for_each(|inspector| inspector.reports_ended())?;
         self.watch.iter_mut().try_for_each(|watch| watch.end_step(step))
     }

@@ -8,6 +8,9 @@ use crate::numbers::{NonFinite, Statistics};
 const CHOICES: &str = "nan, inf, overflow, all_zero, not_changed, change_too_large, \
     change_too_small, initialization, range=LOW..HIGH, or a comparison such as max>1e4 or \
     abs_mean<1e-8, each with an optional @NODE";
+/// What PyTorch's wrappers add to the names of the modules in them.
+const WRAPPERS: [&str; 4] =
+    ["module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"];
 const COMPARISONS: [(&str, &str); 4] =
     [(">=", "_ge="), ("<=", "_le="), (">", "_gt="), ("<", "_lt=")];
 
@@ -28,6 +31,19 @@ impl Rule {
     pub fn covers(&self, node: &str) -> bool {
         let rest = node.strip_prefix(self.target.as_deref().unwrap_or(node));
         rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    }
+
+    /// As [`covers`](Self::covers), for an operation's name.
+    pub fn covers_module(&self, name: &str) -> bool {
+        let Some(target) = &self.target else { return true };
+        let is_under = |scope: &str| {
+            let rest = name.strip_prefix(scope.trim_end_matches('.'));
+            rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(['/', '.', '#', ':']))
+        };
+        // A target may be copied from a wrapped model's names, which are not those reported.
+        let parts = target.split_inclusive(['/', '.']);
+        let bare = parts.filter(|it| !WRAPPERS.contains(&it.trim_end_matches('.')));
+        is_under(target) || is_under(&String::from_iter(bare))
     }
 
     /// With no target, a threshold passes over integers and bools, which are mostly indices and masks.

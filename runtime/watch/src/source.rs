@@ -6,7 +6,7 @@ use std::fs;
 const MAX_FILE_BYTES: u64 = 4 << 20;
 const MAX_LINE_CHARS: usize = 200;
 
-/// Reads lines of Rust sources, and each file once.
+/// Reads lines of Rust and Python sources, and each file once.
 #[derive(Debug, Default)]
 pub struct Sources(HashMap<String, Vec<String>>);
 
@@ -19,9 +19,10 @@ impl Sources {
     }
 }
 
-/// A saved graph may name any path, so only Rust sources are opened.
+/// A saved graph may name any path, so only sources are opened.
 fn read(file: &str) -> Option<Vec<String>> {
-    let found = fs::metadata(Some(file).filter(|file| file.ends_with(".rs"))?).ok()?;
+    let is_named = [".rs", ".py"].iter().any(|it| file.ends_with(it));
+    let found = is_named.then(|| fs::metadata(file))?.ok()?;
     let is_source = found.is_file() && found.len() <= MAX_FILE_BYTES;
     let text = is_source.then(|| fs::read_to_string(file))?.ok()?;
     Some(text.lines().map(String::from).collect())

@@ -9,6 +9,7 @@ use crate::dump;
 use crate::error::Error;
 use crate::finding::{Finding, SavedTensor};
 use crate::membership::Membership;
+use crate::operation::Operation;
 use crate::rule::Rule;
 use crate::source::Sources;
 
@@ -16,7 +17,7 @@ use crate::source::Sources;
 const MAX_TOLD: usize = 4;
 
 /// A finding that has yet to be saved, and weighed against the other ranks'.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Candidate {
     pub finding: Finding,
     /// The place in the step. It means the same on all ranks.
@@ -31,6 +32,16 @@ impl Candidate {
         let (file, line, column) = at;
         let finding = Finding::new(step, node, kind, format!("{file}:{line}:{column}"));
         Self { finding, place, file: file.into(), line, values: Vec::new() }
+    }
+
+    pub fn of(step: u64, operation: &Operation<'_>) -> Self {
+        let Operation { owner, kind, phase, file, line, place, .. } = *operation;
+        // Of a sharded parameter only one rank sees the NaN, and the others what it leads to.
+        let place = place.min(u64::MAX >> 3) * 2 + u64::from(!phase.is_given());
+        let mut candidate = Self::new(step, place, owner.into(), kind, (file, line, 0));
+        candidate.finding.location = format!("{file}:{line}");
+        candidate.finding.phase = Some(phase);
+        candidate
     }
 
     pub fn add(

@@ -83,7 +83,7 @@ impl Watch {
         inspect: impl FnOnce(&Membership) -> Option<Box<dyn Inspector>>,
     ) -> Probe {
         let member = Membership::new(self.brake.clone());
-        Probe::new(inspect(&member), self.stopper(member))
+        Probe::new(inspect(&member), self.stopper(member), self.options.dump_limit)
     }
 
     fn stopper(&self, member: Membership) -> Option<Stopper> {

@@ -80,12 +80,14 @@ table! {
 pub(crate) const OPT_IN: [(crate::Variable, &str); 2] = [
     (
         debugger::SERVER,
-        "this program has not attached a debugger, so no server sees it. It must call \
-         rankwise_debugger::attach on its session, or report to that crate's Probe",
+        "this program has not attached a debugger, so no server sees it. In Python that \
+         needs a PyTorch model. A Rust program must call rankwise_debugger::attach on its session, \
+         or report to that crate's Probe",
     ),
     (
         debugger::WATCH,
-        "this program has not attached a watch, so nothing is watched. It must call \
-         rankwise_watch::attach or rankwise_debugger::attach on its session, or report to a Probe",
+        "this program has not attached a watch, so nothing is watched. In Python that needs a \
+         PyTorch model. A Rust program must call rankwise_watch::attach or \
+         rankwise_debugger::attach on its session, or report to a Probe",
     ),
 ];

@@ -14,6 +14,7 @@ from ._errors import (
     RendezvousError,
     RootLostError,
     UnfitError,
+    WatchError,
 )
 from ._native import VERSION, ProcessGroup, Received, ScaledSum, Work
 from ._piece import Piece
@@ -37,6 +38,7 @@ __all__ = [
     "RootLostError",
     "ScaledSum",
     "UnfitError",
+    "WatchError",
     "Work",
     "__version__",
 ]

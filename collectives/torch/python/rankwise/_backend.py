@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from rankwise_autoload import watch
 from torch._C import _distributed_c10d as c10d
 
 from . import _hooks, _library, _native
@@ -29,6 +30,7 @@ def devices() -> list[str]:
 
 def register() -> None:
     dist.Backend.register_backend(NAME, create, extended_api=True, devices=devices())
+    watch()
     if _native.is_newcomer():
         from ._default import expect_newcomer
 

@@ -59,6 +59,24 @@ class RootLostError(Error):
     """The root of an elastic job's broadcast has died, or ranks have changed since the step."""
 
 
+class WatchError(Error):
+    """`RANKWISE_WATCH` has stopped the job for what it found on `rank`."""
+
+    rank: int
+    step: int
+    """The optimiser's step, from 1."""
+    node: str
+    """The module, parameter or variable."""
+    kind: str
+    """The module's or the optimiser's class, or the operator."""
+    phase: str | None
+    """The part of the step, such as ``"forward"``, ``"backward"`` or ``"update"``."""
+    location: str
+    """The source line, as ``file:line``."""
+    folder: str | None
+    """The dump, on the host of `rank`."""
+
+
 class RendezvousError(Error):
     """The ranks did not find each other. `ranks` are those that are known not to have come."""
 

@@ -1,6 +1,6 @@
 """Runs at the end of every `import torch`, which would fail with it.
 
-So it stands apart from `rankwise`, which may be broken, and imports that only to make a group.
+So it stands apart from `rankwise`, which may be broken, and imports that only when it is needed.
 """
 
 import os
@@ -8,6 +8,7 @@ import sys
 
 VARIABLE = "RANKWISE_REPLACE_GLOO"
 _JOIN = "RANKWISE_JOIN"
+_WATCHES = ("RANKWISE_WATCH", "RANKWISE_DEBUGGER", "RANKWISE_CHECK_FINITE")
 # The spellings of `rankwise-settings`, which can't be asked without loading the extension.
 _ON = ("1", "true", "yes", "on")
 _OFF = ("", "0", "false", "no", "off", "none")
@@ -32,6 +33,18 @@ def run() -> None:
                 register()
         except Exception as error:  # noqa: BLE001 (see above)
             _report("the backend can't be registered", error)
+    watch()
+
+
+def watch() -> None:
+    """Puts hooks into PyTorch, if a variable asks for them."""
+    if names := [it for it in _WATCHES if _unquoted(os.environ.get(it, "")).lower() not in _OFF]:
+        try:
+            from rankwise._watch import install
+
+            install()
+        except Exception as error:  # noqa: BLE001 (see above)
+            _report(f"{names[0]} is set, but PyTorch can't be watched", error)
 
 
 def _unquoted(value: str) -> str:

@@ -14,7 +14,7 @@ const BYTES_FOR_A_THREAD: usize = 256 << 10;
 /// Calls `work` once with each number below `count`, which together go through `bytes`.
 ///
 /// Denormals are kept, as in an all-reduce, so the bits don't depend on who takes which number.
-pub(super) fn share(count: usize, bytes: usize, threads: usize, work: impl Fn(usize) + Sync) {
+pub(crate) fn share(count: usize, bytes: usize, threads: usize, work: impl Fn(usize) + Sync) {
     let next = AtomicUsize::new(0);
     let take = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&it| it < count);
     let run = || float_mode::standard(|| std::iter::from_fn(take).for_each(&work));

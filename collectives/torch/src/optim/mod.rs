@@ -15,6 +15,7 @@ use pyo3::prelude::*;
 use rankwise_collectives::{Error, ProcessGroup};
 use rankwise_transport::launch::Launch;
 
+pub(crate) use self::cores::share;
 use crate::arrays::PyGroup;
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

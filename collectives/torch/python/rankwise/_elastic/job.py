@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
-from .. import _default
+from .. import _default, _watch
 from .._errors import ArgumentError, OutsideError
 from .._native import ElasticRank
 from . import collectives
@@ -124,6 +124,7 @@ class Elastic:
                 loads = self._state.loads
             if batch is None:
                 break
+            _watch.begin_step(self._step + 1)
             samples = self._loader.fetch(batch, self._rank.upcoming)
             seed_all(batch[0])
             self._tensors.begin_batch(self._rank)

@@ -1,0 +1,33 @@
+"""Hooks that show an unchanged PyTorch script to `RANKWISE_WATCH` and `RANKWISE_DEBUGGER`.
+
+They only name tensors and say what each was made from. `rankwise_watch::Probe` judges them.
+"""
+
+import functools
+import sys
+
+from .. import _native
+
+
+@functools.cache
+def install() -> None:
+    """It makes no probe yet, since a launcher or a data loader's worker imports PyTorch too."""
+    from . import scaling
+
+    # `RANKWISE_CHECK_FINITE` needs only this.
+    scaling.install()
+    if _native.is_watched():
+        from . import backward, forward, optimizers, reductions
+
+        for part in forward, backward, optimizers, reductions:
+            part.install()
+
+
+def begin_step(step: int) -> None:
+    """An elastic job numbers its steps itself, since a newcomer has missed some."""
+    if f"{__name__}.forward" in sys.modules:
+        from .watcher import current
+
+        if (watcher := current()) is not None:
+            watcher.begin_pass()
+            watcher.probe.set_step(step)

@@ -1,0 +1,155 @@
+"""The calls of modules that a thread is in, and what the code of each has had to work with."""
+
+import threading
+from collections import Counter
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules.batchnorm import _NormBase
+
+from . import optimizers
+from .names import NAMES
+from .sites import Marks, Site
+from .tensors import MASKED, SPOILT, grade, leaves, version
+from .watcher import Maker, Read, Seen, Watcher
+
+# The search for edges gives up after so many of autograd's nodes.
+_MOST_NODES = 1000
+# Outside modules, nothing else ends the list of what is not finite.
+_MOST_TAINTS = 64
+
+
+class Line:
+    """A statement that is running."""
+
+    __slots__ = ("is_mask", "site", "taints", "values")
+
+    def __init__(self, site: Site, values: dict[str, object], is_mask: bool) -> None:
+        # Its variables, as they were when it began.
+        self.site, self.values, self.is_mask = site, values, is_mask
+        # The reports that are not finite, of the modules that it has called.
+        self.taints: list[str] = []
+
+
+class Scope:
+    """A module's call, or all that lies outside modules."""
+
+    def __init__(self, module: Module | None, name: str, label: str, kind: str, site: Site) -> None:
+        self.module, self.name, self.label, self.kind, self.site = module, name, label, kind, site
+        self.inputs: list[Tensor] = []
+        self.taints: list[str] = []
+        # The report of the last module that it has called.
+        self.latest: str | None = None
+        self.line: Line | None = None
+        # What `lines.py` keeps for each frame.
+        self.frames: dict[int, Any] = {}
+        # Checkpointing computes again what has been looked at already.
+        self.is_repeat = False
+
+    def site_now(self) -> Site:
+        return self.site if self.line is None else self.line.site
+
+    def note_taint(self, name: str) -> None:
+        for taints in [self.taints] if self.line is None else [self.taints, self.line.taints]:
+            if name not in taints:
+                taints.append(name)
+                del taints[:-_MOST_TAINTS]
+
+    def look(self, watcher: Watcher, tensor: Tensor, name: str, site: Site) -> Seen:
+        """Looks at a tensor that this scope's own code has made or changed, unless it is known."""
+        if (seen := watcher.seen(tensor)) is None:
+            seen = watcher.scan(tensor)
+            if seen.grade:
+                seen.name, line = name, self.line
+                maker = Maker(self.name, self.kind, site if line is None else line.site)
+                reads, is_mask = self.explain(watcher, seen.grade), bool(line and line.is_mask)
+                watcher.report(name, "intermediate", maker, tensor, reads, is_mask=is_mask)
+                self.note_taint(name)
+            watcher.remember(tensor, seen)
+        return seen
+
+    def explain(self, watcher: Watcher, found: int, itself: Tensor | None = None) -> list[Read]:
+        """What the code that is running may have made a tensor from, which is not finite."""
+        if (line := self.line) is None:
+            values: dict[str, object] = {f"input {i}": it for i, it in enumerate(self.inputs)}
+        else:
+            values = line.values
+        reads: list[Read] = [(it, None) for it in (self.taints if line is None else line.taints)]
+        for label, value in values.items():
+            for index, tensor in enumerate(leaves(value)):
+                if tensor is not itself:
+                    reads += self._read(watcher, f"{label}:{index}" if index else label, tensor)
+        if found == SPOILT and self.module is not None:
+            reads += self._state(watcher, self.module)
+        return reads
+
+    def _read(self, watcher: Watcher, label: str, tensor: Tensor) -> list[Read]:
+        if (last := watcher.last_seen(tensor)) is not None:
+            name = last.name if last.grade else None
+            if last.version == version(tensor):
+                return [(name or label, tensor)]
+            # It has been changed in place.
+            return [] if name is None else [(name, None)]
+        if tensor.grad_fn is None and grade(tensor):
+            name = NAMES.of_parameter(tensor) if tensor.requires_grad else None
+            if name is not None and watcher.show_parameter(name, tensor, self.site_now()):
+                return [(name, tensor)]
+            watcher.report(label, "input", Maker(label, "variable", self.site_now()), tensor)
+        return [(label, tensor)]
+
+    def _state(self, watcher: Watcher, module: Module) -> list[Read]:
+        """Those of its parameters and buffers that are not finite."""
+        reads: list[Read] = []
+        site = self.site_now()
+        for part in Module.modules(module):
+            prefix = NAMES.prefix(part)
+            for attribute, parameter in part._parameters.items():
+                if parameter is not None and grade(parameter):
+                    # FSDP has given it to all ranks. The one whose shard is spoilt comes first.
+                    watcher.place += optimizers.has_sound_shard(prefix + attribute)
+                    watcher.show_parameter(prefix + attribute, parameter, site)
+                    reads.append((prefix + attribute, parameter))
+            # In training, running statistics are results.
+            if part.training and isinstance(part, _NormBase):
+                continue
+            # A child's buffer would have shown in its output, unless that is compiled.
+            if part is not module and self.latest is not None:
+                continue
+            for attribute, it in (part._buffers | vars(part)).items():
+                # One with a history is a result that has been kept.
+                if isinstance(it, Tensor) and it.grad_fn is None and (found := grade(it)):
+                    name = prefix + attribute
+                    maker = Maker(name, "buffer", site)
+                    watcher.report(name, "buffer", maker, it, is_mask=found == MASKED)
+                    reads.append((name, it))
+        return reads
+
+
+def sources(watcher: Watcher, tensor: Tensor) -> list[str]:
+    """The nearest reports that a finite tensor comes from, as far as autograd knows."""
+    if (seen := watcher.last_seen(tensor)) is not None and seen.name is not None:
+        return [seen.name]
+    found: dict[str, None] = {}
+    visited: set[object] = set()
+    nodes = [tensor.grad_fn]
+    while nodes and len(visited) < _MOST_NODES:
+        if (node := nodes.pop()) is None or node in visited:
+            continue
+        visited.add(node)
+        if (name := watcher.nodes.get(node._sequence_nr())) is not None:
+            found[name] = None
+        else:
+            nodes += (it for it, _ in node.next_functions)
+    return list(found)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.scope = Scope(None, "the training loop", "loop", "code", ("<unknown>", 0))
+        self.marks = Marks()
+        # How often each module has been called since the outermost was.
+        self.calls: Counter[str] = Counter()
+
+
+THREAD = _Thread()

@@ -1,0 +1,123 @@
+"""Finds the tensors in a value, and gets at their elements, whatever their kind."""
+
+import dataclasses
+from collections.abc import Mapping
+from itertools import islice
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction, _DisableTorchDispatch
+from torch.nn import Parameter
+
+from .. import _native
+
+Elements = tuple[int, str, tuple[int, ...], tuple[int, ...]]
+
+# What `grade` says of a tensor.
+FINITE, MASKED, SPOILT = 0, 1, 2
+
+_DTYPES = {
+    it: str(it).removeprefix("torch.")
+    for it in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+}
+_MOST_AXES = 12
+_MOST_DEPTH = 6
+_MOST_ITEMS = 256
+_ATOMS = frozenset({type(None), bool, int, float, str})
+
+
+def leaves(value: object, depth: int = _MOST_DEPTH) -> list[Tensor]:
+    """The real and complex tensors in tuples, lists, mappings and dataclasses."""
+    if isinstance(value, Tensor):
+        dtype = value.dtype
+        return [value] if dtype.is_floating_point or dtype.is_complex else []
+    if type(value) in _ATOMS or not depth:
+        return []
+    if isinstance(value, tuple | list):
+        items = value[:_MOST_ITEMS]
+    elif isinstance(value, Mapping):
+        items = list(islice(value.values(), _MOST_ITEMS))
+    elif dataclasses.is_dataclass(type(value)):
+        items = [getattr(value, it.name, None) for it in dataclasses.fields(value)]  # type: ignore[arg-type]
+    else:
+        return []
+    return [leaf for it in items for leaf in leaves(it, depth - 1)]
+
+
+def version(tensor: Tensor) -> int | None:
+    """It counts changes in place. None if they can't be told."""
+    if type(tensor) is not Tensor and is_deferred(tensor):
+        return None
+    return None if tensor.is_inference() else tensor._version
+
+
+def is_deferred(tensor: Tensor) -> bool:
+    """Whether it stands for a mean that `rankwise.optim` has put off, which any use works out."""
+    return type(tensor).__name__ == "DeferredGradient"
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """FSDP frees the memory of tensors that live on."""
+    return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
+
+
+def _dense(tensor: Tensor) -> Tensor | None:
+    """This rank's elements as an ordinary real tensor, or None if there are none to read."""
+    if is_deferred(tensor):
+        tensor = tensor._mean.value()  # type: ignore[attr-defined]
+    # Of a `DTensor`.
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return None
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor) or tensor.is_mkldnn:
+        return None
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(
+        tensor
+    ):
+        return None
+    if torch._C._functorch.is_legacy_batchedtensor(tensor):
+        return None
+    tensor = tensor.detach()
+    if tensor.is_nested or tensor.layout != torch.strided:
+        tensor = tensor._values() if tensor.is_sparse else tensor.values()
+    if not tensor.numel() or not _has_memory(tensor):
+        return None
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    if tensor.dtype not in _DTYPES:
+        if not tensor.is_floating_point() or "float4" in str(tensor.dtype):
+            return None
+        tensor = tensor.float()
+    return tensor.resolve_neg() if tensor.dim() <= _MOST_AXES else tensor.flatten()
+
+
+def on_host(tensor: Tensor) -> Tensor | None:
+    """What `elements` takes. It is a copy only where it must be."""
+    with DisableTorchFunction(), _DisableTorchDispatch():
+        return None if (dense := _dense(tensor)) is None else dense.cpu()
+
+
+def elements(tensor: Tensor) -> Elements:
+    """The tensor must outlive the call that gets this."""
+    return tensor.data_ptr(), _DTYPES[tensor.dtype], tensor.shape, tensor.stride()
+
+
+def grade(tensor: Tensor) -> int:
+    """`MASKED` means that all it has besides finite elements are negative infinities."""
+    kind = type(tensor)
+    if (kind is Tensor or kind is Parameter) and tensor.is_cpu and tensor.dtype in _DTYPES:
+        try:
+            if _has_memory(tensor):
+                return _native.scan(elements(tensor), torch.get_num_threads())
+        except RuntimeError:
+            # It has no strides or no address, or too many axes. Asking first would cost more.
+            pass
+    with DisableTorchFunction(), _DisableTorchDispatch():
+        if (dense := _dense(tensor)) is None:
+            return FINITE
+        if not dense.is_cpu:
+            if dense.is_cuda and torch.cuda.is_current_stream_capturing():
+                return FINITE
+            # Both ends are NaN if any element is, so they stand for the whole.
+            dense = torch.stack(torch.aminmax(dense)).cpu()
+        return _native.scan(elements(dense), torch.get_num_threads())

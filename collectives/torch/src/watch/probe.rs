@@ -1,0 +1,101 @@
+//! The probe of a PyTorch job.
+
+use std::sync::Mutex;
+
+use pyo3::prelude::*;
+use rankwise_debugger::{Debugger, Error};
+use rankwise_watch::{Operation, Phase};
+
+use super::elements::Elements;
+use super::exception;
+use crate::arrays::{PyGroup, refusal};
+use crate::sync::lock;
+
+const PHASES: [Phase; 10] = [
+    Phase::Input,
+    Phase::Buffer,
+    Phase::Parameter,
+    Phase::Intermediate,
+    Phase::Forward,
+    Phase::Loss,
+    Phase::Backward,
+    Phase::Gradient,
+    Phase::Reduction,
+    Phase::Update,
+];
+
+/// An [`Operation`]'s name, owner, kind, phase, file and line, place, `is_mask` and loss scale.
+#[derive(FromPyObject)]
+struct Description(String, String, String, String, (String, u32), u64, bool, Option<f64>);
+
+/// It does what the variables ask for.
+#[pyclass(module = "rankwise._native", frozen)]
+#[derive(Debug)]
+pub(super) struct Probe(Mutex<rankwise_debugger::Probe>);
+
+impl Probe {
+    /// Without the GIL, since a debugger may have the job paused, and a finding waits for the others.
+    fn with<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&mut rankwise_debugger::Probe) -> Result<T, Error> + Send,
+    ) -> PyResult<T> {
+        py.detach(|| call(&mut lock(&self.0))).map_err(|error| exception(py, &error))
+    }
+}
+
+#[pymethods]
+impl Probe {
+    #[new]
+    fn new(py: Python<'_>, group: Option<&Bound<'_, PyGroup>>) -> PyResult<Self> {
+        let debugger = Debugger::from_env().map_err(|error| exception(py, &error))?;
+        let group = group.map(PyGroup::shared);
+        Ok(Self(Mutex::new(group.as_deref().into_iter().fold(debugger, Debugger::group).probe())))
+    }
+
+    #[getter]
+    fn is_active(&self, py: Python<'_>) -> PyResult<bool> {
+        self.with(py, |probe| Ok(probe.is_active()))
+    }
+
+    #[getter]
+    fn wants_finite(&self, py: Python<'_>) -> PyResult<bool> {
+        self.with(py, |probe| Ok(probe.wants_finite()))
+    }
+
+    fn set_group(&self, py: Python<'_>, group: &Bound<'_, PyGroup>) -> PyResult<()> {
+        let group = PyGroup::shared(group);
+        self.with(py, |probe| {
+            probe.set_group(&group);
+            Ok(())
+        })
+    }
+
+    fn set_step(&self, py: Python<'_>, step: u64) {
+        py.detach(|| lock(&self.0).set_step(step));
+    }
+
+    fn report(
+        &self,
+        py: Python<'_>,
+        operation: Description,
+        tensor: Elements,
+        reads: Vec<(String, Option<Elements>)>,
+    ) -> PyResult<()> {
+        let Description(name, owner, kind, phase, (file, line), place, is_mask, scale) = &operation;
+        let known = PHASES.into_iter().find(|it| it.to_string() == *phase);
+        let phase = known.ok_or_else(|| refusal(format_args!("there is no phase {phase:?}")))?;
+        let reads = reads
+            .iter()
+            .map(|(name, it)| Ok((&**name, it.as_ref().map(Elements::tensor).transpose()?)));
+        let (reads, tensor) = (reads.collect::<PyResult<Vec<_>>>()?, tensor.tensor()?);
+        let mut operation = Operation::new(name, kind, phase, (file, *line));
+        (operation.owner, operation.place, operation.reads) = (owner, *place, &reads);
+        (operation.is_mask, operation.loss_scale) = (*is_mask, *scale);
+        self.with(py, |probe| probe.report_operation(&operation, tensor))
+    }
+
+    fn end_step(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(py, |probe| probe.end_step())
+    }
+}

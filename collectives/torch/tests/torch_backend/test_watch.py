@@ -1,0 +1,662 @@
+"""`RANKWISE_WATCH` on scripts that know nothing of it, with faults planted in small models.
+
+A comment such as `# @log` marks the line that a finding must name.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+import rankwise
+import rankwise.optim
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from harness import fork, run, same
+from rankwise import _watch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+NAN, INF = float("nan"), float("inf")
+HAS_LINES = sys.version_info >= (3, 12)
+needs_lines = pytest.mark.skipif(not HAS_LINES, reason="Python shows lines from 3.12 on")
+
+
+def watch(text="nan"):
+    """Does in a forked rank what `import torch` does."""
+    os.environ["RANKWISE_WATCH"] = text
+    _watch.install()
+
+
+def alone(body, text="nan"):
+    """Calls `body` in a watched process that has no group."""
+
+    def main(rank, folder):
+        os.chdir(folder)
+        watch(text)
+        return body()
+
+    return fork(1, main)[0]
+
+
+def line(mark):
+    lines = Path(__file__).read_text().splitlines()
+    (number,) = (i for i, it in enumerate(lines, 1) if it.endswith(f"# @{mark}"))
+    return f"{__file__}:{number}"
+
+
+@contextlib.contextmanager
+def finds(words="", at=None, **fields):
+    with pytest.raises(rankwise.WatchError) as caught:
+        yield caught
+    error = caught.value
+    assert {name: getattr(error, name) for name in fields} == fields, error
+    assert words in str(error), error
+    assert at is None or error.location == line(at), error
+
+
+@contextlib.contextmanager
+def all_find(rank, culprit, words, **fields):
+    """A rank that has found nothing itself gets the same words from its collective."""
+    if rank == culprit:
+        with finds(words, rank=culprit, **fields) as caught:
+            yield caught
+    else:
+        with pytest.raises(RuntimeError) as caught:
+            yield caught
+        assert f"rank {culprit}, step {fields['step']}: " in str(caught.value), caught.value
+        assert words in str(caught.value), caught.value
+
+
+def dumped(error):
+    folder = Path(error.folder)
+    report = json.loads((folder / "report.json").read_text())
+    assert (report["version"], report["node"], report["phase"]) == (1, error.node, error.phase)
+    return {it["name"]: torch.from_numpy(np.load(folder / it["file"])) for it in report["tensors"]}
+
+
+class Block(nn.Module):
+    """It is sound until it is given a `fault`."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc, self.act, self.out = nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Linear(8, 8)
+        self.fault = None
+
+    def forward(self, x):
+        h = self.act(self.fc(x))
+        if self.fault == "log":
+            h = torch.log(  # @log
+                h - 1,
+            )
+        elif self.fault == "exp":
+            h = (h + 100).exp()  # @exp
+        elif self.fault == "sqrt":
+            h = (h * 0).sqrt()  # @sqrt
+        elif self.fault == "in place":
+            h = h.clone()
+            h[0] = NAN  # @in-place
+        h = h * 0.5
+        return x + self.out(h)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.blocks = nn.Linear(4, 8), nn.ModuleList([Block(), Block()])
+        self.head, self.reentrant = nn.Linear(8, 2), None
+
+    def forward(self, x):
+        x = self.embed(x)  # @embed
+        for block in self.blocks:
+            is_plain = self.reentrant is None
+            x = block(x) if is_plain else checkpoint(block, x, use_reentrant=self.reentrant)
+        return self.head(x)  # @head
+
+
+def batch(step, rank=0):
+    return torch.randn(6, 4, generator=torch.Generator().manual_seed(100 * step + rank))
+
+
+def train(model, optimizer=None, steps=4, plant=None, rank=0):
+    """`plant(batch)` comes before step 3."""
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(1, steps + 1):
+        x = batch(step, rank)
+        if step == 3 and plant is not None:
+            plant(x)
+        optimizer.zero_grad()
+        loss = model(x).square().mean()  # @model
+        loss.backward()
+        optimizer.step()  # @step
+
+
+def fault(net, name, is_here=True):
+    return lambda _: setattr(net.blocks[1], "fault", name if is_here else None)
+
+
+def weights(model):
+    return [it.detach().clone() for it in model.parameters()]
+
+
+@pytest.mark.parametrize(
+    ("name", "mark", "phase", "words"),
+    [
+        ("log", "log", "intermediate", "made a NaN from finite inputs in the forward pass"),
+        ("exp", "exp", "intermediate", "an infinity from finite inputs in the forward pass, which"),
+        ("in place", "in-place", "intermediate", "made a NaN"),
+        ("sqrt", "sqrt", "backward", "from finite inputs in the backward pass"),
+    ],
+)
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_code_between_modules_is_named_with_its_line(name, mark, phase, words, reentrant):
+    def body():
+        net = Net()
+        net.reentrant = reentrant
+        with finds(
+            words, mark if HAS_LINES else None, rank=0, step=3, node="blocks.1", phase=phase
+        ):
+            train(net, plant=fault(net, name))
+        assert all(it.isfinite().all() for it in net.parameters())
+
+    alone(body)
+
+
+def test_an_input_is_named_and_dumped():
+    def body():
+        with finds("was fed a NaN, which reached embed", "model", step=3, phase="input") as caught:
+            train(Net(), plant=lambda x: x[2].fill_(NAN))
+        assert caught.value.node == "input 0 of Net"
+        assert "loss = model(x).square().mean()" in str(caught.value)
+        (saved,) = dumped(caught.value).values()
+        assert saved[2].isnan().all() and torch.equal(saved[0], batch(3)[0])
+
+    alone(body)
+
+
+def test_a_module_that_overflows_is_named_and_its_input_dumped():
+    def body():
+        net = Net()
+        with finds(
+            "made ", "embed", step=3, node="embed", kind="Linear", phase="forward"
+        ) as caught:
+            train(net, plant=lambda x: (x.fill_(3e38), net.embed.weight.data.fill_(1)))
+        (saved,) = dumped(caught.value).values()
+        same(saved, torch.full((6, 4), 3e38))
+
+    alone(body)
+
+
+def test_a_parameter_is_named_even_if_it_was_changed_by_stealth():
+    def body():
+        net = Net()
+        with finds("held a NaN", step=3, node="blocks.0.out.bias", phase="parameter"):
+            train(net, plant=lambda _: net.blocks[0].out.bias.data.fill_(NAN))
+
+    alone(body)
+
+
+def test_a_buffer_is_named():
+    def body():
+        net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval()
+        with finds("held a NaN", step=3, node="1.running_var", phase="buffer"):
+            train(net, plant=lambda _: net[1].running_var.fill_(NAN))
+
+    alone(body)
+
+
+@pytest.mark.parametrize("options", [{}, {"fused": True}, {"foreach": True}])
+def test_an_optimiser_is_named(options):
+    def body():
+        net = nn.Sequential(nn.Linear(4, 2), nn.ReLU())
+        net[0].bias.data[0] = -100
+        words = "was given a NaN by the optimiser"
+        with finds(words, "step", step=1, node="0.weight", kind="Adam", phase="update") as caught:
+            train(net, torch.optim.Adam(net.parameters(), eps=0, **options))
+        same(dumped(caught.value)["gradients/0.weight"], net[0].weight.grad)
+
+    alone(body)
+
+
+def test_a_gradient_that_the_loop_spoils_changes_no_parameter():
+    def body():
+        net = Net()
+        optimizer, before = torch.optim.SGD(net.parameters(), lr=1), weights(net)
+        net(batch(1)).sum().backward()
+        net.head.bias.grad.div_(0)
+        with finds("in its gradient that no module made", step=1, node="head.bias"):
+            optimizer.step()
+        same(weights(net), before)
+
+    alone(body)
+
+
+@pytest.mark.parametrize("is_backward", [False, True])
+def test_the_loss_is_named_with_its_line(is_backward):
+    def body():
+        net = Net()
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+        for step in 1, 2:
+            out = net(batch(step))
+            loss = out.square().mean()
+            if step == 2 and is_backward:
+                loss = loss + (out - out.detach()).square().sum().sqrt()  # @distance
+            elif step == 2:
+                loss = loss + out.log().mean()  # @entropy
+            loss = loss / 2
+            loss.backward()
+            optimizer.step()
+
+    def checked():
+        mark = ("distance" if is_backward else "entropy") if HAS_LINES else None
+        with finds("backward pass" if is_backward else "a NaN", mark, step=2):
+            body()
+
+    alone(checked)
+
+
+@needs_lines
+def test_a_label_is_named():
+    def body():
+        net, label = Net(), torch.zeros(6, 2)
+        for value in 0, NAN:
+            label[0] = value
+            loss = F.mse_loss(net(batch(1)), label)  # @label
+            loss.backward()
+
+    def checked():
+        with finds("was fed a NaN, which reached the loss", "label", node="label", step=2):
+            body()
+
+    alone(checked)
+
+
+@dataclasses.dataclass
+class Output:
+    logits: torch.Tensor
+    extra: dict
+
+
+class Attention(nn.Module):
+    """All that looks wrong here is meant."""
+
+    def __init__(self):
+        super().__init__()
+        self.qk, self.norm = nn.Linear(4, 4), nn.Identity()
+        self.register_buffer("mask", torch.full((6, 6), -INF).triu(1))
+        self.barred = nn.Parameter(torch.tensor([0, 0, 0, -INF]))
+
+    def forward(self, x, padding=None):
+        x = torch.nan_to_num(x)
+        scores = self.norm(self.qk(x) @ self.qk(x).T + self.mask)
+        if padding is not None:
+            scores = scores.masked_fill(padding, float("-inf"))
+        mixed = scores.softmax(-1) @ x  # @softmax
+        ratio = mixed / mixed.abs().floor()
+        ratio = ratio.detach().nan_to_num(0, 0, 0)
+        root = mixed.relu().sqrt()
+        return Output(root + ratio + self.barred, {"scores": scores})
+
+
+@pytest.mark.parametrize("text", ["nan", "nan, max>1e30@qk"])
+def test_masks_and_missing_values_are_meant_until_a_row_is_all_masked(text):
+    def body():
+        net, padding = Attention(), torch.zeros(6, 6, dtype=torch.bool)
+        optimizer = torch.optim.SGD(net.parameters(), lr=1e-3)
+        for step in range(6):
+            x = batch(step)
+            x[step, 0], padding[:, 5] = NAN, step > 2
+            F.cross_entropy(net(x, padding=padding).logits, torch.zeros(6).long()).backward()
+            optimizer.step()
+        padding[1] = True
+        mark = "softmax" if HAS_LINES else None
+        with finds("made a NaN in the forward pass from the infinities of", mark, node="Attention"):
+            net(batch(0), padding=padding)
+
+    alone(body, text)
+
+
+def test_every_kind_of_tensor_is_read_or_passed_over():
+    def body():
+        identity, bad = nn.Identity(), torch.tensor([[1.0, NAN], [0, 2]])
+        spoilt = [
+            *(bad.to(it) for it in (torch.half, torch.bfloat16, torch.double, torch.cfloat)),
+            *(bad.T, bad[:, 1], bad.expand(3, 2, 2), bad.view([1] * 13 + [4])),
+            *(bad.to_sparse(), bad.to_sparse_csr(), bad.to(torch.float8_e4m3fn)),
+            torch.nested.nested_tensor([bad, bad[:1]]),
+            nn.Parameter(bad),
+            torch.cat([torch.zeros(3 << 20), bad[0]]),
+            {"a": [Output(torch.ones(1), {"b": bad})]},
+        ]
+        torch.set_num_threads(2)
+        for it in spoilt:
+            with finds("was fed a NaN", phase="input"):
+                identity(it)
+        freed = torch.ones(8)[4:]
+        freed.untyped_storage().resize_(0)
+        for it in bad[:, 0], bad.to("meta"), bad[:0], freed, torch.arange(3), "text", None:
+            assert identity(it) is it
+        with torch._subclasses.FakeTensorMode():
+            nn.Linear(2, 2)(torch.ones(2)).sum().backward()
+        with torch.inference_mode(), finds(node="Net.blocks.1"):
+            net = Net()
+            net.blocks[1].fault = "log"
+            net(batch(1))
+
+    alone(body)
+
+
+def test_transforms_and_tracers_work_as_before():
+    def results():
+        net, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1)), batch(1)
+        layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
+        with torch.no_grad():
+            fast = layer(x[None])
+        (slope,) = torch.autograd.grad(net(x.requires_grad_()).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+        return [
+            *(fast, net[0].weight.grad, torch.func.vmap(torch.func.jacrev(net))(x)),
+            torch.autograd.functional.jacobian(net, x[0], vectorize=True),
+            *(
+                torch.jit.script(net)(x),
+                torch.jit.trace(net, x)(x),
+                torch.fx.symbolic_trace(net)(x),
+            ),
+            torch.export.export(net, (x,)).module()(x),
+        ]
+
+    def body(rank, folder):
+        if rank:
+            watch()
+        torch.manual_seed(0)
+        return [it.detach() for it in results()]
+
+    same(*fork(2, body))
+
+
+def test_a_compiled_model_has_the_same_graphs_and_is_named_as_a_whole():
+    def body(rank, folder):
+        os.chdir(folder)
+        if rank:
+            watch()
+        graphs, net = [], Net()
+
+        def backend(graph, inputs):
+            graphs.append([str(it.target) for it in graph.graph.nodes if it.op != "placeholder"])
+            return graph
+
+        train(torch.compile(net, backend=backend, fullgraph=True))
+        for block in net.blocks:
+            block.compile(backend=backend)
+        train(net)
+        torch.compile(train, backend=backend)(Net(), steps=2)
+        if rank:
+            net = Net()
+            net.blocks[1].compile(backend="aot_eager")
+            net.blocks[1].fault = "sqrt"
+            with finds("backward pass", kind="CompiledFunctionBackward") as caught:
+                train(net)
+            assert caught.value.node.endswith("blocks.1")
+        return graphs
+
+    plain, watched = fork(2, body)
+    assert plain == watched
+
+
+def wrapped(net, way):
+    if way == "fsdp":
+        for it in *net.blocks, net:
+            fully_shard(it, mesh=init_device_mesh("cpu", (2,)))
+    if way == "optim":
+        return net, rankwise.optim.AdamW(net)
+    model = DistributedDataParallel(net) if way == "ddp" else net
+    return model, torch.optim.AdamW(model.parameters())
+
+
+@pytest.mark.parametrize("name", ["log", "sqrt"])
+@pytest.mark.parametrize("way", ["ddp", "fsdp", "optim"])
+def test_all_ranks_stop_for_the_one_at_fault_before_any_update(way, name):
+    def body(rank):
+        watch()
+        net, before = Net(), []
+        model, optimizer = wrapped(net, way)
+
+        def plant(x):
+            if way != "fsdp":
+                before.extend(weights(net))
+                if rank == 0:
+                    with torch.no_grad():
+                        net(x)
+            fault(net, name, rank == 1)(x)
+
+        with all_find(rank, 1, "blocks.1 (", step=3, node="blocks.1"):
+            train(model, optimizer, plant=plant, rank=rank)
+        if before:
+            same(weights(net), before)
+
+    run(2, body)
+
+
+@pytest.mark.parametrize("way", ["ddp", "fsdp", "optim"])
+def test_a_watch_changes_no_bit(way):
+    def body(rank, text):
+        if text:
+            watch(text)
+        net = Net()
+        net.blocks[0].fc, net.blocks[0].out = nn.Linear(8, 1 << 14), nn.Linear(1 << 14, 8)
+        train(*wrapped(net, way), rank=rank)
+        return [it.to_local() if way == "fsdp" else it for it in weights(net)]
+
+    plain = run(2, lambda rank: body(rank, ""))
+    for text in "nan", "overflow, max>1e9, change_too_large=1e9":
+        same(run(2, lambda rank, text=text: body(rank, text)), plain)
+
+
+def test_the_rank_with_the_spoilt_shard_is_named():
+    def body(rank):
+        watch()
+        net = Net()
+        model, optimizer = wrapped(net, "fsdp")
+        shard = net.blocks[1].fc.weight.to_local().data
+        with all_find(rank, 1, "held a NaN", step=3, node="blocks.1.fc.weight"):
+            train(model, optimizer, plant=lambda _: rank and shard.fill_(NAN), rank=rank)
+
+    run(2, body)
+
+
+class Parallel(nn.Linear):
+    def forward(self, x):
+        part = super().forward(x)
+        if self.is_faulty:
+            part = part.log()  # @part
+        dist.all_reduce(part.data)
+        return part
+
+
+def test_a_nan_is_followed_back_through_an_all_reduce_in_a_module():
+    def body(rank):
+        watch()
+        layer = Parallel(4, 4)
+        layer.is_faulty = rank == 2
+        with finds("a NaN", "part" if HAS_LINES else None, rank=2, node="Parallel"):
+            layer(batch(1))
+
+    run(3, body)
+
+
+def test_a_nan_is_followed_back_through_an_all_reduce_of_all_gradients():
+    def body(rank):
+        watch()
+        net = Net()
+        optimizer = torch.optim.SGD(net.parameters(), lr=1)
+        net(batch(1)).sum().backward()
+        flat = torch.cat([it.grad.flatten() for it in net.parameters()])
+        flat[-1] = NAN if rank == 1 else 0
+        dist.all_reduce(flat)  # @sum
+        net.head.bias.grad.copy_(flat[-2:])
+        with finds("reached the gradient of head.bias", "sum", rank=1):
+            optimizer.step()
+
+    run(2, body)
+
+
+def train_scaled(net, model, optimizer, steps, scale=2.0**24):
+    scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+    for step in range(steps):
+        optimizer.zero_grad()
+        for part in range(2):
+            with torch.autocast("cpu", torch.float16):
+                loss = model(batch(step, part)).float().square().mean()
+            scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return scaler.get_scale()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("variable", ["RANKWISE_WATCH=overflow", "RANKWISE_CHECK_FINITE=1"])
+def test_a_scaler_may_overflow_until_its_scale_has_collapsed(variable, fused, monkeypatch):
+    monkeypatch.setenv(*variable.split("="))
+
+    def body(rank):
+        _watch.install()
+        net = Net()
+        model, before = DistributedDataParallel(net), weights(net)
+        optimizer = torch.optim.Adam(net.parameters(), fused=fused)
+        assert 1 < train_scaled(net, model, optimizer, 14) < 2.0**20
+        assert not torch.equal(weights(net)[0], before[0])
+        net.blocks[1].fault = "sqrt" if rank == 1 else None
+        words = "step 27: blocks.1 .* even with the loss scaled" if "WATCH" in variable else "fed "
+        with pytest.raises(RuntimeError, match=words):
+            train_scaled(net, model, optimizer, 14, scale=2.0)
+
+    run(2, body)
+
+
+def test_a_scaler_excuses_nothing_in_the_forward_pass():
+    def body():
+        net = Net()
+        net.blocks[1].fault = "exp"
+        with finds("forward pass", step=1, node="blocks.1"):
+            train_scaled(net, net, torch.optim.Adam(net.parameters()), 2)
+
+    alone(body)
+
+
+def test_a_finding_ends_an_elastic_job():
+    def body(rank):
+        watch()
+        net = Net()
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+        data = torch.utils.data.TensorDataset(torch.randn(60, 4))
+        with (
+            all_find(rank, 2, "blocks.1 (Block", step=3, node="blocks.1"),
+            rankwise.Elastic(data, 6, [net, optimizer]) as job,
+        ):
+            while job.step < 5:
+                optimizer.zero_grad()
+                net.blocks[1].fault = "log" if (rank, job.step) == (2, 2) else None
+                for (x,) in job.batches():
+                    net(x).square().mean().backward()
+                optimizer.step()
+
+    run(3, body)
+
+
+@pytest.mark.parametrize(
+    ("text", "step", "node", "phase"),
+    [
+        ("max>100", 3, "input 0 of Net", "input"),
+        ("max>100@blocks.1", 3, "blocks.1.fc", "forward"),
+        ("max>100@module.blocks.1.out", 3, "blocks.1.out", "forward"),
+        ("max>100@gradients/blocks.0", 3, "blocks.0", "backward"),
+        ("abs_mean>100@gradients/head.weight", 3, "head.weight", "gradient"),
+        ("change_too_large=10@head.weight", 3, "head.weight", "update"),
+        ("not_changed", 1, "unused.weight", "update"),
+        ("initialization", 1, "head.bias", "parameter"),
+    ],
+)
+def test_other_watches_take_module_names(text, step, node, phase):
+    def body():
+        net = Net()
+        net.unused = nn.Linear(1, 1)
+        nn.init.zeros_(net.head.bias)
+        with finds(f"watches for {text}", step=step, node=node, phase=phase):
+            train(net, plant=lambda x: x.mul_(1e5))
+
+    alone(body, text)
+
+
+def test_a_scope_narrows_the_watch_and_a_wrong_one_is_warned_of(capfd):
+    def body():
+        net = Net()
+        net.blocks[1].fault = "log"
+        with torch.no_grad():
+            for step in range(3):
+                assert net(batch(step)).isnan().any()
+            net.blocks[0].fault = "log"
+            with finds(step=4, node="blocks.0"):
+                net(batch(0))
+
+    alone(body, "nan@blocks.0, nan@block.7")
+    assert capfd.readouterr().err.count("covers no") == 1
+
+
+def test_parts_that_the_program_calls_itself_and_further_models_have_names():
+    def body():
+        first, second = Net(), Net()
+        optimizers = [torch.optim.SGD(it.parameters(), lr=0.1) for it in (first, second)]
+        for name in None, None, "log":
+            second.blocks[0].fault = name
+            with finds(step=3, node="Net~2.blocks.0") if name else contextlib.nullcontext():
+                second.blocks[0](first.embed(batch(1))).mean().backward()
+                for it in optimizers:
+                    it.step()
+
+    alone(body)
+
+
+def test_a_mistake_in_the_variable_is_named():
+    def body():
+        with pytest.raises(rankwise.ArgumentError, match='"nna" is no condition'):
+            Net()(batch(1))
+
+    alone(body, "nna")
+
+
+def test_a_script_needs_only_the_variable(tmp_path):
+    script = tmp_path / "train.py"
+    text = """
+        import sys, torch
+        assert ("rankwise._watch" in sys.modules) == (len(sys.argv) > 1)
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh())
+        optimizer = torch.optim.SGD(model.parameters())
+        model = torch.compile(model, backend="eager", fullgraph=True)
+        for x in torch.utils.data.DataLoader([1.0, 1.0, 1.0, float("nan")], 2, num_workers=1):
+            model(x.float()).sum().backward()
+            optimizer.step()
+    """
+    script.write_text(textwrap.dedent(text))
+    environment = os.environ | {"RANKWISE_WATCH": " NaN "}
+    command = [sys.executable, script, "watched"]
+    done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, check=False)
+    error = done.stderr.decode()
+    assert f"rank 0, step 2: input 0 of Sequential (input, at {script}:8) was fed a NaN" in error
+    assert "has not attached" not in error and "Warning" not in error, error
+    assert (tmp_path / "rankwise-watch/step-2-rank-0/report.json").exists()
+
+
+def test_nothing_is_installed_without_a_variable():
+    assert "rankwise._watch.wrapping" not in sys.modules
+    assert nn.Module.__call__ is nn.Module._wrapped_call_impl
