@@ -1,14 +1,25 @@
 // The buttons that run and pause all ranks, and the job's state in one line.
 
-import { ask } from "./api.js";
+import { Outdated, onShow, request } from "./api.js";
 import { complain, part, refill, typed } from "./dom.js";
+import { enable } from "./focus.js";
 import { count, counted, sentence } from "./format.js";
 import { isLive } from "./ranks.js";
 
 const steps = typed("steps", HTMLInputElement);
 
+/** Orders go one at a time, so that they arrive as they were given. @type {Promise<unknown>} */
+let sent = Promise.resolve();
+
 /** @param {string | {steps: number} | {node: string}} what */
-export const order = (what) => ask("order", what).catch(complain);
+export function order(what) {
+  const about = onShow();
+  sent = sent
+    .then(() => request("order", what, undefined, about))
+    .catch((error) => {
+      complain(error instanceof Outdated ? `nothing was done, since ${error.message}` : error);
+    });
+}
 
 /** @type {Record<string, () => unknown>} */
 const ACTIONS = {
@@ -30,28 +41,50 @@ steps.addEventListener("keydown", (event) => {
  * @param {string} text
  */
 function present(enabled, tone, text) {
-  for (const id of Object.keys(ACTIONS)) typed(id, HTMLButtonElement).disabled = !enabled[id];
+  for (const id of Object.keys(ACTIONS)) enable(part(id), Boolean(enabled[id]));
   part("status").dataset.tone = tone;
   refill(part("status"), text, () => [text]);
   document.title = `${text} · rankwise debug`;
 }
 
 /** @param {State} state */
-export const isPaused = ({ goal, ranks }) =>
+const isPaused = ({ goal, ranks }) =>
   goal === "pause" && ranks.some((rank) => rank.presence === "stopped");
+
+/** Whether it takes an order to step. Those that come while it moves wait their turn. @param {State} state */
+export const canStep = ({ goal, ranks }) => goal === "pause" && ranks.some(isLive);
 
 /**
  * @param {State} state
  * @returns {[string, string]} a tone and a text
  */
-function status({ ranks, goal, worldSize, pausedBy }) {
+function status({ ranks, goal, lastStep, worldSize, pausedBy, firstFailure }) {
   const live = ranks.filter(isLive);
-  const step = count(Math.max(0, ...(live.length ? live : ranks).map((rank) => rank.step)));
+  const furthest = Math.max(0, ...(live.length ? live : ranks).map((rank) => rank.step));
+  const step = count(furthest);
   if (!ranks.length) return ["gone", "Waiting for a job"];
-  if (!live.length) return ["gone", `The job has ended, in step ${step}`];
+  const culprit = ranks.find((it) => it.rank === firstFailure);
+  if (!live.length && culprit) {
+    const fate = culprit.presence === "lost" ? "was lost" : "failed";
+    return [
+      "failed",
+      `The job failed: rank ${culprit.rank} ${fate} in step ${count(culprit.step)}`,
+    ];
+  }
+  if (!live.length) {
+    return ranks.every((it) => it.presence === "finished")
+      ? ["finished", `The job finished, after step ${step}`]
+      : ["gone", `The job was ended, in step ${step}`];
+  }
   if (goal === "exit") return ["running", "Exiting"];
-  if (goal === "run" || live.some((rank) => rank.presence === "running" && !rank.blockedIn)) {
-    return ["running", `Running step ${step}`];
+  const running = live.filter((rank) => rank.presence === "running");
+  const last = pausedBy ? 0 : (lastStep ?? 0);
+  const moves = live.some((it) => it.step < last) || running.some((it) => !it.blockedIn);
+  if (goal === "run" || moves || running.length === live.length) {
+    return [
+      "running",
+      `Running step ${step}${last > furthest ? `, until step ${count(last)}` : ""}`,
+    ];
   }
   if (ranks.length < worldSize) {
     return ["paused", `${ranks.length} of ${counted(worldSize, "rank")} attached`];
@@ -64,12 +97,12 @@ function status({ ranks, goal, worldSize, pausedBy }) {
 /** @param {State} state */
 export function showControls(state) {
   const obeys = state.goal !== "exit" && state.ranks.some(isLive);
-  const moves = state.goal === "run" || state.ranks.some((rank) => rank.presence === "running");
   const enabled = {
     run: obeys && state.goal !== "run",
-    pause: obeys && moves && !state.pausedBy,
-    step: obeys && state.goal !== "run",
-    "next-node": isPaused(state),
+    // It does no harm, and the job may be moving before the page knows.
+    pause: obeys && !state.pausedBy,
+    step: canStep(state),
+    "next-node": canStep(state),
     recheck: isPaused(state) && Object.keys(state.watchpoints).length > 0,
     exit: obeys,
   };
@@ -78,6 +111,6 @@ export function showControls(state) {
 
 /** @param {unknown} error */
 export function showOffline(error) {
-  present({}, "hit", sentence(error));
+  present({}, "failed", sentence(error));
   return null;
 }

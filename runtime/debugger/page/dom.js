@@ -1,5 +1,6 @@
 // Building the page. Strings become text nodes here, and nothing is ever parsed as markup.
 
+import { Outdated } from "./api.js";
 import { sentence } from "./format.js";
 
 /** @typedef {Node | string | null | undefined | false} Child */
@@ -53,6 +54,10 @@ export const part = (id) => typed(id, HTMLElement);
 /** @type {WeakMap<Element, string>} */
 const shownFor = new WeakMap();
 
+/** @param {Element} control */
+const identity = (control) =>
+  control.getAttribute("value") ?? control.ariaLabel ?? control.textContent;
+
 /**
  * Fills an element afresh only if `key` has changed, so that focus and clicks survive updates.
  * @param {Element} element
@@ -63,9 +68,11 @@ export function refill(element, key, build) {
   const text = JSON.stringify(key);
   if (shownFor.get(element) === text) return;
   shownFor.set(element, text);
-  const focused = [...element.querySelectorAll("button")].findIndex((it) => it.matches(":focus"));
+  const focused = element.querySelector("button:focus");
   fill(element, ...build());
-  element.querySelectorAll("button")[focused]?.focus();
+  if (!focused) return;
+  const buttons = [...element.querySelectorAll("button")];
+  buttons.find((it) => identity(it) === identity(focused))?.focus({ preventScroll: true });
 }
 
 /**
@@ -85,10 +92,14 @@ export function sourceLine({ file, line, code }) {
   return make("span", { className: "source", title: code }, place, code && make("code", {}, code));
 }
 
+/** The panels are stacked, and the page scrolls. The style sheets have the same width. */
+export const narrow = matchMedia("(width < 900px)");
+
 let toastTimer = 0;
 
 /** @param {unknown} error */
 export function complain(error) {
+  if (error instanceof Outdated) return;
   const toast = part("toast");
   toast.textContent = sentence(error);
   toast.hidden = false;

@@ -21,6 +21,17 @@ export const count = (value) => value.toLocaleString("en");
  */
 export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
+/**
+ * Such as "0, 2–63".
+ * @param {number[]} numbers
+ */
+export function spans(numbers) {
+  const all = new Set(numbers.toSorted((a, b) => a - b));
+  const starts = [...all].filter((it) => !all.has(it - 1));
+  const ends = [...all].filter((it) => !all.has(it + 1));
+  return starts.map((it, at) => (it === ends[at] ? it : `${it}–${ends[at]}`)).join(", ");
+}
+
 /** @param {unknown} error */
 export function sentence(error) {
   const text = error instanceof Error ? error.message : String(error);

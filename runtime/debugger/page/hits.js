@@ -1,8 +1,10 @@
 // The hits of all ranks in execution order, and the banner that names the origin.
 
 import { ask } from "./api.js";
-import { button, complain, make, part, refill, sourceLine, typed } from "./dom.js";
+import { button, complain, fill, make, part, refill, sourceLine, typed } from "./dom.js";
+import { rove } from "./focus.js";
 import { count, finding } from "./format.js";
+import { isLive } from "./ranks.js";
 
 /** @param {Hit} hit */
 const badge = ({ isOrigin, isPassedOn }) =>
@@ -23,14 +25,27 @@ function whatItDid(hit) {
 }
 
 /**
+ * @param {State} state
+ * @param {boolean} onlyOrigins
+ */
+function whyNone({ ranks, hits, watchpoints, wasWatched }, onlyOrigins) {
+  if (hits.count) return onlyOrigins && "None is an origin.";
+  if (ranks.length && !ranks.some(isLive)) {
+    return wasWatched ? "None." : "None, since the job had no watchpoint.";
+  }
+  return Object.keys(watchpoints).length ? "None so far." : "Only a watchpoint makes hits.";
+}
+
+/**
  * @param {(choice: Choice) => void} choose
  * @param {() => void} changed
  */
 export function hitsPanel(choose, changed) {
   const onlyOrigins = typed("only-origins", HTMLInputElement);
   /** @type {{total: number, offset: number, size: number, hits: Hit[]}} */
-  let page = { total: 0, offset: 0, size: 0, hits: [] };
-  let [offset, loaded, isLoading] = [0, "", false];
+  const none = { total: 0, offset: 0, size: 0, hits: [] };
+  let [page, job, offset, loaded, isLoading] = [none, 0, 0, "", false];
+  rove(part("hit-list"));
 
   /** @param {number} to */
   function turn(to) {
@@ -41,7 +56,7 @@ export function hitsPanel(choose, changed) {
   part("clear-hits").onclick = () => ask("clear-hits").catch(complain);
 
   /** @param {State} state */
-  async function load({ job, hits }) {
+  async function load({ hits }) {
     const wanted = { offset, onlyOrigins: onlyOrigins.checked, job, version: hits.version };
     if (isLoading || loaded === JSON.stringify(wanted)) return;
     [loaded, isLoading] = [JSON.stringify(wanted), true];
@@ -68,7 +83,7 @@ export function hitsPanel(choose, changed) {
         hit.source &&
         sourceLine({ ...hit.source, file: hit.source.file.replace(/.*\//, "") }),
     );
-    entry.ariaCurrent = `${isChosen}`;
+    Object.assign(entry, { value: `${hit.id}`, ariaCurrent: `${isChosen}` });
     return make("li", {}, entry);
   }
 
@@ -102,7 +117,9 @@ export function hitsPanel(choose, changed) {
      * @param {Choice | null} choice
      */
     show(state, choice) {
+      if (state.job !== job) [page, job, offset] = [none, state.job, 0];
       load(state);
+      fill(part("no-hits"), !page.hits.length && whyNone(state, onlyOrigins.checked));
       const { count: total, dropped } = state.hits;
       part("hit-count").textContent =
         `${count(total)}${dropped ? `, ${count(dropped)} dropped` : ""}`;

@@ -1,7 +1,8 @@
 // The chosen node or scope: what it is, where it comes from, and what it reads and feeds.
 
-import { isPaused, order } from "./controls.js";
+import { canStep, order } from "./controls.js";
 import { button, make, part, refill, sourceLine } from "./dom.js";
+import { enable } from "./focus.js";
 import { count, counted } from "./format.js";
 import { tensorPanel } from "./tensor/panel.js";
 import { editWatchpoint } from "./watchpoints.js";
@@ -30,10 +31,10 @@ export function inspector(choose) {
    * @param {Choice} choice
    * @param {Model | null} model
    */
-  function facts({ name, hit, place = 0 }, model) {
+  function facts({ name, hit, place = 0, step = hit?.step }, model) {
     const item = model?.find(name);
-    /** @param {Item[] | undefined} items */
-    const named = (items = []) => items.map((it) => ({ name: it.name }));
+    /** The way from a hit stays in its step. @param {Item[] | undefined} items */
+    const named = (items = []) => items.map((it) => ({ name: it.name, step }));
     // A hit has what its node read at that moment, which outlives the job.
     const evidence = (hit && place === 0 ? hit.tensors : []).map((it, at) => ({
       name: it.node,
@@ -76,7 +77,11 @@ export function inspector(choose) {
         "row",
         make("span", "kind", kind.filter(Boolean).join(" · ")),
         button("quiet", () => editWatchpoint({ target: { names: [name] } }), "Watch…"),
-        canRun && isOperation && button("quiet", () => order({ node: name }), "Run to here"),
+        isOperation &&
+          enable(
+            button("quiet once", () => order({ node: name }), "Run to here"),
+            canRun,
+          ),
       ),
       ...(item?.node?.frames ?? []).map(sourceLine),
       facts(choice, model),
@@ -91,9 +96,9 @@ export function inspector(choose) {
      * @param {Model | null} model
      */
     show(state, rank, choice, model) {
-      refill(part("node"), [choice, model?.id, isPaused(state)], () =>
+      refill(part("node"), [choice, model?.id, canStep(state)], () =>
         choice
-          ? describe(choice, model, isPaused(state))
+          ? describe(choice, model, canStep(state))
           : [make("p", "hint", "Choose a node or a hit to see its tensor.")],
       );
       const item = choice && model?.find(choice.name);

@@ -1,11 +1,13 @@
 // Follows the server's state, and keeps the panels on the same rank and node.
 
-import { ask } from "./api.js";
+import { ask, follow } from "./api.js";
 import { showControls, showOffline } from "./controls.js";
-import { complain, part } from "./dom.js";
+import { complain, narrow, part } from "./dom.js";
 import { graphPanel } from "./graph/panel.js";
+import { healthPanel } from "./health.js";
 import { hitsPanel } from "./hits.js";
 import { inspector } from "./inspector.js";
+import { showNotices } from "./notices.js";
 import { ranksPanel } from "./ranks.js";
 import { showWatchpoints } from "./watchpoints.js";
 
@@ -20,27 +22,47 @@ let choice = null;
 /** The rank that was asked for, and the one on show, which is another until that has attached. */
 let [wanted, rank] = [0, 0];
 
-const ranks = ranksPanel((chosen) => {
-  [wanted, rank, choice] = [chosen, chosen, choice && { name: choice.name }];
-  show();
-});
+const ranks = ranksPanel(chooseRank);
+const health = healthPanel(chooseRank);
 const graph = graphPanel(choose, show);
 const hits = hitsPanel(choose, show);
 const details = inspector(choose);
 
-/** @param {Choice} chosen */
-function choose(chosen) {
+/** @param {number} chosen */
+function chooseRank(chosen) {
+  if (chosen !== rank && choice)
+    choice = { name: choice.name, step: choice.step ?? choice.hit?.step };
+  wanted = rank = chosen;
+  show();
+}
+
+/**
+ * @param {Choice} chosen
+ * @param {boolean} isPassing the user is on the way to another
+ */
+function choose(chosen, isPassing = false) {
   if (chosen.hit) wanted = rank = chosen.hit.rank;
   choice = chosen;
   graph.reveal(chosen.name, rank).catch(complain);
   show();
+  if (narrow.matches && !isPassing) part("inspector").scrollIntoView();
 }
+
+/** Of stacked panels, the tensor comes first. It is moved, so that the Tab key follows. */
+function arrange() {
+  if (narrow.matches) part("left").before(part("inspector"));
+  else part("graph").after(part("inspector"));
+}
+narrow.addEventListener("change", arrange);
+arrange();
 
 function show() {
   if (!state) return;
   showControls(state);
   showWatchpoints(state);
+  showNotices(state);
   ranks.show(state, rank);
+  health.show(state, rank);
   hits.show(state, choice);
   graph.show(state, rank, choice?.name ?? null, hits.listed());
   details.show(state, rank, choice, graph.model());
@@ -62,6 +84,7 @@ function stop(when) {
 function update(next) {
   const last = state?.job === next.job ? state : null;
   state = next;
+  follow(next);
   if (!last) choice = null;
   rank = (next.ranks.find((it) => it.rank === wanted) ?? next.ranks[0])?.rank ?? 0;
   show();
@@ -72,8 +95,10 @@ function update(next) {
   const [here, before] = [stop(next), stop(last)];
   if (hit) {
     choose({ name: hit.tensors[0].node, hit });
-  } else if (here && !next.pausedBy && next.goal === "pause" && here.order !== before?.order) {
-    choose({ name: here.node });
+    // The banner is above the tensor.
+    if (narrow.matches) part("verdict").scrollIntoView();
+  } else if (here && !next.pausedBy && next.goal === "pause") {
+    if (here.order !== before?.order || here.step !== before.step) choose({ name: here.node });
   }
 }
 
@@ -89,10 +114,16 @@ document.addEventListener("keydown", (event) => {
   event.preventDefault();
 });
 
+/** @type {string | undefined} */
+let run;
 for (let version = 0; ; ) {
   /** @type {State | null} */
   const next = await ask("state", { version }).catch(showOffline);
+  // Nothing that the page holds is true of another run, whose page may differ too.
+  run ??= next?.run;
+  if (next && next.run !== run) break;
   version = next?.version ?? 0;
   if (next) update(next);
   await new Promise((resolve) => setTimeout(resolve, next ? UPDATE_MS : RETRY_MS));
 }
+location.reload();

@@ -1,6 +1,7 @@
 // A chip for each rank, with its state. The chosen rank is the one whose tensors are shown.
 
 import { button, make, part } from "./dom.js";
+import { rove } from "./focus.js";
 import { count } from "./format.js";
 
 /** With more ranks, only the chosen one and those in trouble say where they are. */
@@ -24,7 +25,7 @@ function describe({ presence, step, order, node, blockedIn, isHeld, isSilent, tr
   if (presence === "running") return ["running", `running · ${when}`];
   if (presence === "stopped")
     return ["paused", `paused · ${when}${place}${trouble && ` · ${trouble}`}`];
-  return ["gone", `${presence} · ${when}`];
+  return [presence === "finished" ? "finished" : "gone", `${presence} · ${when}`];
 }
 
 /** @param {(rank: number) => void} choose */
@@ -32,6 +33,7 @@ export function ranksPanel(choose) {
   /** Chips last, so that they can be clicked while the job runs. @type {HTMLElement[]} */
   let chips = [];
   let members = "";
+  rove(part("ranks"));
   return {
     /**
      * @param {State} state
@@ -58,7 +60,8 @@ export function ranksPanel(choose) {
           "brief",
           ranks.length > MOST_SPELT_OUT && !isChosen && tone !== "hit",
         );
-        Object.assign(chip, { title: process + text, ariaPressed: `${isChosen}` });
+        const ariaLabel = `rank ${rank.rank}: ${text}`;
+        Object.assign(chip, { title: process + text, ariaLabel, ariaPressed: `${isChosen}` });
         chip.dataset.tone = tone;
         if (chip.children[1].textContent !== text) chip.children[1].textContent = text;
       });

@@ -5,11 +5,22 @@ type Real = number | string;
 
 interface State {
   version: number;
+  /** Tells this run of the server from any other. */
+  run: string;
   jobAddress: string;
+  jobsNeedToken: boolean;
+  refusals: Refusal[];
   /** Counts the jobs that have attached. */
   job: number;
   worldSize: number;
   goal: "run" | "pause" | "exit";
+  /** The step to whose end the ranks may run, if that is the goal. */
+  lastStep: number | null;
+  /** How the last order went, if not as the user may have expected. */
+  notice: string;
+  /** The first rank that failed or was lost. */
+  firstFailure: number | null;
+  wasWatched: boolean;
   ranks: Rank[];
   graphs: { id: string; name: string; size: number; ranks: number[] }[];
   watchpoints: Record<string, Watchpoint>;
@@ -33,6 +44,40 @@ interface Rank {
   isHeld: boolean;
   isSilent: boolean;
   trouble: string;
+}
+
+interface Seen {
+  run: string;
+  job: number;
+  hit: number | null;
+}
+
+interface Refusal {
+  who: string;
+  reason: string;
+  count: number;
+  /** In seconds since 1970. */
+  time: number;
+}
+
+interface Wait {
+  call: string;
+  site: string;
+  /** In seconds. */
+  waiting: number;
+  waitsFor: number[];
+  /** How many more ranks it waits for. */
+  unlisted: number;
+}
+
+interface Health {
+  rank: number;
+  /** Null if the rank has gone, or is silent. */
+  now: Wait | null;
+  /** How much of each second it waited, the oldest first, and how much of them all. */
+  percentages: number[];
+  percentage: number;
+  mostAwaited: number | null;
 }
 
 interface Frame {
@@ -152,6 +197,8 @@ interface Choice {
   /** The hit that led here, if one did, and which of its tensors this is. */
   hit?: Hit;
   place?: number;
+  /** The step of the hit that led here by way of other nodes. */
+  step?: number;
 }
 
 /** A node or a scope of the graph. Its box is valid while it is on show. */

@@ -1,6 +1,6 @@
 // The list of watchpoints, and their editor.
 
-import { ask } from "./api.js";
+import { ask, request } from "./api.js";
 import { button, complain, fill, make, offer, part, refill, typed } from "./dom.js";
 import { number, parameter, sentence } from "./format.js";
 
@@ -68,20 +68,21 @@ export async function editWatchpoint(start, id) {
   showParameters(watchpoint.parameters);
   showTarget();
   fill(part("editor-error"));
-  dialog.showModal();
+  if (!dialog.open) dialog.showModal();
 }
 
 async function save() {
   const filled = [...part("parameters").querySelectorAll("input")].filter((input) => input.value);
   const listed = names.value.split("\n").map((line) => line.trim());
-  await ask("watch", {
+  const watchpoint = {
     condition: condition.value,
     parameters: Object.fromEntries(filled.map((input) => [input.name, input.valueAsNumber])),
     target: target.value === "names" ? { names: listed.filter(Boolean) } : target.value,
     pauses: pauses.checked,
-  });
+  };
+  if (replaced === undefined) await request("watch", watchpoint);
+  else await request("rewatch", { id: replaced, watchpoint });
   dialog.close();
-  if (replaced !== undefined) await ask("unwatch", { id: replaced }).catch(complain);
 }
 
 condition.onchange = () => showParameters();
@@ -120,7 +121,7 @@ function row(id, watchpoint) {
       make("em", "error", `No node matches ${watchpoint.unmatched.join(", ")}`),
   );
   const remove = button("quiet", () => ask("unwatch", { id }).catch(complain), "×");
-  remove.ariaLabel = `Delete ${label}`;
+  Object.assign(remove, { ariaLabel: `Delete ${label}`, value: `delete ${id}` });
   return make("li", {}, edit, remove);
 }
 

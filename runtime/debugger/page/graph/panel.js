@@ -8,29 +8,29 @@ import { wireSearch } from "./search.js";
 import { View } from "./view.js";
 
 /** @param {State} state */
-function welcome({ jobAddress }) {
-  const address = jobAddress.replace(/^(0\.0\.0\.0|\[::\])/, location.hostname);
+function welcome({ jobAddress, jobsNeedToken }) {
   return [
     make("h2", {}, "Waiting for a job"),
     make("p", {}, "Start one with this in its environment. It pauses before its first step."),
-    make("code", {}, `RANKWISE_DEBUGGER=${address}`),
+    make("code", {}, `RANKWISE_DEBUGGER=${jobAddress}`),
+    jobsNeedToken &&
+      make("p", {}, "It also needs RANKWISE_DEBUGGER_TOKEN, as the debugger printed it."),
   ];
 }
 
 /**
- * @param {(choice: Choice) => void} choose
+ * @param {(choice: Choice, isPassing: boolean) => void} choose
  * @param {() => void} changed
  */
 export function graphPanel(choose, changed) {
   const menu = typed("graphs", HTMLSelectElement);
-  /** @param {string} name */
-  const chooseName = (name) => choose({ name });
+  /** @type {(name: string, isPassing?: boolean) => void} */
+  const chooseName = (name, isPassing = false) => choose({ name }, isPassing);
   const view = new View(typed("canvas", HTMLCanvasElement), chooseName, () => {
     const { model, scene } = view;
     const boxes = scene.items.filter((item) => !item.isOpen).length;
     const size = model && `${counted(model.leaves.length, "node")}, ${count(boxes)} on show`;
-    part("graph-status").textContent =
-      size && `${size} · drag or scroll to move, Ctrl and scroll to zoom`;
+    part("graph-status").textContent = size && `${size} · drag to move, Ctrl and scroll to zoom`;
   });
   /** @type {Map<string, Promise<Model>>} */
   const models = new Map();
@@ -105,7 +105,15 @@ export function graphPanel(choose, changed) {
       if (menu.value !== wanted) loadChosen().catch(complain);
       part("welcome").hidden = graphs.length > 0;
       refill(part("welcome"), [state.ranks.length > 0, state.jobAddress], () =>
-        state.ranks.length ? [make("p", {}, "The job has sent no graph.")] : welcome(state),
+        state.ranks.length
+          ? [
+              make(
+                "p",
+                {},
+                "The job has sent no graph yet. One that learns its graph as it runs sends it at the end of step 1.",
+              ),
+            ]
+          : welcome(state),
       );
       const here = state.ranks.filter(
         (it) => it.rank === rank && it.presence === "stopped" && it.order !== null,

@@ -1,5 +1,6 @@
 // The canvas: panning, zooming, folding and moving about, by pointer and by keyboard.
 
+import { narrow } from "../dom.js";
 import { boxOf, lineage } from "./model.js";
 import { paint } from "./paint.js";
 import { makeScene, TITLE_HEIGHT } from "./scene.js";
@@ -24,7 +25,7 @@ export class View {
 
   /**
    * @param {HTMLCanvasElement} canvas
-   * @param {(name: string) => void} choose
+   * @param {(name: string, isPassing: boolean) => void} choose is told if the user stays in the graph
    * @param {() => void} changed is called when the boxes on show have
    */
   constructor(canvas, choose, changed) {
@@ -180,6 +181,8 @@ export class View {
 
   /** @param {WheelEvent} event */
   #wheel(event) {
+    // The graph is then as wide as the page, which could not be scrolled past it.
+    if (narrow.matches && !event.ctrlKey && !event.metaKey) return;
     event.preventDefault();
     const { zoom } = this.#camera;
     const step = Math.max(-40, Math.min(40, event.deltaY));
@@ -205,7 +208,7 @@ export class View {
     canvas.onpointerup = (event) => {
       const item = last === press && this.#itemAt(event);
       if (item && !item.node) this.#toggle(item);
-      if (item) this.choose(item.name);
+      if (item) this.choose(item.name, !item.node);
     };
   }
 
@@ -236,13 +239,13 @@ export class View {
     /** @type {(across: number, down: number) => void} */
     const go = (across, down) => {
       const next = here ? this.#neighbour(here, across, down) : this.scene.items[0];
-      if (next) this.choose(next.name);
+      if (next) this.choose(next.name, true);
     };
     /** @param {Item | null | undefined} scope */
     const toggle = (scope) => {
       if (!scope?.parent || scope.node) return;
       this.#toggle(scope);
-      this.choose(scope.name);
+      this.choose(scope.name, true);
     };
     /** @type {Record<string, () => void>} */
     const actions = {

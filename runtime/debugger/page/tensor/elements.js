@@ -2,6 +2,7 @@
 
 import { ask, latestOnly } from "../api.js";
 import { button, fill, make, part, typed } from "../dom.js";
+import { enable } from "../focus.js";
 import { count, sentence } from "../format.js";
 import { heatMap } from "./heat-map.js";
 
@@ -28,9 +29,17 @@ function fetchPart(call, window, signal) {
   });
 }
 
+export function clearSlice() {
+  slice.value = "";
+}
+
 /** @param {Source | null} shown */
 export async function showElements(shown) {
   const signal = mapSignal();
+  // The last tensor's elements keep their room, but must not show under the new caption.
+  if (shown?.id !== source?.id || shown?.minus !== source?.minus) {
+    for (const id of ["heat-map", "table"]) part(id).ariaBusy = "true";
+  }
   source = shown;
   part("elements").hidden = !shown;
   fill(part("slice-error"));
@@ -41,7 +50,9 @@ export async function showElements(shown) {
   }
   showTable(0, 0);
   const map = await fetchPart("heat-map", {}, signal);
-  if (!signal.aborted) fill(part("heat-map"), map && heatMap(map, logColours.checked, showTable));
+  if (signal.aborted) return;
+  fill(part("heat-map"), map && heatMap(map, logColours.checked, showTable));
+  part("heat-map").ariaBusy = "false";
 }
 
 /**
@@ -54,6 +65,7 @@ async function showTable(row, column) {
   if (signal.aborted) return;
   const focused = document.activeElement?.closest("#table button")?.ariaLabel;
   fill(part("table"), ...(window ? [table(window), pager(window)] : []));
+  part("table").ariaBusy = "false";
   [...part("table").querySelectorAll("button")].find((it) => it.ariaLabel === focused)?.focus();
 }
 
@@ -67,7 +79,11 @@ function table({ rowLabels, columnLabels, cells }) {
     make("tr", {}, make("th", { scope: "row" }, rowLabels[at]), ...texts.map(cell)),
   );
   const whole = make("table", "numbers", make("thead", {}, head), make("tbody", {}, ...rows));
-  return make("div", { className: "window", tabIndex: 0 }, whole);
+  return make(
+    "div",
+    { className: "window", tabIndex: 0, role: "region", ariaLabel: "Table" },
+    whole,
+  );
 }
 
 /** @param {Table} window */
@@ -80,9 +96,12 @@ function pager({ rows, columns, row, column }) {
     ["→", "Later columns", column + COLUMNS < columns, row, column + COLUMNS],
   ];
   const buttons = moves.map(([arrow, ariaLabel, isPossible, ...to]) =>
-    Object.assign(
-      button("quiet", () => showTable(...to), arrow),
-      { ariaLabel, disabled: !isPossible },
+    enable(
+      Object.assign(
+        button("quiet", () => showTable(...to), arrow),
+        { ariaLabel },
+      ),
+      isPossible,
     ),
   );
   if (!rows) return make("p", "hint", "The slice is empty.");

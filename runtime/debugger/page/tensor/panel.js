@@ -2,9 +2,10 @@
 
 import { ask, latestOnly, request } from "../api.js";
 import { button, complain, fill, make, offer, part, typed } from "../dom.js";
+import { enable } from "../focus.js";
 import { count, sentence } from "../format.js";
 import { isLive } from "../ranks.js";
-import { showElements } from "./elements.js";
+import { clearSlice, showElements } from "./elements.js";
 import { histogram } from "./histogram.js";
 import { statisticsTable } from "./statistics.js";
 
@@ -16,10 +17,15 @@ const download = typed("download", HTMLButtonElement);
 /** @param {Tensor} tensor */
 const origin = ({ rank, step }) => `rank ${rank}, step ${count(step)}`;
 
-/** @param {Tensor} tensor */
-async function save({ id, node, rank, step }) {
-  const href = URL.createObjectURL(await (await request("npy", { id })).blob());
-  const name = `${node.replace(/[^\w.-]+/g, "_")}.rank${rank}.step${step}.npy`;
+/**
+ * @param {Tensor} tensor
+ * @param {Tensor} [minus]
+ */
+async function save(tensor, minus) {
+  const file = await request("npy", { id: tensor.id, minus: minus?.id });
+  const href = URL.createObjectURL(await file.blob());
+  const places = [tensor, minus].flatMap((it) => (it ? [`rank${it.rank}.step${it.step}`] : []));
+  const name = `${tensor.node.replace(/[^\w.-]+/g, "_")}.${places.join(".minus.")}.npy`;
   make("a", { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
@@ -30,10 +36,10 @@ async function save({ id, node, rank, step }) {
  * @param {AbortSignal} signal
  * @returns {Promise<Tensor>}
  */
-function fetchChosen(rank, { name, hit, place = 0 }, signal) {
+function fetchChosen(rank, { name, hit, place = 0, step = hit?.step }, signal) {
   const { id, slot: output = Number(slot.value) } = hit?.tensors[place] ?? {};
   if (id) return ask("tensor", { id }, signal);
-  return ask("view", { rank, node: name, slot: output, step: hit?.step }, signal);
+  return ask("view", { rank, node: name, slot: output, step }, signal);
 }
 
 /**
@@ -71,17 +77,18 @@ function verdict({ count: all, zero }) {
  */
 function present(ours, [theirs, difference, trouble], link) {
   const tensor = (shown.value === "theirs" && theirs) || ours;
-  const minus = shown.value === "difference" && difference ? theirs?.id : undefined;
+  const minus = shown.value === "difference" && difference ? theirs : undefined;
   const { statistics, histograms } = (minus && difference) || tensor;
   shown.hidden = !theirs;
-  download.disabled = !tensor.histograms;
-  download.onclick = () => save(tensor).catch(complain);
+  enable(download, Boolean(histograms));
+  download.onclick = () => save(tensor, minus).catch(complain);
+  const type = make("b", {}, `${tensor.dtype}[${tensor.shape.join(", ")}]`);
   fill(
     part("caption"),
-    make("p", "row", make("b", {}, `${ours.dtype}[${ours.shape.join(", ")}]`), origin(ours), link),
+    make("p", "row", type, origin(tensor), minus && ` minus ${origin(minus)}`, link),
     trouble && make("p", "error", trouble),
     difference?.statistics && verdict(difference.statistics),
-    !ours.histograms && make("p", "hint", "It is too large to hold; see --tensor-memory."),
+    !tensor.histograms && make("p", "hint", "It is too large to hold; see --tensor-memory."),
   );
   /** @type {[string, Summary | undefined][]} */
   const columns = [
@@ -91,13 +98,14 @@ function present(ours, [theirs, difference, trouble], link) {
   ];
   fill(part("statistics"), statisticsTable(columns));
   fill(part("histogram"), statistics && histograms && histogram(statistics, histograms));
-  showElements(histograms && { id: tensor.id, minus });
+  showElements(histograms && { id: tensor.id, minus: minus?.id });
 }
 
-/** @param {Node} message */
-function presentNothing(message) {
-  shown.hidden = download.disabled = true;
-  fill(part("caption"), message);
+/** @param {(Node | false)[]} message */
+function presentNothing(...message) {
+  shown.hidden = true;
+  enable(download, false);
+  fill(part("caption"), ...message);
   fill(part("statistics"));
   fill(part("histogram"));
   showElements(null);
@@ -106,9 +114,13 @@ function presentNothing(message) {
 /** @param {(choice: Choice) => void} choose */
 export function tensorPanel(choose) {
   const nextSignal = latestOnly();
-  let [subject, moment] = ["", ""];
+  let [subject, moment, sliced] = ["", "", ""];
   let load = async () => {};
-  for (const menu of [slot, against, shown]) menu.onchange = () => load();
+  against.onchange = shown.onchange = () => load();
+  slot.onchange = () => {
+    clearSlice();
+    load();
+  };
 
   /**
    * @param {Rank} rank
@@ -116,15 +128,16 @@ export function tensorPanel(choose) {
    */
   async function fetchAndPresent(rank, choice) {
     const signal = nextSignal();
+    const step = choice.step ?? choice.hit?.step;
+    const isPast = step !== undefined && isLive(rank) && rank.step !== step;
+    const link =
+      isPast && button("link", () => choose({ name: choice.name }), "Show the present value");
     try {
       const ours = await fetchChosen(rank.rank, choice, signal);
       const comparison = await fetchComparison(ours, signal);
-      const isPast = choice.hit && isLive(rank) && rank.step !== ours.takenIn;
-      const link =
-        isPast && button("link", () => choose({ name: choice.name }), "Show the present value");
-      if (!signal.aborted) present(ours, comparison, link || false);
+      if (!signal.aborted) present(ours, comparison, link);
     } catch (error) {
-      if (!signal.aborted) presentNothing(make("p", "hint", `No value. ${sentence(error)}`));
+      if (!signal.aborted) presentNothing(make("p", "hint", `No value. ${sentence(error)}`), link);
     }
   }
 
@@ -139,8 +152,14 @@ export function tensorPanel(choose) {
       const rank = ranks.find((it) => it.rank === chosenRank);
       part("tensor").hidden = !rank || !choice;
       if (!rank || !choice) {
-        subject = "";
+        [subject, sliced] = ["", ""];
+        nextSignal();
         return;
+      }
+      // A slice and an output belong to one node, on any rank and in any step.
+      if (sliced !== `${job} ${choice.name}`) {
+        [sliced, slot.value] = [`${job} ${choice.name}`, "0"];
+        clearSlice();
       }
       slot.hidden = outputs < 2 || Boolean(choice.hit);
       offer(
@@ -159,7 +178,7 @@ export function tensorPanel(choose) {
       const isAtRest =
         goal !== "run" && involved.every((it) => it.presence !== "running" || it.blockedIn);
       const now = JSON.stringify(involved.map((it) => [it.step, it.order]));
-      const wanted = JSON.stringify([job, rank.rank, choice.name, choice.hit?.id, choice.place]);
+      const wanted = JSON.stringify([job, rank.rank, { ...choice, hit: choice.hit?.id }]);
       if (wanted === subject && (!isAtRest || now === moment)) return;
       if (wanted !== subject) presentNothing(make("p", "hint", `Asking rank ${rank.rank}…`));
       [subject, moment] = [wanted, isAtRest ? now : ""];

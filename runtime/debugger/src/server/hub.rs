@@ -11,6 +11,8 @@ use super::token::Token;
 use crate::sync::lock;
 
 pub struct Hub {
+    /// Tells this run of the server from any other.
+    pub run: String,
     pub token: Token,
     /// Whether jobs of the user that the server runs as need no token.
     pub admits_own_user: bool,
@@ -23,12 +25,14 @@ pub struct Hub {
 
 impl Hub {
     pub fn new(
+        run: String,
         token: Token,
         admits_own_user: bool,
         job_address: SocketAddr,
         tensor_memory: usize,
     ) -> Self {
         Self {
+            run,
             token,
             admits_own_user,
             job_address,

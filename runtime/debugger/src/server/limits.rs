@@ -29,6 +29,17 @@ pub const HIT_DETAILS: usize = 16;
 /// The hits of a rank in one step whose tensors are fetched. Origins are counted apart.
 pub const CAPTURES_A_STEP: usize = 32;
 
+/// Orders to run to a node that wait for the ranks.
+pub const QUEUED_NODES: usize = 64;
+pub const REFUSALS: usize = 8;
+
+/// How much of each rank's waiting is remembered.
+pub const HEALTH_SECONDS: usize = 120;
+/// The ranks that are listed of those that one waits for.
+pub const AWAITED_RANKS: usize = 64;
+/// A wait for more ranks than this says nothing of who is slow.
+pub const FEW_RANKS: usize = 8;
+
 pub const TENSORS: usize = 4096;
 pub const AXES: usize = 32;
 /// Requests for tensors that wait for one rank.

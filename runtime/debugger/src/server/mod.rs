@@ -142,8 +142,14 @@ impl Server {
             listener.map_err(|source| Error::Listen { address, source })
         };
         let (jobs, pages) = (listen(options.port)?, listen(options.http_port)?);
-        let hub =
-            Arc::new(Hub::new(token, options.admits_own_user(), jobs.1, options.tensor_memory));
+        let run = crate::proof::random().map_err(Error::System)?;
+        let hub = Arc::new(Hub::new(
+            run,
+            token,
+            options.admits_own_user(),
+            jobs.1,
+            options.tensor_memory,
+        ));
         Ok(Self { jobs, pages, hub, runtime })
     }
 

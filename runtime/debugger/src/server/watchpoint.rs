@@ -1,6 +1,6 @@
 //! The conditions that the page offers, and the watchpoints made from them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -81,7 +81,7 @@ pub struct Watchpoint {
     unmatched: Vec<String>,
 }
 
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Clone, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 enum Target {
     All,
@@ -108,6 +108,16 @@ impl Watchpoint {
 
     pub fn label(&self) -> &'static str {
         self.condition().map_or("", |condition| condition.label)
+    }
+
+    pub fn tests_the_same(&self, other: &Self) -> bool {
+        let is_same_target = match (&self.target, &other.target) {
+            (Target::Names(ours), Target::Names(theirs)) => {
+                BTreeSet::from_iter(ours) == BTreeSet::from_iter(theirs)
+            }
+            (ours, theirs) => ours == theirs,
+        };
+        is_same_target && self.condition == other.condition && self.parameters == other.parameters
     }
 
     /// A rank tests this only when it is told to check again before its first step.

@@ -11,6 +11,7 @@
 use serde::Deserialize;
 
 use super::command::Command;
+use super::health::Sample;
 use super::rank::{Presence, Process, Rank, RankId, Status};
 use super::{Goal, Job};
 use crate::model::Point;
@@ -21,7 +22,7 @@ use crate::server::limits::{self, clip};
 #[serde(rename_all = "lowercase")]
 pub enum Order {
     Run,
-    /// To the end of this many steps, of which one in progress is the first.
+    /// To the end of this many steps more than were ordered. Otherwise one in progress is the first.
     Steps(u64),
     /// To the node of this name, or to the next if it is empty.
     Node(String),
@@ -29,6 +30,12 @@ pub enum Order {
     /// Test the watchpoints on the values that are there now.
     Recheck,
     Exit,
+}
+
+impl Order {
+    pub fn moves_on(&self) -> bool {
+        matches!(self, Self::Run | Self::Steps(_) | Self::Node(_))
+    }
 }
 
 impl Job {
@@ -52,6 +59,9 @@ impl Job {
         if is_in_the_way || (is_over && earlier.is_some()) {
             self.serial += 1;
             (self.name, self.world_size, self.goal) = (name, world_size, Goal::START);
+            (self.first_failure, self.was_watched) = (None, false);
+            self.cancel_errands();
+            self.notice.clear();
             self.ranks.clear();
             self.hits.clear();
             self.store.clear();
@@ -69,45 +79,48 @@ impl Job {
             if !failure.is_empty() && !was_told {
                 rank.trouble = clip(failure);
             }
+            if matches!(rank.presence, Presence::Failed | Presence::Lost) {
+                // A peer's word of a death may come before the dead rank's connection closes.
+                let death = format!("rank {} died", who.rank);
+                let first = self.first_failure.and_then(|first| self.ranks.get(&first));
+                if first.is_none_or(|first| first.trouble.contains(&death)) {
+                    self.first_failure = Some(who.rank);
+                }
+            }
+            self.start_errand();
         }
     }
 
     pub fn order(&mut self, order: Order) -> Result<(), String> {
         let furthest = self.live().map(|rank| rank.at).max().ok_or("no job is attached")?;
-        if self.goal == Goal::Exit {
+        if self.goal == Goal::Exit && !matches!(order, Order::Exit) {
             return Err("the job has been told to exit".into());
         }
-        let is_stopped = |rank: &Rank| rank.presence == Presence::Stopped;
-        let hindmost = self.live().filter(|rank| is_stopped(rank)).map(|rank| rank.at).min();
-        let hindmost = hindmost.filter(|_| self.goal != Goal::Run).ok_or("pause the job first");
+        self.notice.clear();
         match order {
             Order::Run => self.release(Goal::Run),
             Order::Exit => self.release(Goal::Exit),
             Order::Steps(0) => return Err("the number of steps is 1 or more".into()),
             Order::Steps(count) => {
-                let further = count - u64::from(furthest.is_inside_a_step());
-                self.release(Goal::Until(Point::end_of(furthest.step.saturating_add(further))));
+                let done = furthest.step.saturating_sub(furthest.is_inside_a_step().into());
+                let last = done.max(self.last_step().unwrap_or(0)).saturating_add(count);
+                self.release(Goal::Until(Point::end_of(last)));
             }
             Order::Pause => {
                 let granted = self.live().map(|rank| rank.granted).max().unwrap_or(0);
                 let end = Point::end_of(granted.max(furthest.step));
-                if !matches!(self.goal, Goal::Until(goal) if goal < end) {
+                let has_errand = self.live().any(|rank| rank.errand.is_some());
+                if has_errand || !matches!(self.goal, Goal::Until(goal) if goal < end) {
                     self.goal = Goal::Until(end);
                 }
+                self.cancel_errands();
             }
-            Order::Node(name) => {
-                let (hindmost, name) = (hindmost?, clip(&name));
-                // Ranks that are ahead wait for the rest.
-                let moves = |rank: &Rank| !name.is_empty() || rank.at == hindmost;
-                for rank in self.ranks.values_mut().filter(|it| is_stopped(it) && moves(it)) {
-                    rank.run_to = Some(name.clone());
-                    rank.is_held = false;
-                }
-                self.go_on_from_origin();
-                self.hits.pausing = None;
-            }
+            Order::Node(name) => self.run_to(clip(&name))?,
             Order::Recheck => {
-                hindmost?;
+                let is_stopped = |rank: &Rank| rank.presence == Presence::Stopped;
+                if self.goal == Goal::Run || !self.live().any(is_stopped) {
+                    return Err("pause the job first".into());
+                }
                 self.ranks.values_mut().for_each(|rank| rank.needs_recheck = is_stopped(rank));
             }
         }
@@ -115,26 +128,51 @@ impl Job {
         Ok(())
     }
 
+    /// The step to whose end the ranks may run, if that is the goal.
+    pub fn last_step(&self) -> Option<u64> {
+        match self.goal {
+            Goal::Until(goal) if !goal.is_inside_a_step() => Some(goal.step),
+            _ => None,
+        }
+    }
+
     fn release(&mut self, goal: Goal) {
+        self.cancel_errands();
         self.go_on_from_origin();
         (self.goal, self.hits.pausing) = (goal, None);
         for rank in self.ranks.values_mut() {
-            (rank.is_held, rank.run_to, rank.stop) = (false, None, None);
+            (rank.is_held, rank.stop) = (false, None);
         }
     }
 
     /// A rank has stopped, and waits for a command.
-    pub fn stopped(&mut self, who: RankId, status: Status) -> Result<(), String> {
-        self.attached(who)?.stop_at(status);
+    pub fn stopped(&mut self, who: RankId, mut status: Status) -> Result<(), String> {
+        let (rank, sample) = (self.attached(who)?, status.health.take());
+        let has_run = rank.presence == Presence::Running;
+        rank.stop_at(status);
         self.close_unanswered(who, false);
         self.place_hits(who);
-        Ok(())
+        if has_run {
+            self.review_errand(who.rank);
+        }
+        self.start_errand();
+        self.record_health(who, sample)
     }
 
     /// A rank has said where it is, and listens. Returns whether it had news.
-    pub fn listening(&mut self, who: RankId, status: Status) -> Result<bool, String> {
+    pub fn listening(&mut self, who: RankId, mut status: Status) -> Result<bool, String> {
         self.close_unanswered(who, true);
-        Ok(self.attached(who)?.hear(status))
+        self.record_health(who, status.health.take())?;
+        let has_news = self.attached(who)?.hear(status);
+        self.start_errand();
+        Ok(has_news)
+    }
+
+    fn record_health(&mut self, who: RankId, sample: Option<Sample>) -> Result<(), String> {
+        let Some(sample) = sample else { return Ok(()) };
+        let is_paused = self.goal != Goal::Run && self.live().any(|it| it.is_paused(self.goal));
+        self.attached(who)?.health.record(sample, is_paused);
+        Ok(())
     }
 
     /// A stopped rank's next command, if it is time for one.
@@ -156,8 +194,8 @@ impl Job {
         if rank.is_held || rank.asked.is_some() {
             return Ok(None);
         }
-        let command = match (rank.run_to.take(), goal) {
-            (Some(node), _) => Command::RunTo(node),
+        let command = match (&rank.errand, goal) {
+            (Some((errand, _)), _) => Command::RunTo(errand.node.clone()),
             (None, Goal::Until(goal)) if rank.at >= goal => return Ok(None),
             (None, Goal::Until(goal)) if goal.is_inside_a_step() => {
                 Command::Step { stop_at: Some(goal) }
@@ -177,6 +215,7 @@ impl Job {
         }
         let (&id, new) = wanted.iter().find(|(id, _)| rank.watchpoints.get(id) != Some(&true))?;
         rank.watchpoints.insert(id, true);
+        self.was_watched = true;
         // A probe first stops after a step, which it has run with no watchpoints.
         let has_run_unwatched = rank.process.is_extended && rank.granted == 0 && rank.at.step > 0;
         rank.needs_recheck |= has_run_unwatched || rank.at.step <= 1 && new.is_for_initial_values();

@@ -32,6 +32,13 @@ pub struct Wanted {
     previous: bool,
 }
 
+impl Wanted {
+    fn why_gone(&self, now: u64) -> String {
+        let (rank, step) = (self.rank, self.step.unwrap_or(now));
+        format!("it was not fetched in step {step}, and rank {rank} is now in step {now}")
+    }
+}
+
 pub enum Found {
     Now(Answer),
     Later(oneshot::Receiver<Answer>),
@@ -49,7 +56,7 @@ impl Job {
             }));
         }
         if wanted.step.is_some_and(|step| step != rank.at.step) {
-            let reason = format!("rank {} is now in step {}", wanted.rank, rank.at.step);
+            let reason = wanted.why_gone(rank.at.step);
             return Found::Now(self.recall(wanted).ok_or(reason));
         }
         let is_fresh = |it: &Held| it.taken_at == rank.at && it.is_previous == wanted.previous;
@@ -64,8 +71,17 @@ impl Job {
         }
     }
 
+    /// What to show of an answer that came [`Found::Later`], when the rank may have moved on.
+    pub fn settle(&mut self, wanted: &Wanted, answer: Answer) -> Answer {
+        let answer = answer.and_then(|held| match wanted.step {
+            Some(step) if step != held.taken_at.step => Err(wanted.why_gone(held.taken_at.step)),
+            _ => Ok(held),
+        });
+        answer.or_else(|reason| self.recall(wanted).ok_or(reason))
+    }
+
     /// The best that the store has.
-    pub fn recall(&mut self, wanted: &Wanted) -> Option<Arc<Held>> {
+    fn recall(&mut self, wanted: &Wanted) -> Option<Arc<Held>> {
         let step = wanted.step.or(self.ranks.get(&wanted.rank).map(|rank| rank.at.step))?;
         self.store.latest(wanted.rank, &wanted.name, |held| {
             match (wanted.previous, held.is_previous) {

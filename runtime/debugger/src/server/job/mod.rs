@@ -2,36 +2,32 @@
 
 mod command;
 mod control;
+mod errand;
 mod fetch;
+mod goal;
+mod health;
 mod hits;
 mod rank;
 mod record;
+mod refusals;
 mod view;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 pub use self::command::Command;
+pub use self::control::Order;
 pub use self::fetch::{Found, Wanted};
+use self::goal::Errand;
+pub use self::goal::Goal;
+pub use self::health::Sample;
 pub use self::hits::{Evidence, Hit, Hits};
 pub use self::rank::{Presence, Process, Rank, RankId, Status};
+pub use self::refusals::Refusals;
 use super::graph::Graph;
 use super::limits;
 use super::tensor::Store;
 use super::watchpoint::Watchpoint;
-use crate::model::Point;
-
-/// How far the ranks may run.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Goal {
-    Run,
-    Until(Point),
-    Exit,
-}
-
-impl Goal {
-    pub const START: Self = Self::Until(Point::end_of(0));
-}
 
 /// The job that is attached, or the last that was. Watchpoints last from one job to the next.
 pub struct Job {
@@ -41,6 +37,16 @@ pub struct Job {
     pub world_size: u32,
     pub ranks: BTreeMap<u32, Rank>,
     pub goal: Goal,
+    /// The node that the ranks are running to, and those that were ordered after it.
+    errand: Option<Errand>,
+    next_nodes: VecDeque<String>,
+    /// What the user should know of how the last order went.
+    pub notice: String,
+    /// The first rank that failed or was lost. Its peers often follow.
+    pub first_failure: Option<u32>,
+    /// Whether any rank has been given a watchpoint.
+    pub was_watched: bool,
+    pub refusals: Refusals,
     pub watchpoints: BTreeMap<i32, Watchpoint>,
     last_watchpoint: i32,
     pub hits: Hits,
@@ -55,6 +61,12 @@ impl Job {
             world_size: 0,
             ranks: BTreeMap::new(),
             goal: Goal::START,
+            errand: None,
+            next_nodes: VecDeque::new(),
+            notice: String::new(),
+            first_failure: None,
+            was_watched: false,
+            refusals: Refusals::default(),
             watchpoints: BTreeMap::new(),
             last_watchpoint: 0,
             hits: Hits::default(),
@@ -122,21 +134,32 @@ impl Job {
         self.watchpoints.values_mut().for_each(|watchpoint| watchpoint.match_names(&graphs));
     }
 
-    pub fn watch(&mut self, watchpoint: Watchpoint) -> Result<i32, String> {
-        watchpoint.check()?;
-        let id = self.last_watchpoint.checked_add(1);
-        let id = id.filter(|_| self.watchpoints.len() < limits::WATCHPOINTS);
+    /// Adds a watchpoint in the place of the one named, and of one that tests the same.
+    pub fn watch(&mut self, new: Watchpoint, replaced: Option<i32>) -> Result<i32, String> {
+        new.check()?;
+        let twin = self.watchpoints.iter().find(|(_, old)| old.tests_the_same(&new));
+        let is_there = twin.is_some_and(|(_, old)| old.pauses == new.pauses);
+        let twin = twin.map(|(&id, _)| id);
+        if let Some(id) = twin.filter(|_| is_there) {
+            replaced.filter(|&old| old != id).into_iter().for_each(|old| self.unwatch(old));
+            return Ok(id);
+        }
+        if replaced.is_some_and(|old| !self.watchpoints.contains_key(&old)) {
+            return Err("this watchpoint has been changed or deleted in another tab".into());
+        }
+        let has_room = twin.or(replaced).is_some() || self.watchpoints.len() < limits::WATCHPOINTS;
+        let id = self.last_watchpoint.checked_add(1).filter(|_| has_room);
         let id = id.ok_or_else(|| format!("there may be {} watchpoints", limits::WATCHPOINTS))?;
+        twin.into_iter().chain(replaced).for_each(|old| self.unwatch(old));
         self.last_watchpoint = id;
-        self.watchpoints.insert(id, watchpoint);
+        self.watchpoints.insert(id, new);
         self.match_names();
         self.wake_all();
         Ok(id)
     }
 
-    pub fn unwatch(&mut self, id: i32) -> Result<(), String> {
-        self.watchpoints.remove(&id).ok_or_else(|| format!("there is no watchpoint {id}"))?;
+    pub fn unwatch(&mut self, id: i32) {
+        self.watchpoints.remove(&id);
         self.wake_all();
-        Ok(())
     }
 }

@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use tokio::sync::watch;
 
+use super::goal::{Errand, Goal};
+use super::health::{Health, Sample};
 use super::hits::Hit;
 use super::view::{Purpose, View};
 use crate::model::Point;
@@ -50,6 +52,7 @@ pub struct Status {
     pub node: String,
     /// The oldest collective that has started and not ended.
     pub collective: String,
+    pub health: Option<Sample>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -79,13 +82,14 @@ pub struct Rank {
     pub trouble: String,
     /// A hit keeps it stopped until the user's next order.
     pub is_held: bool,
+    pub health: Health,
     /// Makes its open calls look for a command again.
     pub waker: watch::Sender<()>,
     heard: Instant,
     /// The last step that it has been let into.
     pub(super) granted: u64,
-    /// The node that it runs to next, whatever the goal. An empty name is the next node.
-    pub(super) run_to: Option<String>,
+    /// The node that it runs to, whatever the goal, and where it set out from.
+    pub(super) errand: Option<(Errand, Point)>,
     pub(super) needs_recheck: bool,
     /// Where it should stop, and whether it has been told.
     pub(super) stop: Option<(Point, bool)>,
@@ -112,10 +116,11 @@ impl Rank {
             blocked_in: String::new(),
             trouble: String::new(),
             is_held: false,
+            health: Health::default(),
             waker: watch::Sender::new(()),
             heard: Instant::now(),
             granted: 0,
-            run_to: None,
+            errand: None,
             needs_recheck: false,
             stop: None,
             was_told_to_exit: false,
@@ -136,6 +141,21 @@ impl Rank {
         self.process.is_extended && self.is_live() && self.heard.elapsed() > SILENT_AFTER
     }
 
+    /// Whether it will get further with no other order, and with no help from its peers.
+    pub(super) fn is_moving(&self, goal: Goal) -> bool {
+        match self.presence {
+            Presence::Running => self.blocked_in.is_empty() && !self.is_silent(),
+            Presence::Stopped => !self.is_paused(goal),
+            _ => false,
+        }
+    }
+
+    /// Whether it waits for the user's next order.
+    pub(super) fn is_paused(&self, goal: Goal) -> bool {
+        let is_there = matches!(goal, Goal::Until(goal) if self.at >= goal);
+        self.presence == Presence::Stopped && (self.is_held || is_there && self.errand.is_none())
+    }
+
     pub fn wake(&self) {
         self.waker.send_replace(());
     }
@@ -147,7 +167,7 @@ impl Rank {
     }
 
     /// Takes in what it says as it listens, and returns whether that was news.
-    pub(super) fn hear(&mut self, Status { at, node, collective }: Status) -> bool {
+    pub(super) fn hear(&mut self, Status { at, node, collective, .. }: Status) -> bool {
         let was_silent = self.is_silent();
         self.heard = Instant::now();
         // It may have been overtaken by a WaitCMD.

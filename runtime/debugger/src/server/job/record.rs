@@ -98,8 +98,9 @@ impl Job {
     /// Holds a rank at its hit, and brings the others to the earliest such hit.
     fn pause_for_hit(&mut self, who: RankId, hit: u64, at: Point) {
         if let Ok(rank) = self.attached(who) {
-            (rank.is_held, rank.run_to) = (true, None);
+            rank.is_held = true;
         }
+        self.cancel_errands();
         match self.goal {
             Goal::Exit => return,
             Goal::Until(goal) if self.hits.pausing.is_some() && goal <= at => return,

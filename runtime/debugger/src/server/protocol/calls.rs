@@ -1,6 +1,7 @@
 //! The gRPC calls of one connection, which is one rank.
 
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -22,7 +23,7 @@ use crate::proof;
 use crate::proto::event_listener_server::{EventListener, EventListenerServer};
 use crate::proto::event_reply::{self, Cmd};
 use crate::proto::{
-    Chunk, EventReply, Heartbeat, Member, Metadata, TensorBase, TensorProto, TensorSummary,
+    Chunk, EventReply, Health, Heartbeat, Member, Metadata, TensorBase, TensorProto, TensorSummary,
     WatchpointHit,
 };
 use crate::server::hub::Hub;
@@ -36,13 +37,14 @@ const STREAM_WINDOW: u32 = 1 << 20;
 type Reply = Result<Response<EventReply>, Status>;
 
 pub async fn serve(hub: Arc<Hub>, stream: TcpStream) {
-    let caller = Arc::new(Caller { hub: hub.clone(), who: OnceLock::new() });
-    let server = EventListenerServer::from_arc(caller.clone());
-    let has_called = AtomicBool::new(false);
     let peer = stream.peer_addr().ok();
+    let caller = Arc::new(Caller { hub: hub.clone(), peer, who: OnceLock::new() });
+    let server = EventListenerServer::from_arc(caller.clone());
+    let [has_called, has_challenged, was_refused] = [(); 3].map(|()| AtomicBool::new(false));
     let is_trusted = hub.admits_own_user && is_own_user(&stream);
     let service = service_fn(|request: hyper::Request<_>| {
         let call = if request.uri().path() == proof::PATH {
+            has_challenged.store(true, Ordering::Relaxed);
             let answer =
                 peer.and_then(|it| proof::answer(hub.token.as_str(), request.headers(), it));
             let mut reply = Status::ok("").into_http();
@@ -52,7 +54,10 @@ pub async fn serve(hub: Arc<Hub>, stream: TcpStream) {
             has_called.store(true, Ordering::Relaxed);
             Ok(server.clone().call(request))
         } else {
-            let advice = format!("set {TOKEN} to the token in the link that the debugger printed");
+            let advice = token_advice();
+            if !was_refused.swap(true, Ordering::Relaxed) {
+                caller.refuse("", &format!("it lacks the token; {advice}"));
+            }
             Err(Status::unauthenticated(advice).into_http())
         };
         async move {
@@ -76,6 +81,14 @@ pub async fn serve(hub: Arc<Hub>, stream: TcpStream) {
     if let Some(&who) = caller.who.get() {
         hub.change(|job| job.leave(who, Presence::Lost, ""));
     }
+    let is_set = |flag: &AtomicBool| flag.load(Ordering::Relaxed);
+    if is_set(&has_challenged) && !is_set(&has_called) && !is_set(&was_refused) {
+        caller.refuse("", &format!("it did not trust this debugger; {}", token_advice()));
+    }
+}
+
+fn token_advice() -> String {
+    format!("set {TOKEN} to the token in the link that the debugger printed")
 }
 
 fn is_own_user(stream: &TcpStream) -> bool {
@@ -85,10 +98,19 @@ fn is_own_user(stream: &TcpStream) -> bool {
 
 struct Caller {
     hub: Arc<Hub>,
+    peer: Option<SocketAddr>,
     who: OnceLock<RankId>,
 }
 
 impl Caller {
+    /// Tells the page. Only a process that was let in may name its program.
+    fn refuse(&self, program: &str, reason: &str) {
+        let program = if program.is_empty() { "A job" } else { program };
+        let place = self.peer.map(|it| format!(" at {}", it.ip().to_canonical()));
+        let who = format!("{program}{}", place.unwrap_or_default());
+        self.hub.change(|job| job.refusals.add(who, reason));
+    }
+
     fn who(&self) -> Result<RankId, String> {
         let who = *self.who.get().ok_or("the first call on a connection is SendMetadata")?;
         self.hub.job().attached(who).map(|_| who)
@@ -114,7 +136,8 @@ impl Caller {
             program: clip(&member.program),
             is_extended: metadata.member.is_some(),
         };
-        self.hub.change(|job| job.join(who, process, status(metadata).at))?;
+        let joined = self.hub.change(|job| job.join(who, process, status(metadata).at));
+        joined.inspect_err(|reason| self.refuse(&clip(&member.program), reason))?;
         Ok(Some(Cmd::VersionMatched(true)))
     }
 
@@ -154,7 +177,27 @@ fn status(metadata: &Metadata) -> job::Status {
     // A plain client says only its step.
     let plain = Point::end_of(u64::try_from(metadata.cur_step).unwrap_or(0));
     let at = metadata.position.map_or(plain, Point::from);
-    job::Status { at, node: clip(&metadata.cur_node), collective: clip(&metadata.collective) }
+    let health = metadata.health.as_ref().map(sample);
+    // A program with no graph of its collectives says only this.
+    let wait = health.as_ref().filter(|it| it.waiting >= LISTEN_PERIOD.as_secs_f64());
+    let collective = match wait {
+        Some(wait) if metadata.collective.is_empty() => wait.call.clone(),
+        _ => clip(&metadata.collective),
+    };
+    job::Status { at, node: clip(&metadata.cur_node), collective, health }
+}
+
+fn sample(sent: &Health) -> job::Sample {
+    let waits_for = Vec::from_iter(sent.waits_for.iter().copied().take(limits::AWAITED_RANKS));
+    job::Sample {
+        elapsed: sent.elapsed,
+        waited: sent.waited,
+        call: clip(&sent.call),
+        site: clip(&sent.site),
+        waiting: sent.waiting,
+        unlisted: sent.waits_for.len() - waits_for.len(),
+        waits_for,
+    }
 }
 
 fn reply(outcome: Result<Option<Cmd>, String>) -> Reply {

@@ -28,7 +28,7 @@ impl Array {
     }
 
     /// A `.npy` file. NumPy has no bf16, which becomes f32.
-    pub fn to_npy(&self) -> Result<Vec<u8>, String> {
+    fn to_npy(&self) -> Result<Vec<u8>, String> {
         let is_widened = self.dtype == DType::BF16;
         let mut file = Vec::new();
         npy::Writer::new(&mut file, if is_widened { DType::F32 } else { self.dtype }, &self.shape)
@@ -75,6 +75,32 @@ impl<'a> Values<'a> {
         }
         let (ours, theirs) = (self.array.get(index), minus.get(index));
         if ours == theirs || (ours.is_nan() && theirs.is_nan()) { 0.0 } else { ours - theirs }
+    }
+
+    /// A `.npy` file. A difference gets a type that is wide enough for it.
+    pub fn to_npy(self) -> Result<Vec<u8>, String> {
+        let Some(minus) = self.minus else { return self.array.to_npy() };
+        let (places, mut file) = (0..self.array.len(), Vec::new());
+        let integer = |at| self.integer(at).and_then(|it| i64::try_from(it).ok());
+        let is_narrow = self.array.dtype.size().max(minus.dtype.size()) <= 2;
+        let is_whole =
+            !self.array.dtype.is_float() && places.clone().all(|at| integer(at).is_some());
+        let dtype = match (is_whole, is_narrow) {
+            (true, true) => DType::I32,
+            (true, false) => DType::I64,
+            (false, true) => DType::F32,
+            (false, false) => DType::F64,
+        };
+        npy::Writer::new(&mut file, dtype, &self.array.shape).map_err(|error| error.to_string())?;
+        let start = file.len();
+        file.resize(start + places.len() * dtype.size(), 0);
+        for (at, bytes) in file[start..].chunks_exact_mut(dtype.size()).enumerate() {
+            dtype.write(
+                self.integer(at).map_or(Number::Float(self.get(at)), Number::Integer),
+                bytes,
+            );
+        }
+        Ok(file)
     }
 
     /// The shortest text that tells the element from its neighbours in f32 or f64.

@@ -140,3 +140,41 @@ fn a_watchpoint_tells_which_of_its_names_match_nothing() {
     assert_eq!(kinds, ["scope", "scope", "exp", "leaf", "scope"]);
     assert_eq!(page.state()["watchpoints"]["1"]["unmatched"], json!(["ne", "other/"]));
 }
+
+#[test]
+fn a_node_that_has_run_is_reached_in_the_next_step_and_the_page_is_told() {
+    let page = Page::start();
+    let mut ranks = [page.join(0, 2), page.join(1, 2)];
+    for (number, rank) in ranks.iter_mut().enumerate() {
+        rank.passes("net/sum", 4, 2).wait();
+        page.until(&format!("/ranks/{number}/presence"), "stopped");
+    }
+    page.ask("order", json!({"node": "net/exp"}));
+    ranks.iter_mut().for_each(|rank| _ = rank.runs_to("net/exp").passes("", 4, END).wait());
+    for (number, rank) in ranks.iter_mut().enumerate() {
+        rank.runs_to("net/exp").passes("net/exp", 5, 1).wait();
+        let state = page.until(&format!("/ranks/{number}/step"), 5);
+        assert_eq!(state["ranks"][number]["presence"], "stopped");
+    }
+    let notice = "net/exp had already run in step 4, so the job went on to step 5.";
+    assert_eq!(page.state()["notice"], notice);
+
+    page.ask("order", json!({"node": "unused"}));
+    for step in [5, 6] {
+        ranks.iter_mut().for_each(|rank| _ = rank.runs_to("unused").passes("", step, END).wait());
+    }
+    let state = page.until("/notice", "unused did not run in step 6.");
+    assert!((0..2).all(|rank| state["ranks"][rank]["presence"] == "stopped"));
+}
+
+#[test]
+fn a_hit_that_only_records_does_not_end_a_run_to_a_node() {
+    let page = Page::start();
+    page.watch_all(false);
+    let mut rank = page.join(0, 1);
+    page.ask("order", json!({"node": "net/sum"}));
+    assert!(matches!(rank.command(), Cmd::SetCmd(_)));
+    rank.runs_to("net/sum").passes("net/exp", 1, 1).hit("net/exp", Cause::Unknown);
+    rank.shows("net/exp", &[1.0]).runs_to("net/sum").passes("net/sum", 1, 2).wait();
+    assert_eq!(page.until("/ranks/0/order", 2)["ranks"][0]["presence"], "stopped");
+}

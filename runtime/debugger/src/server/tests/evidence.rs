@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use tonic::codegen::tokio_stream::iter;
 
 use super::support::{END, Page, Rank, block_on, graph, vector};
+use crate::proto::event_reply::Cmd;
 use crate::proto::view_cmd::Level;
 use crate::proto::watchpoint_hit::Cause;
 use crate::proto::{Statistics, TensorBase, TensorProto, TensorSummary};
@@ -200,4 +201,43 @@ fn other_hits_do_not_crowd_out_an_origins_tensors() {
     rank.send_hits(others).hit("net/exp", Cause::Origin);
     (0..limits::CAPTURES_A_STEP).for_each(|_| _ = rank.shows("w", &[1.0]));
     rank.shows("net/exp", &[f32::NAN]).shows("w", &[1.0]).runs("step");
+}
+
+#[test]
+fn a_difference_downloads_in_a_type_that_holds_it() {
+    let page = Page::start();
+    let mut rank = page.join(0, 1);
+    let mut difference = |step, ours: TensorProto, theirs: TensorProto| {
+        let [id, minus] = [("a", ours), ("b", theirs)].map(|(node, tensor)| {
+            let view = page.view(json!({"rank": 0, "node": format!("{node}{step}")}));
+            rank.is_asked_for(&format!("{node}{step}"));
+            rank.send_tensor(vec![tensor]);
+            view.join().unwrap().unwrap()["id"].clone()
+        });
+        let file = page.bytes("npy", &json!({"id": id, "minus": minus})).unwrap();
+        npy::Reader::new(Cursor::new(file)).unwrap().read_rows(0..2, &Device::cpu()).unwrap()
+    };
+    let floats = difference(1, vector(&[f32::MAX, f32::NAN]), vector(&[f32::MIN, f32::NAN]));
+    assert_eq!(floats.to_vec::<f64>().unwrap(), [2.0 * f64::from(f32::MAX), 0.0]);
+    let bytes = |values: [u8; 2]| TensorProto {
+        tensor_content: Some(values.to_vec().into()),
+        element_type: Some("u8".into()),
+        ..vector(&[0.0; 2])
+    };
+    assert_eq!(difference(2, bytes([0, 9]), bytes([255, 2])).to_vec::<i32>().unwrap(), [-255, 7]);
+}
+
+#[test]
+fn a_value_of_another_step_is_never_given_for_the_one_that_was_asked() {
+    let page = Page::start();
+    let mut rank = page.join(0, 1);
+    rank.move_to(7, 1).listen();
+    let view = page.view(json!({"rank": 0, "node": "w", "step": 7}));
+    while !matches!(rank.listen(), Some(Cmd::ViewCmd(_))) {}
+    // It reads the value only after it has begun the next step.
+    rank.move_to(8, 1).wait();
+    page.until("/ranks/0/step", 8);
+    rank.send_tensor(vec![vector(&[8.0])]);
+    let reason = "it was not fetched in step 7, and rank 0 is now in step 8";
+    assert_eq!(view.join().unwrap().unwrap_err(), reason);
 }

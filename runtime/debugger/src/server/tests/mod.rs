@@ -3,7 +3,10 @@
 mod access;
 mod control;
 mod evidence;
+mod health;
 mod job;
 mod misbehaviour;
+mod outcome;
 mod plain;
+mod repeats;
 mod support;

@@ -37,6 +37,8 @@ pub struct Page {
     pub address: SocketAddr,
     pub jobs: SocketAddr,
     pub token: &'static str,
+    /// A header that says what it shows, if it sends one.
+    pub seen: &'static str,
 }
 
 impl Page {
@@ -47,9 +49,18 @@ impl Page {
     pub fn with(options: Options) -> Self {
         let server = Server::bind(&Options { port: 0, http_port: 0, ..options }).unwrap();
         let token = server.token().unwrap().to_owned().leak();
-        let page = Self { address: server.page_address(), jobs: server.job_address(), token };
+        let page =
+            Self { address: server.page_address(), jobs: server.job_address(), token, seen: "" };
         thread::spawn(|| server.serve());
         page
+    }
+
+    /// A tab that goes on showing what is there now.
+    pub fn frozen(self) -> Self {
+        let state = self.state();
+        let seen =
+            json!({"run": state["run"], "job": state["job"], "hit": state["pausedBy"]["id"]});
+        Self { seen: format!("\r\nRankwise-Seen: {seen}").leak(), ..self }
     }
 
     /// Sends a request line and headers, and returns the status, the headers and the body.
@@ -70,7 +81,10 @@ impl Page {
     pub fn bytes(self, call: &str, body: &Value) -> Result<Vec<u8>, String> {
         let head = "HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json";
         match self.send(
-            &format!("POST /api/{call} {head}\r\nAuthorization: Bearer {}", self.token),
+            &format!(
+                "POST /api/{call} {head}\r\nAuthorization: Bearer {}{}",
+                self.token, self.seen
+            ),
             &body.to_string(),
         ) {
             (200, _, body) => Ok(body),
@@ -206,6 +220,18 @@ impl Rank {
 
     pub fn move_to(&mut self, step: u64, order: u64) -> &mut Self {
         self.at.position = Some(Position { step, order });
+        self
+    }
+
+    /// Stops after a node.
+    pub fn passes(&mut self, node: &str, step: u64, order: u64) -> &mut Self {
+        self.at.cur_node = node.into();
+        self.move_to(step, order)
+    }
+
+    #[track_caller]
+    pub fn runs_to(&mut self, node: &str) -> &mut Self {
+        assert_eq!(self.runs("node").cmd, Some(run_cmd::Cmd::NodeName(node.into())));
         self
     }
 

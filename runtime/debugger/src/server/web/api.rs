@@ -10,12 +10,13 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use super::reply::{JSON, Payload, Refusal};
+use super::seen::Seen;
 use super::state;
 use crate::server::hub::{Hub, off_thread};
-use crate::server::job::{Found, Wanted};
+use crate::server::job::{Found, Order, Refusals, Wanted};
 use crate::server::limits;
 use crate::server::tensor::{Array, Grid, Held, Values, compare};
-use crate::server::watchpoint::CONDITIONS;
+use crate::server::watchpoint::{CONDITIONS, Watchpoint};
 
 /// Silence shows only with time, so the state is sent this often even if nothing has changed.
 const STATE_PERIOD: Duration = Duration::from_secs(5);
@@ -24,6 +25,12 @@ const HITS_A_PAGE: usize = 100;
 #[derive(Deserialize)]
 struct Id<T> {
     id: T,
+}
+
+#[derive(Deserialize)]
+struct Edit {
+    id: i32,
+    watchpoint: Watchpoint,
 }
 
 #[derive(Deserialize)]
@@ -59,22 +66,54 @@ fn write(answer: &impl Serialize) -> Result<Payload, String> {
     Ok(Payload(JSON, body.into()))
 }
 
-pub async fn answer(hub: &Hub, call: &str, body: &[u8]) -> Result<Payload, Refusal> {
-    let answer = match call {
-        "state" => {
-            let (Since { version }, mut changes) = (read(body)?, hub.version.subscribe());
+pub async fn answer(hub: &Hub, call: &str, seen: &Seen, body: &[u8]) -> Result<Payload, Refusal> {
+    if call == "state" {
+        let (Since { version }, mut changes) = (read(body)?, hub.version.subscribe());
+        // Another run's version says nothing.
+        if seen.check_run(hub).is_ok() {
             let _old_or_new =
                 timeout(STATE_PERIOD, changes.wait_for(|now| *now != version)).await.is_ok();
-            write(&state::describe(hub))
         }
+        return Ok(write(&state::describe(hub))?);
+    }
+    seen.check_run(hub)?;
+    let answer = match call {
         "conditions" => write(&CONDITIONS),
+        "watch" => write(&hub.change(|job| job.watch(read(body)?, None))?),
+        "rewatch" => {
+            let Edit { id, watchpoint } = read(body)?;
+            write(&hub.change(|job| job.watch(watchpoint, Some(id)))?)
+        }
+        "unwatch" => {
+            let Id { id } = read(body)?;
+            write(&hub.change(|job| job.unwatch(id)))
+        }
+        "clear-refusals" => write(&hub.change(|job| job.refusals = Refusals::default())),
+        _ => {
+            seen.check_job(&hub.job())?;
+            let answer = of_the_job(hub, call, seen, body).await;
+            // The next job may have attached while the answer was awaited.
+            seen.check_job(&hub.job())?;
+            return answer;
+        }
+    };
+    Ok(answer?)
+}
+
+async fn of_the_job(hub: &Hub, call: &str, seen: &Seen, body: &[u8]) -> Result<Payload, Refusal> {
+    let answer = match call {
         "graph" => {
             let graph = hub.job().graph(&read::<Id<String>>(body)?.id);
             graph.map(|it| Payload(JSON, it.json.clone())).ok_or("the graph has gone".into())
         }
-        "order" => write(&hub.change(|job| job.order(read(body)?))?),
-        "watch" => write(&hub.change(|job| job.watch(read(body)?))?),
-        "unwatch" => write(&hub.change(|job| job.unwatch(read::<Id<i32>>(body)?.id))?),
+        "order" => {
+            let order: Order = read(body)?;
+            if order.moves_on() {
+                seen.check_hit(&hub.job())?;
+            }
+            write(&hub.change(|job| job.order(order))?)
+        }
+        "health" => write(&state::health(&hub.job())),
         "hits" => hits(hub, &read(body)?),
         "clear-hits" => write(&hub.change(|job| {
             job.hits.clear();
@@ -94,7 +133,7 @@ pub async fn answer(hub: &Hub, call: &str, body: &[u8]) -> Result<Payload, Refus
         }
         "npy" => {
             let file = |values: Values<'_>, _: &Part| {
-                Ok(Payload("application/octet-stream", values.array.to_npy()?.into()))
+                Ok(Payload("application/octet-stream", values.to_npy()?.into()))
             };
             look(hub, body, file).await
         }
@@ -121,7 +160,7 @@ async fn view(hub: &Hub, wanted: &Wanted) -> Result<Arc<Held>, String> {
             Err(_) => Err(format!("the rank has not answered in {:?}", limits::VIEW_WAIT)),
         },
     };
-    answer.or_else(|reason| hub.job().recall(wanted).ok_or(reason))
+    hub.job().settle(wanted, answer)
 }
 
 fn held(hub: &Hub, id: u64) -> Result<Arc<Held>, String> {

@@ -4,6 +4,7 @@ mod access;
 mod api;
 mod files;
 mod reply;
+mod seen;
 mod state;
 
 use std::convert::Infallible;
@@ -20,6 +21,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use self::reply::{JSON, Payload, Refusal};
+use self::seen::Seen;
 use super::hub::Hub;
 use super::limits;
 
@@ -77,5 +79,5 @@ async fn answer(hub: &Hub, request: Request<Incoming>) -> Result<Payload, Refusa
     let body = timeout(limits::STALL, Limited::new(body, limits::REQUEST_BYTES).collect()).await;
     let body = body.map_err(|_| refusal(StatusCode::REQUEST_TIMEOUT, "the request stalled"))?;
     let body = body.map_err(|error| format!("cannot read the request: {error}"))?;
-    api::answer(hub, call, &body.to_bytes()).await
+    api::answer(hub, call, &Seen::read(&head.headers)?, &body.to_bytes()).await
 }
