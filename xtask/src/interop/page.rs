@@ -1,16 +1,19 @@
-//! The debugger's page: its sources checked, and the page itself worked in Chromium.
+//! The debugger's page: its sources checked, and the page itself worked in browsers.
+
+use std::process::Command;
 
 use anyhow::Result;
 
-use crate::lab::peers::{PAGE_LINTERS, PLAYWRIGHT};
+use crate::lab::network::{Family, Network};
+use crate::lab::peers::{BROWSERS, PAGE_LINTERS};
 use crate::lab::{Lab, Need, peer_source};
 use crate::shell::{root, run};
 
-pub const NEEDS: &[Need] = &[
-    Need::Tool("chromium", "chromium"),
-    Need::Peer(PLAYWRIGHT),
-    Need::Examples(&["overflow", "deep"]),
-];
+const CHROMIUM: Need = Need::Tool("chromium", "chromium");
+const EXAMPLES: Need = Need::Examples(&["overflow", "deep"]);
+pub const NEEDS: &[Need] = &[CHROMIUM, Need::Peer(BROWSERS), EXAMPLES];
+pub const FIREFOX_NEEDS: &[Need] = &[Need::Peer(BROWSERS), EXAMPLES];
+pub const HOSTS_NEEDS: &[Need] = &[CHROMIUM, Need::Peer(BROWSERS), EXAMPLES, Need::Hosts];
 
 pub fn lint(_: &Lab) -> Result<()> {
     let page = root().join("runtime/debugger/page");
@@ -20,10 +23,25 @@ pub fn lint(_: &Lab) -> Result<()> {
     run(compiler.arg("--project").arg(page.join("jsconfig.json")))
 }
 
-pub fn browser(lab: &Lab) -> Result<()> {
-    let mut pytest = PLAYWRIGHT.command("python");
-    pytest.args(["-B", "-m", "pytest", "-q", "-x", "--tb=short", "-p", "no:cacheprovider"]);
+pub fn chromium(lab: &Lab) -> Result<()> {
+    pytest(&mut BROWSERS.command("python"), lab, "not hosts")
+}
+
+pub fn firefox(lab: &Lab) -> Result<()> {
+    pytest(BROWSERS.command("python").env("FIREFOX", BROWSERS.program("firefox")), lab, "firefox")
+}
+
+pub fn hosts(lab: &Lab) -> Result<()> {
+    let network = Network::new(lab, 2, Family::V4)?;
+    // Entering a host's mounts leaves the working folder.
+    let mut python = network.command(0, "env");
+    python.arg("-C").arg(root()).arg(BROWSERS.program("python"));
+    pytest(python.env("REMOTE_SHELL", network.remote_shell()), lab, "hosts")
+}
+
+fn pytest(python: &mut Command, lab: &Lab, marks: &str) -> Result<()> {
+    python.args(["-B", "-m", "pytest", "-q", "-x", "--tb=short", "-p", "no:cacheprovider"]);
     // A job finds its source lines from here.
-    pytest.current_dir(root());
-    run(pytest.arg(peer_source("tests/page")).env("PROGRAMS", lab.programs()))
+    python.current_dir(root());
+    run(python.args(["-m", marks]).arg(peer_source("tests/page")).env("PROGRAMS", lab.programs()))
 }

@@ -122,12 +122,10 @@ pub const MINDINSIGHT: Peer = Peer::conda("mindinsight", &["python=3.11", "pip"]
     "Werkzeug==3.1.9",
 ]);
 pub const LINTERS: Peer = Peer::conda("lint", &["python=3.13", "ruff", "mypy"]);
-/// It drives the Chromium on `PATH`, and downloads no browser.
-pub const PLAYWRIGHT: Peer = Peer::conda("playwright", &["python=3.13", "pip"]).with_pypi(&[
-    "playwright",
-    "numpy",
-    "pytest",
-]);
+/// Firefox, which needs the system's GTK, and Playwright, which drives it and the Chromium on `PATH`.
+/// Playwright 1.66 sends a command that this Firefox lacks.
+pub const BROWSERS: Peer = Peer::conda("browsers", &["python=3.13", "pip", "firefox=157"])
+    .with_pypi(&["playwright==1.63.0", "numpy", "pytest"]);
 pub const PAGE_LINTERS: Peer = Peer::conda("page-lint", &["biome=2.4", "typescript=5"]);
 
 impl Peer {

@@ -5,12 +5,14 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pytest
 from conftest import PATIENCE, Debugger
 from playwright.sync_api import Route, expect
 
 VERDICT = re.compile(r"Rank 1, step 7: head/scale \(exp\) made \d+ \+inf of 16\.")
 
 
+@pytest.mark.firefox
 def test_the_page_and_the_watch_name_the_origin(debugger: Debugger, tmp_path: Path) -> None:
     page = debugger.page
     expect(page.locator("#welcome")).to_contain_text(debugger.variables["RANKWISE_DEBUGGER"])
@@ -31,7 +33,13 @@ def test_the_page_and_the_watch_name_the_origin(debugger: Debugger, tmp_path: Pa
 
     page.get_by_label("Compare with").select_option(label="Against rank 0")
     expect(page.locator("#difference")).to_have_text("16 of 16 elements differ.")
+    debugger.shows("rank 1, step 7 minus rank 0, step 7")
+    difference = debugger.download()
     debugger.photograph("comparison")
+    page.get_by_label("Show", exact=True).select_option(label="The other")
+    debugger.shows("f32[16, 1]rank 0, step 7")
+    assert np.array_equal(difference, scale.astype(float) - debugger.download())
+    page.get_by_label("Show", exact=True).select_option(label="This one")
 
     debugger.step(1, to=7)
     for rank in (0, 1):
@@ -43,14 +51,14 @@ def test_the_page_and_the_watch_name_the_origin(debugger: Debugger, tmp_path: Pa
     page.once("dialog", lambda dialog: dialog.accept())
     debugger.press("Exit")
     assert job.wait(PATIENCE) != 0
-    page.emulate_media(color_scheme="dark")
     page.reload()
-    debugger.says("The job has ended, in step 7")
+    debugger.says("The job was ended, in step 7")
     expect(verdict).to_contain_text(VERDICT)
     debugger.shows("rank 1, step 7")
     assert np.array_equal(debugger.download(), scale)
     page.get_by_label("Compare with").select_option(label="Against rank 0")
     expect(page.locator("#difference")).to_have_text("16 of 16 elements differ.")
+    page.get_by_label("Compare with").select_option(label="No comparison")
     page.locator("#node dd button").first.click()
     expect(page.locator("#node")).to_contain_text("Input of")
     debugger.shows("rank 1, step 7")
@@ -105,6 +113,16 @@ def test_ranks_step_together_by_step_and_by_node(debugger: Debugger) -> None:
     expect(page.locator("#node h2")).to_contain_text("head/matmul")
     debugger.shows("rank 0, step 4")
 
+    debugger.find("backbone")
+    page.get_by_role("button", name="Run to here").dblclick()
+    expect(places).to_have_text(["paused · step 5 · backbone"] * 2)
+    notices = page.locator("#notices")
+    expect(notices).to_have_text(
+        "backbone had already run in step 4, so the job went on to step 5."
+    )
+
     page.keyboard.press("r")
     assert job.wait(PATIENCE) == 0
     expect(places).to_have_text(["finished · step 10"] * 2)
+    debugger.says("The job finished, after step 10")
+    expect(notices).to_contain_text("no watchpoint, so nothing was checked. Add one")

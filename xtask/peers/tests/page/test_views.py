@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>&amp;"
 
 
+@pytest.mark.firefox
 def test_a_tensor_in_every_view(debugger: Debugger) -> None:
     page = debugger.page
     debugger.start("deep")
@@ -36,7 +37,7 @@ def test_a_tensor_in_every_view(debugger: Debugger) -> None:
     expect(cells.first).to_have_text(str(x[6, 10]))
 
     def cut(text: str) -> None:
-        page.get_by_label("Slice").fill(text)
+        debugger.type("Slice", text)
         page.keyboard.press("Enter")
 
     cut("100")
@@ -48,6 +49,10 @@ def test_a_tensor_in_every_view(debugger: Debugger) -> None:
     expect(cells).to_have_text([str(it) for it in (x / 2)[-2:, 1:8:3].flat])
     debugger.step(1, to=3)
     debugger.shows("rank 0, step 3")
+    expect(page.get_by_label("Slice")).to_have_value("-2:, 1:8:3")
+    debugger.find("stage0/block7/output")
+    expect(page.get_by_label("Slice")).to_have_value("")
+    expect(cells).to_have_count(64 * 32)
 
 
 def test_watchpoints_are_made_changed_and_deleted(debugger: Debugger) -> None:
@@ -80,6 +85,7 @@ def test_watchpoints_are_made_changed_and_deleted(debugger: Debugger) -> None:
     expect(page.locator("#watchpoint-list li, #hit-list li")).to_have_count(0)
     debugger.press("Run")
     expect(page.locator("#status")).to_have_text(re.compile(r"Running step \d\d"))
+    expect(page.locator("#notices")).to_contain_text("No watchpoint is set")
     debugger.press("Pause")
     expect(page.locator("#status")).to_contain_text("Paused after step")
 
@@ -147,6 +153,7 @@ def test_awkward_graphs_are_laid_out_in_layers(debugger: Debugger) -> None:
         assert found == {"boxes": 10000, "overlaps": 0, "upwards": 0, "isLine": False}, shape
 
 
+@pytest.mark.firefox
 def test_names_are_text(debugger: Debugger) -> None:
     page = debugger.page
     debugger.start("deep", "--blocks", "1", "--flat", "--name", MARKUP)
