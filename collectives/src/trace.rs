@@ -78,7 +78,7 @@ impl Trace {
         // Perfetto takes process 0 for the idle task.
         let process = self.rank + 1;
         let error = error
-            .map_or(String::new(), |error| format!(",\"error\":{}", quoted(&error.to_string())));
+            .map_or(String::new(), |error| format!(",\"error\":{}", quoted(&format!("{error:#}"))));
         let mut pending = lock(&self.pending);
         let thread = pending.track(process, call.is_collective(), start, end);
         let _strings_never_fail = write!(

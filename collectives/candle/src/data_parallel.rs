@@ -6,6 +6,7 @@ use candle_core::Var;
 use candle_core::backprop::GradStore;
 use candle_nn::VarMap;
 use rankwise_collectives::ReduceOp;
+use rankwise_collectives::site::Caller;
 
 use crate::description::agree;
 use crate::variables::{Variables, buckets, entries, gradient_of};
@@ -22,15 +23,18 @@ impl DataParallel {
     /// Sets every rank's variables to rank 0's. Call it once the model is built.
     ///
     /// It fails on all ranks unless they have the same names, dtypes and shapes, on the CPU.
+    #[track_caller]
     pub fn new(group: &Group, vars: &VarMap) -> Result<Self> {
         Ok(Self { map: Some(vars.clone()), ..Self::from_vars(group, entries(vars))? })
     }
 
     /// [`new`](Self::new) for variables that are in no `VarMap`, or for a part of one, in any order.
+    #[track_caller]
     pub fn from_vars<N: Into<String>>(
         group: &Group,
         vars: impl IntoIterator<Item = (N, Var)>,
     ) -> Result<Self> {
+        let _caller = Caller::here().enter();
         let vars = vars.into_iter().map(|(name, var)| (name.into(), var)).collect();
         let vars = Variables::agree_on(group, vars)?;
         vars.broadcast(group, 0)?;
@@ -41,17 +45,21 @@ impl DataParallel {
     ///
     /// A rank that has no gradient for a variable counts as zero, and gets one. A variable that has
     /// none on any rank stays without, so optimisers skip it. On an error, `gradients` is unchanged.
+    #[track_caller]
     pub fn average(&self, gradients: &mut GradStore) -> Result<()> {
         self.reduce(gradients, ReduceOp::Avg)
     }
 
     /// [`average`](Self::average) without the division: for losses that are already divided by the
     /// size of the whole batch, as they must be when the ranks' parts are unequal.
+    #[track_caller]
     pub fn sum(&self, gradients: &mut GradStore) -> Result<()> {
         self.reduce(gradients, ReduceOp::Sum)
     }
 
+    #[track_caller]
     fn reduce(&self, gradients: &mut GradStore, op: ReduceOp) -> Result<()> {
+        let _caller = Caller::here().enter();
         let group = self.group.process_group();
         let mut present = agree(group, self.find(gradients))?;
         if group.size() == 1 {

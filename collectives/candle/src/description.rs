@@ -4,6 +4,7 @@
 use std::fmt;
 
 use candle_core::{DType, Tensor};
+use rankwise_collectives::site::{Caller, Site};
 use rankwise_collectives::{ProcessGroup, ReduceOp};
 
 use crate::host::{self, DTYPES};
@@ -79,8 +80,10 @@ impl Description {
         let all = all.collect::<Result<Vec<_>>>()?;
         match all.iter().position(|other| !all[0].goes_with(other)) {
             Some(rank) => Err(Error::Mismatch(format!(
-                "rank {rank} gave {}, but rank 0 gave {}",
-                all[rank], all[0]
+                "rank {rank} gave {}, but rank 0 gave {}{}",
+                all[rank],
+                all[0],
+                sites(group, [rank, 0])?
             ))),
             None => Ok(all),
         }
@@ -108,6 +111,17 @@ impl fmt::Display for Description {
         self.cut.map_or(Ok(()), |axis| write!(f, " to cut along {axis}"))?;
         self.join.map_or(Ok(()), |axis| write!(f, " to join along {axis}"))
     }
+}
+
+/// A line for each of these ranks, with where it has made this call. All ranks call it.
+pub(crate) fn sites(group: &ProcessGroup, ranks: [usize; 2]) -> Result<String> {
+    let (ours, mut text) = (Caller::here().site(), String::new());
+    for rank in ranks {
+        let (file, mut line) = (group.broadcast_string(ours.file(), rank)?, [ours.line()]);
+        group.broadcast(&mut line, rank)?;
+        text += &format!("\n  rank {rank} at {}", Site::new(&file, line[0]));
+    }
+    Ok(text)
 }
 
 /// Succeeds on all ranks or on none.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor, Var};
 use candle_nn::VarMap;
+use rankwise_collectives::site::Caller;
 use rankwise_collectives::{Buffer, ProcessGroup};
 use rankwise_elastic::{Batch, Config, Elastic as Job, Gradient};
 
@@ -36,21 +37,25 @@ impl Elastic {
     /// model is built.
     ///
     /// The variables and the optimiser are then the running job's, a checkpoint's, or else rank 0's.
+    #[track_caller]
     pub fn start(
         config: Config,
         vars: &VarMap,
         optimizer: &mut impl OptimizerState,
     ) -> Result<Self> {
+        let _caller = Caller::here().enter();
         Self::new(None, config, vars, optimizer)
     }
 
     /// [`start`](Self::start) with the ranks of a group that has formed, which the job takes over.
+    #[track_caller]
     pub fn start_in(
         group: Arc<ProcessGroup>,
         config: Config,
         vars: &VarMap,
         optimizer: &mut impl OptimizerState,
     ) -> Result<Self> {
+        let _caller = Caller::here().enter();
         Self::new(Some(group), config, vars, optimizer)
     }
 
@@ -90,7 +95,9 @@ impl Elastic {
     ///
     /// What a batch changes in a variable that has no gradient, such as a running mean, is undone
     /// here. At the step's end all ranks make the mean of those changes.
+    #[track_caller]
     pub fn next_batch(&mut self, optimizer: &mut impl OptimizerState) -> Result<Option<Batch>> {
+        let _caller = Caller::here().enter();
         self.vars.check_are_all_of(&self.map, "Elastic::start; build the whole model first")?;
         for (number, old) in std::mem::take(&mut self.before) {
             self.take_change(number, old).map_err(Error::of_variable(&self.vars.0[number].0))?;
@@ -123,7 +130,9 @@ impl Elastic {
     }
 
     /// Takes the gradients of the mean loss over the present batch's samples.
+    #[track_caller]
     pub fn add(&mut self, gradients: &GradStore) -> Result<()> {
+        let _caller = Caller::here().enter();
         let find = |(name, var): &(String, Var)| {
             let found = gradient_of(var, gradients).and_then(|found| match gradient(var) {
                 None if found.is_some() => {
@@ -169,7 +178,9 @@ impl Elastic {
     }
 
     /// Ends this rank's part after its last step, and saves a checkpoint if the job has a folder.
+    #[track_caller]
     pub fn finish(&mut self, optimizer: &mut impl OptimizerState) -> Result<()> {
+        let _caller = Caller::here().enter();
         Ok(self.job.finish(&mut Training(&self.vars, optimizer))?)
     }
 }

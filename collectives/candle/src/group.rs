@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use candle_core::Tensor;
 use candle_core::shape::Dim;
+use rankwise_collectives::site::Caller;
 use rankwise_collectives::{ProcessGroup, ReduceOp};
 
 use crate::description::{Description, REFUSAL};
@@ -35,6 +36,7 @@ impl From<Arc<ProcessGroup>> for Group {
 
 impl Group {
     /// Joins the job that this process was launched in. With no launcher, it is a group of one.
+    #[track_caller]
     pub fn from_env() -> Result<Self> {
         Ok(ProcessGroup::from_env()?.into())
     }
@@ -78,16 +80,19 @@ impl Group {
     }
 
     /// Waits until every rank has called it.
+    #[track_caller]
     pub fn barrier(&self) -> Result<()> {
         Ok(self.0.barrier()?)
     }
 
     /// The root's tensor. What other ranks pass is ignored, and may be `None`.
+    #[track_caller]
     pub fn broadcast<'a>(
         &self,
         tensor: impl Into<Option<&'a Tensor>>,
         root: usize,
     ) -> Result<Tensor> {
+        let _caller = Caller::here().enter();
         let tensor = tensor.into().filter(|_| self.rank() == root);
         let sent = Description::announce(&self.0, root, || Description::of(from_root(tensor)?))?;
         let mut data = tensor.map_or_else(|| Flat::zeros(sent.dtype, sent.len()), Flat::copy_of)?;
@@ -96,11 +101,14 @@ impl Group {
     }
 
     /// The reduction of all ranks' tensors, element by element. All get the same bits.
+    #[track_caller]
     pub fn all_reduce(&self, tensor: &Tensor, op: ReduceOp) -> Result<Tensor> {
         Ok(self.all_reduce_flat(tensor, op)?.into_tensor(tensor.dims()))
     }
 
+    #[track_caller]
     pub(crate) fn all_reduce_flat(&self, tensor: &Tensor, op: ReduceOp) -> Result<Flat> {
+        let _caller = Caller::here().enter();
         Description::exchange(&self.0, Description::of(tensor))?;
         let mut data = Flat::copy_of(tensor)?;
         self.0.all_reduce(&mut data, op)?;
@@ -108,7 +116,9 @@ impl Group {
     }
 
     /// [`all_reduce`](Self::all_reduce) whose result only the root gets.
+    #[track_caller]
     pub fn reduce(&self, tensor: &Tensor, op: ReduceOp, root: usize) -> Result<Option<Tensor>> {
+        let _caller = Caller::here().enter();
         Description::exchange(&self.0, Description::of(tensor))?;
         let mut data = Flat::copy_of(tensor)?;
         self.0.reduce(&mut data, op, root)?;
@@ -116,7 +126,9 @@ impl Group {
     }
 
     /// All ranks' tensors, concatenated along `dim` in rank order. They may differ along it.
+    #[track_caller]
     pub fn all_gather(&self, tensor: &Tensor, dim: impl Dim) -> Result<Tensor> {
+        let _caller = Caller::here().enter();
         let parts = self.parts_to_gather(tensor, dim)?;
         let mut all = parts.zeros(tensor.dtype())?;
         host::read(tensor, |it| Ok(self.0.all_gather_uneven(&it, &mut all, &parts.counts())?))?;
@@ -124,7 +136,9 @@ impl Group {
     }
 
     /// [`all_gather`](Self::all_gather) whose result only the root gets.
+    #[track_caller]
     pub fn gather(&self, tensor: &Tensor, dim: impl Dim, root: usize) -> Result<Option<Tensor>> {
+        let _caller = Caller::here().enter();
         let (parts, is_root) = (self.parts_to_gather(tensor, dim)?, self.rank() == root);
         let counts = parts.counts();
         let mut all = Flat::zeros(tensor.dtype(), if is_root { counts.iter().sum() } else { 0 })?;
@@ -142,12 +156,14 @@ impl Group {
 
     /// This rank's [share](Self::share) along `dim` of the root's tensor. What other ranks pass is
     /// ignored, and may be `None`.
+    #[track_caller]
     pub fn scatter<'a>(
         &self,
         tensor: impl Into<Option<&'a Tensor>>,
         dim: impl Dim,
         root: usize,
     ) -> Result<Tensor> {
+        let _caller = Caller::here().enter();
         let tensor = tensor.into().filter(|_| self.rank() == root);
         let sent = Description::announce(&self.0, root, || {
             let tensor = from_root(tensor)?;
@@ -169,7 +185,9 @@ impl Group {
     }
 
     /// This rank's [share](Self::share) along `dim` of the reduction of all ranks' tensors.
+    #[track_caller]
     pub fn reduce_scatter(&self, tensor: &Tensor, op: ReduceOp, dim: impl Dim) -> Result<Tensor> {
+        let _caller = Caller::here().enter();
         let mine =
             axis(tensor, dim).and_then(|cut| Ok(Description { cut, ..Description::of(tensor)? }));
         let cut = Description::exchange(&self.0, mine)?[0].cut.unwrap_or_default();
@@ -183,7 +201,9 @@ impl Group {
 
     /// Sends each rank its [share](Self::share) along `cut`, and concatenates along `join` what
     /// arrives. The ranks' tensors may differ along `join`.
+    #[track_caller]
     pub fn all_to_all(&self, tensor: &Tensor, cut: impl Dim, join: impl Dim) -> Result<Tensor> {
+        let _caller = Caller::here().enter();
         let mine = Description::of(tensor).and_then(|plain| {
             Ok(Description { cut: axis(tensor, cut)?, join: axis(tensor, join)?, ..plain })
         });
@@ -206,7 +226,9 @@ impl Group {
     /// Sends a tensor, with its dtype and shape, to a [`recv`](Self::recv) with the same tag.
     ///
     /// Threads that send to one rank at the same time need a tag each.
+    #[track_caller]
     pub fn send(&self, tensor: &Tensor, to: usize, tag: u64) -> Result<()> {
+        let _caller = Caller::here().enter();
         let words = Description::of(tensor)?.encode();
         host::read(tensor, |data| {
             self.0.send(&words, to, tag)?;
@@ -215,7 +237,9 @@ impl Group {
     }
 
     /// The next tensor that rank `from` sends with `tag`.
+    #[track_caller]
     pub fn recv(&self, from: usize, tag: u64) -> Result<Tensor> {
+        let _caller = Caller::here().enter();
         let mut words = REFUSAL;
         self.0.recv(&mut words, from, tag)?;
         let sent = Description::decode(&words, from)?;

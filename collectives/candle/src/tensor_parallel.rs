@@ -5,7 +5,9 @@ use std::sync::Mutex;
 use candle_core::shape::Dim;
 use candle_core::{CpuStorage, CustomOp1, Layout, Shape, Tensor};
 use rankwise_collectives::ReduceOp;
+use rankwise_collectives::site::Caller;
 
+use crate::description::sites;
 use crate::host::Flat;
 use crate::{Error, Group, Result};
 
@@ -16,16 +18,19 @@ use crate::{Error, Group, Result};
 impl Group {
     /// Marks a replicated tensor as the input of work that differs by rank. The value stays, and
     /// the backward pass sums its gradient over the ranks.
+    #[track_caller]
     pub fn fan_out(&self, tensor: &Tensor) -> Result<Tensor> {
-        let (group, number) = (self.clone(), self.count_fan_out());
+        let (group, number, caller) = (self.clone(), self.count_fan_out(), Caller::here());
         attach(tensor, Flat::copy_of(tensor)?, tensor.shape(), move |gradient| {
+            let _caller = caller.enter();
             // candle's order follows each rank's own graph, and gradients may have equal shapes.
             let mut numbers = vec![0; group.size()];
             group.process_group().all_gather(&[number], &mut numbers)?;
             if let Some(rank) = numbers.iter().position(|&other| other != numbers[0]) {
                 return Err(Error::Mismatch(format!(
                     "rank {rank}'s backward pass came to another fan_out than rank 0's; \
-                     all ranks must use every fan_out, in the same order"
+                     all ranks must use every fan_out, in the same order{}",
+                    sites(group.process_group(), [rank, 0])?
                 )));
             }
             group.all_reduce(gradient, ReduceOp::Sum)
@@ -33,13 +38,16 @@ impl Group {
     }
 
     /// The sum of all ranks' partial results, replicated. Each gets its whole gradient.
+    #[track_caller]
     pub fn sum_partials(&self, tensor: &Tensor) -> Result<Tensor> {
         let sum = self.all_reduce_flat(tensor, ReduceOp::Sum)?;
         attach(tensor, sum, tensor.shape(), |gradient| Ok(gradient.clone()))
     }
 
     /// All ranks' shards concatenated along `dim`, replicated. Each gets its part of the gradient.
+    #[track_caller]
     pub fn join_shards(&self, tensor: &Tensor, dim: impl Dim + Copy) -> Result<Tensor> {
+        let _caller = Caller::here().enter();
         let joined = self.all_gather(tensor, dim)?;
         let dim = dim.to_index(tensor.shape(), "join_shards")?;
         let mut lengths = vec![0; self.size()];

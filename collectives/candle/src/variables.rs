@@ -6,6 +6,7 @@ use std::sync::PoisonError;
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor, Var};
 use candle_nn::VarMap;
+use rankwise_collectives::site::Caller;
 
 use crate::description::agree;
 use crate::host::{self, Flat};
@@ -161,7 +162,9 @@ impl<'a> Bucket<'a> {
 
 impl Group {
     /// Sets every rank's variables to the root's. All must have the same names, dtypes and shapes.
+    #[track_caller]
     pub fn broadcast_vars(&self, vars: &VarMap, root: usize) -> Result<()> {
+        let _caller = Caller::here().enter();
         Variables::agree_on(self, entries(vars))?.broadcast(self, root)
     }
 }

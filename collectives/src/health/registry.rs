@@ -126,7 +126,7 @@ impl Registry {
         self.is_halted.load(Ordering::Relaxed)
     }
 
-    /// Where this rank's program is, as printable lines. It takes no lock, and at most 100 ms.
+    /// Where this rank's program is, as printable lines. It takes no lock, and gives up after 250 ms.
     pub(crate) fn stack(&self) -> String {
         site::stack(self.last_caller.get())
     }

@@ -5,27 +5,16 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Instant;
 
-use super::Membership;
 use super::group::Member;
 use super::job::{Job, Output, push_bounded};
-use super::notice::{Fault, Notice};
+use super::notice::{Fault, MAX_CALL_SITES, MAX_STACKS, Notice, StackKey};
 use crate::site::{CallSite, Site};
 use crate::{Call, Cause};
 
-pub(super) const MAX_CALL_SITES: usize = 16;
-pub(super) const MAX_STACKS: usize = 4;
 const MAX_KEPT_STACKS: usize = 64;
 /// No group's id has this bit. It tells a request for stacks from that group's census.
 const STACK_REQUEST: u64 = 1 << 63;
-
-/// Whose stack it is, and in the inquiry of which group it was asked for.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct StackKey {
-    pub(crate) rank: usize,
-    pub(super) group: u64,
-}
 
 impl Job {
     pub(super) fn handle_stack_request(&mut self, group: u64, ranks: &[usize]) {
@@ -36,15 +25,6 @@ impl Job {
 
     pub(super) fn note_stack(&mut self, rank: usize, group: u64, text: Arc<str>) {
         push_bounded(&mut self.stacks, (StackKey { rank, group }, text), MAX_KEPT_STACKS);
-    }
-}
-
-impl Membership {
-    /// Answers [`Output::StackWanted`].
-    pub(crate) fn share_stack(&mut self, now: Instant, group: u64, text: String) {
-        let notice = Notice::Stack(text.into());
-        self.job.output(Output::Broadcast(group, notice.clone()));
-        self.handle_notice(now, self.job.roster.rank(), group, notice);
     }
 }
 

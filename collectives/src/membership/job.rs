@@ -7,9 +7,8 @@ use std::time::{Duration, Instant};
 
 use rankwise_transport::mesh::Departure;
 
-use super::evidence::StackKey;
 use super::lease::Leases;
-use super::notice::{Fault, Notice};
+use super::notice::{Fault, Notice, StackKey};
 
 /// For so many groups a rank remembers that it has answered their census.
 const MAX_REMEMBERED: usize = 256;

@@ -117,6 +117,13 @@ impl Membership {
         }
     }
 
+    /// Answers [`Output::StackWanted`].
+    pub(crate) fn share_stack(&mut self, now: Instant, group: u64, text: String) {
+        let notice = Notice::Stack(text.into());
+        self.job.output(Output::Broadcast(group, notice.clone()));
+        self.handle_notice(now, self.job.roster.rank(), group, notice);
+    }
+
     pub(crate) fn handle_departure(&mut self, now: Instant, rank: usize, how: Departure) {
         self.job.note_departure(now, rank, how);
         self.wake_groups_with(rank);

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use rankwise_wire::{Encoder, WireRead};
 
-use super::evidence::{MAX_CALL_SITES, MAX_STACKS, StackKey};
 use crate::site::{CallSite, MAX_FILE_BYTES, MAX_STACK_BYTES, Site, printable};
 use crate::{Call, Cause};
 
 pub(super) const MAX_ACCOUNT_BYTES: usize = 8 << 10;
 pub(crate) const MAX_MEMO_WORDS: usize = 64 << 10;
+pub(super) const MAX_CALL_SITES: usize = 16;
+pub(super) const MAX_STACKS: usize = 4;
 pub(super) const STATUS_CALLS: u64 = 8;
 
 const CAUSES: [Cause; 9] = [
@@ -24,6 +25,13 @@ const CAUSES: [Cause; 9] = [
     Cause::NotFinite,
     Cause::Disconnected,
 ];
+
+/// Whose stack it is, and in the inquiry of which group it was asked for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct StackKey {
+    pub(crate) rank: usize,
+    pub(super) group: u64,
+}
 
 /// The part of a failure that is the same for every rank.
 #[derive(Clone, Debug, PartialEq)]

@@ -1,4 +1,4 @@
-//! A site in one word, which a call can record with a single store.
+//! Who makes a call: a site in one word, which the call can record with a single store.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -7,11 +7,11 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::panic::Location;
 use std::ptr::{self, NonNull};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Mutex, OnceLock};
+use std::time::Instant;
 
 use super::Site;
-use super::interpreter::interpreter;
 
 /// Generated code could make new sites without end, and each is kept for good.
 const MAX_SITES: usize = 1 << 16;
@@ -21,6 +21,30 @@ const _: () = assert!(align_of::<Site>() > IS_SITE && align_of::<Location<'_>>()
 
 thread_local! {
     static ENTERED: Cell<Option<Caller>> = const { Cell::new(None) };
+}
+
+static INTERPRETER: OnceLock<&'static dyn Interpreter> = OnceLock::new();
+
+/// What runs the user's code, in a process where that is not Rust.
+pub trait Interpreter: Sync {
+    /// The line of the user's code for which this thread is making a call. Every call asks.
+    fn caller(&self) -> Option<Caller>;
+
+    /// Where the program is now, in at most `max_bytes` of text, or else why that is not known.
+    ///
+    /// The thread that answers other ranks asks, while the program may be stuck with any lock held.
+    /// So this must take none of them, must not call a group, and must stop at `deadline`.
+    fn stack(&self, max_bytes: usize, deadline: Instant) -> String;
+}
+
+/// Has all groups of this process ask `interpreter`. Only the first counts.
+pub fn set_interpreter(interpreter: &'static dyn Interpreter) {
+    INTERPRETER.get_or_init(|| interpreter);
+}
+
+#[inline]
+pub(super) fn interpreter() -> Option<&'static dyn Interpreter> {
+    INTERPRETER.get().copied()
 }
 
 /// A [`Site`] in this process, as cheap to copy as a reference.
@@ -50,7 +74,7 @@ unsafe impl Sync for Caller {}
 
 impl Caller {
     /// The one that this thread has [entered](Self::enter), or else the
-    /// [interpreter's](super::Interpreter), or else the line of Rust that calls this.
+    /// [interpreter's](Interpreter), or else the line of Rust that calls this.
     #[inline]
     #[track_caller]
     pub fn here() -> Self {

@@ -4,19 +4,18 @@
 //! goes to other ranks, only when somebody asks or the group fails.
 
 mod caller;
-mod interpreter;
+mod stack;
 mod text;
 
 use std::fmt;
 
 pub(crate) use caller::AtomicCaller;
-pub use caller::{Caller, Entered};
-pub use interpreter::{Interpreter, set_interpreter};
-pub(crate) use interpreter::{MAX_STACK_BYTES, stack};
+pub use caller::{Caller, Entered, Interpreter, set_interpreter};
+use rankwise_transport::text::numbered;
+pub(crate) use stack::{MAX_STACK_BYTES, stack};
 pub(crate) use text::printable;
 
 use crate::Call;
-use crate::error::Ranks;
 
 pub(crate) const MAX_FILE_BYTES: usize = 512;
 
@@ -71,7 +70,7 @@ pub struct CallSite {
 impl fmt::Display for CallSite {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { ranks, call, site } = self;
-        write!(f, "{} at {site}: operation {}, {call}", Ranks(ranks), call.sequence())
+        write!(f, "{} at {site}: operation {}, {call}", numbered("rank", ranks), call.sequence())
     }
 }
 

@@ -5,11 +5,13 @@
 mod arrays;
 mod c10d;
 mod elastic;
+mod evidence;
 mod exit;
 mod group;
 mod openmp;
 mod optim;
 mod signals;
+mod stack;
 mod sync;
 mod unseen;
 mod watch;
@@ -24,5 +26,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     elastic::register(module)?;
     optim::register(module)?;
     watch::register(module)?;
+    stack::register(module)?;
     exit::register(module)
 }

@@ -5,8 +5,9 @@
 //! is the exception: it may write while it runs.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use rankwise_collectives::site::Caller;
 use rankwise_jit::{Jit, Kernel};
 
 use super::Request;
@@ -28,6 +29,8 @@ pub struct Step {
     pub replaces: Vec<(ItemId, ItemId)>,
     /// For the `Start` of a sharded update.
     pub update: Option<Arc<UpdateKernel>>,
+    /// Where the node of a `Start` was made, once it has run.
+    pub caller: OnceLock<Option<Caller>>,
 }
 
 #[derive(Debug)]
@@ -46,7 +49,8 @@ pub enum Task {
 
 impl Step {
     fn new(task: Task, member: ItemId, reads: Vec<ItemId>, writes: Vec<ItemId>) -> Self {
-        Self { task, members: vec![member], reads, writes, replaces: Vec::new(), update: None }
+        let (replaces, update, caller) = Default::default();
+        Self { task, members: vec![member], reads, writes, replaces, update, caller }
     }
 
     pub fn item(&self) -> ItemId {

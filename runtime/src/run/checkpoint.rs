@@ -5,6 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::path::Path;
 
+use rankwise_collectives::site::Caller;
 use rankwise_collectives::{ProcessGroup, shard};
 use rankwise_devices::Tensor;
 
@@ -40,17 +41,20 @@ impl Session<'_> {
     /// # Errors
     /// On every rank, if the file can't be written, or if the ranks differ in a parameter, which one
     /// file would lose. The group goes on.
+    #[track_caller]
     pub fn save_checkpoint(&self, path: impl AsRef<Path>) -> Result<()> {
         self.save_checkpoint_allowing(path, |_| false)
     }
 
     /// [`save_checkpoint`](Self::save_checkpoint), where the ranks may differ in the parameters whose
     /// names `may_differ` accepts, such as running statistics. The first rank's are saved.
+    #[track_caller]
     pub fn save_checkpoint_allowing(
         &self,
         path: impl AsRef<Path>,
         may_differ: impl Fn(&str) -> bool,
     ) -> Result<()> {
+        let _caller = Caller::here().enter();
         self.check_intact()?;
         let path = path.as_ref();
         let Ok(group) = self.update_group() else {

@@ -96,7 +96,7 @@ impl Session<'_> {
             Error::Collective(cause) if is_mismatch && !names.is_empty() => {
                 let rank = group.world_ranks()[group.rank()];
                 let account = format!(
-                    "rank {rank} was given new values, which not every rank came to compare ({cause}); {advice}"
+                    "rank {rank} was given new values, which not every rank came to compare ({cause:#}); {advice}"
                 );
                 let (ranks, cause) = (vec![rank], Some(cause));
                 Error::Diverged(Box::new(Divergence { names, ranks, account, cause }))

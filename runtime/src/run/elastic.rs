@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use rankwise_collectives::site::Caller;
 use rankwise_collectives::{ProcessGroup, ReduceOp};
 use rankwise_devices::{Device, Tensor};
 use rankwise_elastic::{
@@ -48,17 +49,21 @@ impl<'a> Elastic<'a> {
     /// # Errors
     /// If the session has groups or sharded updates, or if the result of `function` would depend on
     /// which rank computes which samples.
+    #[track_caller]
     pub fn start(session: SessionBuilder<'a>, function: &str, config: Config) -> Result<Self> {
+        let _caller = Caller::here().enter();
         Self::new(None, session, function, config)
     }
 
     /// [`start`](Self::start) with the ranks of a group that has formed, which the job takes over.
+    #[track_caller]
     pub fn start_in(
         group: Arc<ProcessGroup>,
         session: SessionBuilder<'a>,
         function: &str,
         config: Config,
     ) -> Result<Self> {
+        let _caller = Caller::here().enter();
         Self::new(Some(group), session, function, config)
     }
 
@@ -101,7 +106,9 @@ impl<'a> Elastic<'a> {
     /// This rank's next batch of the step: its share, and after a death, more. Each needs one
     /// [`add`](Self::add). `None` means that all samples have counted, and needs one
     /// [`update`](Self::update).
+    #[track_caller]
     pub fn next_batch(&mut self) -> Result<Option<Batch>> {
+        let _caller = Caller::here().enter();
         let Due::NextBatch = self.due else { return Err(self.out_of_turn("next_batch")) };
         let batch = self.job.next_batch(&mut Parameters(&mut self.session))?;
         self.due = if batch.is_some() { Due::Add } else { Due::Update(None) };
@@ -110,7 +117,9 @@ impl<'a> Elastic<'a> {
 
     /// Runs the function up to its all-reduces on the present batch, and gives the outputs that
     /// depend on that batch. After an error it may be called again.
+    #[track_caller]
     pub fn add(&mut self, feeds: &[(&str, Feed<'_>)]) -> Result<Outputs<Tensor>> {
+        let _caller = Caller::here().enter();
         let Due::Add = self.due else { return Err(self.out_of_turn("add")) };
         let mut outputs = self.session.run_function(self.split.batch, feeds)?.into_vec();
         let (own, host) = (outputs.len() - self.means.len(), Device::cpu());
@@ -131,7 +140,9 @@ impl<'a> Elastic<'a> {
     /// # Errors
     /// [`Error::Diverged`] on a rank whose scalars or constants are not rank 0's. Nothing has
     /// changed then, and the others go on once this rank has been dropped.
+    #[track_caller]
     pub fn update(&mut self, feeds: &[(&str, Feed<'_>)]) -> Result<Outputs<Tensor>> {
+        let _caller = Caller::here().enter();
         let Due::Update(first) = &mut self.due else { return Err(self.out_of_turn("update")) };
         for (number, mean) in self.means.iter_mut().enumerate() {
             self.job.mean(number, &mut mean.as_mut()?.view_mut()?)?;
@@ -174,7 +185,9 @@ impl<'a> Elastic<'a> {
     }
 
     /// Ends this rank's part after its last step, and saves a checkpoint if the job has a folder.
+    #[track_caller]
     pub fn finish(&mut self) -> Result<()> {
+        let _caller = Caller::here().enter();
         match self.due {
             Due::Update(_) => Err(self.out_of_turn("finish")),
             _ => Ok(self.job.finish(&mut Parameters(&mut self.session))?),

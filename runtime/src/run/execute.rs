@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
+use rankwise_collectives::site::Caller;
 use rankwise_devices::{DeviceId, Tensor, TensorMut, TensorRef};
 use rankwise_jit::Jit;
 
@@ -134,6 +135,8 @@ impl Execution<'_, '_, '_> {
             (Task::Finish, _) => return Ok(memory.finish(step.item())?),
             (Task::Start, Operation::Collective { kind, group }) => {
                 let group = self.resources.group(group)?;
+                let caller = || Caller::at(&node.location.file, node.location.line);
+                let _caller = step.caller.get_or_init(caller).map(Caller::enter);
                 match &step.update {
                     Some(call) => memory.start_update(
                         step,

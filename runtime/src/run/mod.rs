@@ -35,6 +35,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use rankwise_collectives::ProcessGroup;
+use rankwise_collectives::site::Caller;
 use rankwise_devices::Tensor;
 
 pub use self::builder::SessionBuilder;
@@ -108,7 +109,9 @@ impl<'a> Session<'a> {
     ///
     /// [`Error::Diverged`] if it has collectives, and the ranks were given different values of a
     /// parameter that it reads, or of a scalar by which it updates one.
+    #[track_caller]
     pub fn run(&mut self, function: &str, feeds: &[(&str, Feed<'_>)]) -> Result<Outputs<Tensor>> {
+        let _caller = Caller::here().enter();
         self.run_function(self.graph.function(function)?, feeds)
     }
 

@@ -4,6 +4,7 @@ use std::borrow::Borrow;
 use std::cmp::Reverse;
 
 use rankwise_collectives::ProcessGroup;
+use rankwise_collectives::site::Caller;
 use rankwise_devices::Tensor;
 
 use super::Session;
@@ -36,7 +37,9 @@ impl<'a> Session<'a> {
     /// # Errors
     /// [`Error::Unavailable`] on every rank if the root has only a shard of a parameter. After an
     /// error of the group, each rank has all of the root's values or none.
+    #[track_caller]
     pub fn broadcast_parameters(&mut self, group: &str, root: usize) -> Result<()> {
+        let _caller = Caller::here().enter();
         let ranks = self.resources.given_group(group)?;
         let mut words = [self.sharding.is_whole().into(), self.age.steps, self.age.changes];
         let received = ranks.on_behalf_of("broadcast_parameters", || {
@@ -68,11 +71,13 @@ impl<'a> Session<'a> {
     /// If the new group fails too: shrink that one, and call this again. [`Error::Unavailable`] if
     /// state was [sharded](crate::SessionBuilder::shard_updates), since a shard is gone: the session
     /// has the new group, and goes on once it has loaded a checkpoint.
+    #[track_caller]
     pub fn recover(
         &mut self,
         group: &str,
         survivors: impl Borrow<ProcessGroup> + Send + 'a,
     ) -> Result<u64> {
+        let _caller = Caller::here().enter();
         self.regroup(group, Box::new(survivors))?;
         let ranks = self.resources.given_group(group)?;
         let ours = (self.sharding.is_whole(), self.age);

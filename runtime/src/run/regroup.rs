@@ -3,6 +3,7 @@
 use std::borrow::Borrow;
 
 use rankwise_collectives::ProcessGroup;
+use rankwise_collectives::site::Caller;
 
 use super::Session;
 use super::resources::Group;
@@ -20,11 +21,13 @@ impl<'a> Session<'a> {
     ///
     /// # Errors
     /// [`Error::Unavailable`] if this rank holds only a shard of some state. It has not moved then.
+    #[track_caller]
     pub fn move_to(
         &mut self,
         name: &str,
         group: impl Borrow<ProcessGroup> + Send + 'a,
     ) -> Result<()> {
+        let _caller = Caller::here().enter();
         if self.sharding.has_shards_in(name) {
             return Err(Error::Unavailable(
                 "the optimiser's state is sharded over the present group; call gather_state on each of its ranks first, or if one has died, recover".into(),

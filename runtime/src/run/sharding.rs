@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use rankwise_collectives::site::Caller;
 use rankwise_collectives::{ProcessGroup, ReduceOp};
 use rankwise_devices::{Device, Tensor};
 
@@ -104,7 +105,9 @@ impl Sharding {
 impl Session<'_> {
     /// Gives this rank the whole of every parameter that it holds a shard of, until the next sharded
     /// update. Every rank must call it. It does nothing if the session shards no state.
+    #[track_caller]
     pub fn gather_state(&mut self) -> Result<()> {
+        let _caller = Caller::here().enter();
         self.gather_state_for("gather_state")
     }
 

@@ -9,16 +9,17 @@ use super::expect::expect;
 use super::torch::{PROFILE, pytest};
 use crate::lab::Need::{self, Backend, Peer};
 use crate::lab::job::last_report;
-use crate::lab::peers::{MPICH, NUMPY, OPEN_MPI, TORCH};
+use crate::lab::peers::{MPICH, NEWEST_PYTHON, NUMPY, OPEN_MPI, TORCH};
 use crate::lab::{Lab, backend};
 use crate::shell::run;
 
-pub const TESTS: &[Need] = &[Peer(TORCH), Backend(PROFILE), Peer(NUMPY)];
+pub const TESTS: &[Need] = &[Peer(TORCH), Backend(PROFILE), Peer(NUMPY), Peer(NEWEST_PYTHON)];
 pub const LAUNCHERS: &[Need] =
     &[Peer(TORCH), Backend(PROFILE), Peer(NUMPY), Peer(OPEN_MPI), Peer(MPICH)];
 
 pub fn tests(_: &Lab) -> Result<()> {
     run(pytest(NUMPY).arg("tests/arrays"))?;
+    run(pytest(NEWEST_PYTHON).arg("tests/arrays/test_sites.py"))?;
     run(pytest(TORCH).arg("tests/arrays/torch_tensors.py"))
 }
 

@@ -141,6 +141,27 @@ fn a_refusal_or_a_difference_reaches_every_rank_and_the_group_goes_on() {
 }
 
 #[test]
+fn a_mismatch_of_shapes_or_of_calls_gives_each_sides_line() {
+    on_ranks(2, |world| {
+        let tensor = Tensor::ones(1 + world.rank(), DType::F32, &Device::Cpu)?;
+        let (error, line) = (world.all_reduce(&tensor, ReduceOp::Sum).unwrap_err(), line!());
+        let site = format!("{}:{line}", file!());
+        assert!(error.to_string().ends_with(&format!("\n  rank 1 at {site}\n  rank 0 at {site}")));
+
+        let line = line!();
+        let error = match world.rank() {
+            0 => world.barrier().unwrap_err(),
+            _ => world.all_gather(&tensor, 0).unwrap_err(),
+        };
+        for rank in 0..2 {
+            let side = format!("rank {rank} at {}:{}: operation", file!(), line + 2 + rank);
+            assert!(error.to_string().contains(&side), "{error}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_message_that_is_no_tensor_is_refused() {
     on_ranks(1, |world| {
         world.process_group().send(&[7u64, 0, 0, 2, 1 << 40, 1 << 40], 0, 0).unwrap();

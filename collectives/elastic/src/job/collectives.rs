@@ -1,5 +1,6 @@
 //! The program's own collectives, as rounds that survive a death as steps do.
 
+use rankwise_collectives::site::Caller;
 use rankwise_collectives::{Buffer, BufferMut, HostBuffer, ProcessGroup, ReduceOp, ViewMut};
 
 use super::{Elastic, Role};
@@ -10,6 +11,7 @@ use crate::header::Header;
 /// get the same result. On a rank that is no member they give [`Error::Outside`].
 impl Elastic {
     /// Replaces `data` by the reduction of all ranks'. A rank that dies meanwhile may count or not.
+    #[track_caller]
     pub fn all_reduce<B: BufferMut + ?Sized>(&mut self, data: &mut B, op: ReduceOp) -> Result<()> {
         self.collective(data.view_mut(), |group, data| {
             Ok(group.all_reduce(data, op).map(|()| true)?)
@@ -21,6 +23,7 @@ impl Elastic {
     ///
     /// All ranks get [`Error::RootLost`] if it dies, and if since the last step that rank has passed
     /// to another process, which may never have computed the data.
+    #[track_caller]
     pub fn broadcast<B: BufferMut + ?Sized>(&mut self, data: &mut B, root: usize) -> Result<()> {
         if root >= self.size() {
             return Err(Error::Usage(format!(
@@ -38,17 +41,20 @@ impl Elastic {
     }
 
     /// Waits until every member has called it or is lost.
+    #[track_caller]
     pub fn barrier(&mut self) -> Result<()> {
         self.all_reduce(&mut [0u8], ReduceOp::Max)
     }
 
     /// Runs `call` on a copy of `data` until that has succeeded on some rank. It returns whether
     /// there is a result.
+    #[track_caller]
     fn collective(
         &mut self,
         mut data: ViewMut<'_>,
         call: impl Fn(&ProcessGroup, &mut HostBuffer) -> Result<bool>,
     ) -> Result<bool> {
+        let _caller = Caller::here().enter();
         data.check().map_err(|error| Error::Usage(error.to_string()))?;
         if self.is_in_step {
             let reason =

@@ -6,6 +6,7 @@ mod step;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use rankwise_collectives::site::Caller;
 use rankwise_collectives::{ProcessGroup, warn};
 use rankwise_transport::contact::Status;
 
@@ -70,7 +71,9 @@ impl Elastic {
     /// `gradients` are numbered from 0, and a backward pass is taken to give the last first.
     ///
     /// Unless the program handles SIGTERM itself, that signal means [`leave`](Self::leave) from now on.
+    #[track_caller]
     pub fn start(config: Config, gradients: &[Gradient], state: &mut dyn State) -> Result<Self> {
+        let _caller = Caller::here().enter();
         config.check()?;
         let group =
             config.join.is_empty().then(|| ProcessGroup::from_env_with(config.options.clone()));
@@ -78,12 +81,14 @@ impl Elastic {
     }
 
     /// [`start`](Self::start) with the ranks of a group that has formed, which the job takes over.
+    #[track_caller]
     pub fn start_in(
         group: Arc<ProcessGroup>,
         config: Config,
         gradients: &[Gradient],
         state: &mut dyn State,
     ) -> Result<Self> {
+        let _caller = Caller::here().enter();
         config.check()?;
         group.set_timeout(config.options.timeout)?;
         Self::new(Some(group), config, gradients, state)
@@ -184,16 +189,20 @@ impl Elastic {
     /// It waits for the other members, which may yet need this rank's last result. If they have
     /// more steps, they go on without it. Otherwise the [`group`](Self::group) works until this is
     /// dropped. Calling it again does nothing.
+    #[track_caller]
     pub fn finish(&mut self, state: &mut dyn State) -> Result<()> {
         self.conclude(Some(state))
     }
 
     /// [`finish`](Self::finish) for a program whose state may no longer be that of its last step.
+    #[track_caller]
     pub fn finish_unsaved(&mut self) -> Result<()> {
         self.conclude(None)
     }
 
+    #[track_caller]
     fn conclude(&mut self, mut state: Option<&mut dyn State>) -> Result<()> {
+        let _caller = Caller::here().enter();
         let mut saved = None;
         while matches!(self.role, Role::Member(_)) && !self.is_in_step {
             if let (None, Some(state)) = (&saved, &mut state) {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rankwise_collectives::site::Caller;
 use rankwise_collectives::{Buffer, BufferMut};
 
 use super::{Elastic, Role};
@@ -22,7 +23,9 @@ impl Elastic {
     ///
     /// [`Error::Finished`] and [`Error::Left`] are the ordinary ends of a rank that missed the
     /// job's end or was asked to leave.
+    #[track_caller]
     pub fn next_batch(&mut self, state: &mut dyn State) -> Result<Option<Batch>> {
+        let _caller = Caller::here().enter();
         loop {
             while !matches!(self.role, Role::Member(_) | Role::Ended(_)) {
                 if matches!(self.role, Role::Outside) {
@@ -132,7 +135,9 @@ impl Elastic {
     /// Adds the `mean` over the present batch's samples to a gradient. It is weighted here.
     ///
     /// During a rank's last batch the sum over the ranks begins as soon as it can.
+    #[track_caller]
     pub fn add<B: Buffer + ?Sized>(&mut self, gradient: usize, mean: &B) -> Result<()> {
+        let _caller = Caller::here().enter();
         self.as_member(|member, it| it.rounds.gradients.add(&member.group, gradient, mean.view()))
     }
 

@@ -124,5 +124,7 @@ fn ranks_that_disagree_all_fail() {
         let ended = if rank.rank == 0 { trainer.job.barrier() } else { trainer.step(|_, _| {}) };
         let Err(Error::Group(error)) = ended else { panic!("{ended:?}") };
         assert_eq!(error.failure().unwrap().cause(), Cause::Mismatch);
+        let files = error.failure().unwrap().calls().iter().map(|it| it.site.file());
+        assert!(files.eq([file!(), &file!().replace("deaths", "trainer")]), "{error}");
     });
 }

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ._errors import (
     ArgumentError,
+    CallSite,
     Error,
     ExcludedError,
     GroupFailedError,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ArgumentError",
+    "CallSite",
     "Error",
     "ExcludedError",
     "GroupFailedError",

@@ -1,6 +1,17 @@
 """What a `ProcessGroup` raises."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
+
+
+class CallSite(NamedTuple):
+    """The ranks that made one call from one line."""
+
+    ranks: list[int]
+    call: str
+    file: str
+    line: int
 
 
 class Error(RuntimeError):
@@ -16,6 +27,10 @@ class Error(RuntimeError):
     """The host of the rank at fault."""
     operation: str | None = None
     """The call in which this rank learned of the failure."""
+    calls: Sequence[CallSite] = ()
+    """Each side of a mismatch. At a deadline, the late ranks' last calls and the others' waits."""
+    stacks: Mapping[int, str] = MappingProxyType({})
+    """At a deadline, the stacks of the first four ranks at fault, if they answered."""
 
 
 class ArgumentError(Error, ValueError):
@@ -82,5 +97,5 @@ class RendezvousError(Error):
 
 
 # Tracebacks should show the name that a program catches.
-for _class in Error, *Error.__subclasses__():
+for _class in CallSite, Error, *Error.__subclasses__():
     _class.__module__ = "rankwise"

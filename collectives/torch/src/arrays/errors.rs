@@ -5,6 +5,7 @@ use std::fmt::Display;
 use pyo3::prelude::*;
 use rankwise_collectives::{Error, RendezvousError};
 
+use crate::evidence::Evidence;
 use crate::group::{cause_name, note_shown};
 
 pub(crate) mod class {
@@ -57,6 +58,7 @@ fn describe(exception: &Bound<'_, PyAny>, error: &Error, ranks: &[usize]) -> PyR
         exception.setattr("cause", cause_name(failure.cause()))?;
         exception.setattr("host", failure.host())?;
         exception.setattr("operation", failure.operation().map(|call| call.to_string()))?;
+        Evidence::of(failure, Some).add_to(exception.getattr("__dict__")?.cast()?)?;
     }
     match error {
         Error::Unfit { message: (_, len), .. } => exception.setattr("len", len),

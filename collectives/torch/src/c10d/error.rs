@@ -9,6 +9,7 @@ use pyo3::types::PyDict;
 use rankwise_collectives::{ArgumentError, Cause, Error};
 
 use super::numbering::Numbering;
+use crate::evidence::Evidence;
 use crate::group::{cause_name, note_shown};
 use crate::signals::Interruption;
 use crate::sync::lock;
@@ -30,6 +31,7 @@ struct Fields {
     cause: Option<&'static str>,
     host: Option<String>,
     operation: Option<String>,
+    evidence: Evidence,
 }
 
 #[derive(Debug)]
@@ -62,7 +64,8 @@ impl Fault {
     }
 
     pub(super) fn of(error: Error, numbering: &Numbering) -> Box<Self> {
-        let mut text = error.to_string();
+        let mut text = format!("{error:#}");
+        let details = error.to_string().strip_prefix(&text).unwrap_or_default().to_owned();
         let mut fields = Fields::default();
         if let Some(failure) = error.failure() {
             if matches!(failure.cause(), Cause::Late | Cause::Unresponsive | Cause::Stalled) {
@@ -74,9 +77,11 @@ impl Fault {
                 cause: Some(cause_name(failure.cause())),
                 host: Some(failure.host().to_owned()),
                 operation: failure.operation().map(|call| call.to_string()),
+                evidence: Evidence::of(failure, |rank| numbering.in_default(rank)),
             };
         }
         text += &numbering.legend(error.failure().is_some());
+        text += &details;
         Box::new(Self { kind: Kind::Library(error), text, fields, listed: None })
     }
 
@@ -130,12 +135,13 @@ impl From<Interruption> for Box<Fault> {
 pub(super) fn error_fields<'py>(py: Python<'py>, message: &str) -> PyResult<Bound<'py, PyDict>> {
     let found = lock(&SHOWN).iter().find(|(text, _)| message.starts_with(text)).cloned();
     let attributes = PyDict::new(py);
-    if let Some((_, Fields { ranks, cause, host, operation })) = found {
+    if let Some((_, Fields { ranks, cause, host, operation, evidence })) = found {
         attributes.set_item("rank", ranks.first())?;
         attributes.set_item("ranks", ranks)?;
         attributes.set_item("cause", cause)?;
         attributes.set_item("host", host)?;
         attributes.set_item("operation", operation)?;
+        evidence.add_to(&attributes)?;
     }
     Ok(attributes)
 }

@@ -1,0 +1,78 @@
+//! From a thread's frames to the line that its call is credited to.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+
+use rankwise_collectives::site::Caller;
+
+use super::frames::{Code, Frame, Reader};
+use super::libraries::Libraries;
+use super::memory::Memory;
+
+const MAX_KNOWN: usize = 1024;
+
+/// All that decides a site. Addresses don't, since code is freed and other code takes its place.
+struct Known {
+    file: String,
+    first_line: i32,
+    /// As far as the instruction.
+    line_table: Vec<u8>,
+    caller: Caller,
+}
+
+thread_local! {
+    /// By a frame's code and offset.
+    static KNOWN: RefCell<BTreeMap<(usize, usize), Known>> = const { RefCell::new(BTreeMap::new()) };
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Found {
+    pub(super) caller: Caller,
+    /// False if the thread has only libraries' frames, and no Python code has started it.
+    pub(super) is_own: bool,
+}
+
+/// The innermost line of the user's, or else the innermost of all.
+#[inline]
+pub(super) fn find(
+    reader: Reader<'_, impl Memory>,
+    libraries: &Libraries,
+    thread: usize,
+) -> Option<Found> {
+    let frames = || {
+        reader.frames(thread).filter_map(|frame| {
+            let code = reader.code(frame)?;
+            Some((frame, code, reader.text(code.file)?))
+        })
+    };
+    let mut users = frames().filter(|(.., file)| !libraries.contain(file));
+    if let Some(caller) = users.find_map(|(frame, code, file)| caller(reader, frame, code, &file)) {
+        return Some(Found { caller, is_own: true });
+    }
+    let caller = frames().find_map(|(frame, code, file)| caller(reader, frame, code, &file))?;
+    Some(Found { caller, is_own: frames().any(|(.., file)| libraries.starts_threads(&file)) })
+}
+
+fn caller(reader: Reader<'_, impl Memory>, frame: Frame, code: Code, file: &str) -> Option<Caller> {
+    let (table, key, first_line) =
+        (reader.line_table(code)?, (frame.code, frame.offset), code.first_line);
+    let look_up = |all: &mut BTreeMap<_, Known>| {
+        let is_same = |it: &&Known| {
+            it.first_line == first_line && it.file == file && table.starts_with(&it.line_table)
+        };
+        if let Some(known) = all.get(&key).filter(is_same) {
+            return Some(known.caller);
+        }
+        let (line, used) = reader.layout.objects.format.find(&table, first_line, frame.offset)?;
+        let (caller, line_table) = (Caller::at(file, line)?, table[..used].into());
+        if all.len() == MAX_KNOWN {
+            all.clear();
+        }
+        all.insert(key, Known { file: file.into(), first_line, line_table, caller });
+        Some(caller)
+    };
+    // Exit handlers run after the thread-locals have gone.
+    KNOWN
+        .try_with(|all| look_up(&mut all.borrow_mut()))
+        .unwrap_or_else(|_| look_up(&mut BTreeMap::new()))
+}
