@@ -9,11 +9,14 @@ use crate::Options;
 use crate::carrier::Resources;
 use crate::device::Backlog;
 use crate::health::{ErrorLog, Pace, Registry};
+use crate::monitor::Monitor;
 use crate::schedule::Topology;
 use crate::trace::Trace;
 
 #[derive(Debug)]
 pub(crate) struct Job {
+    /// It ends before the mesh does.
+    pub(crate) monitor: Monitor,
     pub(crate) mesh: Mesh,
     pub(crate) options: Options,
     pub(crate) trace: Option<Trace>,

@@ -14,6 +14,7 @@ mod kind;
 mod launched;
 mod membership;
 mod messages;
+mod monitor;
 mod operation;
 mod options;
 mod progress;
@@ -37,6 +38,7 @@ pub use carrier::{expects_overflow, set_loss_scale};
 pub use error::{ArgumentError, Cause, Error, Failure};
 pub use group::ProcessGroup;
 pub use health::{Brake, Claim, State, Status};
+pub use monitor::{JobStatus, RankStatus, RunningJob};
 pub use options::{Options, ThreadPool, Transport};
 pub use rankwise_devices as devices;
 pub use rankwise_devices::{

@@ -14,11 +14,14 @@ pub mod net;
 pub mod rendezvous;
 pub mod report;
 pub mod shm;
+pub mod status;
 pub mod store;
 mod sys;
 pub mod text;
 
 pub use sys::host::random_bytes;
+pub use sys::os::cpu_time;
+pub use sys::process::RunDelays;
 
 /// Locks a mutex whose data stays valid even if a holder panicked.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -9,6 +9,7 @@ use rankwise_transport::rendezvous::{Config, RendezvousError, Roster};
 use super::ProcessGroup;
 use crate::health::{ErrorLog, Registry, report_missing};
 use crate::job::Job;
+use crate::monitor::{Monitor, Responder};
 use crate::schedule::MAX_RANKS;
 use crate::trace::Trace;
 use crate::{ArgumentError, Error, Options, Transport};
@@ -48,14 +49,18 @@ impl ProcessGroup {
             );
         }
         let registry = Arc::new(Registry::default());
-        let mesh = Mesh::start(roster, locality, registry.clone())
+        let responder = Responder::new(registry.clone());
+        let mesh = Mesh::start(roster, locality, responder.clone())
             .map_err(Error::system("start connecting"))?;
         let host = &mesh.control().members()[rank].host_name;
         let trace = options.trace.as_deref().map(|folder| Trace::open(folder, id, rank, host));
         let trace = trace.transpose();
         let refusal = trace.as_ref().err().cloned();
-        let name = id[..6].iter().map(|byte| format!("{byte:02x}")).collect();
+        let name: String = id[..6].iter().map(|byte| format!("{byte:02x}")).collect();
+        let monitor = Monitor::start(&name, mesh.control().clone(), responder)
+            .map_err(Error::system("start a thread"))?;
         let job = Arc::new(Job {
+            monitor,
             mesh,
             options,
             backlog: Arc::default(),

@@ -291,6 +291,7 @@ impl ProcessGroup {
         self.side_stream.get().into_iter().for_each(|side| side.close());
         let _nobody_goes_on_in_it = crate::lock(&self.larger).take().map(|it| it.close());
         self.job.trace.iter().for_each(|trace| trace.flush());
+        self.job.monitor.conclude();
         result
     }
 }

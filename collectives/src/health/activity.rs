@@ -26,6 +26,8 @@ pub(crate) struct Times {
     /// For each [`Class`](super::stopwatch::Class).
     pub(crate) waited: [Duration; 3],
     pub(crate) waiting: Option<Duration>,
+    /// How long the program has been blocked on progress threads that were not idle.
+    pub(crate) blocked: Duration,
 }
 
 impl Default for Activity {
@@ -46,7 +48,12 @@ impl Activity {
 
     pub(crate) fn times(&self) -> Times {
         let (watch, now) = (lock(&self.stopwatch), Instant::now());
-        Times { elapsed: now - self.began, waited: watch.totals(now), waiting: watch.waiting(now) }
+        Times {
+            elapsed: now - self.began,
+            waited: watch.totals(now),
+            waiting: watch.waiting(now),
+            blocked: watch.blocked_time(now),
+        }
     }
 
     pub(crate) fn count_step(&self) {
@@ -63,5 +70,10 @@ impl Activity {
         if self.directions.load(Ordering::Relaxed) & bit == 0 {
             self.directions.fetch_or(bit, Ordering::Relaxed);
         }
+    }
+
+    /// The directions of the messages since this was last called.
+    pub(crate) fn take_directions(&self) -> u8 {
+        self.directions.swap(0, Ordering::Relaxed)
     }
 }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::registry::Registry;
+use crate::membership::OpenGroup;
 use crate::site::Site;
 use crate::{Call, lock};
 
@@ -65,6 +66,10 @@ pub struct Status {
 }
 
 impl Registry {
+    pub(crate) fn open_groups(&self) -> Vec<OpenGroup> {
+        self.with(|it, _| it.open_groups())
+    }
+
     pub(crate) fn status(&self) -> Status {
         let (groups, waits_for) = self.with(|it, _| (it.open_groups(), it.awaits()));
         let times = self.activity.times();

@@ -37,6 +37,7 @@ pub(super) struct Stopwatch {
     /// When those last changed. The totals run up to then.
     changed: Option<Instant>,
     totals: [Duration; CLASSES],
+    blocked_time: Duration,
     waiting_since: Option<Instant>,
 }
 
@@ -57,7 +58,8 @@ impl Stopwatch {
     fn change(&mut self, pause: Pause, at: Instant, by: i32) {
         // A pause is entered only once it has become long, so it may have begun before the last.
         let at = self.changed.map_or(at, |changed| changed.max(at));
-        (self.totals, self.changed) = (self.totals(at), Some(at));
+        (self.totals, self.blocked_time) = (self.totals(at), self.blocked_time(at));
+        self.changed = Some(at);
         let count = match pause {
             Pause::Program(class) => &mut self.program[class as usize],
             Pause::Background(class) => &mut self.background[class as usize],
@@ -74,6 +76,12 @@ impl Stopwatch {
             totals[class] += now.saturating_duration_since(changed);
         }
         totals
+    }
+
+    /// For how long the program has been blocked on progress threads that were not idle.
+    pub(super) fn blocked_time(&self, now: Instant) -> Duration {
+        let since = self.changed.filter(|_| self.blocked > 0 && self.class().is_none());
+        self.blocked_time + now.saturating_duration_since(since.unwrap_or(now))
     }
 
     /// For how long the program has been waiting, if it is.

@@ -45,6 +45,7 @@ pub(crate) use job::{Key, Output, Poll, Roster};
 pub use notice::Claim;
 use notice::Status;
 pub(crate) use notice::{Decision, Fault, MAX_MEMO_WORDS, Notice};
+pub(crate) use overview::OpenGroup;
 use rankwise_transport::mesh::Departure;
 pub(crate) use record::Record;
 pub(crate) use stall::{Awaited, Limits, Stall};

@@ -12,6 +12,7 @@ mod openmp;
 mod optim;
 mod signals;
 mod stack;
+mod steps;
 mod sync;
 mod unseen;
 mod watch;
@@ -27,5 +28,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     optim::register(module)?;
     watch::register(module)?;
     stack::register(module)?;
+    steps::register(module)?;
     exit::register(module)
 }

@@ -8,7 +8,7 @@ use rankwise_debugger::server::{Error, Options, Server};
 use rankwise_settings::debugger::{SERVER, TOKEN};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
-use crate::status::Usage;
+use crate::exit::Usage;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

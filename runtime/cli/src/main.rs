@@ -3,6 +3,7 @@
 mod bench;
 mod debug;
 mod doctor;
+mod exit;
 mod group;
 mod infer;
 mod place;
@@ -25,6 +26,8 @@ enum Command {
     Bench(bench::Command),
     /// Show what a job finds here, and what to change.
     Doctor(doctor::Args),
+    /// Show where each rank of your running jobs is, also when they hang.
+    Status(status::Args),
     /// Run an ONNX model on .npy, .npz or safetensors files.
     Infer(infer::Args),
     /// Serve the debugger, to which jobs attach, and its page.
@@ -36,8 +39,9 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Bench(args) => bench::main(&args),
         Command::Doctor(args) => doctor::main(&args),
+        Command::Status(args) => status::main(&args),
         Command::Infer(args) => infer::main(&args),
         Command::Debug(args) => debug::main(&args),
     };
-    outcome.unwrap_or_else(|error| status::report(&error)).into()
+    outcome.unwrap_or_else(|error| exit::report(&error)).into()
 }

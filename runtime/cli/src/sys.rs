@@ -144,7 +144,7 @@ pub fn exit_on_crash() {
             // SAFETY: the pointer and length are a string's, and `write` may be called here.
             unsafe { libc::write(libc::STDERR_FILENO, part.as_ptr().cast(), part.len()) };
         }
-        signal_hook::low_level::exit(crate::status::FAILURE.into());
+        signal_hook::low_level::exit(crate::exit::FAILURE.into());
     }
     for signal in [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGABRT] {
         // SAFETY: zeros are a valid action, and the handler neither locks nor allocates.

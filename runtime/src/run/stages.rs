@@ -68,6 +68,9 @@ impl Session<'_> {
             (_, 0) => self.age.note_change(),
             _ => self.age.note_step(),
         }
+        if let Some(group) = self.resources.groups().next().filter(|_| order.collectives > 0) {
+            group.count_step();
+        }
         if !self.replicas.is_steady(function) {
             self.replicas.has_run(&self.graph, function, order);
             self.outdated.add(updates.iter().map(|&(id, _)| self.graph.node(id)));

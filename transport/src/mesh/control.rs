@@ -10,7 +10,7 @@ use crate::rendezvous::Member;
 
 /// Receives what arrives on the control channel. It runs on the service thread and must not block.
 pub trait Observer: Send + Sync + 'static {
-    /// A message from [`Control::send`] or [`Control::broadcast`] on rank `origin`.
+    /// A message from [`Control::send`], [`Control::relay`] or [`Control::broadcast`] on rank `origin`.
     fn message(&self, control: &Control, origin: usize, bytes: &[u8]);
 
     /// A rank has gone. What it broadcast before has been delivered.
@@ -40,6 +40,12 @@ impl Control {
     /// Sends to one other rank, connecting to it if need be.
     pub fn send(&self, rank: usize, bytes: Vec<u8>) {
         self.0.command(Command::Send(rank, bytes));
+    }
+
+    /// Sends to one other rank over the connections that exist, so that a rank can hear from all
+    /// others without a descriptor for each. A dead or frozen rank on the way loses the message.
+    pub fn relay(&self, rank: usize, bytes: Vec<u8>) {
+        self.0.command(Command::Relay(rank, bytes));
     }
 
     /// Sends to every other rank, by every path, so that dead and frozen ranks do not stop it.

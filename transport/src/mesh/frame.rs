@@ -16,6 +16,8 @@ pub(super) enum Kind {
     Died,
     /// `rank` is a host's number, and `serial` its [incarnation](super::presence).
     Presence,
+    /// A message that is passed on until it reaches the rank `serial`.
+    Relayed,
 }
 
 /// `rank` is the origin, except that for `Died` it is the rank that died.
@@ -62,8 +64,15 @@ impl<'a> Frame<'a> {
         else {
             return Ok(None);
         };
-        let kinds =
-            [Kind::Ready, Kind::Direct, Kind::Broadcast, Kind::Goodbye, Kind::Died, Kind::Presence];
+        let kinds = [
+            Kind::Ready,
+            Kind::Direct,
+            Kind::Broadcast,
+            Kind::Goodbye,
+            Kind::Died,
+            Kind::Presence,
+            Kind::Relayed,
+        ];
         let kind = *kinds.get(usize::from(kind)).ok_or(())?;
         if len as usize > MAX_CONTROL_BYTES || rank as usize >= ranks {
             return Err(());

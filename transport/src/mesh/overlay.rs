@@ -195,6 +195,27 @@ impl Overlay {
         }
     }
 
+    pub(super) fn relay(&mut self, peer: usize, payload: &[u8]) {
+        self.pass_on(&Frame { kind: Kind::Relayed, rank: self.rank, serial: peer as u64, payload });
+    }
+
+    /// Gives a frame to the peer that is nearest to its goal. Each hop gets nearer, or is the last.
+    fn pass_on(&mut self, frame: &Frame<'_>) {
+        let (size, goal) =
+            (self.departed.len(), usize::try_from(frame.serial).unwrap_or(usize::MAX));
+        if self.departed.get(goal) != Some(&None) {
+            return;
+        }
+        let distance = |rank: usize| rank.abs_diff(goal).min(size - rank.abs_diff(goal));
+        let peers = self.connections.values().map(|connection| connection.peer);
+        let is_there = |&peer: &usize| !self.has_departed(peer) && !self.presence.is_silent(peer);
+        let nearest = peers.filter(is_there).min_by_key(|&peer| distance(peer));
+        let next = nearest.filter(|&peer| distance(peer) < distance(self.rank)).unwrap_or(goal);
+        if next != self.rank {
+            append(self.queue(next), &frame.encode());
+        }
+    }
+
     pub(super) fn broadcast(&mut self, payload: &[u8]) {
         self.serial += 1;
         self.flood(&Frame { kind: Kind::Broadcast, rank: self.rank, serial: self.serial, payload });
@@ -357,6 +378,10 @@ impl Overlay {
                 Kind::Direct => {
                     self.events.push(Event::Message(connection.peer, frame.payload.to_vec()))
                 }
+                Kind::Relayed if frame.serial == self.rank as u64 => {
+                    self.events.push(Event::Message(frame.rank, frame.payload.to_vec()))
+                }
+                Kind::Relayed => self.pass_on(&frame),
                 Kind::Broadcast => {
                     if frame.rank != self.rank && self.seen[frame.rank].insert(frame.serial) {
                         self.flood(&frame);

@@ -64,6 +64,7 @@ impl Service {
                     Command::Dial(peer, _) if self.overlay.has_departed(peer) => {}
                     Command::Dial(peer, purpose) => self.dialler.dial((peer, purpose)),
                     Command::Send(peer, bytes) => self.overlay.send(peer, &bytes),
+                    Command::Relay(peer, bytes) => self.overlay.relay(peer, &bytes),
                     Command::Broadcast(bytes) => self.overlay.broadcast(&bytes),
                     Command::Flush(done) => flushes.push(done),
                     Command::Stop => return self.say_goodbye(&mut events),

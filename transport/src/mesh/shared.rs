@@ -18,6 +18,7 @@ use crate::sys::os;
 pub(super) enum Command {
     Dial(usize, Purpose),
     Send(usize, Vec<u8>),
+    Relay(usize, Vec<u8>),
     Broadcast(Vec<u8>),
     /// Dropped once everything before it has been written.
     Flush(mpsc::Sender<()>),

@@ -5,3 +5,4 @@ pub(crate) mod fork;
 pub(crate) mod host;
 pub(crate) mod launcher;
 pub(crate) mod os;
+pub(crate) mod process;

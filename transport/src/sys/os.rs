@@ -35,6 +35,17 @@ pub(crate) fn check_sealed(file: BorrowedFd<'_>, len: usize) -> io::Result<()> {
     }
 }
 
+/// For how long all threads of this process have run.
+pub fn cpu_time() -> Duration {
+    // SAFETY: a `timespec` is two integers, and the call writes only the one that it is given.
+    let time = unsafe {
+        let mut time: libc::timespec = std::mem::zeroed();
+        libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time);
+        time
+    };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
 /// Sleeps while `word` holds `expected`. May return early.
 pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, limit: Duration) {
     let limit = futex::Timespec::try_from(limit).ok();
@@ -112,7 +123,26 @@ pub(crate) fn accept(listener: BorrowedFd<'_>) -> io::Result<OwnedFd> {
     Ok(net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?)
 }
 
+/// The abstract names on which processes of this network namespace listen, whoever's they are.
+pub(crate) fn local_listeners() -> io::Result<Vec<String>> {
+    const LISTENS: &str = "00010000";
+    let table = std::fs::read("/proc/net/unix")?;
+    let name = |line: &str| match Vec::from_iter(line.split_whitespace())[..] {
+        [_, _, _, LISTENS, _, _, _, name] => name.strip_prefix('@').map(str::to_owned),
+        _ => None,
+    };
+    Ok(String::from_utf8_lossy(&table).lines().filter_map(name).collect())
+}
+
 pub(crate) fn peer_is_same_user(socket: BorrowedFd<'_>) -> bool {
+    peer(socket).is_some_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
+}
+
+pub(crate) fn peer_pid(socket: BorrowedFd<'_>) -> Option<u32> {
+    u32::try_from(peer(socket)?.pid).ok().filter(|&pid| pid != 0)
+}
+
+fn peer(socket: BorrowedFd<'_>) -> Option<libc::ucred> {
     let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: 0 };
     let mut len = size_of::<libc::ucred>() as libc::socklen_t;
     // SAFETY: `peer` and `len` describe a writable `ucred`. rustix's wrapper is not used because
@@ -121,7 +151,7 @@ pub(crate) fn peer_is_same_user(socket: BorrowedFd<'_>) -> bool {
         let peer = (&raw mut peer).cast();
         libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, peer, &mut len)
     };
-    status == 0 && peer.uid == rustix::process::geteuid().as_raw()
+    (status == 0).then_some(peer)
 }
 
 /// Sends without raising `SIGPIPE`, with a file attached if one is given.

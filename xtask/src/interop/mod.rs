@@ -17,6 +17,7 @@ mod page;
 mod python;
 mod scale;
 mod slurm;
+mod status;
 mod toolchain;
 mod torch;
 mod traffic;
@@ -104,6 +105,7 @@ const SUITES: &[Suite] = &[
     Suite("hosts-file-store", &[Hosts], hosts::file_store),
     Suite("hosts-names", &[Hosts], hosts::names),
     Suite("hosts-ports", &[Hosts, NFT], hosts::ports),
+    Suite("hosts-status", &[Hosts], status::hosts),
     Suite("hosts-dual-stack", &[Hosts, NFT], admission::dual_stack),
     Suite("users", admission::USERS_NEEDS, admission::users),
     Suite("traffic", &[Hosts], traffic::once_a_host),

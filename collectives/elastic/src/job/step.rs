@@ -104,6 +104,7 @@ impl Elastic {
             (self.departures, self.is_leaving, self.is_in_step) = (departures, leaves, false);
             self.as_member(|member, it| {
                 it.rounds.complete(None);
+                member.group.count_step();
                 member.end_round(it);
                 member.accept(it, offer)
             })?;

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 from torch.distributed import distributed_c10d
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from . import _buckets, _native, _renumbering
 
@@ -37,6 +38,13 @@ def install() -> None:
         c10d.Backend.options = property(_Options)  # type: ignore[assignment, method-assign]
     # PyTorch calls this on whatever goes by the name of Gloo.
     c10d.Backend._set_default_timeout = c10d.Backend.set_timeout  # type: ignore[method-assign]
+    register_optimizer_step_post_hook(_count_step)
+
+
+def _count_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    # In a compiled step the call would break the graph. Such a job is judged by its calls.
+    if not torch.compiler.is_compiling():
+        _native.note_optimizer_step(id(optimizer))
 
 
 class _Options:

@@ -5,9 +5,9 @@ use std::fmt;
 use clap::ValueEnum;
 use rankwise_collectives::DType;
 
+use crate::exit::Usage;
 use crate::place::Place;
 use crate::run;
-use crate::status::Usage;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -18,8 +18,8 @@ use self::case::Case;
 pub use self::case::round_trips;
 use self::pattern::Sample;
 use self::report::{Report, Row};
+use crate::exit::{SUCCESS, Usage};
 use crate::place::Place;
-use crate::status::{SUCCESS, Usage};
 use crate::{group, run};
 
 const DEFAULT_SIZES: [usize; 6] = [8, 1 << 10, 64 << 10, 1 << 20, 25 << 20, 128 << 20];

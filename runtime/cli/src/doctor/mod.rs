@@ -16,8 +16,8 @@ use rankwise_transport::launch::Launch;
 
 use self::facts::Facts;
 use self::survey::survey;
+use crate::exit::SUCCESS;
 use crate::run;
-use crate::status::SUCCESS;
 
 /// Somebody is watching, and shouldn't wait the usual ten minutes to hear that a rank is missing.
 const TIMEOUT: Duration = Duration::from_secs(30);

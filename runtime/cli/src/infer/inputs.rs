@@ -17,7 +17,7 @@ use super::args::Split;
 use super::files::ArrayFile;
 use super::source::Source;
 use super::{Args, convert};
-use crate::status::Usage;
+use crate::exit::Usage;
 
 #[derive(Debug)]
 pub struct Input {

@@ -30,7 +30,7 @@ use self::hosted::Hosted;
 use self::job::Job;
 use self::outputs::{Outputs, Written};
 use self::plan::Plan;
-use crate::status::{FAILURE, SUCCESS};
+use crate::exit::{FAILURE, SUCCESS};
 use crate::{group, run, sys};
 
 pub fn main(args: &Args) -> Result<u8> {

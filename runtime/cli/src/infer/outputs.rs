@@ -18,7 +18,7 @@ use super::Args;
 use super::file_types::dtype_written;
 use super::opened::Opened;
 use super::plan::Unsplittable;
-use crate::status::Usage;
+use crate::exit::Usage;
 use crate::sys;
 
 /// Leaves room for a number and `.npy` in a file name's 255 bytes.

@@ -12,7 +12,7 @@ use super::job::CONTACT_PORT;
 use super::outer::{self, Outer, SHARED_PORT};
 use super::roster::count;
 use super::{Job, Labels};
-use crate::status::Usage;
+use crate::exit::Usage;
 use crate::sys;
 
 const LOOPBACK: &str = "127.0.0.1";

@@ -13,7 +13,7 @@ use std::process::ExitStatus;
 use serde::{Deserialize, Serialize};
 
 use super::roster::Roster;
-use crate::{status, text};
+use crate::{exit, text};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Ending {
@@ -32,9 +32,9 @@ impl Ending {
 
     pub fn status(&self) -> u8 {
         match *self {
-            Self::Unaware(_) => status::FAILURE,
-            Self::Exited(code) => code.max(status::FAILURE),
-            Self::Killed(signal) => status::of_signal(signal.into()),
+            Self::Unaware(_) => exit::FAILURE,
+            Self::Exited(code) => code.max(exit::FAILURE),
+            Self::Killed(signal) => exit::of_signal(signal.into()),
         }
     }
 

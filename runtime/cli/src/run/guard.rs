@@ -15,7 +15,7 @@ use signal_hook::iterator::Signals;
 
 use super::shutdown::{KILL_INTERVAL, KILL_PATIENCE};
 use crate::sys::{self, Reaped};
-use crate::{status, text};
+use crate::{exit, text};
 
 /// The signals that end the job.
 pub const FATAL: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
@@ -63,7 +63,7 @@ pub fn protect(supervise: impl FnOnce(PipeReader) -> Result<u8>) -> Result<u8> {
         Some(signal) => {
             bail!("the supervisor (pid {supervisor}) was killed by {}", text::signal(signal))
         }
-        None => Ok(ended.code().map_or(status::FAILURE, |code| code as u8)),
+        None => Ok(ended.code().map_or(exit::FAILURE, |code| code as u8)),
     }
 }
 

@@ -55,7 +55,7 @@ fn launch(job: Job) -> Result<u8> {
         let welcome = job.join.as_ref().map(|at| elastic::knock(&job, at)).transpose()?;
         if welcome.as_ref().is_some_and(|welcome| welcome.status == Status::Finished) {
             let _ = io::stderr().write_all(b"rankwise: the job has already finished\n");
-            return Ok(crate::status::SUCCESS);
+            return Ok(crate::exit::SUCCESS);
         }
         Ok(Supervisor::start(job, welcome, from_guard)?.run())
     })

@@ -10,6 +10,7 @@ mod output;
 mod pinning;
 mod readme;
 mod run;
+mod status;
 mod stopping;
 mod support;
 mod training;

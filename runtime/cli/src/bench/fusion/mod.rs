@@ -15,7 +15,7 @@ use rankwise_jit::{Jit, Options};
 
 use self::case::{Case, Tensors};
 use super::timing::{BATCH_SECONDS, BATCHES};
-use crate::status::SUCCESS;
+use crate::exit::SUCCESS;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

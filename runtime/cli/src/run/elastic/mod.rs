@@ -29,7 +29,7 @@ use super::Job;
 use super::event::{Event, Finding};
 use super::job::CONTACT_PORT;
 use super::ranks::Newcomer;
-use crate::status::Usage;
+use crate::exit::Usage;
 
 /// How long `--join` waits for each address to answer.
 const KNOCK_LIMIT: Duration = Duration::from_secs(10);

@@ -22,7 +22,7 @@ use super::reports::Reports;
 use super::roster::{Member, Placement, Roster};
 use super::shutdown::{GRACE, KILL_PATIENCE, Phase, Shutdown};
 use super::{Job, awake, guard};
-use crate::status::{self, FAILURE, SUCCESS};
+use crate::exit::{self, FAILURE, SUCCESS};
 use crate::{sys, text};
 
 /// After a signal, how long to wait for other nodes, and then for whoever reads our output.
@@ -216,7 +216,7 @@ impl Supervisor {
         } else if self.give_notice() {
             return;
         }
-        self.hurry(format!("got {}", text::signal(number)), status::of_signal(number), signal);
+        self.hurry(format!("got {}", text::signal(number)), exit::of_signal(number), signal);
         self.interrupts += usize::from(from_guard && number == SIGINT);
         if self.interrupts > 1 {
             self.shutdown.advance(Phase::Killing, Some(KILL_PATIENCE));

@@ -6,6 +6,7 @@ use rankwise_transport::net::HostPort;
 use rustix::process::{Pid, Signal};
 
 use super::{Cause, Supervisor};
+use crate::exit::{self, FAILURE};
 use crate::run::blame::Failure;
 use crate::run::elastic::{Action, Policy};
 use crate::run::event::{Event, Message, Notice};
@@ -13,7 +14,6 @@ use crate::run::job::CONTACT_PORT;
 use crate::run::ranks::kill_group;
 use crate::run::shutdown::{GRACE, Phase, Shutdown};
 use crate::run::{awake, guard};
-use crate::status::{self, FAILURE};
 
 /// How often the policy gets to look at its clocks.
 pub(super) const TICK: Duration = Duration::from_millis(250);
@@ -164,7 +164,7 @@ impl Supervisor {
         self.ranks.signal(Signal::CONT);
         self.is_on_notice = true;
         let reason = "got SIGTERM; this node's ranks leave at the end of their step";
-        self.hurry(reason.into(), status::of_signal(libc::SIGTERM), Signal::TERM);
+        self.hurry(reason.into(), exit::of_signal(libc::SIGTERM), Signal::TERM);
         true
     }
 
