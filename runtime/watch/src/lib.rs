@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod condition;
+mod drift;
 mod dump;
 mod error;
 mod finding;
@@ -20,6 +21,7 @@ mod stop;
 mod trail;
 mod watch;
 
+pub use self::drift::{Replica, Replicas};
 pub use self::error::Error;
 pub use self::finding::{Finding, SavedTensor};
 pub use self::operation::{Operation, Phase};

@@ -2,6 +2,7 @@
 
 use rankwise_runtime::{Event, Observer, Step, Stop};
 
+use crate::drift::{GraphReplicas, Replicas};
 use crate::error::Error;
 use crate::graph::GraphWatch;
 use crate::inspector::Inspector;
@@ -14,6 +15,7 @@ pub(crate) struct Attached {
     /// Whether the inspector has asked for this step.
     is_inspected: bool,
     watch: Option<GraphWatch>,
+    replicas: Option<GraphReplicas>,
     needs_tracer: bool,
     tracer: Tracer,
     allows_sharding: bool,
@@ -23,6 +25,7 @@ impl Attached {
     pub fn new(
         inspector: Option<Box<dyn Inspector>>,
         stopper: Option<Stopper>,
+        replicas: Option<Replicas>,
         options: &Options,
     ) -> Self {
         let watch = stopper.map(GraphWatch::new);
@@ -31,6 +34,7 @@ impl Attached {
             is_inspected: false,
             needs_tracer: watch.as_ref().is_some_and(GraphWatch::needs_tracer),
             watch,
+            replicas: replicas.map(GraphReplicas::new),
             tracer: Tracer::new(options.dump_limit),
             allows_sharding: options.shard_updates,
         }
@@ -61,6 +65,7 @@ impl Observer for Attached {
         if let Some(inspector) = &mut self.inspector {
             self.is_inspected = inspector.step_started(step)?;
         }
+        self.replicas.iter_mut().try_for_each(|replicas| replicas.step_started(step))?;
         let seeks_infinities = self.watch.as_ref().is_some_and(GraphWatch::seeks_infinities);
         self.tracer.begin(step, self.is_inspected || seeks_infinities);
         Ok(self.watch.iter_mut().try_for_each(|watch| watch.step_started(step))?)
@@ -95,6 +100,8 @@ impl Observer for Attached {
             self.tracer.step_succeeded();
         }
         let verdict = self.watch.iter_mut().try_for_each(|it| it.step_ended(step, error.is_some()));
+        let replicas = self.replicas.as_ref().filter(|_| error.is_some());
+        let verdict = verdict.and(replicas.and_then(GraphReplicas::verdict).map_or(Ok(()), Err));
         let failure =
             verdict.as_ref().err().map(Error::to_string).or(error.map(ToString::to_string));
         self.inspect(|inspector| inspector.step_ended(step, failure))?;

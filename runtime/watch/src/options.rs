@@ -6,7 +6,7 @@ use rankwise_settings::Place;
 use rankwise_settings::debugger::{WATCH, WATCH_DIR};
 
 use crate::error::Error;
-use crate::rule::{self, Rule};
+use crate::rule::{self, Rules};
 
 /// What a [`Watch`](crate::Watch) does. By default, nothing.
 #[derive(Clone, Debug)]
@@ -47,9 +47,9 @@ impl Options {
         Ok(options)
     }
 
-    pub(crate) fn rules(&self) -> Result<Vec<Rule>, Error> {
+    pub(crate) fn rules(&self) -> Result<Rules, Error> {
         let value = WATCH.holding(self.watch.as_deref().unwrap_or_default()).unless_off();
-        let Some(text) = value.text() else { return Ok(Vec::new()) };
+        let Some(text) = value.text() else { return Ok(Rules::default()) };
         let rules = rule::parse(&text);
         rules.map_err(|problem| Error::Variable { name: WATCH.name(), value: text, problem })
     }

@@ -8,6 +8,7 @@ use rankwise_collectives::ProcessGroup;
 use rankwise_devices::DTypeClass::{BFloat, Bool, Float, Signed, Unsigned};
 use rankwise_devices::{Element, TensorRef};
 
+use crate::drift;
 use crate::error::Error;
 use crate::inspector::{Inspector, Report};
 use crate::membership::Membership;
@@ -39,6 +40,7 @@ pub struct Probe {
     trail: Trail,
     numbers: HashMap<String, usize>,
     step: u64,
+    pub(crate) watches_drift: bool,
 }
 
 impl Probe {
@@ -48,7 +50,7 @@ impl Probe {
         limit: usize,
     ) -> Self {
         let (watch, trail) = (stopper.map(ReportWatch::new), Trail::new(limit));
-        Self { inspector, watch, trail, numbers: HashMap::new(), step: 1 }
+        Self { inspector, watch, trail, numbers: HashMap::new(), step: 1, watches_drift: false }
     }
 
     /// Whether anything looks at reports. If not, there is no need to prepare them.
@@ -152,6 +154,9 @@ impl Probe {
     pub fn end_step(&mut self) -> Result<(), Error> {
         let step = self.step;
         self.step += 1;
+        if self.watches_drift {
+            drift::warn_if_unused(step);
+        }
         self.trail.end_step();
         self.inspector.iter_mut().try_for_each(|inspector| inspector.reports_ended())?;
         self.watch.iter_mut().try_for_each(|watch| watch.end_step(step))

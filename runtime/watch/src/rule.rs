@@ -5,7 +5,7 @@ use rankwise_devices::TensorRef;
 use crate::condition::{Comparison, Condition, Measure, Threshold};
 use crate::numbers::{NonFinite, Statistics};
 
-const CHOICES: &str = "nan, inf, overflow, all_zero, not_changed, change_too_large, \
+const CHOICES: &str = "nan, inf, overflow, drift, all_zero, not_changed, change_too_large, \
     change_too_small, initialization, range=LOW..HIGH, or a comparison such as max>1e4 or \
     abs_mean<1e-8, each with an optional @NODE";
 /// What PyTorch's wrappers add to the names of the modules in them.
@@ -14,16 +14,23 @@ const WRAPPERS: [&str; 4] =
 const COMPARISONS: [(&str, &str); 4] =
     [(">=", "_ge="), ("<=", "_le="), (">", "_gt="), ("<", "_lt=")];
 
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Rules {
+    /// Those that one rank can test by itself.
+    pub local: Vec<Rule>,
+    pub drift: Vec<Rule<()>>,
+}
+
 #[derive(Clone, Debug)]
-pub(crate) struct Rule {
+pub(crate) struct Rule<C = Condition> {
     /// As it was written.
     pub text: String,
-    pub condition: Condition,
+    pub condition: C,
     /// A node or a scope. Without one, all are watched.
     pub target: Option<String>,
 }
 
-impl Rule {
+impl<C> Rule<C> {
     pub fn names(&self, node: &str) -> bool {
         self.target.as_deref() == Some(node)
     }
@@ -45,7 +52,9 @@ impl Rule {
         let bare = parts.filter(|it| !WRAPPERS.contains(&it.trim_end_matches('.')));
         is_under(target) || is_under(&String::from_iter(bare))
     }
+}
 
+impl Rule {
     /// With no target, a threshold passes over integers and bools, which are mostly indices and masks.
     pub fn measures(&self, node: &str, tensor: TensorRef<'_>) -> bool {
         let is_real = tensor.element_type().dtype().is_none_or(|dtype| dtype.is_float());
@@ -83,7 +92,7 @@ pub(crate) fn first_passed<'a>(
     Some((rule, measured.unwrap_or_else(|| "has not changed".into())))
 }
 
-pub(crate) fn parse(text: &str) -> Result<Vec<Rule>, String> {
+pub(crate) fn parse(text: &str) -> Result<Rules, String> {
     if rankwise_settings::switch(text) == Ok(true) {
         return parse("nan");
     }
@@ -97,10 +106,21 @@ pub(crate) fn parse(text: &str) -> Result<Vec<Rule>, String> {
             (one, _) => rules.push(one?),
         }
     }
-    if rules.is_empty() { Err(format!("names no condition. Use {CHOICES}")) } else { Ok(rules) }
+    if rules.is_empty() {
+        return Err(format!("names no condition. Use {CHOICES}"));
+    }
+    let mut sorted = Rules::default();
+    for Rule { text, condition, target } in rules {
+        match condition {
+            Some(condition) => sorted.local.push(Rule { text, condition, target }),
+            None => sorted.drift.push(Rule { text, condition: (), target }),
+        }
+    }
+    Ok(sorted)
 }
 
-fn rule(text: &str) -> Result<Rule, String> {
+/// `drift` has no condition.
+fn rule(text: &str) -> Result<Rule<Option<Condition>>, String> {
     let (test, target) = text.split_once('@').map_or((text, None), |it| (it.0, Some(it.1.trim())));
     if target == Some("") {
         return Err(format!("{text:?} names no node after its @"));
@@ -111,7 +131,11 @@ fn rule(text: &str) -> Result<Rule, String> {
     let (name, value) = test.split_once('=').map_or((&*test, None), |it| (it.0, Some(it.1.trim())));
     let words = Vec::from_iter(name.split(['_', '-', ' ']).filter(|word| !word.is_empty()));
     let name = words.join("_");
-    let condition = condition(name.strip_prefix("tensor_").unwrap_or(&name), value);
+    let condition = match (&*name, value) {
+        ("drift", None) => Ok(None),
+        ("drift", Some(_)) => Err("takes no value".into()),
+        _ => condition(name.strip_prefix("tensor_").unwrap_or(&name), value).map(Some),
+    };
     let condition = condition.map_err(|problem| format!("{text:?} {problem}"))?;
     Ok(Rule { text: text.into(), condition, target: target.map(String::from) })
 }
@@ -172,7 +196,7 @@ mod tests {
 
     fn meaning(text: &str) -> Vec<(Condition, Option<String>)> {
         let rules = parse(text).unwrap_or_else(|problem| panic!("{text}: {problem}"));
-        rules.into_iter().map(|rule| (rule.condition, rule.target)).collect()
+        rules.local.into_iter().map(|rule| (rule.condition, rule.target)).collect()
     }
 
     #[test]
@@ -207,6 +231,7 @@ mod tests {
             ("max_gt", "needs a number"),
             ("range_percentage<5", "is no condition"),
             ("nan=0", "takes no value"),
+            ("drift=1", "takes no value"),
             ("nan@", "names no node"),
             ("range=2..1", "ends before it starts"),
             (",", "names no condition"),
@@ -218,7 +243,7 @@ mod tests {
 
     #[test]
     fn a_target_covers_itself_and_its_scope() {
-        let rule = parse("nan@layer1").unwrap().remove(0);
+        let rule = parse("nan@layer1").unwrap().local.remove(0);
         let nodes = ["layer1", "layer1/tanh#3", "layer10/tanh#4", "gradients/layer1/mul#9"];
         assert_eq!(nodes.map(|node| rule.covers(node)), [true, true, false, false]);
     }

@@ -3,13 +3,14 @@
 use rankwise_collectives::{Brake, ProcessGroup};
 use rankwise_runtime::Session;
 
+use crate::drift::Replicas;
 use crate::error::Error;
 use crate::inspector::Inspector;
 use crate::membership::Membership;
 use crate::observer::Attached;
 use crate::options::Options;
 use crate::probe::Probe;
-use crate::rule::Rule;
+use crate::rule::Rules;
 use crate::stop::Stopper;
 
 /// Attaches what `RANKWISE_WATCH` asks for. If that is not set, the session stays as it is.
@@ -24,7 +25,7 @@ pub fn attach(session: &mut Session<'_>) -> Result<(), Error> {
 #[derive(Clone, Debug)]
 pub struct Watch {
     options: Options,
-    rules: Vec<Rule>,
+    rules: Rules,
     brake: Option<Brake>,
 }
 
@@ -66,9 +67,11 @@ impl Watch {
         let largest = || session.groups().into_iter().max_by_key(|group| group.size());
         let brake = self.brake.clone().or_else(|| largest().map(ProcessGroup::brake));
         let member = Membership::new(brake);
+        let replicas = Some(self.replicas_of(member.clone())).filter(Replicas::is_active);
         let (inspector, stopper) = (inspect(&member), self.stopper(member));
-        if inspector.is_some() || stopper.is_some() {
-            session.set_observer(Some(Box::new(Attached::new(inspector, stopper, &self.options))));
+        if inspector.is_some() || stopper.is_some() || replicas.is_some() {
+            let attached = Attached::new(inspector, stopper, replicas, &self.options);
+            session.set_observer(Some(Box::new(attached)));
         }
     }
 
@@ -83,17 +86,27 @@ impl Watch {
         inspect: impl FnOnce(&Membership) -> Option<Box<dyn Inspector>>,
     ) -> Probe {
         let member = Membership::new(self.brake.clone());
-        Probe::new(inspect(&member), self.stopper(member), self.options.dump_limit)
+        let mut probe = Probe::new(inspect(&member), self.stopper(member), self.options.dump_limit);
+        probe.watches_drift = !self.rules.drift.is_empty();
+        probe
+    }
+
+    /// What compares a model with its replicas, for code that has no graph. A session has its own.
+    pub fn replicas(&self) -> Replicas {
+        self.replicas_of(Membership::new(self.brake.clone()))
+    }
+
+    fn replicas_of(&self, member: Membership) -> Replicas {
+        Replicas::new(self.rules.drift.clone(), self.new_stopper(member))
     }
 
     fn stopper(&self, member: Membership) -> Option<Stopper> {
+        (!self.rules.local.is_empty()).then(|| self.new_stopper(member))
+    }
+
+    fn new_stopper(&self, member: Membership) -> Stopper {
         let (folder, limit) = (self.options.folder.clone(), self.options.dump_limit);
-        (!self.rules.is_empty()).then(|| Stopper {
-            rules: self.rules.clone(),
-            folder,
-            limit,
-            member,
-        })
+        Stopper { rules: self.rules.local.clone(), folder, limit, member }
     }
 }
 

@@ -4,10 +4,12 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use super::contender::PROFILE;
 use super::page::{Section, Target};
 use super::table::{self, Table, figure, medians};
-use crate::lab::Lab;
 use crate::lab::job::{last_report, number};
+use crate::lab::peers::TORCH;
+use crate::lab::{Lab, backend, peer_source};
 
 pub const EXAMPLE: &str = "overhead";
 const USUAL: (usize, usize) = (1, 128);
@@ -42,4 +44,30 @@ pub fn watch(lab: &Lab, rounds: usize) -> Result<Section> {
     }
     let text = format!("One thread a rank, {}.\n\n{table}", table::rounds(rounds));
     Ok(Section { text, targets, chart: None })
+}
+
+/// The same for the transformer of `train_bench.py` under DDP.
+pub fn under_pytorch(_: &Lab, rounds: usize) -> Result<Section> {
+    let [plain, again, nan, drift, threshold] = medians(rounds, || {
+        let mut command = backend::offer(TORCH.command("python"), PROFILE);
+        let report = last_report(command.arg(peer_source("watch_bench.py")).arg("transformer"))?;
+        let percent = |name| anyhow::Ok(100.0 * (number(&report, name)? - 1.0));
+        let plain = number(&report, "plain")?;
+        Ok([plain, percent("again")?, percent("nan")?, percent("drift")?, percent("threshold")?])
+    })?;
+    let headings = ["No watch, ms", "No watch again", "`nan`", "`drift`", "`max>1e9`"];
+    let (mut table, added) = (Table::new("A step", headings), |it: f64| format!("{it:+.1}%"));
+    table.row(
+        "Transformer",
+        [figure(plain), added(again), added(nan), added(drift), added(threshold)],
+    );
+    let targets = [("nan", nan, 5.0), ("drift", drift, 1.0)].map(|(watch, cost, most)| Target {
+        case: format!("a DDP step of the transformer with the watch `{watch}`"),
+        peer: "no watch".into(),
+        wanted: format!("under +{most}%"),
+        measured: added(cost),
+        is_met: cost < most,
+    });
+    let text = format!("2 ranks of one thread, {}.\n\n{table}", table::rounds(rounds));
+    Ok(Section { text, targets: targets.into(), chart: None })
 }

@@ -83,6 +83,7 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark("graph", &[CC, Peer(TORCH), Need::Example(graph::EXAMPLE)], graph::step),
     Benchmark("optimizer", &[CC, Peer(TORCH), Need::Example(optimizer::EXAMPLE)], optimizer::step),
     Benchmark("debugger", &[CC, Need::Example(debugger::EXAMPLE)], debugger::watch),
+    Benchmark("torch-watch", BACKEND, debugger::under_pytorch),
     Benchmark("fusion", &[CC, CXX, Peer(TORCH)], fusion::kernels),
 ];
 

@@ -56,6 +56,8 @@ def load() -> None:
 
 def create(request: c10d._DistributedBackendOptions, options: object = None) -> c10d.Backend:
     """PyTorch calls this on the members of each new group. `options` are for other backends."""
+    # A script may set the variables itself, after its imports.
+    watch()
     ranks = request.global_ranks_in_group
     backend = join(
         request.store,

@@ -1,6 +1,6 @@
 """The native half of this package. `src/lib.rs` defines it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ._arrays import ProcessGroup as ProcessGroup
@@ -71,6 +71,7 @@ class Updater:
 _Elements: TypeAlias = tuple[int, str, tuple[int, ...], tuple[int, ...]]
 
 def is_watched() -> bool: ...
+def watches_drift() -> bool: ...
 def scan(tensor: _Elements, threads: int) -> int: ...
 def set_loss_scale(scale: float | None) -> None: ...
 
@@ -89,3 +90,13 @@ class Probe:
         reads: list[tuple[str, _Elements | None]],
     ) -> None: ...
     def end_step(self) -> None: ...
+
+class Replicas:
+    def follow(self, group: ProcessGroup, steps: int, out_of_step: bool) -> None: ...
+    def is_due(self, step: int) -> bool: ...
+    def compare(
+        self,
+        step: int,
+        tensors: Sequence[tuple[str, str | None, _Elements, int | None]],
+        site: tuple[str, int],
+    ) -> None: ...

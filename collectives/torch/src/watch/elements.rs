@@ -16,20 +16,23 @@ use crate::optim::share;
 /// How many elements a thread takes at a time, which must be worth its start.
 const BLOCK: usize = 1 << 20;
 
-/// The address, dtype, shape and strides of a CPU tensor, which its caller keeps during the call.
+/// The address, dtype, shape and strides of a tensor, which its caller keeps during the call.
 #[derive(FromPyObject)]
 pub(super) struct Elements(usize, PyBackedStr, Vec<usize>, Vec<usize>);
 
 impl Elements {
     pub(super) fn tensor(&self) -> PyResult<TensorRef<'_>> {
+        self.tensor_on(DeviceId::Cpu)
+    }
+
+    pub(super) fn tensor_on(&self, device: DeviceId) -> PyResult<TensorRef<'_>> {
         let Self(address, dtype, shape, strides) = self;
         let dtype: DType = dtype.parse().map_err(refusal)?;
         let layout = Layout::new(shape, strides, 0).map_err(refusal)?;
         let (start, bytes) =
             (ptr::with_exposed_provenance(*address), layout.span().end * dtype.size());
         // SAFETY: only this package makes these, and it keeps to the above.
-        unsafe { TensorRef::from_raw_parts(DeviceId::Cpu, start, bytes, dtype, layout) }
-            .map_err(refusal)
+        unsafe { TensorRef::from_raw_parts(device, start, bytes, dtype, layout) }.map_err(refusal)
     }
 
     /// The same elements once each, in the order of their addresses.

@@ -2,10 +2,11 @@
 
 mod elements;
 mod probe;
+mod replicas;
 
 use pyo3::prelude::*;
-use rankwise_settings::debugger::{SERVER, WATCH};
-use rankwise_watch::{Error, Finding};
+use rankwise_settings::debugger::SERVER;
+use rankwise_watch::{Error, Finding, Watch};
 
 use crate::arrays::{class, refusal};
 use crate::group::note_failure_shown;
@@ -14,15 +15,23 @@ pyo3::import_exception!(rankwise._errors, WatchError);
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<probe::Probe>()?;
+    module.add_class::<replicas::Replicas>()?;
+    module.add_function(wrap_pyfunction!(watches_drift, module)?)?;
     module.add_function(wrap_pyfunction!(elements::scan, module)?)?;
     module.add_function(wrap_pyfunction!(set_loss_scale, module)?)?;
     module.add_function(wrap_pyfunction!(is_watched, module)?)
 }
 
-/// Whether a variable asks for a watch or a debugger. Having read them, nobody warns of them.
+/// Whether a variable needs the modules' hooks, if only to raise that it can't be understood.
 #[pyfunction]
 fn is_watched() -> bool {
-    [WATCH, SERVER].map(|it| it.read().unless_off().text().is_some()).contains(&true)
+    let has_watch = Watch::from_env().map_or(true, |watch| watch.probe().is_active());
+    SERVER.read().unless_off().text().is_some() || has_watch
+}
+
+#[pyfunction]
+fn watches_drift() -> bool {
+    Watch::from_env().is_ok_and(|watch| watch.replicas().is_active())
 }
 
 #[pyfunction]

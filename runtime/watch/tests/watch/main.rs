@@ -1,5 +1,6 @@
 //! Watches as a job uses them.
 
+mod drift;
 mod dumps;
 #[cfg(feature = "cuda")]
 mod gpu;

@@ -89,7 +89,7 @@ class Tensors:
             for name, value in module._buffers.items()
             if value is not None and name not in module._non_persistent_buffers_set
         }
-        self._parameters = parameters
+        self.parameters = parameters
         self._buffers = [_Buffer(*it) for it in buffers.values()]
         embeddings = (it for it in modules if isinstance(it, nn.Embedding | nn.EmbeddingBag))
         self._sparse = {id(it.weight) for it in embeddings if it.sparse}
@@ -110,7 +110,7 @@ class Tensors:
             (name_of(it.dtype), it.numel(), not it.requires_grad)
             if _can_train(it)
             else ("float32", 0, True)
-            for it in self._parameters
+            for it in self.parameters
         ]
         return parameters + [(name_of(it.dtype), it.length, True) for it in self._buffers]
 
@@ -119,8 +119,8 @@ class Tensors:
             hook.remove()
 
     def begin_step(self) -> None:
-        self._earlier = [it.grad for it in self._parameters]
-        for parameter in self._parameters:
+        self._earlier = [it.grad for it in self.parameters]
+        for parameter in self.parameters:
             parameter.grad = None
         for buffer in self._buffers:
             buffer.begin_step()
@@ -142,16 +142,16 @@ class Tensors:
 
     def end_batch(self, rank: ElasticRank) -> None:
         # Of parameters that were frozen at first, and those that the program has set itself.
-        for number, parameter in enumerate(self._parameters):
+        for number, parameter in enumerate(self.parameters):
             self._take(number, parameter)
         self._rank = None
-        for number, buffer in enumerate(self._buffers, len(self._parameters)):
+        for number, buffer in enumerate(self._buffers, len(self.parameters)):
             if (change := buffer.take_change()) is not None:
                 rank.add(number, span(change))
 
     def end_step(self, rank: ElasticRank) -> None:
-        count = len(self._parameters)
-        for parameter, earlier in zip(self._parameters, self._earlier, strict=True):
+        count = len(self.parameters)
+        for parameter, earlier in zip(self.parameters, self._earlier, strict=True):
             parameter.grad = earlier
         for number in rank.used(count + len(self._buffers)):
             if number < count:
@@ -164,7 +164,7 @@ class Tensors:
         self._earlier, self._spare = [], {}
 
     def _set_gradient(self, rank: ElasticRank, number: int) -> None:
-        parameter = self._parameters[number]
+        parameter = self.parameters[number]
         if (mean := self._spare.get(number)) is None:
             mean = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
         rank.mean(number, span(mean))

@@ -5,6 +5,9 @@ They only name tensors and say what each was made from. `rankwise_watch::Probe` 
 
 import functools
 import sys
+from collections.abc import Sequence
+
+from torch import Tensor
 
 from .. import _native
 
@@ -21,6 +24,10 @@ def install() -> None:
 
         for part in forward, backward, optimizers, reductions:
             part.install()
+    if _native.watches_drift():
+        from . import drift
+
+        drift.install()
 
 
 def begin_step(step: int) -> None:
@@ -31,3 +38,9 @@ def begin_step(step: int) -> None:
         if (watcher := current()) is not None:
             watcher.begin_pass()
             watcher.probe.set_step(step)
+
+
+def end_batches(step: int, parameters: Sequence[Tensor]) -> None:
+    """An elastic job has the gradients of a step, whether or not this rank had a batch."""
+    if (drift := sys.modules.get(f"{__name__}.drift")) is not None:
+        drift.end_batches(step, parameters)

@@ -61,7 +61,7 @@ def _has_memory(tensor: Tensor) -> bool:
     return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
 
 
-def _dense(tensor: Tensor) -> Tensor | None:
+def dense(tensor: Tensor) -> Tensor | None:
     """This rank's elements as an ordinary real tensor, or None if there are none to read."""
     if is_deferred(tensor):
         tensor = tensor._mean.value()  # type: ignore[attr-defined]
@@ -94,7 +94,7 @@ def _dense(tensor: Tensor) -> Tensor | None:
 def on_host(tensor: Tensor) -> Tensor | None:
     """What `elements` takes. It is a copy only where it must be."""
     with DisableTorchFunction(), _DisableTorchDispatch():
-        return None if (dense := _dense(tensor)) is None else dense.cpu()
+        return None if (plain := dense(tensor)) is None else plain.cpu()
 
 
 def elements(tensor: Tensor) -> Elements:
@@ -113,11 +113,11 @@ def grade(tensor: Tensor) -> int:
             # It has no strides or no address, or too many axes. Asking first would cost more.
             pass
     with DisableTorchFunction(), _DisableTorchDispatch():
-        if (dense := _dense(tensor)) is None:
+        if (plain := dense(tensor)) is None:
             return FINITE
-        if not dense.is_cpu:
-            if dense.is_cuda and torch.cuda.is_current_stream_capturing():
+        if not plain.is_cpu:
+            if plain.is_cuda and torch.cuda.is_current_stream_capturing():
                 return FINITE
             # Both ends are NaN if any element is, so they stand for the whole.
-            dense = torch.stack(torch.aminmax(dense)).cpu()
-        return _native.scan(elements(dense), torch.get_num_threads())
+            plain = torch.stack(torch.aminmax(plain)).cpu()
+        return _native.scan(elements(plain), torch.get_num_threads())

@@ -1,0 +1,63 @@
+//! The watch `drift` for one optimiser's parameters.
+
+use std::sync::{Arc, Mutex, Weak};
+
+use pyo3::prelude::*;
+use rankwise_collectives::ProcessGroup;
+use rankwise_devices::DeviceId;
+use rankwise_watch::{Replica, Watch};
+
+use super::elements::Elements;
+use super::exception;
+use crate::arrays::PyGroup;
+use crate::sync::lock;
+
+/// A name, a set, a tensor, and the GPU that this is on.
+type Described = (String, Option<String>, Elements, Option<u32>);
+
+#[pyclass(module = "rankwise._native", frozen)]
+#[derive(Debug)]
+pub(super) struct Replicas {
+    inner: Mutex<rankwise_watch::Replicas>,
+    group: Mutex<Weak<ProcessGroup>>,
+}
+
+#[pymethods]
+impl Replicas {
+    #[new]
+    fn new(py: Python<'_>) -> PyResult<Self> {
+        let watch = Watch::from_env().map_err(|error| exception(py, &error))?;
+        Ok(Self { inner: Mutex::new(watch.replicas()), group: Mutex::default() })
+    }
+
+    /// Begins anew after so many `steps`, if the group is another or the ranks are `out_of_step`.
+    fn follow(&self, group: &Bound<'_, PyGroup>, steps: u64, out_of_step: bool) {
+        let (group, mut last) = (PyGroup::shared(group), lock(&self.group));
+        if out_of_step || last.as_ptr() != Arc::as_ptr(&group) {
+            *last = Arc::downgrade(&group);
+            lock(&self.inner).restart(&group, steps);
+        }
+    }
+
+    fn is_due(&self, py: Python<'_>, step: u64) -> bool {
+        py.detach(|| lock(&self.inner).is_due(step))
+    }
+
+    fn compare(
+        &self,
+        py: Python<'_>,
+        step: u64,
+        tensors: Vec<Described>,
+        site: (String, u32),
+    ) -> PyResult<()> {
+        let replicas = tensors.iter().map(|(name, set, elements, gpu)| {
+            let tensor = elements.tensor_on(gpu.map_or(DeviceId::Cpu, DeviceId::Cuda))?;
+            let mut replica = Replica::new(name, tensor);
+            (replica.set, replica.site) = (set.as_deref(), (&*site.0, site.1));
+            Ok(replica)
+        });
+        let replicas = replicas.collect::<PyResult<Vec<_>>>()?;
+        let compared = py.detach(|| lock(&self.inner).compare(step, &replicas));
+        compared.map_err(|error| exception(py, &error))
+    }
+}
