@@ -25,7 +25,7 @@ def test_a_rank_hangs_and_is_killed_and_a_second_job_is_refused(debugger: Debugg
         debugger.press("Step")
         expect(page.locator("#ranks button").first).to_contain_text("waiting in all_reduce")
         page.locator("#health summary").click()
-        wait = re.compile(r"Rank 0 waits for rank 1 in all_reduce.* at .*\.rs:\d+, for \d+ s")
+        wait = re.compile(r"Rank 0 waits for rank 1 in all_reduce.* at .*job\.rs:\d+, for \d+ s")
         expect(page.locator("#health-waits")).to_contain_text(wait)
         expect(page.locator(".plot.awaited b")).to_have_text(["rank 1"])
         expect(page.locator(".plot").first).to_have_accessible_name(re.compile("latest 100%"))

@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 
 use super::Job;
 use super::command::Command;
-use super::rank::{Presence, RankId};
+use super::rank::{Presence, Rank, RankId};
 use super::view::{Answer, Purpose, View};
 use crate::model::Name;
 use crate::server::limits::clip;
@@ -77,6 +77,11 @@ impl Job {
             Some(step) if step != held.taken_at.step => Err(wanted.why_gone(held.taken_at.step)),
             _ => Ok(held),
         });
+        // An earlier step's value would hide why a rank has none now.
+        let is_live = self.ranks.get(&wanted.rank).is_some_and(Rank::is_live);
+        if is_live && wanted.step.is_none() {
+            return answer;
+        }
         answer.or_else(|reason| self.recall(wanted).ok_or(reason))
     }
 

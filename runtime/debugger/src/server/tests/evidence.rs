@@ -241,3 +241,17 @@ fn a_value_of_another_step_is_never_given_for_the_one_that_was_asked() {
     let reason = "it was not fetched in step 7, and rank 0 is now in step 8";
     assert_eq!(view.join().unwrap().unwrap_err(), reason);
 }
+
+#[test]
+fn a_ranks_reason_for_having_no_value_is_not_hidden_by_an_older_value() {
+    let page = Page::start();
+    let (mut rank, wish) = (page.join(0, 1), json!({"rank": 0, "node": "net/exp"}));
+    viewed(page, rank.move_to(4, END), wish.clone(), &[4.0]);
+    rank.move_to(5, 0).wait();
+    page.until("/ranks/0/step", 5);
+    let (view, reason) = (page.view(wish), "step 5 has not come to it");
+    rank.is_asked_for("net/exp");
+    let absent = Some(reason.into());
+    rank.send_tensor(vec![TensorProto { finished: Some(true), absent, ..Default::default() }]);
+    assert_eq!(view.join().unwrap().unwrap_err(), reason);
+}
