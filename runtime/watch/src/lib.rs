@@ -35,7 +35,9 @@ pub mod inspect {
     pub use crate::condition::{Comparison, Condition, Measure, Threshold};
     pub use crate::inspector::{Inspector, Report};
     pub use crate::membership::Membership;
-    pub use crate::numbers::{NonFinite, Statistics, dtype_of, for_each_piece, is_finite};
+    pub use crate::numbers::{
+        NonFinite, Statistics, dtype_of, find_non_finite, for_each_piece, is_finite,
+    };
     pub use crate::origin::{Operand, Origin, Source, Taint, value_of};
     pub use crate::source::Sources;
     pub use crate::trail::Blame;

@@ -3,18 +3,21 @@
 
 use std::cmp::Reverse;
 use std::ptr;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use rankwise_devices::{DType, DeviceId, Layout, TensorRef};
-use rankwise_watch::inspect::{NonFinite, Statistics, is_finite};
+use rankwise_watch::inspect::{NonFinite, find_non_finite, is_finite};
 
 use crate::arrays::refusal;
 use crate::optim::share;
 
-/// How many elements a thread takes at a time, which must be worth its start.
-const BLOCK: usize = 1 << 20;
+/// What a thread takes at a time, which must be worth its start.
+const BLOCK_BYTES: usize = 4 << 20;
+const DTYPES: [DType; 4] = [DType::F16, DType::BF16, DType::F32, DType::F64];
+
+type Span = (usize, usize, usize);
 
 /// The address, dtype, shape and strides of a tensor, which its caller keeps during the call.
 #[derive(FromPyObject)]
@@ -47,26 +50,38 @@ impl Elements {
 
 /// 0 if all is finite, 1 if there are only the negative infinities of a mask, and otherwise 2.
 #[pyfunction]
-pub(super) fn scan(tensor: Elements, threads: usize) -> PyResult<u8> {
-    let elements = tensor.sorted();
-    let tensor = elements.tensor()?;
-    let len = tensor.layout().len();
-    if threads < 2 || len < 2 * BLOCK || !tensor.layout().is_contiguous() {
-        return grade(tensor).map_err(refusal);
-    }
-    let (worst, blocks) = (AtomicU8::new(0), len.div_ceil(BLOCK));
-    share(blocks, len, threads, |block| {
-        let layout = Layout::contiguous(&[BLOCK.min(len - block * BLOCK)]);
-        let piece = layout.and_then(|it| tensor.with_layout(it.with_offset(block * BLOCK)?));
-        // The probe then looks for itself.
-        worst.fetch_max(piece.and_then(grade).unwrap_or(2), Ordering::Relaxed);
-    });
-    Ok(worst.into_inner())
+pub(super) fn grade(tensor: Elements) -> PyResult<u8> {
+    let found = find_non_finite(tensor.sorted().tensor()?).map_err(refusal)?;
+    Ok(if found == NonFinite::NEGATIVE { 1 } else { 2 * u8::from(found.any()) })
 }
 
-fn grade(tensor: TensorRef<'_>) -> rankwise_devices::Result<u8> {
-    if is_finite(tensor)? {
-        return Ok(0);
+/// Each span is an address, a length in bytes and a place in [`DTYPES`], of memory that the caller
+/// keeps during the call. `threads` says how many may be used.
+#[pyfunction]
+pub(super) fn are_finite(spans: Vec<Span>, threads: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let bytes: usize = spans.iter().map(|it| it.1).sum();
+    let count = if bytes < 2 * BLOCK_BYTES { 1 } else { threads.call0()?.extract()? };
+    if count == 1 {
+        return Ok(spans.into_iter().all(is_span_finite));
     }
-    Ok(if Statistics::of(tensor)?.non_finite() == NonFinite::NEGATIVE { 1 } else { 2 })
+    let blocks = Vec::from_iter(spans.into_iter().flat_map(|(address, len, dtype)| {
+        let starts = (0..len).step_by(BLOCK_BYTES);
+        starts.map(move |start| (address + start, BLOCK_BYTES.min(len - start), dtype))
+    }));
+    let so_far = AtomicBool::new(true);
+    share(blocks.len(), bytes, count.min(bytes / BLOCK_BYTES), |block| {
+        so_far.fetch_and(is_span_finite(blocks[block]), Ordering::Relaxed);
+    });
+    Ok(so_far.into_inner())
+}
+
+/// One that can't be read counts as not finite, so that a closer look says why.
+fn is_span_finite((address, len, dtype): Span) -> bool {
+    let Some(&dtype) = DTYPES.get(dtype) else { return false };
+    let tensor = Layout::contiguous(&[len / dtype.size()]).and_then(|layout| {
+        let start = ptr::with_exposed_provenance(address);
+        // SAFETY: only this package makes spans, and it keeps to what `are_finite` says.
+        unsafe { TensorRef::from_raw_parts(DeviceId::Cpu, start, len, dtype, layout) }
+    });
+    len == 0 || tensor.and_then(is_finite).unwrap_or(false)
 }

@@ -17,7 +17,8 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<probe::Probe>()?;
     module.add_class::<replicas::Replicas>()?;
     module.add_function(wrap_pyfunction!(watches_drift, module)?)?;
-    module.add_function(wrap_pyfunction!(elements::scan, module)?)?;
+    module.add_function(wrap_pyfunction!(elements::are_finite, module)?)?;
+    module.add_function(wrap_pyfunction!(elements::grade, module)?)?;
     module.add_function(wrap_pyfunction!(set_loss_scale, module)?)?;
     module.add_function(wrap_pyfunction!(is_watched, module)?)
 }

@@ -229,6 +229,28 @@ def test_an_optimiser_is_named(options):
     alone(body)
 
 
+@pytest.mark.parametrize("package", [torch.optim, rankwise.optim], ids=["torch", "rankwise"])
+def test_adam_is_named_at_once_whatever_has_made_it_unsafe(package):
+    def body():
+        for cause in "state", "rate", "gradient":
+            net = nn.Linear(4, 512)
+            optimizer = package.AdamW(net.parameters())
+
+            def plant(_, net=net, optimizer=optimizer, cause=cause):
+                if cause == "state":
+                    optimizer.state[net.weight]["exp_avg"][-1] = NAN
+                elif cause == "rate":
+                    optimizer.param_groups[0]["lr"] = INF
+
+            with finds(phase="gradient" if cause == "gradient" else "update") as caught:
+                train(net, optimizer, steps=3, plant=plant)
+                net.weight.grad.data.mul_(NAN)
+                optimizer.step()
+            assert caught.value.node.endswith("weight")
+
+    alone(body)
+
+
 def test_a_gradient_that_the_loop_spoils_changes_no_parameter():
     def body():
         net = Net()

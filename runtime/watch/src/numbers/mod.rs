@@ -7,8 +7,7 @@ mod statistics;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::finite::find_non_finite;
-pub use self::finite::is_finite;
+pub use self::finite::{find_non_finite, is_finite};
 pub use self::non_finite::NonFinite;
 pub use self::pieces::{dtype_of, for_each_piece};
 pub(crate) use self::statistics::Extras;

@@ -32,6 +32,7 @@ fn assert_describes(tensor: &Tensor, numbers: &[f64]) {
     );
     assert_eq!(found.negative, count(|x| x < 0.0 && x.is_finite()));
     assert_eq!(is_finite(tensor.as_ref()).unwrap(), count(|x| !x.is_finite()) == 0);
+    assert_eq!(find_non_finite(tensor.as_ref()).unwrap(), found.non_finite());
     let finite = || numbers.iter().copied().filter(|x| x.is_finite());
     let len = finite().count() as f64;
     let mean = finite().sum::<f64>() / len;
@@ -53,10 +54,15 @@ fn narrow_floats_and_complex_numbers_are_searched_too() {
     fn finds<T: Element>(elements: &[T]) -> bool {
         is_finite(TensorRef::from_slice(elements, &[elements.len()]).unwrap()).unwrap()
     }
+    fn kinds<T: Element>(elements: &[T]) -> NonFinite {
+        find_non_finite(TensorRef::from_slice(elements, &[elements.len()]).unwrap()).unwrap()
+    }
     for bits in 0..=u8::MAX {
         let (e4m3, e5m2) = (f8e4m3::from_bits(bits), f8e5m2::from_bits(bits));
         assert_eq!(finds(&[e4m3; 9]), e4m3.to_f32().is_finite(), "{bits:#x}");
         assert_eq!(finds(&[e5m2; 9]), e5m2.to_f32().is_finite(), "{bits:#x}");
+        assert_eq!(kinds(&[e4m3; 9]), NonFinite::of(e4m3.to_f32().into()), "{bits:#x}");
+        assert_eq!(kinds(&[e5m2; 9]), NonFinite::of(e5m2.to_f32().into()), "{bits:#x}");
     }
     assert!(finds(&[complex64 { re: 1.0, im: f32::MAX }]));
     assert!(!finds(&[complex64 { re: 1.0, im: f32::NAN }]));

@@ -1,6 +1,7 @@
 //! Watching code that has no graph.
 
-use rankwise_watch::{Error, Finding, Watch};
+use rankwise_watch::Phase::{Backward, Forward, Gradient, Input};
+use rankwise_watch::{Error, Finding, Operation, Phase, Watch};
 use tempfile::TempDir;
 
 use crate::support::*;
@@ -43,4 +44,51 @@ fn an_infinity_that_has_long_been_harmless_is_not_blamed() {
     let steps = [vec![[INF, 1.0]; 8], vec![[INF, INF], [INF, f32::NAN]]].concat();
     let found = report("nan", &TempDir::new().unwrap(), &steps).unwrap();
     assert_eq!((found.step, &*found.node), (9, "b"));
+}
+
+/// Reports a chain of operations, each of which reads the one before it.
+fn follow(watch: &str, chain: &[(&str, Phase, f32)], loss_scale: Option<f64>) -> Option<Finding> {
+    let dumps = TempDir::new().unwrap();
+    let mut probe = Watch::new(options(watch, &dumps)).unwrap().probe();
+    probe.end_step().unwrap();
+    let tensors = Vec::from_iter(chain.iter().map(|it| row(&[1.0, it.2])));
+    let outcome = chain.iter().enumerate().try_for_each(|(at, &(name, phase, _))| {
+        let reads =
+            Vec::from_iter(at.checked_sub(1).map(|it| (chain[it].0, Some(tensors[it].as_ref()))));
+        let mut operation = Operation::new(name, "Layer", phase, ("model.py", 10 + at as u32));
+        (operation.place, operation.reads, operation.loss_scale) = (at as u64, &reads, loss_scale);
+        probe.report_operation(&operation, &tensors[at])
+    });
+    let finding = outcome.err()?.finding().unwrap().clone();
+    assert_eq!(Finding::load(finding.folder.as_ref().unwrap()).unwrap(), finding);
+    Some(finding)
+}
+
+#[test]
+fn an_operation_has_its_nan_from_what_it_read() {
+    let chain =
+        [("x", Input, 1.0), ("a.b", Forward, INF), ("c", Forward, INF), ("d", Forward, f32::NAN)];
+    assert_eq!(follow("nan", &chain[..3], None), None);
+    assert_eq!(follow("nan@c", &chain, None), None);
+    for watch in ["nan", "nan@a", "nan@module.a.b", "nan@d"] {
+        let found = follow(watch, &chain, None).unwrap();
+        assert_eq!(
+            (&*found.node, &*found.location, found.phase),
+            ("a.b", "model.py:11", Some(Forward))
+        );
+        assert!(found.deed.ends_with("in the forward pass, which became a NaN in d"), "{found}");
+        assert_eq!(found.tensors[0].name, "x");
+    }
+}
+
+#[test]
+fn what_is_masked_or_expected_by_a_loss_scaler_is_no_hit() {
+    let masked = [("x", Input, f32::NAN), ("a", Forward, 0.0), ("gradients/a", Backward, f32::NAN)];
+    assert_eq!(follow("nan", &masked, None), None);
+    assert_eq!(follow("overflow", &[("mask", Input, -INF), ("a", Forward, -INF)], None), None);
+    let overflow = [("gradients/a", Backward, INF), ("gradients/a.weight", Gradient, INF)];
+    assert_eq!(follow("overflow", &overflow, Some(1.0)), None);
+    for loss_scale in [None, Some(1e-4)] {
+        assert_eq!(follow("nan", &overflow, loss_scale).unwrap().node, "gradients/a");
+    }
 }

@@ -18,7 +18,7 @@ from . import optimizers
 from .names import NAMES
 from .scopes import THREAD, sources
 from .sites import Mark, here
-from .tensors import grade, leaves
+from .tensors import are_finite, grade, leaves
 from .watcher import Maker, Read, Watcher, current
 from .wrapping import surround, uncompiled
 
@@ -31,6 +31,11 @@ _VIEWS = frozenset(
     )
     for number in range(3)
 )
+# These make nothing that is not finite, and may mask it. They need a look only once they get some.
+_FILTERS = frozenset(
+    f"{name}Backward0" for name in ("Cat", "MaskedFill", "Neg", "Relu", "Split", "Unbind", "Where")
+)
+_UNWATCHED = _VIEWS | _FILTERS
 _LEAF = "AccumulateGrad"
 
 # The reports of the gradients that are not finite, by the node that they go to.
@@ -99,8 +104,9 @@ class _Pass:
                 continue
             visited.add(node)
             if (kind := type(node).__name__) != _LEAF:
-                nodes += [it for it, _ in node.next_functions]
-                if kind not in _VIEWS:
+                for it, _ in node.next_functions:
+                    nodes.append(it)
+                if kind not in _UNWATCHED:
                     self._hooks.append(node.register_hook(look))
 
     @uncompiled
@@ -108,8 +114,10 @@ class _Pass:
         self._watcher.place += 1
         # A sum hands on the tensor that it has got.
         known = takes[0] if takes and not _taints else None
+        if are_finite([it for it in gives if it is not known]):
+            return
         for index, gradient in enumerate(gives):
-            if gradient is not None and gradient is not known and grade(gradient):
+            if gradient is not None and grade(gradient):
                 self._report(index, gradient, takes)
 
     def _report(self, index: int, gradient: Tensor, takes: tuple[Tensor | None, ...]) -> None:
@@ -129,6 +137,8 @@ class _Pass:
 
         target: Any = node.next_functions[index][0]
         while target is not None:
+            if type(target).__name__ in _FILTERS and target not in _taints:
+                self._hooks.append(target.register_hook(self._look))
             _taints.setdefault(target, []).append(name)
             if type(target).__name__ not in _VIEWS:
                 break
@@ -141,7 +151,7 @@ class _Pass:
     @uncompiled
     def finish(self, result: object) -> None:
         if not self._is_nested:
-            optimizers.note_gradients(are_finite=not _taints)
+            optimizers.note_gradients(self._watcher, are_sound=not _taints)
 
     @uncompiled
     def close(self) -> None:

@@ -1,6 +1,8 @@
 """Looks at what goes into each module, and what comes out."""
 
 import sys
+import weakref
+from collections.abc import Sequence
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -18,6 +20,10 @@ from .tensors import leaves
 from .watcher import Maker, Read, Watcher, current
 from .wrapping import surround, uncompiled
 
+# A module's class, name and kind, and whether its `forward` is the program's.
+_Description = tuple[type, str, str, bool, object]
+_descriptions: dict[int, _Description] = {}
+
 
 def install() -> None:
     surround(Module, "__call__", _begin)
@@ -29,9 +35,13 @@ def _begin(args: tuple[Any, ...], named: dict[str, Any]) -> "_Call | None":
     # What those two work on has no elements, or would show in their results.
     if watcher is None or _get_tracing_state() or _are_functorch_transforms_active():
         return None
-    call = _Call(watcher, args[0], sys._getframe(1))
-    call.enter([leaf for it in (*args[1:], *named.values()) for leaf in leaves(it)])
+    call = _Call(watcher, args[0])
+    call.enter(leaves(args[1]) if len(args) == 2 and not named else _inputs(args[1:], named))
     return call
+
+
+def _inputs(args: tuple[Any, ...], named: dict[str, Any]) -> list[Tensor]:
+    return [leaf for it in (*args, *named.values()) if it is not None for leaf in leaves(it)]
 
 
 def _caller(wrapper: FrameType) -> FrameType | None:
@@ -44,29 +54,44 @@ def _caller(wrapper: FrameType) -> FrameType | None:
     return None
 
 
+def _describe(module: Module, caller: Module | None) -> _Description:
+    key, kind = id(module), type(module)
+    name, is_program = NAMES.of_module(module, caller), lines.follow_class(kind)
+    reference = weakref.ref(module, lambda _: _descriptions.pop(key, None))
+    _descriptions[key] = found = kind, name, type(unwrapped(module)).__name__, is_program, reference
+    return found
+
+
 class _Call(Scope):
-    def __init__(self, watcher: Watcher, module: Module, wrapper: FrameType) -> None:
-        self._watcher, self._outer = watcher, (outer := THREAD.scope)
-        is_root = outer.module is None
-        is_repeat = _current_graph_task_id() != -1 if is_root else outer.is_repeat
-        if is_root:
+    _edges: Sequence[str] = ()
+
+    def __init__(self, watcher: Watcher, module: Module) -> None:
+        self._watcher, self._outer, self.module = watcher, (outer := THREAD.scope), module
+        if is_root := outer.module is None:
             THREAD.calls.clear()
-            if not is_repeat:
+            self.is_repeat = _current_graph_task_id() != -1
+            if not self.is_repeat:
                 self._begin_root(module)
-        label = name = NAMES.of_module(module, outer.module)
-        # A wrapper goes by the name of what it wraps, and is the same call.
-        self._is_wrapped = name == outer.name
-        if self._is_wrapped:
-            label = outer.label
+            self._first_place = watcher.place
+        elif outer.is_repeat:
+            self.is_repeat = True
+        # FSDP and lazy modules change their class.
+        if (found := _descriptions.get(id(module))) is None or found[0] is not type(module):
+            found = _describe(module, outer.module)
+        _, name, self.kind, self.is_program, _ = found
+        self.name = name
+        if name == outer.name:
+            # A wrapper goes by the name of what it wraps, and is the same call.
+            self.label = outer.label
         else:
-            THREAD.calls[name] = count = THREAD.calls[name] + 1
-            label = name if count == 1 else f"{name}#{count}"
-        frame = _caller(wrapper)
-        site = outer.site_now() if frame is None else site_of(frame)
-        kind = type(unwrapped(module) if module._modules else module).__name__
-        super().__init__(module, name, label, kind, site)
-        self.is_repeat, self._first_place = is_repeat, watcher.place
-        lines.follow(module, frame, is_root)
+            calls = THREAD.calls
+            calls[name] = count = calls.get(name, 0) + 1
+            self.label = name if count == 1 else f"{name}#{count}"
+        if outer.is_program and (frame := _caller(sys._getframe(2))) is not None:
+            self.site = site_of(frame)
+            lines.follow_callers(frame, is_root)
+        else:
+            self.site = outer.site_now()
 
     def _begin_root(self, module: Module) -> None:
         watcher = self._watcher
@@ -127,29 +152,30 @@ class _Call(Scope):
         self.line = None
         for index, tensor in enumerate(leaves(result)):
             if (seen := watcher.seen(tensor)) is None:
-                seen = watcher.scan(tensor)
-            name = f"{self.label}:{index}" if index else self.label
-            if (seen.grade or watcher.shows_all) and seen.name != name:
+                seen = watcher.scan(tensor, self._outer.is_program)
+                # One that has changed in place is explained by what it held before.
+                reads = self.explain(watcher, seen.grade) if seen.grade else []
+                watcher.remember(tensor, seen)
+            else:
+                reads = [] if seen.name is None else [(seen.name, None)]
+            if not (seen.grade or watcher.shows_all):
+                continue
+            if seen.name != (name := f"{self.label}:{index}" if index else self.label):
                 if not seen.grade:
                     reads = self._link(tensor, name)
-                elif seen.name is None:
-                    reads = self.explain(watcher, seen.grade)
-                else:
-                    reads = [(seen.name, None)]
                 watcher.report(
                     name, "forward", Maker(self.name, self.kind, self.site), tensor, reads
                 )
                 seen.name = name
             if seen.grade:
                 self._outer.note_taint(name)
-            watcher.remember(tensor, seen)
         self._outer.latest = self.label
 
     def _link(self, tensor: Tensor, name: str) -> list[Read]:
         """The edges that lead to a finite output. Its gradient will be reported too."""
         watcher = self._watcher
         if self.latest is None:
-            edges = getattr(self, "_edges", [])
+            edges = list(self._edges)
         else:
             edges = sources(watcher, tensor) or [self.latest]
         edges = edges + [it for it, _ in self._own_parameters()]

@@ -96,7 +96,6 @@ def _tool() -> int | None:
 
 # By `id`, since hashing code takes long.
 _followed: dict[int, tuple[CodeType, dict[int, _Statement]]] = {}
-_classes: set[type] = set()
 
 
 def _follow_code(code: CodeType) -> None:
@@ -109,14 +108,16 @@ def _follow_code(code: CodeType) -> None:
         _monitoring.set_local_events(tool, code, events)
 
 
-def follow(module: Module, caller: FrameType | None, is_root: bool) -> None:
-    if _monitoring is None:
-        return
-    if (kind := type(module)) not in _classes:
-        _classes.add(kind)
-        forward: Any = inspect.getattr_static(kind, "forward", None)
-        if inspect.isfunction(forward) and inspect.isfunction(forward := inspect.unwrap(forward)):
-            _follow_code(forward.__code__)
+def follow_class(kind: type[Module]) -> bool:
+    """Follows its `forward` if that is the program's, and says whether it is."""
+    forward: Any = inspect.getattr_static(kind, "forward", None)
+    if not (inspect.isfunction(forward) and inspect.isfunction(forward := inspect.unwrap(forward))):
+        return False
+    _follow_code(forward.__code__)
+    return is_program(forward.__code__.co_filename)
+
+
+def follow_callers(caller: FrameType | None, is_root: bool) -> None:
     for _ in range(_CALLERS if is_root else 1):
         if caller is None:
             break
@@ -179,6 +180,8 @@ def _on_line(code: CodeType, number: int) -> object:
     if (watcher := existing()) is None or not _is_eager():
         return None
     frame = sys._getframe(1)
+    if scope.frames is None:
+        scope.frames = {}
     run: _Run | None = scope.frames.get(id(frame))
     if run is not None and run.statement is statement:
         return None
@@ -201,8 +204,7 @@ def _on_return(code: CodeType, offset: int, result: object) -> None:
 
 def _end(watcher: Watcher, scope: Scope, frame: FrameType, result: object) -> Line | None:
     """Ends the frame's statement, and returns the one in which the frame was called."""
-    run: _Run | None = scope.frames.get(id(frame))
-    if run is None:
+    if not scope.frames or (run := scope.frames.get(id(frame))) is None:
         return scope.line
     outer: Line | None = run.outer
     # Frames that an exception has ended, or that have yielded, come after it.

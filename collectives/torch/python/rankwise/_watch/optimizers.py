@@ -7,13 +7,17 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from . import adam
 from .names import NAMES
 from .sites import here
-from .tensors import grade, is_deferred, leaves, version
+from .tensors import are_finite, grade, is_deferred, leaves, version
 from .watcher import Maker, Read, Watcher, current
 from .wrapping import surround, surrounded, uncompiled
 
 _Stamp = tuple[int, int | None]
+
+# A look at so much of each parameter finds what has spoilt a whole gradient by way of `.data`.
+_SAMPLE_BYTES = 1024
 
 
 class _Record:
@@ -23,7 +27,11 @@ class _Record:
         key = id(optimizer)
         self.optimizer = weakref.ref(optimizer, lambda _: _records.pop(key, None))
         self.gradients: dict[int, _Stamp] = {}
+        # How many all-reduces there had been by then.
+        self.reductions = 0
         self.versions: dict[int, int | None] = {}
+        # Adam's, after a step that left all parameters finite.
+        self.state: object = object()
         self.names: dict[int, str] = {}
 
 
@@ -74,10 +82,11 @@ def _stamp(gradient: Tensor) -> _Stamp:
     return id(gradient), version(gradient)
 
 
-def note_gradients(are_finite: bool) -> None:
+def note_gradients(watcher: Watcher, are_sound: bool) -> None:
     """A backward pass has ended, in which all that went into them has been looked at."""
     for record in list(_records.values()):
-        every = _parameters(record.optimizer()) if are_finite else []
+        every = _parameters(record.optimizer()) if are_sound else []
+        record.reductions = watcher.reductions
         record.gradients = {id(it): _stamp(grad) for it in every if (grad := it.grad) is not None}
 
 
@@ -94,7 +103,7 @@ def _begin(args: tuple[Any, ...], named: dict[str, Any]) -> "_Step | None":
 
 
 class _Step:
-    is_running = False
+    is_running = _is_bounded = _is_safe = False
 
     def __init__(self, watcher: Watcher, optimizer: Optimizer) -> None:
         self._watcher, self._optimizer, self._site = watcher, optimizer, here()
@@ -116,14 +125,26 @@ class _Step:
             watcher.end_step()
         if not watcher.actors:
             watcher.follow_group()
+        self._is_bounded = adam.is_bounded(self._optimizer, self._parameters)
+        self._is_safe = (
+            self._is_bounded
+            and not (has_closure or self._optimizer._optimizer_step_pre_hooks)
+            and record.state == adam.state_stamp(self._optimizer)
+        )
+        if record.reductions != watcher.reductions:
+            record.gradients = {}
         first = watcher.place
         for index, it in enumerate(self._parameters):
             watcher.place = first + 1 + index
             if watcher.shows_all or (record.versions.get(id(it), -1) != version(it) and grade(it)):
                 watcher.show_parameter(self._name(index), it, self._site)
+                self._is_safe = False
             if has_closure or (gradient := it.grad) is None:
                 continue
-            if watcher.shows_all or record.gradients.get(id(it)) != _stamp(gradient):
+            stamp = _stamp(gradient)
+            # All that a deferred mean comes from has been looked at, by the ranks that made it.
+            is_open = stamp[1] is None and is_deferred(gradient) and watcher.loss_scale is None
+            if watcher.shows_all or (record.gradients.get(id(it)) != stamp and not is_open):
                 self._check_gradient(index, gradient)
 
     def _check_gradient(self, index: int, gradient: Tensor) -> None:
@@ -149,8 +170,12 @@ class _Step:
         is_skipped = self._found_inf is not None and bool(self._found_inf)
         every = [] if is_skipped else list(enumerate(self._parameters))
         # The last to be updated are still in the cache.
-        spoilt = {i for i, it in reversed(every) if it.grad is not None and grade(it)}
-        for index, it in every:
+        updated = [it for _, it in reversed(every) if it.grad is not None]
+        is_sound = are_finite(updated, _SAMPLE_BYTES if self._is_safe else None)
+        is_known = self._is_bounded and is_sound and not is_skipped
+        self._record.state = adam.state_stamp(self._optimizer) if is_known else object()
+        spoilt = () if is_sound else {i for i, it in every if it.grad is not None and grade(it)}
+        for index, it in every if spoilt or watcher.shows_all else ():
             if index in spoilt or (watcher.shows_all and it.requires_grad):
                 watcher.place = first + 1 + index
                 self._report_update(index, it, index in spoilt)

@@ -1,7 +1,7 @@
 """The calls of modules that a thread is in, and what the code of each has had to work with."""
 
 import threading
-from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -29,37 +29,40 @@ class Line:
         # Its variables, as they were when it began.
         self.site, self.values, self.is_mask = site, values, is_mask
         # The reports that are not finite, of the modules that it has called.
-        self.taints: list[str] = []
+        self.taints: tuple[str, ...] = ()
 
 
 class Scope:
     """A module's call, or all that lies outside modules."""
 
-    def __init__(self, module: Module | None, name: str, label: str, kind: str, site: Site) -> None:
-        self.module, self.name, self.label, self.kind, self.site = module, name, label, kind, site
-        self.inputs: list[Tensor] = []
-        self.taints: list[str] = []
-        # The report of the last module that it has called.
-        self.latest: str | None = None
-        self.line: Line | None = None
-        # What `lines.py` keeps for each frame.
-        self.frames: dict[int, Any] = {}
-        # Checkpointing computes again what has been looked at already.
-        self.is_repeat = False
+    # Most calls leave most of these as they are.
+    module: Module | None = None
+    name, label, kind = "the training loop", "loop", "code"
+    site: Site = "<unknown>", 0
+    inputs: Sequence[Tensor] = ()
+    taints: tuple[str, ...] = ()
+    # The report of the last module that it has called.
+    latest: str | None = None
+    line: Line | None = None
+    # What `lines.py` keeps for each frame.
+    frames: dict[int, Any] | None = None
+    # Whether its code is the program's, and not PyTorch's.
+    is_program = True
+    # Checkpointing computes again what has been looked at already.
+    is_repeat = False
 
     def site_now(self) -> Site:
         return self.site if self.line is None else self.line.site
 
     def note_taint(self, name: str) -> None:
-        for taints in [self.taints] if self.line is None else [self.taints, self.line.taints]:
-            if name not in taints:
-                taints.append(name)
-                del taints[:-_MOST_TAINTS]
+        for it in self, self.line:
+            if it is not None and name not in it.taints:
+                it.taints = (*it.taints[-_MOST_TAINTS:], name)
 
     def look(self, watcher: Watcher, tensor: Tensor, name: str, site: Site) -> Seen:
         """Looks at a tensor that this scope's own code has made or changed, unless it is known."""
         if (seen := watcher.seen(tensor)) is None:
-            seen = watcher.scan(tensor)
+            seen = watcher.scan(tensor, self.is_program)
             if seen.grade:
                 seen.name, line = name, self.line
                 maker = Maker(self.name, self.kind, site if line is None else line.site)
@@ -146,10 +149,10 @@ def sources(watcher: Watcher, tensor: Tensor) -> list[str]:
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.scope = Scope(None, "the training loop", "loop", "code", ("<unknown>", 0))
+        self.scope = Scope()
         self.marks = Marks()
         # How often each module has been called since the outermost was.
-        self.calls: Counter[str] = Counter()
+        self.calls: dict[str, int] = {}
 
 
 THREAD = _Thread()

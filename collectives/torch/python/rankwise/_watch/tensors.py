@@ -1,11 +1,11 @@
 """Finds the tensors in a value, and gets at their elements, whatever their kind."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
 from torch._C import DisableTorchFunction, _DisableTorchDispatch
 from torch.nn import Parameter
 
@@ -20,6 +20,9 @@ _DTYPES = {
     it: str(it).removeprefix("torch.")
     for it in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 }
+_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
+# No offset into a tensor's memory is as large as an address of more bits.
+_OFFSET_BITS = 40
 _MOST_AXES = 12
 _MOST_DEPTH = 6
 _MOST_ITEMS = 256
@@ -30,7 +33,7 @@ def leaves(value: object, depth: int = _MOST_DEPTH) -> list[Tensor]:
     """The real and complex tensors in tuples, lists, mappings and dataclasses."""
     if isinstance(value, Tensor):
         dtype = value.dtype
-        return [value] if dtype.is_floating_point or dtype.is_complex else []
+        return [value] if dtype in _CODES or dtype.is_floating_point or dtype.is_complex else []
     if type(value) in _ATOMS or not depth:
         return []
     if isinstance(value, tuple | list):
@@ -102,16 +105,57 @@ def elements(tensor: Tensor) -> Elements:
     return tensor.data_ptr(), _DTYPES[tensor.dtype], tensor.shape, tensor.stride()
 
 
+def _is_permuted(tensor: Tensor) -> bool:
+    """Whether it would be contiguous with its axes in another order."""
+    count = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if stride != count and size != 1:
+            return False
+        count *= size
+    return True
+
+
+def _span(tensor: Tensor) -> tuple[int, int, int] | None:
+    """The address, length and dtype of an ordinary tensor that has no gaps.
+
+    Each question to a tensor misses the cache after a large kernel, so it asks few.
+    """
+    if (kind := type(tensor)) is not Tensor and kind is not Parameter:
+        return None
+    if (code := _CODES.get(tensor.dtype)) is None or not tensor.is_cpu:
+        return None
+    try:
+        if tensor.is_contiguous() or _is_permuted(tensor):
+            address = tensor.data_ptr()
+            if address >> _OFFSET_BITS or _has_memory(tensor):
+                return address, tensor.nbytes, code
+    except RuntimeError:
+        # It has no strides, or no address.
+        pass
+    return None
+
+
+def are_finite(tensors: Iterable[Tensor | None], most_bytes: int | None = None) -> bool:
+    """With `most_bytes`, it may look only at the start of each."""
+    spans = []
+    for it in tensors:
+        if it is not None:
+            if (span := _span(it)) is not None:
+                is_whole = most_bytes is None or span[1] <= most_bytes
+                spans.append(span if is_whole else (span[0], most_bytes or 0, span[2]))
+            elif _grade(it):
+                return False
+    return _native.are_finite(spans, get_num_threads)
+
+
 def grade(tensor: Tensor) -> int:
     """`MASKED` means that all it has besides finite elements are negative infinities."""
-    kind = type(tensor)
-    if (kind is Tensor or kind is Parameter) and tensor.is_cpu and tensor.dtype in _DTYPES:
-        try:
-            if _has_memory(tensor):
-                return _native.scan(elements(tensor), torch.get_num_threads())
-        except RuntimeError:
-            # It has no strides or no address, or too many axes. Asking first would cost more.
-            pass
+    if (span := _span(tensor)) is not None and _native.are_finite([span], get_num_threads):
+        return FINITE
+    return _grade(tensor)
+
+
+def _grade(tensor: Tensor) -> int:
     with DisableTorchFunction(), _DisableTorchDispatch():
         if (plain := dense(tensor)) is None:
             return FINITE
@@ -120,4 +164,6 @@ def grade(tensor: Tensor) -> int:
                 return FINITE
             # Both ends are NaN if any element is, so they stand for the whole.
             plain = torch.stack(torch.aminmax(plain)).cpu()
-        return _native.scan(elements(plain), torch.get_num_threads())
+        if (span := _span(plain)) is not None and _native.are_finite([span], get_num_threads):
+            return FINITE
+        return _native.grade(elements(plain))

@@ -103,9 +103,9 @@ class Watcher:
         is_sure = seen.version is not None and seen.reductions == self.reductions
         return seen if is_sure or seen.grade else None
 
-    def scan(self, tensor: Tensor) -> Seen:
+    def scan(self, tensor: Tensor, has_views: bool = True) -> Seen:
         """Looks at a tensor that is not `seen`. Only `remember` replaces what it held before."""
-        base = tensor._base if type(tensor) is Tensor else None
+        base = tensor._base if has_views and type(tensor) is Tensor else None
         if base is None or type(base) is not Tensor:
             return Seen(tensor, grade(tensor))
         if (whole := self.seen(base)) is not None and whole.grade == FINITE:
