@@ -144,6 +144,18 @@ impl Member<'_> {
         self.job.output(Output::Broadcast(self.group.key.id, notice));
     }
 
+    pub(crate) fn send_memo(&mut self, rank: usize, words: Vec<u64>) {
+        if rank == self.rank() {
+            self.group.memos.push(rank, words);
+        } else if self.group.contains(rank) {
+            self.send(rank, Notice::Memo(words));
+        }
+    }
+
+    pub(crate) fn take_memos(&mut self) -> Vec<(usize, Vec<u64>)> {
+        self.group.memos.take()
+    }
+
     pub(super) fn wake(&mut self) {
         self.job.output(Output::Changed(self.group.key));
     }

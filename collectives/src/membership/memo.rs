@@ -3,9 +3,6 @@
 use std::collections::VecDeque;
 use std::mem;
 
-use super::group::Member;
-use super::notice::Notice;
-
 /// 32 MiB. A rank whose program takes no memos loses the oldest.
 const MAX_HELD_WORDS: usize = 4 << 20;
 /// What a memo takes besides its words.
@@ -28,19 +25,9 @@ impl Memos {
             self.words -= oldest.len() + OVERHEAD_WORDS;
         }
     }
-}
 
-impl Member<'_> {
-    pub(crate) fn send_memo(&mut self, rank: usize, words: Vec<u64>) {
-        if rank == self.rank() {
-            self.group.memos.push(rank, words);
-        } else if self.group.contains(rank) {
-            self.send(rank, Notice::Memo(words));
-        }
-    }
-
-    pub(crate) fn take_memos(&mut self) -> Vec<(usize, Vec<u64>)> {
-        mem::take(&mut self.group.memos).held.into()
+    pub(super) fn take(&mut self) -> Vec<(usize, Vec<u64>)> {
+        mem::take(self).held.into()
     }
 }
 
