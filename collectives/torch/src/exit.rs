@@ -6,6 +6,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::io::Write;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
@@ -13,9 +14,11 @@ use std::{ptr, thread};
 use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
+use rankwise_debugger::Debugger;
 use rankwise_transport::mesh::Birth;
 
 use crate::group::{self, Closed, GRACE};
+use crate::sync::lock;
 
 /// How long an ending group or process waits for the callbacks of futures.
 pub(crate) const CALLBACK_GRACE: Duration = Duration::from_secs(10);
@@ -24,6 +27,7 @@ static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
 static OPERATIONS: AtomicUsize = AtomicUsize::new(0);
 static CALLBACKS: AtomicUsize = AtomicUsize::new(0);
 static HAS_MISSED_ERROR: AtomicBool = AtomicBool::new(false);
+static DEBUGGER: Mutex<Option<Debugger>> = Mutex::new(None);
 
 unsafe extern "C" {
     /// `atexit`, with the status.
@@ -76,6 +80,18 @@ impl Drop for Delay {
         if !self.1.is_inherited() {
             self.0.fetch_sub(1, Ordering::SeqCst);
         }
+    }
+}
+
+/// Keeps a debugger beyond Python's end, so that its server learns how the process has ended.
+pub(crate) fn close_last(debugger: Debugger) {
+    *lock(&DEBUGGER) = Some(debugger);
+}
+
+/// A forked child may have a copy of its parent's, which says nothing.
+fn close_debugger(failure: Option<&str>) {
+    if let Some(debugger) = DEBUGGER.try_lock().ok().and_then(|mut it| it.take()) {
+        debugger.close(failure);
     }
 }
 
@@ -132,6 +148,8 @@ fn begin(py: Python<'_>) -> PyResult<()> {
     let (error, open) = (uncaught(&py.import("sys")?), group::all_open());
     py.detach(|| {
         if let Some(error) = error {
+            // After Ctrl-C, Python ends by the signal, and runs no later handler.
+            close_debugger(Some(&error));
             open.iter().for_each(|group| group.abort(&error));
         }
         let start = Instant::now();
@@ -159,10 +177,14 @@ fn close_groups(py: Python<'_>, status: c_int) -> PyResult<()> {
 extern "C" fn finish(status: c_int, _: *mut c_void) {
     let open = group::all_open();
     if status != 0 {
-        open.iter().for_each(|group| group.abort(&format!("it exited with status {status}")));
+        let reason = format!("it exited with status {status}");
+        close_debugger(Some(&reason));
+        open.iter().for_each(|group| group.abort(&reason));
     }
     open.iter().rev().for_each(|group| report(group.interpret(group.close(None))));
-    if status == 0 && HAS_MISSED_ERROR.load(Ordering::Relaxed) {
+    let has_missed_error = HAS_MISSED_ERROR.load(Ordering::Relaxed);
+    close_debugger(has_missed_error.then_some("an operation that nobody waited for has failed"));
+    if status == 0 && has_missed_error {
         // SAFETY: both take no memory of ours. `exit` cannot be called from its own handler.
         unsafe {
             libc::fflush(ptr::null_mut());

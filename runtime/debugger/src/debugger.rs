@@ -74,6 +74,19 @@ impl Debugger {
         Probe(self.watch.probe_with(|member| self.inspector("probe", Vec::new(), member)))
     }
 
+    /// Tells the server that this rank has ended, and why if it has failed. Dropping the debugger
+    /// with its sessions and probes does that too; this is for a process that exits without.
+    ///
+    /// It does nothing while another thread is paused.
+    pub fn close(&self, failure: Option<&str>) {
+        if let Some(mut client) = self.client.as_ref().and_then(|it| it.try_lock().ok()) {
+            if failure.is_some() {
+                client.note_failure(failure);
+            }
+            client.say_goodbye();
+        }
+    }
+
     fn inspector(
         &self,
         kind: &str,

@@ -24,6 +24,9 @@ pub struct Options {
     pub patience: Duration,
     /// The most bytes that are copied in a step for a server to look at. The default is 1 GiB.
     pub hold_limit: usize,
+    /// Asked at least ten times a second by a thread that is paused. If it says true, the rank
+    /// leaves the server and goes on. This is how a binding to another language lets Ctrl-C through.
+    pub interrupt: Option<fn() -> bool>,
     /// Conditions that stop the job with no server, such as `nan` or `max>1e4@layer1`.
     pub watch: Option<String>,
     /// Where a watch that is hit leaves its dump. The default is `rankwise-watch`, and an empty
@@ -66,6 +69,7 @@ impl Options {
             token: None,
             patience,
             hold_limit,
+            interrupt: None,
             watch,
             folder,
             dump_limit,

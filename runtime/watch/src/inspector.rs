@@ -6,6 +6,7 @@ use rankwise_devices::TensorRef;
 use rankwise_runtime::{Event, Step};
 
 use crate::error::Error;
+use crate::membership::Membership;
 use crate::operation::Operation;
 use crate::origin::Taint;
 use crate::trail::Blame;
@@ -13,7 +14,7 @@ use crate::trail::Blame;
 /// Is shown each value of a session or a probe before the watch tests it, and so before a hit ends
 /// the job. Any method may block, which pauses the job, and its error ends the job.
 ///
-/// A session calls the first four methods, and a probe the last two.
+/// A session calls the first four methods, and a probe the others.
 pub trait Inspector: Send + Sync {
     /// A run starts. Returns whether to be shown the rest of it.
     fn step_started(&mut self, step: &mut Step<'_>) -> Result<bool, Error>;
@@ -33,6 +34,14 @@ pub trait Inspector: Send + Sync {
 
     /// A probe's step has ended.
     fn reports_ended(&mut self) -> Result<(), Error>;
+
+    /// A probe's job has formed its group, or may have changed it.
+    fn regrouped(&mut self, _member: &Membership) {}
+
+    /// Whether it still wants to see a probe's finite tensors.
+    fn is_attached(&self) -> bool {
+        true
+    }
 }
 
 /// A tensor that a [`Probe`](crate::Probe) has been given.
@@ -49,8 +58,6 @@ pub struct Report<'a> {
     pub location: &'a Location<'a>,
     /// What made it, if the probe was told. That has a source line of its own.
     pub operation: Option<&'a Operation<'a>>,
-    /// The numbers of the reports that the operation read. They may differ from step to step.
-    pub inputs: &'a [usize],
     /// Why the operation's tensor is not finite, if it isn't.
     pub blame: Option<Blame>,
 }

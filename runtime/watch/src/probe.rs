@@ -62,13 +62,16 @@ impl Probe {
     /// need be reported only if its tensor is [not finite](crate::inspect::is_finite).
     /// The answer may change at the end of a step.
     pub fn wants_finite(&self) -> bool {
-        self.inspector.is_some() || self.watch.as_ref().is_some_and(ReportWatch::wants_finite)
+        self.inspector.as_ref().is_some_and(|inspector| inspector.is_attached())
+            || self.watch.as_ref().is_some_and(ReportWatch::wants_finite)
     }
 
     /// Says which group a finding is to stop from now on, for a job that forms or changes it late.
     pub fn set_group(&mut self, group: &ProcessGroup) {
+        let member = Membership::new(Some(group.brake()));
+        self.inspector.iter_mut().for_each(|inspector| inspector.regrouped(&member));
         if let Some(watch) = &mut self.watch {
-            watch.stopper.member = Membership::new(Some(group.brake()));
+            watch.stopper.member = member;
         }
     }
 
@@ -119,11 +122,9 @@ impl Probe {
             return Err(Error::UnsupportedDType { name: name.into(), dtype });
         }
         let (number, location) = (self.number(name)?, Location::caller());
-        let reads = operation.iter().flat_map(|it| it.reads);
-        let inputs = &Vec::from_iter(reads.filter_map(|it| self.numbers.get(it.0).copied()));
         let blame = operation.map(|it| self.trail.follow(self.step, number, it, tensor));
         let blame = blame.transpose()?.flatten();
-        let report = Report { name, number, tensor, location, operation, inputs, blame };
+        let report = Report { name, number, tensor, location, operation, blame };
         self.inspector.iter_mut().try_for_each(|inspector| inspector.reported(&report))?;
         self.watch.iter_mut().try_for_each(|watch| watch.report(self.step, &report, &self.trail))
     }

@@ -4,9 +4,10 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use super::torch::{BACKEND, PROFILE};
 use crate::lab::network::{Family, Network};
-use crate::lab::peers::{BROWSERS, PAGE_LINTERS};
-use crate::lab::{Lab, Need, peer_source};
+use crate::lab::peers::{BROWSERS, PAGE_LINTERS, TORCH};
+use crate::lab::{Lab, Need, backend, peer_source};
 use crate::shell::{root, run};
 
 const CHROMIUM: Need = Need::Tool("chromium", "chromium");
@@ -14,6 +15,7 @@ const EXAMPLES: Need = Need::Examples(&["overflow", "deep"]);
 pub const NEEDS: &[Need] = &[CHROMIUM, Need::Peer(BROWSERS), EXAMPLES];
 pub const FIREFOX_NEEDS: &[Need] = &[Need::Peer(BROWSERS), EXAMPLES];
 pub const HOSTS_NEEDS: &[Need] = &[CHROMIUM, Need::Peer(BROWSERS), EXAMPLES, Need::Hosts];
+pub const TORCH_NEEDS: &[Need] = &[CHROMIUM, Need::Peer(BROWSERS), Need::Peer(TORCH), BACKEND];
 
 pub fn lint(_: &Lab) -> Result<()> {
     let page = root().join("runtime/debugger/page");
@@ -24,7 +26,7 @@ pub fn lint(_: &Lab) -> Result<()> {
 }
 
 pub fn chromium(lab: &Lab) -> Result<()> {
-    pytest(&mut BROWSERS.command("python"), lab, "not hosts")
+    pytest(&mut BROWSERS.command("python"), lab, "not hosts and not torch")
 }
 
 pub fn firefox(lab: &Lab) -> Result<()> {
@@ -37,6 +39,11 @@ pub fn hosts(lab: &Lab) -> Result<()> {
     let mut python = network.command(0, "env");
     python.arg("-C").arg(root()).arg(BROWSERS.program("python"));
     pytest(python.env("REMOTE_SHELL", network.remote_shell()), lab, "hosts")
+}
+
+pub fn torch(lab: &Lab) -> Result<()> {
+    let mut python = backend::offer(BROWSERS.command("python"), PROFILE);
+    pytest(python.env("TORCH_PYTHON", TORCH.program("python")), lab, "torch")
 }
 
 fn pytest(python: &mut Command, lab: &Lab, marks: &str) -> Result<()> {

@@ -44,6 +44,11 @@ pub fn tests(peer: Peer) -> Result<()> {
     run(pytest(peer).arg("tests/torch_backend"))
 }
 
+/// A job under `rankwise debug`.
+pub fn debugger(lab: &Lab) -> Result<()> {
+    run(pytest(TORCH).arg("tests/debugger").env("PROGRAMS", lab.programs()))
+}
+
 /// Our group for torchft, under torchft's own tests and under its Manager through a kill.
 pub fn torchft() -> Result<()> {
     run(pytest(TORCHFT).arg("tests/torchft"))

@@ -4,6 +4,7 @@ mod elements;
 mod probe;
 mod replicas;
 
+use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 use rankwise_settings::debugger::SERVER;
 use rankwise_watch::{Error, Finding, Watch};
@@ -49,6 +50,8 @@ pub(crate) fn exception(py: Python<'_>, error: &Error) -> PyErr {
             let exception = WatchError::new_err(error.to_string());
             describe(exception.value(py), finding).err().unwrap_or(exception)
         }
+        // A script that catches its errors and goes on must end too.
+        Error::Ended => PySystemExit::new_err(format!("rankwise: {error}")),
         _ => class::Error::new_err(error.to_string()),
     }
 }

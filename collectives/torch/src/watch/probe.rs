@@ -3,12 +3,14 @@
 use std::sync::Mutex;
 
 use pyo3::prelude::*;
-use rankwise_debugger::{Debugger, Error};
+use rankwise_debugger::{Debugger, Error, Options};
 use rankwise_watch::{Operation, Phase};
 
 use super::elements::Elements;
 use super::exception;
 use crate::arrays::{PyGroup, refusal};
+use crate::exit;
+use crate::signals::{self, GroupId};
 use crate::sync::lock;
 
 const PHASES: [Phase; 10] = [
@@ -31,7 +33,7 @@ struct Description(String, String, String, String, (String, u32), u64, bool, Opt
 /// It does what the variables ask for.
 #[pyclass(module = "rankwise._native", frozen)]
 #[derive(Debug)]
-pub(super) struct Probe(Mutex<rankwise_debugger::Probe>);
+pub(super) struct Probe(Mutex<rankwise_debugger::Probe>, GroupId);
 
 impl Probe {
     /// Without the GIL, since a debugger may have the job paused, and a finding waits for the others.
@@ -40,7 +42,8 @@ impl Probe {
         py: Python<'_>,
         call: impl FnOnce(&mut rankwise_debugger::Probe) -> Result<T, Error> + Send,
     ) -> PyResult<T> {
-        py.detach(|| call(&mut lock(&self.0))).map_err(|error| exception(py, &error))
+        signals::detach(py, self.1, || call(&mut lock(&self.0)))?
+            .map_err(|error| exception(py, &error))
     }
 }
 
@@ -48,9 +51,17 @@ impl Probe {
 impl Probe {
     #[new]
     fn new(py: Python<'_>, group: Option<&Bound<'_, PyGroup>>) -> PyResult<Self> {
-        let debugger = Debugger::from_env().map_err(|error| exception(py, &error))?;
+        let debugger = Options::from_env().and_then(|mut options| {
+            options.interrupt = Some(signals::is_interrupted);
+            Debugger::new(options)
+        });
+        let debugger = debugger.map_err(|error| exception(py, &error))?;
+        exit::close_last(debugger.clone());
         let group = group.map(PyGroup::shared);
-        Ok(Self(Mutex::new(group.as_deref().into_iter().fold(debugger, Debugger::group).probe())))
+        Ok(Self(
+            Mutex::new(group.as_deref().into_iter().fold(debugger, Debugger::group).probe()),
+            GroupId::new(),
+        ))
     }
 
     #[getter]

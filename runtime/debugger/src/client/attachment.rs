@@ -73,6 +73,14 @@ impl Inspector for Attachment {
     fn reports_ended(&mut self) -> Result<(), Error> {
         lock(&self.client).reports_ended(self.graph)
     }
+
+    fn regrouped(&mut self, member: &Membership) {
+        lock(&self.client).regrouped(member);
+    }
+
+    fn is_attached(&self) -> bool {
+        lock(&self.client).is_attached()
+    }
 }
 
 impl Drop for Attachment {

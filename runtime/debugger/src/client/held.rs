@@ -12,7 +12,16 @@ use crate::model::{Name, Point};
 #[derive(Debug)]
 pub(super) enum Values {
     Recorded(Recording),
-    Reported(HashMap<usize, Tensor>),
+    Reported(Reported),
+}
+
+/// A probe's tensors by their nodes. `None` stands for one that was over the limit.
+#[derive(Debug, Default)]
+pub(super) struct Reported {
+    pub tensors: HashMap<usize, Option<Tensor>>,
+    /// The parameters, as the optimiser has left them.
+    pub updated: HashMap<usize, Option<Tensor>>,
+    pub is_complete: bool,
 }
 
 /// One step's values.
@@ -28,6 +37,11 @@ impl Frame {
     pub fn new(step: u64, values: Values) -> Self {
         Self { step, values, evidence: HashMap::new() }
     }
+
+    fn reported(&self) -> Option<&Reported> {
+        let Values::Reported(reported) = &self.values else { return None };
+        Some(reported)
+    }
 }
 
 #[derive(Debug)]
@@ -42,6 +56,9 @@ pub(super) struct Graph {
 impl Graph {
     /// The value with its step, or why there is none.
     pub fn value(&self, value: ValueId, is_previous: bool) -> Result<(Tensor, u64), String> {
+        if let Some(found) = self.parameter(value.node.0, is_previous) {
+            return Ok(found);
+        }
         let is_settled = self.settled.is_some()
             && (self.now.is_none() || self.outline.entries[value.node.0].is_parameter());
         let frame = match (is_settled, is_previous) {
@@ -52,9 +69,17 @@ impl Graph {
         let frame = frame.as_ref().ok_or("no step has computed it yet")?;
         let found = match &frame.values {
             Values::Recorded(recording) => recording.find(value).map_err(|it| it.to_string())?,
-            Values::Reported(tensors) => {
-                tensors.get(&value.node.0).cloned().ok_or(Absence::NotReached)
-            }
+            Values::Reported(all) => match all.tensors.get(&value.node.0) {
+                // What is left of such a parameter is not the value that is asked for.
+                Some(_) if !is_previous && all.updated.contains_key(&value.node.0) => {
+                    Err(Absence::LeftOut)
+                }
+                Some(copy) => copy.clone().ok_or(Absence::LeftOut),
+                None if all.is_complete => {
+                    return Err(format!("step {} did not compute it", frame.step));
+                }
+                None => Err(Absence::NotReached),
+            },
         };
         let step = frame.step - u64::from(is_settled && is_previous);
         match found.or_else(|absence| frame.evidence.get(&value).cloned().ok_or(absence)) {
@@ -63,6 +88,27 @@ impl Graph {
             Err(Absence::NotReached) => Err(format!("step {step} has not come to it")),
             Err(absence) => Err(format!("in step {step}, {absence}")),
         }
+    }
+
+    /// Whether the optimiser has changed a reported parameter in this step.
+    pub fn is_updated(&self, node: usize) -> bool {
+        self.now.as_ref().and_then(Frame::reported).is_some_and(|it| it.updated.contains_key(&node))
+    }
+
+    /// A reported parameter that has been updated in this step, or has yet to be used in it.
+    fn parameter(&self, node: usize, is_previous: bool) -> Option<(Tensor, u64)> {
+        let (step, now) = (self.now.as_ref()?.step, self.now.as_ref()?.reported()?);
+        let (copy, step) = match (now.updated.get(&node), is_previous) {
+            (Some(_), true) => (now.tensors.get(&node)?, step - 1),
+            (Some(updated), false) => (updated, step),
+            (None, false) if !now.tensors.contains_key(&node) => {
+                let last = self.last.as_ref()?.reported()?;
+                let last = last.updated.get(&node).or(last.tensors.get(&node));
+                (last.filter(|_| self.outline.entries[node].is_parameter())?, step)
+            }
+            (None, _) => return None,
+        };
+        Some((copy.clone()?, step))
     }
 
     pub fn forget(&mut self) {

@@ -5,9 +5,11 @@
 mod attachment;
 mod held;
 mod lease;
+mod modules;
 mod outline;
 mod progress;
 pub(crate) mod protocol;
+mod reports;
 #[cfg(test)]
 mod tests;
 mod watchpoints;
@@ -27,6 +29,7 @@ use self::lease::Lease;
 use self::outline::Dialect;
 pub(crate) use self::outline::Entry;
 use self::protocol::{Command, Remote, Until};
+use self::reports::Reports;
 use self::watchpoints::{Hit, Observed, Watchpoints};
 use crate::options::Options;
 use crate::sync::lock;
@@ -34,6 +37,9 @@ use crate::sync::lock;
 /// After this many failed or empty waits in a row, the job goes on alone, or slows down.
 const RETRIES: u32 = 4;
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
+/// The rest of a failure's text is in the job's own output.
+const MAX_FAILURE_CHARS: usize = 4096;
+const INTERRUPTED: &str = "it was interrupted";
 
 enum State {
     Unopened,
@@ -47,10 +53,7 @@ struct Track {
     seen: Vec<Observed>,
     /// The nodes that its session has been asked to keep out of fusions.
     split: HashSet<usize>,
-    /// How many of its entries the server has.
-    sent: usize,
-    /// How many bytes of reports may still be copied. `None` until a step has begun.
-    room: Option<usize>,
+    reports: Reports,
     /// Its session or probe has been dropped.
     is_free: bool,
 }
@@ -64,6 +67,7 @@ pub(crate) struct Client {
     tracks: Vec<Track>,
     watchpoints: Watchpoints,
     until: Until,
+    has_stopped: bool,
     failure: String,
     /// A forked child has no thread that drives the link.
     pid: u32,
@@ -80,6 +84,7 @@ impl Client {
             tracks: Vec::new(),
             watchpoints: Watchpoints::default(),
             until: Until::EndOfStep,
+            has_stopped: false,
             failure: String::new(),
             pid: std::process::id(),
         }
@@ -108,6 +113,25 @@ impl Client {
         lock(&self.held).graphs.iter_mut().for_each(Graph::forget);
     }
 
+    /// The probe has another group, whose deadlines a pause must stop. The server knows the rank
+    /// by the number with which it attached.
+    pub fn regrouped(&mut self, member: &Membership) {
+        if matches!(self.state, State::Unopened) {
+            self.member = member.clone();
+        }
+        self.member.brake.clone_from(&member.brake);
+        lock(&self.held).brake.clone_from(&member.brake);
+    }
+
+    /// Whether a server may still look, or has ended the job.
+    pub fn is_attached(&self) -> bool {
+        !matches!(self.state, State::Closed) || lock(&self.held).is_ended
+    }
+
+    pub fn note_failure(&mut self, failure: Option<&str>) {
+        self.failure = failure.unwrap_or_default().chars().take(MAX_FAILURE_CHARS).collect();
+    }
+
     /// Connects, the first time. Returns whether it has just done so.
     fn open(&mut self) -> bool {
         if !matches!(self.state, State::Unopened) {
@@ -122,9 +146,6 @@ impl Client {
         let greeted = server.greet(&self.member, &self.held, &mut || lease.renew());
         self.state = State::Open(Box::new(server.clone()));
         greeted?;
-        if self.member.rank == 0 {
-            warn(format_args!("the job waits for the debugger at {} to say run", self.address));
-        }
         lock(&self.held).dialect = server.dialect;
         if server.dialect == Dialect::Extended {
             let held = self.held.clone();
@@ -138,8 +159,8 @@ impl Client {
     fn send_graphs(&mut self) {
         let mut held = lock(&self.held);
         let (dialect, mut graphs) = (held.dialect, Vec::new());
-        for (Graph { outline, .. }, track) in held.graphs.iter_mut().zip(&mut self.tracks) {
-            if std::mem::replace(&mut track.sent, outline.entries.len()) < track.sent {
+        for Graph { outline, .. } in &mut held.graphs {
+            if std::mem::take(&mut outline.has_changed) {
                 outline.name_new(dialect);
                 graphs.push(protocol::encode(outline, dialect));
             }
@@ -162,6 +183,10 @@ impl Client {
 
     /// Reports the hits, and serves the debugger until it says to go on.
     fn stop(&mut self, hits: Vec<Hit>) -> Result<(), Error> {
+        if !std::mem::replace(&mut self.has_stopped, true) && self.member.rank == 0 {
+            warn(format_args!("the job waits for the debugger at {} to say run", self.address));
+        }
+        self.send_graphs();
         let mut lease = Lease::new(&self.member.brake);
         self.report(hits, &mut lease);
         let (mut failures, mut idle) = (0, 0);
@@ -170,7 +195,18 @@ impl Client {
             // Dropped before asking: a new stop may overtake the answer, and must not be lost.
             lock(&self.held).stop_at = None;
             lease.renew();
-            let command = server.wait(&self.held, &mut || lease.renew());
+            let mut interrupt = self.options.interrupt.map(|is_due| (is_due, server.clone()));
+            let command = server.wait(&self.held, &mut || {
+                lease.renew();
+                if let Some((_, server)) = interrupt.take_if(|(is_due, _)| is_due()) {
+                    server.say_goodbye(&self.held, INTERRUPTED.into());
+                    server.close();
+                }
+            });
+            if interrupt.is_none() && self.options.interrupt.is_some() {
+                self.leave(INTERRUPTED);
+                break;
+            }
             failures = if command.is_ok() { 0 } else { failures + 1 };
             idle = if matches!(command, Ok(Some(_))) { 0 } else { idle + 1 };
             match command {
@@ -215,6 +251,23 @@ impl Client {
         }
     }
 
+    /// Tells the server how the rank has ended, and leaves it.
+    pub fn say_goodbye(&mut self) {
+        let (State::Open(server), true) = (&self.state, self.pid == std::process::id()) else {
+            return;
+        };
+        let status = self.member.brake.as_ref().and_then(Brake::status);
+        let has_failed = status.is_some_and(|it| it.state == collectives::State::Failed);
+        let failure = match self.failure.clone() {
+            _ if thread::panicking() => "it panicked".into(),
+            none if none.is_empty() && has_failed => "its group has failed".into(),
+            failure => failure,
+        };
+        server.say_goodbye(&self.held, failure);
+        server.close();
+        self.state = State::Closed;
+    }
+
     fn recheck(&mut self) -> Vec<Hit> {
         let (held, mut hits) = (lock(&self.held), Vec::new());
         self.watchpoints.forget_hits();
@@ -244,17 +297,6 @@ fn listen(mut server: Remote, held: &Mutex<Held>) {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        let (State::Open(server), true) = (&self.state, self.pid == std::process::id()) else {
-            return;
-        };
-        let status = self.member.brake.as_ref().and_then(Brake::status);
-        let has_failed = status.is_some_and(|it| it.state == collectives::State::Failed);
-        let failure = match self.failure.clone() {
-            _ if thread::panicking() => "it panicked".into(),
-            none if none.is_empty() && has_failed => "its group has failed".into(),
-            failure => failure,
-        };
-        server.say_goodbye(&self.held, failure);
-        server.close();
+        self.say_goodbye();
     }
 }

@@ -2,8 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use rankwise_devices::ElementType;
-use rankwise_runtime::{Node, ValueId};
+use rankwise_devices::{ElementType, TensorRef};
+use rankwise_runtime::{Node, NodeId, ValueId};
+use rankwise_watch::Phase;
 use rankwise_watch::inspect::Report;
 
 /// What the server understands.
@@ -20,7 +21,7 @@ pub(crate) type Size = (Option<usize>, String);
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
     pub name: String,
-    pub kind: &'static str,
+    pub kind: String,
     pub is_collective: bool,
     pub inputs: Vec<ValueId>,
     pub outputs: Vec<(ElementType, Vec<Size>)>,
@@ -40,7 +41,7 @@ impl Entry {
         };
         Self {
             name: node.name(),
-            kind: node.kind(),
+            kind: node.kind().into(),
             is_collective: node.is_collective(),
             inputs: node.inputs().to_vec(),
             outputs: node.outputs().iter().map(output).collect(),
@@ -54,17 +55,24 @@ impl Entry {
         }
     }
 
-    pub fn of_report(Report { name, tensor, location, .. }: &Report<'_>) -> Self {
+    pub fn of_report(name: String, kind: &str, report: &Report<'_>) -> Self {
+        let Report { tensor, location, operation, .. } = *report;
+        let site = operation.map_or((location.file(), location.line()), |it| (it.file, it.line));
+        let is_collective = operation.is_some_and(|it| it.phase == Phase::Reduction);
+        Self { is_collective, ..Self::of_tensor(name, kind, tensor, site) }
+    }
+
+    pub fn of_tensor(name: String, kind: &str, tensor: TensorRef<'_>, site: (&str, u32)) -> Self {
         let shape = tensor.shape().iter().map(|&size| (Some(size), String::new())).collect();
         Self {
-            name: (*name).into(),
-            kind: Report::KIND,
+            name,
+            kind: kind.into(),
             is_collective: false,
             inputs: Vec::new(),
             outputs: vec![(tensor.element_type(), shape)],
             attributes: String::new(),
-            file: location.file().into(),
-            line: location.line(),
+            file: site.0.into(),
+            line: site.1,
         }
     }
 
@@ -81,6 +89,8 @@ pub(super) struct Outline {
     pub entries: Vec<Entry>,
     /// The server's name for each entry that it has been told of.
     pub names: Vec<String>,
+    /// Whether the server's copy is out of date.
+    pub has_changed: bool,
     places: HashMap<String, usize>,
     scopes: HashSet<String>,
 }
@@ -91,7 +101,44 @@ impl Outline {
         let name = format!("{kind}_{number}");
         let prefix = if number == 0 { String::new() } else { format!("{name}/") };
         let (names, places, scopes) = Default::default();
-        Self { name, prefix, entries, names, places, scopes }
+        Self { name, prefix, has_changed: !entries.is_empty(), entries, names, places, scopes }
+    }
+
+    pub fn add(&mut self, entry: Entry) -> usize {
+        self.has_changed = true;
+        self.entries.push(entry);
+        self.entries.len() - 1
+    }
+
+    pub fn link(&mut self, input: usize, reader: usize) {
+        let (value, entry) = (NodeId(input).into(), &mut self.entries[reader]);
+        if input != reader && !entry.is_parameter() && !entry.inputs.contains(&value) {
+            entry.inputs.push(value);
+            self.has_changed = true;
+        }
+    }
+
+    /// A size that differs from step to step becomes unknown.
+    pub fn fit(&mut self, node: usize, tensor: TensorRef<'_>) {
+        for ((known, _), &size) in self.entries[node].outputs[0].1.iter_mut().zip(tensor.shape()) {
+            self.has_changed |= known.take_if(|known| *known != size).is_some();
+        }
+    }
+
+    /// The entries, each after those that it reads. A probe's branch that is first taken in a
+    /// later step is thus in its place. Edges of several steps may close a cycle, which is cut.
+    pub fn in_order(&self) -> Vec<usize> {
+        let (mut order, mut is_met) = (Vec::new(), vec![false; self.entries.len()]);
+        let mut open = Vec::from_iter((0..self.entries.len()).rev().map(|node| (node, false)));
+        while let Some((node, is_ready)) = open.pop() {
+            if is_ready {
+                order.push(node);
+            } else if !std::mem::replace(&mut is_met[node], true) {
+                open.push((node, true));
+                open.extend(self.entries[node].inputs.iter().rev().map(|it| (it.node.0, false)));
+            }
+        }
+        order
     }
 
     /// Names the entries that are new.

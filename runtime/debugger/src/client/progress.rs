@@ -1,22 +1,17 @@
-//! What the client does as a session or a probe moves through a step.
-
-use std::collections::HashMap;
+//! What the client does as a session moves through a step.
 
 use rankwise_devices::{Device, Tensor, TensorRef};
 use rankwise_runtime::{Event, NodeId, Recording, Seen, Step, ValueId};
 use rankwise_watch::Error;
-use rankwise_watch::inspect::{Report, Taint, value_of};
+use rankwise_watch::inspect::{Taint, value_of};
 
+use super::Client;
 use super::held::{Frame, Values};
-use super::outline::{Dialect, Entry};
+use super::outline::Dialect;
 use super::protocol::Until;
-use super::watchpoints::{Hit, Observed, Role};
-use super::{Client, State};
+use super::watchpoints::{Hit, Lineage, Observed, Role};
 use crate::model::Point;
 use crate::sync::lock;
-
-/// The rest of a failure's text is in the job's own output.
-const MAX_FAILURE_CHARS: usize = 4096;
 
 impl Client {
     /// Returns whether there is a server.
@@ -43,7 +38,7 @@ impl Client {
     }
 
     /// Steps are counted over all of a rank's graphs, as a server needs their numbers to rise.
-    fn begin(&mut self, graph: usize, values: Values) {
+    pub(super) fn begin(&mut self, graph: usize, values: Values) {
         let mut held = lock(&self.held);
         let step = held.at.step + 1;
         held.at = Point { step, order: 0 };
@@ -67,7 +62,7 @@ impl Client {
             value: it.value,
             order,
             role: Role::Escape,
-            taint: Some(it.clone()),
+            lineage: Some(Lineage::of(it, event.graph())),
         };
         let hits = self.observe(graph, taints.iter().map(observed), &live(event.inputs()));
         if !hits.is_empty() || lock(&self.held).is_stop_due() {
@@ -105,13 +100,13 @@ impl Client {
         held.node.clone_from(name);
         drop(guard);
 
-        let mut seen = Vec::new();
+        let (mut seen, lineage) = (Vec::new(), |it| Lineage::of(it, event.graph()));
         for output in event.outputs() {
             let taint = taints.iter().find(|taint| output.values.contains(&taint.value));
             for (index, &value) in output.values.iter().enumerate() {
                 // A NaN in equal values is reported once, unless they are watched by name.
                 let role = if event.is_passive() || index > 0 { Role::Aside } else { Role::Output };
-                seen.push(Observed { value, order, role, taint: taint.cloned() });
+                seen.push(Observed { value, order, role, lineage: taint.map(lineage) });
             }
         }
         let is_output = |node: NodeId| {
@@ -120,9 +115,9 @@ impl Client {
         let inner = event.nodes().into_iter().filter(|it| event.is_fused() && !is_output(it.id()));
         seen.extend(inner.map(|it| {
             let value = it.id().into();
-            let taint = taints.iter().find(|taint| taint.value == value).cloned();
-            let role = if taint.is_some() { Role::Output } else { Role::Aside };
-            Observed { value, order, role, taint }
+            let lineage = taints.iter().find(|taint| taint.value == value).map(lineage);
+            let role = if lineage.is_some() { Role::Output } else { Role::Aside };
+            Observed { value, order, role, lineage }
         }));
         // A parameter is checked between steps.
         seen.retain(|it| !event.graph()[it.value.node.0].is_parameter());
@@ -159,7 +154,7 @@ impl Client {
     }
 
     /// Makes the stops that are due now that `nodes` have run as one.
-    fn pass(
+    pub(super) fn pass(
         &mut self,
         graph: usize,
         mut nodes: Vec<usize>,
@@ -202,7 +197,7 @@ impl Client {
         failure: Option<String>,
     ) -> Result<(), Error> {
         lock(&self.held).collectives.clear();
-        self.failure = failure.iter().flat_map(|it| it.chars()).take(MAX_FAILURE_CHARS).collect();
+        self.note_failure(failure.as_deref());
         if !self.is_open()? || failure.is_some() {
             return Ok(());
         }
@@ -222,7 +217,7 @@ impl Client {
             value,
             order: at.order,
             role: Role::Parameter,
-            taint: None,
+            lineage: None,
         };
         self.observe(graph, parameters.map(|node| observed(node.id().into())), &[])
     }
@@ -238,72 +233,6 @@ impl Client {
         seen.extend(new);
         self.watchpoints.check(&lock(&self.held), graph, &seen[start..], live, &mut hits);
         hits
-    }
-
-    /// Starts a probe's step, unless it has begun. Returns how many bytes it may still copy.
-    fn begin_reports(&mut self, graph: usize) -> usize {
-        if self.tracks[graph].room.is_none() && !matches!(self.state, State::Closed) {
-            self.begin(graph, Values::Reported(HashMap::new()));
-        }
-        *self.tracks[graph].room.get_or_insert(self.options.hold_limit)
-    }
-
-    /// The server learns of a new name at the end of the step.
-    pub fn reported(&mut self, graph: usize, report: &Report<'_>) -> Result<(), Error> {
-        let (node, tensor, room) = (report.number, report.tensor, self.begin_reports(graph));
-        let is_open = self.is_open()?;
-        let mut guard = lock(&self.held);
-        let held = &mut *guard;
-        let values = &mut held.graphs[graph];
-        if node == values.outline.entries.len() {
-            values.outline.entries.push(Entry::of_report(report));
-        }
-        let Some(Frame { values: Values::Reported(tensors), .. }) = &mut values.now else {
-            return Ok(());
-        };
-        let bytes = tensor.element_type().bytes(tensor.layout().len()).unwrap_or(usize::MAX);
-        tensors.remove(&node);
-        if let Some(left) = room.checked_sub(bytes) {
-            tensors.insert(node, tensor.to_tensor(&Device::cpu())?);
-            self.tracks[graph].room = Some(left);
-        }
-        held.at.order += 1;
-        let observed = Observed {
-            value: NodeId(node).into(),
-            order: held.at.order,
-            role: Role::Report,
-            taint: None,
-        };
-        let Some(name) = values.outline.names.get(node).filter(|_| is_open) else {
-            self.tracks[graph].seen.push(observed);
-            return Ok(());
-        };
-        held.node.clone_from(name);
-        drop(guard);
-        let hits = self.observe(graph, [observed], &[(NodeId(node).into(), tensor)]);
-        self.pass(graph, vec![node], false, hits)
-    }
-
-    /// A probe's first stop is the end of its first step, as its names are known only then.
-    pub fn reports_ended(&mut self, graph: usize) -> Result<(), Error> {
-        self.begin_reports(graph);
-        self.tracks[graph].room = None;
-        if lock(&self.held).graphs[graph].outline.entries.is_empty() {
-            return Ok(());
-        }
-        self.open();
-        if !self.is_open()? {
-            return Ok(());
-        }
-        let known = self.tracks[graph].sent;
-        self.send_graphs();
-        let mut held = lock(&self.held);
-        (held.at, held.node) = (Point::end_of(held.at.step), String::new());
-        let new = self.tracks[graph].seen.iter().filter(|it| it.value.node.0 >= known);
-        let mut hits = Vec::new();
-        self.watchpoints.check(&held, graph, &Vec::from_iter(new.cloned()), &[], &mut hits);
-        drop(held);
-        self.stop(hits)
     }
 }
 

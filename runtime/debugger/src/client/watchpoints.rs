@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use rankwise_devices::ElementType;
-use rankwise_runtime::{TensorRef, ValueId};
-use rankwise_watch::inspect::{Condition, NonFinite, Source, Statistics, Taint, is_finite};
+use rankwise_runtime::{Node, TensorRef, ValueId};
+use rankwise_watch::inspect::{Condition, NonFinite, Origin, Source, Statistics, Taint, is_finite};
 
 use super::held::Held;
 use super::outline::Dialect;
@@ -20,15 +20,48 @@ pub(super) struct Observed {
     pub value: ValueId,
     pub order: u64,
     pub role: Role,
-    pub taint: Option<Taint>,
+    pub lineage: Option<Lineage>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// Where a value that is not finite has that from, in a session or among a probe's operations.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Lineage {
+    pub origin: ValueId,
+    pub order: u64,
+    /// What a watch takes it for.
+    pub effect: NonFinite,
+    /// The origin has it from another rank, or from an earlier step.
+    pub is_received: bool,
+    /// It is a mask, or has done no harm yet and may never.
+    pub is_meant: bool,
+    /// A threshold may pass over it if it is all negative infinities.
+    pub may_be_mask: bool,
+}
+
+impl Lineage {
+    pub fn of(taint: &Taint, graph: &[Node]) -> Self {
+        let Origin { value: origin, order, source, .. } = *taint.origin;
+        Self {
+            origin,
+            order,
+            effect: taint.effect(),
+            is_received: source == Source::Received,
+            is_meant: taint.is_mask(),
+            may_be_mask: graph[origin.node.0].kind() == "log" && taint.escape.is_none(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Role {
-    /// A kernel's output, whose taint says whether it is finite.
+    /// A kernel's or an operation's output, which has a lineage unless it is finite.
     Output,
-    /// A report.
+    /// A report that has no operation.
     Report,
+    /// A reported parameter, before it is used. If it is trained, its thresholds are tested afterwards.
+    Weight { is_trained: bool },
+    /// The same, after the optimiser's step.
+    Updated,
     /// A parameter, between steps.
     Parameter,
     /// An input, a view, or a value inside a fusion. Its NaNs show in an output if they matter, so
@@ -114,13 +147,14 @@ impl Watchpoint {
     fn is_due(&self, held: &Held, graph: usize, seen: &Observed) -> bool {
         let (node, role, step) = ((graph, seen.value.node.0), seen.role, held.at.step);
         let outline = &held.graphs[graph].outline;
-        // A report under a new name is checked once the server knows that.
+        // A probe's first step is checked once the server knows its names.
         let Some(name) = outline.names.get(node.1) else { return false };
+        let is_initial = matches!(role, Role::Report | Role::Weight { .. });
         let is_timely = self.condition.is_about_initialization() == (step == 0)
-            || self.condition.is_about_initialization() && role == Role::Report && step == 1;
+            || self.condition.is_about_initialization() && is_initial && step == 1;
         let is_named = self.singles_out(node);
-        let is_clean = role == Role::Output && seen.taint.is_none();
-        let is_idle = is_clean || seen.taint.as_ref().is_some_and(Taint::is_mask) && !is_named;
+        let is_clean = role == Role::Output && seen.lineage.is_none();
+        let is_idle = is_clean || seen.lineage.is_some_and(|it| it.is_meant) && !is_named;
         let is_measured = || {
             let (entry, condition) = (&outline.entries[node.1], &self.condition);
             let dtype = entry.outputs[seen.value.output].0.dtype();
@@ -132,9 +166,12 @@ impl Watchpoint {
             && !(self.condition.is_about_non_finite() && is_idle)
             && match role {
                 Role::Aside => is_named || is_measured() && self.covers(node, name),
-                Role::Escape => self.condition.is_about_non_finite() && self.covers(node, name),
+                Role::Escape | Role::Weight { is_trained: true } => {
+                    self.condition.is_about_non_finite() && self.covers(node, name)
+                }
+                Role::Weight { .. } if self.condition.is_about_change() => false,
                 Role::Output if self.condition.is_about_change() => is_named,
-                Role::Output | Role::Report | Role::Parameter => self.covers(node, name),
+                _ => self.covers(node, name),
             }
     }
 }
@@ -205,15 +242,16 @@ impl Watchpoints {
     ) {
         let Self { all, told } = self;
         let values = &held.graphs[graph];
-        for seen @ Observed { value, order, role, taint } in seen {
+        for seen @ Observed { value, order, role, lineage } in seen {
             let (node, at) = ((graph, value.node.0), Point { order: *order, ..held.at });
-            let is_mask = taint.as_ref().is_some_and(Taint::is_mask);
+            let is_meant = lineage.is_some_and(|it| it.is_meant);
             let due = Vec::from_iter(all.iter().filter(|(_, it)| it.is_due(held, graph, seen)));
             if due.is_empty() {
                 continue;
             }
             let live = live.iter().find(|it| it.0 == *value).map(|it| it.1);
-            let copy = live.is_none().then(|| values.value(*value, false).ok()).flatten();
+            let is_replaced = matches!(role, Role::Weight { .. }) && values.is_updated(node.1);
+            let copy = live.is_none().then(|| values.value(*value, is_replaced).ok()).flatten();
             let Some(tensor) = live.or(copy.as_ref().map(|it| it.0.as_ref())) else { continue };
             let conditions = || due.iter().map(|(_, it)| &it.condition);
             if conditions().all(Condition::is_about_non_finite) && is_finite(tensor).unwrap_or(true)
@@ -243,19 +281,22 @@ impl Watchpoints {
                     }
                     Hit { watchpoint: id, at, tensor, inputs, cause, verdict, summary }
                 };
-                let origin =
-                    taint.as_ref().filter(|it| condition.is_hit_by(it.effect()) && !is_mask);
-                let origin = origin.map(|it| &it.origin).filter(|it| it.source != Source::Received);
-                if let Some(origin) = origin
+                let traced = lineage.filter(|it| condition.is_hit_by(it.effect) && !is_meant);
+                if let Some(Lineage { origin, order, is_received: false, .. }) = traced
                     && (held.dialect == Dialect::Extended
-                        || watchpoint.covers((graph, origin.value.node.0), ""))
-                    && told.insert((id, graph, origin.value))
+                        || watchpoint.covers((graph, origin.node.0), ""))
+                    && told.insert((id, graph, origin))
                 {
-                    let summary = values.value(origin.value, false).ok().and_then(|(it, _)| {
+                    let summary = values.value(origin, false).ok().and_then(|(it, _)| {
                         Some(Summary::new(it.as_ref(), Statistics::of(it.as_ref()).ok()?))
                     });
-                    let at = Point { order: origin.order, ..at };
-                    hits.push(hit(origin.value, at, Cause::Origin, Verdict::Traced, summary));
+                    let at = Point { order, ..at };
+                    hits.push(hit(origin, at, Cause::Origin, Verdict::Traced, summary));
+                }
+                // Such as a NaN that may yet be masked.
+                let is_harmless = lineage.is_some() && traced.is_none();
+                if condition.is_about_non_finite() && is_harmless && !watchpoint.singles_out(node) {
+                    continue;
                 }
                 // A value has no previous one in its first step, which is no reason to stop.
                 let is_first = condition.is_about_change() && previous.is_none();
@@ -265,14 +306,10 @@ impl Watchpoints {
                     continue;
                 }
                 // Our own server passes over masks.
-                let is_of_log = |it: &Taint| {
-                    values.outline.entries[it.origin.value.node.0].kind == "log"
-                        && it.escape.is_none()
-                };
                 let non_finite = statistics.non_finite();
                 let looks_meant =
-                    non_finite == NonFinite::NEGATIVE && taint.as_ref().is_none_or(is_of_log);
-                let is_excused = (is_mask || looks_meant) && held.dialect == Dialect::Extended
+                    non_finite == NonFinite::NEGATIVE && lineage.is_none_or(|it| it.may_be_mask);
+                let is_excused = (is_meant || looks_meant) && held.dialect == Dialect::Extended
                     || *role == Role::Aside && !watchpoint.singles_out(node);
                 let is_untestable =
                     non_finite.any() && !condition.is_about_non_finite() || is_first;
@@ -283,10 +320,8 @@ impl Watchpoints {
                 } else {
                     continue;
                 };
-                let is_passed_on = match taint {
-                    Some(taint) => {
-                        taint.origin.value != *value || taint.origin.source == Source::Received
-                    }
+                let is_passed_on = match lineage {
+                    Some(lineage) => lineage.origin != *value || lineage.is_received,
                     None => !at.is_inside_a_step() && non_finite.any(),
                 };
                 let cause = if is_passed_on { Cause::PassedOn } else { Cause::Unknown };

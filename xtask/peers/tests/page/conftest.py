@@ -45,6 +45,7 @@ expect.set_options(timeout=1000 * PATIENCE)
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "firefox: CI runs it in Firefox too")
     config.addinivalue_line("markers", "hosts: it needs the hosts that xtask makes")
+    config.addinivalue_line("markers", "torch: it needs the PyTorch that TORCH_PYTHON has")
 
 
 class Debugger:

@@ -51,7 +51,8 @@ pub fn encode(outline: &Outline, dialect: Dialect) -> Encoded {
             (place + 1).to_string()
         }
     };
-    for (place, (entry, name)) in outline.entries.iter().zip(&outline.names).enumerate() {
+    for place in outline.in_order() {
+        let (entry, name) = (&outline.entries[place], &outline.names[place]);
         let code = sources.line(&entry.file, entry.line).unwrap_or_default();
         let source_address = Some(format!("# In file {}:{}/{code}/", entry.file, entry.line));
         let (full_name, r#type) = (Some(name.clone()), Some(type_of(entry, dialect)));
@@ -70,7 +71,7 @@ pub fn encode(outline: &Outline, dialect: Dialect) -> Encoded {
         graph.node.push(NodeProto {
             input: entry.inputs.iter().map(input).collect(),
             name: Some(id(place)),
-            op_type: Some(entry.kind.into()),
+            op_type: Some(entry.kind.clone()),
             scope: Some(name.rsplit_once('/').map_or("", |it| it.0).into()),
             attribute: Vec::from_iter(attribute(&entry.attributes)),
             output_type: r#type,

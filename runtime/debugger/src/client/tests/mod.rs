@@ -1,3 +1,4 @@
+mod modules;
 mod ranks;
 pub(super) mod server;
 
@@ -297,13 +298,13 @@ fn a_probes_reports_are_nodes_and_its_graph_grows() {
     });
     assert!(server.greet()[0].node[0].source_address().contains("tests/mod.rs:"));
     server.watch(1, Some(condition(Kind::TensorGeneralOverflow, &[])), &["*"]);
-    let (hits, place) = server.run("step");
-    assert_eq!((names(&hits)[0].0, place.cur_step), ("layer/out", 2));
-    assert_eq!(["", "prev"].map(|it| server.floats("layer/out", it)), [[f32::INFINITY], [1.0]]);
-    assert_eq!(names(&server.run("recheck").0), names(&hits));
     server.say(run("step"));
     assert!(matches!(server.next(), Call::Graphs(graphs, ..) if graphs[0].node.len() == 2));
     assert_eq!(names(&server.stop().0)[0].0, "late");
+    let (hits, place) = server.run("step");
+    assert_eq!((names(&hits)[0].0, place.cur_step), ("layer/out", 2));
+    assert_eq!(["", "prev"].map(|it| server.floats("layer/out", it)), [[f32::INFINITY], [1.0]]);
+    assert_eq!(names(&server.run("recheck").0)[1..], names(&hits));
     server.say(Cmd::Exit(true));
     assert!(matches!(job.join().unwrap(), Err(Error::Ended)));
 }
