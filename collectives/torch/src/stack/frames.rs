@@ -29,7 +29,7 @@ impl<M> Clone for Reader<'_, M> {
 
 impl<M> Copy for Reader<'_, M> {}
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Frame {
     /// The address of its code. In a frame for a call from C, that may be another object.
     pub(super) code: usize,

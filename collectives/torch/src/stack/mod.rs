@@ -59,7 +59,7 @@ impl Cpython {
         let (thread, main) = (memory::thread_state(), MAIN_THREAD.load(Ordering::Relaxed));
         let look_at = |thread| {
             let memory = &Checked::new().ok()?;
-            sites::find(Reader { layout, memory }, &self.libraries, thread)
+            sites::find_again(Reader { layout, memory }, &self.libraries, thread)
         };
         let found = match OwnThread::new() {
             Some(memory) => {
@@ -68,7 +68,7 @@ impl Cpython {
             None => look_at(thread),
         };
         match found {
-            Some(Found { caller, is_own: true }) => Some(caller),
+            Some(Found { caller, is_own: true, .. }) => Some(caller),
             _ if thread == main => Some(found?.caller),
             // Autograd's threads, and those that run futures' callbacks, work for the main thread.
             _ => Some(look_at(main).or(found)?.caller),

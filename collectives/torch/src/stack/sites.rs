@@ -1,6 +1,6 @@
 //! From a thread's frames to the line that its call is credited to.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
 use rankwise_collectives::site::Caller;
@@ -23,6 +23,8 @@ struct Known {
 thread_local! {
     /// By a frame's code and offset.
     static KNOWN: RefCell<BTreeMap<(usize, usize), Known>> = const { RefCell::new(BTreeMap::new()) };
+    /// What [`find_again`] last found, and in which frames.
+    static LAST: Cell<Option<(Found, Vec<Frame>)>> = const { Cell::new(None) };
 }
 
 #[derive(Clone, Copy)]
@@ -30,6 +32,33 @@ pub(super) struct Found {
     pub(super) caller: Caller,
     /// False if the thread has only libraries' frames, and no Python code has started it.
     pub(super) is_own: bool,
+    /// The frame of the user's that it stands for.
+    frame: Option<Frame>,
+}
+
+/// [`find`] where each read is a system call. All calls of a backward pass find the same frames.
+pub(super) fn find_again(
+    reader: Reader<'_, impl Memory>,
+    libraries: &Libraries,
+    thread: usize,
+) -> Option<Found> {
+    let is_current = |(_, frames): &(Found, Vec<Frame>)| {
+        reader.frames(thread).take(frames.len()).eq(frames.iter().copied())
+    };
+    let (found, frames) = match LAST.try_with(Cell::take).ok().flatten().filter(is_current) {
+        Some(last) => last,
+        None => {
+            let found = find(reader, libraries, thread)?;
+            let mut frames = Vec::from_iter(reader.frames(thread));
+            let Some(last) = frames.iter().position(|&it| Some(it) == found.frame) else {
+                return Some(found);
+            };
+            frames.truncate(last + 1);
+            (found, frames)
+        }
+    };
+    let _thread_is_ending = LAST.try_with(|last| last.set(Some((found, frames))));
+    Some(found)
 }
 
 /// The innermost line of the user's, or else the innermost of all.
@@ -46,11 +75,14 @@ pub(super) fn find(
         })
     };
     let mut users = frames().filter(|(.., file)| !libraries.contain(file));
-    if let Some(caller) = users.find_map(|(frame, code, file)| caller(reader, frame, code, &file)) {
-        return Some(Found { caller, is_own: true });
+    let found =
+        users.find_map(|(frame, code, file)| Some((caller(reader, frame, code, &file)?, frame)));
+    if let Some((caller, frame)) = found {
+        return Some(Found { caller, is_own: true, frame: Some(frame) });
     }
     let caller = frames().find_map(|(frame, code, file)| caller(reader, frame, code, &file))?;
-    Some(Found { caller, is_own: frames().any(|(.., file)| libraries.starts_threads(&file)) })
+    let is_own = frames().any(|(.., file)| libraries.starts_threads(&file));
+    Some(Found { caller, is_own, frame: None })
 }
 
 fn caller(reader: Reader<'_, impl Memory>, frame: Frame, code: Code, file: &str) -> Option<Caller> {
