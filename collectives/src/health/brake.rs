@@ -125,3 +125,10 @@ impl Brake {
         health.with(|it| it.winning_claim().cloned()).inspect(|_| health.note_failure_known())
     }
 }
+
+/// Whether both are of one rank's handle on one group.
+impl PartialEq for Brake {
+    fn eq(&self, other: &Self) -> bool {
+        self.health.ptr_eq(&other.health)
+    }
+}

@@ -66,10 +66,10 @@ function status({ ranks, goal, lastStep, worldSize, pausedBy, firstFailure }) {
   const culprit = ranks.find((it) => it.rank === firstFailure);
   if (!live.length && culprit) {
     const fate = culprit.presence === "lost" ? "was lost" : "failed";
-    return [
-      "failed",
-      `The job failed: rank ${culprit.rank} ${fate} in step ${count(culprit.step)}`,
-    ];
+    const loss = `${fate} in step ${count(culprit.step)}`;
+    return ranks.some((it) => it.presence === "finished" && it.step > culprit.step)
+      ? ["finished", `The job finished without rank ${culprit.rank}, which ${loss}`]
+      : ["failed", `The job failed: rank ${culprit.rank} ${loss}`];
   }
   if (!live.length) {
     return ranks.every((it) => it.presence === "finished")

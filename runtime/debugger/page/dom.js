@@ -55,7 +55,7 @@ export const part = (id) => typed(id, HTMLElement);
 const shownFor = new WeakMap();
 
 /** @param {Element} control */
-const identity = (control) =>
+export const identity = (control) =>
   control.getAttribute("value") ?? control.ariaLabel ?? control.textContent;
 
 /**

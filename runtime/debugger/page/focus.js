@@ -1,5 +1,7 @@
 // Keeps the keyboard's place, and the second click of a double click, as the page changes.
 
+import { identity } from "./dom.js";
+
 /**
  * A button that is `disabled` would lose its focus, so it only says that it is.
  * @param {HTMLElement} control
@@ -10,7 +12,7 @@ export function enable(control, isEnabled) {
   return control;
 }
 
-/** @type {Element | null} */
+/** A button may be made again between two clicks. @type {string | null} */
 let clicked = null;
 
 document.addEventListener(
@@ -18,9 +20,10 @@ document.addEventListener(
   (event) => {
     if (!(event.target instanceof Element)) return;
     const control = event.target.closest("button");
+    const name = control && identity(control);
     // The first click may have put another button under the pointer.
-    const isStray = event.detail > 1 && (control !== clicked || control?.matches(".once"));
-    if (event.detail <= 1) clicked = control;
+    const isStray = event.detail > 1 && (name !== clicked || control?.matches(".once"));
+    if (event.detail <= 1) clicked = name;
     if (control && (isStray || control.matches("[aria-disabled=true]"))) {
       event.preventDefault();
       event.stopPropagation();

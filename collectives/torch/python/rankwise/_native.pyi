@@ -98,6 +98,6 @@ class Replicas:
     def compare(
         self,
         step: int,
-        tensors: Sequence[tuple[str, str | None, _Elements, int | None]],
+        tensors: Sequence[tuple[str, str, str | None, _Elements, int | None]],
         site: tuple[str, int],
     ) -> None: ...

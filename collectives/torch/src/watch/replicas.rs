@@ -1,4 +1,4 @@
-//! The watch `drift` for one optimiser's parameters.
+//! The watch `drift` for one list of parameters.
 
 use std::sync::{Arc, Mutex, Weak};
 
@@ -12,8 +12,8 @@ use super::exception;
 use crate::arrays::PyGroup;
 use crate::sync::lock;
 
-/// A name, a set, a tensor, and the GPU that this is on.
-type Described = (String, Option<String>, Elements, Option<u32>);
+/// A name, a key, a set, a tensor, and the GPU that this is on.
+type Described = (String, String, Option<String>, Elements, Option<u32>);
 
 #[pyclass(module = "rankwise._native", frozen)]
 #[derive(Debug)]
@@ -50,10 +50,11 @@ impl Replicas {
         tensors: Vec<Described>,
         site: (String, u32),
     ) -> PyResult<()> {
-        let replicas = tensors.iter().map(|(name, set, elements, gpu)| {
+        let replicas = tensors.iter().map(|(name, key, set, elements, gpu)| {
             let tensor = elements.tensor_on(gpu.map_or(DeviceId::Cpu, DeviceId::Cuda))?;
             let mut replica = Replica::new(name, tensor);
             (replica.set, replica.site) = (set.as_deref(), (&*site.0, site.1));
+            replica.key = key;
             Ok(replica)
         });
         let replicas = replicas.collect::<PyResult<Vec<_>>>()?;

@@ -3,6 +3,7 @@
 Each job is healthy at first, in a way that might look like drift.
 """
 
+import copy
 import itertools
 import os
 from pathlib import Path
@@ -16,6 +17,7 @@ from harness import run
 from test_watch import all_find, watch
 from torch import nn
 from torch.distributed.algorithms import Join
+from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -89,16 +91,51 @@ def test_twin_models_and_uneven_inputs():
     run(2, body)
 
 
+def test_optimisers_that_come_and_go_or_that_one_rank_has():
+    def body(rank):
+        watch("drift")
+        if rank == 0:
+            train(unrelated := nn.Linear(64, 1), torch.optim.SGD(unrelated.parameters()), range(2))
+        model = DistributedDataParallel(network())
+        if rank == 0:
+            saved = copy.deepcopy(model.state_dict())
+            with model.no_sync():
+                train(model.module, torch.optim.SGD(model.parameters(), 0.1), range(3))
+            model.load_state_dict(saved)
+        for _ in range(8):
+            train(model, optimizer := torch.optim.SGD(model.parameters(), 0.01), range(8))
+        drifts(rank, 1, model, optimizer, model.module[2].bias, "2.bias (", step=64 + 24)
+
+    run(2, body)
+
+
+def test_local_sgd_keeps_only_its_subgroups_equal():
+    def body(rank):
+        watch("drift")
+        model, (pair, _) = DistributedDataParallel(network()), dist.new_subgroups(2)
+        state = post_localSGD_hook.PostLocalSGDState(None, pair, start_localSGD_iter=2)
+        model.register_comm_hook(state, post_localSGD_hook.post_localSGD_hook)
+        optimizer, bias = torch.optim.SGD(model.parameters(), 0.01), model.module[2].bias
+        drifts(rank, 3, model, optimizer, bias, "on rank 2 (", dist.barrier, step=24)
+
+    run(4, body)
+
+
 def test_gradients_that_the_program_averages(capfd):
     def body(rank):
         watch("drift")
         model = network()
 
+        steps = itertools.count()
+
         def average():
+            # The first layer is each rank's own, but for a while only decays.
+            for it in model[0].parameters() if next(steps) < 6 else ():
+                it.grad.zero_()
             for it in model[1:].parameters():
                 dist.all_reduce(it.grad, dist.ReduceOp.AVG)
 
-        optimizer = torch.optim.Adam(model.parameters())
+        optimizer = torch.optim.AdamW(model.parameters())
         drifts(rank, 1, model, optimizer, model[2].bias, "2.bias (", average, step=24)
 
     run(2, body)

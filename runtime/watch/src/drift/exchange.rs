@@ -3,7 +3,7 @@
 //! They travel as memos and not in a collective, so a rank that skips a step holds up nobody.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use rankwise_collectives::Brake;
@@ -14,10 +14,8 @@ use super::memo::{self, Memo};
 /// Past this many that nobody has taken, the oldest goes.
 const MAX_VERDICTS: usize = 1 << 12;
 
-/// A job's name, a rank, and the members of its group.
-type Address = (String, usize, Vec<usize>);
-
-/// All of a rank's models share one, since each memo is taken only once.
+/// All of a rank's models share one, since each memo is taken only once. It lasts as long as its
+/// group, so that a later model never gets the labels of one whose memos are still on their way.
 #[derive(Debug)]
 pub(super) struct Exchange {
     brake: Brake,
@@ -32,20 +30,17 @@ pub(super) struct Exchange {
 impl Exchange {
     /// Nothing for a rank with no peers.
     pub fn of(brake: &Brake) -> Option<Arc<Mutex<Self>>> {
-        static ALL: Mutex<Vec<(Address, Weak<Mutex<Exchange>>)>> = Mutex::new(Vec::new());
+        static ALL: Mutex<Vec<(Brake, Arc<Mutex<Exchange>>)>> = Mutex::new(Vec::new());
         let members = Some(brake.members()).filter(|it| it.len() > 1)?;
-        let address = (brake.job().into(), brake.rank(), members.clone());
         let mut all = ALL.lock().unwrap_or_else(PoisonError::into_inner);
-        all.retain(|it| it.1.strong_count() > 0);
-        let known = all.iter().find(|it| it.0 == address).and_then(|it| it.1.upgrade());
-        known.or_else(|| {
+        all.retain(|it| !it.0.members().is_empty());
+        if !all.iter().any(|it| it.0 == *brake) {
             let (judge, verdicts, namesakes, has_warned) = Default::default();
             let new =
                 Self { brake: brake.clone(), members, judge, verdicts, namesakes, has_warned };
-            let new = Arc::new(Mutex::new(new));
-            all.push((address, Arc::downgrade(&new)));
-            Some(new)
-        })
+            all.push((brake.clone(), Arc::new(Mutex::new(new))));
+        }
+        all.iter().find(|it| it.0 == *brake).map(|it| it.1.clone())
     }
 
     /// Tells apart tensors of one description, by the order in which the rank has met them.

@@ -36,8 +36,10 @@ pub(crate) fn warn_if_unused(step: u64) {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Replica<'a> {
-    /// The same on all ranks, and no other tensor's in its model.
+    /// What a watch's `@` and a finding call it. No other tensor of its model has the same.
     pub name: &'a str,
+    /// What all ranks know it by. By default it is `name`.
+    pub key: &'a str,
     /// It may be on any device.
     pub tensor: TensorRef<'a>,
     /// Ranks that give the same text should be equal. With none, which is the default, those should
@@ -52,13 +54,13 @@ impl<'a> Replica<'a> {
     #[track_caller]
     pub fn new(name: &'a str, tensor: impl Into<TensorRef<'a>>) -> Self {
         let at = std::panic::Location::caller();
-        Self { name, tensor: tensor.into(), set: None, site: (at.file(), at.line()) }
+        Self { name, key: name, tensor: tensor.into(), set: None, site: (at.file(), at.line()) }
     }
 }
 
 #[derive(Clone, Copy, Debug)]
 enum Known {
-    /// It has no set, and this hash of a fixed share has changed so often.
+    /// It has no set, and its hash has changed so often.
     Unsure { hash: u64, updates: u8 },
     /// Ranks that should be equal send their hashes under this label.
     Label(u64),
@@ -67,6 +69,7 @@ enum Known {
 #[derive(Debug)]
 struct Track {
     name: String,
+    description: u64,
     /// The same on all ranks that have the tensor. Its hash goes by this when its label is learnt.
     identity: u64,
     known: Known,
@@ -203,9 +206,9 @@ impl Replicas {
 fn track<'a>(
     tracks: &'a mut HashMap<u64, Track>,
     exchange: &mut Exchange,
-    &Replica { name, tensor, set, .. }: &Replica<'_>,
+    &Replica { name, key, tensor, set, .. }: &Replica<'_>,
 ) -> &'a mut Track {
-    let description = format!("{name:?} {}{:?} {set:?}", tensor.element_type(), tensor.shape());
+    let description = format!("{key:?} {}{:?} {set:?}", tensor.element_type(), tensor.shape());
     let description = hash(description.as_bytes(), 0);
     tracks.entry(description).or_insert_with(|| {
         let identity = hash(&exchange.number(description).to_le_bytes(), description);
@@ -213,7 +216,7 @@ fn track<'a>(
             Some(_) => Known::Label(!identity),
             None => Known::Unsure { hash: 0, updates: 0 },
         };
-        Track { name: name.into(), identity, known }
+        Track { name: name.into(), description, identity, known }
     })
 }
 
@@ -225,15 +228,17 @@ impl Track {
             Known::Label(label) => return Ok(Some([label, Share::at(step, shape).hash(tensor)?])),
             Known::Unsure { hash, updates } => (hash, updates),
         };
-        // The first look counts as a change too.
-        let now = Share::last(shape).hash(tensor)?;
-        let updates = updates + u8::from(now != last);
-        if updates <= UPDATES_TO_LEARN {
-            self.known = Known::Unsure { hash: now, updates };
+        // The first look counts as a change. A tensor that has had no other may be frozen.
+        if updates == 1 && !share::looks_at_frozen(step) {
             return Ok(None);
         }
         let whole = Share::WHOLE.hash(tensor)?;
-        self.known = Known::Label(hash(&whole.to_le_bytes(), self.identity ^ step));
+        let updates = updates + u8::from(whole != last);
+        if updates <= UPDATES_TO_LEARN {
+            self.known = Known::Unsure { hash: whole, updates };
+            return Ok(None);
+        }
+        self.known = Known::Label(hash(&whole.to_le_bytes(), self.description ^ step));
         Ok(Some([self.identity, whole]))
     }
 }

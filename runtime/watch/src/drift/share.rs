@@ -20,6 +20,11 @@ pub(super) fn is_due(step: u64) -> bool {
     step < PERIOD || step.is_multiple_of(PERIOD)
 }
 
+/// Whether to hash all of a tensor that has never changed, to see if it has now.
+pub(super) fn looks_at_frozen(step: u64) -> bool {
+    step.is_power_of_two() || step.is_multiple_of(PERIOD * SHARES as u64)
+}
+
 /// A range along one axis. It depends on the shape alone, as ranks may differ in strides.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Share(Option<(usize, Range<usize>)>);
@@ -34,11 +39,6 @@ impl Share {
         } else {
             Self::numbered((step / PERIOD) as usize % SHARES, shape)
         }
-    }
-
-    /// It is never empty.
-    pub fn last(shape: &[usize]) -> Self {
-        Self::numbered(SHARES - 1, shape)
     }
 
     fn numbered(number: usize, shape: &[usize]) -> Self {

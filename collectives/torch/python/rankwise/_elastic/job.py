@@ -131,7 +131,7 @@ class Elastic:
             yield samples
             self._tensors.end_batch(self._rank)
         self._tensors.end_step(self._rank)
-        _watch.end_batches(self._step, self._tensors.parameters)
+        _watch.end_batches(self, self._step, self._tensors.parameters)
         seed_all(self._seed)
         self._is_in_step = False
         if self._step != first + 1:

@@ -40,7 +40,7 @@ def begin_step(step: int) -> None:
             watcher.probe.set_step(step)
 
 
-def end_batches(step: int, parameters: Sequence[Tensor]) -> None:
+def end_batches(job: object, step: int, parameters: Sequence[Tensor]) -> None:
     """An elastic job has the gradients of a step, whether or not this rank had a batch."""
     if (drift := sys.modules.get(f"{__name__}.drift")) is not None:
-        drift.end_batches(step, parameters)
+        drift.end_batches(job, step, parameters)

@@ -1,11 +1,14 @@
 """Tells the watch `drift` which ranks should have equal parameters, before an optimiser's step.
 
 They are then those of the forward pass, even if the optimiser shares out its results later.
+Ranks must count steps alike, so a DDP model counts its own, whichever optimisers there are.
 """
 
+import functools
 import weakref
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -19,104 +22,154 @@ from .. import _native
 from .._elastic.collectives import is_routed
 from .names import NAMES
 from .sites import here
-from .tensors import dense, elements
+from .tensors import dense, elements, is_deferred
 from .watcher import world
 from .wrapping import surround, uncompiled
 
-
-class _Job:
-    # Each with the number of times that a `Join` has ended on it.
-    models: weakref.WeakKeyDictionary[DistributedDataParallel, int] = weakref.WeakKeyDictionary()
-    joins = 0
-    # An elastic job's step, and the `id` of each of its parameters.
-    step = 0
-    elastic: Collection[int] = ()
+# Its place in its list, the parameter, and the ranks that should have the same, if that is known.
+_Listed = tuple[int, Tensor, str | None]
 
 
 class _Series:
-    """An optimiser's comparisons."""
+    """The comparisons of one list of parameters."""
 
     def __init__(self) -> None:
-        self.replicas = _native.Replicas()
-        self.steps, self.joins = 0, _Job.joins
-        self.names: dict[int, str] = {}
+        self._replicas = _native.Replicas()
+        self._names: dict[int, str] = {}
+        self.steps = 0
+        # Whether the ranks have made different numbers of steps.
+        self.is_out_of_step = False
+
+    def step(self, listed: Callable[[], Iterable[_Listed]], number: int | None = None) -> None:
+        """`number` is the step's, if the job has one."""
+        self.steps = number or self.steps + 1
+        if (group := world()) is not None:
+            self._replicas.follow(group, 0 if number else self.steps - 1, self.is_out_of_step)
+            self.is_out_of_step = False
+        if self._replicas.is_due(self.steps):
+            self._compare(list(listed()))
+
+    def _name(self, index: int, parameter: Tensor) -> str:
+        if id(parameter) not in self._names:
+            self._names[id(parameter)] = NAMES.of_parameter(parameter) or f"parameter {index}"
+        return self._names[id(parameter)]
+
+    def _compare(self, listed: Sequence[_Listed]) -> None:
+        with DisableTorchFunction(), _DisableTorchDispatch():
+            held = [(it, plain) for it in listed if (plain := dense(it[1])) is not None]
+            held = [(it, plain if plain.is_cuda else plain.cpu()) for it, plain in held]
+        for device in {plain.device for _, plain in held if plain.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
+        described = [
+            (self._name(index, it), str(index), ranks, elements(plain), plain.device.index)
+            for (index, it, ranks), plain in held
+        ]
+        self._replicas.compare(self.steps, described, here())
 
 
-_series: weakref.WeakKeyDictionary[Optimizer, _Series] = weakref.WeakKeyDictionary()
+class _Model(_Series):
+    """A DDP model's."""
+
+    made: ClassVar[Counter[str]] = Counter()
+
+    def __init__(self, model: DistributedDataParallel) -> None:
+        super().__init__()
+        self.made[ranks := _ranks(model.process_group)] += 1
+        self.number, self.joins = self.made[ranks], 0
+        self.parameters = frozenset(map(id, model._module_parameters))
+        # Whether a pass has begun that averages the gradients.
+        self.has_pass = False
+
+    def listed(self, model: DistributedDataParallel) -> Iterable[_Listed]:
+        group: dist.ProcessGroup | None = model.process_group
+        states: list[Any] = [state for _, state in model._comm_hooks]
+        for state in states:
+            if hasattr(state, "start_localSGD_iter"):
+                group = state.subgroup if state.post_local_gradient_allreduce else None
+        if group is not None:
+            ranks = f"{_ranks(group)} {self.number} {self.joins}"
+            for index, it in enumerate(model._module_parameters):
+                yield index, it, ranks
+
+
+class _Others(_Series):
+    """That of an optimiser's parameters outside DDP."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._trained: set[int] = set()
+
+    def listed(self, parameters: Sequence[Tensor]) -> Iterable[_Listed]:
+        for index, it in enumerate(parameters):
+            if hasattr(it, "placements"):
+                if (ranks := _on_mesh(it)) is not None:
+                    yield index, it, ranks
+            # Until it has a gradient, weight decay changes it alike on all ranks, replica or not.
+            elif id(it) in self._trained or _is_nonzero(it.grad):
+                self._trained.add(id(it))
+                yield index, it, None
+
+
+_models: weakref.WeakKeyDictionary[DistributedDataParallel, _Model] = weakref.WeakKeyDictionary()
+_others: weakref.WeakKeyDictionary[Optimizer, _Others] = weakref.WeakKeyDictionary()
+_jobs: weakref.WeakKeyDictionary[object, _Series] = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
     surround(DistributedDataParallel, "_ddp_init_helper", _enrol)
+    surround(DistributedDataParallel, "_post_forward", _note_pass)
     surround(DistributedDataParallel, "_sync_final_model", _end_join)
     register_optimizer_step_pre_hook(torch._disable_dynamo(_before_step))
 
 
-def end_batches(step: int, parameters: Sequence[Tensor]) -> None:
-    _Job.step, _Job.elastic = step, frozenset(map(id, parameters))
+def end_batches(job: object, step: int, parameters: Sequence[Tensor]) -> None:
+    """A rank with no group is still catching up with its elastic job."""
+    if world() is not None:
+        series = _jobs.get(job) or _jobs.setdefault(job, _Series())
+        series.step(lambda: ((index, it, "all") for index, it in enumerate(parameters)), step)
 
 
 @uncompiled
 def _enrol(args: tuple[Any, ...], named: dict[str, Any]) -> None:
-    _Job.models[args[0]] = 0
+    if args[0] not in _models:
+        _models[args[0]] = _Model(args[0])
+
+
+@uncompiled
+def _note_pass(args: tuple[Any, ...], named: dict[str, Any]) -> None:
+    if (series := _models.get(args[0])) is not None:
+        series.has_pass |= torch.is_grad_enabled() and args[0].require_backward_grad_sync
 
 
 @uncompiled
 def _end_join(args: tuple[Any, ...], named: dict[str, Any]) -> None:
-    """The ranks have made different numbers of steps."""
-    _Job.models[args[0]] += 1
-    _Job.joins += 1
+    if (series := _models.get(args[0])) is not None:
+        series.joins, series.is_out_of_step = series.joins + 1, True
 
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:
-    if (series := _series.get(optimizer)) is None:
-        series = _series[optimizer] = _Series()
-    series.steps += 1
-    step, before = (_Job.step, 0) if is_routed() else (series.steps, series.steps - 1)
-    if (group := world()) is not None:
-        series.replicas.follow(group, before, series.joins != _Job.joins)
-        series.joins = _Job.joins
-    elif is_routed():
-        # It is catching up with the job.
-        return
-    if series.replicas.is_due(step):
-        _compare(series, optimizer, step)
-
-
-def _compare(series: _Series, optimizer: Optimizer, step: int) -> None:
-    parameters = {id(it): it for group in optimizer.param_groups for it in group["params"]}
-    sets = _declared(parameters)
-    # These keep any copies alive.
-    found: list[tuple[str, str | None, Tensor]] = []
-    for index, (key, parameter) in enumerate(parameters.items()):
-        replicas = sets.get(key)
-        if hasattr(parameter, "placements") and (replicas := _on_mesh(parameter)) is None:
-            continue
-        if key not in series.names:
-            unnamed = f"parameter {index} of {type(optimizer).__name__}"
-            series.names[key] = NAMES.of_parameter(parameter) or unnamed
-        with DisableTorchFunction(), _DisableTorchDispatch():
-            if (tensor := dense(parameter)) is not None:
-                found.append(
-                    (series.names[key], replicas, tensor if tensor.is_cuda else tensor.cpu())
-                )
-    for device in {it.device for _, _, it in found if it.is_cuda}:
-        torch.cuda.current_stream(device).synchronize()
-    described = [(name, replicas, elements(it), it.device.index) for name, replicas, it in found]
-    series.replicas.compare(step, described, here())
-
-
-def _declared(parameters: dict[int, Tensor]) -> dict[int, str]:
-    """What DDP or `Elastic` keeps equal. It adds a DDP model's frozen ones to `parameters`."""
     if is_routed():
-        return dict.fromkeys(_Job.elastic, "elastic")
-    sets: dict[int, str] = {}
-    for model, joins in list(_Job.models.items()):
-        every = {id(it): it for it in model._module_parameters}
-        if not every.keys().isdisjoint(parameters):
-            ranks = dist.get_process_group_ranks(model.process_group)
-            sets |= dict.fromkeys(every, f"{ranks} {joins}")
-            parameters |= {key: it for key, it in every.items() if not it.requires_grad}
-    return sets
+        return
+    rest = [it for group in optimizer.param_groups for it in group["params"]]
+    for model, series in list(_models.items()):
+        count, rest = len(rest), [it for it in rest if id(it) not in series.parameters]
+        if len(rest) < count and series.has_pass:
+            series.has_pass = False
+            series.step(functools.partial(series.listed, model))
+    if rest:
+        others = _others.get(optimizer) or _others.setdefault(optimizer, _Others())
+        others.step(lambda: others.listed(rest))
+
+
+def _ranks(group: dist.ProcessGroup) -> str:
+    return str(dist.get_process_group_ranks(group))
+
+
+def _is_nonzero(gradient: Tensor | None) -> bool:
+    if gradient is None or is_deferred(gradient):
+        return gradient is not None
+    with DisableTorchFunction(), _DisableTorchDispatch():
+        return (plain := dense(gradient)) is not None and bool(plain.any())
 
 
 def _on_mesh(parameter: Any) -> str | None:  # noqa: ANN401 (a DTensor)

@@ -66,6 +66,7 @@ impl Job {
             self.hits.clear();
             self.store.clear();
         }
+        self.first_failure.take_if(|first| *first == who.rank);
         self.ranks.insert(who.rank, Rank::new(who, process, at));
         Ok(())
     }

@@ -36,6 +36,16 @@ fn a_rank_that_is_lost_after_a_failure_is_named_only_if_it_caused_that() {
 }
 
 #[test]
+fn a_rank_that_is_replaced_has_not_failed() {
+    let page = Page::start();
+    let [_survivor, killed] = page.running(true);
+    drop(killed);
+    page.until("/firstFailure", 1);
+    let _newcomer = page.join(1, 2);
+    assert_ne!(page.until("/firstFailure", json!(null))["ranks"][1]["presence"], "lost");
+}
+
+#[test]
 fn a_job_that_is_refused_is_listed_once_and_the_list_is_bounded() {
     let page = Page::start();
     let _attached = page.join(0, 1);
