@@ -269,8 +269,8 @@ impl fmt::Display for Failure {
             }
             None => write!(
                 f,
-                "\n  rank {rank} gave no stack, as its process doesn't answer: \
-                 it is stopped, as by SIGSTOP or a debugger, or cut off"
+                "\n  rank {rank} gave no stack, as its process didn't answer in time: \
+                 it may be stopped, as by SIGSTOP or a debugger, or cut off"
             ),
         })
     }

@@ -116,7 +116,7 @@ fn a_late_rank_is_shown_with_its_last_call_and_a_frozen_one_with_why_it_is_not()
                 assert_mentions(&error, &format!("\n  where rank 2 is:\n    {last}"));
             } else {
                 assert_eq!((stacks.count(), sides(&error)), (0, vec![waiting]));
-                assert_mentions(&error, "rank 2 gave no stack, as its process doesn't answer");
+                assert_mentions(&error, "rank 2 gave no stack, as its process didn't answer");
                 me.meet("told", 0..2);
                 if me.rank == 0 {
                     me.thaw(2);
