@@ -4,6 +4,7 @@ use std::sync::Mutex;
 
 use pyo3::prelude::*;
 use rankwise_debugger::{Debugger, Error, Options};
+use rankwise_settings::debugger::SERVER;
 use rankwise_watch::{Operation, Phase};
 
 use super::elements::Elements;
@@ -72,6 +73,11 @@ impl Probe {
     #[getter]
     fn wants_finite(&self, py: Python<'_>) -> PyResult<bool> {
         self.with(py, |probe| Ok(probe.wants_finite()))
+    }
+
+    #[getter]
+    fn can_pause(&self) -> bool {
+        SERVER.read().unless_off().text().is_some()
     }
 
     fn set_group(&self, py: Python<'_>, group: &Bound<'_, PyGroup>) -> PyResult<()> {

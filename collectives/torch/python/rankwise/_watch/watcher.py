@@ -182,6 +182,9 @@ def current() -> Watcher | None:
     if not _Process.is_decided:
         if torch.utils.data.get_worker_info() is None:
             probe = _native.Probe(world())
+            if probe.can_pause:
+                # A GPU's backward pass would pause on a thread that can't take Ctrl-C.
+                torch.autograd.set_multithreading_enabled(False)
             _Process.watcher = Watcher(probe) if probe.is_active else None
         _Process.is_decided = True
     return _Process.watcher
