@@ -57,7 +57,7 @@ def _caller(wrapper: FrameType) -> FrameType | None:
 def _describe(module: Module, caller: Module | None) -> _Description:
     key, kind = id(module), type(module)
     name, is_program = NAMES.of_module(module, caller), lines.follow_class(kind)
-    reference = weakref.ref(module, lambda _: _descriptions.pop(key, None))
+    reference = weakref.ref(module, partial(_descriptions.pop, key))
     _descriptions[key] = found = kind, name, type(unwrapped(module)).__name__, is_program, reference
     return found
 

@@ -9,6 +9,7 @@ import functools
 import inspect
 import linecache
 import sys
+import weakref
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
@@ -95,14 +96,16 @@ def _tool() -> int | None:
 
 
 # By `id`, since hashing code takes long.
-_followed: dict[int, tuple[CodeType, dict[int, _Statement]]] = {}
+_followed: dict[int, tuple[object, dict[int, _Statement]]] = {}
 
 
 def _follow_code(code: CodeType) -> None:
     if id(code) in _followed or (tool := _tool()) is None:
         return
     statements = _statements(code.co_filename) if is_program(code.co_filename) else {}
-    _followed[id(code)] = code, statements
+    # `torch.compile` makes code all the time, and tidies up when that goes.
+    forget = functools.partial(_followed.pop, id(code))
+    _followed[id(code)] = weakref.ref(code, forget), statements
     if statements:
         events = _monitoring.events.LINE | _monitoring.events.PY_RETURN
         _monitoring.set_local_events(tool, code, events)

@@ -4,6 +4,7 @@ import gc
 import itertools
 import weakref
 from collections import Counter
+from functools import partial
 
 from torch import Tensor
 from torch.nn import Module
@@ -129,8 +130,7 @@ class Names:
             return
         seen.add(key)
         if (known := self._known(module)) is None:
-            forget = self._modules.pop
-            self._modules[key] = weakref.ref(module, lambda _: forget(key, None)), name, prefix
+            self._modules[key] = weakref.ref(module, partial(self._modules.pop, key)), name, prefix
         else:
             name, prefix = known
         self._add_parameters(module, prefix)

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -24,8 +25,7 @@ class _Record:
     """What is known to be finite, by each parameter's `id`. A look at all would take too long."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        key = id(optimizer)
-        self.optimizer = weakref.ref(optimizer, lambda _: _records.pop(key, None))
+        self.optimizer = weakref.ref(optimizer, partial(_records.pop, id(optimizer)))
         self.gradients: dict[int, _Stamp] = {}
         # How many all-reduces there had been by then.
         self.reductions = 0
