@@ -92,7 +92,10 @@ impl Finding {
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { rank, step, node, kind, location, deed, watch, .. } = self;
-        write!(f, "rank {rank}, step {step}: {node} ({kind}, at {location}) {deed}")?;
+        // The children of a `Sequential` have only numbers.
+        let is_number = self.phase.is_some() && node.bytes().all(|it| b"0123456789.".contains(&it));
+        let noun = if is_number { "module " } else { "" };
+        write!(f, "rank {rank}, step {step}: {noun}{node} ({kind}, at {location}) {deed}")?;
         write!(f, ", and the job watches for {watch}")?;
         if let Some(code) = &self.code {
             write!(f, "\n    {code}")?;
