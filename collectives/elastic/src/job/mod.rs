@@ -289,12 +289,20 @@ impl Elastic {
                 self.show();
             }
             Err(error) => {
+                self.report_if_stopped();
                 self.role = Role::Ended(None);
                 let _all_repeat_the_error = self.rounds.gradients.reset();
                 return Err(error);
             }
         }
         Ok(())
+    }
+
+    /// A watch's finding ends the job, so that a launcher neither replaces its ranks nor restarts it.
+    fn report_if_stopped(&self) {
+        if matches!(&self.role, Role::Member(it) if it.group.brake().verdict().is_some()) {
+            self.contacts.report(Status::Finished);
+        }
     }
 
     /// Applies, and loads the members' state.
@@ -314,5 +322,11 @@ impl Elastic {
             (position, None, Departures::default());
         self.show();
         Ok(())
+    }
+}
+
+impl Drop for Elastic {
+    fn drop(&mut self) {
+        self.report_if_stopped();
     }
 }

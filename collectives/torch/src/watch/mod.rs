@@ -1,18 +1,13 @@
 //! The native half of `python/rankwise/_watch`, whose hooks report to a probe.
 
 mod elements;
+mod errors;
 mod probe;
 mod replicas;
 
-use pyo3::exceptions::PySystemExit;
 use pyo3::prelude::*;
 use rankwise_settings::debugger::SERVER;
-use rankwise_watch::{Error, Finding, Watch};
-
-use crate::arrays::{class, refusal};
-use crate::group::note_failure_shown;
-
-pyo3::import_exception!(rankwise._errors, WatchError);
+use rankwise_watch::Watch;
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<probe::Probe>()?;
@@ -39,31 +34,4 @@ fn watches_drift() -> bool {
 #[pyfunction]
 fn set_loss_scale(scale: Option<f64>) {
     rankwise_collectives::set_loss_scale(scale);
-}
-
-/// The exception for a watch's error.
-pub(crate) fn exception(py: Python<'_>, error: &Error) -> PyErr {
-    match error {
-        Error::Variable { .. } => refusal(error),
-        Error::Found(finding) => {
-            note_failure_shown();
-            let exception = WatchError::new_err(error.to_string());
-            describe(exception.value(py), finding).err().unwrap_or(exception)
-        }
-        // A script that catches its errors and goes on must end too.
-        Error::Ended => PySystemExit::new_err(format!("rankwise: {error}")),
-        _ => class::Error::new_err(error.to_string()),
-    }
-}
-
-fn describe(exception: &Bound<'_, PyAny>, finding: &Finding) -> PyResult<()> {
-    exception.setattr("ranks", [finding.rank])?;
-    exception.setattr("rank", finding.rank)?;
-    exception.setattr("host", Some(&finding.host).filter(|it| !it.is_empty()))?;
-    exception.setattr("step", finding.step)?;
-    exception.setattr("node", &finding.node)?;
-    exception.setattr("kind", &finding.kind)?;
-    exception.setattr("phase", finding.phase.map(|it| it.to_string()))?;
-    exception.setattr("location", &finding.location)?;
-    exception.setattr("folder", finding.folder.as_ref().map(|it| it.as_os_str()))
 }

@@ -8,7 +8,7 @@ use rankwise_settings::debugger::SERVER;
 use rankwise_watch::{Operation, Phase};
 
 use super::elements::Elements;
-use super::exception;
+use super::errors::exception;
 use crate::arrays::{PyGroup, refusal};
 use crate::exit;
 use crate::signals::{self, GroupId};

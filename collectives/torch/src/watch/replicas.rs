@@ -8,7 +8,7 @@ use rankwise_devices::DeviceId;
 use rankwise_watch::{Replica, Watch};
 
 use super::elements::Elements;
-use super::exception;
+use super::errors::exception;
 use crate::arrays::PyGroup;
 use crate::sync::lock;
 

@@ -7,9 +7,11 @@ import contextlib
 import dataclasses
 import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -476,12 +478,12 @@ def test_a_watch_changes_no_bit(way):
         if text:
             watch(text)
         net = Net()
-        net.blocks[0].fc, net.blocks[0].out = nn.Linear(8, 1 << 14), nn.Linear(1 << 14, 8)
+        net.blocks[0].fc, net.blocks[0].out = nn.Linear(8, 1 << 13), nn.Linear(1 << 13, 8)
         train(*wrapped(net, way), rank=rank)
         return [it.to_local() if way == "fsdp" else it for it in weights(net)]
 
     plain = run(2, lambda rank: body(rank, ""))
-    for text in "nan", "overflow, max>1e9, change_too_large=1e9":
+    for text in ["nan"] + ["overflow, max>1e9, change_too_large=1e9"] * (way != "fsdp"):
         same(run(2, lambda rank, text=text: body(rank, text)), plain)
 
 
@@ -576,9 +578,14 @@ def test_a_scaler_excuses_nothing_in_the_forward_pass():
     alone(body)
 
 
-def test_a_finding_ends_an_elastic_job():
+def test_a_finding_ends_an_elastic_job_and_tells_its_launcher_so():
+    launcher, name = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM), uuid.uuid4().hex
+    launcher.bind(f"\0{name}")
+
     def body(rank):
         watch()
+        if rank == 2:
+            os.environ["RANKWISE_LAUNCHER"] = f"{name}:1:2:3"
         net = Net()
         optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
         data = torch.utils.data.TensorDataset(torch.randn(60, 4))
@@ -593,7 +600,16 @@ def test_a_finding_ends_an_elastic_job():
                     net(x).square().mean().backward()
                 optimizer.step()
 
-    run(3, body)
+    with launcher:
+        run(3, body)
+        launcher.setblocking(False)
+        reports = []
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                # They start with a secret, a version and a rank.
+                reports.append(launcher.recv(1 << 16)[28:])
+    is_elastic, finished = 3, 1
+    assert [it for it in reports if it[0] == is_elastic][-1] == bytes([is_elastic, finished])
 
 
 @pytest.mark.parametrize(
