@@ -48,13 +48,14 @@ pub fn watch(lab: &Lab, rounds: usize) -> Result<Section> {
 
 /// The same for the transformer of `train_bench.py` under DDP.
 pub fn under_pytorch(_: &Lab, rounds: usize) -> Result<Section> {
-    let [plain, again, nan, drift, threshold] = medians(rounds, || {
+    let figures = medians(rounds, || {
         let mut command = backend::offer(TORCH.command("python"), PROFILE);
         let report = last_report(command.arg(peer_source("watch_bench.py")).arg("transformer"))?;
         let percent = |name| anyhow::Ok(100.0 * (number(&report, name)? - 1.0));
         let plain = number(&report, "plain")?;
         Ok([plain, percent("again")?, percent("nan")?, percent("drift")?, percent("threshold")?])
     })?;
+    let [plain, again, nan, drift, threshold] = figures[..].try_into()?;
     let headings = ["No watch, ms", "No watch again", "`nan`", "`drift`", "`max>1e9`"];
     let (mut table, added) = (Table::new("A step", headings), |it: f64| format!("{it:+.1}%"));
     table.row(
