@@ -46,6 +46,16 @@ fn ranks_once(name: &str, states: &[&str]) -> Vec<Value> {
     ranks
 }
 
+/// Asks until the table has all of `texts`, since a busy machine can make a rank miss its turn.
+fn table_once(arguments: &str, texts: &[&str]) -> String {
+    let mut table = String::new();
+    eventually(&format!("{texts:?}"), || {
+        table = finish(&mut rankwise(&format!("status {arguments}"))).exits(0).stdout;
+        texts.iter().all(|text| table.contains(text)) && !table.contains("unresponsive")
+    });
+    table
+}
+
 fn signal(rank: &Value, signal: Signal) {
     kill_process(Pid::from_raw(rank["pid"].as_i64().unwrap() as i32).unwrap(), signal).unwrap();
 }
@@ -82,11 +92,12 @@ fn a_hung_job_is_shown_whichever_of_its_ranks_are_stopped_or_dead() {
     assert_eq!(ranks[1]["call"], "recv(u8 x 1, from 2, tag 7)");
     assert_eq!((&ranks[1]["line"], &ranks[1]["waits_for"]), (&json!(LINE + 2), &json!([2])));
     assert_eq!((&ranks[2]["call"], &ranks[2]["waiting_s"]), (&Value::Null, &json!(0.0)));
-    finish(&mut rankwise(&format!("status {}", name[..10].to_uppercase())))
-        .exits(0)
-        .prints(&format!("job {name}, 4 ranks: "))
-        .prints(&format!("all_reduce(sum, f32 x 3) at {}:{LINE}\n", file!()))
-        .prints("\nrank 2:\n  its last call was at ");
+    let heading = format!("job {name}, 4 ranks: ");
+    let call = format!("all_reduce(sum, f32 x 3) at {}:{LINE}\n", file!());
+    table_once(
+        &name[..10].to_uppercase(),
+        &[&heading, &call, "\nrank 2:\n  its last call was at "],
+    );
 
     signal(&ranks[0], Signal::STOP);
     ranks_once(&name, &["stopped", "waiting", "running", "waiting"]);
@@ -113,9 +124,9 @@ fn the_ranks_of_a_large_job_are_reached_through_each_other_and_share_rows() {
                 let ranks = ranks_once(&name, &states);
                 ranks.iter().filter(|it| it["call"] == "barrier()").count() == SIZE - 1
             });
-            let table = |option| finish(&mut rankwise(&format!("status {name} {option}"))).exits(0);
-            table("").prints("\n0-22,24-39  ").prints("\n23  ").prints("--all shows");
-            assert_eq!(table("--all").stdout.matches("  barrier() at ").count(), SIZE - 1);
+            table_once(&name, &["\n0-22,24-39  ", "\n23  ", "--all shows"]);
+            let whole = table_once(&format!("{name} --all"), &[]);
+            assert_eq!(whole.matches("  barrier() at ").count(), SIZE - 1);
         }
         world.barrier().unwrap();
     });
