@@ -21,6 +21,8 @@ use crate::site::printable;
 /// Samples are at least this far apart, plus a share for each rank, which bounds their cost.
 const SAMPLE_GAP: Duration = Duration::from_millis(50);
 const SAMPLE_GAP_PER_RANK: Duration = Duration::from_millis(1);
+/// While no rank is suspect, which is nearly always, they are this many times further apart.
+const CALM: u32 = 3;
 /// The shortest and the longest time between two looks at whether a sample is due.
 const NAPS: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(100)];
 /// How often the other ranks look whether they have become the lowest.
@@ -102,6 +104,7 @@ impl Drop for Monitor {
 struct Sampling {
     calls: CallCounter,
     last: Instant,
+    gap: Duration,
     paused: Duration,
 }
 
@@ -110,6 +113,7 @@ impl Shared {
         let mut sampling = Sampling {
             calls: CallCounter::default(),
             last: Instant::now(),
+            gap: SAMPLE_GAP,
             paused: Duration::ZERO,
         };
         while !self.responder.is_closed() {
@@ -137,17 +141,18 @@ impl Shared {
             0 => Progress { unit: Unit::Calls, count: sampling.calls.total },
             count => Progress { unit: Unit::Steps, count },
         };
-        let gap = SAMPLE_GAP + SAMPLE_GAP_PER_RANK * size as u32;
-        if sampling.last.elapsed() >= gap && lock(&self.judge).is_due(progress) {
+        if sampling.last.elapsed() >= sampling.gap && lock(&self.judge).is_due(progress) {
             sampling.last = Instant::now();
             let paused = registry.with(|it, now| it.paused_time(now));
             if std::mem::replace(&mut sampling.paused, paused) != paused {
                 lock(&self.judge).start_afresh();
             }
             self.judge(progress, ranks().filter(|&rank| rank != own).collect());
+            let factor = if lock(&self.judge).suspects().is_empty() { CALM } else { 1 };
+            sampling.gap = factor * (SAMPLE_GAP + SAMPLE_GAP_PER_RANK * size as u32);
         }
         let since = sampling.last.elapsed();
-        gap.saturating_sub(since).max((since / 8).clamp(NAPS[0], NAPS[1]))
+        sampling.gap.saturating_sub(since).max((since / 8).clamp(NAPS[0], NAPS[1]))
     }
 
     fn judge(&self, progress: Progress, others: BTreeSet<usize>) {
