@@ -128,11 +128,14 @@ impl Trail {
         for &(name, tensor) in operation.reads {
             match (self.links.get(name), tensor.map(find_non_finite).transpose()?) {
                 (Some(link), held) if held.is_none_or(NonFinite::any) => causes.push(link),
-                (None, Some(held)) if held.nan || held.positive => unknown = Some((name, held)),
+                (None, Some(held)) if held.nan && found.nan || held.positive => {
+                    unknown = Some((name, held))
+                }
                 _ => {}
             }
         }
-        // A mask explains no overflow.
+        // A NaN explains no infinity, and a mask no overflow.
+        causes.retain(|it| found.nan || it.non_finite.has_infinity());
         causes.retain(|it| {
             it.start.source != Source::Mask
                 || found.nan
