@@ -109,6 +109,17 @@ def test_optimisers_that_come_and_go_or_that_one_rank_has():
     run(2, body)
 
 
+def test_a_loop_that_bypasses_ddp():
+    def body(rank):
+        watch("drift")
+        model = DistributedDataParallel(network())
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with all_find(rank, 1, "0.weight (parameter", step=2):
+            train(model.module, optimizer, itertools.count(), dist.barrier)
+
+    run(2, body)
+
+
 def test_local_sgd_keeps_only_its_subgroups_equal():
     def body(rank):
         watch("drift")

@@ -144,8 +144,9 @@ impl Replicas {
                 self.verdicts.push((verdict, track.name.clone()));
             } else if exchange.may_warn() {
                 warn(format_args!(
-                    "{} differs between ranks {} and {} after its first updates. The watch \"drift\" \
-                     takes such tensors for shards, and compares only ranks that were equal then",
+                    "{} differs between ranks {} and {} after its first updates. Unless it is a shard, \
+                     nothing averages its gradients. The watch \"drift\" compares such a tensor only \
+                     between ranks that were equal then",
                     track.name, verdict.usual[0], self.stopper.member.rank,
                 ));
             }

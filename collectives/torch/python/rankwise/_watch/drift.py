@@ -4,7 +4,6 @@ They are then those of the forward pass, even if the optimiser shares out its re
 Ranks must count steps alike, so a DDP model counts its own, whichever optimisers there are.
 """
 
-import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -79,15 +78,29 @@ class _Model(_Series):
         self.parameters = frozenset(map(id, model._module_parameters))
         # Whether a pass has begun that averages the gradients.
         self.has_pass = False
+        # The passes with gradients, and their number at each optimiser's last step.
+        self.passes = 0
+        self._passes_at: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._bypass: _Series | None = None
 
-    def listed(self, model: DistributedDataParallel) -> Iterable[_Listed]:
+    def before_step(self, model: DistributedDataParallel, optimizer: Optimizer) -> None:
+        """Steps that bypass the wrapper count apart, since a rank may make some alone."""
+        last, self._passes_at[optimizer] = self._passes_at.get(optimizer, 0), self.passes
+        if self.has_pass:
+            self.has_pass, self._bypass = False, None
+            self.step(lambda: self._listed(model, ""))
+        elif last == self.passes:
+            self._bypass = self._bypass or _Series()
+            self._bypass.step(lambda: self._listed(model, f"bypassed after {self.steps}"))
+
+    def _listed(self, model: DistributedDataParallel, phase: str) -> Iterable[_Listed]:
         group: dist.ProcessGroup | None = model.process_group
         states: list[Any] = [state for _, state in model._comm_hooks]
         for state in states:
             if hasattr(state, "start_localSGD_iter"):
                 group = state.subgroup if state.post_local_gradient_allreduce else None
         if group is not None:
-            ranks = f"{_ranks(group)} {self.number} {self.joins}"
+            ranks = f"{_ranks(group)} {self.number} {self.joins} {phase}"
             for index, it in enumerate(model._module_parameters):
                 yield index, it, ranks
 
@@ -137,8 +150,9 @@ def _enrol(args: tuple[Any, ...], named: dict[str, Any]) -> None:
 
 @uncompiled
 def _note_pass(args: tuple[Any, ...], named: dict[str, Any]) -> None:
-    if (series := _models.get(args[0])) is not None:
-        series.has_pass |= torch.is_grad_enabled() and args[0].require_backward_grad_sync
+    if (series := _models.get(args[0])) is not None and torch.is_grad_enabled():
+        series.passes += 1
+        series.has_pass |= args[0].require_backward_grad_sync
 
 
 @uncompiled
@@ -153,9 +167,8 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
     rest = [it for group in optimizer.param_groups for it in group["params"]]
     for model, series in list(_models.items()):
         count, rest = len(rest), [it for it in rest if id(it) not in series.parameters]
-        if len(rest) < count and series.has_pass:
-            series.has_pass = False
-            series.step(functools.partial(series.listed, model))
+        if len(rest) < count:
+            series.before_step(model, optimizer)
     if rest:
         others = _others.get(optimizer) or _others.setdefault(optimizer, _Others())
         others.step(lambda: others.listed(rest))
