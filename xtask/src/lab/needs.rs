@@ -74,7 +74,7 @@ pub fn obstacle(needs: &[Need]) -> Result<Option<String>> {
                 output(
                     cargo()
                         .args(build)
-                        .args(["--package=rankwise-runtime", "--package=rankwise-debugger"]),
+                        .args(["--package=rankwise-runtime", "--package=rankwise-watch"]),
                 )?;
             }
             Need::Tool(..) | Need::Hosts | Need::Root => {}

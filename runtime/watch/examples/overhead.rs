@@ -7,17 +7,17 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use rankwise_debugger::{Debugger, Options};
 use rankwise_runtime::{
     DType, Device, Graph, ProcessGroup, ReduceOp, Session, Tensor, TensorRef, feeds, shape,
 };
+use rankwise_watch::{Options, Watch};
 
 const CLASSES: usize = 48;
 const CONTEXT: usize = 8;
 const EMBEDDING: usize = 16;
 const HIDDEN: usize = 128;
 const STEPS_A_TURN: usize = 10;
-/// Each figure's name, and its watch. The first session never meets a debugger.
+/// Each figure's name, and its watch. The first session never meets a watch.
 const CASES: [(&str, Option<&str>); 4] =
     [("plain", None), ("off", Some("off")), ("nan", Some("nan")), ("threshold", Some("max>1e9"))];
 
@@ -68,7 +68,7 @@ fn main() -> Result<()> {
         if let Some(watch) = watch {
             let mut options = Options::default();
             options.watch = Some(watch.into());
-            Debugger::new(options)?.attach(&mut session);
+            Watch::new(options)?.attach(&mut session);
         }
         sessions.push((session, Vec::new(), 0.0));
     }
