@@ -89,13 +89,22 @@ impl Finding {
     }
 }
 
+/// What goes before an operation's owner. The children of a `Sequential` have only numbers.
+pub(crate) fn noun(owner: &str) -> &'static str {
+    if owner.bytes().all(|it| b"0123456789.".contains(&it)) { "module " } else { "" }
+}
+
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { rank, step, node, kind, location, deed, watch, .. } = self;
-        // The children of a `Sequential` have only numbers.
-        let is_number = self.phase.is_some() && node.bytes().all(|it| b"0123456789.".contains(&it));
-        let noun = if is_number { "module " } else { "" };
-        write!(f, "rank {rank}, step {step}: {noun}{node} ({kind}, at {location}) {deed}")?;
+        let is_operation = self.phase.is_some();
+        let noun = if is_operation { noun(node) } else { "" };
+        write!(f, "rank {rank}, step {step}: {noun}{node} (")?;
+        // A model goes by its class.
+        if !is_operation || node.trim_start_matches("the ") != kind {
+            write!(f, "{kind}, ")?;
+        }
+        write!(f, "at {location}) {deed}")?;
         write!(f, ", and the job watches for {watch}")?;
         if let Some(code) = &self.code {
             write!(f, "\n    {code}")?;

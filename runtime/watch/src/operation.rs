@@ -26,7 +26,7 @@ pub enum Phase {
     Backward,
     /// A parameter's gradient.
     Gradient,
-    /// This rank's share of a reduction.
+    /// What a rank gives to a collective, or gets from it.
     Reduction,
     /// A parameter, after the optimiser's step.
     Update,
@@ -78,6 +78,10 @@ pub struct Operation<'a> {
     pub reads: &'a [(&'a str, Option<TensorRef<'a>>)],
     /// Whether its code asks for infinities, as a mask's does.
     pub is_mask: bool,
+    /// Whether a NaN that was fed may go on from here, as a missing value.
+    pub passes_missing: bool,
+    /// Whether any NaN may, since the tensor is a by-product such as a metric.
+    pub is_by_product: bool,
     /// What the loss has been multiplied by, if the tensor has that factor too.
     pub loss_scale: Option<f64>,
 }
@@ -85,8 +89,20 @@ pub struct Operation<'a> {
 impl<'a> Operation<'a> {
     /// One that reads nothing, at the start of its step.
     pub fn new(name: &'a str, kind: &'a str, phase: Phase, (file, line): (&'a str, u32)) -> Self {
-        let (place, reads, is_mask, loss_scale) = Default::default();
-        Self { name, owner: name, kind, phase, file, line, place, reads, is_mask, loss_scale }
+        Self {
+            name,
+            owner: name,
+            kind,
+            phase,
+            file,
+            line,
+            place: 0,
+            reads: &[],
+            is_mask: false,
+            passes_missing: false,
+            is_by_product: false,
+            loss_scale: None,
+        }
     }
 
     /// Whether a loss scaler is ready for what is not finite here, and will skip the step.

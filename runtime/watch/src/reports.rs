@@ -39,12 +39,14 @@ pub(crate) struct ReportWatch {
     suspects: Vec<Candidate>,
     has_infinity: bool,
     has_stepped: bool,
+    has_operations: bool,
 }
 
 impl ReportWatch {
     pub fn new(stopper: Stopper) -> Self {
-        let (known, place, suspects, has_infinity, has_stepped) = Default::default();
-        Self { stopper, known, place, suspects, has_infinity, has_stepped }
+        let (known, place, suspects, has_infinity, has_stepped, has_operations) =
+            Default::default();
+        Self { stopper, known, place, suspects, has_infinity, has_stepped, has_operations }
     }
 
     /// In its first step it learns the names, to warn of a target that covers none.
@@ -56,6 +58,7 @@ impl ReportWatch {
 
     pub fn report(&mut self, step: u64, report: &Report<'_>, trail: &Trail) -> Result<(), Error> {
         self.place += 1;
+        self.has_operations |= report.operation.is_some();
         let is_new = !self.known.contains_key(report.name);
         if is_new {
             self.known.insert(report.name.into(), Known::default());
@@ -191,7 +194,8 @@ impl ReportWatch {
         let is_first = !std::mem::replace(&mut self.has_stepped, true);
         for rule in self.stopper.rules.iter().filter(|it| is_first && it.target.is_some()) {
             if !self.known.keys().any(|name| rule.covers_module(name)) {
-                warn(format_args!("the watch {:?} covers no report of step {step}", rule.text));
+                let what = if self.has_operations { "module or parameter" } else { "report" };
+                warn(format_args!("the watch {:?} covers no {what} of step {step}", rule.text));
             }
         }
         // Another rank has met a NaN, which this rank's infinity may have caused.

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use rankwise_devices::{Device, Result, TensorRef};
 use rankwise_runtime::NodeId;
 
+use crate::finding::noun;
 use crate::numbers::{NonFinite, find_non_finite};
 use crate::operation::{Operation, Phase};
 use crate::origin::Source;
@@ -107,11 +108,15 @@ impl Trail {
         if (phase, source) == (Phase::Parameter, Source::Mask) {
             self.masks.insert(name.into());
         }
+        // A rank that has made what it sent will stop for that itself.
+        let was_fed =
+            link.start.candidate.finding.phase == Some(Phase::Input) || source == Source::Received;
+        let may_pass = operation.is_by_product || operation.passes_missing && was_fed;
         self.links.insert(name.into(), link);
 
         let is_mask = source == Source::Mask && phase != Phase::Gradient;
         let is_expected = is_mask || operation.expects_overflow();
-        let nan = non_finite.nan && phase.refuses_nan() || phase.enters_parameter();
+        let nan = non_finite.nan && phase.refuses_nan() && !may_pass || phase.enters_parameter();
         let is_passed_over = is_expected || phase == Phase::Intermediate;
         let effect =
             if is_passed_over { NonFinite::default() } else { NonFinite { nan, ..non_finite } };
@@ -219,7 +224,7 @@ impl Trail {
             }
             (Phase::Input, ..) => format!("was fed {what}"),
             (Phase::Buffer | Phase::Parameter, ..) => format!("held {what} before it was used"),
-            (Phase::Reduction, ..) => format!("fed the sum {what} that no module made"),
+            (Phase::Reduction, ..) => format!("sent {what} that no module made"),
             (Phase::Loss, ..) => {
                 format!("has {what} that no module made: it comes from the code before this line")
             }
@@ -270,10 +275,14 @@ impl Trail {
         let is_elsewhere = candidate.finding.node != owner;
         candidate.finding.deed += &match (nan_at, operation.phase) {
             _ if start.name == operation.name => String::new(),
-            (Some(at), _) if !start.non_finite.nan => format!(", which became a NaN in {at}"),
+            (Some(at), _) if !start.non_finite.nan => {
+                format!(", which became a NaN in {}{at}", noun(at))
+            }
             (_, Phase::Gradient) => format!(", which reached the gradient of {owner}"),
             (_, Phase::Loss) => ", which reached the loss".into(),
-            _ if is_elsewhere && non_finite.nan => format!(", which reached {owner}"),
+            _ if is_elsewhere && non_finite.nan => {
+                format!(", which reached {}{owner}", noun(owner))
+            }
             _ => String::new(),
         };
         if let Some(scale) = operation.loss_scale {

@@ -88,7 +88,9 @@ class Probe:
     def set_step(self, step: int) -> None: ...
     def report(
         self,
-        operation: tuple[str, str, str, str, tuple[str, int], int, bool, float | None],
+        operation: tuple[
+            str, str, str, str, tuple[str, int], int, tuple[bool, bool, bool], float | None
+        ],
         tensor: _Elements,
         reads: list[tuple[str, _Elements | None]],
     ) -> None: ...

@@ -27,9 +27,12 @@ const PHASES: [Phase; 10] = [
     Phase::Update,
 ];
 
-/// An [`Operation`]'s name, owner, kind, phase, file and line, place, `is_mask` and loss scale.
+/// An [`Operation`]'s name, owner, kind, phase, file and line, place, flags and loss scale.
 #[derive(FromPyObject)]
-struct Description(String, String, String, String, (String, u32), u64, bool, Option<f64>);
+struct Description(String, String, String, String, (String, u32), u64, Flags, Option<f64>);
+
+/// Its `is_mask`, `passes_missing` and `is_by_product`.
+type Flags = (bool, bool, bool);
 
 /// It does what the variables ask for.
 #[pyclass(module = "rankwise._native", frozen)]
@@ -99,7 +102,7 @@ impl Probe {
         tensor: Elements,
         reads: Vec<(String, Option<Elements>)>,
     ) -> PyResult<()> {
-        let Description(name, owner, kind, phase, (file, line), place, is_mask, scale) = &operation;
+        let Description(name, owner, kind, phase, (file, line), place, flags, scale) = &operation;
         let known = PHASES.into_iter().find(|it| it.to_string() == *phase);
         let phase = known.ok_or_else(|| refusal(format_args!("there is no phase {phase:?}")))?;
         let reads = reads
@@ -108,7 +111,8 @@ impl Probe {
         let (reads, tensor) = (reads.collect::<PyResult<Vec<_>>>()?, tensor.tensor()?);
         let mut operation = Operation::new(name, kind, phase, (file, *line));
         (operation.owner, operation.place, operation.reads) = (owner, *place, &reads);
-        (operation.is_mask, operation.loss_scale) = (*is_mask, *scale);
+        (operation.is_mask, operation.passes_missing, operation.is_by_product) = *flags;
+        operation.loss_scale = *scale;
         self.with(py, |probe| probe.report_operation(&operation, tensor))
     }
 

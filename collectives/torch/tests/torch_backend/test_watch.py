@@ -351,9 +351,15 @@ def test_masks_and_missing_values_are_meant_until_a_row_is_all_masked(text):
     alone(body, text)
 
 
+class Spoiler(nn.Linear):
+    def forward(self, x):
+        return self.bias * (1 if x is None else NAN)
+
+
 def test_every_kind_of_tensor_is_read_or_passed_over():
     def body():
         identity, bad = nn.Identity(), torch.tensor([[1.0, NAN], [0, 2]])
+        spoiler = Spoiler(1, 1)
         spoilt = [
             *(bad.to(it) for it in (torch.half, torch.bfloat16, torch.double, torch.cfloat)),
             *(bad.T, bad[:, 1], bad.expand(3, 2, 2), bad.view([1] * 13 + [4])),
@@ -366,7 +372,7 @@ def test_every_kind_of_tensor_is_read_or_passed_over():
         torch.set_num_threads(2)
         for it in spoilt:
             with finds("was fed a NaN", phase="input"):
-                identity(it)
+                spoiler(it)
         freed = torch.ones(8)[4:]
         freed.untyped_storage().resize_(0)
         for it in bad[:, 0], bad.to("meta"), bad[:0], freed, torch.arange(3), "text", None:
@@ -648,7 +654,7 @@ def test_a_scope_narrows_the_watch_and_a_wrong_one_is_warned_of(capfd):
                 net(batch(0))
 
     alone(body, "nan@blocks.0, nan@block.7")
-    assert capfd.readouterr().err.count("covers no") == 1
+    assert capfd.readouterr().err.count("covers no module or parameter") == 1
 
 
 def test_parts_that_the_program_calls_itself_and_further_models_have_names():

@@ -20,9 +20,9 @@ def install() -> None:
     # `RANKWISE_CHECK_FINITE` needs only this.
     scaling.install()
     if _native.is_watched():
-        from . import backward, forward, optimizers, reductions
+        from . import backward, collectives, forward, optimizers
 
-        for part in forward, backward, optimizers, reductions:
+        for part in forward, backward, optimizers, collectives:
             part.install()
     if _native.watches_drift():
         from . import drift

@@ -5,6 +5,7 @@ and stops the job only when one is about to enter a parameter's gradient, before
 """
 
 import sys
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +18,8 @@ from torch.utils.hooks import RemovableHandle
 from . import optimizers
 from .names import NAMES
 from .scopes import THREAD, sources
-from .sites import Mark, here
-from .tensors import are_finite, grade, leaves
+from .sites import Mark, Site, here
+from .tensors import are_finite, grade, is_deferred, leaves
 from .watcher import Maker, Read, Watcher, current
 from .wrapping import surround, uncompiled
 
@@ -54,13 +55,15 @@ def _begin(args: tuple[Any, ...], named: dict[str, Any]) -> "_Pass | None":
     if not is_nested:
         watcher.begin_pass()
         watcher.has_backward = True
+        watcher.passes += 1
         if watcher.loss_scale is None:
             check_loss(watcher, args[0])
     compiled = sys.modules.get("torch._dynamo.compiled_autograd")
     if compiled is not None and compiled.compiled_autograd_enabled:
         return None
     starts = [it.grad_fn if isinstance(it, Tensor) else it.node for it in args[0]]
-    return _Pass(watcher, starts, is_nested)
+    has_graph = args[3] if len(args) > 3 else named.get("create_graph")
+    return _Pass(watcher, starts, is_nested, bool(has_graph))
 
 
 def check_loss(watcher: Watcher, losses: object) -> None:
@@ -83,21 +86,33 @@ def _saved(node: Node) -> list[Read]:
     for attribute in dir(node):
         if attribute.startswith("_saved_") or attribute == "saved_tensors":
             try:
+                raw = getattr(node, "_raw_" + attribute.removeprefix("_"), None)
+                # Hooks, as for offloading or checkpointing, may give each out only once.
+                every = raw if isinstance(raw, tuple) else [raw]
+                if any(getattr(it, "unpack_hook", None) for it in every):
+                    continue
                 value = getattr(node, attribute)
             except RuntimeError:
-                # Checkpointing gives each out only once.
                 continue
             label = "the forward pass's " + attribute.removeprefix("_").removeprefix("saved_")
             reads += [(label + f" {i}" * bool(i), it) for i, it in enumerate(leaves(value))]
     return reads
 
 
+def _owner(leaf: Node) -> str:
+    return NAMES.of_parameter(leaf.variable) or "a parameter"  # type: ignore[attr-defined]
+
+
 class _Pass:
-    def __init__(self, watcher: Watcher, nodes: list[Any], is_nested: bool) -> None:
-        self._watcher, self._is_nested = watcher, is_nested
+    def __init__(
+        self, watcher: Watcher, nodes: list[Any], is_nested: bool, has_graph: bool
+    ) -> None:
+        self._watcher, self._is_nested, self._has_graph = watcher, is_nested, has_graph
         # A device's nodes run on a thread of its own.
         self._marks, self._site = THREAD.marks, here()
         self._hooks: list[RemovableHandle] = []
+        # The leaves whose gradients the program's hooks may yet spoil or mend.
+        self._hooked: set[Node] = set()
         visited, look = {None}, self._look
         while nodes:
             if (node := nodes.pop()) in visited:
@@ -108,6 +123,48 @@ class _Pass:
                     nodes.append(it)
                 if kind not in _UNWATCHED:
                     self._hooks.append(node.register_hook(look))
+            elif (leaf := node.variable)._backward_hooks or leaf._post_accumulate_grad_hooks:
+                self._follow_hooks(node, leaf)
+
+    def _follow_hooks(self, node: Node, leaf: Tensor) -> None:
+        """Ours runs after the program's, and before DDP's."""
+        if not isinstance(leaf, Parameter):
+            return
+        if hooks := optimizers.late_hooks(leaf):
+            look = partial(self._look_after_hooks, node, hooks[-1])
+            self._hooks.append(leaf.register_post_accumulate_grad_hook(look))
+        elif hooks := list((leaf._backward_hooks or {}).values()):
+            self._hooks.append(
+                node.register_prehook(partial(self._look_after_hooks, node, hooks[-1]))
+            )
+        else:
+            return
+        self._hooked.add(node)
+
+    @uncompiled
+    def _look_after_hooks(
+        self, node: Node, hook: object, given: Tensor | tuple[Tensor, ...]
+    ) -> None:
+        gradient = given[0] if isinstance(given, tuple) else given.grad
+        self._watcher.place += 1
+        if gradient is None or is_deferred(gradient) or not grade(gradient):
+            return
+        owner, code = _owner(node), getattr(hook, "__code__", None)
+        site = self._site if code is None else (code.co_filename, code.co_firstlineno)
+        # An earlier batch may have overflowed under a scaler.
+        reads: list[Read] = [(it, None) for it in (*_taints.get(node, ()), f"gradients/{owner}")]
+        name, maker = f"gradients/{owner}:hook", Maker(owner, "gradient hook", site)
+        self._watcher.report(name, "backward", maker, gradient, reads, is_scaled=True)
+        _taints.setdefault(node, []).append(name)
+        self._enter(node, name, gradient, site)
+
+    def _enter(self, leaf: Node, name: str, gradient: Tensor, site: Site) -> None:
+        """The report `name` is about to enter a parameter's gradient."""
+        owner = _owner(leaf)
+        maker, reads = Maker(owner, "gradient", site), [(name, None)]
+        self._watcher.report(
+            f"gradients/{owner}", "gradient", maker, gradient, reads, is_scaled=True
+        )
 
     @uncompiled
     def _look(self, gives: tuple[Tensor | None, ...], takes: tuple[Tensor | None, ...]) -> None:
@@ -143,13 +200,14 @@ class _Pass:
             if type(target).__name__ not in _VIEWS:
                 break
             target = target.next_functions[0][0]
-        if type(target).__name__ == _LEAF and isinstance(target.variable, Parameter):
-            owner = NAMES.of_parameter(target.variable) or "a parameter"
-            maker, reads = Maker(owner, "gradient", mark.site), [(name, None)]
-            watcher.report(f"gradients/{owner}", "gradient", maker, gradient, reads, is_scaled=True)
+        is_last = type(target).__name__ == _LEAF and target not in self._hooked
+        if is_last and isinstance(target.variable, Parameter):
+            self._enter(target, name, gradient, mark.site)
 
     @uncompiled
     def finish(self, result: object) -> None:
+        if _taints and self._has_graph and self._watcher.loss_scale is not None:
+            self._watcher.has_overflow = True
         if not self._is_nested:
             optimizers.note_gradients(self._watcher, are_sound=not _taints)
 

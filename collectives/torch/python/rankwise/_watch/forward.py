@@ -36,6 +36,7 @@ def _begin(args: tuple[Any, ...], named: dict[str, Any]) -> "_Call | None":
     if watcher is None or _get_tracing_state() or _are_functorch_transforms_active():
         return None
     call = _Call(watcher, args[0])
+    call.arguments = args, named
     call.enter(leaves(args[1]) if len(args) == 2 and not named else _inputs(args[1:], named))
     return call
 
@@ -72,7 +73,7 @@ class _Call(Scope):
             self.is_repeat = _current_graph_task_id() != -1
             if not self.is_repeat:
                 self._begin_root(module)
-            self._first_place = watcher.place
+            self._first_place, self._has_gradients = watcher.place, torch.is_grad_enabled()
         elif outer.is_repeat:
             self.is_repeat = True
         # FSDP and lazy modules change their class.
@@ -133,7 +134,8 @@ class _Call(Scope):
             return
         if seen.grade or watcher.shows_all:
             seen.name = name
-            watcher.report(name, "input", Maker(owner, "input", self.site), tensor)
+            reads = watcher.received(tensor) if seen.grade else []
+            watcher.report(name, "input", Maker(owner, "input", self.site), tensor, reads)
         watcher.remember(tensor, seen)
 
     def _own_parameters(self) -> list[tuple[str, Tensor]]:
@@ -150,7 +152,7 @@ class _Call(Scope):
         watcher = self._watcher
         watcher.place += 1
         self.line = None
-        for index, tensor in enumerate(leaves(result)):
+        for index, tensor in enumerate(outputs := leaves(result)):
             if (seen := watcher.seen(tensor)) is None:
                 seen = watcher.scan(tensor, self._outer.is_program)
                 # One that has changed in place is explained by what it held before.
@@ -164,12 +166,41 @@ class _Call(Scope):
                 if not seen.grade:
                     reads = self._link(tensor, name)
                 watcher.report(
-                    name, "forward", Maker(self.name, self.kind, self.site), tensor, reads
+                    name,
+                    "forward",
+                    Maker(self.name, self.kind, self.site),
+                    tensor,
+                    reads,
+                    passes_missing=bool(seen.grade) and self._passes_missing(tensor),
+                    is_by_product=bool(seen.grade) and self._is_by_product(tensor, outputs),
                 )
                 seen.name = name
             if seen.grade:
                 self._outer.note_taint(name)
         self._outer.latest = self.label
+
+    def _is_model(self) -> bool:
+        """Nothing else may ever look at its prediction."""
+        assert self.module is not None
+        return self._outer.module is None and has_parameters(self.module)
+
+    def _passes_missing(self, output: Tensor) -> bool:
+        """Whether later code may yet deal with a NaN that was fed."""
+        assert self.module is not None
+        if any(output is it for it in self.inputs):
+            return True
+        # No mask would keep it out of the gradient of such a layer's weight.
+        is_layer = not self.is_program and len(self.module._parameters) > 0
+        return not (self._is_model() or (is_layer and output.requires_grad))
+
+    def _is_by_product(self, output: Tensor, outputs: list[Tensor]) -> bool:
+        """Whether it has no gradient in training. If it matters, it will show in what has one."""
+        root = self
+        while isinstance(root._outer, _Call):
+            root = root._outer
+        if output.requires_grad or not root._has_gradients:
+            return False
+        return not self._is_model() or any(it.requires_grad for it in outputs)
 
     def _link(self, tensor: Tensor, name: str) -> list[Read]:
         """The edges that lead to a finite output. Its gradient will be reported too."""

@@ -43,11 +43,14 @@ class _Statement:
         self.names = tuple(dict.fromkeys(it.id for it in names))
         updated = [it.target for it in parts if isinstance(it, ast.AugAssign)]
         self.reads = {it.id for it in names if isinstance(it.ctx, ast.Load) or it in updated}
+        self.attributes = {it.attr for it in parts if isinstance(it, ast.Attribute)}
         self.is_mask = any(map(_is_infinity, parts))
         # New memory holds anything.
         self.is_blank = any("empty" in getattr(it, "attr", "").split("_") for it in parts)
         # None once it has had a part.
         self.idle_runs: int | None = 0
+        # Whether it has come after one that has a part, which only its start ends.
+        self.is_needed = False
 
 
 def _is_infinity(node: ast.AST) -> bool:
@@ -129,13 +132,15 @@ def follow_callers(caller: FrameType | None, is_root: bool) -> None:
 
 
 class _Run(Line):
-    __slots__ = ("before", "first_node", "outer", "statement")
+    __slots__ = ("before", "first_node", "outer", "passes", "statement")
 
-    def __init__(self, statement: _Statement, frame: FrameType, outer: Line | None) -> None:
+    def __init__(
+        self, statement: _Statement, frame: FrameType, outer: Line | None, passes: int
+    ) -> None:
         self.before = before = _variables(frame, statement.names)
         values = {name: it for name, it in before.items() if name in statement.reads}
-        super().__init__(statement.site, values, statement.is_mask)
-        self.statement, self.first_node = statement, _get_sequence_nr()
+        super().__init__(statement.site, values, statement.is_mask, statement.attributes)
+        self.statement, self.first_node, self.passes = statement, _get_sequence_nr(), passes
         self.outer: Line | None = outer
 
     def end(self, watcher: Watcher, scope: Scope, frame: FrameType, result: object) -> None:
@@ -186,14 +191,17 @@ def _on_line(code: CodeType, number: int) -> object:
     if scope.frames is None:
         scope.frames = {}
     run: _Run | None = scope.frames.get(id(frame))
-    if run is not None and run.statement is statement:
+    # After a backward pass it is the loop's next turn, if all lines between are left alone.
+    if run is not None and run.statement is statement and run.passes == watcher.passes:
         return None
     outer = _end(watcher, scope, frame, None)
     if statement is None or (is_outside and not torch.is_grad_enabled()):
         return None
-    if is_outside and (statement.idle_runs or 0) > _MOST_IDLE_RUNS:
-        return _monitoring.DISABLE
-    scope.frames[id(frame)] = scope.line = _Run(statement, frame, outer)
+    if is_outside and statement.idle_runs is not None and not statement.is_needed:
+        statement.is_needed = run is not None and run.statement.idle_runs is None
+        if statement.idle_runs > _MOST_IDLE_RUNS and not statement.is_needed:
+            return _monitoring.DISABLE
+    scope.frames[id(frame)] = scope.line = _Run(statement, frame, outer, watcher.passes)
     THREAD.marks.add(scope.label, scope.name, statement.site)
     return None
 

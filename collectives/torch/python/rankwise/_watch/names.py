@@ -1,13 +1,13 @@
 """Names modules and parameters as `named_modules()` does, without what wrappers add."""
 
-import gc
 import itertools
 import weakref
-from collections import Counter
 from functools import partial
 
 from torch import Tensor
 from torch.nn import Module
+
+from .._modules import all_modules
 
 # The attributes in which DDP, `torch.compile`, checkpointing and FSDP keep the program's module.
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
@@ -33,15 +33,10 @@ def has_parameters(module: Module) -> bool:
     return next(Module.parameters(module), None) is not None
 
 
-def _all_modules() -> list[Module]:
-    kinds, unseen = set(), [Module]
-    while unseen:
-        kinds.add(kind := unseen.pop())
-        unseen += type.__subclasses__(kind)
-    # One call into C does it all. Another thread can't finish a tuple while we refer to that.
-    objects, again = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None])))
-    found = list(itertools.compress(objects, map(kinds.__contains__, map(type, again))))
-    return [it for it in found if "_modules" in vars(it)]
+def _holds(module: Module | None, attribute: str, parameter: Tensor | None) -> bool:
+    # TorchScript's are no `dict`.
+    own = {} if module is None else module._parameters
+    return attribute in own and own[attribute] is parameter
 
 
 class Names:
@@ -52,7 +47,8 @@ class Names:
         self._modules: dict[int, tuple[weakref.ref[Module], str, str]] = {}
         # A parameter with a weak reference could not be swapped.
         self._parameters: dict[int, tuple[weakref.ref[Module], str, str]] = {}
-        self._classes: Counter[str] = Counter()
+        # The models and their prefixes, by name.
+        self._roots: dict[str, tuple[weakref.ref[Module], str]] = {}
         self._searches = 0
 
     def _known(self, module: Module) -> tuple[str, str] | None:
@@ -85,7 +81,7 @@ class Names:
         for attempt in range(3):
             if (entry := self._parameters.get(id(parameter))) is not None:
                 module, attribute, name = entry[0](), *entry[1:]
-                if module is not None and module._parameters.get(attribute) is parameter:
+                if _holds(module, attribute, parameter):
                     return name
             if attempt == 0:
                 # FSDP puts others in their place all the time.
@@ -106,7 +102,7 @@ class Names:
 
     def _search(self) -> list[Module]:
         self._searches += 1
-        return _all_modules() if self._searches <= _MOST_SEARCHES else []
+        return all_modules() if self._searches <= _MOST_SEARCHES else []
 
     @staticmethod
     def _outermost(module: Module, everyone: list[Module]) -> Module:
@@ -117,12 +113,17 @@ class Names:
         return module
 
     def _add_root(self, root: Module) -> None:
-        if (known := self._known(root)) is None:
-            name, is_first = type(unwrapped(root)).__name__, not self._classes
-            self._classes[name] += 1
-            name += f"~{count}" if (count := self._classes[name]) > 1 else ""
-            known = self._known(unwrapped(root)) or (name, "" if is_first else name + ".")
-        self._add(root, *known)
+        model = unwrapped(root)
+        self._add(root, *(self._known(root) or self._known(model) or self._name_model(model)))
+
+    def _name_model(self, model: Module) -> tuple[str, str]:
+        """It takes the name of one that has gone, as a program may copy its model in each step."""
+        kind = type(model).__name__
+        names = (kind if it == 1 else f"{kind}~{it}" for it in itertools.count(1))
+        name = next(it for it in names if it not in self._roots or self._roots[it][0]() is None)
+        prefix = self._roots[name][1] if name in self._roots else f"{name}." * bool(self._roots)
+        self._roots[name] = weakref.ref(model), prefix
+        return name, prefix
 
     def _add(self, module: Module, name: str, prefix: str, seen: set[int] | None = None) -> None:
         seen = set() if seen is None else seen
@@ -145,9 +146,8 @@ class Names:
     def _add_parameters(self, module: Module, prefix: str) -> None:
         for attribute, parameter in module._parameters.items():
             old = self._parameters.get(id(parameter))
-            holder = None if old is None else old[0]()
             # A tied weight keeps its first name.
-            if old is None or holder is None or holder._parameters.get(old[1]) is not parameter:
+            if old is None or not _holds(old[0](), old[1], parameter):
                 self._parameters[id(parameter)] = weakref.ref(module), attribute, prefix + attribute
 
 

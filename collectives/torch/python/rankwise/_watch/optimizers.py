@@ -82,11 +82,20 @@ def _stamp(gradient: Tensor) -> _Stamp:
     return id(gradient), version(gradient)
 
 
+def late_hooks(parameter: Tensor) -> list[object]:
+    """The program's hooks that get its gradient once that is summed."""
+    hooks = (parameter._post_accumulate_grad_hooks or {}).values()
+    homes = [getattr(getattr(it, "func", it), "__module__", None) or "" for it in hooks]
+    return [it for it, home in zip(hooks, homes, strict=True) if not home.startswith("rankwise.")]
+
+
 def note_gradients(watcher: Watcher, are_sound: bool) -> None:
     """A backward pass has ended, in which all that went into them has been looked at."""
     for record in list(_records.values()):
         every = _parameters(record.optimizer()) if are_sound else []
         record.reductions = watcher.reductions
+        # FSDP calls such hooks itself, out of sight.
+        every = [it for it in every if not (it._post_accumulate_grad_hooks and late_hooks(it))]
         record.gradients = {id(it): _stamp(grad) for it in every if (grad := it.grad) is not None}
 
 

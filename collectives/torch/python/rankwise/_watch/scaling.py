@@ -44,7 +44,7 @@ def _update(args: tuple[Any, ...], named: dict[str, Any]) -> None:
         return
     _native.set_loss_scale(None)
     if (watcher := existing()) is not None:
-        watcher.loss_scale = None
+        watcher.loss_scale, watcher.has_overflow = None, False
         # The scaler has skipped the optimiser's step.
         if watcher.has_backward:
             watcher.end_step()

@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from . import optimizers
 from .names import NAMES
 from .sites import Marks, Site
-from .tensors import MASKED, SPOILT, grade, leaves, version
+from .tensors import MASKED, SPOILT, grade, is_real, labelled, version
 from .watcher import Maker, Read, Seen, Watcher
 
 # The search for edges gives up after so many of autograd's nodes.
@@ -23,11 +23,15 @@ _MOST_TAINTS = 64
 class Line:
     """A statement that is running."""
 
-    __slots__ = ("is_mask", "site", "taints", "values")
+    __slots__ = ("attributes", "is_mask", "site", "taints", "values")
 
-    def __init__(self, site: Site, values: dict[str, object], is_mask: bool) -> None:
+    def __init__(
+        self, site: Site, values: dict[str, object], is_mask: bool, attributes: set[str]
+    ) -> None:
         # Its variables, as they were when it began.
         self.site, self.values, self.is_mask = site, values, is_mask
+        # Those that it names, of any object.
+        self.attributes = attributes
         # The reports that are not finite, of the modules that it has called.
         self.taints: tuple[str, ...] = ()
 
@@ -40,6 +44,8 @@ class Scope:
     name, label, kind = "the training loop", "loop", "code"
     site: Site = "<unknown>", 0
     inputs: Sequence[Tensor] = ()
+    # Those of its call, of which the first is the module.
+    arguments: tuple[tuple[object, ...], dict[str, object]] = (), {}
     taints: tuple[str, ...] = ()
     # The report of the last module that it has called.
     latest: str | None = None
@@ -75,14 +81,18 @@ class Scope:
     def explain(self, watcher: Watcher, found: int, itself: Tensor | None = None) -> list[Read]:
         """What the code that is running may have made a tensor from, which is not finite."""
         if (line := self.line) is None:
-            values: dict[str, object] = {f"input {i}": it for i, it in enumerate(self.inputs)}
+            tensors = [(f"input {i}", it) for i, it in enumerate(self.inputs)]
+            args, named = self.arguments
+            values = {f"argument {i}": it for i, it in enumerate(args[1:])} | named
+            tensors += [
+                it for pair in values.items() for it in labelled(*pair) if not is_real(it[1])
+            ]
         else:
-            values = line.values
+            tensors = [it for pair in line.values.items() for it in labelled(*pair)]
         reads: list[Read] = [(it, None) for it in (self.taints if line is None else line.taints)]
-        for label, value in values.items():
-            for index, tensor in enumerate(leaves(value)):
-                if tensor is not itself:
-                    reads += self._read(watcher, f"{label}:{index}" if index else label, tensor)
+        for label, tensor in tensors:
+            if tensor is not itself:
+                reads += self._read(watcher, label, tensor)
         if found == SPOILT and self.module is not None:
             reads += self._state(watcher, self.module)
         return reads
@@ -98,13 +108,17 @@ class Scope:
             name = NAMES.of_parameter(tensor) if tensor.requires_grad else None
             if name is not None and watcher.show_parameter(name, tensor, self.site_now()):
                 return [(name, tensor)]
-            watcher.report(label, "input", Maker(label, "variable", self.site_now()), tensor)
+            maker = Maker(label, "variable", self.site_now())
+            watcher.report(label, "input", maker, tensor, watcher.received(tensor))
         return [(label, tensor)]
 
     def _state(self, watcher: Watcher, module: Module) -> list[Read]:
         """Those of its parameters and buffers that are not finite."""
         reads: list[Read] = []
-        site = self.site_now()
+        site, named = self.site_now(), None if self.line is None else self.line.attributes
+        # One of the module's methods may read any of them.
+        if any(hasattr(type(module), it) and not hasattr(Tensor, it) for it in named or ()):
+            named = None
         for part in Module.modules(module):
             prefix = NAMES.prefix(part)
             for attribute, parameter in part._parameters.items():
@@ -119,7 +133,9 @@ class Scope:
             # A child's buffer would have shown in its output, unless that is compiled.
             if part is not module and self.latest is not None:
                 continue
-            for attribute, it in (part._buffers | vars(part)).items():
+            for attribute, it in (*part._buffers.items(), *vars(part).items()):
+                if named is not None and attribute not in named:
+                    continue
                 # One with a history is a result that has been kept.
                 if isinstance(it, Tensor) and it.grad_fn is None and (found := grade(it)):
                     name = prefix + attribute

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Mapping
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor, get_num_threads
@@ -12,6 +13,8 @@ from torch.nn import Parameter
 from .. import _native
 
 Elements = tuple[int, str, tuple[int, ...], tuple[int, ...]]
+_Keys = tuple[object, ...]
+_Found = list[tuple[_Keys, Tensor]]
 
 # What `grade` says of a tensor.
 FINITE, MASKED, SPOILT = 0, 1, 2
@@ -20,31 +23,76 @@ _DTYPES = {
     it: str(it).removeprefix("torch.")
     for it in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 }
+# Labels, indices and masks are only dumped.
+_WHOLE = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_NAMES = _DTYPES | {it: str(it).removeprefix("torch.") for it in _WHOLE}
 _CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 # No offset into a tensor's memory is as large as an address of more bits.
 _OFFSET_BITS = 40
 _MOST_AXES = 12
 _MOST_DEPTH = 6
-_MOST_ITEMS = 256
+_MOST_ITEMS = _MOST_CONTAINERS = 256
 _ATOMS = frozenset({type(None), bool, int, float, str})
 
 
-def leaves(value: object, depth: int = _MOST_DEPTH) -> list[Tensor]:
+def is_real(tensor: Tensor) -> bool:
+    """Or complex."""
+    dtype = tensor.dtype
+    return dtype in _CODES or dtype.is_floating_point or dtype.is_complex
+
+
+def leaves(value: object) -> list[Tensor]:
     """The real and complex tensors in tuples, lists, mappings and dataclasses."""
     if isinstance(value, Tensor):
-        dtype = value.dtype
-        return [value] if dtype in _CODES or dtype.is_floating_point or dtype.is_complex else []
-    if type(value) in _ATOMS or not depth:
+        return [value] if value.dtype in _CODES or is_real(value) else []
+    if type(value) in _ATOMS:
         return []
-    if isinstance(value, tuple | list):
-        items = value[:_MOST_ITEMS]
-    elif isinstance(value, Mapping):
-        items = list(islice(value.values(), _MOST_ITEMS))
-    elif dataclasses.is_dataclass(type(value)):
-        items = [getattr(value, it.name, None) for it in dataclasses.fields(value)]  # type: ignore[arg-type]
-    else:
-        return []
-    return [leaf for it in items for leaf in leaves(it, depth - 1)]
+    return [it for _, it in _search(value, (), [], set()) if is_real(it)]
+
+
+def labelled(label: str, value: object) -> list[tuple[str, Tensor]]:
+    """Its tensors of every dtype, each with the way to it, as in `batch[labels]`."""
+    if isinstance(value, Tensor):
+        return [(label, value)]
+    return [
+        (label + "".join(f"[{it}]" for it in keys if type(it) in (str, int)), tensor)
+        for keys, tensor in _search(value, (), [], set())
+    ]
+
+
+def _items(container: object) -> Iterable[tuple[object, Any]] | None:
+    """What a container has stored. Its own methods may load files or draw random numbers."""
+    value: Any = container
+    if issubclass(kind := type(value), tuple):
+        return enumerate(tuple.__iter__(value))
+    if issubclass(kind, list):
+        return enumerate(list.__iter__(value))
+    if issubclass(kind, dict):
+        return dict.items(value)
+    if dataclasses.is_dataclass(kind):
+        names = [it.name for it in dataclasses.fields(kind)]
+        if kind.__dictoffset__ and not hasattr(kind, "__slots__"):
+            return [(it, vars(value).get(it)) for it in names]
+        return [(it, getattr(value, it, None)) for it in names]
+    if issubclass(kind, Mapping) and kind.__dictoffset__:
+        # As a `UserDict` keeps its `data`.
+        return [(None, it) for it in vars(value).values() if type(it) is dict]
+    return None
+
+
+def _search(value: object, keys: _Keys, found: _Found, visited: set[int]) -> _Found:
+    if (items := _items(value)) is None:
+        return found
+    visited.add(id(value))
+    # Another thread may be changing it.
+    for key, it in list(islice(items, _MOST_ITEMS)):
+        if (kind := type(it)) in _ATOMS:
+            continue
+        if issubclass(kind, Tensor):
+            found.append(((*keys, key), it))
+        elif id(it) not in visited and len(visited) < _MOST_CONTAINERS and len(keys) < _MOST_DEPTH:
+            _search(it, (*keys, key), found, visited)
+    return found
 
 
 def version(tensor: Tensor) -> int | None:
@@ -64,7 +112,7 @@ def _has_memory(tensor: Tensor) -> bool:
     return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
 
 
-def dense(tensor: Tensor) -> Tensor | None:
+def dense(tensor: Tensor, may_be_whole: bool = False) -> Tensor | None:
     """This rank's elements as an ordinary real tensor, or None if there are none to read."""
     if is_deferred(tensor):
         tensor = tensor._mean.value()  # type: ignore[attr-defined]
@@ -87,7 +135,7 @@ def dense(tensor: Tensor) -> Tensor | None:
         return None
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
-    if tensor.dtype not in _DTYPES:
+    if tensor.dtype not in (_NAMES if may_be_whole else _DTYPES):
         if not tensor.is_floating_point() or "float4" in str(tensor.dtype):
             return None
         tensor = tensor.float()
@@ -97,12 +145,12 @@ def dense(tensor: Tensor) -> Tensor | None:
 def on_host(tensor: Tensor) -> Tensor | None:
     """What `elements` takes. It is a copy only where it must be."""
     with DisableTorchFunction(), _DisableTorchDispatch():
-        return None if (plain := dense(tensor)) is None else plain.cpu()
+        return None if (plain := dense(tensor, may_be_whole=True)) is None else plain.cpu()
 
 
 def elements(tensor: Tensor) -> Elements:
     """The tensor must outlive the call that gets this."""
-    return tensor.data_ptr(), _DTYPES[tensor.dtype], tensor.shape, tensor.stride()
+    return tensor.data_ptr(), _NAMES[tensor.dtype], tensor.shape, tensor.stride()
 
 
 def _is_permuted(tensor: Tensor) -> bool:

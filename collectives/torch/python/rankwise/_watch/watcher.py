@@ -13,7 +13,7 @@ from torch.nn import Parameter
 
 from .. import _native
 from .sites import Site
-from .tensors import FINITE, elements, grade, on_host, version
+from .tensors import FINITE, SPOILT, elements, grade, on_host, version
 
 # A report's name or a label, and the tensor unless only the edge is known.
 Read = tuple[str, Tensor | None]
@@ -63,7 +63,11 @@ class Watcher:
         # An all-reduce changes a tensor, and all that share its memory, without a trace.
         self.reductions = 0
         self.loss_scale: float | None = None
+        # Whether a scaled pass has overflowed, and the program computes on with its gradients.
+        self.has_overflow = False
         self.has_backward = self.has_update = False
+        # How many backward passes there have been in all.
+        self.passes = 0
         # Who has taken part in this step: models and optimisers, by `id`.
         self.actors: set[int] = set()
         # The `id` of each parameter that has been reported in this step.
@@ -73,6 +77,10 @@ class Watcher:
         self.nodes: dict[int, str] = {}
         self.readers: dict[str, dict[str, None]] = {}
         self._seen: dict[int, Seen] = {}
+        # What collectives may still be writing, by `id`, and the reports of what they have
+        # brought that is not finite, by its last axis.
+        self._awaited: dict[int, tuple[weakref.ref[Tensor], str, Maker]] = {}
+        self._received: dict[tuple[int, ...], str] = {}
 
     def follow_group(self) -> None:
         if (group := world()) is not None:
@@ -87,6 +95,8 @@ class Watcher:
         self.place, self.has_backward, self.has_update = 0, False, False
         for it in self.actors, self.shown, self.nodes, self.readers, self._seen:
             it.clear()
+        self._awaited.clear()
+        self._received.clear()
         self.probe.end_step()
         self.shows_all = self.probe.wants_finite
 
@@ -124,6 +134,37 @@ class Watcher:
         if not isinstance(tensor, Parameter):
             self._seen[id(tensor)] = seen
 
+    def expect(self, tensor: Tensor, name: str, maker: Maker) -> None:
+        """A collective will write it. It is looked at only if a NaN needs explaining."""
+        if not isinstance(tensor, Parameter) and len(self._awaited) < _MOST_SEEN:
+            self._awaited[id(tensor)] = weakref.ref(tensor), name, maker
+
+    def forget(self, tensor: Tensor) -> None:
+        for it in tensor, tensor._base:
+            self._seen.pop(id(it), None)
+
+    def receive(self, tensor: Tensor, name: str, maker: Maker) -> None:
+        """A collective has written it."""
+        if (seen := Seen(tensor, grade(tensor))).grade == SPOILT:
+            seen.name = self._received[tensor.shape[-1:]] = name
+            reads = [(f"the result of {maker.kind}", tensor)]
+            self.report(name, "intermediate", maker, tensor, reads)
+            self.remember(tensor, seen)
+
+    def received(self, tensor: Tensor) -> list[Read]:
+        """The collective that a tensor with no history has its NaN from, if any.
+
+        That is a guess for a copy, as `torch.cat` makes of the parts of an all-gather.
+        """
+        while self._awaited:
+            reference, name, maker = self._awaited.popitem()[1]
+            if (it := reference()) is not None:
+                self.receive(it, name, maker)
+        shapes = [
+            it.shape[-1:] for it in (tensor, tensor._base) if it is not None and not it.is_nested
+        ]
+        return [(self._received[it], None) for it in shapes if it in self._received]
+
     def report(
         self,
         name: str,
@@ -134,13 +175,17 @@ class Watcher:
         *,
         is_mask: bool = False,
         is_scaled: bool = False,
+        passes_missing: bool = False,
+        is_by_product: bool = False,
     ) -> None:
         if (value := on_host(tensor)) is None:
             return
         held = [(label, None if it is None else on_host(it)) for label, it in reads]
+        is_scaled |= self.has_overflow and phase in ("input", "intermediate", "forward", "loss")
         scale = self.loss_scale if is_scaled else None
+        flags = is_mask, passes_missing, is_by_product
         self.probe.report(
-            (name, maker.owner, maker.kind, phase, maker.site, self.place, is_mask, scale),
+            (name, maker.owner, maker.kind, phase, maker.site, self.place, flags, scale),
             elements(value),
             [(label, None if it is None else elements(it)) for label, it in held],
         )

@@ -1,6 +1,5 @@
 """Finds out if ranks differ in a part of the model that nothing has broadcast or averages."""
 
-import gc
 import itertools
 import weakref
 from collections.abc import Collection, Iterator, Sequence
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from .._modules import all_modules
 from .._native import ProcessGroup
 from . import _ranks
 from ._gradients import watched_parameters
@@ -29,20 +29,9 @@ _trained: weakref.WeakSet[Module] = weakref.WeakSet()
 
 
 def find_holders(parameters: Collection[Tensor]) -> list[Module]:
-    """The modules that have any of them, at any depth.
-
-    A parameter doesn't know its module, and a global forward hook would disturb `torch.compile`.
-    """
-    kinds, unseen = set(), [Module]
-    while unseen:
-        kinds.add(kind := unseen.pop())
-        unseen += type.__subclasses__(kind)
-    # One call into C does it all. Another thread can't finish a tuple while we refer to that.
-    objects, again = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None])))
-    found = list(itertools.compress(objects, map(kinds.__contains__, map(type, again))))
-    modules = [it for it in found if "_modules" in vars(it)]
+    """The modules that have any of them, at any depth."""
     ours = set(map(id, parameters))
-    return [it for it in modules if not ours.isdisjoint(map(id, Module.parameters(it)))]
+    return [it for it in all_modules() if not ours.isdisjoint(map(id, Module.parameters(it)))]
 
 
 def _checksum(tensor: Tensor) -> int | None:
