@@ -499,8 +499,15 @@ def test_the_rank_with_the_spoilt_shard_is_named():
         net = Net()
         model, optimizer = wrapped(net, "fsdp")
         shard = net.blocks[1].fc.weight.to_local().data
+
+        def plant(x):
+            if rank:
+                shard.fill_(NAN)
+                # It puts this rank's count of places ahead.
+                nn.Identity()(x)
+
         with all_find(rank, 1, "held a NaN", step=3, node="blocks.1.fc.weight"):
-            train(model, optimizer, plant=lambda _: rank and shard.fill_(NAN), rank=rank)
+            train(model, optimizer, plant=plant, rank=rank)
 
     run(2, body)
 

@@ -18,6 +18,8 @@ from .watcher import Maker, Read, Seen, Watcher
 _MOST_NODES = 1000
 # Outside modules, nothing else ends the list of what is not finite.
 _MOST_TAINTS = 64
+# More places than a step has, since ranks that run different statements count differently.
+_LATE = 1 << 32
 
 
 class Line:
@@ -124,8 +126,10 @@ class Scope:
             for attribute, parameter in part._parameters.items():
                 if parameter is not None and grade(parameter):
                     # FSDP has given it to all ranks. The one whose shard is spoilt comes first.
-                    watcher.place += optimizers.has_sound_shard(prefix + attribute)
+                    delay = _LATE * optimizers.has_sound_shard(prefix + attribute)
+                    watcher.place += delay
                     watcher.show_parameter(prefix + attribute, parameter, site)
+                    watcher.place -= delay
                     reads.append((prefix + attribute, parameter))
             # In training, running statistics are results.
             if part.training and isinstance(part, _NormBase):
