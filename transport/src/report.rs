@@ -46,6 +46,13 @@ pub enum Report {
     },
     /// What a rank of an elastic job knows of it. The rank is a member while it says `Running`.
     Elastic(Status),
+    /// A watch or a debugger has stopped an elastic job, whose ranks may have been renumbered.
+    Stopped {
+        /// Whether it was this rank's.
+        is_origin: bool,
+        /// Why.
+        account: String,
+    },
 }
 
 /// A rank's end of the channel.
@@ -97,6 +104,9 @@ impl Reporter {
                 .value(*source)
                 .str(error.as_deref().map_or("", |it| shortened(it, TEXT_LIMIT))),
             Report::Elastic(status) => status.encode(out.value(3u8)),
+            Report::Stopped { is_origin, account } => {
+                out.value(4u8).value(u8::from(*is_origin)).str(shortened(account, TEXT_LIMIT))
+            }
         };
         loop {
             match self.socket.send_to_addr(out.as_bytes(), &self.address) {
@@ -160,6 +170,7 @@ impl Inbox {
                 error: Some(text(fields)?).filter(|error| !error.is_empty()),
             },
             3 => Report::Elastic(Status::decode(fields)?),
+            4 => Report::Stopped { is_origin: fields.value::<u8>()? != 0, account: text(fields)? },
             _ => return refused(),
         };
         Ok((rank, report))

@@ -137,8 +137,17 @@ impl Contacts {
 
     pub(crate) fn report(&self, status: Status) {
         self.point.publish(|published| published.clone_from(&status));
-        if let Some(Err(error)) = self.launcher.as_ref().map(|it| it.send(&Report::Elastic(status)))
-        {
+        self.tell_launcher(&Report::Elastic(status));
+    }
+
+    /// The job has been stopped, by this rank if it `is_origin`.
+    pub(crate) fn report_stop(&self, is_origin: bool, account: String) {
+        self.tell_launcher(&Report::Stopped { is_origin, account });
+        self.report(Status::Finished);
+    }
+
+    fn tell_launcher(&self, report: &Report) {
+        if let Some(Err(error)) = self.launcher.as_ref().map(|it| it.send(report)) {
             log::debug!("cannot report to the launcher: {error}");
         }
     }

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rankwise_collectives::store::StoreServer;
-use rankwise_collectives::{Call, Cause, Error as GroupError, ProcessGroup, warn};
+use rankwise_collectives::{Call, Cause, Claim, Error as GroupError, ProcessGroup, warn};
 use rankwise_transport::contact::Invitation;
 use rankwise_transport::random_bytes;
 
@@ -197,6 +197,16 @@ impl Member {
         Ok(())
     }
 
+    /// The claim for which a watch has stopped the job, or for which this now does for a debugger.
+    pub(crate) fn stop(&self) -> Option<Claim> {
+        let brake = self.group.brake();
+        brake.verdict().or_else(|| {
+            // Any watch's finding goes first.
+            let claim = Claim::new([u64::MAX, 0], brake.reason_to_end()?, String::new());
+            brake.stop(claim.clone()).or(Some(claim))
+        })
+    }
+
     /// Goes on with the survivors, unless `error` is none that another group would cure.
     /// [`Error::Outside`] means that they have gone on without this rank.
     pub(crate) fn recover(&mut self, it: &mut Context<'_>, mut error: Error) -> Result<()> {
@@ -205,8 +215,8 @@ impl Member {
             let failure = if let Error::Group(error) = &error { error.failure() } else { None };
             let patience = match failure.map(|failure| failure.cause()) {
                 None | Some(Cause::Mismatch | Cause::NotFinite) => return Err(error),
-                // A watch has stopped the job, and whoever took over the samples would stop too.
-                Some(_) if self.group.brake().verdict().is_some() => return Err(error),
+                // Whoever took over the samples would be stopped too.
+                Some(_) if self.stop().is_some() => return Err(error),
                 Some(Cause::Late) => LAST_CHANCE,
                 Some(_) => Duration::MAX,
             };

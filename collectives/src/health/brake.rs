@@ -111,6 +111,18 @@ impl Brake {
         self.verdict()
     }
 
+    /// Notes that the job is meant to end, so that an elastic one doesn't go on without this rank.
+    ///
+    /// The group still works, as the program may have something to save.
+    pub fn ask_to_end(&self, reason: String) {
+        self.health().inspect(|health| _ = health.registry.reason_to_end.set(reason));
+    }
+
+    /// What this rank first gave to [`ask_to_end`](Self::ask_to_end).
+    pub fn reason_to_end(&self) -> Option<String> {
+        self.health()?.registry.reason_to_end.get().cloned()
+    }
+
     /// The precedence and the rank of the first claim so far.
     ///
     /// A rank that has got past it with no claim of its own should [`stop`](Self::stop) with a

@@ -77,6 +77,8 @@ pub(crate) struct Registry {
     pub(crate) activity: Activity,
     /// Of this rank's latest call, in any group.
     pub(super) last_caller: AtomicCaller,
+    /// Why this rank has been asked to end the job.
+    pub(super) reason_to_end: OnceLock<String>,
 }
 
 impl Default for Registry {
@@ -84,8 +86,8 @@ impl Default for Registry {
         let (channel, changed, is_halted): (Channel, _, _) = Default::default();
         let membership = Membership::new(Box::new(channel.clone()));
         let state = Mutex::new(State { membership, subscribers: BTreeMap::new() });
-        let activity = Activity::default();
-        Self { channel, state, changed, is_halted, activity, last_caller: AtomicCaller::default() }
+        let (activity, last_caller, reason_to_end) = Default::default();
+        Self { channel, state, changed, is_halted, activity, last_caller, reason_to_end }
     }
 }
 

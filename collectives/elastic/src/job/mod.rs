@@ -298,10 +298,13 @@ impl Elastic {
         Ok(())
     }
 
-    /// A watch's finding ends the job, so that a launcher neither replaces its ranks nor restarts it.
+    /// A watch or a debugger ends the job, so that a launcher neither replaces ranks nor restarts it.
     fn report_if_stopped(&self) {
-        if matches!(&self.role, Role::Member(it) if it.group.brake().verdict().is_some()) {
-            self.contacts.report(Status::Finished);
+        let Role::Member(member) = &self.role else { return };
+        if let Some(claim) = member.stop() {
+            let brake = member.group.brake();
+            let is_origin = brake.first_claim() == Some((claim.precedence, brake.rank()));
+            self.contacts.report_stop(is_origin, claim.account);
         }
     }
 

@@ -37,8 +37,8 @@ class Debugger:
         self.variables = dict(it.split("=") for it in server.stdout.readline().split()[1:])
         self.opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def launch(self, *arguments, **variables):
-        command = [self.command, "run", "-n", "2", "--", sys.executable, JOB, *arguments]
+    def launch(self, *arguments, program=("--", sys.executable, JOB), **variables):
+        command = [self.command, "run", "-n", "2", *program, *arguments]
         environment = os.environ | {"OMP_NUM_THREADS": "1"} | variables
         job = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
         self.processes.append(job)
@@ -217,3 +217,27 @@ def test_the_page_ends_a_job(debugger):
     debugger.ask("order", "exit")
     debugger.all_are(presence="exited")
     assert job.wait(PATIENCE) != 0
+
+
+ELASTIC = """
+import torch, rankwise
+net = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+data = torch.utils.data.TensorDataset(torch.randn(60, 4))
+with rankwise.Elastic(data, 6, [net, optimizer]) as job:
+    while True:
+        for (x,) in job.batches():
+            net(x).square().mean().backward()
+        optimizer.step()
+"""
+
+
+def test_the_page_ends_an_elastic_job_for_its_launcher_too(debugger, capfd):
+    program = ("--replace", "5", "--", sys.executable, "-c", ELASTIC)
+    job = debugger.launch(program=program, **debugger.variables)
+    debugger.all_are(presence="stopped")
+    debugger.ask("order", "exit")
+    assert job.wait(PATIENCE) != 0
+    printed = capfd.readouterr().err
+    assert "the group's verdict: the job was ended from the debugger" in printed
+    assert "replacement" not in printed and "goes on" not in printed

@@ -39,6 +39,8 @@ pub struct Reports {
     shared: Arc<Shared>,
     /// For each rank, the latest failure that it has not got over: the culprits, and the account.
     verdicts: BTreeMap<usize, (Vec<usize>, String)>,
+    /// Why an elastic job was stopped.
+    stop: Option<Verdict>,
     /// By rank and source.
     unseen: BTreeMap<(usize, u64), String>,
     left_out: BTreeSet<usize>,
@@ -61,8 +63,8 @@ impl Reports {
                 }
             }
         })?;
-        let (verdicts, unseen, left_out, statuses) = Default::default();
-        Ok(Self { shared, verdicts, unseen, left_out, contact, statuses })
+        let (verdicts, stop, unseen, left_out, statuses) = Default::default();
+        Ok(Self { shared, verdicts, stop, unseen, left_out, contact, statuses })
     }
 
     /// The value of `RANKWISE_LAUNCHER` for a rank.
@@ -80,6 +82,14 @@ impl Reports {
                 Report::Unseen { source, error: None } => drop(self.unseen.remove(&(rank, source))),
                 Report::Elastic(status) => {
                     self.statuses.extend(self.contact.map(|_| (rank, status)))
+                }
+                Report::Stopped { is_origin, account } => {
+                    let (ranks, witnesses) = Default::default();
+                    let stop = self.stop.get_or_insert(Verdict { ranks, account, witnesses });
+                    if !stop.witnesses.contains(&rank) {
+                        stop.witnesses.push(rank);
+                        stop.ranks.extend(is_origin.then_some(rank));
+                    }
                 }
                 _ if is_stopping => {}
                 Report::Unseen { source, error: Some(error) } => {
@@ -104,6 +114,7 @@ impl Reports {
     /// Forgets what was said by the processes that `rank`, or with `None` every rank, had so far.
     pub fn forget(&mut self, rank: Option<usize>) {
         let is_other = |it: usize| rank.is_some_and(|rank| rank != it);
+        self.stop.take_if(|_| rank.is_none());
         self.verdicts.retain(|&it, _| is_other(it));
         self.unseen.retain(|&(it, _), _| is_other(it));
         self.left_out.retain(|&it| is_other(it));
@@ -117,6 +128,11 @@ impl Reports {
     /// The ranks that the job has gone on without.
     pub fn left_out(&self) -> &BTreeSet<usize> {
         &self.left_out
+    }
+
+    /// The verdict that has stopped an elastic job. Its ranks have the launcher's numbers.
+    pub fn stop(&self) -> Option<Verdict> {
+        self.stop.clone()
     }
 
     pub fn verdicts(&self) -> Vec<Verdict> {

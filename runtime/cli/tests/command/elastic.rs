@@ -57,6 +57,11 @@ fn as_rank() {
                 reporter.send(&verdict).unwrap();
                 reporter.send(&Report::Unseen { source: 1, error: Some("old".into()) }).unwrap();
             }
+            ["stopped", by] => {
+                let (is_origin, account) = (by == "here", "a NaN".into());
+                reporter.send(&Report::Stopped { is_origin, account }).unwrap();
+                announce(Status::Finished);
+            }
             ["spawn"] => {
                 #[expect(clippy::zombie_processes)]
                 let loader = Command::new("sleep").arg("900").spawn().unwrap();
@@ -227,6 +232,19 @@ fn a_member_that_fails_after_the_end_fails_the_job() {
     one.tell("exit 7");
     let done = node.finish().exits(7).complains("rank 1 failed first: exited with status 7");
     assert!(!done.stderr.contains("renumbered") && !done.stderr.contains("new process"));
+}
+
+#[test]
+fn a_job_that_a_watch_has_stopped_blames_no_bystander() {
+    as_rank();
+    let node = Running::start(&mut launcher("-n 2 --replace 5"));
+    let [zero, one] = founders(&node, 0);
+    form(0, &[&zero, &one]);
+    one.tell("stopped here");
+    zero.tell("stopped elsewhere");
+    zero.tell("exit 1");
+    let done = node.finish().exits(1).complains("the group's verdict: a NaN (rank 1 is on ");
+    assert!(!done.stderr.contains("failed first"), "{done:?}");
 }
 
 #[test]

@@ -93,6 +93,7 @@ impl Client {
     /// Whether there is still a server to work for.
     fn is_open(&mut self) -> Result<bool, Error> {
         if lock(&self.held).is_ended {
+            self.member.brake.iter().for_each(|brake| brake.ask_to_end(Error::Ended.to_string()));
             return Err(Error::Ended);
         }
         if let State::Open(server) = &self.state

@@ -462,10 +462,11 @@ impl Supervisor {
         let left_out = self.reports.left_out().iter().filter(|_| self.job.keep_going);
         let (verdicts, left_out) = (self.reports.verdicts(), left_out.copied().collect());
         let (node, mut evidence) = (self.job.node, Evidence { failures, verdicts, left_out });
+        let stop = self.reports.stop();
         if let Some(policy) = self.policy() {
             // Ranks that have been renumbered mean others by the numbers in their verdicts.
             if policy.has_formed() {
-                evidence = Evidence::default();
+                evidence = Evidence { verdicts: Vec::from_iter(stop), ..Evidence::default() };
             }
             let standby;
             (standby, evidence.failures) = policy.done();
