@@ -8,7 +8,7 @@ use crate::membership::OpenGroup;
 use crate::site::Site;
 use crate::{Call, lock};
 
-/// What a rank is doing. A rank itself tells only the first four.
+/// What a rank is doing. A rank itself tells only the first five.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum State {
@@ -16,6 +16,8 @@ pub enum State {
     Running,
     /// Its program is waiting for a peer.
     Waiting,
+    /// It has [paused](crate::Brake::pause) the job's deadlines, as in the debugger.
+    Paused,
     /// It has got a group's error and has called no other group since, or all its groups have failed.
     Failed,
     /// It has closed all its groups.
@@ -34,6 +36,7 @@ impl fmt::Display for State {
         f.pad(match self {
             Self::Running => "running",
             Self::Waiting => "waiting",
+            Self::Paused => "paused",
             Self::Failed => "failed",
             Self::Left => "left",
             Self::Dead => "dead",
@@ -71,12 +74,14 @@ impl Registry {
     }
 
     pub(crate) fn status(&self) -> Status {
-        let (groups, waits_for) = self.with(|it, _| (it.open_groups(), it.awaits()));
+        let (groups, waits_for, is_paused) =
+            self.with(|it, now| (it.open_groups(), it.awaits(), it.is_paused(now)));
         let times = self.activity.times();
         let state = match times.waiting {
             Some(_) => State::Waiting,
             None if groups.is_empty() => State::Left,
             None if self.is_halted() || groups.iter().all(|it| it.has_failed) => State::Failed,
+            None if is_paused => State::Paused,
             None => State::Running,
         };
         let under_way = groups.iter().filter(|it| !it.has_failed).filter_map(|it| {

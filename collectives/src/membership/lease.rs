@@ -9,6 +9,8 @@ pub(super) const MAX_LEASE: Duration = Duration::from_secs(60);
 #[derive(Debug, Default)]
 pub(super) struct Leases {
     ends: HashMap<usize, Instant>,
+    /// Of this rank's own lease, also if that was no news.
+    own_end: Option<Instant>,
     /// How long any lease had been held, and when that was.
     reading: Option<(Duration, Instant)>,
 }
@@ -19,6 +21,14 @@ impl Leases {
         let Some((total, at)) = self.reading else { return Duration::ZERO };
         let last_end = self.ends.values().max().map_or(at, |end| now.min(*end));
         total + last_end.saturating_duration_since(at)
+    }
+
+    pub(super) fn note_own(&mut self, length: Duration, now: Instant) {
+        self.own_end = (!length.is_zero()).then(|| now + length.min(MAX_LEASE));
+    }
+
+    pub(super) fn holds_own(&self, now: Instant) -> bool {
+        self.own_end.is_some_and(|end| now < end)
     }
 
     /// Whether the job needs to hear of this lease. With all ranks paused, a few speak for them.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rankwise_wire::{Encoder, WireRead};
 
-use crate::site::{CallSite, MAX_FILE_BYTES, MAX_STACK_BYTES, Site, printable};
+use crate::site::{CallSite, MAX_FILE_BYTES, MAX_STACK_BYTES, MAX_THROUGH_BYTES, Site, printable};
 use crate::{Call, Cause};
 
 pub(super) const MAX_ACCOUNT_BYTES: usize = 8 << 10;
@@ -198,6 +198,7 @@ impl Writer {
     fn site(&mut self, site: &Site, last: Option<&Site>) {
         let is_same = last.is_some_and(|last| last.file() == site.file());
         self.0.value(site.line()).str(if is_same { "" } else { site.file() });
+        self.0.str(site.through().unwrap_or_default());
     }
 
     fn status(&mut self, status: &Status) -> &mut Self {
@@ -245,7 +246,8 @@ impl Reader<'_> {
     fn site(&mut self, last: Option<&Site>) -> Option<Site> {
         let (line, file) =
             (self.rest.recv_value().ok()?, self.rest.recv_string(MAX_FILE_BYTES).ok()?);
-        Some(Site::new(last.filter(|_| file.is_empty()).map_or(&file, Site::file), line))
+        let site = Site::new(last.filter(|_| file.is_empty()).map_or(&file, Site::file), line);
+        Some(site.with_through(&self.rest.recv_string(MAX_THROUGH_BYTES).ok()?))
     }
 
     fn status(&mut self) -> Option<Arc<Status>> {
@@ -380,7 +382,7 @@ mod tests {
                 CallSite {
                     ranks: vec![0, 1],
                     call: status.calls[0],
-                    site: Site::new("a.py", 7)
+                    site: Site::new("a.py", 7).with_through("b/c.py:1")
                 };
                 2
             ],

@@ -37,6 +37,11 @@ impl Membership {
         self.job.departures.get(&rank).map(|it| it.how.clone())
     }
 
+    /// Whether this rank itself is paused.
+    pub(crate) fn is_paused(&self, now: Instant) -> bool {
+        self.job.leases.holds_own(now)
+    }
+
     /// For how long the job has been paused, all told.
     pub(crate) fn paused_time(&self, now: Instant) -> Duration {
         self.job.leases.paused_time(now)

@@ -223,6 +223,7 @@ impl Member<'_> {
 
     /// Pauses the job's deadlines for `lease`, in place of this rank's last pause.
     pub(crate) fn pause(&mut self, lease: Duration) {
+        self.job.leases.note_own(lease, self.now);
         if self.job.leases.is_news(self.rank(), lease, self.now) {
             self.job.leases.grant(self.rank(), lease, self.now);
             let millis = lease.as_millis().try_into().unwrap_or(u64::MAX);

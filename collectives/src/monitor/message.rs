@@ -9,7 +9,7 @@ use super::straggler::Sample;
 use crate::Call;
 use crate::health::{State, Status};
 use crate::schedule::MAX_RANKS;
-use crate::site::{MAX_FILE_BYTES, MAX_STACK_BYTES, Site, printable};
+use crate::site::{MAX_FILE_BYTES, MAX_STACK_BYTES, MAX_THROUGH_BYTES, Site, printable};
 
 /// A message starts with this where a notice has the id of its group, which has only 63 bits.
 pub(super) const MARK: [u8; 8] = [0xff; 8];
@@ -18,9 +18,10 @@ pub(super) const GREETING: &[u8] = b"rankwise status\x01";
 pub(super) const MAX_NAME_BYTES: usize = 1024;
 pub(super) const MAX_GROUPS: usize = 64;
 
-const STATES: [State; 7] = [
+const STATES: [State; 8] = [
     State::Running,
     State::Waiting,
+    State::Paused,
     State::Failed,
     State::Left,
     State::Dead,
@@ -95,7 +96,9 @@ impl Writer {
     fn status(&mut self, it: &Status) -> &mut Self {
         self.word(it.state as u8);
         self.option(it.call, |to, call| call.0.into_iter().fold(to, Self::word));
-        self.option(it.site.as_ref(), |to, site| to.text(site.file()).word(site.line()));
+        self.option(it.site.as_ref(), |to, site| {
+            to.text(site.file()).word(site.line()).text(site.through().unwrap_or_default())
+        });
         self.ranks(&it.waits_for).time(it.waiting).time(it.waited).time(it.elapsed).word(it.steps)
     }
 }
@@ -148,7 +151,10 @@ impl Reader<'_> {
         Some(Status {
             state: self.state()?,
             call: self.option(|it| it.rest.recv_value().ok().map(Call))?,
-            site: self.option(|it| Some(Site::new(&it.text(MAX_FILE_BYTES)?, it.word()?)))?,
+            site: self.option(|it| {
+                let site = Site::new(&it.text(MAX_FILE_BYTES)?, it.word()?);
+                Some(site.with_through(&it.text(MAX_THROUGH_BYTES)?))
+            })?,
             waits_for: self.ranks()?,
             waiting: self.time()?,
             waited: self.time()?,
@@ -233,7 +239,8 @@ mod tests {
 
     fn status(state: State) -> Status {
         let [waiting, waited, elapsed] = [1, 2, 3].map(Duration::from_millis);
-        let (call, site) = (Some(Call([1, 11, 3, 4])), Some(Site::new("é.py", 4)));
+        let (call, site) =
+            (Some(Call([1, 11, 3, 4])), Some(Site::new("é.py", 4).with_through("b/c.py:1")));
         Status { state, call, site, waits_for: vec![0, 3], waiting, waited, elapsed, steps: 9 }
     }
 

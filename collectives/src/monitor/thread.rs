@@ -13,7 +13,7 @@ use super::counter::CallCounter;
 use super::message::{Answer, GREETING, MAX_NAME_BYTES, Message, Question};
 use super::report::{JobStatus, RankStatus};
 use super::responder::Responder;
-use super::straggler::{Judge, Progress, Unit};
+use super::straggler::{Judge, Progress, Unit, Warning};
 use crate::health::State;
 use crate::lock;
 use crate::site::printable;
@@ -32,6 +32,8 @@ const ANSWER_LIMIT: Duration = Duration::from_secs(1);
 const ANSWER_LIMIT_PER_RANK: Duration = Duration::from_millis(4);
 /// How long a client may take to ask, and then to read its answer.
 const CLIENT_LIMIT: Duration = Duration::from_secs(5);
+/// A warning gives the processes of this many ranks at most.
+const MAX_PLACES: usize = 4;
 
 /// The longest that a rank takes over the status of a job of `size` ranks.
 pub(super) fn survey_limit(size: usize) -> Duration {
@@ -78,7 +80,7 @@ impl Monitor {
     pub(crate) fn conclude(&self) {
         if self.shared.responder.registry.open_groups().is_empty() {
             let summary = std::mem::take(&mut *lock(&self.shared.judge)).summary();
-            summary.iter().for_each(|line| crate::warn(format_args!("{line}")));
+            summary.iter().for_each(|it| self.shared.warn(it));
         }
     }
 }
@@ -170,7 +172,17 @@ impl Shared {
             }
         }
         let warning = lock(&self.judge).take_samples(progress, samples);
-        warning.iter().for_each(|line| crate::warn(format_args!("{line}")));
+        warning.iter().for_each(|it| self.warn(it));
+    }
+
+    /// With the ranks' processes, since a job that has been renumbered shows others by those numbers.
+    fn warn(&self, (sentence, ranks): &Warning) {
+        let places = ranks.iter().take(MAX_PLACES).map(|&rank| {
+            let member = &self.control.members()[rank];
+            let host = printable(&member.host_name, MAX_NAME_BYTES);
+            format!("rank {rank} is pid {} on {host}", member.pid)
+        });
+        crate::warn(format_args!("{sentence} [{}]", Vec::from_iter(places).join("; ")));
     }
 
     /// A client may greet several ranks. It sends an empty message to the one that it wants.

@@ -86,8 +86,13 @@ impl Caller {
 
     /// Takes a lock, so keep the result. It is `None` once the process has 65,536 different ones.
     pub fn at(file: &str, line: u32) -> Option<Self> {
+        Self::of(Site::new(file, line))
+    }
+
+    /// [`at`](Self::at) for any site.
+    pub fn of(site: Site) -> Option<Self> {
         static KNOWN: Mutex<BTreeSet<&'static Site>> = Mutex::new(BTreeSet::new());
-        let (site, mut known) = (Site::new(file, line), crate::lock(&KNOWN));
+        let mut known = crate::lock(&KNOWN);
         let site = match known.get(&site) {
             Some(&site) => site,
             None if known.len() == MAX_SITES => return None,
@@ -101,7 +106,7 @@ impl Caller {
     pub fn site(self) -> Site {
         let pointer = self.0.as_ptr();
         if pointer.addr() & IS_SITE != 0 {
-            // SAFETY: only `at` sets the bit, in the address of a site that it has leaked.
+            // SAFETY: only `of` sets the bit, in the address of a site that it has leaked.
             return unsafe { &*pointer.map_addr(|it| it & !IS_SITE).cast::<Site>() }.clone();
         }
         // SAFETY: any other was made from a `&'static Location`.

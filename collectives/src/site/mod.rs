@@ -18,22 +18,31 @@ pub(crate) use text::printable;
 use crate::Call;
 
 pub(crate) const MAX_FILE_BYTES: usize = 512;
+pub(crate) const MAX_THROUGH_BYTES: usize = 128;
 
-/// A file and a line. It prints as `train.py:41`.
+/// A file and a line. It prints as `train.py:41`, or `train.py:41, through package/io.py:7`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Site {
     file: Box<str>,
     line: u32,
+    through: Box<str>,
 }
 
 impl Site {
     /// Only the last 512 bytes of `file` are kept, with U+FFFD for each control character.
     pub fn new(file: &str, line: u32) -> Self {
-        if file.len() <= MAX_FILE_BYTES && file.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
-            return Self { file: file.into(), line };
-        }
-        let file = printable(file, usize::MAX).replace('\n', "\u{fffd}");
-        Self { file: text::tail(&file, MAX_FILE_BYTES).into(), line }
+        Self { file: text::one_line(file, MAX_FILE_BYTES), line, through: Box::default() }
+    }
+
+    /// With the `place` in an installed package that made the call for this line. Its last 128
+    /// bytes are kept.
+    pub fn with_through(self, place: &str) -> Self {
+        Self { through: text::one_line(place, MAX_THROUGH_BYTES), ..self }
+    }
+
+    /// That place, if there is one.
+    pub fn through(&self) -> Option<&str> {
+        Some(&*self.through).filter(|it| !it.is_empty())
     }
 
     /// The path, as the compiler or the interpreter of the rank that made the call had it.
@@ -49,7 +58,8 @@ impl Site {
 
 impl fmt::Display for Site {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.file, self.line)
+        write!(f, "{}:{}", self.file, self.line)?;
+        self.through().map_or(Ok(()), |place| write!(f, ", through {place}"))
     }
 }
 

@@ -12,8 +12,15 @@ pub(crate) fn printable(text: &str, limit: usize) -> String {
     text.chars().map(|it| if is_harmful(it) { '\u{fffd}' } else { it }).take_while(fits).collect()
 }
 
-/// The end of `text`, in at most `limit` bytes.
-pub(super) fn tail(text: &str, limit: usize) -> String {
+/// The end of `text` as one printable line, in at most `limit` bytes.
+pub(super) fn one_line(text: &str, limit: usize) -> Box<str> {
+    if text.len() <= limit && text.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+        return text.into();
+    }
+    tail(&printable(text, usize::MAX).replace('\n', "\u{fffd}"), limit).into()
+}
+
+fn tail(text: &str, limit: usize) -> String {
     if text.len() <= limit {
         return text.into();
     }

@@ -60,18 +60,22 @@ struct Verdict {
     ranks: BTreeMap<usize, Tally>,
 }
 
+/// A sentence, and the ranks that it names.
+pub(super) type Warning = (String, Vec<usize>);
+
 impl Verdict {
-    fn sentence(&self, singular: &'static str, plural: &'static str) -> String {
-        let (ranks, tallies) = (Vec::from_iter(self.ranks.keys().copied()), self.ranks.values());
+    fn warning(&self, singular: &'static str, plural: &'static str) -> Warning {
+        let (named, tallies) = (Vec::from_iter(self.ranks.keys().copied()), self.ranks.values());
         let shares = tallies.clone().map(|it| it.seconds_lost / it.seconds);
-        let percent = (100.0 * shares.sum::<f64>() / ranks.len() as f64).clamp(0.0, 100.0);
-        let (count, ranks) = (tallies.map(|it| it.count).min().unwrap_or(0), Ranks(&ranks));
-        format!(
+        let percent = (100.0 * shares.sum::<f64>() / named.len() as f64).clamp(0.0, 100.0);
+        let (count, ranks) = (tallies.map(|it| it.count).min().unwrap_or(0), Ranks(&named));
+        let sentence = format!(
             "{ranks} {} slow: {} kept the others waiting for {percent:.0}% of the last {count} {}",
             ranks.verb(singular, plural),
             ranks.verb("it", "they"),
             if self.unit == Unit::Steps { "steps" } else { "calls" },
-        )
+        );
+        (sentence, named)
     }
 }
 
@@ -111,7 +115,7 @@ impl Judge {
         &mut self,
         now: Progress,
         samples: BTreeMap<usize, Sample>,
-    ) -> Option<String> {
+    ) -> Option<Warning> {
         let last = self.last.take().filter(|(last, _)| last.unit == now.unit);
         let (count, lags) = last.map_or_else(Default::default, |(last, earlier)| {
             (now.count.saturating_sub(last.count), round::lags(now.unit, &earlier, &samples))
@@ -141,12 +145,12 @@ impl Judge {
             return None;
         }
         self.verdicts.push(Verdict { unit: now.unit, ranks });
-        self.verdicts.last().map(|it| it.sentence("is", "are"))
+        self.verdicts.last().map(|it| it.warning("is", "are"))
     }
 
     /// A line for each warning so far, with what its ranks have cost since.
-    pub(super) fn summary(&self) -> Vec<String> {
-        self.verdicts.iter().map(|it| it.sentence("was", "were")).collect()
+    pub(super) fn summary(&self) -> Vec<Warning> {
+        self.verdicts.iter().map(|it| it.warning("was", "were")).collect()
     }
 }
 

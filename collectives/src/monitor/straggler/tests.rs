@@ -55,7 +55,7 @@ impl Job {
                 )
             });
             let warning = self.judge.take_samples(self.progress, samples.collect());
-            self.warnings.extend(warning.map(|it| (self.progress.count, it)));
+            self.warnings.extend(warning.map(|it| (self.progress.count, it.0)));
         }
     }
 
@@ -81,7 +81,7 @@ fn a_slow_rank_is_named_once_and_at_the_end() {
     let warning = "rank 1 is slow: it kept the others waiting for 38% of the last 48 steps";
     assert_eq!(job.warnings, [(61, warning.into())]);
     let summary = "rank 1 was slow: it kept the others waiting for 38% of the last 186 steps";
-    assert_eq!(job.judge.summary(), [summary]);
+    assert_eq!(job.judge.summary(), [(summary.into(), vec![1])]);
 }
 
 #[test]

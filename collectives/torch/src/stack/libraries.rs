@@ -10,6 +10,8 @@ const GENERATED: [&str; 2] = ["<frozen ", "<eval_with_key>"];
 pub(super) struct Libraries {
     packages: Vec<String>,
     standard: Option<String>,
+    /// Where installed packages have their commands.
+    scripts: Option<String>,
 }
 
 impl Libraries {
@@ -20,7 +22,11 @@ impl Libraries {
         };
         let folder = |file: PyResult<String>| Some(format!("{}/", file.ok()?.rsplit_once('/')?.0));
         let packages = ["torch", "rankwise", "rankwise_autoload"].map(package);
+        let scripts = || -> PyResult<String> {
+            py.import("sysconfig")?.call_method1("get_path", ("scripts",))?.extract()
+        };
         Self {
+            scripts: scripts().ok().map(|folder| folder + "/"),
             packages: packages.into_iter().filter_map(folder).collect(),
             standard: folder(py.import("os").and_then(|os| os.getattr("__file__")?.extract())),
         }
@@ -37,6 +43,14 @@ impl Libraries {
             || is_compiled(file)
     }
 
+    /// Whether a line in `file` says more than one in an installed package that it has called.
+    pub(super) fn is_program(&self, file: &str) -> bool {
+        // A dataclass's methods have that name, and so has the start of a spawned process.
+        file != "<string>"
+            && in_package(file).is_none()
+            && !self.scripts.as_ref().is_some_and(|folder| file.starts_with(folder))
+    }
+
     /// Whether a stack that begins in `file` is that of a thread which Python code has started.
     pub(super) fn starts_threads(&self, file: &str) -> bool {
         self.in_standard(file) == Some("threading.py")
@@ -45,6 +59,12 @@ impl Libraries {
     fn in_standard<'a>(&self, file: &'a str) -> Option<&'a str> {
         file.strip_prefix(self.standard.as_deref()?)
     }
+}
+
+/// The rest of the path, if `file` is in an installed package.
+pub(super) fn in_package(file: &str) -> Option<&str> {
+    let (folder, rest) = file.rsplit_once("-packages/")?;
+    (folder.ends_with("/site") || folder.ends_with("/dist")).then_some(rest)
 }
 
 /// Wherever `torch.compile` has its cache, it names a file by `c` and 51 digits of base 32.

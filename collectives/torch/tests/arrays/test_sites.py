@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from array import array
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -75,6 +76,29 @@ def test_lines_are_right_in_long_code_and_in_code_that_replaces_other_code(world
 
         side = mismatch(world, CALLS[0], run).calls[1]
         assert (side.file, side.line) == (name.replace("\x1b\n", "\ufffd\ufffd"), 303 + gap)
+
+
+@ranks(2)
+def test_a_packages_call_is_credited_to_the_programs_line_if_there_is_one(world):
+    def installed(file, source, **names):
+        return eval(compile(source, file, "eval"), names)
+
+    wait = installed("/lib/site-packages/a/b.py", "\n\nlambda group: group.barrier()")
+    other = installed("/lib/dist-packages/c.py", "\n\nlambda group: group.barrier()")
+    generated = installed("<string>", "lambda group: wait(group)", wait=wait)
+    for call, place in [(wait, "a/b.py:3"), (other, "c.py:3"), (generated, "a/b.py:3")]:
+
+        def train(group, call=call):
+            call(group)
+
+        error, line = mismatch(world, CALLS[0], train), line_of(train) + 1
+        assert (error.calls[1].file, error.calls[1].line) == (__file__, line)
+        assert f"rank 1 at {__file__}:{line}, through {place}: operation 1" in str(error)
+
+    def alone(group):
+        ThreadPoolExecutor().submit(wait, group).result()
+
+    assert "rank 1 at /lib/site-packages/a/b.py:3: " in str(mismatch(world, CALLS[0], alone))
 
 
 def sleep():

@@ -31,8 +31,10 @@ def test_a_slow_loader_is_named_once_and_at_the_end(rank):
         is_done.fill_(" slow: " in log.read_text())
         dist.all_reduce(is_done)
         seconds = time.monotonic() - start
+    pid = torch.tensor([os.getpid()])
+    dist.broadcast(pid, 1)
     del model
     dist.destroy_process_group()
-    warnings = re.findall(WARNING, log.read_text())
+    warnings = re.findall(rf"{WARNING} \[rank 1 is pid {int(pid)} on ", log.read_text())
     assert [verb for verb, _ in warnings] == (["is", "was"] if rank == 0 else [])
     assert all(int(count) <= steps for _, count in warnings)

@@ -82,6 +82,7 @@ fn rank_json(rank: usize, it: &RankStatus) -> Value {
         "operation": call.map(|call| call.sequence()),
         "file": site.map(|site| site.file()),
         "line": site.map(|site| site.line()),
+        "through": site.and_then(|site| site.through()),
         "waits_for": status.map(|it| &it.waits_for),
         "waiting_s": status.map(|it| it.waiting.as_secs_f64()),
         "waited_s": status.map(|it| it.waited.as_secs_f64()),

@@ -132,6 +132,26 @@ fn the_ranks_of_a_large_job_are_reached_through_each_other_and_share_rows() {
     });
 }
 
+#[test]
+fn each_rank_that_holds_a_lease_is_shown_as_paused() {
+    testing::run(3, &Options::default(), |world| {
+        // The second lease is no news to the job.
+        for rank in 0..2 {
+            if world.rank() == rank {
+                world.brake().pause(Duration::from_secs(60));
+            }
+            world.barrier().unwrap();
+        }
+        if world.rank() == 1 {
+            let brake = world.brake();
+            ranks_once(brake.job(), &["waiting", "paused", "waiting"]);
+            brake.resume();
+            ranks_once(brake.job(), &["waiting", "running", "waiting"]);
+        }
+        world.barrier().unwrap();
+    });
+}
+
 /// Sums in the background while rank `slow` dawdles, until there is a file `enough`.
 fn train(group: &ProcessGroup, slow: usize, has_steps: bool) {
     let mut last_step = Duration::ZERO;
@@ -169,7 +189,8 @@ fn assert_names(warnings: &[String], rank: usize, unit: &str) {
     assert_eq!(warnings.len(), 2, "{warnings:?}");
     for (line, verb) in warnings.iter().zip(["is", "was"]) {
         let start = format!("rank {rank} {verb} slow: it kept the others waiting for ");
-        assert!(line.starts_with(&start) && line.ends_with(unit), "{line}");
+        let end = format!("{unit} [rank {rank} is pid ");
+        assert!(line.starts_with(&start) && line.contains(&end), "{line}");
     }
 }
 
