@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 from collections import UserDict
 from collections.abc import Mapping
 
@@ -134,8 +135,9 @@ def test_copies_of_a_model_reuse_a_name():
     def body():
         model = mlp()
         model(torch.ones(8))
-        for _ in range(3):
+        for _ in range(2):
             copy.deepcopy(model)(torch.ones(8))
+            gc.collect()
         with finds("reached Sequential~2.0,", node="input 0 of Sequential~2"):
             copy.deepcopy(model)(holed(2, 8))
         with finds("reached module 0,"):

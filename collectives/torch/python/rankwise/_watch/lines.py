@@ -15,7 +15,6 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _get_tracing_state
 from torch._C._autograd import _get_sequence_nr
 from torch.compiler import is_compiling
@@ -160,12 +159,12 @@ class _Run(Line):
         for name, value in _variables(frame, statement.names).items():
             is_new = value is not self.before.get(name)
             # It may have been changed in place.
-            if is_new or (isinstance(value, Tensor) and watcher.last_seen(value) is not None):
+            if is_new or watcher.has_changed(value):
                 made.append((name, value))
         for name, value in made:
             for index, tensor in enumerate(leaves(value)):
                 is_input = scope.module is None and tensor.grad_fn is None
-                if not is_input and not isinstance(tensor, Parameter):
+                if not (is_input or watcher.seen(tensor) or isinstance(tensor, Parameter)):
                     label = f"{scope.label}:{name}:{self.site[1]}" + f":{index}" * bool(index)
                     scope.look(watcher, tensor, label, self.site)
 

@@ -76,7 +76,7 @@ def has_sound_shard(name: str) -> bool:
 
 
 def _stamp(gradient: Tensor) -> _Stamp:
-    if is_deferred(gradient):
+    if type(gradient) is not Tensor and is_deferred(gradient):
         # Nothing has changed it unless something has worked it out.
         return id(gradient), None if gradient._mean._value is None else -1  # type: ignore[attr-defined]
     return id(gradient), version(gradient)
@@ -151,9 +151,11 @@ class _Step:
             if has_closure or (gradient := it.grad) is None:
                 continue
             stamp = _stamp(gradient)
+            if not watcher.shows_all and record.gradients.get(id(it)) == stamp:
+                continue
             # All that a deferred mean comes from has been looked at, by the ranks that made it.
             is_open = stamp[1] is None and is_deferred(gradient) and watcher.loss_scale is None
-            if watcher.shows_all or (record.gradients.get(id(it)) != stamp and not is_open):
+            if watcher.shows_all or not is_open:
                 self._check_gradient(index, gradient)
 
     def _check_gradient(self, index: int, gradient: Tensor) -> None:

@@ -33,6 +33,7 @@ _MOST_AXES = 12
 _MOST_DEPTH = 6
 _MOST_ITEMS = _MOST_CONTAINERS = 256
 _ATOMS = frozenset({type(None), bool, int, float, str})
+_FLAT = _ATOMS | {Tensor}
 
 
 def is_real(tensor: Tensor) -> bool:
@@ -47,6 +48,9 @@ def leaves(value: object) -> list[Tensor]:
         return [value] if value.dtype in _CODES or is_real(value) else []
     if type(value) in _ATOMS:
         return []
+    # Most containers are such, and the general search takes several times as long.
+    if type(value) is tuple and len(value) <= _MOST_ITEMS and _FLAT.issuperset(map(type, value)):
+        return [it for it in value if type(it) is Tensor and (it.dtype in _CODES or is_real(it))]
     return [it for _, it in _search(value, (), [], set()) if is_real(it)]
 
 

@@ -113,6 +113,12 @@ class Watcher:
         is_sure = seen.version is not None and seen.reductions == self.reductions
         return seen if is_sure or seen.grade else None
 
+    def has_changed(self, value: object) -> bool:
+        """Whether it is a tensor that has been looked at, and needs another look."""
+        if (last := self._seen.get(id(value))) is None or (tensor := last.tensor()) is None:
+            return False
+        return tensor is value and self.seen(tensor) is None
+
     def scan(self, tensor: Tensor, has_views: bool = True) -> Seen:
         """Looks at a tensor that is not `seen`. Only `remember` replaces what it held before."""
         base = tensor._base if has_views and type(tensor) is Tensor else None
