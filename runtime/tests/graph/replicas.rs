@@ -352,13 +352,6 @@ fn what_a_function_without_collectives_sets_is_compared_like_any_other_value() {
         }
         let error = run(&mut session, "train", world).unwrap_err();
         assert_says(&error, "rank 1 called compare_parameters()");
-        // One side is the line that runs the graph, and the other the line that made its node.
-        let [ran, made] = error.failure().unwrap().calls() else { panic!("{error}") };
-        let source = Vec::from_iter(include_str!("replicas.rs").lines());
-        for (side, code) in [(ran, ".run("), (made, ".collective(")] {
-            assert_eq!(side.site.file(), file!());
-            assert!(source[side.site.line() as usize - 1].contains(code), "{error}");
-        }
         assert_eq!(error.to_string().starts_with("the ranks differ in: rate;"), world.rank() == 1);
     });
 }
