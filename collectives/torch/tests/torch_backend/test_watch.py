@@ -31,6 +31,8 @@ from torch.utils.checkpoint import checkpoint
 
 NAN, INF = float("nan"), float("inf")
 HAS_LINES = sys.version_info >= (3, 12)
+# PyTorch 2.16 has no TorchScript.
+HAS_SCRIPT = hasattr(torch.jit, "script")
 needs_lines = pytest.mark.skipif(not HAS_LINES, reason="Python shows lines from 3.12 on")
 
 
@@ -398,11 +400,8 @@ def test_transforms_and_tracers_work_as_before():
         return [
             *(fast, net[0].weight.grad, torch.func.vmap(torch.func.jacrev(net))(x)),
             torch.autograd.functional.jacobian(net, x[0], vectorize=True),
-            *(
-                torch.jit.script(net)(x),
-                torch.jit.trace(net, x)(x),
-                torch.fx.symbolic_trace(net)(x),
-            ),
+            *((torch.jit.script(net)(x), torch.jit.trace(net, x)(x)) if HAS_SCRIPT else ()),
+            torch.fx.symbolic_trace(net)(x),
             torch.export.export(net, (x,)).module()(x),
         ]
 

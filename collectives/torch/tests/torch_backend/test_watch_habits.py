@@ -11,7 +11,18 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from harness import run, same
-from test_watch import HAS_LINES, NAN, all_find, alone, dumped, finds, needs_lines, watch, weights
+from test_watch import (
+    HAS_LINES,
+    HAS_SCRIPT,
+    NAN,
+    all_find,
+    alone,
+    dumped,
+    finds,
+    needs_lines,
+    watch,
+    weights,
+)
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -79,9 +90,10 @@ def test_a_scaler_goes_with_penalties_offloading_and_torchscript():
         torch.manual_seed(0)
         train(mlp(), has_penalty=True)
         train(mlp(), has_penalty=False)
-        train(scripted := torch.jit.script(mlp()), has_penalty=False)
-        with finds("was fed a NaN"):
-            scripted(holed(2, 8))
+        if HAS_SCRIPT:
+            train(scripted := torch.jit.script(mlp()), has_penalty=False)
+            with finds("was fed a NaN"):
+                scripted(holed(2, 8))
 
     alone(body)
 
