@@ -113,3 +113,10 @@ def carry(group: dist.ProcessGroup | None) -> Any:  # noqa: ANN401 (a ScriptObje
             carrier._register_backend(_CPU, _CUSTOM, backend)
             return carrier.boxed()
     return None
+
+
+def borrow(carrier: object) -> _native.ProcessGroup | None:
+    """The group behind what `carry` gave, unless that has no members at present."""
+    with torch._C._DisableTorchDispatch():
+        torch.ops.rankwise.hand_over(carrier, True)
+    return _native.collect_group()

@@ -48,9 +48,8 @@ def world() -> _native.ProcessGroup | None:
         return None
     if (carrier := backend.carry(dist.group.WORLD)) is None:
         return None
-    with torch._C._DisableTorchDispatch():
-        torch.ops.rankwise.hand_over(carrier, True)
-    return _native.collect_group()
+    group: _native.ProcessGroup | None = backend.borrow(carrier)
+    return group
 
 
 class Watcher:

@@ -40,9 +40,7 @@ def find_group(given: dist.ProcessGroup | None, may_be_early: bool = False) -> P
     if (carrier := _backend.carry(group)) is None:
         name = dist.get_backend(group)
         raise ArgumentError(f'rankwise.optim needs the backend "rankwise", not "{name}"')
-    with torch._C._DisableTorchDispatch():
-        torch.ops.rankwise.hand_over(carrier, True)
-    found = _native.collect_group()
+    found = _backend.borrow(carrier)
     if found is None and not may_be_early:
         raise ArgumentError("the optimiser's group has no members at present")
     return found
