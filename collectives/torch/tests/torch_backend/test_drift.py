@@ -14,7 +14,6 @@ import rankwise
 import torch
 import torch.distributed as dist
 from harness import run
-from test_watch import all_find, watch
 from torch import nn
 from torch.distributed.algorithms import Join
 from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook
@@ -22,6 +21,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
+from watching import all_find, watch
 
 FLIP = 21
 

@@ -1,157 +1,35 @@
-"""`RANKWISE_WATCH` on scripts that know nothing of it, with faults planted in small models.
-
-A comment such as `# @log` marks the line that a finding must name.
-"""
+"""`RANKWISE_WATCH` in one process, with faults planted in small models."""
 
 import contextlib
 import dataclasses
-import json
 import os
-import socket
 import subprocess
 import sys
 import textwrap
-import uuid
-from pathlib import Path
 
-import numpy as np
 import pytest
 import rankwise
 import rankwise.optim
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
-from harness import fork, run, same
-from rankwise import _watch
+from harness import fork, same
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
-
-NAN, INF = float("nan"), float("inf")
-HAS_LINES = sys.version_info >= (3, 12)
-# PyTorch 2.16 has no TorchScript.
-HAS_SCRIPT = hasattr(torch.jit, "script")
-needs_lines = pytest.mark.skipif(not HAS_LINES, reason="Python shows lines from 3.12 on")
-
-
-def watch(text="nan"):
-    """Does in a forked rank what `import torch` does."""
-    os.environ["RANKWISE_WATCH"] = text
-    _watch.install()
-
-
-def alone(body, text="nan"):
-    """Calls `body` in a watched process that has no group."""
-
-    def main(rank, folder):
-        os.chdir(folder)
-        watch(text)
-        return body()
-
-    return fork(1, main)[0]
-
-
-def line(mark):
-    lines = Path(__file__).read_text().splitlines()
-    (number,) = (i for i, it in enumerate(lines, 1) if it.endswith(f"# @{mark}"))
-    return f"{__file__}:{number}"
-
-
-@contextlib.contextmanager
-def finds(words="", at=None, **fields):
-    with pytest.raises(rankwise.WatchError) as caught:
-        yield caught
-    error = caught.value
-    assert {name: getattr(error, name) for name in fields} == fields, error
-    assert words in str(error), error
-    assert at is None or error.location == line(at), error
-
-
-@contextlib.contextmanager
-def all_find(rank, culprit, words, **fields):
-    """A rank that has found nothing itself gets the same words from its collective."""
-    if rank == culprit:
-        with finds(words, rank=culprit, **fields) as caught:
-            yield caught
-    else:
-        with pytest.raises(RuntimeError) as caught:
-            yield caught
-        assert f"rank {culprit}, step {fields['step']}: " in str(caught.value), caught.value
-        assert words in str(caught.value), caught.value
-
-
-def dumped(error):
-    folder = Path(error.folder)
-    report = json.loads((folder / "report.json").read_text())
-    assert (report["version"], report["node"], report["phase"]) == (1, error.node, error.phase)
-    return {it["name"]: torch.from_numpy(np.load(folder / it["file"])) for it in report["tensors"]}
-
-
-class Block(nn.Module):
-    """It is sound until it is given a `fault`."""
-
-    def __init__(self):
-        super().__init__()
-        self.fc, self.act, self.out = nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Linear(8, 8)
-        self.fault = None
-
-    def forward(self, x):
-        h = self.act(self.fc(x))
-        if self.fault == "log":
-            h = torch.log(  # @log
-                h - 1,
-            )
-        elif self.fault == "exp":
-            h = (h + 100).exp()  # @exp
-        elif self.fault == "sqrt":
-            h = (h * 0).sqrt()  # @sqrt
-        elif self.fault == "in place":
-            h = h.clone()
-            h[0] = NAN  # @in-place
-        h = h * 0.5
-        return x + self.out(h)
-
-
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.embed, self.blocks = nn.Linear(4, 8), nn.ModuleList([Block(), Block()])
-        self.head, self.reentrant = nn.Linear(8, 2), None
-
-    def forward(self, x):
-        x = self.embed(x)  # @embed
-        for block in self.blocks:
-            is_plain = self.reentrant is None
-            x = block(x) if is_plain else checkpoint(block, x, use_reentrant=self.reentrant)
-        return self.head(x)  # @head
-
-
-def batch(step, rank=0):
-    return torch.randn(6, 4, generator=torch.Generator().manual_seed(100 * step + rank))
-
-
-def train(model, optimizer=None, steps=4, plant=None, rank=0):
-    """`plant(batch)` comes before step 3."""
-    optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.01)
-    for step in range(1, steps + 1):
-        x = batch(step, rank)
-        if step == 3 and plant is not None:
-            plant(x)
-        optimizer.zero_grad()
-        loss = model(x).square().mean()  # @model
-        loss.backward()
-        optimizer.step()  # @step
-
-
-def fault(net, name, is_here=True):
-    return lambda _: setattr(net.blocks[1], "fault", name if is_here else None)
-
-
-def weights(model):
-    return [it.detach().clone() for it in model.parameters()]
+from watching import (
+    HAS_LINES,
+    HAS_SCRIPT,
+    INF,
+    NAN,
+    Net,
+    alone,
+    batch,
+    dumped,
+    fault,
+    finds,
+    needs_lines,
+    train,
+    watch,
+    weights,
+)
 
 
 @pytest.mark.parametrize(
@@ -441,187 +319,6 @@ def test_a_compiled_model_has_the_same_graphs_and_is_named_as_a_whole():
 
     plain, watched = fork(2, body)
     assert plain == watched
-
-
-def wrapped(net, way):
-    if way == "fsdp":
-        for it in *net.blocks, net:
-            fully_shard(it, mesh=init_device_mesh("cpu", (2,)))
-    if way == "optim":
-        return net, rankwise.optim.AdamW(net)
-    model = DistributedDataParallel(net) if way == "ddp" else net
-    return model, torch.optim.AdamW(model.parameters())
-
-
-@pytest.mark.parametrize("name", ["log", "sqrt"])
-@pytest.mark.parametrize("way", ["ddp", "fsdp", "optim"])
-def test_all_ranks_stop_for_the_one_at_fault_before_any_update(way, name):
-    def body(rank):
-        watch()
-        net, before = Net(), []
-        model, optimizer = wrapped(net, way)
-
-        def plant(x):
-            if way != "fsdp":
-                before.extend(weights(net))
-                if rank == 0:
-                    with torch.no_grad():
-                        net(x)
-            fault(net, name, rank == 1)(x)
-
-        with all_find(rank, 1, "blocks.1 (", step=3, node="blocks.1"):
-            train(model, optimizer, plant=plant, rank=rank)
-        if before:
-            same(weights(net), before)
-
-    run(2, body)
-
-
-@pytest.mark.parametrize("way", ["ddp", "fsdp", "optim"])
-def test_a_watch_changes_no_bit(way):
-    def body(rank, text):
-        if text:
-            watch(text)
-        net = Net()
-        net.blocks[0].fc, net.blocks[0].out = nn.Linear(8, 1 << 13), nn.Linear(1 << 13, 8)
-        train(*wrapped(net, way), rank=rank)
-        return [it.to_local() if way == "fsdp" else it for it in weights(net)]
-
-    plain = run(2, lambda rank: body(rank, ""))
-    for text in ["nan"] + ["overflow, max>1e9, change_too_large=1e9"] * (way != "fsdp"):
-        same(run(2, lambda rank, text=text: body(rank, text)), plain)
-
-
-def test_the_rank_with_the_spoilt_shard_is_named():
-    def body(rank):
-        watch()
-        net = Net()
-        model, optimizer = wrapped(net, "fsdp")
-        shard = net.blocks[1].fc.weight.to_local().data
-
-        def plant(x):
-            if rank:
-                shard.fill_(NAN)
-                # It puts this rank's count of places ahead.
-                nn.Identity()(x)
-
-        with all_find(rank, 1, "held a NaN", step=3, node="blocks.1.fc.weight"):
-            train(model, optimizer, plant=plant, rank=rank)
-
-    run(2, body)
-
-
-class Parallel(nn.Linear):
-    def forward(self, x):
-        part = super().forward(x)
-        if self.is_faulty:
-            part = part.log()  # @part
-        dist.all_reduce(part.data)
-        return part
-
-
-def test_a_nan_is_followed_back_through_an_all_reduce_in_a_module():
-    def body(rank):
-        watch()
-        layer = Parallel(4, 4)
-        layer.is_faulty = rank == 2
-        with finds("a NaN", "part" if HAS_LINES else None, rank=2, node="Parallel"):
-            layer(batch(1))
-
-    run(3, body)
-
-
-def test_a_nan_is_followed_back_through_an_all_reduce_of_all_gradients():
-    def body(rank):
-        watch()
-        net = Net()
-        optimizer = torch.optim.SGD(net.parameters(), lr=1)
-        net(batch(1)).sum().backward()
-        flat = torch.cat([it.grad.flatten() for it in net.parameters()])
-        flat[-1] = NAN if rank == 1 else 0
-        dist.all_reduce(flat)  # @sum
-        net.head.bias.grad.copy_(flat[-2:])
-        with finds("reached the gradient of head.bias", "sum", rank=1):
-            optimizer.step()
-
-    run(2, body)
-
-
-def train_scaled(net, model, optimizer, steps, scale=2.0**24):
-    scaler = torch.amp.GradScaler("cpu", init_scale=scale)
-    for step in range(steps):
-        optimizer.zero_grad()
-        for part in range(2):
-            with torch.autocast("cpu", torch.float16):
-                loss = model(batch(step, part)).float().square().mean()
-            scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-    return scaler.get_scale()
-
-
-@pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("variable", ["RANKWISE_WATCH=overflow", "RANKWISE_CHECK_FINITE=1"])
-def test_a_scaler_may_overflow_until_its_scale_has_collapsed(variable, fused, monkeypatch):
-    monkeypatch.setenv(*variable.split("="))
-
-    def body(rank):
-        _watch.install()
-        net = Net()
-        model, before = DistributedDataParallel(net), weights(net)
-        optimizer = torch.optim.Adam(net.parameters(), fused=fused)
-        assert 1 < train_scaled(net, model, optimizer, 14) < 2.0**20
-        assert not torch.equal(weights(net)[0], before[0])
-        net.blocks[1].fault = "sqrt" if rank == 1 else None
-        words = "step 27: blocks.1 .* even with the loss scaled" if "WATCH" in variable else "fed "
-        with pytest.raises(RuntimeError, match=words):
-            train_scaled(net, model, optimizer, 14, scale=2.0)
-
-    run(2, body)
-
-
-def test_a_scaler_excuses_nothing_in_the_forward_pass():
-    def body():
-        net = Net()
-        net.blocks[1].fault = "exp"
-        with finds("forward pass", step=1, node="blocks.1"):
-            train_scaled(net, net, torch.optim.Adam(net.parameters()), 2)
-
-    alone(body)
-
-
-def test_a_finding_ends_an_elastic_job_and_tells_its_launcher_so():
-    launcher, name = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM), uuid.uuid4().hex
-    launcher.bind(f"\0{name}")
-
-    def body(rank):
-        watch()
-        if rank == 2:
-            os.environ["RANKWISE_LAUNCHER"] = f"{name}:1:2:3"
-        net = Net()
-        optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
-        data = torch.utils.data.TensorDataset(torch.randn(60, 4))
-        with (
-            all_find(rank, 2, "blocks.1 (Block", step=3, node="blocks.1"),
-            rankwise.Elastic(data, 6, [net, optimizer]) as job,
-        ):
-            while job.step < 5:
-                optimizer.zero_grad()
-                net.blocks[1].fault = "log" if (rank, job.step) == (2, 2) else None
-                for (x,) in job.batches():
-                    net(x).square().mean().backward()
-                optimizer.step()
-
-    with launcher:
-        run(3, body)
-        launcher.setblocking(False)
-        reports = []
-        with contextlib.suppress(BlockingIOError):
-            while True:
-                # They start with a secret, a version and a rank.
-                reports.append(launcher.recv(1 << 16)[28:])
-    is_elastic, finished = 3, 1
-    assert [it for it in reports if it[0] == is_elastic][-1] == bytes([is_elastic, finished])
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from harness import run, same
-from test_watch import (
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from watching import (
     HAS_LINES,
     HAS_SCRIPT,
     NAN,
@@ -23,8 +25,6 @@ from test_watch import (
     watch,
     weights,
 )
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 
 def mlp():
