@@ -3,6 +3,7 @@
 mod call;
 mod carrier;
 mod collective;
+mod compression;
 mod cut;
 mod device;
 mod engine;
@@ -35,6 +36,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use call::Call;
 pub use carrier::{expects_overflow, set_loss_scale};
+pub use compression::{Compression, UnknownCompression};
 pub use error::{ArgumentError, Cause, Error, Failure};
 pub use group::ProcessGroup;
 pub use health::{Brake, Claim, State, Status};

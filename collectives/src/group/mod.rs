@@ -1,6 +1,7 @@
 //! The process group: forming it, asking about it, and ending it.
 
 mod bytes;
+mod compressed;
 mod derive;
 mod device;
 mod dispatch;

@@ -1,0 +1,53 @@
+//! The lossy forms in which a sum can cross the network, by name.
+
+use std::fmt;
+use std::str::FromStr;
+
+/// How values are shortened between hosts. It prints and parses in lower case, such as `int8`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Compression {
+    /// 16-bit floats with the range of `f32`.
+    Bf16,
+    /// 8-bit integers, in blocks that each have a scale.
+    Int8,
+    /// 4-bit integers, in blocks that each have a scale.
+    Int4,
+}
+
+impl Compression {
+    /// Every form.
+    pub const ALL: &[Compression] = &[Self::Bf16, Self::Int8, Self::Int4];
+
+    fn names() -> String {
+        Vec::from_iter(Self::ALL.iter().map(|it| it.name())).join(", ")
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Bf16 => "bf16",
+            Self::Int8 => "int8",
+            Self::Int4 => "int4",
+        }
+    }
+}
+
+impl fmt::Display for Compression {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Compression {
+    type Err = UnknownCompression;
+
+    fn from_str(name: &str) -> Result<Self, UnknownCompression> {
+        let found = Self::ALL.iter().copied().find(|it| it.name().eq_ignore_ascii_case(name));
+        found.ok_or_else(|| UnknownCompression(name.to_owned()))
+    }
+}
+
+/// The text is not the name of a [`Compression`].
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("unknown compression {0:?}; expected one of {names}", names = Compression::names())]
+pub struct UnknownCompression(String);
