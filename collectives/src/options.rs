@@ -69,6 +69,10 @@ pub struct Options {
     pub trace: Option<PathBuf>,
     /// A secret that every rank must prove it has. `RANKWISE_TOKEN`.
     pub token: Option<String>,
+    /// Whether TCP connections between ranks are encrypted, as by default they are if the job has a
+    /// token. `Some(false)` must be on all ranks or none. With `Some(true)`, a job on several hosts
+    /// that has no token fails to start. `RANKWISE_ENCRYPT`.
+    pub encrypt: Option<bool>,
     /// The job's name, in place of the ids that its launcher and scheduler give it. `RANKWISE_JOB`.
     pub job: Option<String>,
     /// The address at which other hosts reach this one. `RANKWISE_ADDRESS`.
@@ -99,6 +103,7 @@ impl Default for Options {
             thread_pool: on_new_threads,
             trace: None,
             token: None,
+            encrypt: None,
             job: None,
             address: None,
             ports: None,
@@ -122,6 +127,7 @@ impl fmt::Debug for Options {
             .field("thread_pool", &self.thread_pool)
             .field("trace", &self.trace)
             .field("token", &self.token.as_ref().map(|_| "hidden"))
+            .field("encrypt", &self.encrypt)
             .field("job", &self.job)
             .field("address", &self.address)
             .field("ports", &self.ports)
@@ -161,6 +167,7 @@ impl Options {
                 Some(Place::At(folder)) => Some(folder),
             },
             token: read(group::TOKEN).text(),
+            encrypt: read(group::ENCRYPT).switch()?,
             job: read(group::JOB).text(),
             address: chosen(group::ADDRESS).parse("an IP address of this host", address)?,
             ports: chosen(group::PORTS).parse("a port or a range such as 40000-40100", ports)?,

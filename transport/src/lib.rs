@@ -4,6 +4,7 @@
 #[cfg(test)]
 extern crate self as rankwise_transport;
 
+pub mod cipher;
 pub mod contact;
 mod hints;
 pub mod launch;

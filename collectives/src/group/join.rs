@@ -31,6 +31,7 @@ impl ProcessGroup {
         let mut config = Config::default();
         config.timeout = options.timeout;
         config.token = options.token.clone();
+        config.encrypt = options.encrypt;
         config.job = options.job.clone();
         config.warn = crate::warn;
         config.address = options.address;

@@ -60,7 +60,7 @@ impl Mesh {
         locality: Locality,
         observer: Arc<dyn Observer>,
     ) -> io::Result<Self> {
-        let Roster { rank, members, job, key, users, listener, .. } = roster;
+        let Roster { rank, members, job, key, is_encrypted, users, listener, .. } = roster;
         let survey = locality.survey(rank, &members);
         let poll = mio::Poll::new()?;
         let (commands, queue) = mpsc::channel();
@@ -69,6 +69,7 @@ impl Mesh {
             members,
             job,
             key,
+            is_encrypted,
             users,
             user_check: UserCheck::new(users)?,
             birth: Birth::now(),
@@ -106,6 +107,11 @@ impl Mesh {
     /// The control channel.
     pub fn control(&self) -> &Control {
         &self.control
+    }
+
+    /// Whether the job's TCP connections are encrypted. All ranks give the same answer.
+    pub fn is_encrypted(&self) -> bool {
+        self.control.0.is_encrypted
     }
 
     /// Whether this host runs more ranks than they have cores, so that spinning would be harmful.

@@ -33,6 +33,7 @@ pub(super) struct Shared {
     pub(super) members: Vec<Member>,
     pub(super) job: [u8; 16],
     pub(super) key: [u8; 32],
+    pub(super) is_encrypted: bool,
     pub(super) users: Users,
     pub(super) user_check: UserCheck,
     pub(super) birth: Birth,

@@ -22,6 +22,10 @@ pub struct Config {
     /// A secret of the job. Records that do not prove knowledge of it are ignored. Without one,
     /// a launcher that can pass on a random secret does so, and a host's ranks must have one user.
     pub token: Option<String>,
+    /// Whether the ranks' TCP connections are encrypted, as by default they are if the job has a
+    /// secret. `Some(false)` must be on all ranks or none. With `Some(true)`, a job on several hosts
+    /// that has no secret fails to form.
+    pub encrypt: Option<bool>,
     /// The job's name, in place of the ids that its launcher and its scheduler give it.
     pub job: Option<String>,
     /// The address to listen on and advertise if the job spans hosts.
@@ -45,6 +49,13 @@ impl Config {
         let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
         Self { token: given(&self.token), job: given(&self.job), ..self.clone() }
     }
+
+    /// All that must be equal on all ranks.
+    pub(super) fn compared(&self) -> String {
+        let clear = if self.encrypt == Some(false) { "RANKWISE_ENCRYPT=0" } else { "" };
+        let gap = if self.settings.is_empty() || clear.is_empty() { "" } else { " " };
+        [&self.settings, gap, clear].concat()
+    }
 }
 
 impl Default for Config {
@@ -52,6 +63,7 @@ impl Default for Config {
         Self {
             timeout: Duration::from_secs(600),
             token: None,
+            encrypt: None,
             job: None,
             address: None,
             ports: None,
@@ -68,6 +80,7 @@ impl fmt::Debug for Config {
         (formatter.debug_struct("Config"))
             .field("timeout", &self.timeout)
             .field("token", &self.token.as_ref().map(|_| "<hidden>"))
+            .field("encrypt", &self.encrypt)
             .field("job", &self.job)
             .field("address", &self.address)
             .field("ports", &self.ports)

@@ -65,7 +65,7 @@ impl<'a> Participant<'a> {
             marks: if identity.name.is_some() { Vec::new() } else { identity.marks.clone() },
             command: if identity.is_bare { command_digest() } else { 0 },
             caller: THREAD_KEY.with(|key| key.hash_one(pid)),
-            settings: config.settings.clone(),
+            settings: config.compared(),
             attachment: config.attachment.clone(),
         };
         let timeout = if rank < size { config.timeout } else { config.timeout.min(NOTICE_TIME) };
@@ -145,6 +145,13 @@ impl<'a> Participant<'a> {
         route: Option<Route>,
         members: &[Member],
     ) -> Result<(TcpListener, Offer), RendezvousError> {
+        if self.config.encrypt == Some(true)
+            && self.secret().is_empty()
+            && address::spans_hosts(members)
+        {
+            let reason = "RANKWISE_ENCRYPT=1 needs a RANKWISE_TOKEN to make the keys from";
+            return Err(RendezvousError::BadConfig(reason.into()));
+        }
         address::listen(self.config, self.rank(), self.is_launched_on_one_host, route, members)
     }
 
@@ -176,6 +183,7 @@ impl<'a> Participant<'a> {
             members,
             job: attempt.name,
             key: attempt.member_key(),
+            is_encrypted: self.config.encrypt != Some(false) && !self.secret().is_empty(),
             users,
             listener,
             hosted: None,

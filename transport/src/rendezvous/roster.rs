@@ -38,6 +38,8 @@ pub struct Roster {
     /// A key for proving membership of this attempt. Without a token or a launcher's secret,
     /// whoever can read the store can work it out.
     pub key: [u8; 32],
+    /// Whether TCP connections between the ranks are to be encrypted. All ranks get the same answer.
+    pub is_encrypted: bool,
     /// The users of this host with whom connections may be made.
     pub users: Users,
     /// The blocking listener on which the others will dial this rank.
