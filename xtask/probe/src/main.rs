@@ -3,6 +3,7 @@
 //! It checks every result that it gets, and reports what it saw in lines of JSON.
 
 mod checked;
+mod delay;
 mod elastic;
 mod exercise;
 mod faults;
@@ -56,6 +57,8 @@ enum Role {
     Overlap { bytes: usize },
     /// Load a kernel that returns `value`, through the cache.
     Load { value: i32 },
+    /// Send the frames that arrive at one interface out of another, after a delay.
+    Delay { from: String, to: String, microseconds: u64 },
     /// Simulate an all-reduce.
     Predict { bytes: usize, gigabits: f64, ranks_on_each_host: Vec<usize> },
 }
@@ -80,6 +83,9 @@ fn main() -> Result<()> {
         Role::Idle { seconds } => measure::idle(Duration::from_secs(seconds)),
         Role::Overlap { bytes } => overlap::measure(bytes / size_of::<f32>()),
         Role::Load { value } => native::load(value),
+        Role::Delay { from, to, microseconds } => {
+            delay::run(&from, &to, Duration::from_micros(microseconds))
+        }
         Role::Predict { bytes, gigabits, ranks_on_each_host } => {
             measure::predict(bytes, gigabits, &ranks_on_each_host)
         }

@@ -7,6 +7,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -51,6 +52,7 @@ pub fn placement(shape: Shape) -> Vec<Vec<usize>> {
 pub struct Network {
     switch: Job,
     hosts: Vec<Job>,
+    delay_lines: Vec<Job>,
     family: Family,
     folder: PathBuf,
 }
@@ -72,7 +74,7 @@ impl Network {
         };
         let switch = hold("switch")?;
         let hosts = (0..hosts).map(|host| hold(&format!("h{host}"))).collect::<Result<_>>()?;
-        let network = Self { switch, hosts, family, folder };
+        let network = Self { switch, hosts, delay_lines: Vec::new(), family, folder };
 
         network.connect("eth0", |host| match family {
             Family::V4 => format!("{}/24", network.address(host)),
@@ -154,7 +156,8 @@ impl Network {
     /// Silently parts the hosts from `first` on from those before.
     pub fn split(&self, first: usize) -> Result<()> {
         let ports = |hosts: std::ops::Range<usize>| {
-            hosts.map(|host| format!("\"h{host}-eth0\"")).collect::<Vec<_>>().join(", ")
+            let names = hosts.map(|host| format!("\"h{host}-eth0\", \"h{host}-late\""));
+            names.collect::<Vec<_>>().join(", ")
         };
         let (near, far) = (ports(0..first), ports(first..self.hosts.len()));
         let between = |from, to| format!("iifname {{ {from} }} oifname {{ {to} }}");
@@ -192,6 +195,29 @@ impl Network {
         for (host, holder) in self.hosts.iter().enumerate() {
             shell(holder, &format!("tc qdisc add dev eth0 {bucket}"))?;
             shell(&self.switch, &format!("tc qdisc add dev h{host}-eth0 {bucket}"))?;
+        }
+        Ok(())
+    }
+
+    /// Delays every frame between hosts by `one_way`, so that a round trip takes twice that.
+    ///
+    /// The hosts' ports no longer reach each other. What comes in at one, a process puts into the
+    /// bridge again later, through a port that gets no frames itself.
+    pub fn delay(&mut self, lab: &Lab, one_way: Duration) -> Result<()> {
+        for host in self.all() {
+            let [port, line, late] = ["eth0", "line", "late"].map(|end| format!("h{host}-{end}"));
+            let script = format!(
+                "ip link add {late} master eth0 type veth peer name {line}
+                ip link set {late} up type bridge_slave learning off flood off mcast_flood off
+                ip link set {line} up
+                ip link set {port} type bridge_slave isolated on"
+            );
+            shell(&self.switch, &script)?;
+            let mut probe = enter(&self.switch, lab.probe());
+            probe.args(["delay", &port, &line, &one_way.as_micros().to_string()]);
+            let mut delay_line = Job::start(&mut probe)?;
+            delay_line.report()?;
+            self.delay_lines.push(delay_line);
         }
         Ok(())
     }
