@@ -4,8 +4,8 @@ use std::fmt;
 
 use rankwise_devices::DType;
 
-use crate::ReduceOp;
 use crate::kind::{Flow, Kind};
+use crate::{Compression, ReduceOp};
 
 // The second word is `root << 32 | form << 24 | reduce op << 16 | dtype << 8 | kind`.
 const UNEVEN: u64 = 1 << 24;
@@ -13,6 +13,8 @@ const COALESCED: u64 = 2 << 24;
 const HAS_PURPOSE: u64 = 4 << 24;
 const OF_BYTES: u64 = 8 << 24;
 const OF_STRING: u64 = 16 << 24;
+/// Where two bits number the compression, from 1.
+const COMPRESSION_SHIFT: u32 = 29;
 const ON_DEVICE: u64 = 1 << 31;
 const ANY_SOURCE: u64 = u32::MAX as u64;
 
@@ -79,6 +81,16 @@ impl Call {
     #[inline]
     pub(crate) fn rooted(self, root: usize) -> Self {
         self.with(1, (root as u64) << 32)
+    }
+
+    #[inline]
+    pub(crate) fn compressed(self, compression: Option<Compression>) -> Self {
+        self.with(1, compression.map_or(0, |it| it as u64 + 1) << COMPRESSION_SHIFT)
+    }
+
+    fn compression(&self) -> Option<Compression> {
+        let number = (self.0[1] >> COMPRESSION_SHIFT & 3) as usize;
+        Compression::ALL.get(number.checked_sub(1)?).copied()
     }
 
     /// The dtype of the weights takes the place of a root.
@@ -234,6 +246,9 @@ impl fmt::Display for Call {
             Kind::Recv => write!(f, ", from {root}, tag {digest}")?,
             _ => {}
         }
+        if let Some(compression) = self.compression() {
+            write!(f, ", compressed to {compression}")?;
+        }
         if form != 0 {
             write!(f, ", digest of lengths {short_digest:08x}")?;
         }
@@ -271,6 +286,10 @@ mod tests {
             (of(Kind::Recv).addressed(None, 7), "recv(f32 x 8, from any, tag 7)"),
             (of(Kind::AllToAll).uneven(&[]), "all_to_all_uneven(f32)"),
             (of(Kind::AllGather).on_device(), "all_gather(f32 x 8) on a device"),
+            (
+                of(Kind::AllReduce).compressed(Some(Compression::Int4)),
+                "all_reduce(sum, f32 x 8, compressed to int4)",
+            ),
             (Call::new(Kind::Barrier), "barrier()"),
             (Call::new(Kind::Gather).rooted(2).of_unknown_length(true), "gather_string(root 2)"),
         ];

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::Compression;
 use crate::cut::within;
 use crate::kind::{Flow, Kind};
 
@@ -88,12 +89,23 @@ pub(crate) struct Collective<'a> {
     pub(crate) received: Parts<'a>,
     /// The longest part of any rank, if ranks with private counts have already exchanged them.
     pub(crate) longest: Option<usize>,
+    /// That of an all-reduce or a reduce-scatter, between hosts.
+    pub(crate) compression: Option<Compression>,
+    pub(crate) has_residual: bool,
 }
 
 impl<'a> Collective<'a> {
     #[inline]
     pub(crate) fn new(kind: Kind, root: usize, parts: Parts<'a>) -> Self {
-        Self { kind, root, parts, received: parts, longest: None }
+        Self {
+            kind,
+            root,
+            parts,
+            received: parts,
+            longest: None,
+            compression: None,
+            has_residual: false,
+        }
     }
 
     #[inline]

@@ -19,6 +19,17 @@ impl Compression {
     /// Every form.
     pub const ALL: &[Compression] = &[Self::Bf16, Self::Int8, Self::Int4];
 
+    /// The most that one rounding changes a value, as a fraction of the largest finite magnitude
+    /// among the 128 values of its block. For `Bf16`, as a fraction of the value itself.
+    pub fn rounding_error(self) -> f32 {
+        // A block with a NaN or an infinity has one level fewer.
+        match self {
+            Self::Bf16 => 1.0 / 256.0,
+            Self::Int8 => 0.5 / 126.0,
+            Self::Int4 => 0.5 / 6.0,
+        }
+    }
+
     fn names() -> String {
         Vec::from_iter(Self::ALL.iter().map(|it| it.name())).join(", ")
     }
@@ -42,7 +53,8 @@ impl FromStr for Compression {
     type Err = UnknownCompression;
 
     fn from_str(name: &str) -> Result<Self, UnknownCompression> {
-        let found = Self::ALL.iter().copied().find(|it| it.name().eq_ignore_ascii_case(name));
+        let found =
+            Self::ALL.iter().copied().find(|it| it.name().eq_ignore_ascii_case(name.trim()));
         found.ok_or_else(|| UnknownCompression(name.to_owned()))
     }
 }
@@ -51,3 +63,10 @@ impl FromStr for Compression {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("unknown compression {0:?}; expected one of {names}", names = Compression::names())]
 pub struct UnknownCompression(String);
+
+/// What a compressed call has beyond the exact one.
+#[derive(Debug)]
+pub(crate) struct Lossy<'a> {
+    pub(crate) compression: Compression,
+    pub(crate) residual: Option<&'a mut [f32]>,
+}

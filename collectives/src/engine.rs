@@ -4,18 +4,21 @@
 
 use std::sync::Arc;
 
-use rankwise_devices::{View, ViewMut};
+use rankwise_devices::{DType, View, ViewMut};
 use rankwise_transport::mesh::{Channel, Sleeper};
 
 use crate::call::Purpose;
 use crate::carrier::{
     Carrier, Context, Gpu, Host, List, Packing, Pass, may_be_chunked, sum_buffer, sum_list,
 };
+use crate::collective::Collective;
+use crate::compression::Lossy;
 use crate::device::Transfer;
 use crate::health::{Health, Pace};
 use crate::job::Job;
 use crate::kind::Kind;
-use crate::operation::{Buffers, Checked, Operation, Plan, reducer};
+use crate::operation::{Buffers, Checked, Operation, Plan, check_len, reducer};
+use crate::schedule::tuning::MAX_COMPRESSED_RANKS;
 use crate::site::Caller;
 use crate::{ArgumentError, Call, Error, ReduceOp, trace};
 
@@ -118,6 +121,59 @@ impl Engine {
                 sum_list(host, context, List { plan, inputs: &[], outputs }, scaler, scratch)
             })
         })
+    }
+
+    /// Checks and runs a compressed all-reduce or reduce-scatter.
+    pub(crate) fn run_compressed(
+        &mut self,
+        (kind, op): (Kind, ReduceOp),
+        buffers: Buffers<'_, View<'_>, ViewMut<'_>>,
+        lossy: Lossy<'_>,
+    ) -> Result<(), Error> {
+        let plan = Plan::new(&Operation::new(kind).reducing(op), &buffers, self.rank, self.size);
+        let plan = &self.or_refuse(plan)?;
+        let (input, output) = (buffers.inputs.first(), &mut buffers.outputs[0]);
+        self.check_lossy(&lossy, op, plan.dtype, input.map_or(output.len(), View::len))?;
+        let compression = Some(lossy.compression);
+        self.operate(plan.call.compressed(compression), |context, Carriers { host, .. }| {
+            if context.checks_finite {
+                context.check_finite(
+                    plan.dtype,
+                    input.map_or(output.bytes(), View::bytes),
+                    0,
+                    None,
+                )?;
+            }
+            let collective = Collective { compression, ..plan.collective() };
+            let (reducer, input) = (plan.reducer.as_ref(), input.map_or(&[][..], View::bytes));
+            output.write(|output| {
+                let pass = Pass { collective, reducer, input, output };
+                host.run_compressed(context, pass, lossy.residual.unwrap_or_default())
+            })
+        })
+    }
+
+    /// Refuses to compress `op` of `len` elements, unless that can be done.
+    pub(crate) fn check_lossy(
+        &mut self,
+        lossy: &Lossy<'_>,
+        op: ReduceOp,
+        dtype: DType,
+        len: usize,
+    ) -> Result<(), Error> {
+        let topology = self.carriers.host.topology();
+        let is_sum = matches!(op, ReduceOp::Sum | ReduceOp::Avg | ReduceOp::ScaledSum(_));
+        let checked = if !is_sum || !matches!(dtype, DType::F32 | DType::BF16 | DType::F16) {
+            Err(ArgumentError::Compression { op, dtype })
+        } else if self.job.options.reproducible {
+            Err(ArgumentError::CompressionNotReproducible)
+        } else if topology.host_count() * topology.widest_host() > MAX_COMPRESSED_RANKS {
+            let what = "in a compressed sum, the number of hosts times the most ranks on one";
+            Err(ArgumentError::Limit { what, limit: MAX_COMPRESSED_RANKS })
+        } else {
+            check_len("the residual", lossy.residual.as_ref().map_or(len, |it| it.len()), len)
+        };
+        self.or_refuse(checked)
     }
 
     /// Checks and runs one that has waited in the queue.

@@ -131,6 +131,12 @@ pub enum ArgumentError {
     DType { what: &'static str, dtype: DType, expected: DType },
     #[error("{op} cannot reduce {dtype}")]
     ReduceOp { op: ReduceOp, dtype: DType },
+    #[error("only a sum or an average of f32, bf16 or f16 can be compressed, not {op} of {dtype}")]
+    Compression { op: ReduceOp, dtype: DType },
+    #[error(
+        "a compressed sum depends on where the ranks are, which the option `reproducible` rules out"
+    )]
+    CompressionNotReproducible,
     #[error("the tensor cannot be used as it is: {reason}")]
     Tensor { reason: String },
     #[error("a buffer is on {device}, but {others} on {expected}")]

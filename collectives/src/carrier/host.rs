@@ -14,6 +14,7 @@ use super::links::Schedules;
 use super::shared_memory::{MAX_LANES, Resources, SharedMemory, has_places};
 use super::small::{all_agree, least};
 use super::update::Update;
+use crate::compression::Lossy;
 use crate::health::Health;
 use crate::schedule::Topology;
 use crate::shared_buffer::Memory;
@@ -61,16 +62,34 @@ impl Host {
         }
     }
 
+    /// Runs a sum that is compressed between hosts. Shared memory carries it exactly.
+    pub(crate) fn run_compressed(
+        &mut self,
+        context: &Context<'_>,
+        pass: Pass<'_>,
+        residual: &mut [f32],
+    ) -> Result<(), Error> {
+        match &mut self.shared {
+            Some(shared) => shared.run(context, pass),
+            None => self.schedules.run_with_residual(context, pass, residual),
+        }
+    }
+
+    pub(crate) fn topology(&self) -> &Topology {
+        &self.schedules.topology
+    }
+
     pub(crate) fn update(
         &mut self,
         context: &Context<'_>,
         update: Update<'_>,
+        lossy: Option<Lossy<'_>>,
     ) -> Result<(), Error> {
         match &mut self.shared {
             _ if update.gradients.is_empty() => self.barrier(context),
             Some(shared) => shared.update(context, update),
             None if context.size == 1 => update.run_alone(context),
-            None => update.run_in_passes(&mut self.schedules, context),
+            None => update.run_in_passes(&mut self.schedules, context, lossy),
         }
     }
 

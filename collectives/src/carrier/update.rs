@@ -10,7 +10,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use rankwise_devices::DType;
 
 use super::interface::{Carrier, Context, Pass};
+use super::links::Schedules;
 use crate::collective::{Collective, Parts};
+use crate::compression::Lossy;
 use crate::cut::{Cut, LINE, pieces, within};
 use crate::kind::Kind;
 use crate::reduce::Reducer;
@@ -98,17 +100,25 @@ impl<'a> Update<'a> {
     /// Two passes for each window, which keep their choice of algorithm and their care for hosts.
     pub(super) fn run_in_passes(
         mut self,
-        carrier: &mut impl for<'b> Carrier<Pass<'b>>,
+        carrier: &mut Schedules,
         context: &Context<'_>,
+        lossy: Option<Lossy<'_>>,
     ) -> Result<(), Error> {
         let (shards, size) = (self.shards, context.size);
         let mut ranges = vec![0..0; size];
+        let compression = lossy.as_ref().map(|it| it.compression);
+        let residual = lossy.and_then(|it| it.residual).unwrap_or_default();
         for window in shards.windows(LINK_WINDOW_BYTES) {
             (0..size).for_each(|rank| ranges[rank] = shards.gradients(rank, &window));
             let collective = Collective::new(Kind::ReduceScatter, 0, Parts::Apart(&ranges));
+            let collective = Collective { compression, ..collective };
             let (reducer, input) = (Some(self.reducer), self.gradients);
             let output = &mut self.reduced[..ranges[context.rank].len()];
-            carrier.run(context, Pass { collective, reducer, input, output })?;
+            carrier.run_with_residual(
+                context,
+                Pass { collective, reducer, input, output },
+                residual,
+            )?;
 
             self.apply(context, &window)?;
 

@@ -43,7 +43,7 @@ pub(crate) fn exchange_values(
     }
     let received = divide(&lengths);
     let (parts, received) = (own.as_ref().unwrap_or(&received).parts(), received.parts());
-    let collective = Collective { kind, root, parts, received, longest };
+    let collective = Collective { received, longest, ..Collective::new(kind, root, parts) };
 
     let senders = collective.senders(size);
     let senders = if collective.writes(rank) || shape.is_in_place() { senders } else { 0..0 };

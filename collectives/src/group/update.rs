@@ -8,6 +8,7 @@ use rankwise_devices::{Buffer, BufferMut, View, ViewMut};
 
 use super::ProcessGroup;
 use crate::carrier::{Closure, Panic, Update};
+use crate::compression::Lossy;
 use crate::device::Operands;
 use crate::engine::{Carriers, Engine};
 use crate::kind::Kind;
@@ -15,6 +16,9 @@ use crate::operation::{check_len, pair, reducer};
 use crate::queue::scope;
 use crate::update::Bytes;
 use crate::{ArgumentError, Call, Error, Piece, ReduceOp, UpdateError, Work, shard};
+
+/// How the gradients are reduced.
+type Sum<'a> = (ReduceOp, Option<Lossy<'a>>);
 
 /// An optimiser's step inside the all-reduce.
 impl ProcessGroup {
@@ -60,6 +64,21 @@ impl ProcessGroup {
         gradients: &G,
         weights: &mut W,
         op: ReduceOp,
+        update: impl FnMut(Piece<'_, G::Element, W::Element>) -> Result<(), UpdateError>,
+    ) -> Result<(), Error>
+    where
+        G: Buffer + ?Sized,
+        W: BufferMut + ?Sized,
+    {
+        self.update(gradients, weights, (op, None), update)
+    }
+
+    #[track_caller]
+    pub(super) fn update<G, W>(
+        &self,
+        gradients: &G,
+        weights: &mut W,
+        sum: Sum<'_>,
         mut update: impl FnMut(Piece<'_, G::Element, W::Element>) -> Result<(), UpdateError>,
     ) -> Result<(), Error>
     where
@@ -72,7 +91,7 @@ impl ProcessGroup {
         }
         let (views, mut panic) = ((both.0.view(), both.1.view_mut()), None);
         let update = &mut |bytes: Bytes<'_>| update(Piece { bytes, elements: PhantomData });
-        let result = self.with_engine(|engine| run(engine, views, op, update, &mut panic));
+        let result = self.with_engine(|engine| run(engine, views, sum, update, &mut panic));
         panic.map_or(result, |panic| resume_unwind(panic))
     }
 
@@ -103,7 +122,7 @@ impl ProcessGroup {
         self.start_with_engine(all, bytes, move |engine, (gradients, weights, state)| {
             let update =
                 &mut |bytes: Bytes<'_>| update(state, Piece { bytes, elements: PhantomData });
-            run(engine, (G::view(gradients), weights.view_mut()), op, update, &mut None)
+            run(engine, (G::view(gradients), weights.view_mut()), (op, None), update, &mut None)
         })
     }
 }
@@ -112,7 +131,7 @@ impl ProcessGroup {
 fn run(
     engine: &mut Engine,
     (gradients, mut weights): (View<'_>, ViewMut<'_>),
-    op: ReduceOp,
+    (op, lossy): Sum<'_>,
     closure: Closure<'_>,
     panic: &mut Panic,
 ) -> Result<(), Error> {
@@ -120,6 +139,8 @@ fn run(
     let checked = check_len("the buffer of weights", weights.len(), len);
     let reducer = &engine.or_refuse(checked.and(reducer(dtypes[0], op, engine.size)))?;
     let call = Call::new(Kind::AllReduceUpdate).of(dtypes[0], len).reducing(op).updating(dtypes[1]);
+    lossy.iter().try_for_each(|lossy| engine.check_lossy(lossy, op, dtypes[0], len))?;
+    let call = call.compressed(lossy.as_ref().map(|it| it.compression));
     engine.operate(call, |context, Carriers { host, scratch, .. }| {
         if context.checks_finite {
             context.check_finite(dtypes[0], gradients.bytes(), 0, None)?;
@@ -128,7 +149,7 @@ fn run(
             let (gradients, weights) = ((gradients.bytes(), reducer), (weights, dtypes[1]));
             let update = Update::new(context, gradients, weights, scratch, closure, panic);
             let refusal = ArgumentError::InsideUpdate;
-            scope::enter(context.health, refusal, &mut None, || host.update(context, update))
+            scope::enter(context.health, refusal, &mut None, || host.update(context, update, lossy))
         })
     })
 }

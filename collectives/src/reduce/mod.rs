@@ -6,6 +6,7 @@
 #[cfg(target_arch = "x86_64")]
 #[allow(unsafe_code)]
 mod avx2;
+mod blocks;
 mod convert;
 mod finite;
 #[allow(unsafe_code)]
@@ -15,6 +16,7 @@ mod op;
 mod portable;
 #[allow(unsafe_code)]
 mod reducer;
+mod residual;
 mod table;
 #[cfg(test)]
 #[allow(unsafe_code)]
@@ -22,7 +24,9 @@ mod tests;
 #[allow(unsafe_code)]
 mod vectors;
 
+pub(crate) use blocks::{BLOCK, Blocks};
 pub(crate) use convert::{narrow, widen};
 pub(crate) use finite::first_not_finite;
 pub use op::ReduceOp;
 pub(crate) use reducer::{Pointers, Reducer};
+pub(crate) use residual::{keep_residual, take_residual};

@@ -1,4 +1,4 @@
-//! Segments that run side by side, and the pipeline that keeps two such batches under way.
+//! Segments that run side by side, and the pipeline that keeps several such batches under way.
 
 use std::ops::Range;
 
@@ -33,9 +33,9 @@ pub(super) fn splits(e: &Emitter, segments: usize, len: usize) -> usize {
     }
 }
 
-/// Calls `turn(e, round)` in each batch for each round in `0..=rounds`, two batches at a time. A
+/// Calls `turn(e, round)` in each batch for each round in `0..=rounds`, a [depth](super::Depth) of batches at a time. A
 /// turn uses what the batch's previous turn received, then starts new transfers; the last starts
-/// none. While one batch's turn waits, the other's transfers keep the link busy.
+/// none. While one batch's turn waits, the others' transfers keep the link busy.
 pub(super) fn pipeline<'a>(
     e: &mut Emitter<'a>,
     segments: usize,
@@ -43,22 +43,22 @@ pub(super) fn pipeline<'a>(
     mut turn: impl FnMut(&mut Emitter<'a>, usize),
 ) {
     let count = segments.div_ceil(e.nodes.longest_batch()).next_multiple_of(2).min(segments);
-    let batches = Batches::new(segments, count);
+    let (batches, depth) = (Batches::new(segments, count), e.depth.batches());
     let mut turn = |batch, round| {
         e.enter(batch, batches.segments(batch));
         turn(e, round);
     };
-    for first in (0..count).step_by(2) {
+    for first in (0..count).step_by(depth) {
         for round in 0..rounds {
-            for batch in first..count.min(first + 2) {
-                if round == 0 && batch >= 2 {
-                    turn(batch - 2, rounds);
+            for batch in first..count.min(first + depth) {
+                if round == 0 && batch >= depth {
+                    turn(batch - depth, rounds);
                 }
                 turn(batch, round);
             }
         }
     }
-    for batch in count.saturating_sub(2)..count {
+    for batch in count.saturating_sub(depth)..count {
         turn(batch, rounds);
     }
 }

@@ -7,7 +7,8 @@ use std::fmt::Debug;
 
 use rankwise_devices::DType;
 
-use crate::reduce;
+use crate::Compression;
+use crate::reduce::{self, Blocks};
 
 /// The bytes of a decoded value, which is an `f32`.
 pub(crate) const VALUE_BYTES: usize = size_of::<f32>();
@@ -41,5 +42,28 @@ impl Codec for DType {
 
     fn decode(&self, encoded: &[u8], values: &mut [u8]) {
         reduce::widen(*self, encoded, values);
+    }
+}
+
+/// The codec of a compressed sum.
+pub(crate) fn of_compression(compression: Compression) -> &'static dyn Codec {
+    match compression {
+        Compression::Bf16 => &DType::BF16,
+        Compression::Int8 => &Blocks::<8>,
+        Compression::Int4 => &Blocks::<4>,
+    }
+}
+
+impl<const BITS: usize> Codec for Blocks<BITS> {
+    fn encoded_len(&self, values: usize) -> usize {
+        Self::encoded_len(values)
+    }
+
+    fn encode(&self, values: &[u8], encoded: &mut [u8]) {
+        Self::encode(values, encoded);
+    }
+
+    fn decode(&self, encoded: &[u8], values: &mut [u8]) {
+        Self::decode(encoded, values);
     }
 }

@@ -10,9 +10,9 @@
 use std::ops::Range;
 
 use super::elements::Elements;
-use super::step::{Span, Step};
+use super::step::{Space, Span, Step};
 use super::topology::{Nodes, Team};
-use super::tuning::bank;
+use super::tuning::Depth;
 
 pub(super) struct Emitter<'a> {
     sink: &'a mut dyn FnMut(Step),
@@ -25,6 +25,8 @@ pub(super) struct Emitter<'a> {
     pub(super) growth: usize,
     /// The bytes of elements whose sums fill a message.
     pub(super) piece: usize,
+    pub(super) depth: Depth,
+    pub(super) has_residual: bool,
     /// The segments of the current batch.
     pub(super) batch: Range<usize>,
     /// Where its bank starts.
@@ -53,6 +55,8 @@ impl<'a> Emitter<'a> {
             elements,
             growth,
             piece,
+            depth: Depth::LEAST,
+            has_residual: false,
             batch: 0..1,
             bank: 0,
             segment: 0,
@@ -68,7 +72,7 @@ impl<'a> Emitter<'a> {
     /// Goes on to the batch with this number.
     pub(super) fn enter(&mut self, number: usize, batch: Range<usize>) {
         self.segment = self.team.led_in(batch.clone()).unwrap_or(batch.start);
-        (self.batch, self.bank) = (batch, bank(number));
+        (self.batch, self.bank) = (batch, self.depth.bank(number));
     }
 
     /// Emits a step even if it has no bytes.
@@ -163,5 +167,14 @@ impl<'a> Emitter<'a> {
         } else if from != sums {
             self.step(Step::Copy { from, into: sums });
         }
+        if let Some(from) = self.residual_of(from) {
+            self.step(Step::TakeResidual { from, into: sums });
+        }
+    }
+
+    /// The residual of elements that this rank gives, if the call has one.
+    pub(super) fn residual_of(&self, given: Span) -> Option<Span> {
+        let (start, len) = (given.start * self.growth, given.len * self.growth);
+        self.has_residual.then_some(Span { space: Space::Residual, start, len })
     }
 }

@@ -3,14 +3,15 @@
 use super::codec;
 use super::elements::Elements;
 use super::step::{Space, Span, Step};
-use crate::reduce::{Pointers, Reducer};
+use crate::reduce::{Pointers, Reducer, keep_residual, take_residual};
 
-/// The three spaces that steps refer to.
+/// The spaces that steps refer to.
 #[derive(Debug)]
 pub(crate) struct Memory<'a> {
     pub(crate) input: &'a [u8],
     pub(crate) output: &'a mut [u8],
     pub(crate) scratch: &'a mut [u8],
+    pub(crate) residual: &'a mut [u8],
 }
 
 impl Memory<'_> {
@@ -19,23 +20,30 @@ impl Memory<'_> {
             Space::Input => &self.input[span.range()],
             Space::Output => &self.output[span.range()],
             Space::Scratch => &self.scratch[span.range()],
+            Space::Residual => &self.residual[span.range()],
         }
     }
 
     pub(crate) fn write(&mut self, span: Span) -> &mut [u8] {
-        debug_assert_ne!(span.space, Space::Input);
-        &mut (if span.space == Space::Output { &mut self.output } else { &mut self.scratch })
-            [span.range()]
+        &mut self.writable(span.space).0[span.range()]
+    }
+
+    /// A space to write, and the other one that its steps may read beside the input.
+    fn writable(&mut self, space: Space) -> (&mut [u8], &[u8]) {
+        match space {
+            Space::Input => unreachable!("no step writes the input"),
+            Space::Output => (self.output, self.scratch),
+            Space::Scratch => (self.scratch, self.output),
+            Space::Residual => (self.residual, self.scratch),
+        }
     }
 
     /// Two disjoint spans at once.
     fn pair(&mut self, from: Span, into: Span) -> (&[u8], &mut [u8]) {
-        let (target, other) = match into.space {
-            Space::Output => (&mut *self.output, &*self.scratch),
-            _ => (&mut *self.scratch, &*self.output),
-        };
+        let input = self.input;
+        let (target, other) = self.writable(into.space);
         if from.space != into.space {
-            let source = if from.space == Space::Input { self.input } else { other };
+            let source = if from.space == Space::Input { input } else { other };
             (&source[from.range()], &mut target[into.range()])
         } else if from.start < into.start {
             let (low, high) = target.split_at_mut(into.start);
@@ -87,6 +95,17 @@ impl<'a> Arithmetic<'a> {
             (Step::Decode { codec, from, into }, _) => {
                 let (from, into) = memory.pair(from, into);
                 codec.decode(from, into);
+            }
+            (Step::TakeResidual { from, into }, _) => {
+                debug_assert_eq!(into.space, Space::Scratch);
+                take_residual(
+                    &mut memory.residual[from.range()],
+                    &mut memory.scratch[into.range()],
+                );
+            }
+            (Step::KeepResidual { from, into }, _) => {
+                let (from, into) = memory.pair(from, into);
+                keep_residual(from, into);
             }
             (Step::Reduce { from, into }, Some((_, of_sums))) => {
                 let (from, into) = memory.pair(from, into);

@@ -6,7 +6,7 @@
 //!   otherwise a rank. Its ranks are a *team*.
 //! - A *segment* is the stretch of data that one run of an algorithm handles. On each node it has
 //!   a *leader*, which exchanges it with other nodes. The team's ranks lead segments in turn.
-//! - A *batch* is consecutive segments that run side by side, under different leaders. Two batches
+//! - A *batch* is consecutive segments that run side by side, under different leaders. Two or more batches
 //!   are under way at a time, each in its *bank* of scratch memory.
 //! - A *block* is one node's share of a segment, and a *piece* is what one message carries.
 //! - *Sums* are partial results of a reduction. Those of narrow floats are kept and sent as `f32`,
@@ -23,6 +23,7 @@ mod all_reduce;
 mod batch;
 mod circulant;
 pub(crate) mod codec;
+mod compressed;
 pub(crate) mod cost;
 mod elements;
 mod emitter;
@@ -46,7 +47,7 @@ pub(crate) use memory::{Arithmetic, Memory};
 pub(crate) use step::Space;
 pub(crate) use step::{Span, Step};
 pub(crate) use topology::Topology;
-pub(crate) use tuning::{MAX_RANKS, SCRATCH_BYTES, WINDOW};
+pub(crate) use tuning::{Depth, MAX_RANKS};
 
 use circulant::Pattern;
 use emitter::Emitter;
@@ -55,6 +56,12 @@ use tree::Tree;
 
 use crate::collective::Collective;
 use crate::kind::Kind;
+
+/// The depth at which a collective runs.
+#[inline]
+pub(crate) fn depth(collective: &Collective, topology: &Topology) -> Depth {
+    if collective.compression.is_some() { topology.depth.compressed() } else { topology.depth }
+}
 
 /// Gives `sink` the steps of `rank`, in order. It allocates nothing.
 ///
@@ -84,15 +91,25 @@ pub(crate) fn emit_in_pieces(
     sink: &mut dyn FnMut(Step),
 ) {
     debug_assert!(topology.size() <= MAX_RANKS && tuning::is_valid_piece(piece));
-    let pairwise = algorithm == Algorithm::Pairwise || topology.size() == 1;
+    let codec =
+        collective.compression.filter(|_| topology.host_count() > 1).map(codec::of_compression);
+    let pairwise = codec.is_none() && (algorithm == Algorithm::Pairwise || topology.size() == 1);
     let nodes = Nodes::new(topology, !pairwise, collective.root());
     // A fold accumulates in registers, so it needs no wide sums.
     let elements = Elements { codec: elements.codec.filter(|_| !pairwise), ..elements };
     let e = &mut Emitter::new(nodes, rank, elements, piece, sink);
+    e.depth = depth(collective, topology);
     let pattern = if algorithm == Algorithm::Ring { Pattern::Ring } else { Pattern::Halving };
 
     let Collective { kind, root, parts, received, .. } = *collective;
     let len = parts.range(0).len();
+    if let Some(codec) = codec {
+        e.has_residual = collective.has_residual;
+        return match kind {
+            Kind::AllReduce => compressed::all_reduce(e, codec, len),
+            _ => compressed::reduce_scatter(e, codec, parts),
+        };
+    }
     match kind {
         Kind::AllReduce | Kind::Reduce if pairwise => pairwise::reduce(e, len, collective.root()),
         Kind::AllReduce if algorithm == Algorithm::Tree => all_reduce::doubling(e, len),

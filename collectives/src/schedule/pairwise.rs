@@ -9,10 +9,9 @@ use super::tuning::{SPARE_SLOT, fold_piece_bytes, folds_whole, segment_count};
 use crate::collective::Parts;
 use crate::cut::Cut;
 
-/// Whom to send to and receive from, round by round. In each, every rank has a different target.
-fn shifts(e: &Emitter) -> impl Iterator<Item = (usize, usize)> + use<> {
-    let (rank, ranks) = (e.rank, e.nodes.ranks);
-    let after = (rank + 1..ranks).chain(0..rank);
+/// Whom one of `count` sends to and receives from, round by round. In each, all have different targets.
+pub(super) fn shifts(me: usize, count: usize) -> impl Iterator<Item = (usize, usize)> {
+    let after = (me + 1..count).chain(0..me);
     after.clone().zip(after.rev())
 }
 
@@ -42,7 +41,7 @@ pub(super) fn reduce(e: &mut Emitter, len: usize, root: Option<usize>) {
                 result = Span::scratch(SPARE_SLOT, result.len);
             }
             fold(e, result);
-            for (to, from) in shifts(e) {
+            for (to, from) in shifts(e.rank, e.nodes.ranks) {
                 if wants(to) {
                     e.step(Step::Send { to, from: result });
                 }
@@ -73,7 +72,7 @@ pub(super) fn reduce_scatter(e: &mut Emitter, parts: Parts) {
 fn swap_blocks(e: &mut Emitter, block: impl Fn(usize) -> Span) {
     let (own, bank) = (block(e.rank), e.bank);
     let slot = |rank: usize| Span::scratch(bank + rank * own.len, own.len);
-    for (to, from) in shifts(e) {
+    for (to, from) in shifts(e.rank, e.nodes.ranks) {
         e.step(Step::Send { to, from: block(to) });
         e.step(Step::Receive { from, into: slot(from) });
     }
@@ -86,7 +85,7 @@ fn fold(e: &mut Emitter, into: Span) {
 }
 
 pub(super) fn all_gather(e: &mut Emitter, parts: Parts) {
-    for (to, from) in shifts(e) {
+    for (to, from) in shifts(e.rank, e.nodes.ranks) {
         e.step(Step::Send { to, from: Span::output(parts.range(e.rank)) });
         e.step(Step::Receive { from, into: Span::output(parts.range(from)) });
     }
@@ -95,7 +94,7 @@ pub(super) fn all_gather(e: &mut Emitter, parts: Parts) {
 // The rest have exactly one transfer for each pair, even an empty one, which carries the header.
 
 pub(super) fn all_to_all(e: &mut Emitter, send: Parts, receive: Parts) {
-    for (to, from) in shifts(e) {
+    for (to, from) in shifts(e.rank, e.nodes.ranks) {
         e.always(Step::Send { to, from: Span::input(send.range(to)) });
         e.always(Step::Receive { from, into: Span::output(receive.range(from)) });
     }
@@ -108,7 +107,7 @@ pub(super) fn gather(e: &mut Emitter, parts: Parts, root: usize) {
     if e.rank != root {
         return e.always(Step::Send { to: root, from: own });
     }
-    for (from, _) in shifts(e) {
+    for (from, _) in shifts(e.rank, e.nodes.ranks) {
         e.always(Step::Receive { from, into: Span::output(parts.range(from)) });
     }
     e.step(Step::Copy { from: own, into: Span::output(parts.range(root)) });
@@ -119,7 +118,7 @@ pub(super) fn scatter(e: &mut Emitter, parts: Parts, root: usize) {
     if e.rank != root {
         return e.always(Step::Receive { from: root, into: own });
     }
-    for (to, _) in shifts(e) {
+    for (to, _) in shifts(e.rank, e.nodes.ranks) {
         e.always(Step::Send { to, from: Span::input(parts.range(to)) });
     }
     e.step(Step::Copy { from: Span::input(parts.range(root)), into: own });

@@ -5,7 +5,7 @@ use super::emitter::Emitter;
 use super::step::{Span, Step};
 use super::team::{deliver, load};
 use super::tree::Tree;
-use super::tuning::{SLOT_BYTES, bank, most_splits, segment_count, tree_piece_bytes};
+use super::tuning::{Depth, SLOT_BYTES, most_splits, segment_count, tree_piece_bytes};
 use crate::cut::Cut;
 
 /// A node's place in a tree whose vertex 0 is the root's node, and the pieces that pass through it.
@@ -79,6 +79,7 @@ pub(super) fn broadcast(e: &mut Emitter, tree: Tree, len: usize, root: usize) {
 
 pub(super) fn reduce(e: &mut Emitter, tree: Tree, len: usize, root: usize) {
     let (flow, team) = (Flow::new(e, tree, len, root), e.team);
+    let bank = |number| Depth::LEAST.bank(number);
     // Arrivals take turns in two slots, so that one is on its way while another is reduced.
     let slot = |e: &Emitter, arrival: usize, index| e.room(bank(arrival), flow.piece(index).len);
     // Sums take turns in four: one is loaded, one is reduced, and two may still be on their way.

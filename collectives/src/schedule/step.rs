@@ -5,14 +5,16 @@ use std::ops::Range;
 use super::codec::Codec;
 use crate::cut::pieces;
 
-/// One of a rank's three buffers.
+/// One of a rank's buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Space {
     /// Never written.
     Input,
     Output,
-    /// [`SCRATCH_BYTES`](super::tuning::SCRATCH_BYTES) long, and never read before it is written.
+    /// As long as the [`Depth`](super::Depth) asks, and never read before it is written.
     Scratch,
+    /// An `f32` for each element that the rank gives to a compressed sum. It is never transferred.
+    Residual,
 }
 
 /// Bytes of a buffer, cut on element boundaries.
@@ -64,7 +66,7 @@ impl Span {
 ///
 /// Steps are issued in order, and transfers (sends and receives) stay pending in the background.
 /// A step first waits until it [conflicts](Step::conflicts_with) with no pending transfer and, if
-/// it is a transfer, until fewer than [`WINDOW`](super::tuning::WINDOW) are pending. The transfers from one
+/// it is a transfer, until the [window](super::Depth::window) has room. The transfers from one
 /// rank to another match in order and have equal lengths. The end waits for all of them.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Step {
@@ -108,6 +110,16 @@ pub(crate) enum Step {
         from: Span,
         into: Span,
     },
+    /// Adds a span of the residual to `f32` values, and clears it.
+    TakeResidual {
+        from: Span,
+        into: Span,
+    },
+    /// Turns rounded values in the residual into what they lack of the exact ones in `from`.
+    KeepResidual {
+        from: Span,
+        into: Span,
+    },
 }
 
 impl Step {
@@ -132,7 +144,9 @@ impl Step {
             | Step::Copy { from, .. }
             | Step::Reduce { from, .. }
             | Step::Encode { from, .. }
-            | Step::Decode { from, .. } => Some(from),
+            | Step::Decode { from, .. }
+            | Step::TakeResidual { from, .. }
+            | Step::KeepResidual { from, .. } => Some(from),
             Step::Fold { first, count, .. } => Some(Span { len: first.len * count, ..first }),
             Step::Receive { .. } | Step::Finish(_) => None,
         }
@@ -148,6 +162,8 @@ impl Step {
             | Step::Fold { into, .. }
             | Step::Encode { into, .. }
             | Step::Decode { into, .. }
+            | Step::TakeResidual { into, .. }
+            | Step::KeepResidual { into, .. }
             | Step::Finish(into) => Some(into),
         }
     }

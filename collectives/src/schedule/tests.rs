@@ -1,137 +1,146 @@
-//! The steps and the codec's interface are enough for compression between hosts.
+//! Compressed sums on real values, for placements that one machine can't form a group with.
 
-use std::sync::mpsc;
-use std::thread;
+use std::collections::{HashMap, VecDeque};
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use rankwise_devices::DType;
 
-use super::codec::{Codec, VALUE_BYTES};
-use super::elements::Elements;
-use super::emitter::Emitter;
 use super::memory::{Arithmetic, Memory};
-use super::step::{Span, Step};
-use super::team::{deliver, load};
-use super::topology::{Nodes, Topology};
-use super::tuning::{PIECE_BYTES, SCRATCH_BYTES, SPARE_SLOT, bank};
-use crate::ReduceOp;
-use crate::cut::{Cut, pieces};
-use crate::reduce::{Pointers, Reducer};
+use super::{Algorithm, Depth, Step, Topology, depth, emit_in_pieces};
+use crate::collective::{Collective, Parts};
+use crate::kind::Kind;
+use crate::reduce::{Pointers, Reducer, narrow, widen};
+use crate::{Compression, ReduceOp};
 
-const BLOCK: usize = 256;
-
-/// Blocks of bytes, each after its scale.
 #[derive(Debug)]
-struct Int8;
-
-impl Codec for Int8 {
-    fn encoded_len(&self, values: usize) -> usize {
-        values + values.div_ceil(BLOCK) * VALUE_BYTES
-    }
-
-    fn encode(&self, values: &[u8], encoded: &mut [u8]) {
-        let blocks = encoded.chunks_mut(self.encoded_len(BLOCK));
-        for (values, block) in values.as_chunks().0.chunks(BLOCK).zip(blocks) {
-            let values = values.iter().map(|&it| f32::from_ne_bytes(it));
-            let scale = values.clone().map(f32::abs).fold(0.0, f32::max) / 127.0;
-            let bytes = values.map(|it| (it / scale).round() as i8 as u8);
-            block.copy_from_slice(&Vec::from_iter(scale.to_ne_bytes().into_iter().chain(bytes)));
-        }
-    }
-
-    fn decode(&self, encoded: &[u8], values: &mut [u8]) {
-        let blocks = encoded.chunks(self.encoded_len(BLOCK));
-        for (values, block) in values.as_chunks_mut().0.chunks_mut(BLOCK).zip(blocks) {
-            let (scale, bytes) = block.split_first_chunk().unwrap();
-            for (value, &byte) in values.iter_mut().zip(bytes) {
-                *value = (f32::from(byte as i8) * f32::from_ne_bytes(*scale)).to_ne_bytes();
-            }
-        }
-    }
+struct Case {
+    topology: Topology,
+    kind: Kind,
+    dtype: DType,
+    compression: Compression,
+    /// Elements in a rank's result.
+    len: usize,
+    piece: usize,
 }
 
-/// Each host sums one share, and all hosts, that one included, decode the same bytes of it.
-fn all_reduce(e: &mut Emitter, codec: &'static dyn Codec, len: usize) {
-    let (me, hosts) = (e.node, e.nodes.count);
-    let others = (0..hosts).filter(|&host| host != me);
-    for segment in pieces(0..len, e.piece) {
-        let (data, cut) = (Span::output(segment.clone()), Cut::new(segment, hosts, VALUE_BYTES));
-        let share = |host| Span::output(cut.share(host));
-        let encoded = |host| {
-            Span::scratch(host * share(0).len, codec.encoded_len(share(host).len / VALUE_BYTES))
+struct Rank {
+    steps: VecDeque<Step>,
+    receives: Vec<Step>,
+    /// The input, the output and scratch memory.
+    buffers: [Vec<u8>; 3],
+}
+
+impl Case {
+    /// Runs every rank's steps, each until it must wait for a message, and returns their results.
+    fn run(&self, inputs: &[Vec<f32>], residuals: &mut [Vec<f32>]) -> Vec<Vec<f32>> {
+        let Self { ref topology, kind, dtype, len, piece, .. } = *self;
+        let plain = Collective::new(kind, 0, Parts::Even(len * dtype.size()));
+        let collective =
+            Collective { compression: Some(self.compression), has_residual: true, ..plain };
+        let (reducer, mut pointers) =
+            (Reducer::new(dtype, ReduceOp::Sum, inputs.len()), Pointers::default());
+        let mut arithmetic = Arithmetic::new(reducer.as_ref(), inputs.len(), &mut pointers);
+        let mut ranks = Vec::from_iter(inputs.iter().enumerate().map(|(rank, values)| {
+            let (mut steps, mut input) = (VecDeque::new(), vec![0; values.len() * dtype.size()]);
+            let sink = &mut |step| steps.push_back(step);
+            emit_in_pieces(
+                &collective,
+                Algorithm::Ring,
+                topology,
+                rank,
+                arithmetic.elements,
+                piece,
+                sink,
+            );
+            narrow(dtype, cast_slice(values), &mut input);
+            let output = input[..len * dtype.size()].to_vec();
+            let scratch = vec![0; depth(&collective, topology).scratch_bytes()];
+            Rank { steps, receives: Vec::new(), buffers: [input, output, scratch] }
+        }));
+        let mut messages: HashMap<_, VecDeque<Vec<u8>>> = HashMap::new();
+        let left = |ranks: &[Rank]| {
+            ranks.iter().map(|it| 2 * it.steps.len() + it.receives.len()).sum::<usize>()
         };
-        let arrival = Span::scratch(bank(1), encoded(me).len);
-        let decoded = Span::scratch(SPARE_SLOT, share(me).len);
-        load(e, |_, _| ([data], data));
-        if e.leads() {
-            for host in others.clone() {
-                e.step(Step::Encode { codec, from: share(host), into: encoded(host) });
-                e.send(host, encoded(host));
+        while let before @ 1.. = left(&ranks) {
+            for (rank, Rank { steps, receives, buffers: [input, output, scratch] }) in
+                ranks.iter_mut().enumerate()
+            {
+                let residual = cast_slice_mut(&mut residuals[rank]);
+                let memory = &mut Memory { input, output, scratch, residual };
+                receives.retain(|&step| {
+                    let Step::Receive { from, into } = step else { return false };
+                    let message = messages.entry((from, rank)).or_default().pop_front();
+                    message.map(|it| memory.write(into).copy_from_slice(&it)).is_none()
+                });
+                while let Some(&step) =
+                    steps.front().filter(|step| !receives.iter().any(|it| step.conflicts_with(it)))
+                {
+                    match step {
+                        Step::Send { to, from } => {
+                            messages
+                                .entry((rank, to))
+                                .or_default()
+                                .push_back(memory.read(from).to_vec());
+                        }
+                        Step::Receive { .. } => receives.push(step),
+                        local => arithmetic.compute(local, memory),
+                    }
+                    steps.pop_front();
+                }
             }
-            for host in others.clone() {
-                e.receive(host, arrival);
-                e.step(Step::Decode { codec, from: arrival, into: decoded });
-                e.reduce(decoded, share(me));
-            }
-            e.finish(share(me), share(me));
-            e.step(Step::Encode { codec, from: share(me), into: encoded(me) });
-            others.clone().for_each(|host| e.send(host, encoded(me)));
-            others.clone().for_each(|host| e.receive(host, encoded(host)));
-            for host in 0..hosts {
-                e.step(Step::Decode { codec, from: encoded(host), into: share(host) });
-            }
+            assert!(left(&ranks) < before, "a deadlock in {self:?}");
         }
-        deliver(e, |_| [data]);
+        Vec::from_iter(ranks.iter().map(|Rank { buffers: [_, output, _], .. }| {
+            let mut values = vec![0.0; len];
+            widen(dtype, output, cast_slice_mut(&mut values));
+            values
+        }))
     }
 }
 
 #[test]
-fn an_all_reduce_in_int8_sends_a_quarter_and_gives_all_ranks_the_same_bits() {
-    const HOSTS: [usize; 4] = [0, 1, 0, 2];
-    const LEN: usize = 100_003;
-    let input = |rank: usize, index: usize| ((index * (rank + 3)) % 201) as f32 / 100.0 - 1.0;
-    let topology = &Topology::new(&HOSTS);
-    let mut senders = HOSTS.map(|_| Vec::new());
-    let receivers = HOSTS.map(|_| {
-        senders.each_mut().map(|senders| {
-            let (sender, receiver) = mpsc::channel::<Vec<u8>>();
-            senders.push(sender);
-            receiver
-        })
-    });
-    let run = |rank, senders: Vec<mpsc::Sender<_>>, receivers: [mpsc::Receiver<Vec<u8>>; 4]| {
-        let mut output = Vec::from_iter((0..LEN).flat_map(|at| input(rank, at).to_ne_bytes()));
-        let scratch = &mut vec![0; SCRATCH_BYTES];
-        let memory = &mut Memory { input: &[], output: &mut output, scratch };
-        let reducer = Reducer::new(DType::F32, ReduceOp::Sum, HOSTS.len());
-        let (mut pointers, mut network_bytes) = (Pointers::default(), 0);
-        let mut arithmetic = Arithmetic::new(reducer.as_ref(), HOSTS.len(), &mut pointers);
-        let sink = &mut |step| match step {
-            Step::Send { to, from } => {
-                network_bytes += if HOSTS[to] == HOSTS[rank] { 0 } else { from.len };
-                senders[to].send(memory.read(from).to_vec()).unwrap();
-            }
-            Step::Receive { from, into } => {
-                memory.write(into).copy_from_slice(&receivers[from].recv().unwrap());
-            }
-            local => arithmetic.compute(local, memory),
+fn on_any_placement_a_result_and_the_residuals_add_up_to_what_was_given() {
+    let mut random = fastrand::Rng::with_seed(22);
+    for _ in 0..150 {
+        let (size, width) = (random.usize(2..12), random.usize(2..5));
+        let hosts = Vec::from_iter(
+            (0..size).map(|rank| if rank < 2 { rank } else { random.usize(..width) }),
+        );
+        let mut topology = Topology::new(&hosts);
+        topology.depth = Depth::of(random.u8(..5));
+        let case = Case {
+            topology,
+            kind: random.choice([Kind::AllReduce, Kind::ReduceScatter]).unwrap(),
+            dtype: random.choice([DType::F32, DType::F32, DType::BF16, DType::F16]).unwrap(),
+            compression: *random.choice(Compression::ALL).unwrap(),
+            len: random.usize(1..1500),
+            piece: random.choice([8, 64, 1024, 4096, 256 << 10]).unwrap(),
         };
-        let (nodes, elements) =
-            (Nodes::new(topology, true, None), Elements { size: 4, codec: None });
-        all_reduce(&mut Emitter::new(nodes, rank, elements, PIECE_BYTES, sink), &Int8, 4 * LEN);
-        (output, network_bytes)
-    };
-    let results = thread::scope(|scope| {
-        let ends = senders.into_iter().zip(receivers).enumerate();
-        let ranks = ends.map(|(rank, ends)| scope.spawn(move || run(rank, ends.0, ends.1)));
-        Vec::from_iter(Vec::from_iter(ranks).into_iter().map(|rank| rank.join().unwrap()))
-    });
+        let parts = if case.kind == Kind::AllReduce { 1 } else { size };
+        // Sixteenths, which every dtype holds.
+        let mut draw = |scale: f32| {
+            let mut values =
+                || (0..case.len * parts).map(|_| f32::from(random.i8(-16..=16)) * scale).collect();
+            Vec::from_iter((0..size).map(|_| values()))
+        };
+        let (inputs, mut residuals): (Vec<Vec<f32>>, Vec<Vec<f32>>) =
+            (draw(1.0 / 16.0), draw(1.0 / 256.0));
+        let total = |all: &[Vec<f32>], index: usize| all.iter().map(|it| it[index]).sum::<f32>();
+        let given = Vec::from_iter(
+            (0..case.len * parts).map(|at| total(&inputs, at) + total(&residuals, at)),
+        );
 
-    assert!(results.iter().all(|(output, _)| *output == results[0].0));
-    for (index, &sum) in results[0].0.as_chunks().0.iter().enumerate() {
-        let exact: f32 = (0..HOSTS.len()).map(|rank| input(rank, index)).sum();
-        // Half a step of the hosts' sums, which reach 4 together, and half a step of the total.
-        assert!((f32::from_ne_bytes(sum) - exact).abs() <= 8.0 / 254.0, "element {index}");
+        let results = case.run(&inputs, &mut residuals);
+        assert!(parts > 1 || results.iter().all(|it| *it == results[0]), "{case:?}");
+        let bound = 2.5 * size as f32 * case.compression.rounding_error();
+        for (index, result) in results[..parts].concat().into_iter().enumerate() {
+            let owed = total(&residuals, index);
+            let last_rounding = if case.dtype == DType::F32 { 0.0 } else { result.abs() / 256.0 };
+            assert!(
+                (result + owed - given[index]).abs() <= 1e-5 + last_rounding,
+                "element {index} of {case:?}"
+            );
+            assert!(owed.abs() <= bound, "element {index} of {case:?}");
+        }
     }
-    let (sent, uncompressed) = (results.iter().map(|it| it.1).sum::<usize>(), 2 * 2 * 4 * LEN);
-    assert!(sent * 39 < uncompressed * 10, "{sent} bytes");
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::tuning::MAX_LEADERS;
+use super::tuning::{Depth, MAX_LEADERS};
 
 /// The placement of a group's ranks on hosts.
 ///
@@ -19,6 +19,8 @@ pub(crate) struct Topology {
     narrowest_host: usize,
     widest_host: usize,
     interleaved: bool,
+    /// What the longest link between its hosts needs.
+    pub(crate) depth: Depth,
 }
 
 impl Topology {
@@ -51,6 +53,7 @@ impl Topology {
             narrowest_host,
             widest_host,
             interleaved,
+            depth: Depth::LEAST,
         }
     }
 
@@ -62,6 +65,11 @@ impl Topology {
     #[inline]
     pub(crate) fn host_count(&self) -> usize {
         self.first_positions.len() - 1
+    }
+
+    /// The most ranks that a host has.
+    pub(crate) fn widest_host(&self) -> usize {
+        self.widest_host
     }
 
     /// A number below [`host_count`](Self::host_count).

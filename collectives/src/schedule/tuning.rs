@@ -1,6 +1,9 @@
 //! Sizes and limits, and the layout of scratch memory. All ranks must agree on every value here.
 
+use std::time::Duration;
+
 use super::elements::Elements;
+use crate::reduce::BLOCK;
 
 const KIB: usize = 1024;
 
@@ -23,7 +26,7 @@ pub(crate) const MAX_LEADERS: usize = 8;
 /// The most bytes of a segment's sums that the ranks of a host combine at a time.
 pub(super) const TEAM_PIECE_BYTES: usize = 128 * KIB;
 
-/// The most transfers that a rank has pending. Schedules need one more than there are leaders, and
+/// The most transfers that a rank has pending at the least depth. Schedules need one more than there are leaders, and
 /// any beyond that only add overlap.
 pub(crate) const WINDOW: usize = 32;
 
@@ -38,7 +41,7 @@ pub(crate) const MAX_PIECE_BYTES: usize = 512 * KIB;
 const ROUNDING_BYTES: usize = MAX_RANKS * 8;
 const MAX_HALVING_SEGMENT_BYTES: usize = 2 * MAX_PIECE_BYTES;
 
-/// Scratch memory is two banks, and then a spare slot. A bank is three slots for a ring, or two
+/// Scratch memory is two banks, a spare slot, and then the banks of a greater depth. A bank is three slots for a ring, or two
 /// halves for halving. The spare slot holds a piece, or a team's piece of each segment in a batch
 /// and one that arrives.
 pub(crate) const SCRATCH_BYTES: usize = SPARE_SLOT + (MAX_LEADERS + 1) * TEAM_PIECE_BYTES;
@@ -54,9 +57,73 @@ pub(crate) const fn is_valid_piece(bytes: usize) -> bool {
     bytes > 0 && bytes.is_multiple_of(8) && bytes <= MAX_PIECE_BYTES
 }
 
-/// Where the bank of the batch with this number starts in scratch memory.
-pub(super) fn bank(batch: usize) -> usize {
-    batch % 2 * BANK_BYTES
+/// A compressed sum works in these two stretches of scratch memory, each for a host's slices as
+/// `f32`. Its encoded slices lie this far into each bank.
+pub(super) const COMPRESSED_WORK: [usize; 2] = [0, BANK_BYTES];
+pub(super) const COMPRESSED_SLOTS: usize = COMPRESSED_SEGMENT_VALUES * size_of::<f32>() / 2;
+const COMPRESSED_SEGMENT_VALUES: usize = 256 * KIB;
+
+/// The most hosts times ranks on the widest one in a compressed sum, whose segments have a slice for each.
+pub(crate) const MAX_COMPRESSED_RANKS: usize = 16_384;
+
+// A segment's values are in a bank twice, at two bytes each or less.
+const _: () = assert!(COMPRESSED_SLOTS + 4 * COMPRESSED_SEGMENT_VALUES <= BANK_BYTES);
+
+/// The values in each of a compressed segment's `slices`: whole blocks, if there is room for one.
+pub(super) fn compressed_slice(piece: usize, slices: usize) -> usize {
+    let values = (piece.min(COMPRESSED_SEGMENT_VALUES) / slices).max(1);
+    if values < BLOCK { values } else { values / BLOCK * BLOCK }
+}
+
+/// How many batches are under way at a time. It changes the order of transfers, and never a result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Depth(u8);
+
+impl Depth {
+    pub(crate) const LEAST: Self = Self(2);
+    const MOST: Self = Self(64);
+    /// How much of a round trip one piece covers, on a link of 4 Gbit/s.
+    const PIECE_TIME: Duration = Duration::from_micros(500);
+
+    /// What keeps a link with this round trip full.
+    pub(crate) fn of_link(round_trip: Duration) -> Self {
+        Self::of(
+            (round_trip.as_micros() / Self::PIECE_TIME.as_micros()).try_into().unwrap_or(u8::MAX),
+        )
+    }
+
+    pub(crate) fn of(batches: u8) -> Self {
+        Self(batches.clamp(Self::LEAST.0, Self::MOST.0))
+    }
+
+    /// For messages that are a fraction of a piece.
+    pub(super) fn compressed(self) -> Self {
+        Self::of(self.0.saturating_mul(4))
+    }
+
+    #[inline]
+    pub(crate) fn batches(self) -> usize {
+        self.0.into()
+    }
+
+    /// The most transfers that a rank has pending.
+    #[inline]
+    pub(crate) fn window(self) -> usize {
+        WINDOW / 2 * self.batches()
+    }
+
+    #[inline]
+    pub(crate) fn scratch_bytes(self) -> usize {
+        SCRATCH_BYTES + (self.batches() - 2) * BANK_BYTES
+    }
+
+    /// Where the bank of the batch with this number starts in scratch memory.
+    pub(super) fn bank(self, batch: usize) -> usize {
+        match batch % self.batches() {
+            bank @ 0..2 => bank * BANK_BYTES,
+            bank => SCRATCH_BYTES + (bank - 2) * BANK_BYTES,
+        }
+    }
 }
 
 /// How many segments of at most `limit` bytes to cut `len` into. Unless they would be small, the

@@ -10,7 +10,7 @@ use super::operation::{Buffers, Plan};
 use super::outcome::{Failure, Report};
 use super::simulation::Simulation;
 use crate::Algorithm;
-use crate::schedule::{Span, Step, Topology, WINDOW};
+use crate::schedule::{self, Depth, Span, Step, Topology};
 
 /// The steps that all ranks together hold. A rank that uses up its share emits its schedule again.
 const HELD_STEPS: usize = 1 << 21;
@@ -27,10 +27,12 @@ pub(super) fn run(
 ) -> Result<Report, Failure> {
     let ranks: Vec<Rank> = (0..plan.ranks).map(|rank| Rank::new(plan.buffers(rank))).collect();
     let memory = |rank: usize| Memory::new(rank, &ranks[rank].buffers, simulation.elements());
-    let checked = if simulation.check_results { plan.ranks } else { 0 };
+    let checked =
+        if simulation.check_results && simulation.compression.is_none() { plan.ranks } else { 0 };
     let mut engine = Engine {
         simulation,
         topology,
+        depth: schedule::depth(&simulation.collective(plan, 0), topology),
         schedule,
         memories: (0..checked).map(memory).collect::<Result<_, _>>()?,
         ranks,
@@ -117,6 +119,7 @@ struct Channel {
 struct Engine<'a> {
     simulation: &'a Simulation,
     topology: &'a Topology,
+    depth: Depth,
     schedule: Schedule<'a>,
     ranks: Vec<Rank>,
     /// Empty unless results are checked.
@@ -164,7 +167,7 @@ impl Engine<'_> {
             let Some(step) = self.peek(rank) else { break };
             let state = &mut self.ranks[rank];
             let is_transfer = matches!(step, Step::Send { .. } | Step::Receive { .. });
-            if (is_transfer && state.pending.len() >= WINDOW)
+            if (is_transfer && state.pending.len() >= self.depth.window())
                 || state.pending.iter().any(|(_, transfer)| step.conflicts_with(transfer))
             {
                 break;
@@ -197,8 +200,8 @@ impl Engine<'_> {
 
     fn issue(&mut self, rank: usize, number: usize, step: Step) -> Result<(), Failure> {
         let bad = |problem| bad_step(rank, step, problem);
-        let element_size = self.simulation.element_size;
-        memory::check_step(&step, &self.ranks[rank].buffers, element_size).map_err(bad)?;
+        memory::check_step(&step, &self.ranks[rank].buffers, self.simulation, self.depth)
+            .map_err(bad)?;
         let mut busy = Duration::ZERO;
         match step {
             Step::Send { to: peer, .. } | Step::Receive { from: peer, .. }

@@ -5,9 +5,10 @@ use std::ops::Range;
 
 use super::operation::{Buffers, Plan};
 use super::outcome::Failure;
+use super::simulation::Simulation;
 use crate::kind::Kind;
 use crate::schedule::codec::VALUE_BYTES;
-use crate::schedule::{Elements, SCRATCH_BYTES, Space, Span, Step};
+use crate::schedule::{Depth, Elements, Space, Span, Step};
 
 /// Stands for one element.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,19 +59,25 @@ pub(super) fn mix(bits: u64) -> u64 {
 pub(super) fn check_step(
     step: &Step,
     buffers: &Buffers,
-    element_size: usize,
+    simulation: &Simulation,
+    depth: Depth,
 ) -> Result<(), &'static str> {
+    let element_size = simulation.element_size;
     let (reads, writes) = (step.reads(), step.writes());
     for span in reads.iter().chain(&writes) {
         let limit = match span.space {
             Space::Input => buffers.input_len,
             Space::Output => buffers.output_len,
-            Space::Scratch => SCRATCH_BYTES,
+            Space::Scratch => depth.scratch_bytes(),
+            Space::Residual => {
+                buffers.input_len.max(buffers.output_len) / element_size * VALUE_BYTES
+            }
         };
         if span.range().end > limit {
             return Err("it runs past the end of its buffer");
         }
-        if !(span.start | span.len).is_multiple_of(element_size) {
+        let may_be_encoded = simulation.compression.is_some() && span.space == Space::Scratch;
+        if !may_be_encoded && !(span.start | span.len).is_multiple_of(element_size) {
             return Err("it splits an element");
         }
     }
@@ -82,6 +89,8 @@ pub(super) fn check_step(
         (
             Step::Copy { from, into }
             | Step::Reduce { from, into }
+            | Step::TakeResidual { from, into }
+            | Step::KeepResidual { from, into }
             | Step::Fold { first: from, into, .. },
             _,
         ) if from.len != into.len => Err("its spans differ in length"),
@@ -152,6 +161,9 @@ impl Memory {
             Step::Decode { .. } => return Err("it decodes what may have been rounded"),
             Step::Encode { from, into, .. } => (into, self.encode(&self.read(from)?)?),
             Step::Finish(span) => (span, self.read(span)?.into_iter().map(Value::finish).collect()),
+            Step::TakeResidual { .. } | Step::KeepResidual { .. } => {
+                return Err("an exact sum has no residual");
+            }
             Step::Send { .. } | Step::Receive { .. } => return Ok(()),
         };
         self.write(into, &values);
@@ -163,6 +175,7 @@ impl Memory {
         let values: Vec<Value> = match span.space {
             Space::Input => elements.map(|element| Value::own(self.rank, element)).collect(),
             Space::Output => self.output[elements].to_vec(),
+            Space::Residual => return Err("an exact sum has no residual"),
             Space::Scratch => pages(elements)
                 .flat_map(|(page, within)| {
                     &self.scratch.get(&page).unwrap_or(&[Value::UNSET; PAGE])[within]

@@ -43,7 +43,7 @@ impl Simulation {
         let choose = || schedule::choose(&plan.collective(0), &topology, elements);
         let algorithm = self.algorithm.unwrap_or_else(choose);
         engine::run(self, &plan, &topology, algorithm, &|rank, sink| {
-            let (collective, piece) = (plan.collective(rank), self.piece_bytes);
+            let (collective, piece) = (self.collective(&plan, rank), self.piece_bytes);
             schedule::emit_in_pieces(
                 &collective,
                 algorithm,

@@ -7,8 +7,9 @@ use rankwise_devices::DType;
 use super::network::Link;
 use super::operation::{Operation, Plan};
 use super::outcome::{Failure, require};
-use crate::Algorithm;
-use crate::schedule::{self, Elements, Topology, codec, cost, tuning};
+use crate::collective::Collective;
+use crate::schedule::{self, Depth, Elements, Topology, codec, cost, tuning};
+use crate::{Algorithm, Compression};
 
 /// An operation, and the cluster that it runs on. Start from [`new`](Self::new) and set fields.
 #[derive(Clone, Debug)]
@@ -25,6 +26,9 @@ pub struct Simulation {
     /// Whether the elements are narrow floats such as `bf16`, whose partial sums travel as `f32`.
     /// It needs an `element_size` of 1 or 2.
     pub half_precision: bool,
+    /// Makes an all-reduce or a reduce-scatter of `f32` or half precision a compressed one, with a
+    /// residual. Its results are not checked.
+    pub compression: Option<Compression>,
     /// The usual length of a message: a multiple of 8, at most 512 KiB. By default, the library's.
     pub piece_bytes: usize,
     /// Each host's full-duplex link to a switch that is never the bottleneck.
@@ -56,6 +60,7 @@ impl Simulation {
             algorithm: None,
             element_size: 4,
             half_precision: false,
+            compression: None,
             piece_bytes: tuning::PIECE_BYTES,
             network: Link::assumed(cost::NETWORK),
             shared_memory: Link::assumed(cost::SHARED_MEMORY),
@@ -97,6 +102,20 @@ impl Simulation {
         {
             require(rate > 0.0, || format!("{rate} bytes a second is not positive"))?;
         }
-        Ok((Plan::new(&self.operation, ranks, size)?, Topology::new(&self.hosts)))
+        let mut topology = Topology::new(&self.hosts);
+        topology.depth = Depth::of_link(self.network.latency.saturating_mul(2));
+        let is_sum =
+            matches!(self.operation, Operation::AllReduce { .. } | Operation::ReduceScatter { .. });
+        let is_float = size == if self.half_precision { 2 } else { 4 };
+        let fits = topology.host_count() * topology.widest_host() <= tuning::MAX_COMPRESSED_RANKS;
+        require(self.compression.is_none() || is_sum && is_float && fits, || {
+            "this operation cannot be compressed".to_owned()
+        })?;
+        Ok((Plan::new(&self.operation, ranks, size)?, topology))
+    }
+
+    pub(super) fn collective<'a>(&self, plan: &'a Plan, rank: usize) -> Collective<'a> {
+        let (compression, has_residual) = (self.compression, self.compression.is_some());
+        Collective { compression, has_residual, ..plan.collective(rank) }
     }
 }

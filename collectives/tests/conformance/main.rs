@@ -6,6 +6,7 @@ mod buffers;
 mod bytes;
 mod closing;
 mod cluster;
+mod compression;
 mod concatenated;
 mod huge;
 mod interruption;

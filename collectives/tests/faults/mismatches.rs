@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use rankwise_collectives::Compression::{Int4, Int8};
 use rankwise_collectives::ReduceOp::{Max, ScaledSum, Sum};
 use rankwise_collectives::{ArgumentError, Cause, DType, Error, ProcessGroup};
 
@@ -53,6 +54,15 @@ fn another_reduce_op_or_scale() {
         (|it| it.all_reduce(&mut [0f32], ScaledSum(0.25)), "all_reduce(sum scaled by 0.25,"),
         true,
     );
+}
+
+#[test]
+fn another_compression() {
+    let int8: Operation = |it| it.all_reduce_compressed(&mut [0f32; 1024], Sum, Int8, None);
+    let int4: Operation = |it| it.all_reduce_compressed(&mut [0f32; 1024], Sum, Int4, None);
+    let int8 = (int8, "all_reduce(sum, f32 x 1024, compressed to int8)");
+    assert_shown(SUM, int8, true);
+    assert_shown(int8, (int4, "all_reduce(sum, f32 x 1024, compressed to int4)"), true);
 }
 
 #[test]

@@ -7,6 +7,7 @@ use transfers::Links;
 
 use super::interface::{Carrier, Context, Pass};
 use super::small::all_agree;
+use crate::collective::Collective;
 use crate::kind::Kind;
 use crate::reduce::Pointers;
 use crate::schedule::{self, Arithmetic, Step, Topology};
@@ -15,7 +16,7 @@ use crate::{Algorithm, Error};
 #[derive(Debug)]
 pub(super) struct Schedules {
     pub(super) links: Links,
-    topology: Topology,
+    pub(super) topology: Topology,
     /// Takes the place of the cost model's choice.
     forced: Option<Algorithm>,
     pointers: Pointers,
@@ -31,11 +32,16 @@ impl Schedules {
         let pointers = Pointers::with_capacity(channel.size());
         Self { links: Links::new(channel, sleeper), topology, forced, pointers }
     }
-}
 
-impl Carrier<Pass<'_>> for Schedules {
-    fn run(&mut self, context: &Context<'_>, pass: Pass<'_>) -> Result<(), Error> {
-        let (Pass { ref collective, reducer, input, output }, rank) = (pass, context.rank);
+    /// `residual` is that of a compressed sum, or empty.
+    pub(super) fn run_with_residual(
+        &mut self,
+        context: &Context<'_>,
+        pass: Pass<'_>,
+        residual: &mut [f32],
+    ) -> Result<(), Error> {
+        let (Pass { collective, reducer, input, output }, rank) = (pass, context.rank);
+        let collective = &Collective { has_residual: !residual.is_empty(), ..collective };
         // Even nothing has to be agreed on. In an all-to-all, every pair checks its own counts.
         if collective.kind != Kind::AllToAll && collective.parts.total(context.size) == 0 {
             return all_agree(self, context, true).map(drop);
@@ -46,7 +52,8 @@ impl Carrier<Pass<'_>> for Schedules {
         let mut arithmetic = Arithmetic::new(reducer, context.size, pointers);
         let elements = arithmetic.elements;
         let algorithm = forced.unwrap_or_else(|| schedule::choose(collective, topology, elements));
-        links.with_memory(input, output, |links, memory| {
+        let buffers = (input, output, bytemuck::cast_slice_mut(residual));
+        links.with_memory(schedule::depth(collective, topology), buffers, |links, memory| {
             let mut result = Ok(());
             schedule::emit(collective, algorithm, topology, rank, elements, &mut |step| {
                 if result.is_ok() {
@@ -64,5 +71,12 @@ impl Carrier<Pass<'_>> for Schedules {
             });
             result.and_then(|()| links.drain(context, memory))
         })
+    }
+}
+
+impl Carrier<Pass<'_>> for Schedules {
+    #[inline]
+    fn run(&mut self, context: &Context<'_>, pass: Pass<'_>) -> Result<(), Error> {
+        self.run_with_residual(context, pass, &mut [])
     }
 }

@@ -10,7 +10,7 @@ use rankwise_transport::mesh::{Channel, Region, Sleeper};
 use crate::carrier::Context;
 use crate::health::{Awaited, Pace, Wait};
 use crate::schedule::tuning::PIECE_BYTES;
-use crate::schedule::{Memory, SCRATCH_BYTES, Span, Step, WINDOW};
+use crate::schedule::{Depth, Memory, Span, Step};
 use crate::{Call, Error};
 
 /// A whole cache line. On AMD's cores the kernel's copy is ten times slower when the target lies 1 to
@@ -45,6 +45,8 @@ pub(crate) struct Links {
     pub(crate) channel: Channel,
     sleeper: Sleeper,
     pending: Vec<Posted>,
+    /// The most that may be pending in this operation.
+    window: usize,
     /// For each peer, the last operation whose header went to it, and came from it.
     sent: Vec<Option<Call>>,
     received: Vec<Option<u64>>,
@@ -57,7 +59,8 @@ impl Links {
         Self {
             channel,
             sleeper,
-            pending: Vec::with_capacity(WINDOW),
+            pending: Vec::with_capacity(Depth::LEAST.window()),
+            window: 0,
             sent,
             received,
             scratch: Vec::new(),
@@ -70,8 +73,8 @@ impl Links {
     #[allow(unsafe_code)]
     pub(super) fn with_memory<T>(
         &mut self,
-        input: &[u8],
-        output: &mut [u8],
+        depth: Depth,
+        (input, output, residual): (&[u8], &mut [u8], &mut [u8]),
         body: impl FnOnce(&mut Self, &mut Memory<'_>) -> T,
     ) -> T {
         struct Registered<'a>(&'a mut Links, Vec<u8>);
@@ -83,9 +86,10 @@ impl Links {
         }
 
         let mut scratch = std::mem::take(&mut self.scratch);
-        if scratch.is_empty() {
-            scratch = vec![0; SCRATCH_BYTES + SCRATCH_ALIGNMENT];
+        if scratch.len() < depth.scratch_bytes() + SCRATCH_ALIGNMENT {
+            scratch = vec![0; depth.scratch_bytes() + SCRATCH_ALIGNMENT];
         }
+        self.window = depth.window();
         let skew = scratch.as_ptr().addr().wrapping_neg() % SCRATCH_ALIGNMENT;
         let Registered(links, scratch) = &mut Registered(self, scratch);
         let scratch = &mut scratch[skew..];
@@ -94,7 +98,7 @@ impl Links {
         // SAFETY: the guard deregisters however this call ends. Until then a step waits for the
         // pending transfers that it conflicts with, and a transfer is pending until it is complete.
         unsafe { links.channel.register(&regions) };
-        body(links, &mut Memory { input, output, scratch })
+        body(links, &mut Memory { input, output, scratch, residual })
     }
 
     /// Frees the scratch memory until it is next needed.
@@ -116,11 +120,8 @@ impl Links {
         memory: &mut Memory<'_>,
         step: &Step,
     ) -> Result<(), Error> {
-        let room = if matches!(step, Step::Send { .. } | Step::Receive { .. }) {
-            WINDOW - 1
-        } else {
-            WINDOW
-        };
+        let room =
+            self.window - usize::from(matches!(step, Step::Send { .. } | Step::Receive { .. }));
         let is_clear = |pending: &[Posted]| {
             pending.len() <= room && !pending.iter().any(|it| step.conflicts_with(&it.step))
         };

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use super::{grid, passes};
 use crate::Algorithm;
-use crate::schedule::{self, Span, Step, WINDOW};
+use crate::schedule::tuning::{SCRATCH_BYTES, WINDOW};
+use crate::schedule::{self, Span, Step};
 use crate::simulator::{Failure, Link, Operation, Report, Simulation, engine};
 
 const LEN: usize = 64;
@@ -155,7 +156,7 @@ fn steps_that_break_a_rule_are_named() {
         (Step::Finish(Span::input(0..0)), "writes the input"),
         (Step::Finish(scratch), "never written"),
         (Step::Finish(Span::scratch(2, 4)), "splits an element"),
-        (Step::Finish(Span::scratch(schedule::SCRATCH_BYTES, 4)), "past the end"),
+        (Step::Finish(Span::scratch(SCRATCH_BYTES, 4)), "past the end"),
         (Step::Copy { from: output, into: Span::scratch(0, 4) }, "differ in length"),
         (Step::Copy { from: scratch, into: Span::scratch(4, 8) }, "overlap"),
         (Step::Send { to: 0, from: output }, "not another rank"),

@@ -1,7 +1,9 @@
 //! Tests of the simulator, and of the schedules by means of it.
 
+mod compression;
 mod detection;
 mod leaders;
+mod long_links;
 mod performance;
 mod schedules;
 

@@ -7,9 +7,9 @@ use proptest::test_runner::RngSeed;
 
 use super::{MIB, grid, hosts_of, passes, shaped_operations, timing};
 use crate::Algorithm;
-use crate::schedule::tuning::{MAX_LEADERS, MAX_PIECE_BYTES};
-use crate::schedule::{self, MAX_RANKS, SCRATCH_BYTES, Space, Step, WINDOW};
-use crate::simulator::{Operation, Simulation};
+use crate::schedule::tuning::{MAX_LEADERS, MAX_PIECE_BYTES, SCRATCH_BYTES, WINDOW};
+use crate::schedule::{self, MAX_RANKS, Space, Step};
+use crate::simulator::{Link, Operation, Simulation};
 
 /// Sizes, and whether the elements are narrow floats.
 pub(super) const ELEMENTS: &[(usize, bool)] =
@@ -67,8 +67,10 @@ proptest! {
         (element_size, half_precision) in prop::sample::select(ELEMENTS),
         piece_bytes in prop::sample::select(&[8usize, 24, 64, 256, 4096][..]),
         buffer_bytes in prop::sample::select(&[0usize, 0, 100, MIB][..]),
+        latency in prop::sample::select(&[20u64, 20, 800, 2000, 50_000][..]),
         seed: u64,
     ) {
+        let network = Link { latency: Duration::from_micros(latency), ..Link::gigabits(10.0) };
         for operation in every_operation(hosts.len(), element_size, seed) {
             for algorithm in Algorithm::ALL.iter().copied().map(Some) {
                 passes(&Simulation {
@@ -78,6 +80,7 @@ proptest! {
                     piece_bytes,
                     buffer_bytes,
                     seed,
+                    network,
                     max_delay: Duration::from_millis(1),
                     ..Simulation::new(hosts.clone(), operation.clone())
                 });

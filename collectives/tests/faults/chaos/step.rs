@@ -1,7 +1,9 @@
 //! One random operation, performed and checked.
 
 use fastrand::Rng;
-use rankwise_collectives::{Error, Piece, ProcessGroup, ReduceOp, SharedBuffer, UpdateError};
+use rankwise_collectives::{
+    Compression, Error, Piece, ProcessGroup, ReduceOp, SharedBuffer, UpdateError,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -49,6 +51,8 @@ pub struct Step {
     /// Makes the data of each step different, so that data from another call cannot pass.
     pub salt: u32,
     pub asynchronous: bool,
+    /// For an all-reduce, reduce-scatter or update that sums, which then blocks.
+    pub compression: Option<Compression>,
     /// Whether the first element is a NaN.
     pub poisoned: bool,
 }
@@ -63,6 +67,7 @@ impl Step {
             root: random.usize(..size),
             op: if random.bool() { ReduceOp::Sum } else { ReduceOp::Max },
             salt: random.u32(..),
+            compression: Compression::ALL.get(random.usize(..6)).copied(),
             asynchronous: false,
             poisoned: false,
         }
@@ -74,6 +79,11 @@ impl Step {
 
     pub fn has_root(&self) -> bool {
         matches!(self.kind, Reduce | Broadcast | Gather | Scatter)
+    }
+
+    fn compression(&self) -> Option<Compression> {
+        let can = matches!(self.kind, AllReduce | ReduceScatter | Update);
+        self.compression.filter(|_| can && self.op == ReduceOp::Sum)
     }
 
     /// A small whole number, so that sums are exact in any order.
@@ -122,13 +132,15 @@ impl Step {
         }
         let output = vec![-1.0; output_len];
         let output = match shared.filter(|shared| shared.len() >= input_len) {
-            _ if self.asynchronous => self.start(group, input, output)?,
+            _ if self.asynchronous && self.compression().is_none() => {
+                self.start(group, input, output)?
+            }
             // The weights are shared too, so that peers write them.
             Some(shared) if self.kind == Update && shared.len() >= 2 * len => {
                 let (gradients, weights) = shared[..2 * len].split_at_mut(len);
                 gradients.copy_from_slice(&input);
                 weights.copy_from_slice(&output);
-                group.all_reduce_update(gradients, weights, self.op, subtract)?;
+                self.update(group, gradients, weights)?;
                 weights.to_vec()
             }
             Some(shared) => {
@@ -138,10 +150,29 @@ impl Step {
             None => self.block(group, &mut input, output)?,
         };
         assert_eq!(output.len(), output_len);
+        let tolerance =
+            self.compression().map_or(0.0, |it| 2.1 * it.rounding_error() * 4096.0 * size as f32);
         for (index, &value) in output.iter().enumerate() {
-            assert_eq!(value, self.expected(rank, size, index), "element {index} of {self:?}");
+            let expected = self.expected(rank, size, index);
+            assert!(
+                (value - expected).abs() <= tolerance,
+                "element {index} of {self:?} is {value}, not {expected}"
+            );
         }
         Ok(())
+    }
+
+    fn update(
+        &self,
+        group: &ProcessGroup,
+        gradients: &[f32],
+        weights: &mut [f32],
+    ) -> Result<(), Error> {
+        match self.compression() {
+            Some(form) => group
+                .all_reduce_update_compressed(gradients, weights, self.op, form, None, subtract),
+            None => group.all_reduce_update(gradients, weights, self.op, subtract),
+        }
     }
 
     fn block(
@@ -151,6 +182,17 @@ impl Step {
         mut output: Vec<f32>,
     ) -> Result<Vec<f32>, Error> {
         let Self { root, op, .. } = *self;
+        match (self.kind, self.compression()) {
+            (AllReduce, Some(form)) => {
+                return group.all_reduce_compressed(input, op, form, None).map(|()| input.to_vec());
+            }
+            (ReduceScatter, Some(form)) => {
+                return group
+                    .reduce_scatter_compressed(input, &mut output, op, form, None)
+                    .map(|()| output);
+            }
+            _ => {}
+        }
         match self.kind {
             AllReduce => return group.all_reduce(input, op).map(|()| input.to_vec()),
             Reduce => return group.reduce(input, op, root).map(|()| input.to_vec()),
@@ -161,7 +203,7 @@ impl Step {
             AllGather => group.all_gather(input, &mut output)?,
             AllToAll => group.all_to_all(input, &mut output)?,
             Barrier => group.barrier()?,
-            Update => group.all_reduce_update(input, &mut output, op, subtract)?,
+            Update => self.update(group, input, &mut output)?,
             Ring => {
                 let (next, previous) = neighbours(group);
                 let posted = group.start_recv(output, previous, 0);

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use clap::ValueEnum;
-use rankwise_collectives::DType;
+use rankwise_collectives::{Compression, DType};
 
 use crate::exit::Usage;
 use crate::place::Place;
@@ -50,6 +50,10 @@ pub struct Args {
     /// For allreduce: start each call asynchronously, then wait for it at once.
     #[arg(long = "async", conflicts_with = "shared_buffers")]
     pub asynchronous: bool,
+
+    /// For allreduce and reduce_scatter: average in bf16, int8 or int4 between hosts, and check the error.
+    #[arg(long, value_name = "FORM", conflicts_with_all = ["asynchronous", "device"])]
+    pub compress: Option<Compression>,
 
     /// Print one line of JSON for each size.
     #[arg(long)]

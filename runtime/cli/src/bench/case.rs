@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::{array, mem};
 
 use anyhow::Result;
-use rankwise_collectives::{BufferMut, Error, ProcessGroup, ReduceOp};
+use rankwise_collectives::{BufferMut, Compression, Error, ProcessGroup, ReduceOp};
 use rankwise_devices::{Device, Tensor, TensorMut, View};
 
 use super::args::{Args, Op};
@@ -23,6 +23,8 @@ pub struct Case<'a, T: Sample> {
     pub other: Storage<T>,
     /// Of the next broadcast. It rotates, so that calls cannot pile up behind one rank.
     pub root: usize,
+    /// With its residual.
+    pub compression: Option<(Compression, Vec<f32>)>,
     asynchronous: bool,
     gpu: Option<&'a Device>,
     /// With a GPU, the calls work on these copies of `other` and `full`.
@@ -46,8 +48,10 @@ impl<'a, T: Sample> Case<'a, T> {
         };
         let allocate = |len| Storage::new(group, len, args.shared_buffers);
         let (full, other) = (allocate(full)?, allocate(other)?);
+        let compression = args.compress.map(|form| (form, vec![0.0; full.len()]));
         Ok(Self {
             group,
+            compression,
             op: args.op,
             full,
             other,
@@ -89,6 +93,22 @@ impl<'a, T: Sample> Case<'a, T> {
     /// Makes `calls` calls, and does nothing else. On a GPU each has ended there when it returns.
     pub fn repeat(&mut self, calls: usize) -> Result<(), Error> {
         let Self { group, op, ref mut root, .. } = *self;
+        if let Some((form, residual)) = &mut self.compression {
+            let (full, other) = (&mut *self.full, &mut *self.other);
+            // Sums of sums would soon be infinite, which takes longer to encode.
+            return (0..calls).try_for_each(|_| match op {
+                Op::AllReduce => {
+                    group.all_reduce_compressed(full, ReduceOp::Avg, *form, Some(residual))
+                }
+                _ => group.reduce_scatter_compressed(
+                    full,
+                    other,
+                    ReduceOp::Avg,
+                    *form,
+                    Some(residual),
+                ),
+            });
+        }
         match (self.asynchronous, &mut self.full, &mut self.on_gpu[..]) {
             (true, _, [_, _]) => {
                 let full = self.on_gpu.remove(1);

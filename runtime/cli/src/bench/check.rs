@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use rankwise_collectives::{ProcessGroup, ReduceOp};
+use rankwise_collectives::{Compression, ProcessGroup, ReduceOp};
+use rankwise_devices::Number;
 
 use super::args::Op;
 use super::case::Case;
@@ -11,6 +12,9 @@ use super::pattern::Sample;
 
 /// Fails on every rank if the result is wrong on any.
 pub fn check<T: Sample>(case: &mut Case<'_, T>) -> Result<()> {
+    if let Some((compression, _)) = case.compression {
+        return compressed(case, compression);
+    }
     let (rank, ranks) = (case.group.rank(), case.group.size());
     let part = case.full.len() / ranks;
     let term = |index| T::term(rank, ranks, index);
@@ -31,6 +35,41 @@ pub fn check<T: Sample>(case: &mut Case<'_, T>) -> Result<()> {
         Op::Barrier => barrier(case.group),
         Op::Nothing => Ok(()),
     }
+}
+
+/// Holds a compressed mean of values from -1 to 1 to the bound of its error.
+fn compressed<T: Sample>(case: &mut Case<'_, T>, compression: Compression) -> Result<()> {
+    let (group, value) = (case.group, |element: &T| element.to_number().to_f64());
+    for (index, element) in case.full.iter_mut().enumerate() {
+        let fraction = f64::from(i32::mark(group.rank(), index)) / f64::from(i32::MAX);
+        *element = T::from_number(Number::Float(fraction));
+    }
+    let mut exact = Vec::from_iter(case.full.iter().map(|it| value(it) as f32));
+    group.all_reduce(&mut exact, ReduceOp::Avg)?;
+    case.repeat(1)?;
+
+    let (result, exact, roundings) = match case.op {
+        Op::AllReduce => (&case.full, &exact[..], 2),
+        _ => (&case.other, &exact[group.shard(exact.len())], 1),
+    };
+    let of_dtype = 1e-6 + 0.5f64.powi(T::DTYPE.digits() as i32);
+    let bound = (1.0 + f64::from(compression.rounding_error())).powi(roundings) - 1.0 + of_dtype;
+    let errors =
+        result.iter().zip(exact).map(|(got, &exact)| (value(got) - f64::from(exact)).abs());
+    let wrong = errors.enumerate().find(|&(_, error)| error.is_nan() || error > bound);
+    agree(
+        group,
+        wrong.map(|(index, error)| {
+            format!("element {index} is off by {error:.2e}, and the bound is {bound:.2e}")
+        }),
+    )?;
+
+    if case.op == Op::AllReduce {
+        let mut first = result.to_vec();
+        group.broadcast(&mut first, 0)?;
+        agree(group, mistake(result, |index| first[index]))?;
+    }
+    Ok(())
 }
 
 /// An input: the same before and after.

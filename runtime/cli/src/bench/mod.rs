@@ -11,7 +11,7 @@ mod timing;
 
 use anyhow::{Context, Result, bail};
 use rankwise_collectives::{Options, ProcessGroup, Transport};
-use rankwise_devices::{Device, Element, ElementVisitor};
+use rankwise_devices::{DType, Device, Element, ElementVisitor};
 
 use self::args::{Args, Op, TransportArg};
 use self::case::Case;
@@ -52,6 +52,13 @@ pub fn main(command: &Command) -> Result<u8> {
 fn collective(args: &Args) -> Result<u8> {
     if args.asynchronous && args.op != Op::AllReduce {
         bail!(Usage(format!("--async is for allreduce, not {}", args.op)));
+    }
+    if args.compress.is_some() && !matches!(args.op, Op::AllReduce | Op::ReduceScatter) {
+        bail!(Usage(format!("--compress is for allreduce and reduce_scatter, not {}", args.op)));
+    } else if args.compress.is_some()
+        && !matches!(args.dtype, DType::F32 | DType::BF16 | DType::F16)
+    {
+        bail!(Usage(format!("--compress is for f32, bf16 and f16, not {}", args.dtype)));
     }
     for (is_set, option) in [(args.shared_buffers, "--shared-buffers"), (args.fresh, "--fresh")] {
         if is_set && args.device != Place::HOST {

@@ -52,6 +52,9 @@ impl<'a> Report<'a> {
             let name = group::host_name(group, ranks[0]);
             writeln!(out, "#   {name}: {}", text::numbered("rank", ranks))?;
         }
+        if let Some(compression) = args.compress {
+            writeln!(out, "#   compressed to {compression} between hosts")?;
+        }
         if args.device != Place::HOST {
             writeln!(out, "#   buffers on {}", args.device)?;
         }
@@ -103,6 +106,7 @@ impl<'a> Report<'a> {
         let rounded = |figure: f64| (figure * 1e6).round() / 1e6;
         let json = serde_json::json!({
             "op": args.op.to_string(),
+            "compress": args.compress.map(|it| it.to_string()),
             "ranks": group.size(),
             "hosts": group.hosts().len(),
             "transport": transport,

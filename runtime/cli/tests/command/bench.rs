@@ -61,6 +61,17 @@ fn the_asynchronous_form_can_be_timed() {
 }
 
 #[test]
+fn a_compressed_mean_is_checked_against_its_bound() {
+    for (arguments, form) in
+        [("allreduce", "int4"), ("allreduce --dtype f16", "int8"), ("reduce_scatter", "bf16")]
+    {
+        let row =
+            &rows(&format!("{arguments} --compress {form} --transport tcp -n 3 --sizes 9001"))[0];
+        assert_eq!((&row["compress"], &row["check"]), (&form.into(), &"ok".into()), "{arguments}");
+    }
+}
+
+#[test]
 fn fresh_data_goes_with_each_kind_of_input_and_output() {
     for arguments in [
         "allreduce --shared-buffers",
@@ -123,6 +134,9 @@ fn bad_usage_is_status_2() {
         ("bench broadcast --async", "--async is for allreduce"),
         ("bench allreduce --fresh --device cuda", "--fresh is for the CPU"),
         ("bench allreduce --pin", "--ranks"),
+        ("bench broadcast --compress int8", "--compress is for allreduce and reduce_scatter"),
+        ("bench allreduce --compress int8 --dtype f64", "not f64"),
+        ("bench allreduce --compress int2", "expected one of bf16, int8, int4"),
         ("bench none", "without --fresh"),
         ("bench pingpong -n 1", "at least 2 ranks"),
         ("bench pingpong", "at least 2 ranks"),
