@@ -49,17 +49,41 @@ class Operations:
     def start_broadcast_coalesced(
         self, arrays: Collection[_Array], root: SupportsIndex = 0
     ) -> Work[None]: ...
-    def all_reduce(self, data: _Array, op: _Op = "sum") -> None: ...
-    def start_all_reduce(self, data: _Array, op: _Op = "sum") -> Work[None]: ...
+    def all_reduce(
+        self,
+        data: _Array,
+        op: _Op = "sum",
+        compress: str | None = None,
+        residual: _Array | None = None,
+    ) -> None: ...
+    def start_all_reduce(
+        self,
+        data: _Array,
+        op: _Op = "sum",
+        compress: str | None = None,
+        residual: _Array | None = None,
+    ) -> Work[None]: ...
     def all_reduce_coalesced(self, arrays: Collection[_Array], op: _Op = "sum") -> None: ...
     def start_all_reduce_coalesced(
         self, arrays: Collection[_Array], op: _Op = "sum"
     ) -> Work[None]: ...
     def all_reduce_update(
-        self, gradients: _Array, weights: _Array, op: _Op, update: Callable[[Piece], object]
+        self,
+        gradients: _Array,
+        weights: _Array,
+        op: _Op,
+        update: Callable[[Piece], object],
+        compress: str | None = None,
+        residual: _Array | None = None,
     ) -> None: ...
     def start_all_reduce_update(
-        self, gradients: _Array, weights: _Array, op: _Op, update: Callable[[Piece], object]
+        self,
+        gradients: _Array,
+        weights: _Array,
+        op: _Op,
+        update: Callable[[Piece], object],
+        compress: str | None = None,
+        residual: _Array | None = None,
     ) -> Work[None]: ...
     def reduce(self, data: _Array, op: _Op = "sum", root: SupportsIndex = 0) -> None: ...
     def start_reduce(
@@ -99,9 +123,21 @@ class Operations:
     def start_scatter_uneven(
         self, input: _Array | None, output: _Array, counts: _Integers, root: SupportsIndex = 0
     ) -> Work[None]: ...
-    def reduce_scatter(self, input: _Array, output: _Array, op: _Op = "sum") -> None: ...
+    def reduce_scatter(
+        self,
+        input: _Array,
+        output: _Array,
+        op: _Op = "sum",
+        compress: str | None = None,
+        residual: _Array | None = None,
+    ) -> None: ...
     def start_reduce_scatter(
-        self, input: _Array, output: _Array, op: _Op = "sum"
+        self,
+        input: _Array,
+        output: _Array,
+        op: _Op = "sum",
+        compress: str | None = None,
+        residual: _Array | None = None,
     ) -> Work[None]: ...
     def reduce_scatter_uneven(
         self, input: _Array, output: _Array, counts: _Integers, op: _Op = "sum"

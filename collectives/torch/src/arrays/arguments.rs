@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
-use rankwise_collectives::ReduceOp;
+use rankwise_collectives::{Compression, ReduceOp};
 
 use super::errors::{refusal, type_name};
 
@@ -100,6 +100,14 @@ impl Parse for Duration {
         let seconds = object.extract().or_else(|_| object.call_method0("total_seconds")?.extract());
         let seconds: f64 = seconds.ok().filter(|&seconds| seconds >= 0.0)?;
         Some(Self::from_secs_f64(seconds.min(CENTURY.as_secs_f64())))
+    }
+}
+
+impl Parse for Compression {
+    const EXPECTED: &str = "'bf16', 'int8' or 'int4'";
+
+    fn parse(object: &Bound<'_, PyAny>) -> Option<Self> {
+        object.cast::<PyString>().ok()?.to_str().ok()?.parse().ok()
     }
 }
 

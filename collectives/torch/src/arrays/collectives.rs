@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use rankwise_collectives::{Error, ProcessGroup};
 
 use super::arguments::{Counts, Op, Rank};
+use super::compressed::Compress;
 use super::job::Job;
 use super::memory::Access::{self, Read, ReadAsMut, Write};
 use super::memory::{Array, Holds, separate};
@@ -179,10 +180,21 @@ impl Call {
     }
 
     #[inline]
-    pub(super) fn all_reduce(&mut self, data: Object, op: Op) -> PyResult<impl Job + use<>> {
+    pub(super) fn all_reduce(
+        &mut self,
+        data: Object,
+        op: Op,
+        compress: Compress,
+        residual: Option<Object>,
+    ) -> PyResult<impl Job + use<>> {
         let data = self.holds.take(data, "the data", Write)?;
         let op = op.get("op")?;
-        job((), data, move |group, (), data| group.all_reduce(data, op))
+        job((), self.summed(None, data, compress, residual)?, move |group, (), summed| {
+            summed.lend(|data, lossy| match lossy {
+                None => group.all_reduce(data, op),
+                Some((form, residual)) => group.all_reduce_compressed(data, op, form, residual),
+            })
+        })
     }
 
     pub(super) fn all_reduce_coalesced(
@@ -300,10 +312,20 @@ impl Call {
         input: Object,
         output: Object,
         op: Op,
+        compress: Compress,
+        residual: Option<Object>,
     ) -> PyResult<impl Job + use<>> {
         let (input, output) = self.pair(input, output)?;
         let op = op.get("op")?;
-        job(input, output, move |group, input, output| group.reduce_scatter(input, output, op))
+        let summed = self.summed(Some(&input), output, compress, residual)?;
+        job(input, summed, move |group, input, summed| {
+            summed.lend(|output, lossy| match lossy {
+                None => group.reduce_scatter(input, output, op),
+                Some((form, residual)) => {
+                    group.reduce_scatter_compressed(input, output, op, form, residual)
+                }
+            })
+        })
     }
 
     pub(super) fn reduce_scatter_uneven(

@@ -1,9 +1,11 @@
 //! The table of operations, each in its blocking and its asynchronous form.
+#![expect(clippy::too_many_arguments, reason = "a method has one for each of Python's")]
 
 use pyo3::prelude::*;
 
 use super::arguments::{Counts, FIRST_RANK, Op, Rank, SUM, Tag, USUAL_TAG};
 use super::collectives::Call;
+use super::compressed::Compress;
 use super::memory::Holds;
 use super::messages::Received;
 use super::operations::Operations;
@@ -77,13 +79,19 @@ methods! {
     /// `broadcast` of each array in a list of one dtype, as one operation.
     broadcast_coalesced / start_broadcast_coalesced(arrays: &Any<'_>, root: Rank = FIRST_RANK);
     /// Replaces `data` by the reduction of all ranks', element by element. All get the same bits.
-    all_reduce / start_all_reduce(data: &Any<'_>, op: Op = SUM);
+    ///
+    /// `compress` names the form in which a sum crosses between hosts. What that leaves out goes to
+    /// `residual`, a `float32` for each element that this rank gives, and is added in the next call.
+    all_reduce / start_all_reduce(
+        data: &Any<'_>, op: Op = SUM, compress: Compress = None, residual: Option<&Any<'_>> = None
+    );
     /// `all_reduce` of each array in a list of one dtype, as one operation.
     all_reduce_coalesced / start_all_reduce_coalesced(arrays: &Any<'_>, op: Op = SUM);
     /// Reduces `gradients`, calls `update` for each `Piece` of this rank's `shard`, and gives every
     /// rank all the new `weights`.
     all_reduce_update / start_all_reduce_update(
-        gradients: &Any<'_>, weights: &Any<'_>, op: Op, update: &Any<'_>
+        gradients: &Any<'_>, weights: &Any<'_>, op: Op, update: &Any<'_>,
+        compress: Compress = None, residual: Option<&Any<'_>> = None
     );
     /// Replaces the root's `data` by the reduction of all ranks'. The others' stays as it is.
     reduce / start_reduce(data: &Any<'_>, op: Op = SUM, root: Rank = FIRST_RANK);
@@ -108,7 +116,10 @@ methods! {
         input: &Any<'_>, output: &Any<'_>, counts: Counts, root: Rank = FIRST_RANK
     );
     /// Fills each rank's `output` with its part of the reduction of all ranks' `input`.
-    reduce_scatter / start_reduce_scatter(input: &Any<'_>, output: &Any<'_>, op: Op = SUM);
+    reduce_scatter / start_reduce_scatter(
+        input: &Any<'_>, output: &Any<'_>, op: Op = SUM,
+        compress: Compress = None, residual: Option<&Any<'_>> = None
+    );
     /// `reduce_scatter` where rank `r` gets `counts[r]` elements.
     reduce_scatter_uneven / start_reduce_scatter_uneven(
         input: &Any<'_>, output: &Any<'_>, counts: Counts, op: Op = SUM

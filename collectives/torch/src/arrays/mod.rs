@@ -5,6 +5,7 @@
 
 mod arguments;
 mod collectives;
+mod compressed;
 mod errors;
 mod job;
 mod memory;
@@ -28,5 +29,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<arguments::ScaledSum>()?;
     module.add_class::<messages::Received>()?;
     module.add_class::<PyGroup>()?;
+    module.add_function(wrap_pyfunction!(compressed::compression_name, module)?)?;
+    module.add_function(wrap_pyfunction!(compressed::spans_hosts, module)?)?;
     module.add_class::<work::PyWork>()
 }

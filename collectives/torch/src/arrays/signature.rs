@@ -37,9 +37,9 @@ impl<'a, 'py> Parameter<'a, 'py> for &'a Bound<'py, PyAny> {
     }
 }
 
-impl<'a, 'py> Parameter<'a, 'py> for Option<&'a Bound<'py, PyAny>> {
+impl<'a, 'py, T: Parameter<'a, 'py>> Parameter<'a, 'py> for Option<T> {
     fn of(object: &'a Bound<'py, PyAny>) -> Self {
-        (!object.is_none()).then_some(object)
+        (!object.is_none()).then(|| T::of(object))
     }
 }
 
@@ -102,6 +102,7 @@ macro_rules! bind {
 /// The start of a docstring, from which `inspect.signature` and `help` learn the real parameters.
 macro_rules! shown {
     (SUM) => { "='sum'" };
+    (None) => { "=None" };
     (FIRST_RANK) => { "=0" };
     ($method:ident($($name:ident $(= $default:ident)?),*)) => {
         concat!(

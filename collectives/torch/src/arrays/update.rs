@@ -9,6 +9,7 @@ use rankwise_collectives::{DType, Dynamic, Error, Piece, ProcessGroup, UpdateErr
 
 use super::arguments::Op;
 use super::collectives::{Call, job};
+use super::compressed::Compress;
 use super::errors::{refusal, type_name};
 use super::job::Job;
 use super::memory::Access;
@@ -86,6 +87,8 @@ impl Call {
         weights: &Bound<'_, PyAny>,
         op: Op,
         update: &Bound<'_, PyAny>,
+        compress: Compress,
+        residual: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<impl Job + use<>> {
         let gradients = self.holds.take(gradients, "the array of gradients", Access::Read)?;
         let weights = self.holds.take(weights, "the array of weights", Access::Write)?;
@@ -99,8 +102,14 @@ impl Call {
         let (dtypes, raised) = ([gradients.dtype(), weights.dtype()], Arc::default());
         let update =
             Update { function: update.clone().unbind(), dtypes, raised: Arc::clone(&raised) };
-        let job = job(gradients, weights, move |group, gradients, weights| {
-            group.all_reduce_update(gradients, weights, op, |piece| update.run(piece))
+        let summed = self.summed(Some(&gradients), weights, compress, residual)?;
+        let job = job(gradients, summed, move |group, gradients, summed| {
+            let update = |piece: Piece<'_, _, _>| update.run(piece);
+            summed.lend(|weights, lossy| match lossy {
+                None => group.all_reduce_update(gradients, weights, op, update),
+                Some((form, residual)) => group
+                    .all_reduce_update_compressed(gradients, weights, op, form, residual, update),
+            })
         })?;
         Ok(Reraising { job, raised })
     }

@@ -74,6 +74,19 @@ impl Holds {
         Ok(array)
     }
 
+    /// Takes an array that is written as a slice of `f32`.
+    pub(super) fn take_floats(&mut self, object: &Bound<'_, PyAny>, name: &str) -> PyResult<Array> {
+        let mut array = self.take(object, name, Access::Write)?;
+        if array.dtype() != DType::F32 {
+            let found = array.dtype().long_name();
+            return Err(refusal(format_args!("{name} must have float32, not {found}")));
+        }
+        if !array.layout.start.cast::<f32>().is_aligned() {
+            array.stage()?;
+        }
+        Ok(array)
+    }
+
     /// Takes each array of a list.
     pub(super) fn take_all(
         &mut self,
@@ -177,6 +190,12 @@ impl Array {
     fn span(&self) -> Option<Range<usize>> {
         let start = self.layout.start.addr();
         (!self.is_staged() && self.bytes() > 0).then(|| start..start + self.bytes())
+    }
+
+    /// Whether an operation would touch the same memory through both.
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        let spans = self.span().zip(other.span());
+        spans.is_some_and(|(ours, theirs)| ours.start < theirs.end && theirs.start < ours.end)
     }
 
     /// Fills the copy, if there is one.
