@@ -22,6 +22,8 @@ from ._piece import Piece
 
 if TYPE_CHECKING:
     from . import optim as optim
+    from ._compression.compressor import Compressor as Compressor
+    from ._compression.models import compress as compress
     from ._elastic.job import Elastic as Elastic
     from ._shared import empty as empty
 
@@ -53,6 +55,14 @@ def __getattr__(name: str) -> object:
         from ._elastic.job import Elastic
 
         return Elastic
+    if name == "Compressor":
+        from ._compression.compressor import Compressor
+
+        return Compressor
+    if name == "compress":
+        from ._compression.models import compress
+
+        return compress
     if name == "empty":
         from ._shared import empty
 

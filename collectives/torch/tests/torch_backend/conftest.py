@@ -9,4 +9,4 @@ import torch._dynamo  # noqa: F401
 from rankwise import _backend
 
 _backend.load()
-pytest.register_assert_rewrite("harness", "watching")
+pytest.register_assert_rewrite("harness", "ledgers", "watching")

@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
+import rankwise
 import torch
 import torch.distributed as dist
 from harness import LIMIT_SECONDS, all_gather_single, fork, join, reduce_scatter_single, same
@@ -376,6 +377,24 @@ def test_ddp_averages_gradients(rank: int) -> None:
             parallel.zero_grad()
             parallel(full(64, rank + 1)).sum().backward()
             same([layer.weight.grad for layer in layers], [full(64 * 64, 1.5).view(64, 64)] * 4)
+
+
+@on_gpus
+def test_compressed_gradients_go_through_the_host(rank: int) -> None:
+    os.environ["RANKWISE_TRANSPORT"] = "tcp"
+    dist.destroy_process_group()
+    Path("apart").mkdir(exist_ok=True)
+    join(rank, 2, Path("apart").resolve())
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(300, 1, bias=False).cuda())
+    compressor, inputs = rankwise.compress(model, "int4"), torch.linspace(0, 1, 300)
+    total = torch.zeros(300)
+    for _ in range(3):
+        model.zero_grad()
+        model((inputs * (rank + 1)).cuda()).sum().backward()
+        total += model.module.weight.grad.cpu()[0]
+    owed = compressor.state_dict()["residuals"]["weight"][0]
+    assert owed.any()
+    torch.testing.assert_close(total + owed, 4.5 * inputs)
 
 
 @pytest.mark.parametrize(

@@ -144,6 +144,9 @@ std::optional<int64_t> timeout_of(const Carrier& carrier) {
 
 void set_in_ddp_hook(bool is_inside) { is_in_ddp_hook = is_inside; }
 
+// For the sums that don't pass through a backend.
+void note_reduction(int64_t bytes) { Heap::note_reduction(size_t(bytes)); }
+
 // Between hosts a sum is worth overlapping with the backward pass.
 bool suits_lazy_buckets(const Carrier& carrier) {
     const Backend* backend = ours(*carrier, at::kCPU);
@@ -186,6 +189,7 @@ TORCH_LIBRARY(rankwise, library) {
     library.def("shared_bytes", shared_bytes);
     library.def("timeout_of", timeout_of);
     library.def("set_in_ddp_hook", set_in_ddp_hook);
+    library.def("note_reduction", note_reduction);
     library.def("suits_lazy_buckets", suits_lazy_buckets);
     library.def("adopt_buckets", adopt_buckets);
     library.def("watch_parameters", watch_parameters);

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from .._compression.replicas import Replicas
+from .._compression.residuals import Layout
 from .._native import ProcessGroup, Work
 from ._deferred import plain_gradient
 from ._tensors import arranged, flat, strides
@@ -17,7 +19,8 @@ _BUCKET_BYTES = 25 << 20
 class Slot:
     """A parameter, and what has become of its gradient."""
 
-    def __init__(self, parameter: Tensor) -> None:
+    def __init__(self, parameter: Tensor, compressor: Replicas | None) -> None:
+        self.compressor = compressor
         # None once its optimiser is gone, or has it no more.
         self.parameter: Tensor | None = parameter
         # When the gradient came, if it has since the last average.
@@ -59,11 +62,22 @@ class Slot:
             gradient.data.copy_(values)
 
 
+def _start_mean(group: ProcessGroup, elements: Tensor, slots: Sequence[Slot]) -> Work[None]:
+    """`elements` are the gradients of `slots`, which have one compressor, end to end."""
+    if (compressor := slots[0].compressor) is None:
+        return group.start_all_reduce(elements, "avg")
+    # One that has lost its parameter or changed its size only keeps a place.
+    layout: Layout = {
+        it.parameter if it.is_as_measured() else it: it.size // it.dtype.itemsize for it in slots
+    }
+    return compressor.start_mean(group, elements, layout)
+
+
 class Bucket:
-    """Copies of gradients of one dtype, side by side."""
+    """Copies of gradients of one dtype and one compressor, side by side."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:
-        dtype = slots[0].dtype
+        dtype, self.compressor = slots[0].dtype, slots[0].compressor
         lengths = [it.size // dtype.itemsize for it in slots]
         with torch.inference_mode(False):
             self._elements = torch.zeros(sum(lengths), dtype=dtype, device="cpu")
@@ -77,7 +91,7 @@ class Bucket:
         if not self.is_outdated:
             for slot, part in self.parts.items():
                 part.copy_(flat(slot.dense_gradient()))
-        self._work = group.start_all_reduce(self._elements, "avg")
+        self._work = _start_mean(group, self._elements, list(self.parts))
 
     def wait(self) -> None:
         work, self._work = self._work, None
@@ -87,14 +101,14 @@ class Bucket:
 
 def in_buckets(slots: Sequence[Slot]) -> Iterator[Bucket]:
     """They are in the order of their last slots."""
-    filling: dict[torch.dtype, tuple[list[Slot], int]] = {}
+    filling: dict[object, tuple[list[Slot], int]] = {}
     for slot in slots:
-        members, size = filling.pop(slot.dtype, ([], 0))
+        members, size = filling.pop(kind := (slot.dtype, slot.compressor), ([], 0))
         members.append(slot)
         if size + slot.size >= _BUCKET_BYTES:
             yield Bucket(members)
         else:
-            filling[slot.dtype] = members, size + slot.size
+            filling[kind] = members, size + slot.size
     yield from (Bucket(members) for members, _ in filling.values())
 
 
@@ -106,7 +120,11 @@ def average(group: ProcessGroup, slots: Sequence[Slot]) -> None:
             slot.deliver(part)
     for slot in slots:
         if slot.size >= LARGE_BYTES:
-            group.all_reduce(elements := flat(slot.dense_gradient()), "avg")
+            elements = flat(slot.dense_gradient())
+            if slot.compressor is None:
+                group.all_reduce(elements, "avg")
+            else:
+                _start_mean(group, elements, [slot]).wait()
             slot.deliver(elements)
 
 

@@ -11,7 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from .._compression.replicas import Replicas
 from .._errors import ArgumentError, GroupFailedError
+from .._groups import as_backend_errors, find_group
 from .._native import ProcessGroup
 from . import _ranks
 from ._buckets import Overlap, Slot, average
@@ -25,11 +27,13 @@ _arrivals = itertools.count(1)
 class Gradients:
     """Those of one parameter group."""
 
-    def __init__(self, parameters: Sequence[Tensor], averager: "Averager") -> None:
+    def __init__(
+        self, parameters: Sequence[Tensor], averager: "Averager", compressor: Replicas | None
+    ) -> None:
         trainable = [
             it for it in parameters if can_train(it) and it.is_leaf and not it.is_inference()
         ]
-        self.slots = [Slot(it) for it in trainable]
+        self.slots = [Slot(it, compressor) for it in trainable]
         self.is_paused = self.is_dropped = self.is_released = False
         self._averager = averager
         self._hooks = {
@@ -55,7 +59,7 @@ class Gradients:
                 self._averager.note(slot)
         except GroupFailedError:
             # Entering it for each gradient would take too long.
-            with _ranks.as_backend_errors(self._averager.given):
+            with as_backend_errors(self._averager.given):
                 raise
 
     def drop(self) -> None:
@@ -67,6 +71,8 @@ class Gradients:
         if not self._averager.is_in_backward():
             for slot in self.slots:
                 slot.parameter = None
+                if slot.compressor is not None:
+                    slot.compressor.clear()
             self._averager.tidy()
 
     def release(self) -> None:
@@ -111,6 +117,8 @@ class Averager:
         self._deferral: Deferral | None = None
         self._overlap: Overlap | None = None
         self._last_used: set[Slot] = set()
+        # The passes in a row that have thrown a compressed mean away.
+        self._wasteful_passes = 0
         self._backoff, self._was_read = Backoff(), False
 
     def group(self, may_be_early: bool = False) -> ProcessGroup | None:
@@ -119,7 +127,7 @@ class Averager:
         Asking for it starts the sums that DDP has put off. Within a pass that has to come before
         any call of ours, as a rank with plain buckets has started them already.
         """
-        group = _ranks.find_group(self.given, may_be_early)
+        group = find_group(self.given, "rankwise.optim", may_be_early)
         if not _ranks.is_same(group, self._group):
             self._move_to(group)
         return group
@@ -227,7 +235,7 @@ class Averager:
     def _finish(self) -> None:
         try:
             if self._is_collective and (group := self.group()) is not None:
-                with torch.no_grad(), _ranks.as_backend_errors(self.given):
+                with torch.no_grad(), as_backend_errors(self.given):
                     self._average(group)
         finally:
             self._callback = None
@@ -257,7 +265,13 @@ class Averager:
         for slot in used:
             slot.is_final = False
 
+        if early:
+            wasted = (it.compressor for it, flag in zip(early, outdated, strict=True) if flag)
+            self._wasteful_passes = self._wasteful_passes + 1 if any(wasted) else 0
         if is_resized or self._pool is not None or set(used) != self._last_used:
+            self._overlap, self._wasteful_passes = None, 0
+        elif self._wasteful_passes > 1:
+            # The residual goes with each mean that is thrown away, so there would be no feedback.
             self._overlap = None
         elif self._overlap is None:
             self._overlap = Overlap(group, used, self.group)

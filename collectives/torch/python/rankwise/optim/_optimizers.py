@@ -1,6 +1,7 @@
 """The classes that programs use."""
 
 import contextlib
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,8 +12,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from .._compression.compressor import Compressor, check_not_elastic, plain_name
+from .._compression.replicas import Replicas
 from .._elastic.spans import name_of
 from .._errors import ArgumentError, Error
+from .._groups import as_backend_errors
 from . import _ranks
 from ._gradients import Gradients, averager_of
 from ._outside import Outside, find_holders
@@ -30,9 +34,10 @@ class _Optimizer(torch.optim.Optimizer):
         *args: Any,  # noqa: ANN401 (they are passed on)
         model: torch.nn.Module | Iterable[torch.nn.Module] | None = None,
         process_group: dist.ProcessGroup | None = None,
+        compress: str | None = None,
         **named: Any,  # noqa: ANN401
     ) -> None:
-        self._begin(process_group)
+        self._begin(process_group, compress)
         if isinstance(params, torch.nn.Module):
             model, params = params if model is None else model, params.parameters()
         modules = [] if model is None else _modules_of(model)
@@ -44,6 +49,7 @@ class _Optimizer(torch.optim.Optimizer):
         parameters = {it: name for module in modules for name, it in module.named_parameters()}
         buffers = {it: name for module in modules for name, it in module.named_buffers()}
         self._of_model: list[Tensor] = list(parameters)
+        self._names_in_model: list[str] = list(parameters.values())
         others = [it for it in (parameters | buffers).items() if it[0] not in own]
         self._enrol(range(len(self.param_groups)), others)
         self._follow_groups()
@@ -52,19 +58,29 @@ class _Optimizer(torch.optim.Optimizer):
             modules = find_holders(own)
         self._outside = Outside(modules if model is None or is_early else [], is_early)
 
-    def _begin(self, process_group: dist.ProcessGroup | None) -> None:
+    def _begin(self, process_group: dist.ProcessGroup | None, compress: str | None) -> None:
+        owner = functools.partial(_owned, weakref.ref(self))
+        self._compressor = None if compress is None else Replicas(compress, owner)
         self._averager, self._stepper, self._is_made = averager_of(process_group), Stepper(), False
         self._is_on_subgroup = process_group is not None and process_group is not dist.group.WORLD
         self._gradients: list[Gradients] = []
         self._watched: set[Tensor] = set()
         # Those in the groups when they were last followed, and those of `model=`.
         self._own: dict[Tensor, None] = {}
-        self._of_model = []
+        self._of_model, self._names_in_model = [], []
         self._outside = Outside([], is_early=False)
         self._is_copy, self._is_closed, self._is_paused = True, False, False
         # Whether the program may have kept anything that it has got through `state`.
         self._is_state_lent = False
         weakref.finalize(self, _drop, self._gradients).atexit = False  # type: ignore[misc]
+
+    @property
+    def compressor(self) -> Compressor | None:
+        """With `compress=`, what has the residuals. They are no part of `state_dict`."""
+        return self._compressor
+
+    def _compression(self) -> str | None:
+        return None if self._compressor is None else self._compressor.compression
 
     def _settings(self, group: dict[str, Any]) -> dict[str, Any]:
         """What the update reads of a group, as plain numbers."""
@@ -103,9 +119,10 @@ class _Optimizer(torch.optim.Optimizer):
         ]
         for tensor, name in named:
             check(tensor, name)
-        with _ranks.as_backend_errors(self._averager.given):
+        with as_backend_errors(self._averager.given):
             if group := self._averager.group(may_be_early=True):
-                _ranks.agree(group, "optimizer", {name: _describe(it) for it, name in named})
+                facts = {name: _describe(it) for it, name in named}
+                _ranks.agree(group, "optimizer", facts | {"compress": str(self._compression())})
                 for tensor, _ in named:
                     group.broadcast(first := arranged(tensor.data, tensor, tensor.dtype))
                     if first.data_ptr() != tensor.data_ptr():
@@ -116,9 +133,8 @@ class _Optimizer(torch.optim.Optimizer):
                     self._averager.add(self._watch(new))
 
     def _watch(self, parameters: Sequence[Tensor]) -> Gradients:
-        self._gradients.append(
-            gradients := Gradients(list(dict.fromkeys(parameters)), self._averager)
-        )
+        gradients = Gradients(list(dict.fromkeys(parameters)), self._averager, self._compressor)
+        self._gradients.append(gradients)
         self._watched.update(parameters)
         return gradients
 
@@ -134,6 +150,8 @@ class _Optimizer(torch.optim.Optimizer):
                 slot.is_updated = slot.parameter in own
         self._gradients[:] = [it for it in self._gradients if not it.is_released]
         self._watched &= present
+        if self._compressor is not None:
+            self._compressor.keep_only(present)
         if not (others := [it for it in every if it not in self._watched]):
             return None
         gradients = self._watch(others)
@@ -236,11 +254,12 @@ class _Optimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         if self._is_on_subgroup:
             raise ArgumentError("an optimiser with a process_group can't be copied: use state_dict")
-        return super().__getstate__() | {"_of_model": self._of_model}
+        ours = {"_of_model": self._of_model, "_names_in_model": self._names_in_model}
+        return super().__getstate__() | ours | {"_compress": self._compression()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_stepper" not in vars(self):
-            self._begin(None)
+            self._begin(None, state.pop("_compress", None))
             self._is_made = True
         self._stepper.forget_failure()
         super().__setstate__(state)
@@ -288,12 +307,14 @@ class _Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         if not getattr(self, "found_inf", False):
-            errors = _ranks.as_backend_errors(self._averager.given)
+            errors = as_backend_errors(self._averager.given)
             with torch.inference_mode(False), torch.no_grad(), errors:
                 self._step()
         return loss
 
     def _step(self) -> None:
+        if self._compressor is not None:
+            check_not_elastic()
         if (new := self._follow_groups()) is not None:
             self._averager.catch_up(new)
         kept = self._find_kept()
@@ -335,6 +356,23 @@ def _modules_of(model: Any) -> list[torch.nn.Module]:  # noqa: ANN401 (it is che
     return modules
 
 
+def _owned(
+    owner: "weakref.ref[_Optimizer]",
+) -> tuple[dist.ProcessGroup | None, dict[str, Tensor]]:
+    """What a compressor needs of its optimiser, which it must not keep alive."""
+    if (optimizer := owner()) is None:
+        raise Error("this compressor's optimiser is gone")
+    groups = range(len(optimizer.param_groups))
+    names = dict(it for number in groups for it in optimizer._named(number))
+    names.update(zip(optimizer._of_model, optimizer._names_in_model, strict=False))
+    parameters: dict[str, Tensor] = {}
+    for number, (parameter, name) in enumerate(names.items()):
+        # Several modules may have parameters of one name.
+        name = plain_name(name)
+        parameters[f"{name} ({number})" if name in parameters else name] = parameter
+    return optimizer._averager.given, parameters
+
+
 def _drop(groups: Sequence[Gradients]) -> None:
     for gradients in groups:
         gradients.drop()
@@ -349,7 +387,8 @@ class SGD(_Optimizer, torch.optim.SGD):
     """`torch.optim.SGD`, with gradients that are averaged over `process_group`.
 
     All ranks make it, and get the first one's parameters. Given `model=`, or a model in place of
-    parameters, all of that is broadcast and averaged, as under DDP.
+    parameters, all of that is broadcast and averaged, as under DDP. With `compress=`, gradients
+    cross between hosts as `"bf16"`, `"int8"` or `"int4"`.
     """
 
     def _settings(self, group: dict[str, Any]) -> dict[str, Any]:
@@ -393,7 +432,8 @@ class Adam(_Adam, torch.optim.Adam):
     """`torch.optim.Adam`, with gradients that are averaged over `process_group`.
 
     All ranks make it, and get the first one's parameters. Given `model=`, or a model in place of
-    parameters, all of that is broadcast and averaged, as under DDP.
+    parameters, all of that is broadcast and averaged, as under DDP. With `compress=`, gradients
+    cross between hosts as `"bf16"`, `"int8"` or `"int4"`.
     """
 
 
@@ -401,5 +441,6 @@ class AdamW(_Adam, torch.optim.AdamW):
     """`torch.optim.AdamW`, with gradients that are averaged over `process_group`.
 
     All ranks make it, and get the first one's parameters. Given `model=`, or a model in place of
-    parameters, all of that is broadcast and averaged, as under DDP.
+    parameters, all of that is broadcast and averaged, as under DDP. With `compress=`, gradients
+    cross between hosts as `"bf16"`, `"int8"` or `"int4"`.
     """

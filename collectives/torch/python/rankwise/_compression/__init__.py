@@ -1,0 +1,1 @@
+"""Gradients that cross between hosts in fewer bytes, with error feedback."""
