@@ -3,13 +3,10 @@
 usage: rankwise run -n N -- python train_bench.py [MODEL...] [--ways WAY,...] [--steps N]
 
 The ways take turns within the one job, step by step. A figure is the median step, each the slowest
-rank's. `alone` has no communication. `gloo` and `rankwise` are DDP, and `fsdp-gloo` and
-`fsdp-rankwise` are FSDP2, all with default options and PyTorch's fused AdamW. `rankwise-optim` is
-`rankwise.optim.AdamW` on the bare model. The model `token` is tensor-parallel decoding.
+rank's. `wrappers.py` has the ways. The model `token` is tensor-parallel decoding.
 """
 
 import argparse
-import importlib
 import json
 import statistics
 import time
@@ -17,16 +14,13 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+import wrappers
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel
+from wrappers import Groups
 
 Step = Callable[[], None]
-Groups = dict[str, dist.ProcessGroup]
 
 MODELS = ["mlp", "transformer", "token"]
-WAYS = ["alone", "gloo", "rankwise", "rankwise-optim", "fsdp-gloo", "fsdp-rankwise"]
 WARM_UP_STEPS = 3
 
 
@@ -55,17 +49,7 @@ def build(name: str) -> tuple[nn.Sequential, torch.Tensor]:
 
 def trainer(name: str, way: str, groups: Groups) -> Step:
     layers, batch = build(name)
-    model: nn.Module = layers
-    if way in groups:
-        model = DistributedDataParallel(layers, process_group=groups[way])
-    elif way.startswith("fsdp-"):
-        mesh = DeviceMesh.from_group(groups[way.removeprefix("fsdp-")], "cpu")
-        for module in (*layers, layers):
-            fully_shard(module, mesh=mesh)
-    if way == "rankwise-optim":
-        optimizer = importlib.import_module("rankwise.optim").AdamW(model.parameters())
-    else:
-        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    model, optimizer = wrappers.wrap(layers, layers, way, groups)
 
     def step() -> None:
         optimizer.zero_grad()
@@ -96,18 +80,13 @@ def decoders(ways: list[str], groups: Groups) -> dict[str, Step]:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {MODELS}, or all")
-    parser.add_argument("--ways", type=lambda text: text.split(","), default=WAYS)
+    parser.add_argument("--ways", type=lambda text: text.split(","), default=wrappers.EXACT)
     parser.add_argument("--steps", type=int, default=15)
     args = parser.parse_args()
-    if unknown := {*args.models} - {*MODELS} | {*args.ways} - {*WAYS}:
+    if unknown := {*args.models} - {*MODELS} | {*args.ways} - {*wrappers.WAYS}:
         parser.error(f"no model or way is named {min(unknown)}")
 
-    importlib.import_module("rankwise")
-    torch.set_num_threads(1)
-    dist.init_process_group("rankwise")
-    gloo = dist.new_group(backend="gloo")
-    assert isinstance(gloo, dist.ProcessGroup) and dist.group.WORLD is not None
-    groups = {"gloo": gloo, "rankwise": dist.group.WORLD}
+    groups = wrappers.join()
     for name in args.models or MODELS:
         if name == "token":
             report(name, decoders(args.ways, groups), 3 * args.steps)

@@ -10,6 +10,7 @@ mod elastic;
 mod fusion;
 mod graph;
 mod link;
+mod lossy_training;
 pub mod many_cores;
 mod onnx;
 mod optimizer;
@@ -72,6 +73,8 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark("torch-training", BACKEND, steps::training),
     Benchmark("torch-sharded", BACKEND, steps::sharded),
     Benchmark("torch-jobs", BACKEND, steps::jobs),
+    Benchmark("torch-compression", lossy_training::STEP_NEEDS, lossy_training::step),
+    Benchmark("compression-loss", BACKEND, lossy_training::loss),
     Benchmark("torch-decoding", decoding::NEEDS, decoding::tokens),
     Benchmark("elastic-recovery", elastic::RECOVERY, elastic::recovery),
     Benchmark("elastic-step", BACKEND, elastic::step),
