@@ -177,6 +177,9 @@ pub enum Cause {
     NotFinite,
     /// A connection broke or was refused, with no sign that the rank is dead.
     Disconnected,
+    /// Bytes were altered, dropped or replayed on an [encrypted](crate::Options::encrypt)
+    /// connection. The ranks are its sender and its receiver, and the fault lies between them.
+    Tampered,
 }
 
 /// Which rank ended a group, and how.

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use rankwise_transport::cipher;
 use rankwise_transport::mesh::Control;
 
 use super::error_log::ErrorLog;
@@ -305,7 +306,11 @@ impl Health {
     /// Explains why the link to `peer` broke.
     #[cold]
     pub(crate) fn link_lost(&self, peer: usize, reason: &io::Error, call: Call) -> Error {
-        self.diagnose(call, Symptom::BrokenLink(self.members[peer], reason.to_string()))
+        let symptom = match cipher::Error::of(reason) {
+            Some(cipher::Error::Tampered) => Symptom::Tampering(self.members[peer]),
+            _ => Symptom::BrokenLink(self.members[peer], reason.to_string()),
+        };
+        self.diagnose(call, symptom)
     }
 
     /// Explains why `peer` sent `theirs` where this rank expected `call`.

@@ -260,6 +260,11 @@ impl Observer for Registry {
     fn comeback(&self, rank: usize) {
         self.observe(|it, _| it.handle_comeback(rank));
     }
+
+    fn tampering(&self, control: &Control, from: usize, to: usize) {
+        self.channel.set(control);
+        self.observe(|it, now| it.handle_tampering(now, from, to));
+    }
 }
 
 impl fmt::Debug for Registry {

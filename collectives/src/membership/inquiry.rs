@@ -29,6 +29,8 @@ pub(crate) enum Symptom {
     Counts(Fault),
     /// The link to a rank broke for this reason.
     BrokenLink(usize, String),
+    /// What came over the link from a rank is not what that sent.
+    Tampering(usize),
     /// There has been no progress for the whole timeout.
     Overdue { awaited: Vec<usize>, since: Instant, timeout: Duration },
 }
@@ -118,6 +120,7 @@ impl Member<'_> {
                 }
                 if is_gone { self.blame_absence(rank) } else { self.blame_link(rank, reason) }
             }
+            Symptom::Tampering(rank) => self.job.blame_tampering("link", rank, self.rank()),
             Symptom::Overdue { ref awaited, since, timeout } => {
                 self.join_census(if call.is_collective() { call.sequence() } else { u64::MAX });
                 let until = began + ANSWER_LIMIT + shares;

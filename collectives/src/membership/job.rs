@@ -5,10 +5,12 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rankwise_transport::cipher;
 use rankwise_transport::mesh::Departure;
 
 use super::lease::Leases;
 use super::notice::{Fault, Notice, StackKey};
+use crate::Cause;
 
 /// For so many groups a rank remembers that it has answered their census.
 const MAX_REMEMBERED: usize = 256;
@@ -133,6 +135,17 @@ impl Job {
         departed.was_silent |= how == Departure::Silent;
         departed.how = how;
         self.leases.grant(rank, Duration::ZERO, now);
+    }
+
+    /// Names a connection whose bytes were altered, by what it is and by its two ends.
+    pub(super) fn blame_tampering(&self, connection: &str, from: usize, to: usize) -> Fault {
+        let [sender, receiver] = [from, to].map(|rank| self.roster.host(rank).1);
+        let account = format!(
+            "the {connection} from rank {from} on {sender} to rank {to} on {receiver} was tampered \
+             with: {}",
+            cipher::Error::Tampered
+        );
+        Fault::new(Cause::Tampered, vec![from, to], account)
     }
 
     /// True the first time that it is asked about a group.

@@ -137,6 +137,15 @@ impl Membership {
         self.wake_groups_with(rank);
     }
 
+    /// Fails every group, since any may have lost a notice. The first group may be yet to come.
+    pub(crate) fn handle_tampering(&mut self, now: Instant, from: usize, to: usize) {
+        let fault = self.job.blame_tampering("control connection", from, to);
+        let ids = Vec::from_iter(self.groups.keys().map(|key| key.id));
+        for id in ids.into_iter().chain((self.joined == 0).then_some(0)) {
+            self.handle_notice(now, self.job.roster.rank(), id, Notice::Failed(fault.clone()));
+        }
+    }
+
     fn wake_groups_with(&mut self, rank: usize) {
         self.groups_with(rank).into_iter().for_each(|key| self.job.output(Output::Changed(key)));
     }

@@ -14,7 +14,7 @@ pub(super) const MAX_CALL_SITES: usize = 16;
 pub(super) const MAX_STACKS: usize = 4;
 pub(super) const STATUS_CALLS: u64 = 8;
 
-const CAUSES: [Cause; 9] = [
+const CAUSES: [Cause; 10] = [
     Cause::Died,
     Cause::Left,
     Cause::Unresponsive,
@@ -24,6 +24,7 @@ const CAUSES: [Cause; 9] = [
     Cause::Aborted,
     Cause::NotFinite,
     Cause::Disconnected,
+    Cause::Tampered,
 ];
 
 /// Whose stack it is, and in the inquiry of which group it was asked for.

@@ -7,6 +7,7 @@ use std::sync::PoisonError;
 use std::time::Duration;
 
 use rankwise_devices::DType;
+use rankwise_transport::cipher;
 use rankwise_transport::mailbox::{Completion, Envelope, Mailbox, Ticket};
 
 use super::deadline::{Deadline, Mark};
@@ -88,8 +89,7 @@ impl Messages {
         let (mut needs, mut broken, mut longest) = (Vec::new(), None, IDLE);
         for need in mailbox.needs() {
             needs.push(mark(need.peer, need.sending));
-            broken = broken
-                .or(need.peer.zip(need.broken.map(|it| io::Error::new(it.kind(), it.to_string()))));
+            broken = broken.or(need.peer.zip(need.broken.map(copy_of)));
         }
         if self.is_stopping() {
             needs.extend(mailbox.in_flight().map(|peer| mark(Some(peer), true)));
@@ -228,4 +228,10 @@ impl Messages {
 
 fn moved(state: &State) -> u64 {
     state.mailbox.as_ref().map_or(0, Mailbox::moved)
+}
+
+/// A cipher's error keeps its type.
+fn copy_of(error: &io::Error) -> io::Error {
+    let plain = || io::Error::new(error.kind(), error.to_string());
+    cipher::Error::of(error).map_or_else(plain, Into::into)
 }

@@ -147,4 +147,8 @@ impl Observer for Responder {
     fn comeback(&self, rank: usize) {
         self.registry.comeback(rank);
     }
+
+    fn tampering(&self, control: &Control, from: usize, to: usize) {
+        self.registry.tampering(control, from, to);
+    }
 }

@@ -11,10 +11,12 @@ use rankwise_harness::wait_until;
 
 pub const TRANSPORTS: [Transport; 2] = [Transport::Auto, Transport::Tcp];
 
+/// With a token, so that TCP is encrypted.
 pub fn options(transport: Transport) -> Options {
     let mut options = Options::default();
     options.transport = transport;
     options.timeout = Duration::from_secs(60);
+    options.token = Some("sesame".into());
     options
 }
 

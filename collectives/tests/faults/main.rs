@@ -24,3 +24,4 @@ mod sites;
 mod start_up;
 mod strangers;
 mod streams;
+mod tampering;

@@ -51,6 +51,17 @@ fn another_size_or_other_settings_are_shown_side_by_side() {
 }
 
 #[test]
+fn ranks_that_disagree_on_encryption_do_not_start() {
+    Job::new(3).only("tcp").run(|me| {
+        let mut options = Options::from_env().unwrap();
+        options.encrypt = [None, Some(true), Some(false)][me.rank];
+        let error = form(me, me.rank, 3, options).unwrap_err();
+        assert_mentions(&error, &format!("but rank 2 (pid {} on ", me.pid(2)));
+        assert_mentions(&error, " RANKWISE_ENCRYPT=0`");
+    });
+}
+
+#[test]
 fn two_named_jobs_form_side_by_side_in_one_store() {
     Job::new(4).only("auto").run(|me| {
         let mut options = Options::default();

@@ -9,7 +9,7 @@ use crate::common::*;
 use rankwise_harness::Job;
 
 /// The rows of `/proc/net/TABLE` that are sockets of this process, given the column of the inode.
-fn own_sockets(table: &str, inode: usize) -> Vec<Vec<String>> {
+pub fn own_sockets(table: &str, inode: usize) -> Vec<Vec<String>> {
     let descriptors = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
     let own: Vec<_> =
         descriptors.filter_map(|entry| std::fs::read_link(entry.path()).ok()).collect();
@@ -43,7 +43,7 @@ fn junk_and_silence_on_a_ranks_own_ports_change_nothing() {
 
         let mut random = fastrand::Rng::with_seed(me.rank as u64);
         let noise: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(4096).collect();
-        let almost = [&b"rankwis\x02"[..], &noise].concat();
+        let almost = [&b"rankwis\x03"[..], &noise].concat();
         let get = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n";
         let mut open: Vec<Box<dyn Write>> = Vec::new();
         // More silent connections than a rank keeps.

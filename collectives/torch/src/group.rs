@@ -44,6 +44,7 @@ pub(crate) fn cause_name(cause: Cause) -> &'static str {
         Cause::Aborted => "aborted",
         Cause::NotFinite => "not_finite",
         Cause::Disconnected => "disconnected",
+        Cause::Tampered => "tampered",
         _ => "unknown",
     }
 }

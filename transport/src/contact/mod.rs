@@ -2,20 +2,20 @@
 //!
 //! Every member serves a [`ContactPoint`], and so may a launcher. Each answers with the job's
 //! [`Status`], which lists the members' contact points. A newcomer applies at the first of those
-//! until it gets an [`Invitation`]. A question and its answer are one connection, on which both
-//! sides prove the job's token, so nothing is held open for a peer that may freeze.
+//! until it gets an [`Invitation`]. A question and its answer are one connection, encrypted under
+//! the job's token, so nothing is held open for a peer that may freeze.
 
+mod key;
 mod message;
 mod point;
-mod seal;
 
 use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
+pub use key::Key;
 pub use message::{Answer, Directory, Invitation, MAX_CONTACTS, Status};
 pub use point::{ContactPoint, MAX_APPLICANTS};
-pub use seal::Key;
 
 use crate::net::{Timed, deadline_after};
 

@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use super::key::Key;
 use super::message::{Answer, Invitation, Status};
-use super::seal::Key;
 use crate::lock;
 use crate::net::{Timed, deadline_after};
 use crate::sys::fork::{self, Birth};

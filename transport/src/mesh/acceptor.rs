@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 
 use mio::{Registry, Token};
 
-use super::handshake::{Exchange, Hello, Transcript, same};
+use super::handshake::{Exchange, Hello, frame, message};
 use super::shared::Shared;
 use super::socket::Socket;
 use super::tokens::{LISTENERS, Tokens};
+use crate::cipher::Responder;
 use crate::limits;
-use crate::sys::{host, os};
+use crate::sys::os;
 
 /// Past this many unproven connections, and one more for each rank, the oldest is dropped. A real
 /// peer dials again, but if peers alone could pass the limit they would evict each other for ever.
@@ -25,7 +26,8 @@ const RETRY: Duration = Duration::from_millis(50);
 #[derive(Debug)]
 struct Unproven {
     exchange: Exchange,
-    transcript: Option<Transcript>,
+    /// Once a hello has been answered, which may be a recording.
+    greeted: Option<(Hello, Responder)>,
     deadline: Instant,
 }
 
@@ -117,7 +119,7 @@ impl Acceptor {
         let token = tokens.next();
         socket.register(registry, token)?;
         let (exchange, deadline) = (Exchange::new(socket, is_local), Instant::now() + PROOF_LIMIT);
-        self.unproven.insert(token, Unproven { exchange, transcript: None, deadline });
+        self.unproven.insert(token, Unproven { exchange, greeted: None, deadline });
         if self.unproven.len() > self.max_unproven {
             self.unproven.pop_first();
         }
@@ -148,23 +150,23 @@ impl Acceptor {
 impl Unproven {
     fn advance(&mut self, shared: &Shared) -> io::Result<Option<Hello>> {
         let stranger = || io::Error::other("it is not from this job");
-        while let Some(frame) = self.exchange.receive()? {
-            if let Some(transcript) = &self.transcript {
-                let proven = same(&frame, &transcript.proof(&shared.key));
-                return if proven { Ok(Some(transcript.hello)) } else { Err(stranger()) };
+        while let Some(heard) = self.exchange.receive()? {
+            if let Some((hello, responder)) = self.greeted.take() {
+                self.exchange.session = Some(responder.finish(message(&heard)?)?);
+                return Ok(Some(hello));
             }
-            let hello = Hello::decode(&frame).filter(|hello| {
+            let first = Hello::decode(&heard).filter(|(hello, _)| {
                 let (from, to) = (hello.from as usize, hello.to as usize);
                 hello.job == shared.job
                     && to == shared.rank
                     && from != to
                     && from < shared.members.len()
             });
-            let transcript =
-                Transcript { hello: hello.ok_or_else(stranger)?, nonce: host::random_bytes()? };
+            let (hello, greeting) = first.ok_or_else(stranger)?;
             shared.check_user(&self.exchange)?;
-            self.exchange.reply(&transcript.challenge(&shared.key), None)?;
-            self.transcript = Some(transcript);
+            let (responder, reply) = Responder::reply(&shared.key, &hello.encode(), &greeting)?;
+            self.exchange.reply(&frame(&[&reply]), None)?;
+            self.greeted = Some((hello, responder));
         }
         Ok(None)
     }

@@ -125,8 +125,8 @@ impl Channel {
     }
 
     /// Advances what was written to `peer`, and returns how many of its last bytes are not complete.
-    /// Call it until that is 0, after which they go on by themselves. Over TCP and shared memory
-    /// it is 0 at once.
+    /// Call it until that is 0, after which they go on by themselves. Over shared memory and
+    /// clear TCP it is 0 at once.
     #[inline]
     pub fn poll(&mut self, peer: usize) -> io::Result<usize> {
         let sleepy = self.sleepy;

@@ -18,6 +18,10 @@ pub trait Observer: Send + Sync + 'static {
 
     /// The host of a rank that was [`Departure::Silent`] answers again.
     fn comeback(&self, _rank: usize) {}
+
+    /// Bytes from rank `from` to rank `to` were altered on their way, so messages of any rank may
+    /// have been lost. Every rank is told, and the two connect again.
+    fn tampering(&self, _control: &Control, _from: usize, _to: usize) {}
 }
 
 /// Sends short messages that never wait for data traffic or for the receiver's own threads.

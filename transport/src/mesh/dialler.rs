@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 
 use mio::{Registry, Token};
 
-use super::handshake::{Exchange, Hello, Purpose, Transcript, Verdict, same};
+use super::handshake::{Exchange, Frame, Hello, Purpose, Verdict, frame, message};
 use super::shared::Shared;
 use super::socket::Socket;
 use super::tokens::Tokens;
 use super::tripwire::SILENCE_LIMIT;
+use crate::cipher::{self, Initiator};
 use crate::shm::{Ring, Segment};
-use crate::sys::{host, os};
+use crate::sys::os;
 use crate::{limits, lock};
 
 /// How long an address may take to answer before the next is tried. Doubles with each round.
@@ -30,7 +31,7 @@ type Key = (usize, Purpose);
 /// How a dial ended.
 #[derive(Debug)]
 pub(super) enum Outcome {
-    Taken(Exchange, Option<Ring>),
+    Taken(Box<Exchange>, Option<Ring>),
     /// The peer has no segment for this rank.
     NoSegment,
     Refused,
@@ -38,6 +39,8 @@ pub(super) enum Outcome {
     Gone,
     /// The peer's host has not answered a tripwire's dial for the whole limit. The dial goes on.
     Silent,
+    /// The verdict was altered on its way. The dial goes on.
+    Tampered,
 }
 
 #[derive(Debug)]
@@ -52,7 +55,10 @@ enum Stage {
 struct Attempt {
     token: Token,
     exchange: Exchange,
-    hello: Hello,
+    purpose: Purpose,
+    hello: Frame,
+    /// Until the reply has come.
+    initiator: Option<Initiator>,
     stage: Stage,
 }
 
@@ -192,9 +198,11 @@ impl Dialler {
         }
         socket.register(registry, token)?;
         let (from, to) = (shared.rank as u32, peer as u32);
-        let hello = Hello { job: shared.job, from, to, purpose, nonce: host::random_bytes()? };
-        let exchange = Exchange::new(socket, is_local);
-        dial.attempt = Some(Attempt { token, exchange, hello, stage: Stage::Connecting });
+        let context = Hello { job: shared.job, from, to, purpose }.encode();
+        let (initiator, greeting) = Initiator::greet(&shared.key, &context)?;
+        let (hello, initiator) = (frame(&[&context, &greeting]), Some(initiator));
+        let (exchange, stage) = (Exchange::new(socket, is_local), Stage::Connecting);
+        dial.attempt = Some(Attempt { token, exchange, purpose, hello, initiator, stage });
         // A tripwire's attempts are the probes of its host, so they stay frequent.
         let doublings = dial.rounds.min(if is_tripwire { 1 } else { 5 });
         dial.due = Some(Instant::now() + FIRST_ANSWER_LIMIT * (1 << doublings));
@@ -233,12 +241,19 @@ impl Dialler {
                 if let Some(Attempt { exchange, stage: Stage::Proved(ring), .. }) =
                     dial.attempt.take()
                 {
-                    self.outcomes.push((key, Outcome::Taken(exchange, ring)));
+                    self.outcomes.push((key, Outcome::Taken(exchange.into(), ring)));
                 }
                 self.keys.remove(&token);
                 self.dials.remove(&key);
             }
-            Err(error) => self.fail(key, &error, shared),
+            Err(error) => {
+                if cipher::Error::of(&error) == Some(cipher::Error::Tampered) {
+                    // The peer may have taken it, and must not take its end for a death.
+                    dial.attempt.iter().for_each(|it| it.exchange.socket.reset_on_drop());
+                    self.outcomes.push((key, Outcome::Tampered));
+                }
+                self.fail(key, &error, shared)
+            }
         }
     }
 
@@ -343,26 +358,23 @@ impl Attempt {
     fn advance(&mut self, shared: &Shared) -> io::Result<Option<Verdict>> {
         let stranger = || io::Error::other("what answers there is not this job's rank");
         if matches!(self.stage, Stage::Connecting) {
-            if !self.exchange.send(&self.hello.encode(), None)? {
+            if !self.exchange.send(&self.hello, None)? {
                 return Ok(None);
             }
             self.stage = Stage::Greeted;
         }
-        while let Some(frame) = self.exchange.receive()? {
-            if matches!(self.stage, Stage::Proved(_)) {
-                return Verdict::decode(&frame).map(Some).ok_or_else(stranger);
-            }
-            let transcript = Transcript::from_challenge(self.hello, &frame);
-            if !same(&frame, &transcript.challenge(&shared.key)) {
-                return Err(stranger());
-            }
+        while let Some(heard) = self.exchange.receive()? {
+            let Some(initiator) = self.initiator.take() else {
+                return self.exchange.open_verdict(&heard).map(Some);
+            };
+            let finished = message(&heard).and_then(|reply| initiator.finish(reply));
+            let (session, proof) = finished.map_err(|_| stranger())?;
+            self.exchange.session = Some(session);
             shared.check_user(&self.exchange)?;
-            let needs_ring =
-                self.exchange.is_local && matches!(self.hello.purpose, Purpose::Link(_));
+            let needs_ring = self.exchange.is_local && matches!(self.purpose, Purpose::Link(_));
             let segment = needs_ring.then(|| Segment::create(Ring::BYTES)).transpose()?;
             let ring = segment.as_ref().map(|segment| Ring::attach(segment, true)).transpose()?;
-            self.exchange
-                .reply(&transcript.proof(&shared.key), segment.as_ref().map(Segment::file))?;
+            self.exchange.reply(&frame(&[&proof]), segment.as_ref().map(Segment::file))?;
             self.stage = Stage::Proved(ring);
         }
         Ok(None)

@@ -18,6 +18,10 @@ pub(super) enum Kind {
     Presence,
     /// A message that is passed on until it reaches the rank `serial`.
     Relayed,
+    /// A broadcast that `rank` has got altered bytes from the rank in the payload.
+    Tampered,
+    /// The last frame of a connection that its sender can no longer read.
+    Retire,
 }
 
 /// `rank` is the origin, except that for `Died` it is the rank that died.
@@ -72,6 +76,8 @@ impl<'a> Frame<'a> {
             Kind::Died,
             Kind::Presence,
             Kind::Relayed,
+            Kind::Tampered,
+            Kind::Retire,
         ];
         let kind = *kinds.get(usize::from(kind)).ok_or(())?;
         if len as usize > MAX_CONTROL_BYTES || rank as usize >= ranks {

@@ -1,23 +1,26 @@
 //! The four frames that open a connection, by which each end proves that it belongs to the job.
 //!
 //! ```text
-//! dialler   Hello      job, both ranks, purpose, a fresh nonce
-//! acceptor  Challenge  a fresh nonce, and a MAC of both frames
-//! dialler   Proof      a MAC of both frames; for a local link, the ring's memory
-//! acceptor  Verdict    whether the connection is taken; for a segment, its memory
+//! dialler   Hello      job, both ranks, purpose, and the cipher's greeting, which covers them
+//! acceptor  Reply      the cipher's reply
+//! dialler   Proof      the cipher's proof; for a local link, the ring's memory
+//! acceptor  Verdict    a record: whether the connection is taken; for a segment, its memory
 //! ```
+//!
+//! The session that this gives goes on only over TCP, in a job that is encrypted.
 
-use std::io;
+use std::io::{self, Read, Write};
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use hmac_sha256::HMAC;
 use rankwise_wire::{Encoder, WireRead};
 
 use super::socket::Socket;
+use crate::cipher::{self, Greeting, RECORD_OVERHEAD, Session};
 
 /// The last byte is the version of the handshake, the control frames and the link layouts.
-const MAGIC: [u8; 8] = *b"rankwis\x02";
-const FRAME: usize = 80;
+const MAGIC: [u8; 8] = *b"rankwis\x03";
+const HELLO: usize = 64;
+const FRAME: usize = HELLO + size_of::<Greeting>();
 
 pub(super) type Frame = [u8; FRAME];
 
@@ -45,11 +48,11 @@ pub(super) struct Hello {
     pub(super) from: u32,
     pub(super) to: u32,
     pub(super) purpose: Purpose,
-    pub(super) nonce: [u8; 16],
 }
 
 impl Hello {
-    pub(super) fn encode(&self) -> Frame {
+    /// The start of the first frame, and the context of the cipher's handshake.
+    pub(super) fn encode(&self) -> Vec<u8> {
         let purpose: [u64; 4] = match self.purpose {
             Purpose::Control => [0; 4],
             Purpose::Link(channel) => [1, channel, 0, 0],
@@ -58,11 +61,10 @@ impl Hello {
         };
         let mut encoder = Encoder::new();
         encoder.bytes(&MAGIC).bytes(&self.job).value(self.from).value(self.to);
-        encoder.value(purpose).bytes(&self.nonce);
-        frame(&[&encoder.into_bytes()])
+        encoder.value(purpose).into_bytes()
     }
 
-    pub(super) fn decode(frame: &Frame) -> Option<Self> {
+    pub(super) fn decode(frame: &Frame) -> Option<(Self, Greeting)> {
         let mut rest = frame.strip_prefix(&MAGIC)?;
         let (job, from, to) =
             (rest.recv_value().ok()?, rest.recv_value().ok()?, rest.recv_value().ok()?);
@@ -73,7 +75,7 @@ impl Hello {
             [3, 0, 0, 0] => Purpose::Tripwire,
             _ => return None,
         };
-        Some(Self { job, from, to, purpose, nonce: rest.recv_value().ok()? })
+        Some((Self { job, from, to, purpose }, rest.try_into().ok()?))
     }
 }
 
@@ -87,47 +89,13 @@ pub(super) enum Verdict {
     NoMemory,
 }
 
-impl Verdict {
-    pub(super) fn encode(self) -> Frame {
-        frame(&[&[self as u8]])
-    }
-
-    pub(super) fn decode(frame: &Frame) -> Option<Self> {
-        [Self::Taken, Self::NotNow, Self::NoMemory].get(usize::from(frame[0])).copied()
-    }
+/// The message that a frame is, with the rest of it empty.
+pub(super) fn message<const LEN: usize>(frame: &Frame) -> Result<&[u8; LEN], cipher::Error> {
+    let parts = frame.split_first_chunk().filter(|(_, rest)| rest.iter().all(|&byte| byte == 0));
+    parts.map(|(message, _)| message).ok_or(cipher::Error::OtherKey)
 }
 
-/// What both MACs cover, so that neither can be replayed on another connection.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Transcript {
-    pub(super) hello: Hello,
-    pub(super) nonce: [u8; 16],
-}
-
-impl Transcript {
-    pub(super) fn from_challenge(hello: Hello, challenge: &Frame) -> Self {
-        Self { hello, nonce: std::array::from_fn(|index| challenge[index]) }
-    }
-
-    pub(super) fn challenge(&self, key: &[u8; 32]) -> Frame {
-        frame(&[&self.nonce, &self.mac(key, b"challenge")])
-    }
-
-    pub(super) fn proof(&self, key: &[u8; 32]) -> Frame {
-        frame(&[&self.mac(key, b"proof")])
-    }
-
-    fn mac(&self, key: &[u8; 32], role: &[u8]) -> [u8; 32] {
-        HMAC::mac([&self.hello.encode(), &self.nonce[..], role].concat(), key)
-    }
-}
-
-/// Compares in constant time.
-pub(super) fn same(a: &Frame, b: &Frame) -> bool {
-    std::hint::black_box(a.iter().zip(b).fold(0, |difference, (a, b)| difference | (a ^ b))) == 0
-}
-
-fn frame(parts: &[&[u8]]) -> Frame {
+pub(super) fn frame(parts: &[&[u8]]) -> Frame {
     let (bytes, mut frame) = (parts.concat(), [0; FRAME]);
     frame[..bytes.len()].copy_from_slice(&bytes);
     frame
@@ -140,13 +108,15 @@ pub(super) struct Exchange {
     pub(super) is_local: bool,
     /// The file that came with a frame.
     pub(super) file: Option<OwnedFd>,
+    /// Once the other end has proved the key.
+    pub(super) session: Option<Session>,
     partial: Frame,
     filled: usize,
 }
 
 impl Exchange {
     pub(super) fn new(socket: Socket, is_local: bool) -> Self {
-        Self { socket, is_local, file: None, partial: [0; FRAME], filled: 0 }
+        Self { socket, is_local, file: None, session: None, partial: [0; FRAME], filled: 0 }
     }
 
     /// Returns false if the socket is still connecting.
@@ -161,6 +131,29 @@ impl Exchange {
     /// Answers on a socket that is connected and has an empty buffer.
     pub(super) fn reply(&self, frame: &Frame, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
         if self.send(frame, file)? { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
+    }
+
+    /// Sends the verdict, as a record that fills its frame.
+    pub(super) fn pronounce(
+        &mut self,
+        verdict: Verdict,
+        file: Option<BorrowedFd<'_>>,
+    ) -> io::Result<()> {
+        let (session, mut frame) = (self.session()?, [0; FRAME]);
+        session.seal(&[verdict as u8; FRAME - RECORD_OVERHEAD]);
+        session.flush(|record| (&mut frame[..]).write(record))?;
+        self.reply(&frame, file)
+    }
+
+    pub(super) fn open_verdict(&mut self, frame: &Frame) -> io::Result<Verdict> {
+        let (mut record, mut contents) = (&frame[..], [u8::MAX; FRAME]);
+        self.session()?.read(&mut contents, |room| record.read(room))?;
+        let verdicts = [Verdict::Taken, Verdict::NotNow, Verdict::NoMemory];
+        verdicts.get(usize::from(contents[0])).copied().ok_or(io::ErrorKind::InvalidData.into())
+    }
+
+    fn session(&mut self) -> io::Result<&mut Session> {
+        self.session.as_mut().ok_or(io::ErrorKind::NotConnected.into())
     }
 
     pub(super) fn receive(&mut self) -> io::Result<Option<Frame>> {
@@ -179,31 +172,17 @@ impl Exchange {
 mod tests {
     use super::*;
 
-    fn hello() -> Hello {
-        let purpose = Purpose::Segment { channel: 7, serial: 8, len: 9 };
-        Hello { job: [1; 16], from: 2, to: 3, purpose, nonce: [4; 16] }
-    }
-
     #[test]
     fn a_damaged_hello_is_refused_or_encodes_back_to_itself() {
+        let purpose = Purpose::Segment { channel: 7, serial: 8, len: 9 };
+        let first = (Hello { job: [1; 16], from: 2, to: 3, purpose }, [4; 48]);
+        let encode = |(hello, greeting): (Hello, Greeting)| frame(&[&hello.encode(), &greeting]);
+        assert_eq!(Hello::decode(&encode(first)), Some(first));
         let mut random = fastrand::Rng::with_seed(2);
-        assert_eq!(Hello::decode(&hello().encode()), Some(hello()));
         for _ in 0..20_000 {
-            let mut frame = hello().encode();
+            let mut frame = encode(first);
             (0..random.usize(1..4)).for_each(|_| frame[random.usize(..FRAME)] = random.u8(..));
-            assert!(Hello::decode(&frame).is_none_or(|decoded| decoded.encode() == frame));
+            assert!(Hello::decode(&frame).is_none_or(|decoded| encode(decoded) == frame));
         }
-    }
-
-    #[test]
-    fn a_proof_fits_only_its_key_role_and_connection() {
-        let transcript = Transcript { hello: hello(), nonce: [5; 16] };
-        let proof = transcript.proof(&[6; 32]);
-        assert!(same(&proof, &transcript.proof(&[6; 32])));
-        assert!(!same(&proof, &transcript.proof(&[7; 32])));
-        assert!(!same(&proof, &Transcript { nonce: [0; 16], ..transcript }.proof(&[6; 32])));
-        let other = Transcript { hello: Hello { from: 1, ..hello() }, ..transcript };
-        assert!(!same(&proof, &other.proof(&[6; 32])));
-        assert_ne!(proof[..32], transcript.challenge(&[6; 32])[16..48]);
     }
 }

@@ -5,6 +5,7 @@
 
 mod acceptor;
 mod channel;
+mod connection;
 mod control;
 mod departure;
 mod dialler;
@@ -34,6 +35,7 @@ pub use link::Region;
 pub use locality::Locality;
 use shared::{Command, Shared};
 
+use crate::cipher::Key;
 use crate::lock;
 use crate::net::UserCheck;
 use crate::rendezvous::Roster;
@@ -68,7 +70,7 @@ impl Mesh {
             rank,
             members,
             job,
-            key,
+            key: Key::new(key, "mesh"),
             is_encrypted,
             users,
             user_check: UserCheck::new(users)?,

@@ -9,13 +9,14 @@ use std::os::fd::AsFd;
 use std::time::Instant;
 
 use mio::Token;
-use rustix::net::Shutdown;
 
+use super::connection::Connection;
 use super::departure::Departure;
 use super::frame::{Frame, HEADER, Kind, MAX_CONTROL_BYTES};
 use super::presence::Presence;
 use super::socket::{Ending, Socket};
 use super::tripwire::SILENCE_LIMIT;
+use crate::cipher::{self, Session};
 use crate::sys::os;
 
 const MAX_BACKLOG_BYTES: usize = 16 << 20;
@@ -43,22 +44,11 @@ impl Seen {
 }
 
 #[derive(Debug)]
-struct Connection {
-    socket: Socket,
-    peer: usize,
-    incoming: Vec<u8>,
-    outgoing: Vec<u8>,
-    /// Whether its closing, unannounced, means that the peer died.
-    ready: bool,
-    /// The kernel reports an error once, so after a write has taken it a read sees a plain close.
-    write_error: Option<ErrorKind>,
-}
-
-#[derive(Debug)]
 pub(super) enum Event {
     Message(usize, Vec<u8>),
     Departure(usize, Departure),
     Return(usize),
+    Tampering { from: usize, to: usize },
 }
 
 #[derive(Debug)]
@@ -144,7 +134,14 @@ impl Overlay {
         self.departed[rank].is_some()
     }
 
-    pub(super) fn add(&mut self, token: Token, socket: Socket, peer: usize, dialled: bool) {
+    pub(super) fn add(
+        &mut self,
+        token: Token,
+        socket: Socket,
+        session: Option<Session>,
+        peer: usize,
+        dialled: bool,
+    ) {
         let ready = Frame::bare(Kind::Ready, self.rank, 0);
         let mut outgoing = if dialled { ready.encode() } else { Vec::new() };
         for (host, incarnation) in self.presence.incarnations() {
@@ -166,10 +163,12 @@ impl Overlay {
         }
         let connection = Connection {
             socket,
+            session,
             peer,
             incoming: Vec::new(),
             outgoing,
             ready: dialled,
+            is_retired: false,
             write_error: None,
         };
         self.broken.remove(&peer);
@@ -179,7 +178,7 @@ impl Overlay {
 
     /// The queue of frames for `peer`, which is dialled if it has no connection.
     fn queue(&mut self, peer: usize) -> &mut Vec<u8> {
-        match self.connections.values_mut().find(|connection| connection.peer == peer) {
+        match in_use(&mut self.connections).find(|connection| connection.peer == peer) {
             Some(connection) => &mut connection.outgoing,
             None => {
                 self.to_dial.push(peer);
@@ -207,7 +206,7 @@ impl Overlay {
             return;
         }
         let distance = |rank: usize| rank.abs_diff(goal).min(size - rank.abs_diff(goal));
-        let peers = self.connections.values().map(|connection| connection.peer);
+        let peers = self.connections.values().filter(|it| !it.is_retired).map(|it| it.peer);
         let is_there = |&peer: &usize| !self.has_departed(peer) && !self.presence.is_silent(peer);
         let nearest = peers.filter(is_there).min_by_key(|&peer| distance(peer));
         let next = nearest.filter(|&peer| distance(peer) < distance(self.rank)).unwrap_or(goal);
@@ -221,13 +220,41 @@ impl Overlay {
         self.flood(&Frame { kind: Kind::Broadcast, rank: self.rank, serial: self.serial, payload });
     }
 
+    /// Tells every rank that bytes from `peer` were altered on their way to this one.
+    pub(super) fn note_tampering(&mut self, peer: usize) {
+        self.serial += 1;
+        let (rank, serial, payload) = (self.rank, self.serial, &(peer as u32).to_le_bytes());
+        self.flood(&Frame { kind: Kind::Tampered, rank, serial, payload });
+        self.events.push(Event::Tampering { from: peer, to: rank });
+    }
+
+    /// Gives up a connection that was tampered with. Closing it would pass for a death, so the
+    /// peer is told first, in the direction that still works.
+    fn retire(&mut self, token: Token, connection: Connection) {
+        let peer = connection.peer;
+        self.connections.insert(token, connection);
+        self.note_tampering(peer);
+        self.connections.entry(token).and_modify(|connection| {
+            connection.outgoing.extend(Frame::bare(Kind::Retire, self.rank, 0).encode());
+            connection.retire();
+        });
+        self.reconnect(peer);
+        self.receive(token);
+    }
+
+    fn reconnect(&mut self, peer: usize) {
+        if !self.has_departed(peer) {
+            self.queue(peer);
+        }
+    }
+
     pub(super) fn say_goodbye(&mut self) {
         self.flood(&Frame::bare(Kind::Goodbye, self.rank, 0));
     }
 
     fn flood(&mut self, frame: &Frame<'_>) {
         let bytes = frame.encode();
-        let connected = self.connections.values_mut().map(|connection| &mut connection.outgoing);
+        let connected = in_use(&mut self.connections).map(|connection| &mut connection.outgoing);
         connected.chain(self.backlog.values_mut()).for_each(|queue| append(queue, &bytes));
         self.recent_bytes += bytes.len();
         self.recent.push_back(bytes);
@@ -345,11 +372,13 @@ impl Overlay {
     /// Reads a connection, if it is one of ours.
     pub(super) fn receive(&mut self, token: Token) {
         let Some(mut connection) = self.connections.remove(&token) else { return };
-        let mut chunk = [0; 16 << 10];
         let error = loop {
-            match connection.socket.read(&mut [], &mut chunk) {
-                Ok(0) => return drop(self.connections.insert(token, connection)),
-                Ok(count) => connection.incoming.extend(&chunk[..count]),
+            match connection.read() {
+                Ok(false) => return drop(self.connections.insert(token, connection)),
+                Ok(true) => {}
+                Err(error) if cipher::Error::of(&error).is_some() => {
+                    return self.retire(token, connection);
+                }
                 Err(error) => break error.kind(),
             }
             if self.digest(&mut connection).is_err() {
@@ -363,15 +392,15 @@ impl Overlay {
         if is_closed && connection.ready || self.closed.contains(&connection.peer) {
             self.depart(connection.peer, Departure::Died);
         }
-        self.broken.insert(connection.peer);
-        if !self.has_departed(connection.peer) {
-            self.queue(connection.peer);
+        if !in_use(&mut self.connections).any(|other| other.peer == connection.peer) {
+            self.broken.insert(connection.peer);
         }
+        self.reconnect(connection.peer);
     }
 
     fn digest(&mut self, connection: &mut Connection) -> Result<(), ()> {
-        let mut used = 0;
-        while let Some(frame) = Frame::decode(&connection.incoming[used..], self.seen.len())? {
+        let (mut used, mut incoming) = (0, std::mem::take(&mut connection.incoming));
+        while let Some(frame) = Frame::decode(&incoming[used..], self.seen.len())? {
             used += HEADER + frame.payload.len();
             match frame.kind {
                 Kind::Ready => connection.ready = true,
@@ -388,6 +417,20 @@ impl Overlay {
                         self.events.push(Event::Message(frame.rank, frame.payload.to_vec()));
                     }
                 }
+                Kind::Tampered => {
+                    let from = u32::from_le_bytes(frame.payload.try_into().map_err(drop)?) as usize;
+                    if from >= self.seen.len() {
+                        return Err(());
+                    }
+                    if frame.rank != self.rank && self.seen[frame.rank].insert(frame.serial) {
+                        self.flood(&frame);
+                        self.events.push(Event::Tampering { from, to: frame.rank });
+                    }
+                }
+                Kind::Retire => {
+                    connection.retire();
+                    self.reconnect(connection.peer);
+                }
                 Kind::Goodbye => self.depart(frame.rank, Departure::Goodbye),
                 Kind::Died => self.depart(frame.rank, Departure::Died),
                 Kind::Presence => {
@@ -401,29 +444,19 @@ impl Overlay {
                 }
             }
         }
-        connection.incoming.drain(..used);
+        incoming.drain(..used);
+        connection.incoming = incoming;
         Ok(())
     }
 
     /// Writes what the sockets take. With `last`, ends each stream once it is written.
     pub(super) fn flush(&mut self, last: bool) {
-        for Connection { socket, outgoing, write_error, .. } in self.connections.values_mut() {
-            while !outgoing.is_empty() {
-                match socket.write(&[], outgoing) {
-                    Ok(0) => break,
-                    Ok(count) => drop(outgoing.drain(..count)),
-                    // Reading tells what happened, after whatever the peer said first.
-                    Err(error) => {
-                        write_error.get_or_insert(error.kind());
-                        outgoing.clear();
-                    }
-                }
-            }
-            if last && outgoing.is_empty() {
-                socket.shut_down(Shutdown::Write);
-            }
-        }
+        self.connections.values_mut().for_each(|connection| connection.flush(last));
     }
+}
+
+fn in_use(connections: &mut HashMap<Token, Connection>) -> impl Iterator<Item = &mut Connection> {
+    connections.values_mut().filter(|connection| !connection.is_retired)
 }
 
 fn append(queue: &mut Vec<u8>, frame: &[u8]) {
@@ -455,7 +488,7 @@ mod tests {
         overlay.to_dial.clear();
         overlay.note_tripwire(1);
         // The socket blocks, so this reads until the end.
-        overlay.add(Token(9), Socket::new(ours.into()), 1, true);
+        overlay.add(Token(9), Socket::new(ours.into()), None, 1, true);
         overlay
     }
 
@@ -478,7 +511,7 @@ mod tests {
         theirs.write_all(&Frame::bare(Kind::Presence, 1, 1).encode()).unwrap();
         let mut overlay = Overlay::new(0, vec![0, 1, 2]);
         overlay.note_tripwire(1);
-        overlay.add(Token(9), Socket::new(ours.into()), 2, false);
+        overlay.add(Token(9), Socket::new(ours.into()), None, 2, false);
         overlay.flush(true);
         let mut heard = Vec::new();
         theirs.read_to_end(&mut heard).unwrap();

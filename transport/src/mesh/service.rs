@@ -149,6 +149,9 @@ impl Service {
                         self.observer.departure(rank, how);
                     }
                     Event::Return(rank) => self.observer.comeback(rank),
+                    Event::Tampering { from, to } => {
+                        self.observer.tampering(&self.control, from, to)
+                    }
                 }
             }
             if !has_outcomes && self.overlay.to_dial.is_empty() && self.overlay.to_watch.is_empty()
@@ -163,6 +166,7 @@ impl Service {
             match (purpose, outcome) {
                 (_, Outcome::Gone) => self.overlay.depart(peer, Departure::Died),
                 (_, Outcome::Silent) => self.overlay.note_silence(peer),
+                (_, Outcome::Tampered) => self.overlay.note_tampering(peer),
                 // Whether the peer is there is for its other connections to show.
                 (Purpose::Tripwire, Outcome::Refused) if !self.dialler.is_local(peer) => {
                     self.tripwires.missing.remove(&peer);
@@ -190,7 +194,7 @@ impl Service {
                     }
                 }
                 (_, Outcome::Taken(exchange, ring)) => {
-                    if let Err(error) = self.establish(peer, purpose, exchange, ring, true) {
+                    if let Err(error) = self.establish(peer, purpose, *exchange, ring, true) {
                         log::warn!("lost a new connection to rank {peer}: {error}");
                     }
                     if purpose == Purpose::Tripwire && self.dialler.is_local(peer) {
@@ -206,40 +210,38 @@ impl Service {
     fn judge(&mut self, hello: Hello, mut exchange: Exchange) -> io::Result<()> {
         let key @ (peer, purpose) = (hello.from as usize, hello.purpose);
         let trusted = exchange.is_local && os::peer_is_same_user(exchange.socket.as_fd());
-        let refuse =
-            |exchange: &Exchange, verdict: Verdict| exchange.reply(&verdict.encode(), None);
         let mut ring = None;
         match (purpose, self.control.0.inbox(purpose)) {
             (Purpose::Control | Purpose::Tripwire, _) => {}
-            (_, None) => return refuse(&exchange, Verdict::NotNow),
+            (_, None) => return exchange.pronounce(Verdict::NotNow, None),
             (Purpose::Segment { serial, .. }, Some(inbox)) => {
                 return match &inbox.contents().offered {
                     Some((offered, Some(segment))) if *offered == serial && trusted => {
-                        exchange.reply(&Verdict::Taken.encode(), Some(segment.file()))
+                        exchange.pronounce(Verdict::Taken, Some(segment.file()))
                     }
                     Some((offered, _)) if *offered == serial => {
-                        refuse(&exchange, Verdict::NoMemory)
+                        exchange.pronounce(Verdict::NoMemory, None)
                     }
-                    _ => refuse(&exchange, Verdict::NotNow),
+                    _ => exchange.pronounce(Verdict::NotNow, None),
                 };
             }
             (Purpose::Link(_), Some(inbox)) => {
                 // When two dials cross, the lower rank's wins.
                 let ours_wins = self.control.rank() < peer && self.dialler.has_proved(key);
                 if ours_wins || inbox.contents().linked.contains_key(&peer) {
-                    return refuse(&exchange, Verdict::NotNow);
+                    return exchange.pronounce(Verdict::NotNow, None);
                 }
                 if exchange.is_local {
                     let file = exchange.file.take().filter(|_| trusted);
                     let segment = file.and_then(|file| Segment::adopt(file, Ring::BYTES).ok());
                     ring = segment.and_then(|segment| Ring::attach(&segment, false).ok());
                     if ring.is_none() {
-                        return refuse(&exchange, Verdict::NoMemory);
+                        return exchange.pronounce(Verdict::NoMemory, None);
                     }
                 }
             }
         }
-        exchange.reply(&Verdict::Taken.encode(), None)?;
+        exchange.pronounce(Verdict::Taken, None)?;
         // Closing a dial of ours that the peer may have taken would look like a death, unless it is
         // a link's. And one of a local tripwire is a question that still needs its answer.
         let is_question = purpose == Purpose::Tripwire && exchange.is_local;
@@ -253,15 +255,16 @@ impl Service {
         &mut self,
         peer: usize,
         purpose: Purpose,
-        Exchange { socket, is_local, .. }: Exchange,
+        Exchange { socket, is_local, session, .. }: Exchange,
         ring: Option<Ring>,
         dialled: bool,
     ) -> io::Result<()> {
         socket.deregister(self.poll.registry())?;
+        let session = session.filter(|_| self.control.0.is_encrypted);
         if purpose == Purpose::Control {
             let token = self.tokens.next();
             socket.register(self.poll.registry(), token)?;
-            self.overlay.add(token, socket, peer, dialled);
+            self.overlay.add(token, socket, session, peer, dialled);
         } else if purpose == Purpose::Tripwire {
             if !is_local {
                 os::probe_host(socket.as_fd(), SILENCE_LIMIT)?;
@@ -279,7 +282,7 @@ impl Service {
                 Some(ring) => Path::Host(socket.clone(), ring),
                 None => {
                     crate::lock(&self.control.0.linked_by_tcp).insert(peer);
-                    Path::Network(socket.clone())
+                    Path::Network(socket.clone(), session)
                 }
             };
             inbox.deliver_link(peer, link::choose(path), &socket);

@@ -8,6 +8,7 @@ use std::{fmt, io};
 
 use super::handshake::{Exchange, Purpose};
 use super::inbox::Inbox;
+use crate::cipher::Key;
 use crate::lock;
 use crate::net::{UserCheck, Users};
 use crate::rendezvous::Member;
@@ -32,7 +33,7 @@ pub(super) struct Shared {
     pub(super) rank: usize,
     pub(super) members: Vec<Member>,
     pub(super) job: [u8; 16],
-    pub(super) key: [u8; 32],
+    pub(super) key: Key,
     pub(super) is_encrypted: bool,
     pub(super) users: Users,
     pub(super) user_check: UserCheck,

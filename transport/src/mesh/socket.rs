@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
@@ -112,6 +113,10 @@ impl Socket {
     pub(super) fn is_readable(&self) -> bool {
         let mut sockets = [PollFd::new(&self.0, PollFlags::IN)];
         rustix::event::poll(&mut sockets, Some(&Timespec::default())) == Ok(1)
+    }
+
+    pub(super) fn reset_on_drop(&self) {
+        let _already_closed = net::sockopt::set_socket_linger(&self.0, Some(Duration::ZERO));
     }
 
     pub(super) fn shut_down(&self, how: net::Shutdown) {

@@ -9,7 +9,7 @@ use rankwise_wire::{Encoder, Error, Fields};
 use super::{Claimant, MAX_FIELD_BYTES, MAX_RANKS, Member, RendezvousError};
 
 /// The version of everything that ranks say to each other, here and after the rendezvous.
-pub(super) const VERSION: u32 = 2;
+pub(super) const VERSION: u32 = 3;
 /// The most addresses that one rank offers.
 pub(super) const ADDRESS_LIMIT: usize = 16;
 const MARK_LIMIT: usize = 16;

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use rankwise_transport::mesh::{Channel, Departure, Region, Sleeper};
 use rankwise_transport::shm::{Segment, Window};
 
-use super::support::{Heard, PATIENCE, job, noise, until};
+use super::support::{Heard, PATIENCE, every_kind, job, job_with, noise, until};
 
 /// Repeats `step` until it moves something, sleeping as the channel's documentation says to.
-fn block(
+pub fn block(
     (channel, sleeper): &mut (Channel, Sleeper),
     mut step: impl FnMut(&mut Channel) -> io::Result<usize>,
 ) -> io::Result<usize> {
@@ -74,8 +74,8 @@ fn dials_that_cross_end_in_one_link() {
 
 #[test]
 fn a_stream_longer_than_any_buffer_arrives_in_order_and_then_ends() {
-    for shares_memory in [true, false] {
-        let ([writer, reader], sent) = (job([shares_memory; 2]), noise(0, 24 << 20));
+    for [writer, reader] in every_kind() {
+        let sent = noise(0, 24 << 20);
         thread::scope(|scope| {
             scope.spawn(|| write_all(&mut writer.open(1), 1, &sent));
             // The writer finds no channel at first, and later a full one.
@@ -92,7 +92,7 @@ fn a_stream_longer_than_any_buffer_arrives_in_order_and_then_ends() {
 #[test]
 #[allow(unsafe_code)]
 fn registered_memory_is_sent_and_received_again_and_again() {
-    for ranks in [job([true; 2]), job([false; 2])] {
+    for ranks in every_kind::<2>() {
         let [mut writer, mut reader] = ranks.each_ref().map(|rank| rank.open(1));
         for seed in 0..3 {
             let (sent, mut received) = (noise(seed, 1 << 20), vec![0; 1 << 20]);
@@ -118,7 +118,7 @@ fn registered_memory_is_sent_and_received_again_and_again() {
 
 #[test]
 fn a_severed_mesh_has_died_and_its_streams_end_after_their_last_bytes() {
-    for ranks in [job([true; 2]), job([false; 2])] {
+    for ranks in every_kind::<2>() {
         let [mut dying, mut survivor] = ranks.each_ref().map(|rank| rank.open(1));
         write_all(&mut dying, 1, b"last");
         ranks[0].mesh.sever();
@@ -216,4 +216,30 @@ fn a_sleeper_that_wants_much_is_woken_by_that_and_afterwards_by_little() {
     write_all(&mut far, 0, &[2]);
     near.1.sleep(PATIENCE);
     assert!(began.elapsed() < PATIENCE, "the mark outlasted its sleep");
+}
+
+#[test]
+fn a_sleeper_is_woken_for_the_rest_of_a_record_whatever_it_has_read_ahead() {
+    let ranks = job_with([false; 2], Some("sesame"), |_| {});
+    let [mut near, mut far] = ranks.each_ref().map(|rank| rank.open(1));
+    let sent = noise(0, 1 << 20);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            for piece in sent.chunks(30_000) {
+                write_all(&mut far, 0, piece);
+                thread::sleep(Duration::from_micros(200));
+            }
+        });
+        let (mut received, mut filled) = (vec![0; sent.len()], 0);
+        while filled < sent.len() {
+            let rest = &mut received[filled..];
+            let read = |channel: &mut Channel| {
+                let count = channel.read(1, &mut [], rest)?;
+                channel.wake_only_for(1, rest.len().min(100_000));
+                Ok(count)
+            };
+            filled += block(&mut near, read).unwrap();
+        }
+        assert!(received == sent);
+    });
 }

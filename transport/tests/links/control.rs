@@ -2,7 +2,7 @@
 
 use rankwise_transport::mesh::{Departure, MAX_CONTROL_BYTES};
 
-use crate::support::{Heard, job, noise, until};
+use crate::support::{Heard, job, job_with, noise, until};
 
 #[test]
 fn everyone_hears_a_broadcast_once_and_before_its_senders_goodbye() {
@@ -21,7 +21,7 @@ fn everyone_hears_a_broadcast_once_and_before_its_senders_goodbye() {
 
 #[test]
 fn a_direct_message_reaches_any_rank_unless_it_is_too_long() {
-    let ranks = job([false; 9]);
+    let ranks = job_with([false; 9], Some("sesame"), |_| {});
     let control = ranks[0].mesh.control();
     for (index, rank) in ranks.iter().enumerate().skip(1) {
         control.send(index, vec![0; MAX_CONTROL_BYTES + 1]);

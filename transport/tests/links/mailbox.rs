@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use rankwise_transport::mailbox::{Completion, Mailbox};
 
-use super::support::{job, noise, until};
+use super::support::{job, job_with, noise, until};
 
 type Bytes = Mailbox<Vec<u8>, Vec<u8>>;
 
@@ -71,7 +71,7 @@ fn carry_out(mailboxes: &mut [Bytes], messages: &[Message], order: &[usize]) {
 
 #[test]
 fn the_nth_receive_gets_the_nth_message_of_its_source_and_tag() {
-    let ranks = job([true, true, false]);
+    let ranks = job_with([true, true, false], Some("sesame"), |_| {});
     let config = Config {
         cases: 48,
         rng_seed: RngSeed::Fixed(1),

@@ -5,3 +5,4 @@ mod control;
 mod junk;
 mod mailbox;
 mod support;
+mod tampering;

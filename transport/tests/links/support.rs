@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rankwise_transport::mesh::{Channel, Control, Departure, Locality, Mesh, Observer, Sleeper};
-use rankwise_transport::rendezvous::{self, Config};
+use rankwise_transport::rendezvous::{self, Config, Roster};
 use rankwise_transport::store::MemoryStore;
 
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -14,6 +14,7 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 pub enum Heard {
     Message(usize, Vec<u8>),
     Departure(usize, Departure),
+    Tampering(usize, usize),
 }
 
 #[derive(Debug, Default)]
@@ -26,6 +27,10 @@ impl Observer for Log {
 
     fn departure(&self, rank: usize, how: Departure) {
         self.0.lock().unwrap().push(Heard::Departure(rank, how));
+    }
+
+    fn tampering(&self, _: &Control, from: usize, to: usize) {
+        self.0.lock().unwrap().push(Heard::Tampering(from, to));
     }
 }
 
@@ -48,11 +53,27 @@ impl Rank {
 
 /// A rank for each entry, which says whether that rank offers to share memory.
 pub fn job<const SIZE: usize>(shares_memory: [bool; SIZE]) -> [Rank; SIZE] {
+    job_with(shares_memory, None, |_| {})
+}
+
+/// A job for each kind of link: shared memory, clear TCP and encrypted TCP.
+pub fn every_kind<const SIZE: usize>() -> [[Rank; SIZE]; 3] {
+    [job([true; SIZE]), job([false; SIZE]), job_with([false; SIZE], Some("sesame"), |_| {})]
+}
+
+/// `divert` may change each rank's roster.
+pub fn job_with<const SIZE: usize>(
+    shares_memory: [bool; SIZE],
+    token: Option<&str>,
+    divert: impl Fn(&mut Roster) + Sync,
+) -> [Rank; SIZE] {
     let store = &MemoryStore::new();
     let join = |rank: usize| {
         let (locality, mut config) = (Locality::new(shares_memory[rank]), Config::default());
         (config.attachment, config.timeout) = (locality.attachment(), PATIENCE);
-        let roster = rendezvous::from_store(store, rank, SIZE, &config).unwrap();
+        config.token = token.map(Into::into);
+        let mut roster = rendezvous::from_store(store, rank, SIZE, &config).unwrap();
+        divert(&mut roster);
         let log = Arc::new(Log::default());
         let mesh = Mesh::start(roster, locality, log.clone()).unwrap();
         assert!(mesh.wait_connected(PATIENCE));

@@ -39,7 +39,7 @@ pub fn clock() -> Duration {
     rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap()
 }
 
-/// How to start a job. By default it runs twice at once, over shared memory and over TCP.
+/// How to start a job. By default it runs twice at once, over shared memory and over encrypted TCP.
 #[derive(Clone, Debug)]
 pub struct Job {
     size: usize,
@@ -121,6 +121,7 @@ impl Job {
             command.env(JOB, number.to_string()).env(FOLDER, &run.board.folder);
             command.env("RANK", rank.to_string()).env("WORLD_SIZE", self.size.to_string());
             command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
+            command.envs((transport == "tcp").then_some(("RANKWISE_TOKEN", "sesame")));
             command.env("RANKWISE_TRANSPORT", transport).envs(self.variables.iter().cloned());
             command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
             let die_with_test =

@@ -118,6 +118,15 @@ fn conform(transport: Transport, algorithm: Option<Algorithm>, reproducible: boo
     }
 }
 
+#[test]
+fn over_tcp_in_the_clear() {
+    let mut options = cluster::options(Transport::Tcp);
+    options.encrypt = Some(false);
+    for size in [2, 5] {
+        Troupe::new(size, options.clone(), None).conform(4, ("clear", size));
+    }
+}
+
 macro_rules! suites {
     ($($name:ident: $algorithm:expr, $reproducible:expr;)*) => {$(
         mod $name {

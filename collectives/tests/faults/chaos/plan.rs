@@ -106,6 +106,8 @@ impl Plan {
         let needs_deadline = matches!(self.fault, Fault::Freeze | Fault::Dawdle);
         options.timeout = if needs_deadline { TIMEOUT } else { LONG };
         options.transport = self.transports[rank];
+        // A token has TCP encrypted.
+        options.token = (!self.seed.is_multiple_of(3)).then(|| "sesame".into());
         options.algorithm = self.algorithm;
         options.check_finite = self.fault == Fault::Poison;
         options

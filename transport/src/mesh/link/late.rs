@@ -117,7 +117,7 @@ impl Link for Late {
                 count => self.sending.start += count,
             }
         }
-        Ok(self.sending.len())
+        Ok(self.sending.len() + self.inner()?.poll(sleepy)?)
     }
 
     fn register(&mut self, memory: &[Region]) -> io::Result<()> {

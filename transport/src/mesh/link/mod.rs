@@ -1,5 +1,6 @@
 //! What carries the bytes to one peer. Each kind is a file, and [`choose`] picks one.
 
+mod encrypted;
 mod interface;
 #[cfg(test)]
 #[allow(unsafe_code)]
@@ -14,13 +15,14 @@ pub(super) use interface::Link;
 pub use interface::Region;
 
 use super::socket::Socket;
+use crate::cipher::Session;
 use crate::shm::Ring;
 
 /// What a link is made from.
 #[derive(Debug)]
 pub(super) enum Path {
-    /// A TCP connection that has passed the handshake.
-    Network(Arc<Socket>),
+    /// A TCP connection that has passed the handshake, and its session if the job is encrypted.
+    Network(Arc<Socket>, Option<Session>),
     /// A local socket that has passed it, and the memory that came over that.
     Host(Arc<Socket>, Ring),
     /// From a rank to itself.
@@ -30,7 +32,10 @@ pub(super) enum Path {
 /// Both ends must choose alike.
 pub(super) fn choose(path: Path) -> Box<dyn Link> {
     let link: Box<dyn Link> = match path {
-        Path::Network(socket) => Box::new(tcp::Tcp(socket)),
+        Path::Network(socket, None) => Box::new(tcp::Tcp(socket)),
+        Path::Network(socket, Some(session)) => {
+            Box::new(encrypted::Encrypted::new(choose(Path::Network(socket, None)), session))
+        }
         Path::Host(doorbell, ring) => Box::new(local::Local::new(ring, doorbell)),
         Path::Itself => Box::<loopback::Loopback>::default(),
     };
