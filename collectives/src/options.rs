@@ -28,7 +28,7 @@ fn on_new_threads(count: usize, work: &(dyn Fn() + Sync)) {
     });
 }
 
-/// What carries data between ranks of one host.
+/// What carries data between ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Transport {
@@ -37,6 +37,11 @@ pub enum Transport {
     Auto,
     /// TCP alone.
     Tcp,
+    /// libfabric between hosts, for InfiniBand, RoCE or EFA, and shared memory within them. A job
+    /// on one host uses libfabric throughout, unless that would take a card which
+    /// [`Options::fabric_device`] does not name. Must be on all ranks or none. It is not encrypted,
+    /// so a job with a token must turn [`Options::encrypt`] off.
+    Fabric,
 }
 
 /// How a group is formed and run. Subgroups inherit these.
@@ -46,8 +51,10 @@ pub struct Options {
     /// How long start-up may take, and an operation may go without progress. `RANKWISE_TIMEOUT`;
     /// 10 minutes by default.
     pub timeout: Duration,
-    /// `RANKWISE_TRANSPORT`: `auto` or `tcp`.
+    /// `RANKWISE_TRANSPORT`: `auto`, `tcp` or `fabric`.
     pub transport: Transport,
+    /// The card for [`Transport::Fabric`], such as `mlx5_0`. `RANKWISE_FABRIC_DEVICE`.
+    pub fabric_device: Option<String>,
     /// Makes each reduced element a left fold in rank order, whatever the length, transport or
     /// placement. Must be the same on all ranks. `RANKWISE_REPRODUCIBLE`.
     pub reproducible: bool,
@@ -95,6 +102,7 @@ impl Default for Options {
         Self {
             timeout: Duration::from_secs(600),
             transport: Transport::Auto,
+            fabric_device: None,
             reproducible: false,
             algorithm: None,
             check_finite: false,
@@ -119,6 +127,7 @@ impl fmt::Debug for Options {
         f.debug_struct("Options")
             .field("timeout", &self.timeout)
             .field("transport", &self.transport)
+            .field("fabric_device", &self.fabric_device)
             .field("reproducible", &self.reproducible)
             .field("algorithm", &self.algorithm)
             .field("check_finite", &self.check_finite)
@@ -150,11 +159,13 @@ impl Options {
     fn from_lookup(read: &dyn Fn(Variable) -> Value) -> Result<Self, rankwise_settings::Error> {
         let defaults = Self::default();
         let chosen = |variable| read(variable).unless_off();
+        let transports = "auto, tcp or fabric";
         let families = "auto, tree, halving, ring or pairwise";
         let store_file = read(group::STORE_FILE);
         Ok(Self {
             timeout: read(group::TIMEOUT).time_limit()?.unwrap_or(defaults.timeout),
-            transport: read(group::TRANSPORT).parse("auto or tcp", transport)?.unwrap_or_default(),
+            transport: read(group::TRANSPORT).parse(transports, transport)?.unwrap_or_default(),
+            fabric_device: chosen(group::FABRIC_DEVICE).text(),
             reproducible: read(group::REPRODUCIBLE).switch()?.unwrap_or(defaults.reproducible),
             algorithm: chosen(group::ALGORITHM).parse(families, algorithm)?.flatten(),
             check_finite: read(group::CHECK_FINITE).switch()?.unwrap_or(defaults.check_finite),
@@ -194,7 +205,8 @@ impl Options {
     /// What all ranks must agree on for their steps to match.
     pub(crate) fn settings(&self) -> String {
         let algorithm = self.algorithm.map_or("auto".into(), |algorithm| algorithm.to_string());
-        format!("algorithm={algorithm} reproducible={}", u8::from(self.reproducible))
+        let fabric = if self.transport == Transport::Fabric { " transport=fabric" } else { "" };
+        format!("algorithm={algorithm} reproducible={}{fabric}", u8::from(self.reproducible))
     }
 }
 
@@ -208,6 +220,7 @@ fn transport(text: &str) -> Option<Transport> {
     match text {
         "auto" => Some(Transport::Auto),
         "tcp" => Some(Transport::Tcp),
+        "fabric" => Some(Transport::Fabric),
         _ => None,
     }
 }

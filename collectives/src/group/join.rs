@@ -27,7 +27,7 @@ impl ProcessGroup {
         if options.timeout.is_zero() {
             return Err(ArgumentError::ZeroTimeout.into());
         }
-        let locality = Locality::new(options.transport == Transport::Auto);
+        let mut locality = Locality::new(options.transport != Transport::Tcp);
         let mut config = Config::default();
         config.timeout = options.timeout;
         config.token = options.token.clone();
@@ -49,6 +49,11 @@ impl ProcessGroup {
                 ArgumentError::Limit { what: "the number of ranks", limit: MAX_RANKS }.into()
             );
         }
+        // Like a trace that cannot be written, a fabric that is lacking is told to the other ranks.
+        let fabric = (options.transport == Transport::Fabric).then(|| {
+            locality.use_fabric(&roster, options.fabric_device.as_deref(), options.ports.clone())
+        });
+        let fabric = fabric.transpose().map_err(Error::system("use RANKWISE_TRANSPORT=fabric"));
         let registry = Arc::new(Registry::default());
         let responder = Responder::new(registry.clone());
         let mesh = Mesh::start(roster, locality, responder.clone())
@@ -56,7 +61,14 @@ impl ProcessGroup {
         let host = &mesh.control().members()[rank].host_name;
         let trace = options.trace.as_deref().map(|folder| Trace::open(folder, id, rank, host));
         let trace = trace.transpose();
-        let refusal = trace.as_ref().err().cloned();
+        let refusal = fabric.err().or(trace.as_ref().err().cloned());
+        if let Some(provider) = mesh.fabric().filter(|provider| rank == 0 && !provider.is_rdma)
+            && std::env::var_os("FI_PROVIDER").is_none()
+        {
+            crate::warn(format_args!(
+                "libfabric uses {provider}, which is not RDMA; `rankwise doctor` says what is lacking"
+            ));
+        }
         let name: String = id[..6].iter().map(|byte| format!("{byte:02x}")).collect();
         let monitor = Monitor::start(&name, mesh.control().clone(), responder)
             .map_err(Error::system("start a thread"))?;

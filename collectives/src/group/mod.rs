@@ -220,6 +220,12 @@ impl ProcessGroup {
         self.world_ranks().get(rank).is_some_and(|&rank| self.job.mesh.shares_memory_with(rank))
     }
 
+    /// libfabric's provider and device, such as `verbs;ofi_rxm on mlx5_0`, if this rank uses them
+    /// in place of TCP.
+    pub fn fabric(&self) -> Option<String> {
+        self.job.mesh.fabric().map(ToString::to_string)
+    }
+
     /// This rank's last calls on the group, oldest first.
     pub fn history(&self) -> Vec<Call> {
         self.health.history()

@@ -17,6 +17,9 @@ pub fn options(transport: Transport) -> Options {
     options.transport = transport;
     options.timeout = Duration::from_secs(60);
     options.token = Some("sesame".into());
+    if transport == Transport::Tcp {
+        crate::fabric::substitute(&mut options);
+    }
     options
 }
 
@@ -71,7 +74,7 @@ impl Gate {
 pub fn with_gates<const N: usize>(size: usize, body: impl Fn(&ProcessGroup, &[Gate; N]) + Sync) {
     let gates = TRANSPORTS.map(|_| std::array::from_fn(|_| Gate::default()));
     over_both(size, |group| {
-        body(group, &gates[usize::from(group.options().transport == Transport::Tcp)]);
+        body(group, &gates[usize::from(group.options().transport != Transport::Auto)]);
     });
 }
 

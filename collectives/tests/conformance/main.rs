@@ -8,6 +8,8 @@ mod closing;
 mod cluster;
 mod compression;
 mod concatenated;
+#[path = "../support/fabric.rs"]
+mod fabric;
 mod huge;
 mod interruption;
 mod memory;

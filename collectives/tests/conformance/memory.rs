@@ -74,6 +74,12 @@ fn peak() -> usize {
     line.trim().trim_end_matches(" kB").parse::<usize>().unwrap() >> 10
 }
 
+/// A provider of libfabric makes its pools when it first sends.
+fn baseline(group: &ProcessGroup) -> usize {
+    group.fabric().inspect(|_| group.barrier().unwrap());
+    peak()
+}
+
 #[test]
 fn scratch_memory_does_not_grow_with_the_tensor() {
     // A copy of even one rank's part would be over the bound.
@@ -81,7 +87,7 @@ fn scratch_memory_does_not_grow_with_the_tensor() {
     let body = |me: &rankwise_harness::Rank| {
         let group = ProcessGroup::from_env().unwrap();
         let (mut whole, mut part) = (vec![1u8; LEN], vec![1u8; LEN / 3]);
-        let before = peak();
+        let before = baseline(&group);
         group.all_reduce(&mut whole, ReduceOp::Sum).unwrap();
         group.reduce(&mut whole, ReduceOp::Max, 1).unwrap();
         group.reduce_scatter(&whole, &mut part, ReduceOp::Sum).unwrap();
@@ -113,7 +119,7 @@ fn an_update_never_holds_a_whole_shard_of_reduced_gradients() {
     Job::new(2).run(|_| {
         let group = ProcessGroup::from_env().unwrap();
         let (gradients, mut weights) = (vec![1u64; LEN], vec![1u64; LEN]);
-        let before = peak();
+        let before = baseline(&group);
         let outcome = group.all_reduce_update(&gradients, &mut weights, ReduceOp::Sum, |piece| {
             let (gradients, weights) = piece.into_slices();
             weights.copy_from_slice(gradients);

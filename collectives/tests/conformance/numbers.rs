@@ -198,7 +198,7 @@ fn the_error_of_half_precision_does_not_grow_with_the_ranks() {
     let inputs: Vec<bf16> =
         (0..13).map(|rank| bf16::from_f32(129.0 + 10.0 * rank as f32)).collect();
     let expected = bf16::from_f32(inputs.iter().map(|it| it.to_f32()).sum());
-    for options in every_way().iter().filter(|it| it.transport == Transport::Tcp) {
+    for options in every_way().iter().filter(|it| it.transport != Transport::Auto) {
         run(inputs.len(), options, |group| reduces_to(&group, ReduceOp::Sum, &inputs, expected));
     }
 }

@@ -50,6 +50,8 @@ struct Usage {
 
 impl Usage {
     fn now() -> Self {
+        // SAFETY: always safe. The allocator would count a provider's freed pools as resident.
+        unsafe { libc::malloc_trim(0) };
         let status = fs::read_to_string("/proc/self/status").unwrap();
         let field = |name| status.split(name).nth(1)?.split_whitespace().next()?.parse().ok();
         Self {

@@ -6,6 +6,8 @@ mod aborts;
 mod chaos;
 mod common;
 mod deaths;
+#[path = "../support/fabric.rs"]
+mod fabric;
 mod forks;
 mod growth;
 mod harness;
@@ -17,6 +19,7 @@ mod limits;
 mod mirror;
 mod mismatches;
 mod pauses;
+mod rdma;
 mod recovery;
 mod seeing;
 mod shared_memory;

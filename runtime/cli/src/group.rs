@@ -3,20 +3,22 @@
 use rankwise_collectives::{Error, ProcessGroup, ReduceOp};
 
 /// How the ranks reach each other. Every rank must call this.
-pub fn transport(group: &ProcessGroup) -> Result<&'static str, Error> {
+pub fn transport(group: &ProcessGroup) -> Result<String, Error> {
     // TCP within a host, shared memory, TCP between hosts.
     let mut used = [false, false, group.hosts().len() > 1];
     for neighbour in neighbours(group) {
         used[usize::from(group.shares_memory_with(neighbour))] = true;
     }
     group.all_reduce(&mut used, ReduceOp::Or)?;
-    Ok(match used {
+    let ways = match used {
         [false, false, false] => "none",
         [false, true, false] => "shared memory",
         [_, false, _] => "TCP",
         [false, true, true] => "shared memory within hosts, TCP between them",
         [true, true, _] => "shared memory for some ranks of a host, otherwise TCP",
-    })
+    };
+    let fabric = group.fabric().map(|provider| format!("libfabric ({provider})"));
+    Ok(ways.replace("TCP", fabric.as_deref().unwrap_or("TCP")))
 }
 
 /// The other ranks on this rank's host.

@@ -181,7 +181,7 @@ impl<S: AsRef<[u8]>> Outgoing<S> {
         let before = std::mem::replace(&mut self.incomplete, channel.poll(peer)?);
         total += before.saturating_sub(self.incomplete);
         // Until there is a link the sender waits, so that a first message survives an abrupt exit.
-        if self.held_eager > 0 && channel.is_linked(peer) {
+        if self.held_eager > 0 && channel.is_open(peer) {
             self.copy_eager(completed);
         }
         Ok(total)

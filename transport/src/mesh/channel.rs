@@ -220,6 +220,11 @@ impl Channel {
         matches!(self.slots[peer], Slot::Linked { .. })
     }
 
+    /// Whether the link to `peer` has been made, and has finished connecting.
+    pub(crate) fn is_open(&self, peer: usize) -> bool {
+        matches!(&self.slots[peer], Slot::Linked { link, .. } if link.is_open())
+    }
+
     /// Whether dropping the channel now could lose bytes written to `peer`.
     pub(crate) fn is_in_flight(&self, peer: usize) -> bool {
         matches!(&self.slots[peer], Slot::Linked { link, .. } if link.is_in_flight())

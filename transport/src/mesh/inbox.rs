@@ -16,7 +16,7 @@ use crate::shm::Segment;
 pub(super) struct Inbox {
     contents: Mutex<Contents>,
     has_links: AtomicBool,
-    waker: Waker,
+    pub(super) waker: Arc<Waker>,
 }
 
 #[derive(Debug, Default)]
@@ -31,6 +31,7 @@ pub(super) struct Contents {
 
 impl Inbox {
     pub(super) fn new(waker: Waker) -> Self {
+        let waker = Arc::new(waker);
         Self { contents: Mutex::default(), has_links: AtomicBool::new(false), waker }
     }
 

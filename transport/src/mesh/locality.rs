@@ -1,10 +1,14 @@
 //! What ranks tell each other so that those on one host can share memory and cores.
 
+use std::io;
+use std::ops::RangeInclusive;
+
 use rankwise_settings::host::{Allowance, crowding, domain};
 use rankwise_wire::{Encoder, WireRead};
 
+use super::link::Fabric;
 use super::socket::Socket;
-use crate::rendezvous::Member;
+use crate::rendezvous::{Member, Roster};
 use crate::shm::{Domain, Ring, Segment};
 use crate::sys::{host, os};
 
@@ -17,6 +21,7 @@ pub struct Locality {
     /// Also without shared memory, as no firewall can make it refuse while this rank lives.
     listener: Option<(Vec<u8>, Socket)>,
     shares_memory: bool,
+    pub(super) fabric: Option<Fabric>,
 }
 
 pub(super) struct Survey {
@@ -34,7 +39,7 @@ impl Locality {
         let listen = || {
             let name = format!("rankwise-{:032x}", u128::from_le_bytes(host::random_bytes()?));
             let listener = os::listen_local(name.as_bytes())?;
-            std::io::Result::Ok((name.into_bytes(), Socket::new(listener)))
+            io::Result::Ok((name.into_bytes(), Socket::new(listener)))
         };
         let listener = listen();
         let check = || {
@@ -44,7 +49,29 @@ impl Locality {
         };
         let complain = |error: &String| log::warn!("no shared memory, using TCP: {error}");
         let shares_memory = share_memory && check().inspect_err(complain).is_ok();
-        Self { listener: listener.ok(), shares_memory }
+        Self { listener: listener.ok(), shares_memory, fabric: None }
+    }
+
+    /// Has libfabric carry the links between hosts, on `device` or else on the best one. All ranks
+    /// must call it, or none. A provider over sockets listens beside the roster, on one of `ports`.
+    ///
+    /// In a job on one host it carries all links. But a card can be reached from outside, so such
+    /// a job leaves alone one that it has not named. It fails if the job is to be encrypted.
+    pub fn use_fabric(
+        &mut self,
+        roster: &Roster,
+        device: Option<&str>,
+        ports: Option<RangeInclusive<u16>>,
+    ) -> io::Result<()> {
+        if roster.is_encrypted {
+            let reason = "its links are not encrypted, so a job with a token needs \
+                RANKWISE_ENCRYPT=0 on all ranks (`rankwise run` gives every job a token)";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, reason));
+        }
+        self.fabric = Fabric::open(roster, device, ports)?;
+        let spans_hosts = roster.members.iter().any(|member| member.host > 0);
+        self.shares_memory &= spans_hosts || self.fabric.is_none();
+        Ok(())
     }
 
     /// The bytes to pass as the rendezvous's attachment.

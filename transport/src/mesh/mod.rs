@@ -31,7 +31,7 @@ pub use channel::{Channel, ChannelWaker, Sleeper};
 pub use control::{Control, Observer};
 pub use departure::Departure;
 pub use frame::MAX_CONTROL_BYTES;
-pub use link::Region;
+pub use link::{Provider, Providers, Region};
 pub use locality::Locality;
 use shared::{Command, Shared};
 
@@ -59,7 +59,7 @@ impl Mesh {
     /// [`Locality::attachment`]. A store that the roster hosts is dropped.
     pub fn start(
         roster: Roster,
-        locality: Locality,
+        mut locality: Locality,
         observer: Arc<dyn Observer>,
     ) -> io::Result<Self> {
         let Roster { rank, members, job, key, is_encrypted, users, listener, .. } = roster;
@@ -72,6 +72,7 @@ impl Mesh {
             job,
             key: Key::new(key, "mesh"),
             is_encrypted,
+            fabric: locality.fabric.take(),
             users,
             user_check: UserCheck::new(users)?,
             birth: Birth::now(),
@@ -114,6 +115,11 @@ impl Mesh {
     /// Whether the job's TCP connections are encrypted. All ranks give the same answer.
     pub fn is_encrypted(&self) -> bool {
         self.control.0.is_encrypted
+    }
+
+    /// The provider and the device, if [libfabric](Locality::use_fabric) takes the place of TCP.
+    pub fn fabric(&self) -> Option<&Provider> {
+        self.control.0.fabric.as_ref().map(link::Fabric::provider)
     }
 
     /// Whether this host runs more ranks than they have cores, so that spinning would be harmful.

@@ -282,7 +282,12 @@ impl Service {
                 Some(ring) => Path::Host(socket.clone(), ring),
                 None => {
                     crate::lock(&self.control.0.linked_by_tcp).insert(peer);
-                    Path::Network(socket.clone(), session)
+                    match &self.control.0.fabric {
+                        Some(it) => {
+                            Path::Fabric(it.link(peer, socket.clone(), inbox.waker.clone()))
+                        }
+                        None => Path::Network(socket.clone(), session),
+                    }
                 }
             };
             inbox.deliver_link(peer, link::choose(path), &socket);

@@ -8,6 +8,7 @@ use std::{fmt, io};
 
 use super::handshake::{Exchange, Purpose};
 use super::inbox::Inbox;
+use super::link::Fabric;
 use crate::cipher::Key;
 use crate::lock;
 use crate::net::{UserCheck, Users};
@@ -35,6 +36,8 @@ pub(super) struct Shared {
     pub(super) job: [u8; 16],
     pub(super) key: Key,
     pub(super) is_encrypted: bool,
+    /// If there is one, it carries the links that share no memory.
+    pub(super) fabric: Option<Fabric>,
     pub(super) users: Users,
     pub(super) user_check: UserCheck,
     pub(super) birth: Birth,

@@ -22,6 +22,7 @@ use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
 
 const JOB: &str = "TEST_JOB";
 const FOLDER: &str = "TEST_FOLDER";
+const DEVICE: &str = "RANKWISE_FABRIC_DEVICE";
 const FOREIGN: [&str; 7] = ["RANKWISE_", "SLURM_", "OMPI_", "PMI", "TORCH", "LOCAL_", "GROUP_"];
 const POLL: Duration = Duration::from_millis(2);
 
@@ -32,6 +33,11 @@ thread_local! {
 /// Whether this process is a rank, as opposed to the test that starts them.
 pub fn is_rank() -> bool {
     env::var_os(JOB).is_some()
+}
+
+/// Whether `TEST_TRANSPORT=fabric` has put libfabric in the place of TCP.
+pub fn is_over_fabric() -> bool {
+    env::var("TEST_TRANSPORT").is_ok_and(|transport| transport == "fabric")
 }
 
 /// A time that compares between processes.
@@ -51,12 +57,14 @@ pub struct Job {
 
 impl Job {
     pub fn new(size: usize) -> Self {
-        let (transports, limit) = (vec!["auto", "tcp"], Duration::from_secs(120));
+        let transports = if is_over_fabric() { vec!["fabric"] } else { vec!["auto", "tcp"] };
+        let limit = Duration::from_secs(120);
         Self { size, transports, variables: Vec::new(), limit, label: String::new() }
     }
 
     /// Runs with this value of `RANKWISE_TRANSPORT` alone.
     pub fn only(self, transport: &'static str) -> Self {
+        let transport = if transport == "tcp" && is_over_fabric() { "fabric" } else { transport };
         Self { transports: vec![transport], ..self }
     }
 
@@ -122,6 +130,7 @@ impl Job {
             command.env("RANK", rank.to_string()).env("WORLD_SIZE", self.size.to_string());
             command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
             command.envs((transport == "tcp").then_some(("RANKWISE_TOKEN", "sesame")));
+            command.envs(env::var_os(DEVICE).map(|device| (DEVICE, device)));
             command.env("RANKWISE_TRANSPORT", transport).envs(self.variables.iter().cloned());
             command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
             let die_with_test =
@@ -243,6 +252,7 @@ impl Board {
 #[derive(Debug)]
 pub struct Rank {
     pub rank: usize,
+    /// Or over the fabric that takes its place.
     pub is_tcp: bool,
     board: Board,
 }
@@ -260,7 +270,7 @@ impl Rank {
         let number = |name| env::var(name).unwrap().parse().unwrap();
         let board =
             Board { folder: env::var_os(FOLDER).unwrap().into(), size: number("WORLD_SIZE") };
-        let (rank, is_tcp) = (number("RANK"), env::var("RANKWISE_TRANSPORT").unwrap() == "tcp");
+        let (rank, is_tcp) = (number("RANK"), env::var("RANKWISE_TRANSPORT").unwrap() != "auto");
         board.post(format!("started-{rank}"), "");
         Self { rank, is_tcp, board }
     }

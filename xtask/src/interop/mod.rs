@@ -5,6 +5,7 @@ mod arrays;
 mod cuda_model;
 mod debugger;
 mod expect;
+mod fabric;
 mod faults;
 mod frameworks;
 mod hosts;
@@ -49,6 +50,8 @@ const ON_REQUEST: &str = "versions-";
 /// It needs a folder from the user and far more time, so it too runs only when named.
 const SOURCES: &str = "sources";
 const SOURCES_LIMIT: Duration = Duration::from_secs(3 * 3600);
+/// These take as long, and likewise run only when named.
+const RDMA: &str = "rdma-";
 /// In CI, a skip of any other suite is a failure.
 const EXPECTED_SKIPS: &[&str] = &["slurm"];
 
@@ -120,6 +123,12 @@ const SUITES: &[Suite] = &[
     Suite("partition-silence", &[Hosts, NFT], faults::silence),
     Suite("partition-resets", &[Hosts, NFT], faults::resets),
     Suite("partition-elastic", elastic::NEEDS, elastic::short_run),
+    Suite("fabric", fabric::TESTS, fabric::quick),
+    Suite("fabric-hosts", fabric::HOSTS, fabric::hosts),
+    Suite("rdma-tcp", fabric::TESTS, fabric::whole),
+    Suite("rdma-newest", fabric::NEWEST, fabric::newest),
+    Suite("rdma-partition", fabric::PARTITION, fabric::partition),
+    Suite("rdma-verbs", fabric::GUEST, fabric::verbs),
     Suite("hosts-clones", &[Hosts], faults::clones),
     Suite("jit-full", &[Hosts], jit::full),
     Suite("jit-read-only", &[Hosts], jit::read_only),
@@ -134,7 +143,7 @@ const SUITES: &[Suite] = &[
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The suites to run, or all but `versions` and `sources`. `hosts` means every `hosts-*`.
+    /// The suites to run, or all but `versions`, `rdma` and `sources`. `hosts` means every `hosts-*`.
     names: Vec<String>,
     /// Print the suites' names, and run nothing.
     #[arg(long)]
@@ -150,7 +159,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         suites.iter().for_each(|suite| println!("{}", suite.0));
         return Ok(ExitCode::SUCCESS);
     }
-    let is_on_request = |name: &str| name.starts_with(ON_REQUEST) || name == SOURCES;
+    let is_on_request = |name: &str| name.starts_with(ON_REQUEST) || is_long(name);
     suites.retain(|suite| !args.names.is_empty() || !is_on_request(suite.0));
     let programs = lab::build("dev")?;
     let is_ci = is_ci(&std::env::var("CI").unwrap_or_default());
@@ -181,6 +190,10 @@ pub fn main(args: &Args) -> Result<ExitCode> {
     Ok(if failed.is_empty() && passed > 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
+fn is_long(name: &str) -> bool {
+    name == SOURCES || name.starts_with(RDMA)
+}
+
 fn is_ci(variable: &str) -> bool {
     !variable.is_empty() && rankwise_settings::switch(variable) != Ok(false)
 }
@@ -198,7 +211,7 @@ fn supervise(name: &str, programs: &Path, verbose: bool) -> Result<()> {
     let lab = Lab::new(programs, scratch.path());
     let mut command = sandbox::command("suite", name, &lab)?;
     command.env("RANKWISE_TIMEOUT", RANK_TIMEOUT_SECONDS);
-    let limit = if name == SOURCES { SOURCES_LIMIT } else { SUITE_LIMIT };
+    let limit = if is_long(name) { SOURCES_LIMIT } else { SUITE_LIMIT };
     sandbox::supervise(&mut command, limit, verbose)
 }
 

@@ -1,6 +1,7 @@
 //! What `interop` and `bench` both need: outside programs, our own, and hosts to run them on.
 
 pub mod backend;
+pub mod guest;
 pub mod job;
 pub mod mpi;
 mod needs;

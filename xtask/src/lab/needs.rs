@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::peers::{FRAMEWORKS, ONNX, Peer};
 use super::programs::test_command;
-use super::{backend, onnx, sandbox};
+use super::{backend, guest, onnx, sandbox};
 use crate::shell::{EVERYTHING, cargo, has_tool, output};
 
 /// Something that a suite or a benchmark cannot run without.
@@ -18,6 +18,8 @@ pub enum Need {
     Tool(&'static str, &'static str),
     /// The right to make network namespaces.
     Hosts,
+    /// The kernel of an emulated guest, downloaded on first use.
+    Guest,
     /// The right to act as other users.
     Root,
     /// An example of the runtime or the debugger, which is built for release.
@@ -53,6 +55,7 @@ pub fn obstacle(needs: &[Need]) -> Result<Option<String>> {
         match need {
             Need::Peer(peer) => peer.install()?,
             Need::Backend(profile) => backend::install(profile)?,
+            Need::Guest => guest::install()?,
             Need::OnnxFiles(folder) => onnx::fetch(folder)?,
             Need::Model(name) => {
                 let mut download = FRAMEWORKS.command("hf");

@@ -22,6 +22,7 @@ pub struct Peer {
 }
 
 pub const OPEN_MPI: Peer = Peer::conda("openmpi", &["openmpi>=5"]);
+pub const LIBFABRIC: Peer = Peer::conda("libfabric", &["libfabric>=2"]);
 pub const MPICH: Peer = Peer::conda("mpich", &["mpich>=5"]);
 pub const MPI4PY_OPEN_MPI: Peer =
     Peer::conda("mpi4py-openmpi", &["python=3.13", "numpy", "mpi4py", "openmpi>=5"]);
@@ -130,6 +131,15 @@ pub const BROWSERS: Peer = Peer::conda("browsers", &["python=3.13", "pip", "fire
     .with_pypi(&["playwright==1.63.0", "numpy", "pytest"]);
 pub const PAGE_LINTERS: Peer = Peer::conda("page-lint", &["biome=2.4", "typescript=5"]);
 
+/// The folder of all that is installed.
+pub fn cache() -> PathBuf {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
+    let cache = variable("PEERS").map(PathBuf::from).unwrap_or_else(|| {
+        PathBuf::from(variable("HOME").unwrap_or_default()).join(".cache/rankwise-peers")
+    });
+    path::absolute(&cache).unwrap_or(cache)
+}
+
 impl Peer {
     const fn conda(name: &'static str, packages: &'static [&'static str]) -> Self {
         Self { name, packages, pypi: &[], base: None }
@@ -149,11 +159,7 @@ impl Peer {
     }
 
     pub fn folder(self) -> PathBuf {
-        let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
-        let cache = variable("PEERS").map(PathBuf::from).unwrap_or_else(|| {
-            PathBuf::from(variable("HOME").unwrap_or_default()).join(".cache/rankwise-peers")
-        });
-        path::absolute(&cache).unwrap_or(cache).join(self.name)
+        cache().join(self.name)
     }
 
     pub fn program(self, name: &str) -> PathBuf {

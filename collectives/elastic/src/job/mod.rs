@@ -112,6 +112,10 @@ impl Elastic {
         let mut position = Position::default();
         if let Some(group) = &group {
             founding::compare(group, &settings)?;
+            // The token below must not turn away a fabric that the job already runs on.
+            if group.options().transport == rankwise_collectives::Transport::Fabric {
+                config.options.encrypt = Some(false);
+            }
             config.options.token.get_or_insert(founding::make_token(group)?);
             position = founding::share_state(group, checkpoints.as_ref(), state)?;
         }

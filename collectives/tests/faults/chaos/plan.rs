@@ -110,6 +110,7 @@ impl Plan {
         options.token = (!self.seed.is_multiple_of(3)).then(|| "sesame".into());
         options.algorithm = self.algorithm;
         options.check_finite = self.fault == Fault::Poison;
+        crate::fabric::substitute(&mut options);
         options
     }
 }

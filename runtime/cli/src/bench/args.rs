@@ -31,7 +31,7 @@ pub struct Args {
     #[arg(long, default_value = "f32")]
     pub dtype: DType,
 
-    /// With tcp, even ranks on one host use TCP [default: RANKWISE_TRANSPORT, or auto]
+    /// With tcp, even ranks on one host use TCP, and fabric is libfabric [default: RANKWISE_TRANSPORT, or auto]
     #[arg(long, ignore_case = true)]
     pub transport: Option<TransportArg>,
 
@@ -68,6 +68,7 @@ pub struct Args {
 pub enum TransportArg {
     Auto,
     Tcp,
+    Fabric,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]

@@ -76,6 +76,7 @@ fn collective(args: &Args) -> Result<u8> {
     match args.transport {
         Some(TransportArg::Auto) => options.transport = Transport::Auto,
         Some(TransportArg::Tcp) => options.transport = Transport::Tcp,
+        Some(TransportArg::Fabric) => options.transport = Transport::Fabric,
         None => {}
     }
     let group = ProcessGroup::from_env_with(options)?;

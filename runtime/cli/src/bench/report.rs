@@ -23,7 +23,7 @@ pub struct Row {
 pub struct Report<'a> {
     group: &'a ProcessGroup,
     args: &'a Args,
-    transport: &'static str,
+    transport: String,
 }
 
 impl<'a> Report<'a> {
@@ -82,7 +82,7 @@ impl<'a> Report<'a> {
     pub fn print(&self, row: &Row) -> Result<()> {
         // A link shows only in use whether it can share memory.
         let transport = group::transport(self.group)?;
-        Ok(self.write(row, transport)?)
+        Ok(self.write(row, &transport)?)
     }
 
     fn write(&self, row: &Row, transport: &str) -> io::Result<()> {

@@ -21,6 +21,9 @@ const SPARE_DESCRIPTORS: usize = 64;
 const SLOW_FACTOR: f64 = 3.0;
 
 pub fn for_joining(error: &Error) -> &'static str {
+    if error.to_string().contains("RANKWISE_TRANSPORT=fabric") {
+        return "supply what is named above, or unset RANKWISE_TRANSPORT";
+    }
     let Error::Rendezvous(error) = error else { return FIX_CONNECTION };
     match error {
         RendezvousError::Missing { .. } => {
@@ -66,6 +69,7 @@ pub fn warnings(survey: &Survey) -> Vec<Warning> {
     check_ranks(survey, &mut warn);
     check_hosts(survey, &mut warn);
     check_gpus(survey, &mut warn);
+    check_fabric(survey, &mut warn);
     check_links(survey, &mut warn);
     found
 }
@@ -133,6 +137,13 @@ fn check_hosts(Survey { facts, hosts, .. }: &Survey, warn: &mut impl FnMut(Strin
     }
 }
 
+fn check_fabric(survey: &Survey, warn: &mut impl FnMut(String, &str)) {
+    let hosts = survey.hosts.iter().map(|ranks| &survey.facts[ranks[0]]);
+    for Facts { host, fabric, .. } in hosts.filter(|facts| facts.uses_fabric) {
+        fabric.problems.iter().for_each(|(what, fix)| warn(format!("on {host}, {what}"), fix));
+    }
+}
+
 fn check_gpus(Survey { facts, .. }: &Survey, warn: &mut impl FnMut(String, &str)) {
     let mut by_problem: BTreeMap<&str, Vec<usize>> = BTreeMap::new();
     for (rank, facts) in facts.iter().enumerate() {
@@ -180,7 +191,7 @@ mod tests {
         Survey {
             facts: (0..6).map(facts).collect(),
             hosts: vec![vec![0, 1], vec![2, 3], vec![4, 5]],
-            transport: "",
+            transport: String::new(),
             has_launchers_secret: false,
             links: [[0, 2], [0, 4], [2, 4]].map(link).into(),
         }

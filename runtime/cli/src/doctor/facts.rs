@@ -9,6 +9,7 @@ use rankwise_settings::host::{self, Allowance};
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
+use super::fabric::Fabric;
 use super::gpus::Gpus;
 use crate::group;
 
@@ -25,6 +26,9 @@ pub struct Facts {
     /// How many tasks the surrounding Slurm job has.
     pub slurm_tasks: Option<usize>,
     pub gpus: Gpus,
+    pub fabric: Fabric,
+    /// Whether libfabric takes the place of TCP.
+    pub uses_fabric: bool,
     pub address: Option<SocketAddr>,
     /// Whether it reaches some rank of its own host by TCP.
     pub has_tcp_neighbour: bool,
@@ -53,6 +57,7 @@ impl Facts {
             variables: variables.collect(),
             slurm_tasks: std::env::var("SLURM_NTASKS").ok().and_then(|n| n.trim().parse().ok()),
             gpus: Gpus::find(),
+            fabric: Fabric::find(),
             ..Self::default()
         }
     }
@@ -64,8 +69,9 @@ impl Facts {
     /// Adds what the group knows about this rank, and returns every rank's facts.
     pub fn exchange(mut self, group: &ProcessGroup) -> Result<Vec<Self>> {
         self.address = group.address(group.rank());
-        self.has_tcp_neighbour =
-            group::neighbours(group).into_iter().any(|rank| !group.shares_memory_with(rank));
+        self.uses_fabric = group.fabric().is_some();
+        self.has_tcp_neighbour = !self.uses_fabric
+            && group::neighbours(group).into_iter().any(|rank| !group.shares_memory_with(rank));
 
         let mine = serde_json::to_vec(&self)?;
         let mut lengths = vec![0u32; group.size()];

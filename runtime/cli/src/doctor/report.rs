@@ -34,6 +34,7 @@ pub fn detected(out: &mut impl Write, launch: Option<&Launch>, facts: &Facts) ->
         facts.descriptor_limit.map_or("unlimited".into(), |n| n.to_string()),
     )?;
     facts.gpus.lines.iter().try_for_each(|(name, text)| field(out, name, text))?;
+    facts.fabric.lines.iter().try_for_each(|(name, text)| field(out, name, text))?;
     for (name, value) in &facts.variables {
         field(out, "variable", format!("{name}={value}"))?;
     }

@@ -14,7 +14,7 @@ pub struct Survey {
     pub facts: Vec<Facts>,
     /// The ranks of each host.
     pub hosts: Vec<Vec<usize>>,
-    pub transport: &'static str,
+    pub transport: String,
     pub links: Vec<links::Link>,
     /// Whether the launcher passes on a secret, or else the ranks have warned that it does not.
     pub has_launchers_secret: bool,

@@ -79,6 +79,11 @@ pub(crate) trait Link: Debug + Send + Sync {
     /// Takes in an event that the registry reported.
     fn woken(&mut self) {}
 
+    /// Whether it has finished connecting. Until then it is full.
+    fn is_open(&self) -> bool {
+        true
+    }
+
     /// Whether closing now could lose bytes that were sent.
     fn is_in_flight(&self) -> bool {
         false

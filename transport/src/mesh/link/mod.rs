@@ -1,6 +1,7 @@
 //! What carries the bytes to one peer. Each kind is a file, and [`choose`] picks one.
 
 mod encrypted;
+mod fabric;
 mod interface;
 #[cfg(test)]
 #[allow(unsafe_code)]
@@ -11,6 +12,8 @@ mod tcp;
 
 use std::sync::Arc;
 
+pub(super) use fabric::Fabric;
+pub use fabric::{Provider, Providers};
 pub(super) use interface::Link;
 pub use interface::Region;
 
@@ -25,6 +28,8 @@ pub(super) enum Path {
     Network(Arc<Socket>, Option<Session>),
     /// A local socket that has passed it, and the memory that came over that.
     Host(Arc<Socket>, Ring),
+    /// A TCP connection that has passed it, and whose data libfabric carries.
+    Fabric(fabric::Tie),
     /// From a rank to itself.
     Itself,
 }
@@ -37,6 +42,7 @@ pub(super) fn choose(path: Path) -> Box<dyn Link> {
             Box::new(encrypted::Encrypted::new(choose(Path::Network(socket, None)), session))
         }
         Path::Host(doorbell, ring) => Box::new(local::Local::new(ring, doorbell)),
+        Path::Fabric(tie) => Box::new(tie),
         Path::Itself => Box::<loopback::Loopback>::default(),
     };
     #[cfg(test)]
