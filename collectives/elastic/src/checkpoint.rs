@@ -10,12 +10,13 @@ use rankwise_collectives::warn;
 use rankwise_wire::{Encoder, WireRead};
 use xxhash_rust::xxh3::Xxh3;
 
+use crate::carried::Carried;
 use crate::error::{Error, Result};
 use crate::snapshot::{self, Position};
 use crate::state::State;
 
 const MAGIC: [u8; 8] = *b"RWELASTC";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const SETTINGS_LIMIT: usize = 4 << 10;
 /// So that saving takes a fiftieth of the time at most, of which little holds up the steps.
 const INTERVAL_PER_COST: u32 = 50;
@@ -30,6 +31,7 @@ pub(crate) struct Checkpoints {
     interval: Option<Duration>,
     /// When the last was begun, and how long it took.
     last: Option<(Instant, Duration)>,
+    snapshot_cost: Duration,
     saving: Option<JoinHandle<(Instant, Duration)>>,
 }
 
@@ -47,10 +49,17 @@ impl Checkpoints {
         let folder = std::path::absolute(folder).map_err(at(folder))?;
         let usable = fs::create_dir_all(&folder).and_then(|()| tempfile::tempfile_in(&folder));
         usable.map_err(at(&folder))?;
-        Ok(Self { folder, settings, interval, last: None, saving: None })
+        Ok(Self {
+            folder,
+            settings,
+            interval,
+            last: None,
+            snapshot_cost: Duration::ZERO,
+            saving: None,
+        })
     }
 
-    /// The step and the snapshot of the latest that is whole.
+    /// The step of the latest that is whole, and its snapshot with what is [`Carried`].
     pub(crate) fn latest(&self) -> Result<Option<(u64, Vec<u8>)>> {
         let mut damage = None;
         for (step, path) in list(&self.folder, SUFFIX).map_err(at(&self.folder))?.iter().rev() {
@@ -74,35 +83,53 @@ impl Checkpoints {
         damage.map_or(Ok(None), Err)
     }
 
-    /// Saves in the background. A full disk is no reason to stop training, so it gives a warning.
-    pub(crate) fn save_if_due(&mut self, state: &mut dyn State, position: Position) -> Result<()> {
+    /// Whether it is time for another.
+    pub(crate) fn is_due(&mut self) -> bool {
         if self.saving.as_ref().is_some_and(|it| !it.is_finished()) {
-            return Ok(());
+            return false;
         }
         self.wait();
         let usual = |cost: Duration| LEAST_INTERVAL.max(cost * INTERVAL_PER_COST);
-        let is_due =
-            |(since, cost): (Instant, _)| since.elapsed() >= self.interval.unwrap_or(usual(cost));
-        if position.step == 0 || !self.last.is_none_or(is_due) {
-            return Ok(());
-        }
-        let (since, step) = (Instant::now(), position.step);
-        let snapshot = snapshot::take(state, position)?;
+        self.last
+            .is_none_or(|(since, cost)| since.elapsed() >= self.interval.unwrap_or(usual(cost)))
+    }
+
+    /// A snapshot for the next checkpoint, whose cost includes the time for this.
+    pub(crate) fn snapshot(
+        &mut self,
+        state: &mut dyn State,
+        position: Position,
+    ) -> Result<Vec<u8>> {
+        self.wait();
+        let since = Instant::now();
+        let snapshot = snapshot::take(state, position);
+        self.snapshot_cost = since.elapsed();
+        snapshot
+    }
+
+    /// Saves in the background. A full disk is no reason to stop training, so it gives a warning.
+    pub(crate) fn save_later(
+        &mut self,
+        step: u64,
+        snapshot: Vec<u8>,
+        carried: Carried<'_>,
+    ) -> Result<()> {
+        let (since, earlier) = (Instant::now(), self.snapshot_cost + carried.cost);
+        let body = carried.append_to(snapshot);
         let (folder, settings) = (self.folder.clone(), self.settings.clone());
         let save = move || {
-            if let Err(error) = write(&folder, &settings, step, &snapshot).map_err(at(&folder)) {
+            if let Err(error) = write(&folder, &settings, step, &body).map_err(at(&folder)) {
                 warn(format_args!("step {step} has no checkpoint: {error}"));
             }
-            (since, since.elapsed())
+            (since, earlier + since.elapsed())
         };
         self.saving = Some(thread::Builder::new().name("rankwise-save".into()).spawn(save)?);
         Ok(())
     }
 
-    pub(crate) fn save(&mut self, state: &mut dyn State, position: Position) -> Result<()> {
-        self.wait();
-        let snapshot = snapshot::take(state, position)?;
-        write(&self.folder, &self.settings, position.step, &snapshot).map_err(at(&self.folder))
+    pub(crate) fn save(&self, step: u64, snapshot: Vec<u8>, carried: Carried<'_>) -> Result<()> {
+        let body = carried.append_to(snapshot);
+        write(&self.folder, &self.settings, step, &body).map_err(at(&self.folder))
     }
 
     pub(crate) fn wait(&mut self) {
@@ -166,8 +193,8 @@ fn read(path: &Path) -> io::Result<(String, Vec<u8>)> {
     let (Ok(MAGIC), Ok(version)) = (file.recv_value(), file.recv_value::<u32>()) else {
         return Err(damaged());
     };
-    if version != VERSION {
-        let reason = format!("it has version {version}, and this rankwise reads only {VERSION}");
+    if !(1..=VERSION).contains(&version) {
+        let reason = format!("it has version {version}, and this rankwise reads up to {VERSION}");
         return Err(io::Error::other(reason));
     }
     let (Ok(settings), Ok(expected)) =
@@ -177,5 +204,8 @@ fn read(path: &Path) -> io::Result<(String, Vec<u8>)> {
     };
     let mut snapshot = Vec::new();
     file.read_to_end(&mut snapshot)?;
-    (hash(&settings, &snapshot) == expected).then_some((settings, snapshot)).ok_or_else(damaged)
+    if hash(&settings, &snapshot) != expected {
+        return Err(damaged());
+    }
+    Ok((settings, if version == 1 { Carried::NOTHING.append_to(snapshot) } else { snapshot }))
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rankwise_collectives::Options;
+use rankwise_collectives::{Compression, Options};
 use rankwise_settings::elastic::JOIN;
 use rankwise_transport::net::HostPort;
 
@@ -37,6 +37,21 @@ pub struct Config {
     /// The time from one checkpoint to the next. By default it is 50 times what the last one took,
     /// and at least a second.
     pub checkpoint_interval: Option<Duration>,
+    /// Compresses the sums between hosts, with error feedback: those of `f32`, `bf16` and `f16`
+    /// gradients that are not [rare](crate::Gradient::rare), or with `local_steps`, the outer steps'.
+    pub compress: Option<Compression>,
+    /// Makes each rank train alone, on its share of each step. After every so many steps, an *outer
+    /// step* applies the mean of their progress, with Nesterov momentum. This is DiLoCo.
+    ///
+    /// The [`State`](crate::State) must give its [`weights`](crate::State::weights).
+    pub local_steps: Option<u64>,
+    /// The steps that an outer step runs beside, before ranks wait for it and merge its result.
+    /// At most `local_steps`, and by default half of that.
+    pub merge_after: Option<u64>,
+    /// The outer steps' learning rate. 0.7 by default.
+    pub outer_lr: f32,
+    /// Their momentum. 0.5 by default.
+    pub outer_momentum: f32,
     /// Where to find the job if it is running already, which makes this process a newcomer.
     /// `RANKWISE_JOIN`.
     pub join: Vec<HostPort>,
@@ -58,13 +73,18 @@ impl Config {
             drop_last: false,
             checkpoints: None,
             checkpoint_interval: None,
+            compress: None,
+            local_steps: None,
+            merge_after: None,
+            outer_lr: 0.7,
+            outer_momentum: 0.5,
             join: join.map_err(rankwise_collectives::Error::from)?.unwrap_or_default(),
             options: Options::from_env()?,
         })
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        let Self { samples, batch_size, .. } = *self;
+        let Self { samples, batch_size, local_steps, outer_lr, outer_momentum, .. } = *self;
         let problem = match () {
             () if samples == 0 => "the data set is empty".into(),
             () if !(1..=MAX_BATCH_SIZE).contains(&batch_size) => {
@@ -73,6 +93,20 @@ impl Config {
             () if self.micro_batch_size == Some(0) => "the micro-batch size is 0".into(),
             () if self.drop_last && samples < batch_size => {
                 format!("drop_last leaves nothing of {samples} samples in batches of {batch_size}")
+            }
+            () if local_steps == Some(0) => "local_steps is 0".into(),
+            () if local_steps.is_none() && self.merge_after.is_some() => {
+                "merge_after needs local_steps".into()
+            }
+            () if self.merge_after > local_steps => {
+                let (delay, steps) = (self.merge_delay(), local_steps.unwrap_or(0));
+                format!("merge_after is {delay}, but can't be more than local_steps, {steps}")
+            }
+            () if !(outer_lr > 0.0 && outer_lr.is_finite()) => {
+                format!("outer_lr is {outer_lr}, but must be finite and above 0")
+            }
+            () if !(0.0..1.0).contains(&outer_momentum) => {
+                format!("outer_momentum is {outer_momentum}, but must be from 0 to below 1")
             }
             () => return Ok(()),
         };
@@ -85,6 +119,23 @@ impl Config {
         format!(
             "samples={samples} batch_size={batch_size} seed={seed} shuffle={shuffle} drop_last={drop_last}"
         )
+    }
+
+    /// What else all ranks must agree on, though a job that resumes may change it.
+    pub(crate) fn stepping(&self) -> String {
+        let micro = self.micro_batch_size.map_or("none".into(), |size| size.to_string());
+        let compress = self.compress.map_or(String::new(), |form| format!(" compress={form}"));
+        let local = self.local_steps.map_or(String::new(), |steps| {
+            let (delay, rate, momentum) = (self.merge_delay(), self.outer_lr, self.outer_momentum);
+            format!(
+                " local_steps={steps} merge_after={delay} outer_lr={rate} outer_momentum={momentum}"
+            )
+        });
+        format!("micro_batch_size={micro}{compress}{local}")
+    }
+
+    pub(crate) fn merge_delay(&self) -> u64 {
+        self.merge_after.or(self.local_steps.map(|steps| steps / 2)).unwrap_or(0)
     }
 
     /// How long a rank waits for a majority, or to be let in.

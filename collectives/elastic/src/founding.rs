@@ -3,8 +3,10 @@
 use rankwise_collectives::{ProcessGroup, ReduceOp, warn};
 use rankwise_transport::random_bytes;
 
+use crate::carried::Carried;
 use crate::checkpoint::Checkpoints;
 use crate::error::{Error, Result};
+use crate::outer::{self, Outer};
 use crate::snapshot::{self, Position};
 use crate::state::State;
 use crate::transfer;
@@ -23,11 +25,12 @@ pub(crate) fn make_token(group: &ProcessGroup) -> Result<String> {
 }
 
 /// Gives all ranks the latest checkpoint that any host has, or else rank 0's state.
+/// Returns the lists that it has [`Carried`] too.
 pub(crate) fn share_state(
     group: &ProcessGroup,
     checkpoints: Option<&Checkpoints>,
     state: &mut dyn State,
-) -> Result<Position> {
+) -> Result<(Position, [Vec<f32>; 3])> {
     let (rank, size) = (group.rank(), group.size());
     let reads = group.hosts().iter().any(|ranks| ranks[0] == rank);
     let latest = checkpoints.filter(|_| reads).map_or(Ok(None), Checkpoints::latest);
@@ -43,9 +46,29 @@ pub(crate) fn share_state(
             warn(format_args!("resuming from the checkpoint of step {step}"));
             snapshot
         }
-        None => snapshot::take(state, Position::default())?,
+        None => Carried::NOTHING.append_to(snapshot::take(state, Position::default())?),
     };
     transfer::broadcast(group, &mut snapshot, source)?;
+    let (snapshot, lists) = Carried::split(&snapshot).ok_or(Error::Damaged("state"))?;
     // The source loads it too, so that a state which can't be loaded shows now.
-    snapshot::restore(state, &snapshot)
+    Ok((snapshot::restore(state, snapshot)?, lists))
+}
+
+/// The outer optimiser of a checkpoint with these lists, whose weights the program then has.
+///
+/// Its own were those of one rank, before the last outer step.
+pub(crate) fn resume_outer(
+    state: &mut dyn State,
+    weights: Vec<f32>,
+    momentum: Vec<f32>,
+) -> Result<Outer> {
+    let mut outer = Outer::new(outer::read(state)?);
+    if [weights.len(), momentum.len()] != [outer.weights.len(); 2] {
+        let [theirs, ours] =
+            [&weights, &outer.weights].map(|it| format!("{} weights to train", it.len()));
+        return Err(Error::Mismatch { other: "the checkpoint".into(), theirs, ours });
+    }
+    (outer.weights, outer.momentum) = (weights, momentum);
+    outer.impose(state)?;
+    Ok(outer)
 }

@@ -14,6 +14,10 @@ use crate::error::Result;
 pub(crate) struct Header {
     /// The program goes on, which it doesn't in its last round.
     pub(crate) goes_on: bool,
+    /// In a last round, something that takes all ranks must come before the end.
+    pub(crate) has_more: bool,
+    /// In a broadcast, the root's world rank. It stays only if all ranks name the same.
+    pub(crate) root: Option<usize>,
     /// The admission that is under way can't take its next step yet, or ever.
     pub(crate) is_pending: bool,
     pub(crate) has_failed: bool,
@@ -30,7 +34,7 @@ pub(crate) struct Offer {
 }
 
 #[derive(Debug)]
-pub(crate) struct Started(Work<[u64; 6]>);
+pub(crate) struct Started(Work<[u64; 9]>);
 
 impl Header {
     pub(crate) fn going_on() -> Self {
@@ -38,9 +42,11 @@ impl Header {
     }
 
     pub(crate) fn start(self, group: &Arc<ProcessGroup>) -> Started {
-        let Self { goes_on, is_pending, has_failed, offer: Offer { newcomers, port, name } } = self;
-        let [a, b, c] = [goes_on, is_pending, has_failed].map(u64::from);
-        let words = [a, b, c, newcomers as u64, port.into(), name];
+        let Self { goes_on, has_more, root, is_pending, has_failed, offer } = self;
+        let [a, b, c, d] = [goes_on, has_more, is_pending, has_failed].map(u64::from);
+        let root = root.map_or(u64::MAX, |root| root as u64);
+        let Offer { newcomers, port, name } = offer;
+        let words = [a, b, c, d, root, !root, newcomers as u64, port.into(), name];
         Started(group.start_task(words, size_of_val(&words), |group, words| {
             group.on_behalf_of("elastic_step_or_end", || group.all_reduce(words, ReduceOp::Max))
         }))
@@ -53,8 +59,10 @@ impl Header {
 
 impl Started {
     pub(crate) fn wait(self) -> Result<Header> {
-        let [a, b, c, newcomers, port, name] = self.0.wait()?;
+        let [a, b, c, d, root, inverse, newcomers, port, name] = self.0.wait()?;
         let offer = Offer { newcomers: newcomers as usize, port: port as u16, name };
-        Ok(Header { goes_on: a != 0, is_pending: b != 0, has_failed: c != 0, offer })
+        let [goes_on, has_more, is_pending, has_failed] = [a, b, c, d].map(|it| it != 0);
+        let root = (root == !inverse && root != u64::MAX).then_some(root as usize);
+        Ok(Header { goes_on, has_more, root, is_pending, has_failed, offer })
     }
 }

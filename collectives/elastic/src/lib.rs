@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod admission;
+mod carried;
 mod checkpoint;
 mod config;
 mod contacts;
@@ -13,6 +14,8 @@ mod member;
 mod newcomer;
 #[allow(unsafe_code)]
 mod notice;
+mod outer;
+mod residual;
 mod rounds;
 mod samples;
 mod snapshot;
@@ -23,6 +26,6 @@ pub use config::Config;
 pub use error::{Error, Result};
 pub use gradients::Gradient;
 pub use job::Elastic;
-pub use rankwise_collectives::{self as collectives, DType};
+pub use rankwise_collectives::{self as collectives, Compression, DType};
 pub use samples::Batch;
 pub use state::{State, StateError};

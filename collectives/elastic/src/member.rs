@@ -137,7 +137,8 @@ impl Member {
         let mut wait = Duration::ZERO;
         while let Some(admission) = &mut self.admission {
             let readiness = admission.readiness(wait);
-            if self.skips_steps {
+            // Local steps can't be followed, as their gradients are each rank's own.
+            if self.skips_steps || it.config.local_steps.is_some() {
                 admission.skip_steps();
             }
             if !self.results.is_empty() {

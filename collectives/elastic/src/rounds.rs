@@ -86,17 +86,18 @@ impl Rounds {
 
         let furthest = (0..all.len()).max_by_key(|&rank| all[rank].position).unwrap_or(0);
         let position = all[furthest].position;
-        if all.iter().any(|it| it.position != position) {
+        // Ranks that make local steps may be in the same round and at different steps.
+        if all.iter().any(|it| it.position.round != position.round) {
             let mut saved = Vec::new();
             if group.rank() == furthest {
                 self.save(&mut saved);
             }
             transfer::broadcast(group, &mut saved, furthest)?;
-            if self.position != position {
+            if self.position.round != position.round {
                 self.adopt(&saved)?;
             }
         }
-        if self.position != position {
+        if self.position.round != position.round {
             return Err(Error::Damaged("position"));
         }
         let claimed = all
@@ -142,7 +143,7 @@ mod tests {
     fn a_rank_that_missed_the_end_of_a_round_takes_its_result_and_what_is_left_of_the_next() {
         let outcomes = testing::run(2, &Options::default(), |group| {
             let sampler = Sampler::new(&Config::new(6, 6).unwrap());
-            let gradients = Gradients::new(&[Gradient::new(DType::F32, 1); 2]).unwrap();
+            let gradients = Gradients::new(&[Gradient::new(DType::F32, 1); 2], None).unwrap();
             // They were ranks 0 and 1 of 3.
             let share = Some(Share::even(&sampler, group.rank(), 3));
             let position = Position::default();
@@ -151,7 +152,7 @@ mod tests {
             if let Some(alone) = alone {
                 rounds.gradients.begin_batch(0.5, true);
                 rounds.gradients.add(&alone, 1, [3f32].view()).unwrap();
-                rounds.gradients.reduce(&alone, false).unwrap();
+                rounds.gradients.reduce(&alone, false, false).unwrap();
                 rounds.complete(None);
                 rounds.share = Some(Share::even(&sampler, 1, 3));
             }

@@ -13,7 +13,32 @@ pub trait State {
 
     /// Takes what [`save`](Self::save) gave on some rank, perhaps in an earlier run.
     fn load(&mut self, bytes: &[u8]) -> Result<(), StateError>;
+
+    /// Appends what the optimiser trains to `weights`, which is empty. Their number must not change.
+    ///
+    /// Only [local steps](crate::Config::local_steps) need this and the methods below.
+    fn weights(&mut self, _weights: &mut Vec<f32>) -> Result<(), StateError> {
+        Err(NO_WEIGHTS.into())
+    }
+
+    /// Replaces those [`weights`](Self::weights).
+    fn set_weights(&mut self, _weights: &[f32]) -> Result<(), StateError> {
+        Err(NO_WEIGHTS.into())
+    }
+
+    /// Appends what else of the model steps change, such as running means. They are each rank's own
+    /// until the job's end, where they are averaged.
+    fn statistics(&mut self, _statistics: &mut Vec<f64>) -> Result<(), StateError> {
+        Ok(())
+    }
+
+    /// Replaces those [`statistics`](Self::statistics).
+    fn set_statistics(&mut self, _statistics: &[f64]) -> Result<(), StateError> {
+        Ok(())
+    }
 }
+
+const NO_WEIGHTS: &str = "local steps need a `State` that has `weights` and `set_weights`";
 
 /// Plain weights.
 macro_rules! weights {
@@ -30,6 +55,16 @@ macro_rules! weights {
                     return Err(format!("it has {theirs} bytes, but the weights {ours}").into());
                 }
                 *self = bytes.as_chunks().0.iter().map(|it| <$float>::from_le_bytes(*it)).collect();
+                Ok(())
+            }
+
+            fn weights(&mut self, weights: &mut Vec<f32>) -> Result<(), StateError> {
+                weights.extend(self.iter().map(|&it| it as f32));
+                Ok(())
+            }
+
+            fn set_weights(&mut self, weights: &[f32]) -> Result<(), StateError> {
+                *self = weights.iter().map(|&it| it.into()).collect();
                 Ok(())
             }
         }

@@ -44,9 +44,36 @@ impl Span {
     }
 }
 
-/// An object with `save() -> (spans, their owner)` and `load(address, length)`.
+/// An object with `save() -> (spans, their owner)` and `load(address, length)`. Its attribute
+/// `weights` has the other methods, which give spans likewise, and take one.
 #[derive(Debug)]
 struct PyState(Py<PyAny>);
+
+impl PyState {
+    fn read<T, const N: usize>(
+        &self,
+        method: &str,
+        values: &mut Vec<T>,
+        from_bytes: impl Fn([u8; N]) -> T,
+    ) -> Result<(), StateError> {
+        Python::attach(|py| {
+            let (spans, _owner): (Vec<Span>, Py<PyAny>) =
+                self.0.getattr(py, "weights")?.call_method0(py, method)?.extract(py)?;
+            for span in spans {
+                let buffer = span.buffer()?;
+                values.extend(buffer.view().bytes().as_chunks().0.iter().map(|it| from_bytes(*it)));
+            }
+            Ok(())
+        })
+    }
+
+    fn write<T>(&self, method: &str, values: &[T], dtype: &str) -> Result<(), StateError> {
+        let span = (values.as_ptr().expose_provenance(), values.len(), dtype);
+        let call =
+            |py: Python<'_>| self.0.getattr(py, "weights")?.call_method1(py, method, (span,));
+        Ok(Python::attach(|py| call(py).map(drop))?)
+    }
+}
 
 impl State for PyState {
     fn save(&mut self, bytes: &mut Vec<u8>) -> Result<(), StateError> {
@@ -67,6 +94,22 @@ impl State for PyState {
     fn load(&mut self, bytes: &[u8]) -> Result<(), StateError> {
         let span = (bytes.as_ptr().expose_provenance(), bytes.len());
         Ok(Python::attach(|py| self.0.call_method1(py, "load", span).map(drop))?)
+    }
+
+    fn weights(&mut self, weights: &mut Vec<f32>) -> Result<(), StateError> {
+        self.read("weights", weights, f32::from_ne_bytes)
+    }
+
+    fn set_weights(&mut self, weights: &[f32]) -> Result<(), StateError> {
+        self.write("set_weights", weights, "float32")
+    }
+
+    fn statistics(&mut self, statistics: &mut Vec<f64>) -> Result<(), StateError> {
+        self.read("statistics", statistics, f64::from_ne_bytes)
+    }
+
+    fn set_statistics(&mut self, statistics: &[f64]) -> Result<(), StateError> {
+        self.write("set_statistics", statistics, "float64")
     }
 }
 
@@ -114,6 +157,11 @@ struct Settings {
     checkpoints: Option<PathBuf>,
     checkpoint_interval: Option<Argument<Duration>>,
     timeout: Option<Argument<Duration>>,
+    compress: Option<String>,
+    local_steps: Option<Argument<u64>>,
+    merge_after: Option<Argument<u64>>,
+    outer_lr: Option<f32>,
+    outer_momentum: Option<f32>,
 }
 
 impl Settings {
@@ -128,6 +176,14 @@ impl Settings {
         config.checkpoints = self.checkpoints;
         config.checkpoint_interval =
             self.checkpoint_interval.map(|it| it.get("checkpoint_interval")).transpose()?;
+        config.compress = self.compress.map(|name| name.parse()).transpose().map_err(refusal)?;
+        config.local_steps = self.local_steps.map(|it| it.get("local_steps")).transpose()?;
+        config.merge_after = self.merge_after.map(|it| it.get("merge_after")).transpose()?;
+        if config.local_steps.is_none() && self.outer_lr.or(self.outer_momentum).is_some() {
+            return Err(refusal("outer_lr and outer_momentum need local_steps"));
+        }
+        config.outer_lr = self.outer_lr.unwrap_or(config.outer_lr);
+        config.outer_momentum = self.outer_momentum.unwrap_or(config.outer_momentum);
         config.options = group::options().map_err(|error| exception(py, &error))?;
         config.options.standing_receives = true;
         if let Some(timeout) = self.timeout {

@@ -6,6 +6,7 @@ mod compare;
 mod contender;
 mod debugger;
 mod decoding;
+mod diloco;
 mod elastic;
 mod fusion;
 mod graph;
@@ -79,6 +80,7 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark("elastic-recovery", elastic::RECOVERY, elastic::recovery),
     Benchmark("elastic-step", BACKEND, elastic::step),
     Benchmark("elastic-join", elastic::JOIN_NEEDS, elastic::join),
+    Benchmark("elastic-diloco", elastic::JOIN_NEEDS, diloco::slow_link),
     Benchmark("elastic-finetune", elastic::FINETUNE, elastic::finetune),
     Benchmark("onnx", lab::WITH_MINILM, onnx::minilm),
     Benchmark("startup", &[], resources::startup),

@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use rankwise_collectives::{Buffer, BufferMut, DType, HostBuffer, ProcessGroup, ReduceOp, Work};
+use rankwise_collectives::{
+    Buffer, BufferMut, Compression, DType, HostBuffer, ProcessGroup, ReduceOp, Work,
+};
 
 use super::scale::{self, Kernel};
 use crate::error::{Error, Result, system};
@@ -13,8 +15,10 @@ const HOME: &str = "a bucket's sums are used only after it has been waited for";
 /// The rank's own sum is kept, since a reduction that fails leaves nothing of use.
 #[derive(Debug)]
 pub(super) struct Sums {
-    own: HostBuffer,
+    pub(super) own: HostBuffer,
     pub(super) total: HostBuffer,
+    /// The reduction's copy of the residual, which counts only if the step completes.
+    pub(super) residual: Vec<f32>,
 }
 
 /// A tensor's part of a bucket.
@@ -22,6 +26,8 @@ pub(super) struct Sums {
 pub(super) struct Part {
     pub(super) tensor: usize,
     pub(super) bytes: Range<usize>,
+    /// Its place in the rank's residual, which is empty if it is not compressed.
+    pub(super) residual: Range<usize>,
     own: Own,
     is_in_batch: bool,
 }
@@ -46,6 +52,7 @@ pub(super) struct Bucket {
     /// How many parts the batch has not added to.
     missing: usize,
     kernel: Kernel,
+    pub(super) compression: Option<Compression>,
     sums: Option<Sums>,
     work: Option<Work<Sums>>,
 }
@@ -57,14 +64,24 @@ impl Bucket {
         let kernel = scale::kernel(dtype).ok_or_else(refusal)?;
         let len = tensors.iter().fold(0, |sum: usize, (_, len)| sum.saturating_add(*len));
         let zeroed = || HostBuffer::zeroed(dtype, len).map_err(system);
-        let sums = Some(Sums { own: zeroed()?, total: zeroed()? });
+        let sums = Some(Sums { own: zeroed()?, total: zeroed()?, residual: Vec::new() });
         let parts = tensors.iter().scan(0, |end, &(tensor, len)| {
             let bytes = std::mem::replace(end, *end + len * dtype.size())..*end;
-            Some(Part { tensor, bytes, own: Own::Zero, is_in_batch: false })
+            Some(Part { tensor, bytes, residual: 0..0, own: Own::Zero, is_in_batch: false })
         });
-        let (parts, (is_outdated, is_unpredictable, missing, work)) =
+        let (parts, (is_outdated, is_unpredictable, missing, compression, work)) =
             (parts.collect(), Default::default());
-        Ok(Self { parts, is_regular, is_outdated, is_unpredictable, missing, kernel, sums, work })
+        Ok(Self {
+            parts,
+            is_regular,
+            is_outdated,
+            is_unpredictable,
+            missing,
+            kernel,
+            compression,
+            sums,
+            work,
+        })
     }
 
     pub(super) fn sums(&self) -> &Sums {
@@ -108,17 +125,24 @@ impl Bucket {
         self.missing -= usize::from(!std::mem::replace(&mut part.is_in_batch, true));
     }
 
-    pub(super) fn start(&mut self, group: &Arc<ProcessGroup>) {
+    pub(super) fn start(&mut self, group: &Arc<ProcessGroup>, residual: &[f32]) {
         let mut sums = self.sums.take().expect(HOME);
         for part in self.parts.iter_mut().filter(|it| it.own == Own::EarlierStep) {
             sums.own.view_mut().write(|own| own[part.bytes.clone()].fill(0));
             part.own = Own::Zero;
         }
         self.is_outdated = false;
-        let bytes = sums.own.view().bytes().len();
-        self.work = Some(group.start_task(sums, bytes, |group, Sums { own, total }| {
+        sums.residual.clear();
+        self.parts.iter().for_each(|it| sums.residual.extend(&residual[it.residual.clone()]));
+        let (bytes, compression) = (sums.own.view().bytes().len(), self.compression);
+        self.work = Some(group.start_task(sums, bytes, move |group, sums| {
+            let Sums { own, total, residual } = sums;
             // If the round's header has failed, another rank may still need the last step's total.
             group.error().map_or(Ok(()), Err)?;
+            if let Some(form) = compression {
+                total.view_mut().write(|total| total.copy_from_slice(own.view().bytes()));
+                return group.all_reduce_compressed(total, ReduceOp::Sum, form, Some(residual));
+            }
             // Unlike `all_reduce`, it has an output of its own, which saves a pass over the bucket.
             group.all_reduce_update(own, total, ReduceOp::Sum, |piece| {
                 let (sum, total) = piece.into_bytes();
@@ -126,6 +150,15 @@ impl Bucket {
                 Ok(())
             })
         }));
+    }
+
+    /// Copies out the new residuals. An unused tensor keeps its old one, as its sum is thrown away.
+    pub(super) fn commit(&self, residual: &mut [f32], used: &[u8]) {
+        let mut rest = &self.sums().residual[..];
+        for part in &self.parts {
+            let new = rest.split_off(..part.residual.len()).filter(|_| used[part.tensor] != 0);
+            new.inspect(|new| residual[part.residual.clone()].copy_from_slice(new));
+        }
     }
 
     pub(super) fn wait(&mut self) -> Result<()> {

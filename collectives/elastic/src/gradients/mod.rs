@@ -7,11 +7,12 @@ use std::sync::Arc;
 
 use bucket::Bucket;
 use rankwise_collectives::{
-    Buffer, BufferMut, DType, ProcessGroup, ReduceOp, View, ViewMut, devices,
+    Buffer, BufferMut, Compression, DType, ProcessGroup, ReduceOp, View, ViewMut, devices,
 };
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, Result};
+use crate::residual::Residual;
 
 /// Long enough to fill a link, and short enough that the last one doesn't hold up the step.
 const BUCKET_BYTES: usize = 8 << 20;
@@ -32,9 +33,14 @@ impl Gradient {
         Self { dtype, len, is_rare: false }
     }
 
-    /// It costs no memory or traffic until a rank adds to it, but doesn't overlap the computation.
+    /// It costs no memory or traffic until a rank adds to it, but doesn't overlap the computation,
+    /// and is never compressed.
     pub fn rare(self) -> Self {
         Self { is_rare: true, ..self }
+    }
+
+    fn is_compressible(&self) -> bool {
+        !self.is_rare && matches!(self.dtype, DType::F32 | DType::BF16 | DType::F16)
     }
 }
 
@@ -58,10 +64,14 @@ pub(crate) struct Gradients {
     batch: Option<(f64, bool)>,
     /// For each tensor, 1 if some rank has added to it in the last step.
     used: Vec<u8>,
+    /// The last step was a local one, so its means are the rank's own sums.
+    is_local: bool,
+    /// Of the compressed tensors, in the order of their numbers.
+    pub(crate) residual: Residual,
 }
 
 impl Gradients {
-    pub(crate) fn new(tensors: &[Gradient]) -> Result<Self> {
+    pub(crate) fn new(tensors: &[Gradient], compression: Option<Compression>) -> Result<Self> {
         let mut buckets = Vec::new();
         for (is_rare, limit) in [(false, BUCKET_BYTES), (true, RARE_BUCKET_BYTES)] {
             let mut lists: Vec<(DType, usize, Vec<_>)> = Vec::new();
@@ -89,8 +99,26 @@ impl Gradients {
         for (bucket, Bucket { parts, .. }) in buckets.iter().enumerate() {
             parts.iter().enumerate().for_each(|(part, it)| places[it.tensor] = (bucket, part));
         }
-        let (tensors, used) = (tensors.to_vec(), vec![0; tensors.len()]);
-        Ok(Self { tensors, places, buckets, started: 0, batch: None, used })
+        let mut end = 0;
+        for (tensor, &(bucket, part)) in tensors.iter().zip(&places) {
+            if compression.is_some() && tensor.is_compressible() {
+                buckets[bucket].compression = compression;
+                buckets[bucket].parts[part].residual = end..end + tensor.len;
+                end += tensor.len;
+            }
+        }
+        let (tensors, used, residual) =
+            (tensors.to_vec(), vec![0; tensors.len()], Residual::new(end));
+        Ok(Self {
+            tensors,
+            places,
+            buckets,
+            started: 0,
+            batch: None,
+            used,
+            is_local: false,
+            residual,
+        })
     }
 
     /// What two ranks must have in common to sum their gradients.
@@ -145,19 +173,26 @@ impl Gradients {
     fn start_while(&mut self, group: &Arc<ProcessGroup>, is_ready: impl Fn(&Bucket) -> bool) {
         let waiting = self.buckets[self.started..].iter_mut();
         for bucket in waiting.take_while(|it| it.is_regular && is_ready(it)) {
-            bucket.start(group);
+            bucket.start(group, &self.residual.own);
             self.started += 1;
         }
     }
 
     /// Completes the sums over all ranks. After an error, [`reset`](Self::reset) comes next.
-    pub(crate) fn reduce(&mut self, group: &Arc<ProcessGroup>, leaves: bool) -> Result<Departures> {
+    ///
+    /// The ranks pool their residuals if one `leaves`, or `saves` a checkpoint after this step.
+    pub(crate) fn reduce(
+        &mut self,
+        group: &Arc<ProcessGroup>,
+        leaves: bool,
+        saves: bool,
+    ) -> Result<Departures> {
         self.batch = None;
         self.start_while(group, |_| true);
         let mut flags = vec![0; self.tensors.len()];
         self.buckets.iter().flat_map(Bucket::used).for_each(|tensor| flags[tensor] = 1);
         flags.extend(self.buckets.iter().map(|it| u8::from(it.is_outdated)));
-        flags.extend([leaves, !leaves].map(u8::from));
+        flags.extend([leaves, !leaves, saves].map(u8::from));
         group.on_behalf_of("elastic_step", || group.all_reduce(&mut flags, ReduceOp::Max))?;
         self.reset()?;
 
@@ -165,13 +200,32 @@ impl Gradients {
         for (bucket, &is_outdated) in self.buckets.iter_mut().zip(rest) {
             let is_used = || bucket.parts.iter().any(|part| used[part.tensor] != 0);
             if is_outdated != 0 || !bucket.is_regular && is_used() {
-                bucket.start(group);
+                bucket.start(group, &self.residual.own);
             }
         }
         self.reset()?;
+        let [any_leaves, any_stays, any_saves] =
+            [0, 1, 2].map(|it| rest[self.buckets.len() + it] != 0);
+        self.residual.pooled = None;
+        let commit =
+            |to: &mut Residual| self.buckets.iter().for_each(|it| it.commit(&mut to.own, used));
+        if (any_leaves || any_saves) && self.residual.is_scattered() {
+            let mut next = self.residual.clone();
+            commit(&mut next);
+            next.pool(group, leaves)?;
+            self.residual = next;
+        } else {
+            commit(&mut self.residual);
+        }
         self.used.copy_from_slice(used);
-        let [any_leaves, any_stays] = [0, 1].map(|it| rest[self.buckets.len() + it] != 0);
         Ok(Departures { any_leaves, any_stays })
+    }
+
+    /// Completes a local step.
+    pub(crate) fn keep_own(&mut self) {
+        (self.batch, self.is_local) = (None, true);
+        self.used.fill(0);
+        self.buckets.iter().flat_map(Bucket::used).for_each(|tensor| self.used[tensor] = 1);
     }
 
     /// Waits for the collectives that have been started. The rank's own sums stay.
@@ -185,7 +239,8 @@ impl Gradients {
         self.used.get(tensor).filter(|&&used| used != 0)?;
         let (bucket, part) = self.places[tensor];
         let bucket = &self.buckets[bucket];
-        Some(&bucket.sums().total.view().bytes()[bucket.parts[part].bytes.clone()])
+        let sum = if self.is_local { &bucket.sums().own } else { &bucket.sums().total };
+        Some(&sum.view().bytes()[bucket.parts[part].bytes.clone()])
     }
 
     pub(crate) fn copy_mean(&self, tensor: usize, mut output: ViewMut<'_>) -> Result<()> {
@@ -207,6 +262,7 @@ impl Gradients {
     /// Takes what [`save`](Self::save) gave, and returns what follows it.
     pub(crate) fn load<'a>(&mut self, mut bytes: &'a [u8]) -> Result<&'a [u8]> {
         let mut next = |len| bytes.split_off(..len).ok_or(Error::Damaged("gradients"));
+        self.residual.forget();
         self.used = next(self.tensors.len())?.to_vec();
         for (&(bucket, part), _) in self.places.iter().zip(&self.used).filter(|it| *it.1 != 0) {
             let range = self.buckets[bucket].parts[part].bytes.clone();

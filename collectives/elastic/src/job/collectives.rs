@@ -13,7 +13,7 @@ impl Elastic {
     /// Replaces `data` by the reduction of all ranks'. A rank that dies meanwhile may count or not.
     #[track_caller]
     pub fn all_reduce<B: BufferMut + ?Sized>(&mut self, data: &mut B, op: ReduceOp) -> Result<()> {
-        self.collective(data.view_mut(), |group, data| {
+        self.collective(data.view_mut(), None, |group, data, _| {
             Ok(group.all_reduce(data, op).map(|()| true)?)
         })
         .map(drop)
@@ -33,10 +33,11 @@ impl Elastic {
         }
         let world_rank = self.group().map(|group| group.world_ranks()[root]);
         let world_rank = world_rank.filter(|rank| self.numbering.get(root) == Some(rank));
-        let is_delivered = self.collective(data.view_mut(), |group, data| {
-            let root = group.world_ranks().iter().position(|&rank| Some(rank) == world_rank);
-            Ok(root.map(|root| group.broadcast(data, root)).transpose()?.is_some())
-        })?;
+        let is_delivered =
+            self.collective(data.view_mut(), world_rank, |group, data, agreed| {
+                let root = group.world_ranks().iter().position(|&rank| Some(rank) == agreed);
+                Ok(root.map(|root| group.broadcast(data, root)).transpose()?.is_some())
+            })?;
         is_delivered.then_some(()).ok_or(Error::RootLost(root))
     }
 
@@ -48,11 +49,14 @@ impl Elastic {
 
     /// Runs `call` on a copy of `data` until that has succeeded on some rank. It returns whether
     /// there is a result.
+    ///
+    /// It gets `root` if all ranks mean the same. In local steps they learn of a death at different times.
     #[track_caller]
     fn collective(
         &mut self,
         mut data: ViewMut<'_>,
-        call: impl Fn(&ProcessGroup, &mut HostBuffer) -> Result<bool>,
+        root: Option<usize>,
+        call: impl Fn(&ProcessGroup, &mut HostBuffer, Option<usize>) -> Result<bool>,
     ) -> Result<bool> {
         let _caller = Caller::here().enter();
         data.check().map_err(|error| Error::Usage(error.to_string()))?;
@@ -61,6 +65,7 @@ impl Elastic {
                 "ranks have different numbers of batches, so a collective must come after them";
             return Err(Error::Usage(reason.into()));
         }
+        self.complete_outer_step()?;
         let position = self.rounds.position;
         if let Role::Newcomer(_, results) = &mut self.role {
             if results.is_empty() {
@@ -77,8 +82,8 @@ impl Elastic {
             copy.view_mut().write(|copy| copy.copy_from_slice(data.bytes()));
             let done = self.as_member(|member, it| {
                 member.begin_round();
-                Header::going_on().exchange(&member.group)?;
-                let has_result = call(&member.group, &mut copy)?;
+                let header = Header { root, ..Header::going_on() }.exchange(&member.group)?;
+                let has_result = call(&member.group, &mut copy, header.root)?;
                 it.rounds.complete(Some([copy.view().bytes(), &[has_result.into()]].concat()));
                 member.end_round(it);
                 Ok(())

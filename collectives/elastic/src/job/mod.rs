@@ -1,6 +1,8 @@
 //! A rank's handle on its job: starting, asking about it, and ending.
 
 mod collectives;
+mod end;
+mod local;
 mod step;
 
 use std::net::SocketAddr;
@@ -10,14 +12,16 @@ use rankwise_collectives::site::Caller;
 use rankwise_collectives::{ProcessGroup, warn};
 use rankwise_transport::contact::Status;
 
+use self::local::Local;
 use crate::checkpoint::Checkpoints;
 use crate::config::Config;
 use crate::contacts::{Contacts, reachable};
 use crate::error::{Error, Result};
 use crate::gradients::{Departures, Gradient, Gradients};
-use crate::header::{Header, Started};
+use crate::header::Started;
 use crate::member::{Context, Member};
 use crate::newcomer::Newcomer;
+use crate::outer::{self, Outer, WithOuter};
 use crate::rounds::Rounds;
 use crate::samples::Sampler;
 use crate::snapshot::Position;
@@ -57,10 +61,12 @@ pub struct Elastic {
     header: Option<Started>,
     /// What the last step has told.
     departures: Departures,
-    is_asked_to_leave: bool,
+    has_called_leave: bool,
     /// This rank has said so in the last step.
     is_leaving: bool,
     checkpoints: Option<Checkpoints>,
+    /// With local steps.
+    local: Option<Box<Local>>,
     _notice: Option<notice::Catch>,
 }
 
@@ -102,14 +108,18 @@ impl Elastic {
     ) -> Result<Self> {
         let role =
             group.clone().map_or(Role::Outside, |group| Role::Member(Member::new(group).into()));
-        let (sampler, gradients) = (Sampler::new(&config), Gradients::new(gradients)?);
-        let micro = config.micro_batch_size.map_or("none".into(), |size| size.to_string());
-        let settings =
-            format!("{} micro_batch_size={micro} {}", config.sampling(), gradients.settings());
+        let has_local_steps = config.local_steps.is_some();
+        let mut gradients =
+            Gradients::new(gradients, config.compress.filter(|_| !has_local_steps))?;
+        let sampler = Sampler::new(&config);
+        let mut settings = [config.sampling(), config.stepping(), gradients.settings()].join(" ");
+        if has_local_steps {
+            settings += &format!(" weights={}", outer::read(state)?.len());
+        }
         let open =
             |folder| Checkpoints::open(folder, config.sampling(), config.checkpoint_interval);
         let checkpoints = config.checkpoints.as_deref().map(open).transpose()?;
-        let mut position = Position::default();
+        let (mut position, mut lists) = <(Position, [Vec<f32>; 3])>::default();
         if let Some(group) = &group {
             founding::compare(group, &settings)?;
             // The token below must not turn away a fabric that the job already runs on.
@@ -117,7 +127,21 @@ impl Elastic {
                 config.options.encrypt = Some(false);
             }
             config.options.token.get_or_insert(founding::make_token(group)?);
-            position = founding::share_state(group, checkpoints.as_ref(), state)?;
+            (position, lists) = founding::share_state(group, checkpoints.as_ref(), state)?;
+        }
+        let [residual, weights, momentum] = lists;
+        let had_local_steps = !weights.is_empty();
+        let outer = had_local_steps.then(|| founding::resume_outer(state, weights, momentum));
+        let mut local = match (outer.transpose()?, has_local_steps) {
+            (_, false) => None,
+            (Some(outer), _) => Some(outer),
+            (None, _) => Some(Outer::new(outer::read(state)?)),
+        }
+        .map(|outer| Box::new(Local::new(outer, &config, position.step)));
+        // The residual of gradients is of no use to outer steps, nor the reverse.
+        if let Some(group) = group.as_ref().filter(|_| had_local_steps == has_local_steps) {
+            let own = local.as_mut().map_or(&mut gradients.residual, |it| &mut it.residual);
+            own.resume(residual, group.size());
         }
         let mut job = Self {
             role,
@@ -129,13 +153,17 @@ impl Elastic {
             is_in_step: false,
             header: None,
             departures: Departures::default(),
-            is_asked_to_leave: false,
+            has_called_leave: false,
             is_leaving: false,
             checkpoints,
+            local,
             _notice: notice::Catch::new(),
         };
         match job.as_member(Member::settle) {
             Ok(()) => job.show(),
+            Err(Error::Outside) if has_local_steps => {
+                job.with_local(|job, local| job.arrive(&mut WithOuter(state, &mut local.outer)))?;
+            }
             Err(Error::Outside) => job.arrive(state)?,
             Err(error) => return Err(error),
         }
@@ -179,68 +207,6 @@ impl Elastic {
     /// Where a process of this host can [join](Config::join) the job.
     pub fn address(&self) -> SocketAddr {
         reachable(self.contacts.point.address(), None)
-    }
-
-    /// Makes this rank leave once the step under way, or else the next, is complete:
-    /// [`next_batch`](Self::next_batch) then gives [`Error::Left`]. If all ranks leave, they save a
-    /// checkpoint first.
-    pub fn leave(&mut self) {
-        self.is_asked_to_leave = true;
-    }
-
-    /// Ends this rank's part after its last step, and saves a checkpoint.
-    ///
-    /// It waits for the other members, which may yet need this rank's last result. If they have
-    /// more steps, they go on without it. Otherwise the [`group`](Self::group) works until this is
-    /// dropped. Calling it again does nothing.
-    #[track_caller]
-    pub fn finish(&mut self, state: &mut dyn State) -> Result<()> {
-        self.conclude(Some(state))
-    }
-
-    /// [`finish`](Self::finish) for a program whose state may no longer be that of its last step.
-    #[track_caller]
-    pub fn finish_unsaved(&mut self) -> Result<()> {
-        self.conclude(None)
-    }
-
-    #[track_caller]
-    fn conclude(&mut self, mut state: Option<&mut dyn State>) -> Result<()> {
-        let _caller = Caller::here().enter();
-        let mut saved = None;
-        while matches!(self.role, Role::Member(_)) && !self.is_in_step {
-            if let (None, Some(state)) = (&saved, &mut state) {
-                saved = self.save_last(*state);
-            }
-            match self.as_member(|member, _| Header::default().exchange(&member.group)) {
-                Ok(Header { goes_on, .. }) => {
-                    self.contacts.report(if goes_on { Status::Unknown } else { Status::Finished });
-                    self.role = Role::Ended(self.end().filter(|_| !goes_on));
-                }
-                Err(error) => self.recover(error)?,
-            }
-        }
-        if !matches!(self.role, Role::Ended(_)) {
-            self.role = Role::Ended(None);
-        }
-        self.checkpoints.iter_mut().for_each(Checkpoints::wait);
-        self._notice = None;
-        saved.unwrap_or(Ok(()))
-    }
-
-    /// `None` unless that is this rank's task.
-    fn save_last(&mut self, state: &mut dyn State) -> Option<Result<()>> {
-        let is_first = matches!(&self.role, Role::Member(member) if member.group.rank() == 0);
-        Some(self.checkpoints.as_mut().filter(|_| is_first)?.save(state, self.rounds.position))
-    }
-
-    /// Between rounds. Dropping the result closes the group.
-    fn end(&mut self) -> Option<Box<Member>> {
-        let Role::Member(mut member) = std::mem::replace(&mut self.role, Role::Ended(None)) else {
-            return None;
-        };
-        member.is_done = true;
-        Some(member)
     }
 
     fn as_member<T>(
@@ -315,7 +281,7 @@ impl Elastic {
     /// Applies, and loads the members' state.
     fn arrive(&mut self, state: &mut dyn State) -> Result<()> {
         let (config, step) = (&self.config, self.step());
-        let check = || match self.is_asked_to_leave || notice::is_given() {
+        let check = || match self.has_called_leave || notice::is_given() {
             true => Err(Error::Left(step)),
             false => config.check_interrupt(),
         };
@@ -327,6 +293,7 @@ impl Elastic {
         self.role = Role::Newcomer(Box::new(newcomer), Vec::new());
         (self.rounds.position, self.rounds.share, self.departures) =
             (position, None, Departures::default());
+        self.rounds.gradients.residual.forget();
         self.show();
         Ok(())
     }

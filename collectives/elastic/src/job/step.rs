@@ -6,11 +6,13 @@ use rankwise_collectives::site::Caller;
 use rankwise_collectives::{Buffer, BufferMut};
 
 use super::{Elastic, Role};
+use crate::carried::Carried;
+use crate::checkpoint::Checkpoints;
 use crate::error::{Error, Result};
 use crate::member::Member;
+use crate::newcomer;
 use crate::samples::{Batch, Share};
 use crate::state::State;
-use crate::{newcomer, notice};
 
 impl Elastic {
     /// This rank's next batch of the step, which it begins if none is under way. `None` means that
@@ -26,6 +28,9 @@ impl Elastic {
     #[track_caller]
     pub fn next_batch(&mut self, state: &mut dyn State) -> Result<Option<Batch>> {
         let _caller = Caller::here().enter();
+        if self.local.is_some() {
+            return self.next_local_batch(state);
+        }
         loop {
             while !matches!(self.role, Role::Member(_) | Role::Ended(_)) {
                 if matches!(self.role, Role::Outside) {
@@ -48,7 +53,7 @@ impl Elastic {
 
     /// Completes the step with the members' result, and says whether it has. If they are waiting
     /// instead, this rank enters the job.
-    fn follow(&mut self, state: &mut dyn State) -> Result<bool> {
+    pub(super) fn follow(&mut self, state: &mut dyn State) -> Result<bool> {
         let Role::Newcomer(newcomer, _) = std::mem::replace(&mut self.role, Role::Outside) else {
             return Ok(false);
         };
@@ -84,14 +89,15 @@ impl Elastic {
                 Some(self.as_member(|member, it| Ok(member.header(it).start(&member.group)))?);
             self.show();
         }
-        let leaves = self.is_asked_to_leave || notice::is_given();
+        let leaves = self.is_asked_to_leave();
+        let saves = self.checkpoints_of_first().is_some_and(Checkpoints::is_due);
         let (batch, departures) = self.as_member(|Member { group, .. }, it| {
             group.error().map_or(Ok(()), Err)?;
             let (sampler, step) = (it.rounds.sampler, it.rounds.position.step);
             let even = || Share::even(&sampler, group.rank(), group.size());
             let share = it.rounds.share.get_or_insert_with(even);
             let Some(batch) = share.next_batch(&sampler, step) else {
-                return Ok((None, Some(it.rounds.gradients.reduce(group, leaves)?)));
+                return Ok((None, Some(it.rounds.gradients.reduce(group, leaves, saves)?)));
             };
             let weight = batch.indices.len() as f64 / sampler.batch_size as f64;
             it.rounds.gradients.begin_batch(weight, share.is_done());
@@ -121,16 +127,22 @@ impl Elastic {
             drop(self.end());
             return Err(saved.and_then(Result::err).unwrap_or(Error::Left(position.step)));
         }
-        let is_first = self.as_member(|member, it| {
+        self.as_member(|member, it| {
             member.begin_round();
             if departures.any_leaves {
                 member.let_go(it)?;
             }
-            member.admit(it, state)?;
-            Ok(member.group.rank() == 0)
+            member.admit(it, state)
         })?;
-        let checkpoints = self.checkpoints.as_mut().filter(|_| is_first);
-        checkpoints.map_or(Ok(()), |it| it.save_if_due(state, self.rounds.position))
+        let is_due = self.checkpoints_of_first().is_some_and(Checkpoints::is_due);
+        let (position, residual) = (self.rounds.position, &self.rounds.gradients.residual);
+        match &mut self.checkpoints {
+            Some(checkpoints) if is_due && position.step > 0 && !residual.is_scattered() => {
+                let snapshot = checkpoints.snapshot(state, position)?;
+                checkpoints.save_later(position.step, snapshot, Carried::new(residual, None))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Adds the `mean` over the present batch's samples to a gradient. It is weighted here.
@@ -148,7 +160,8 @@ impl Elastic {
     }
 
     /// Copies a gradient's mean over all samples of the last step, which is zero if no rank has
-    /// [added to it](Self::has_mean).
+    /// [added to it](Self::has_mean). After a [local step](crate::Config::local_steps), it is the
+    /// mean over this rank's samples.
     pub fn mean<B: BufferMut + ?Sized>(&self, gradient: usize, output: &mut B) -> Result<()> {
         if self.is_in_step {
             return Err(Error::Usage(

@@ -113,8 +113,8 @@ fn a_damaged_one_is_passed_over_but_never_for_a_fresh_start() {
     let error = resume(folder).err().unwrap().to_string();
     assert!(error.ends_with("6.ckpt: it is damaged or incomplete"), "{error}");
 
-    fs::write(folder.join(&names[1]), [&whole[..8], &[2], &whole[9..]].concat()).unwrap();
-    assert!(resume(folder).err().unwrap().to_string().contains("it has version 2"));
+    fs::write(folder.join(&names[1]), [&whole[..8], &[3], &whole[9..]].concat()).unwrap();
+    assert!(resume(folder).err().unwrap().to_string().contains("it has version 3"));
 }
 
 #[test]

@@ -29,7 +29,12 @@ class Elastic:
 
     With `micro_batch_size`, a step is cut into batches of that size, which are the same whoever
     computes them. `checkpoints` is a folder to save in and resume from. A rank that keeps the
-    others waiting for `timeout` is left out. Further arguments are `DataLoader`'s.
+    others waiting for `timeout` is left out.
+
+    `compress` is "bf16", "int8" or "int4", for what ranks sum between hosts. With `local_steps`,
+    each rank trains alone for so many steps, and then an outer step with `outer_lr` and
+    `outer_momentum` applies the mean of their progress (DiLoCo). It runs beside the next
+    `merge_after` steps. Further arguments are `DataLoader`'s.
     """
 
     def __init__(
@@ -45,6 +50,11 @@ class Elastic:
         checkpoints: str | os.PathLike[str] | None = None,
         checkpoint_interval: float | timedelta | None = None,
         timeout: float | timedelta | None = None,
+        compress: str | None = None,
+        local_steps: int | None = None,
+        merge_after: int | None = None,
+        outer_lr: float | None = None,
+        outer_momentum: float | None = None,
         **loader_arguments: Any,  # noqa: ANN401 (they are passed on)
     ) -> None:
         objects = _checked(state)
@@ -62,7 +72,13 @@ class Elastic:
             "checkpoints": None if checkpoints is None else os.path.expanduser(checkpoints),
             "checkpoint_interval": checkpoint_interval,
             "timeout": timeout,
+            "compress": compress,
+            "local_steps": local_steps,
+            "merge_after": merge_after,
+            "outer_lr": outer_lr,
+            "outer_momentum": outer_momentum,
         }
+        self._has_local_steps = local_steps is not None
         self._rank = ElasticRank(settings, self._tensors.layout(), self._state, _default.take())
         self._pid = os.getpid()
         self._shown: tuple[int, int, int] | None = None
@@ -97,6 +113,7 @@ class Elastic:
 
         For each, call `backward` on the mean loss over its samples. Once the loop has ended, `step`
         is one more, and every `.grad` has had the mean over all samples of the step added to it.
+        With `local_steps`, that is the mean over this rank's samples.
         """
         if self._is_closed:
             raise ArgumentError("the job has been closed")
@@ -108,6 +125,8 @@ class Elastic:
                 "itself, and would make too many. Write `while job.step < steps:`"
             )
         self._state.check_optimizers()
+        if self._has_local_steps:
+            self._state.weights.check_frozen()
         self._is_in_step, loads, first = True, None, self._step
         while True:
             if self._is_asked_to_leave:
@@ -131,7 +150,9 @@ class Elastic:
             yield samples
             self._tensors.end_batch(self._rank)
         self._tensors.end_step(self._rank)
-        _watch.end_batches(self, self._step, self._tensors.parameters)
+        # In local steps the ranks' weights are meant to differ.
+        if not self._has_local_steps:
+            _watch.end_batches(self, self._step, self._tensors.parameters)
         seed_all(self._seed)
         self._is_in_step = False
         if self._step != first + 1:
@@ -148,6 +169,7 @@ class Elastic:
         """Ends this rank's part after its last step, and saves a checkpoint.
 
         It waits for the other ranks. So does the program's exit, but that saves nothing.
+        After local steps, only this gives all ranks the same weights.
         """
         self._end(has_succeeded=True, saves=True)
 

@@ -15,6 +15,7 @@ import torch
 
 from .._errors import ArgumentError
 from .spans import Span, plain
+from .weights import Weights
 
 _VERSION = 1
 _LENGTH_BYTES = 8
@@ -107,6 +108,7 @@ class State:
         self._loose = [it for it in parameters if id(it) not in held]
         self._optimizers = [it for it in objects if isinstance(it, torch.optim.Optimizer)]
         self._numbers = {id(it): number for number, it in enumerate(parameters)}
+        self.weights = Weights(objects, parameters)
         self.loads = 0
 
     def check_optimizers(self) -> None:
@@ -119,6 +121,7 @@ class State:
 
     def release(self) -> None:
         self._objects, self._parameters, self._loose, self._optimizers = [], [], [], []
+        self.weights = Weights([], [])
 
     def save(self) -> tuple[list[Span], object]:
         self.check_optimizers()

@@ -1,0 +1,64 @@
+//! What compression has left out of this rank's sums, and the next one makes up for.
+//!
+//! Only the sum over the ranks has a meaning, so ranks may hand theirs over.
+
+use std::time::{Duration, Instant};
+
+use rankwise_collectives::{Error, ProcessGroup, ReduceOp};
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Residual {
+    /// Empty without compression.
+    pub(crate) own: Vec<f32>,
+    /// The sum over all ranks, if they have pooled it since the last step, and the time that took.
+    pub(crate) pooled: Option<(Vec<f32>, Duration)>,
+}
+
+impl Residual {
+    pub(crate) fn new(len: usize) -> Self {
+        Self { own: vec![0.0; len], pooled: None }
+    }
+
+    /// For a rank whose residual has gone into a sum that it did not see to its end.
+    pub(crate) fn forget(&mut self) {
+        self.own.fill(0.0);
+        self.pooled = None;
+    }
+
+    /// Whether a checkpoint that is saved now would lack other ranks' parts.
+    pub(crate) fn is_scattered(&self) -> bool {
+        !self.own.is_empty() && self.pooled.is_none()
+    }
+
+    /// Sums it exactly. If any rank `leaves`, the others share the sum out.
+    ///
+    /// Otherwise each keeps its own, so that results don't depend on when checkpoints are saved.
+    pub(crate) fn pool(&mut self, group: &ProcessGroup, leaves: bool) -> Result<(), Error> {
+        let since = Instant::now();
+        let mut sum = [&self.own[..], &[f32::from(leaves)]].concat();
+        group.on_behalf_of("elastic_residuals", || group.all_reduce(&mut sum, ReduceOp::Sum))?;
+        let leavers = sum.pop().unwrap_or(0.0) as usize;
+        if leavers > 0 {
+            self.share_out(&sum, group.size().saturating_sub(leavers).max(1));
+        }
+        self.pooled = Some((sum, since.elapsed()));
+        Ok(())
+    }
+
+    /// Takes a part of a checkpoint's `sum`, unless that was of other tensors.
+    pub(crate) fn resume(&mut self, sum: Vec<f32>, ranks: usize) {
+        if sum.len() == self.own.len() {
+            self.share_out(&sum, ranks);
+            self.pooled = Some((sum, Duration::ZERO));
+        }
+    }
+
+    fn share_out(&mut self, sum: &[f32], ranks: usize) {
+        self.own.iter_mut().zip(sum).for_each(|(own, sum)| *own = sum / ranks as f32);
+    }
+
+    /// What a checkpoint gets, and the time that was spent on it.
+    pub(crate) fn saved(&self) -> (&[f32], Duration) {
+        self.pooled.as_ref().map_or((&self.own, Duration::ZERO), |(sum, cost)| (sum, *cost))
+    }
+}
