@@ -22,6 +22,12 @@ use crate::{Compression, Error, Piece, ReduceOp, UpdateError};
 ///
 /// [`start_task`](Self::start_task) runs these in the background.
 impl ProcessGroup {
+    /// Whether compression changes anything, so that a residual is worth its memory. Ranks of one
+    /// host that can't share memory count as separate hosts. All ranks give the same answer.
+    pub fn spans_hosts(&self) -> bool {
+        self.job.topology(self.world_ranks()).host_count() > 1
+    }
+
     /// [`all_reduce`](Self::all_reduce), compressed between hosts. All ranks get the same bits.
     #[track_caller]
     pub fn all_reduce_compressed<B: BufferMut + ?Sized>(

@@ -20,6 +20,7 @@ pub(crate) struct Argument<T>(Result<T, String>);
 pub(super) type Rank = Argument<usize>;
 pub(super) type Tag = Argument<u64>;
 pub(super) type Counts = Argument<Vec<usize>>;
+pub(super) type Compress = Option<Argument<Compression>>;
 pub(crate) type Op = Argument<ReduceOp>;
 
 pub(super) const FIRST_RANK: Rank = Argument(Ok(0));

@@ -5,8 +5,7 @@ use std::slice;
 use pyo3::prelude::*;
 use rankwise_collectives::{Error, ProcessGroup};
 
-use super::arguments::{Counts, Op, Rank};
-use super::compressed::Compress;
+use super::arguments::{Compress, Counts, Op, Rank};
 use super::job::Job;
 use super::memory::Access::{self, Read, ReadAsMut, Write};
 use super::memory::{Array, Holds, separate};

@@ -3,13 +3,11 @@
 use pyo3::prelude::*;
 use rankwise_collectives::{BufferMut, Compression};
 
-use super::arguments::Argument;
+use super::arguments::{Argument, Compress};
 use super::collectives::{Arrays, Call};
 use super::errors::refusal;
 use super::memory::Array;
 use super::process_group::PyGroup;
-
-pub(super) type Compress = Option<Argument<Compression>>;
 
 /// A sum's output, with its compression and its residual if it has them.
 pub(super) struct Summed {
@@ -85,6 +83,5 @@ pub(super) fn compression_name(compress: Argument<Compression>) -> PyResult<Stri
 /// Whether compression changes anything in this group.
 #[pyfunction]
 pub(super) fn spans_hosts(group: &Bound<'_, PyGroup>) -> bool {
-    let group = PyGroup::shared(group);
-    (0..group.size()).any(|rank| rank != group.rank() && !group.shares_memory_with(rank))
+    PyGroup::shared(group).spans_hosts()
 }

@@ -3,9 +3,8 @@
 
 use pyo3::prelude::*;
 
-use super::arguments::{Counts, FIRST_RANK, Op, Rank, SUM, Tag, USUAL_TAG};
+use super::arguments::{Compress, Counts, FIRST_RANK, Op, Rank, SUM, Tag, USUAL_TAG};
 use super::collectives::Call;
-use super::compressed::Compress;
 use super::memory::Holds;
 use super::messages::Received;
 use super::operations::Operations;

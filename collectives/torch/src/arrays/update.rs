@@ -7,9 +7,8 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyByteArray;
 use rankwise_collectives::{DType, Dynamic, Error, Piece, ProcessGroup, UpdateError};
 
-use super::arguments::Op;
+use super::arguments::{Compress, Op};
 use super::collectives::{Call, job};
-use super::compressed::Compress;
 use super::errors::{refusal, type_name};
 use super::job::Job;
 use super::memory::Access;

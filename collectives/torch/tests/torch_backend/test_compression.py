@@ -282,6 +282,18 @@ def test_misuse_is_named(rank):
         rankwise.compress(hooked, "int8")
     with pytest.raises(rankwise.Error, match="compress: rank 0 has None, and rank 1 has int8"):
         optim.SGD(Model(), lr=1, compress="int8" if rank else None)
+    model, _ = ddp()
+    with refused("needs divide_by_initial_world_size=True"):
+        model.join(divide_by_initial_world_size=False)
+        Ledger().train(model)
+
+
+@ranks(1)
+def test_an_elastic_job_refuses_an_optimiser_that_would_not_compress(rank):
+    model, _ = optimised()
+    job = rankwise.Elastic(range(4), batch_size=2, state=[model, model.optimizer])
+    with job, refused("give `compress=` to rankwise.Elastic"):
+        model.optimizer.step()
 
 
 @pytest.mark.parametrize("make", [ddp, lambda: fsdp(2), lambda: fsdp(2, 1)])
