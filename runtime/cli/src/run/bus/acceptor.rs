@@ -14,7 +14,7 @@ use rankwise_transport::net::{Peer, Users, identify_peer};
 use rankwise_transport::store::StoreServer;
 use rustix::event::{PollFd, PollFlags};
 
-use super::link::{Break, GREETING, Link, Side};
+use super::link::{Break, Link, PREAMBLE, Side};
 use super::protocol::{Call, Ends, Hello};
 use crate::run::awake;
 use crate::run::event::Event;
@@ -43,7 +43,7 @@ struct Challenged {
 pub enum Arrival {
     /// A launcher that has the token.
     Launcher(Box<Link>, Hello),
-    /// One that has not, and what is wrong with it.
+    /// One that has not, or whose hello was altered, and what is wrong with it.
     Impostor(Ends, Break),
     /// A client of the store on another host, which waits for [`Acceptor::challenge`].
     Client(u64, Ends),
@@ -158,7 +158,7 @@ impl Acceptor {
         match stream.peek(&mut first) {
             Err(error) if error.kind() == WouldBlock => return Some(Unidentified::Silent(stream)),
             Ok(0) | Err(_) => return None,
-            Ok(_) if first[0] == GREETING[0] => {
+            Ok(_) if first[0] == PREAMBLE[0] => {
                 return examine(
                     Box::new(Link::new(stream, Side::Hub, &self.token).ok()?),
                     arrivals,
@@ -203,7 +203,7 @@ fn examine(mut link: Box<Link>, arrivals: &mut Vec<Arrival>) -> Option<Unidentif
     match link.receive::<Call>().map(|calls| calls.into_iter().next()) {
         Ok(None) => return Some(Unidentified::Proving(link)),
         Ok(Some(Call::Hello(hello))) => arrivals.push(Arrival::Launcher(link, hello)),
-        Err(fault @ (Break::OtherToken | Break::OtherVersion)) => {
+        Err(fault @ (Break::OtherToken | Break::OtherVersion | Break::Tampered)) => {
             arrivals.push(Arrival::Impostor(Ends::of_accepted(link.stream()).ok()?, fault));
         }
         Ok(Some(_)) | Err(_) => {}

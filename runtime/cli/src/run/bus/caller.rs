@@ -88,7 +88,7 @@ impl Caller {
 
     /// Carries messages until `unsent` is closed. The error is for the user.
     pub fn run(mut self, unsent: &Receiver<Message>, woken: &PipeReader) -> Result<(), String> {
-        let (mut vacant_since, mut has_complained) = (None, false);
+        let (mut vacant_since, mut has_complained, mut was_tampered) = (None, false, false);
         // What last turned this launcher away, which may have gone by the time that it gives up.
         let mut refusal = None;
         loop {
@@ -102,6 +102,11 @@ impl Caller {
             let is_refused = matches!(failure, Failure::Refused(_));
             let is_foreign = matches!(failure, Failure::Broken(Break::OtherToken));
             let mut reason = self.describe(&failure);
+            if matches!(failure, Failure::Broken(Break::Tampered))
+                && !std::mem::replace(&mut was_tampered, true)
+            {
+                let _ = self.events.send(Event::Note(format!("{reason}; calling it again")));
+            }
             if is_refused || is_foreign {
                 refusal = Some(reason.clone());
             } else if let (Some(refusal), 0) = (&refusal, self.heard) {

@@ -9,7 +9,7 @@ use crossbeam_channel::Sender;
 use rustix::event::{Timespec, poll};
 
 use super::acceptor::{Acceptor, Arrival};
-use super::link::Link;
+use super::link::{Break, Link};
 use super::protocol::{ABSENCE, Answer, CLOSE_TIMEOUT, Call, Ends, Hello, SILENCE_TIMEOUT};
 use crate::run::event::{Event, Message, Notice};
 use crate::run::roster::{Member, Roster};
@@ -36,6 +36,8 @@ struct Session {
     sources: BTreeSet<IpAddr>,
     /// Addresses change on the way, so its kernel knows its connections by others than ours.
     is_translated: bool,
+    /// Only the first link that is tampered with gets a note.
+    was_tampered: bool,
 }
 
 pub struct Hub {
@@ -48,6 +50,7 @@ pub struct Hub {
     /// This node's own comes first.
     sessions: Vec<Session>,
     turned_away: BTreeSet<String>,
+    events: Sender<Event>,
 }
 
 impl Hub {
@@ -58,7 +61,7 @@ impl Hub {
         events: Sender<Event>,
     ) -> Result<Self> {
         let mut hub = Self {
-            acceptor: Acceptor::new(listener, &job.token, events)?,
+            acceptor: Acceptor::new(listener, &job.token, events.clone())?,
             marks: job.marks.clone(),
             silence: job.timeout.min(SILENCE_TIMEOUT),
             is_elastic: job.replacements.is_some(),
@@ -66,6 +69,7 @@ impl Hub {
             roster: Roster::default(),
             sessions: Vec::new(),
             turned_away: BTreeSet::new(),
+            events,
         };
         hub.enrol(me.clone());
         Ok(hub)
@@ -122,7 +126,20 @@ impl Hub {
         let is_elastic = self.is_running_elastic();
         let session = &mut self.sessions[index];
         let Some(link) = &mut session.link else { return };
-        let Ok(calls) = link.receive() else { return session.link = None };
+        let calls = match link.receive() {
+            Ok(calls) => calls,
+            Err(fault) => {
+                if matches!(fault, Break::Tampered)
+                    && !std::mem::replace(&mut session.was_tampered, true)
+                {
+                    let Member { node, host, .. } = &session.member;
+                    let note =
+                        format!("node {node} ({host}) {fault}; waiting for it to call again");
+                    let _ = self.events.send(Event::Note(note));
+                }
+                return session.link = None;
+            }
+        };
         session.last_heard = link.last_heard();
         for call in calls {
             match call {
@@ -230,6 +247,7 @@ impl Hub {
             told: 0,
             sources: BTreeSet::new(),
             is_translated: false,
+            was_tampered: false,
         });
         self.sessions.len() - 1
     }

@@ -1,29 +1,26 @@
-//! A connection between two launchers that carries only what a holder of the token has written.
+//! An encrypted connection between two launchers that have the same token.
 //!
-//! Each side sends the greeting and a random nonce. The rest is frames: a `u32` length, that much
-//! JSON, and an HMAC-SHA256 of the sender's side, the frame's number and the JSON, under a key made
-//! from the token and both nonces. An empty frame is a sign of life. The hub seals nothing until
-//! the caller has proved itself, so calling it yields nothing to test guesses against.
+//! Each side sends the preamble, and then its part of the [cipher](rankwise_transport::cipher)'s
+//! handshake. What is sealed is frames: a `u32` length, and that much JSON. An empty frame is a sign
+//! of life. The hub seals nothing for a caller without the token, so calling it yields nothing to
+//! test guesses against.
 
 use std::fmt;
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use hmac_sha256::HMAC;
+use rankwise_transport::cipher::{
+    self, Greeting, Initiator, Key, Proof, Reply, Responder, Session,
+};
 use rustix::event::{PollFd, PollFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::run::awake;
-use crate::sys;
 
 /// The last byte is the protocol's version. No request to a store begins with the first.
-pub const GREETING: &[u8] = b"rankwise run\x02";
-const NONCE_BYTES: usize = 16;
-const SEAL_BYTES: usize = 32;
-/// The longest frame from a peer that has not proved itself, and from one that has.
-const FIRST_FRAME_BYTES: usize = 16 << 10;
+pub const PREAMBLE: &[u8] = b"rankwise run\x03";
 const FRAME_BYTES: usize = 64 << 20;
 const READ_BYTES: usize = 64 << 10;
 const BEAT: Duration = Duration::from_millis(250);
@@ -40,6 +37,7 @@ pub enum Break {
     OtherToken,
     OtherVersion,
     Gibberish,
+    Tampered,
     Closed,
     Io(io::Error),
 }
@@ -50,25 +48,41 @@ impl fmt::Display for Break {
             Self::OtherToken => f.write_str("has another RANKWISE_TOKEN"),
             Self::OtherVersion => f.write_str("is another version of rankwise"),
             Self::Gibberish => f.write_str("does not speak as `rankwise run` does"),
+            Self::Tampered => write!(f, "was cut off: {}", cipher::Error::Tampered),
             Self::Closed => f.write_str("closed the connection"),
             Self::Io(error) => write!(f, "was cut off: {error}"),
         }
     }
 }
 
+impl From<io::Error> for Break {
+    fn from(error: io::Error) -> Self {
+        match cipher::Error::of(&error) {
+            Some(cipher::Error::OtherKey) => Self::OtherToken,
+            Some(cipher::Error::Tampered) => Self::Tampered,
+            _ => Self::Io(error),
+        }
+    }
+}
+
+/// What a link waits for.
+enum Stage {
+    Greeting(Key),
+    Reply(Initiator),
+    Proof(Responder),
+    Frames(Session),
+    Broken,
+}
+
 pub struct Link {
     stream: TcpStream,
-    side: Side,
-    nonce: [u8; NONCE_BYTES],
-    /// Made from the token alone until the peer has greeted.
-    key: [u8; 32],
-    is_greeted: bool,
-    sent: u64,
-    received: u64,
+    stage: Stage,
+    /// Bytes as they are on the wire.
     input: Vec<u8>,
     output: Vec<u8>,
-    /// Frames that wait for the peer's nonce.
-    early: Vec<Vec<u8>>,
+    /// Frames in the clear: the start of one that is arriving, and those to be sent.
+    opened: Vec<u8>,
+    unsealed: Vec<u8>,
     last_sent: Duration,
     last_heard: Duration,
 }
@@ -77,21 +91,16 @@ impl Link {
     pub fn new(stream: TcpStream, side: Side, token: &str) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
-        let (nonce, now) = (sys::random()?.to_le_bytes(), awake::now());
-        Ok(Self {
-            stream,
-            side,
-            nonce,
-            key: HMAC::mac(GREETING, token),
-            is_greeted: false,
-            sent: 0,
-            received: 0,
-            input: Vec::new(),
-            output: [GREETING, &nonce].concat(),
-            early: Vec::new(),
-            last_sent: now,
-            last_heard: now,
-        })
+        let key = Key::new(token, "launchers");
+        let (stage, output) = match side {
+            Side::Hub => (Stage::Greeting(key), PREAMBLE.to_vec()),
+            Side::Caller => {
+                let (initiator, greeting) = Initiator::greet(&key, PREAMBLE)?;
+                (Stage::Reply(initiator), [PREAMBLE, &greeting].concat())
+            }
+        };
+        let ((input, opened, unsealed), now) = (Default::default(), awake::now());
+        Ok(Self { stream, stage, input, output, opened, unsealed, last_sent: now, last_heard: now })
     }
 
     pub fn stream(&self) -> &TcpStream {
@@ -109,19 +118,23 @@ impl Link {
         self.last_heard
     }
 
-    pub fn is_proven(&self) -> bool {
-        self.received > 0
-    }
-
     pub fn send(&mut self, frame: &impl Serialize) {
         let json = serde_json::to_vec(frame).expect("frames hold nothing that JSON lacks");
-        if self.is_greeted { self.seal(&json) } else { self.early.push(json) }
+        self.unsealed.extend((json.len() as u32).to_le_bytes());
+        self.unsealed.extend(json);
     }
 
     /// Writes what the socket takes now. If that fails, so does the next [`Self::receive`].
     pub fn flush(&mut self) {
-        if self.is_proven() && self.output.is_empty() && awake::since(self.last_sent) >= BEAT {
-            self.seal(&[]);
+        if let Stage::Frames(session) = &mut self.stage {
+            if self.output.is_empty() && awake::since(self.last_sent) >= BEAT {
+                self.unsealed.extend(0u32.to_le_bytes());
+            }
+            if !self.unsealed.is_empty() {
+                session.seal(&std::mem::take(&mut self.unsealed));
+                let _a_vector_takes_all = session.flush(|bytes| self.output.write(bytes));
+                self.last_sent = awake::now();
+            }
         }
         if !self.output.is_empty()
             && let Ok(length) = self.stream.write(&self.output)
@@ -141,76 +154,76 @@ impl Link {
             Err(error) if matches!(error.kind(), WouldBlock | Interrupted) => {}
             Err(error) => return Err(Break::Io(error)),
         }
-        let mut frames = Vec::new();
-        while self.take_greeting()?
-            && let Some(json) = self.take_frame()?
-        {
-            if !json.is_empty() {
-                frames.push(serde_json::from_slice(&json).map_err(|_| Break::Gibberish)?);
+        self.shake_hands()?;
+        if let Stage::Frames(session) = &mut self.stage {
+            // All is opened now, as `poll` would not tell of what the session held back.
+            let mut sealed = &std::mem::take(&mut self.input)[..];
+            while let length @ 1.. = session.read(&mut buffer, |room| sealed.read(room))? {
+                self.opened.extend(&buffer[..length]);
             }
         }
-        Ok(frames)
+        self.take_frames()
     }
 
-    /// Says whether the peer has greeted.
-    fn take_greeting(&mut self) -> Result<bool, Break> {
-        if self.is_greeted || self.input.len() < GREETING.len() + NONCE_BYTES {
-            return Ok(self.is_greeted);
-        }
-        if !self.input.starts_with(GREETING) {
-            let is_ours = self.input.starts_with(&GREETING[..GREETING.len() - 1]);
+    /// Takes the peer's next part of the handshake, if that has come.
+    fn shake_hands(&mut self) -> Result<(), Break> {
+        let preamble = match self.stage {
+            Stage::Greeting(_) | Stage::Reply(_) => PREAMBLE,
+            _ => &[],
+        };
+        let Some((theirs, rest)) = self.input.split_at_checked(preamble.len()) else {
+            return Ok(());
+        };
+        if theirs != preamble {
+            let is_ours = theirs.starts_with(&PREAMBLE[..PREAMBLE.len() - 1]);
             return Err(if is_ours { Break::OtherVersion } else { Break::Gibberish });
         }
-        let theirs = &self.input[GREETING.len()..][..NONCE_BYTES];
-        let mut nonces = [&self.nonce[..], theirs];
-        nonces.rotate_left(self.side as usize);
-        self.key = HMAC::mac(nonces.concat(), self.key);
-        self.input.drain(..GREETING.len() + NONCE_BYTES);
-        self.is_greeted = true;
-        std::mem::take(&mut self.early).iter().for_each(|json| self.seal(json));
-        Ok(true)
+        let (stage, taken) = match std::mem::replace(&mut self.stage, Stage::Broken) {
+            Stage::Greeting(key) if rest.len() >= size_of::<Greeting>() => {
+                let replied = Responder::reply(&key, PREAMBLE, &first(rest));
+                // A reply of zeros is how the peer finds out too.
+                self.output.extend(replied.as_ref().map_or([0; size_of::<Reply>()], |it| it.1));
+                self.flush();
+                (replied.map(|(responder, _)| Stage::Proof(responder)), size_of::<Greeting>())
+            }
+            Stage::Reply(initiator) if rest.len() >= size_of::<Reply>() => {
+                let finished = initiator.finish(&first(rest));
+                self.output.extend(finished.iter().flat_map(|(_, proof)| proof));
+                (finished.map(|(session, _)| Stage::Frames(session)), size_of::<Reply>())
+            }
+            Stage::Proof(responder) if rest.len() >= size_of::<Proof>() => {
+                (responder.finish(&first(rest)).map(Stage::Frames), size_of::<Proof>())
+            }
+            stage => {
+                self.stage = stage;
+                return Ok(());
+            }
+        };
+        self.stage = stage.map_err(io::Error::from)?;
+        self.input.drain(..preamble.len() + taken);
+        Ok(())
     }
 
-    fn take_frame(&mut self) -> Result<Option<Vec<u8>>, Break> {
-        let Some((length, rest)) = self.input.split_first_chunk() else { return Ok(None) };
-        let length = u32::from_le_bytes(*length) as usize;
-        if length > if self.is_proven() { FRAME_BYTES } else { FIRST_FRAME_BYTES } {
-            return Err(Break::Gibberish);
-        }
-        let Some(frame) = rest.get(..length + SEAL_BYTES) else { return Ok(None) };
-        let (json, seal) = frame.split_at(length);
-        let sender = if self.side == Side::Hub { Side::Caller } else { Side::Hub };
-        let expected = self.seal_of(sender, self.received, json);
-        // Every byte is compared, so the time taken says nothing.
-        if seal.iter().zip(expected).fold(0, |sum, (a, b)| sum | (a ^ b)) != 0 {
-            if self.is_proven() {
+    fn take_frames<T: DeserializeOwned>(&mut self) -> Result<Vec<T>, Break> {
+        let (mut frames, mut rest) = (Vec::new(), &self.opened[..]);
+        while let Some((length, body)) = rest.split_first_chunk() {
+            let length = u32::from_le_bytes(*length) as usize;
+            if length > FRAME_BYTES {
                 return Err(Break::Gibberish);
             }
-            // A frame with no valid seal is how the peer finds out too.
-            self.output.extend([0; size_of::<u32>() + SEAL_BYTES]);
-            self.flush();
-            return Err(Break::OtherToken);
+            let Some((json, next)) = body.split_at_checked(length) else { break };
+            if !json.is_empty() {
+                frames.push(serde_json::from_slice(json).map_err(|_| Break::Gibberish)?);
+            }
+            (rest, self.last_heard) = (next, awake::now());
         }
-        let json = json.to_vec();
-        self.input.drain(..size_of::<u32>() + length + SEAL_BYTES);
-        (self.received, self.last_heard) = (self.received + 1, awake::now());
-        Ok(Some(json))
+        self.opened.drain(..self.opened.len() - rest.len());
+        Ok(frames)
     }
+}
 
-    fn seal(&mut self, json: &[u8]) {
-        self.output.extend((json.len() as u32).to_le_bytes());
-        self.output.extend(json);
-        self.output.extend(self.seal_of(self.side, self.sent, json));
-        (self.sent, self.last_sent) = (self.sent + 1, awake::now());
-    }
-
-    fn seal_of(&self, sender: Side, number: u64, json: &[u8]) -> [u8; SEAL_BYTES] {
-        let mut seal = HMAC::new(self.key);
-        seal.update([sender as u8]);
-        seal.update(number.to_le_bytes());
-        seal.update(json);
-        seal.finalize()
-    }
+fn first<const LEN: usize>(bytes: &[u8]) -> [u8; LEN] {
+    std::array::from_fn(|index| bytes[index])
 }
 
 #[cfg(test)]
@@ -219,47 +232,44 @@ mod tests {
 
     use super::*;
 
-    /// A caller that has sealed the frame `7`, and the hub's end.
-    fn greeted(token: &str) -> (Link, Link) {
+    fn pair(token: &str) -> (Link, Link) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let mut caller = Link::new(stream, Side::Caller, token).unwrap();
-        let mut hub = Link::new(listener.accept().unwrap().0, Side::Hub, "secret").unwrap();
-        caller.send(&7);
-        caller.flush();
-        hub.flush();
-        while !caller.is_greeted {
-            caller.receive::<u8>().unwrap();
-        }
-        (caller, hub)
+        let caller = Link::new(stream, Side::Caller, token).unwrap();
+        (caller, Link::new(listener.accept().unwrap().0, Side::Hub, "secret").unwrap())
     }
 
-    fn next(link: &mut Link) -> Result<Vec<u8>, Break> {
-        std::iter::repeat_with(|| link.receive())
-            .find(|it| !matches!(it.as_deref(), Ok([])))
-            .unwrap()
+    /// What `to` hears next, while `from` does its part.
+    fn next(from: &mut Link, to: &mut Link) -> Result<Vec<String>, Break> {
+        loop {
+            from.flush();
+            to.flush();
+            let _ = from.receive::<String>();
+            match to.receive() {
+                Ok(frames) if frames.is_empty() => {}
+                outcome => return outcome,
+            }
+        }
     }
 
     #[test]
     fn both_sides_learn_that_their_tokens_differ() {
-        let (mut caller, mut hub) = greeted("guess");
-        caller.flush();
-        assert!(matches!(next(&mut hub), Err(Break::OtherToken)));
-        assert!(matches!(next(&mut caller), Err(Break::OtherToken)));
+        let (mut caller, mut hub) = pair("guess");
+        assert!(matches!(next(&mut caller, &mut hub), Err(Break::OtherToken)));
+        assert!(matches!(next(&mut hub, &mut caller), Err(Break::OtherToken)));
     }
 
     #[test]
-    fn a_frame_is_good_once_in_one_direction_on_one_link() {
-        let (mut caller, mut hub) = greeted("secret");
-        let frame = caller.output.clone();
-        caller.flush();
-        assert_eq!(next(&mut hub).unwrap(), [7]);
-        hub.stream.write_all(&frame).unwrap();
-        caller.stream.write_all(&frame).unwrap();
-        assert!(next(&mut hub).is_err() && next(&mut caller).is_err());
+    fn another_version_is_told_from_another_token() {
+        let (mut caller, mut hub) = pair("secret");
+        caller.output[PREAMBLE.len() - 1] += 1;
+        assert!(matches!(next(&mut caller, &mut hub), Err(Break::OtherVersion)));
+    }
 
-        let (mut caller, mut hub) = greeted("secret");
-        caller.stream.write_all(&frame).unwrap();
-        assert!(matches!(next(&mut hub), Err(Break::OtherToken)));
+    #[test]
+    fn a_frame_of_many_records_arrives_whole() {
+        let ((mut caller, mut hub), text) = (pair("secret"), "long".repeat(READ_BYTES));
+        caller.send(&text);
+        assert!(next(&mut caller, &mut hub).unwrap() == [text]);
     }
 }

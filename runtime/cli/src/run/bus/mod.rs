@@ -1,7 +1,7 @@
 //! Delivers every node's messages to every node, in one order.
 //!
 //! Node 0 runs the *hub*, which keeps the log of messages. Every launcher, node 0's too, calls it
-//! over a link on which both prove the job's token. The log and each caller's messages are counted,
+//! over a link that is encrypted under the job's token. The log and each caller's messages are counted,
 //! so a caller whose link breaks calls again and goes on where it was. The hub's *acceptor* shares the
 //! port between launchers and the store.
 
