@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind, Write};
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Result, anyhow};
+use rankwise_collectives::warn;
 use rankwise_debugger::server::{Error, Options, Server};
 use rankwise_settings::debugger::{SERVER, TOKEN};
 use rustix::process::{Resource, getrlimit, setrlimit};
@@ -18,10 +19,14 @@ pub struct Args {
     /// The port of the page. 0 takes a free one.
     #[arg(long, value_name = "PORT", default_value_t = Options::default().http_port)]
     http_port: u16,
-    /// The IP address to listen on. Beyond loopback, your own jobs need the token too, which is
-    /// RANKWISE_DEBUGGER_TOKEN or else a new one.
+    /// The IP address that jobs attach to. Beyond loopback, your own jobs need the token too, which
+    /// is RANKWISE_DEBUGGER_TOKEN or else a new one, and encrypts their connections.
     #[arg(long, value_name = "IP", default_value_t = Options::default().address)]
     address: IpAddr,
+    /// The IP address of the page, which is otherwise on loopback. Beyond loopback, the token and
+    /// the tensors that you view cross the network in the clear.
+    #[arg(long, value_name = "IP")]
+    http_address: Option<IpAddr>,
     /// The most memory for tensors, such as 4G. One tensor may take a quarter.
     #[arg(long, value_name = "BYTES", default_value = "1G", value_parser = rankwise_settings::size)]
     tensor_memory: usize,
@@ -30,7 +35,7 @@ pub struct Args {
 pub fn main(args: &Args) -> Result<u8> {
     let mut options = Options::default();
     (options.address, options.port, options.http_port) = (args.address, args.port, args.http_port);
-    options.tensor_memory = args.tensor_memory;
+    (options.http_address, options.tensor_memory) = (args.http_address, args.tensor_memory);
     options.token = TOKEN.read().text();
     // Each rank takes a descriptor.
     let mut files = getrlimit(Resource::Nofile);
@@ -49,7 +54,16 @@ pub fn main(args: &Args) -> Result<u8> {
     let token = server.token().unwrap_or_default();
     let variable =
         if server.admits_own_user() { String::new() } else { format!(" {TOKEN}={token}") };
-    let lines = format!("page: http://{page}/#token={token}\njobs: {SERVER}={jobs}{variable}\n");
+    let mut lines =
+        format!("page: http://{page}/#token={token}\njobs: {SERVER}={jobs}{variable}\n");
+    let (ip, port) = (server.page_address().ip(), server.page_address().port());
+    if !ip.is_loopback() {
+        warn(format_args!(
+            "the page is not encrypted, so its network can read the token and tensors"
+        ));
+    } else if !args.address.is_loopback() {
+        lines += &format!("tunnel: ssh -L {port}:{page} {}\n", rankwise_settings::host::name());
+    }
     io::stdout().write_all(lines.as_bytes())?;
     server.serve()
 }

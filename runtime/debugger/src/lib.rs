@@ -2,10 +2,10 @@
 
 mod client;
 mod debugger;
+mod encrypted;
 mod model;
 mod options;
 mod probe;
-mod proof;
 mod proto;
 #[cfg(feature = "server")]
 pub mod server;

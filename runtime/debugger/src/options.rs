@@ -17,8 +17,8 @@ pub(crate) const USUAL_PORT: u16 = 50051;
 pub struct Options {
     /// The `HOST:PORT` of `rankwise debug` or MindInsight.
     pub server: Option<String>,
-    /// What `rankwise debug` asks of other hosts and other users. With one, the job attaches to
-    /// their server only if that proves to have it too.
+    /// What `rankwise debug` asks of other hosts and other users. It encrypts the connection,
+    /// so their server must have it too.
     pub token: Option<String>,
     /// How long a server may be silent before the job goes on without it. The default is 15 s.
     pub patience: Duration,

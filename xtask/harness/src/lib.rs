@@ -5,6 +5,8 @@
 //! jobs in the same order in each.
 #![allow(unsafe_code, missing_docs, reason = "only tests use it")]
 
+mod relay;
+
 use std::cell::Cell;
 use std::ffi::OsString;
 use std::fmt::{Display, Write as _};
@@ -19,6 +21,8 @@ use std::{env, thread};
 
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
+
+pub use self::relay::{Relay, Tap};
 
 const JOB: &str = "TEST_JOB";
 const FOLDER: &str = "TEST_FOLDER";

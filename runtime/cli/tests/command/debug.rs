@@ -33,6 +33,13 @@ fn its_token_is_in_the_link_and_in_the_jobs_variables() {
 }
 
 #[test]
+fn the_page_can_have_an_address_of_its_own() {
+    let debugger = Running::start(&mut rankwise(&format!("{FREE_PORTS} --http-address 127.0.0.2")));
+    debugger.wait_for("stdout", "page: http://127.0.0.2:", 1);
+    debugger.wait_for("stdout", "jobs: RANKWISE_DEBUGGER=127.0.0.1:", 1);
+}
+
+#[test]
 fn a_port_in_use_names_its_option() {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port();

@@ -1,13 +1,12 @@
 //! Jobs of several launchers, all on loopback.
 
-use std::io::{self, Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::io::{self, Write};
+use std::net::TcpStream;
 use std::process::Command;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
+use rankwise_harness::Relay;
 use rankwise_transport::net::HostPort;
 use rankwise_transport::store::{Store, TcpStore};
 use rustix::process::{Signal, kill_process};
@@ -249,62 +248,26 @@ fn nothing_that_is_written_to_the_port_stops_a_job() {
     finish_well([zero, one]);
 }
 
-/// What passes a detour in one direction.
-#[derive(Default)]
-struct Tap {
-    seen: Mutex<Vec<u8>>,
-    flips_next: AtomicBool,
-}
-
-impl Tap {
-    fn pass(&self, mut from: TcpStream, mut to: TcpStream) -> io::Result<()> {
-        let mut buffer = [0; 4096];
-        while let length @ 1.. = from.read(&mut buffer).unwrap_or(0) {
-            self.seen.lock().unwrap().extend(&buffer[..length]);
-            buffer[length - 1] ^= u8::from(self.flips_next.swap(false, Ordering::SeqCst));
-            to.write_all(&buffer[..length])?;
-        }
-        to.shutdown(Shutdown::Write)
-    }
-}
-
-/// A way to `port`: the options that take it, its connections, and its taps to and from node 0.
-fn detour_to(port: &Port) -> (String, Arc<Mutex<Vec<TcpStream>>>, [Arc<Tap>; 2]) {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let number = listener.local_addr().unwrap().port();
-    let (links, target) = (Arc::new(Mutex::new(Vec::new())), ("127.0.0.1", port.number));
-    let taps: [Arc<Tap>; 2] = Default::default();
-    let (known, [there, back]) = (links.clone(), taps.clone());
-    thread::spawn(move || {
-        for near in listener.incoming().flatten() {
-            // While the test holds the list, no new link is made.
-            let mut known = known.lock().unwrap();
-            let Ok(far) = TcpStream::connect(target) else { return };
-            for (from, to, tap) in [(&near, &far, there.clone()), (&far, &near, back.clone())] {
-                let (from, to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
-                thread::spawn(move || tap.pass(from, to));
-            }
-            known.extend([near, far]);
-        }
-    });
-    (format!("--master-addr 127.0.0.1 --master-port {number}"), links, taps)
+/// A way to `port`, and the options that take it.
+fn detour_to(port: &Port) -> (String, Relay) {
+    let relay = Relay::to(([127, 0, 0, 1], port.number).into());
+    (format!("--master-addr 127.0.0.1 --master-port {}", relay.address.port()), relay)
 }
 
 #[test]
 fn a_node_that_leaves_just_as_the_job_starts_ends_it() {
     let port = Port::reserve();
-    let (detour, links, _) = detour_to(&port);
+    let (detour, relay) = detour_to(&port);
     let zero = start(port.node(0, 3), 1, SLEEP);
     zero.wait_for("stderr", "meeting the others", 1);
     let one = start(format!("--nnodes 3 --node-rank 1 {detour}"), 1, SLEEP);
     one.wait_for("stderr", "has joined", 1);
-    let links = links.lock().unwrap();
-    links.iter().for_each(|link| drop(link.shutdown(Shutdown::Both)));
+    let cut = relay.cut();
     let two = start(port.node(2, 3), 1, SLEEP);
     let ranks = [zero.pids(1), two.pids(1)].concat();
     one.signal(Signal::INT);
     one.wait_for("stderr", "got SIGINT", 1);
-    drop(links);
+    drop(cut);
     for node in [zero, two] {
         node.finish().exits(1).complains("rankwise: node 1 (");
     }
@@ -314,18 +277,16 @@ fn a_node_that_leaves_just_as_the_job_starts_ends_it() {
 #[test]
 fn a_job_outlives_a_broken_link_and_loses_no_message() {
     let port = Port::reserve();
-    let (detour, links, _) = detour_to(&port);
+    let (detour, relay) = detour_to(&port);
     let zero = start(port.node(0, 2), 1, SLEEP);
     zero.wait_for("stderr", "meeting the others", 1);
     let options = format!("--nnodes 2 --node-rank 1 {detour}");
     let one = start(options, 1, &format!("{AWAIT_GO}; exit 3"));
     let (rank, _) = (one.pids(1), zero.pids(1));
-    let mut links = links.lock().unwrap();
-    links.iter().for_each(|link| drop(link.shutdown(Shutdown::Both)));
+    let cut = relay.cut();
     one.touch("go");
     eventually("rank 1 to fail", || all_gone(&rank));
-    links.clear();
-    drop(links);
+    drop(cut);
     for node in [zero, one] {
         let done = node.finish().exits(3).complains("rank 1 failed first: exited with status 3");
         assert!(!done.stderr.contains("lost contact"), "{done:?}");
@@ -335,7 +296,7 @@ fn a_job_outlives_a_broken_link_and_loses_no_message() {
 #[test]
 fn a_link_shows_nothing_and_a_flipped_byte_on_it_is_reported_and_changes_nothing() {
     let port = Port::reserve();
-    let (detour, _, [there, back]) = detour_to(&port);
+    let (detour, relay) = detour_to(&port);
     let launch = |options, script: &str| {
         Running::start(node(options, 1, script).env("RANKWISE_JOB", "confidential"))
     };
@@ -344,31 +305,27 @@ fn a_link_shows_nothing_and_a_flipped_byte_on_it_is_reported_and_changes_nothing
     let one = launch(format!("--nnodes 2 --node-rank 1 {detour}"), &format!("{AWAIT_GO}; exit 3"));
     let _running = (zero.pids(1), one.pids(1));
     let (host, fault) = (rankwise_settings::host::name(), "was cut off: bytes were altered");
-    let address = format!("127.0.0.1:{}", detour.rsplit(' ').next().unwrap());
 
-    back.flips_next.store(true, Ordering::SeqCst);
-    one.wait_for("stderr", &format!("the launcher at {address} {fault}"), 1);
-    // Past the next handshake and hello, come only signs of life.
+    relay.back.flip();
+    one.wait_for("stderr", &format!("the launcher at {} {fault}", relay.address), 1);
+    // A flip in the handshake would count as another token, so wait until the hello has passed.
     let has_called_again = || {
-        let seen = there.seen.lock().unwrap();
+        let seen = relay.there.seen();
         let calls =
             Vec::from_iter((0..seen.len()).filter(|&at| seen[at..].starts_with(b"rankwise")));
         calls.len() > 1 && seen.len() > calls[calls.len() - 1] + 200
     };
     eventually("node 1 to call again", has_called_again);
-    there.flips_next.store(true, Ordering::SeqCst);
+    relay.there.flip();
     zero.wait_for("stderr", &format!("node 1 ({host}) {fault}"), 1);
 
     one.touch("go");
     for node in [zero, one] {
         node.finish().exits(3).complains("rank 1 failed first: exited with status 3");
     }
-    for tap in [there, back] {
-        let seen = String::from_utf8_lossy(&tap.seen.lock().unwrap()).into_owned();
-        assert!(seen.len() > 500);
-        for word in ["secret", "confidential", "\"node\"", "\"host\""] {
-            assert!(!seen.contains(word), "{word} can be read");
-        }
+    assert!(relay.there.seen().len() > 500 && relay.back.seen().len() > 500);
+    for word in ["secret", "confidential", "\"node\"", "\"host\""] {
+        assert!(!relay.has_shown(word.as_bytes()), "{word} can be read");
     }
 }
 

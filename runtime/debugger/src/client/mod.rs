@@ -97,7 +97,7 @@ impl Client {
             return Err(Error::Ended);
         }
         if let State::Open(server) = &self.state
-            && let Some(loss) = server.loss().map(String::from)
+            && let Some(loss) = server.loss()
         {
             self.leave(&loss);
         }

@@ -39,13 +39,16 @@ use self::token::Token;
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Options {
-    /// The address of both ports. The default is 127.0.0.1.
+    /// The address of the port for jobs. The default is 127.0.0.1.
     pub address: IpAddr,
+    /// The address of the page, which is not encrypted. By default it is `address` if that is a
+    /// loopback address, and otherwise 127.0.0.1.
+    pub http_address: Option<IpAddr>,
     /// The port for jobs, or 0 for a free one. The default is 50051.
     pub port: u16,
     /// The port of the page, or 0 for a free one. The default is 8051.
     pub http_port: u16,
-    /// What jobs and the page must present. If there is none, one is made, and on loopback the
+    /// What jobs and the page must have. If there is none, one is made, and on loopback the
     /// jobs of this user may then do without it.
     pub token: Option<String>,
     /// The most bytes of tensors to hold, a quarter of which one may take. The default is 1 GiB.
@@ -53,6 +56,11 @@ pub struct Options {
 }
 
 impl Options {
+    fn page_ip(&self) -> IpAddr {
+        let loopback = Some(self.address).filter(IpAddr::is_loopback);
+        self.http_address.or(loopback).unwrap_or(Ipv4Addr::LOCALHOST.into())
+    }
+
     fn admits_own_user(&self) -> bool {
         self.token.is_none() && self.address.is_loopback() && can_tell_users(self.address)
     }
@@ -72,6 +80,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             address: Ipv4Addr::LOCALHOST.into(),
+            http_address: None,
             port: crate::options::USUAL_PORT,
             http_port: 8051,
             token: None,
@@ -84,6 +93,7 @@ impl fmt::Debug for Options {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Options")
             .field("address", &self.address)
+            .field("http_address", &self.http_address)
             .field("port", &self.port)
             .field("http_port", &self.http_port)
             .field("tensor_memory", &self.tensor_memory)
@@ -129,8 +139,8 @@ impl Server {
         let mut builder = runtime::Builder::new_current_thread();
         builder.enable_all().max_blocking_threads(limits::WORKERS);
         let runtime = builder.build().map_err(Error::System)?;
-        let listen = |port| {
-            let address = SocketAddr::new(options.address, port);
+        let listen = |ip, port| {
+            let address = SocketAddr::new(ip, port);
             let _context = runtime.enter();
             let listener = std::net::TcpListener::bind(address).and_then(|listener| {
                 listener.set_nonblocking(true)?;
@@ -141,8 +151,9 @@ impl Server {
             });
             listener.map_err(|source| Error::Listen { address, source })
         };
-        let (jobs, pages) = (listen(options.port)?, listen(options.http_port)?);
-        let run = crate::proof::random().map_err(Error::System)?;
+        let jobs = listen(options.address, options.port)?;
+        let pages = listen(options.page_ip(), options.http_port)?;
+        let run = token::random().map_err(Error::System)?;
         let hub = Arc::new(Hub::new(
             run,
             token,

@@ -1,10 +1,9 @@
-//! The secret that jobs and pages present.
+//! The secret that pages present, and that encrypts jobs' connections.
 
 use std::io;
 
 use hmac_sha256::Hash;
-
-use crate::proof;
+use rustix::rand::{GetRandomFlags, getrandom};
 
 pub struct Token(String);
 
@@ -16,7 +15,7 @@ impl Token {
     }
 
     pub fn random() -> io::Result<Self> {
-        proof::random().map(Self)
+        random().map(Self)
     }
 
     pub fn as_str(&self) -> &str {
@@ -30,4 +29,15 @@ impl Token {
         // The time taken to compare digests says nothing about the token.
         given.is_some_and(|given| Hash::hash(given) == Hash::hash(self.0.as_bytes()))
     }
+}
+
+/// 128 random bits, in hex.
+pub fn random() -> io::Result<String> {
+    let mut bytes = [0; 16];
+    getrandom(&mut bytes, GetRandomFlags::empty())?;
+    Ok(hex(&bytes))
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -3,7 +3,9 @@
 import os
 import re
 import shlex
+import socket
 import subprocess
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
@@ -29,13 +31,16 @@ def test_ranks_on_another_host_attach_with_the_token(unstarted: Debugger) -> Non
     debugger.serve("--address=0.0.0.0")
     address = debugger.variables["RANKWISE_DEBUGGER"]
     assert address.startswith("h0:")
-    # As at the near end of a tunnel.
-    page.goto(debugger.link.replace("//h0:", "//127.0.0.1:"))
+    port = urlsplit(debugger.link).port
+    assert debugger.server.stdout.readline() == f"tunnel: ssh -L {port}:127.0.0.1:{port} h0\n"
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("h0", port))
+    page.goto(debugger.link)
     expect(page.locator("#welcome")).to_contain_text(re.compile(f"{address}.*DEBUGGER_TOKEN"))
 
     for token, said, shown in [
-        ({}, "set RANKWISE_DEBUGGER_TOKEN", "it lacks the token"),
-        ({"RANKWISE_DEBUGGER_TOKEN": "f" * 32}, "does not have the token", "it did not trust"),
+        ({}, "would cross the network in the clear", "it lacks the token"),
+        ({"RANKWISE_DEBUGGER_TOKEN": "f" * 32}, "does not have the token", "it has another token"),
     ]:
         job = launch(debugger, "h1", "deep", "--steps=1", RANKWISE_DEBUGGER=address, **token)
         assert said in job.communicate(timeout=PATIENCE)[1] and job.returncode == 0

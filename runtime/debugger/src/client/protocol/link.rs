@@ -18,6 +18,7 @@ use tonic::codegen::tokio_stream::Stream;
 use tonic::{Response, Status};
 
 use super::connection::{Client, connect};
+use crate::encrypted::Alarm;
 use crate::proto::{EventReply, Heartbeat, event_reply};
 
 /// The shortest that MindInsight accepts.
@@ -36,6 +37,7 @@ struct Liveness {
     check_now: Notify,
     is_closing: AtomicBool,
     loss: OnceLock<String>,
+    alarm: Alarm,
 }
 
 #[derive(Clone)]
@@ -57,12 +59,14 @@ impl Link {
         let serve = move || {
             let runtime = Builder::new_current_thread().enable_all().build().ok()?;
             runtime.block_on(async {
-                let client = match within(patience, connect(&address, token.as_deref())).await {
+                let liveness = Arc::<Liveness>::default();
+                let connecting = connect(&address, token.as_deref(), liveness.alarm.clone());
+                let client = match within(patience, connecting).await {
                     Some(Ok(client)) => client.max_decoding_message_size(MAX_REPLY_BYTES),
                     Some(Err(error)) => return sender.send(Err(error.to_string())).ok(),
                     None => return sender.send(Err(silence(patience))).ok(),
                 };
-                let link = Self { client, runtime: Handle::current(), liveness: Arc::default() };
+                let link = Self { client, runtime: Handle::current(), liveness };
                 sender.send(Ok(link.clone())).ok()?;
                 link.liveness.loss.set(link.beat(patience).await).ok()
             });
@@ -94,8 +98,8 @@ impl Link {
     }
 
     /// Why the server is gone, if it is.
-    pub fn loss(&self) -> Option<&str> {
-        self.liveness.loss.get().map(String::as_str)
+    pub fn loss(&self) -> Option<String> {
+        self.liveness.alarm.reason().or_else(|| self.liveness.loss.get().cloned())
     }
 
     pub fn close(&self) {
@@ -137,9 +141,11 @@ impl Link {
             Some(Ok(reply)) => Err(reply.reason),
             Some(Err(status)) => {
                 self.liveness.check_now.notify_one();
-                Err(format!("{:?}, {}", status.code(), status.message()))
+                Err(self
+                    .loss()
+                    .unwrap_or_else(|| format!("{:?}, {}", status.code(), status.message())))
             }
-            None => Err(self.loss().unwrap_or("it is gone").into()),
+            None => Err(self.loss().unwrap_or_else(|| "it is gone".into())),
         }
     }
 }

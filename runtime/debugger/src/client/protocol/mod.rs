@@ -45,7 +45,7 @@ impl Remote {
     }
 
     /// Why the server is gone, if it is.
-    pub fn loss(&self) -> Option<&str> {
+    pub fn loss(&self) -> Option<String> {
         self.link.loss()
     }
 

@@ -52,6 +52,17 @@ fn names(hits: &[WatchpointHit]) -> Vec<(&str, Cause)> {
 }
 
 #[test]
+fn a_token_does_not_keep_a_job_from_its_users_own_mindinsight() {
+    let server = Server::start(false);
+    let (address, token) = (Some(server.address.clone()), Some("0123456789abcdef".into()));
+    let options = Options { server: address, token, ..Options::default() };
+    let job = job(Debugger::new(options).unwrap(), 1, 10.0);
+    server.greet();
+    drop(server);
+    job.join().unwrap().unwrap();
+}
+
+#[test]
 fn this_steps_values_and_the_last_can_be_viewed_even_inside_a_fusion() {
     let server = Server::start(true);
     let job = job(debugger(&server), 2, 10.0);

@@ -11,15 +11,17 @@ use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rankwise_settings::debugger::TOKEN;
+use rankwise_transport::cipher;
 use rankwise_transport::net::{Peer, identify_peer};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout, timeout_at};
 use tonic::codegen::Service;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{commands, uploads};
+use crate::encrypted::{Alarm, Encrypted, PREAMBLE};
 use crate::model::Point;
-use crate::proof;
 use crate::proto::event_listener_server::{EventListener, EventListenerServer};
 use crate::proto::event_reply::{self, Cmd};
 use crate::proto::{
@@ -39,23 +41,44 @@ type Reply = Result<Response<EventReply>, Status>;
 pub async fn serve(hub: Arc<Hub>, stream: TcpStream) {
     let peer = stream.peer_addr().ok();
     let caller = Arc::new(Caller { hub: hub.clone(), peer, who: OnceLock::new() });
-    let server = EventListenerServer::from_arc(caller.clone());
-    let [has_called, has_challenged, was_refused] = [(); 3].map(|()| AtomicBool::new(false));
     let is_trusted = hub.admits_own_user && is_own_user(&stream);
+    let mut first = [0];
+    let Ok(Ok(1)) = timeout(limits::SILENCE, stream.peek(&mut first)).await else { return };
+    if first[0] != PREAMBLE[0] {
+        return answer(&caller, stream, is_trusted).await;
+    }
+    let alarm = Alarm::default();
+    let handshake = Encrypted::accept(stream, hub.token.as_str(), is_trusted, alarm.clone());
+    match timeout(limits::STALL, handshake).await {
+        Ok(Ok(stream)) => answer(&caller, stream, true).await,
+        Ok(Err(error))
+            if cipher::Error::of(&error) == Some(cipher::Error::OtherKey) && !is_trusted =>
+        {
+            caller.refuse("", &format!("it has another token; {}", token_advice()));
+        }
+        _ => {}
+    }
+    if let Some(reason) = alarm.reason() {
+        let rank = caller.who.get().map(|who| format!("Rank {}", who.rank));
+        caller.refuse(&rank.unwrap_or_default(), &reason);
+    }
+}
+
+/// Serves the calls of a connection, or unless it `is_admitted`, refuses each.
+async fn answer(
+    caller: &Arc<Caller>,
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    is_admitted: bool,
+) {
+    let server = EventListenerServer::from_arc(caller.clone());
+    let has_called = AtomicBool::new(false);
     let service = service_fn(|request: hyper::Request<_>| {
-        let call = if request.uri().path() == proof::PATH {
-            has_challenged.store(true, Ordering::Relaxed);
-            let answer =
-                peer.and_then(|it| proof::answer(hub.token.as_str(), request.headers(), it));
-            let mut reply = Status::ok("").into_http();
-            reply.headers_mut().extend(answer.unwrap_or_default());
-            Err(reply)
-        } else if is_trusted || hub.token.is_in(request.headers()) {
-            has_called.store(true, Ordering::Relaxed);
+        let is_first = !has_called.swap(true, Ordering::Relaxed);
+        let call = if is_admitted {
             Ok(server.clone().call(request))
         } else {
             let advice = token_advice();
-            if !was_refused.swap(true, Ordering::Relaxed) {
+            if is_first {
                 caller.refuse("", &format!("it lacks the token; {advice}"));
             }
             Err(Status::unauthenticated(advice).into_http())
@@ -75,15 +98,11 @@ pub async fn serve(hub: Arc<Hub>, stream: TcpStream) {
     builder.initial_connection_window_size(4 * STREAM_WINDOW);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
     let is_open = timeout(limits::SILENCE, &mut connection).await.is_err();
-    if is_open && has_called.load(Ordering::Relaxed) {
+    if is_open && is_admitted && has_called.load(Ordering::Relaxed) {
         let _any_end_is_the_same = connection.await;
     }
     if let Some(&who) = caller.who.get() {
-        hub.change(|job| job.leave(who, Presence::Lost, ""));
-    }
-    let is_set = |flag: &AtomicBool| flag.load(Ordering::Relaxed);
-    if is_set(&has_challenged) && !is_set(&has_called) && !is_set(&was_refused) {
-        caller.refuse("", &format!("it did not trust this debugger; {}", token_advice()));
+        caller.hub.change(|job| job.leave(who, Presence::Lost, ""));
     }
 }
 

@@ -5,12 +5,12 @@ use std::collections::HashMap;
 use prost::Message;
 
 use super::tensors::type_name;
-use crate::proof::hex;
 use crate::proto::{
     DataType, NamedValueProto, NodeProto, ParameterProto, TypeProto, ValueProto, type_proto,
 };
 use crate::server::graph::{Frame, Graph, Node};
 use crate::server::limits::{self, clip};
+use crate::server::token::hex;
 
 /// A node's larger fields are left out, as are those that follow its first `NODE_BYTES`.
 const FIELD_BYTES: usize = 16 << 10;

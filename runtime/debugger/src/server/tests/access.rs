@@ -43,10 +43,10 @@ fn a_token_is_asked_of_the_page_and_of_jobs() {
     assert_eq!(status(page, "Host: localhost"), 401);
     assert_eq!(status(page, "Host: localhost\r\nAuthorization: Bearer 0123456789abcdeg"), 401);
     assert_eq!(status(page, &format!("Host: node7:80\r\nAuthorization: Bearer {TOKEN}")), 200);
-    for token in [None, Some("another")] {
-        let refusal = block_on(page.connect(token).client.send_metadata(Metadata::default()));
-        assert_eq!(refusal.unwrap_err().code(), tonic::Code::Unauthenticated);
-    }
+    let refusal = block_on(page.connect(None).client.send_metadata(Metadata::default()));
+    assert_eq!(refusal.unwrap_err().code(), tonic::Code::Unauthenticated);
+    let refusal = page.try_connect(Some("another")).err().unwrap();
+    assert!(refusal.contains("does not have the token"), "{refusal}");
     assert_eq!(page.connect(Some(TOKEN)).hello("", 0, 1).reason, "");
 }
 
@@ -67,15 +67,36 @@ fn each_server_makes_its_own_token_and_only_on_loopback_may_jobs_do_without() {
     assert_eq!(["127.0.0.2", "0.0.0.0", "::"].map(admits), [true, false, false]);
 }
 
+#[test]
+fn a_stale_token_does_not_keep_out_a_job_that_needs_none() {
+    let page = Page::start();
+    assert_eq!(page.connect(Some(TOKEN)).hello("", 0, 1).reason, "");
+    assert_eq!(page.state()["refusals"], serde_json::json!([]));
+}
+
+#[test]
+fn the_page_stays_on_loopback_unless_it_is_given_an_address() {
+    let page_ip = |address: &str, http_address: Option<&str>| {
+        let (address, http_address) = (address.parse(), http_address.map(|it| it.parse().unwrap()));
+        Options { address: address.unwrap(), http_address, ..Options::default() }
+            .page_ip()
+            .to_string()
+    };
+    for address in ["0.0.0.0", "::", "192.0.2.1"] {
+        assert_eq!(page_ip(address, None), "127.0.0.1");
+    }
+    assert_eq!(page_ip("::1", None), "::1");
+    assert_eq!(page_ip("::1", Some("0.0.0.0")), "0.0.0.0");
+}
+
 /// `cargo xtask interop debugger-users` runs these.
 mod users {
-    use std::net::{TcpListener, TcpStream};
-    use std::{io, thread};
+    use std::thread;
 
+    use rankwise_harness::Relay;
     use rustix::process::Uid;
 
     use super::*;
-    use crate::client::protocol::connection::connect;
 
     const ANN: u32 = 61_001;
     const BOB: u32 = 61_002;
@@ -92,9 +113,8 @@ mod users {
     /// Why a job of this user can't attach, if it can't.
     fn refusal(user: u32, page: Page, token: Option<&str>) -> Option<String> {
         let attach = || {
-            let client = block_on(connect(&page.jobs.to_string(), token));
             let beat = Heartbeat { period: 5, message: String::new() };
-            let reply = block_on(client.map_err(|it| it.to_string())?.send_heartbeat(beat));
+            let reply = block_on(page.try_connect(token)?.send_heartbeat(beat));
             reply.map_err(|status| status.message().to_owned())
         };
         as_user(user, attach).err()
@@ -106,9 +126,8 @@ mod users {
         // Jobs trust root's server, so here it is the server that refuses.
         let page = Page::start();
         assert_eq!(refusal(0, page, None), None);
-        for token in [None, Some(TOKEN)] {
-            assert!(refusal(BOB, page, token).unwrap().starts_with("set RANKWISE_DEBUGGER_TOKEN"));
-        }
+        assert!(refusal(BOB, page, None).unwrap().starts_with("set RANKWISE_DEBUGGER_TOKEN"));
+        assert!(refusal(BOB, page, Some(TOKEN)).unwrap().contains("does not have the token"));
         assert_eq!(refusal(BOB, page, Some(page.token)), None);
         assert_eq!(as_user(BOB, || status(page, "Host: localhost")), 401);
     }
@@ -127,22 +146,12 @@ mod users {
 
     #[test]
     #[ignore = "needs root, to be two users"]
-    fn another_users_relay_cannot_borrow_the_servers_proof() {
+    fn a_job_goes_through_another_users_relay_only_if_it_encrypts() {
         let page = as_user(ANN, Page::start);
-        let jobs = as_user(BOB, || {
-            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-            let address = listener.local_addr().unwrap();
-            thread::spawn(move || {
-                let (job, server) =
-                    (listener.accept().unwrap().0, TcpStream::connect(page.jobs).unwrap());
-                thread::scope(|scope| {
-                    scope.spawn(|| io::copy(&mut &job, &mut &server));
-                    io::copy(&mut &server, &mut &job)
-                })
-            });
-            address
-        });
-        let reason = refusal(ANN, Page { jobs, ..page }, Some(page.token)).unwrap();
-        assert_eq!(reason, "it is a relay of another user, with id 61002");
+        let relay = as_user(BOB, || Relay::to(page.jobs));
+        let page = Page { jobs: relay.address, ..page };
+        assert_eq!(refusal(ANN, page, Some(page.token)), None);
+        assert!(!relay.has_shown(b"HTTP/2"));
+        assert!(refusal(ANN, page, None).unwrap().contains("another user, with id 61002"));
     }
 }

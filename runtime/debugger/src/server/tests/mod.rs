@@ -8,5 +8,6 @@ mod job;
 mod misbehaviour;
 mod outcome;
 mod plain;
+mod relay;
 mod repeats;
 mod support;

@@ -62,16 +62,16 @@ fn a_job_that_is_refused_is_listed_once_and_the_list_is_bounded() {
 }
 
 #[test]
-fn a_job_with_no_token_or_no_trust_is_listed() {
+fn a_job_with_no_token_or_another_is_listed() {
     let page = Page::with(Options { token: Some("0123456789abcdef".into()), ..Options::default() });
     let mut stranger = page.connect(None);
     for _ in 0..2 {
         block_on(stranger.client.send_metadata(Metadata::default())).unwrap_err();
     }
-    drop(page.connect(Some("another")));
+    assert!(page.try_connect(Some("another")).is_err());
     let refusals = &page.until("/refusals/1/count", 1)["refusals"];
     let reason = |place: usize| refusals[place]["reason"].as_str().unwrap();
     assert!(reason(0).starts_with("it lacks the token; set RANKWISE_DEBUGGER_TOKEN"));
-    assert!(reason(1).starts_with("it did not trust this debugger"));
+    assert!(reason(1).starts_with("it has another token; set"));
     assert_eq!(refusals[0]["count"], 1);
 }

@@ -132,9 +132,13 @@ impl Page {
         hits["hits"].as_array().unwrap().iter().map(short).collect()
     }
 
+    pub fn try_connect(self, token: Option<&str>) -> Result<Client, String> {
+        let client = block_on(connect(&self.jobs.to_string(), token, Default::default()));
+        client.map_err(|error| error.to_string())
+    }
+
     pub fn connect(self, token: Option<&str>) -> Rank {
-        let client = block_on(connect(&self.jobs.to_string(), token)).unwrap();
-        Rank { client, at: Metadata::default(), waiting: None }
+        Rank { client: self.try_connect(token).unwrap(), at: Metadata::default(), waiting: None }
     }
 
     /// A rank that has sent [`graph`].
