@@ -5,6 +5,7 @@ use std::{fmt, io};
 
 use rankwise_devices::{DType, DeviceId};
 use rankwise_transport::rendezvous::RendezvousError;
+use rankwise_transport::text::numbered;
 
 use crate::site::CallSite;
 use crate::{Call, ReduceOp};
@@ -52,7 +53,7 @@ pub enum Error {
     /// Too few ranks came to a shrink for it to be safe.
     #[error(
         "only {} came to shrink the group, which is no majority of the {possible} not known to be gone",
-        Ranks(present)
+        numbered("rank", present)
     )]
     NoMajority {
         /// The world ranks that came.
@@ -61,7 +62,7 @@ pub enum Error {
         possible: usize,
     },
     /// The group has shrunk without this rank.
-    #[error("{} went on without this rank", Ranks(survivors))]
+    #[error("{} went on without this rank", numbered("rank", survivors))]
     Excluded {
         /// The world ranks of the new group.
         survivors: Vec<usize>,
@@ -286,22 +287,3 @@ impl fmt::Display for Failure {
 }
 
 impl std::error::Error for Failure {}
-
-/// Prints ascending ranks as `rank 2` or `ranks 0-1,3`.
-pub(crate) struct Ranks<'a>(pub(crate) &'a [usize]);
-
-impl Ranks<'_> {
-    /// The word that agrees in number.
-    pub(crate) fn verb(&self, singular: &'static str, plural: &'static str) -> &'static str {
-        if self.0.len() == 1 { singular } else { plural }
-    }
-}
-
-impl fmt::Display for Ranks<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0 {
-            [] => f.write_str("no other rank"),
-            ranks => f.write_str(&rankwise_transport::text::numbered("rank", ranks)),
-        }
-    }
-}

@@ -8,6 +8,7 @@ mod cut;
 mod device;
 mod engine;
 mod error;
+mod fields;
 mod group;
 mod health;
 mod job;

@@ -7,7 +7,12 @@ pub fn numbered(noun: &str, numbers: &[usize]) -> String {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
     }));
-    format!("{noun}{} {}", if numbers.len() == 1 { "" } else { "s" }, runs.join(","))
+    format!("{noun}{} {}", singular_or_plural(numbers, "", "s"), runs.join(","))
+}
+
+/// The word that agrees with what [`numbered`] makes of `numbers`.
+pub fn singular_or_plural<'a>(numbers: &[usize], singular: &'a str, plural: &'a str) -> &'a str {
+    if numbers.len() == 1 { singular } else { plural }
 }
 
 /// The whole characters among the first `limit` bytes.

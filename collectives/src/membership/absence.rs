@@ -4,12 +4,12 @@ use std::ops::RangeInclusive;
 use std::time::Instant;
 
 use rankwise_transport::mesh::Departure;
+use rankwise_transport::text::numbered;
 
 use super::group::Member;
 use super::job::Output;
 use super::notice::{Fault, Notice};
 use crate::Cause;
-use crate::error::Ranks;
 
 const ELSEWHERE: &str = "in another group, ";
 
@@ -58,7 +58,7 @@ impl Member<'_> {
         let mut ranks = self.group.members.to_vec();
         ranks.retain(|&member| self.job.roster.host(member).0 == host);
         ranks.sort_unstable();
-        let who = Ranks(&ranks);
+        let who = numbered("rank", &ranks);
         let account =
             format!("host {name}, with {who}, has stopped answering: it is down or cut off");
         Fault::new(Cause::Unresponsive, ranks, account)

@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rankwise_wire::{Encoder, WireRead};
-
-use crate::site::{CallSite, MAX_FILE_BYTES, MAX_STACK_BYTES, MAX_THROUGH_BYTES, Site, printable};
+use crate::fields::{Reader, Writer};
+use crate::site::{CallSite, MAX_STACK_BYTES, Site};
 use crate::{Call, Cause};
 
 pub(super) const MAX_ACCOUNT_BYTES: usize = 8 << 10;
@@ -162,31 +161,17 @@ pub(crate) enum Vote {
     },
 }
 
-struct Writer(Encoder);
-
 impl Writer {
-    fn words<const N: usize>(&mut self, words: [u64; N]) -> &mut Self {
-        for word in words {
-            self.0.value(word);
-        }
-        self
-    }
-
-    fn ranks(&mut self, ranks: &[usize]) -> &mut Self {
-        self.0.vec(&ranks.iter().map(|&rank| rank as u32).collect::<Vec<_>>());
-        self
-    }
-
     fn decision(&mut self, decision: &Decision) -> &mut Self {
         self.words([u64::from(decision.grows)]).ranks(&decision.survivors)
     }
 
     fn fault(&mut self, fault: &Fault) -> &mut Self {
-        self.words([fault.cause as u64]).ranks(&fault.ranks).0.str(&fault.account);
+        self.words([fault.cause as u64]).ranks(&fault.ranks).text(&fault.account);
         self.words([fault.calls.len() as u64]);
         let mut last = None;
         for CallSite { ranks, call, site } in &fault.calls {
-            self.ranks(ranks).words(call.0).site(site, last.replace(site));
+            self.ranks(ranks).call(*call).site(site, last.replace(site));
         }
         self.words([fault.stacks.len() as u64]);
         for key in &fault.stacks {
@@ -195,15 +180,8 @@ impl Writer {
         self
     }
 
-    /// The file is left empty if it is that of the `last` site in the list.
-    fn site(&mut self, site: &Site, last: Option<&Site>) {
-        let is_same = last.is_some_and(|last| last.file() == site.file());
-        self.0.value(site.line()).str(if is_same { "" } else { site.file() });
-        self.0.str(site.through().unwrap_or_default());
-    }
-
     fn status(&mut self, status: &Status) -> &mut Self {
-        self.0.vec(&status.calls.iter().flat_map(|call| call.0).collect::<Vec<_>>());
+        self.vec(&status.calls.iter().flat_map(|call| call.0).collect::<Vec<_>>());
         self.words([status.sites.len() as u64]);
         let mut last = None;
         for (sequence, site) in &status.sites {
@@ -213,46 +191,9 @@ impl Writer {
     }
 }
 
-struct Reader<'a> {
-    rest: &'a [u8],
-    world_size: usize,
-}
-
 impl Reader<'_> {
-    fn word(&mut self) -> Option<u64> {
-        self.rest.recv_value().ok()
-    }
-
-    fn ranks(&mut self) -> Option<Vec<usize>> {
-        let ranks = self.rest.recv_vec::<u32>(self.world_size).ok()?;
-        ranks
-            .into_iter()
-            .map(|rank| Some(rank as usize).filter(|&rank| rank < self.world_size))
-            .collect()
-    }
-
-    /// Up to `limit` items, each of which may refer to the one before.
-    fn list<T>(
-        &mut self,
-        limit: usize,
-        item: impl Fn(&mut Self, Option<&T>) -> Option<T>,
-    ) -> Option<Vec<T>> {
-        let mut items = Vec::new();
-        for _ in 0..self.word().filter(|&count| count <= limit as u64)? {
-            items.push(item(self, items.last())?);
-        }
-        Some(items)
-    }
-
-    fn site(&mut self, last: Option<&Site>) -> Option<Site> {
-        let (line, file) =
-            (self.rest.recv_value().ok()?, self.rest.recv_string(MAX_FILE_BYTES).ok()?);
-        let site = Site::new(last.filter(|_| file.is_empty()).map_or(&file, Site::file), line);
-        Some(site.with_through(&self.rest.recv_string(MAX_THROUGH_BYTES).ok()?))
-    }
-
     fn status(&mut self) -> Option<Arc<Status>> {
-        let words = self.rest.recv_vec::<u64>(4 * STATUS_CALLS as usize).ok()?;
+        let words = self.vec(4 * STATUS_CALLS as usize)?;
         let calls = words.as_chunks().0.iter().copied().map(Call).collect();
         let sites = self.list(STATUS_CALLS as usize, |from, last: Option<&(u64, Site)>| {
             Some((from.word()?, from.site(last.map(|(_, site)| site))?))
@@ -266,29 +207,29 @@ impl Reader<'_> {
     }
 
     fn fault(&mut self) -> Option<Fault> {
-        let cause = *CAUSES.get(usize::try_from(self.word()?).ok()?)?;
+        let cause = *CAUSES.get(self.number::<usize>()?)?;
         let ranks = self.ranks().filter(|ranks| !ranks.is_empty())?;
-        let account = self.text()?;
+        let account = self.account()?;
         let calls = self.list(MAX_CALL_SITES, |from, last: Option<&CallSite>| {
             let ranks = from.ranks()?;
-            let call = Call([from.word()?, from.word()?, from.word()?, from.word()?]);
+            let call = from.call()?;
             Some(CallSite { ranks, call, site: from.site(last.map(|it| &it.site))? })
         })?;
         let stacks = self.list(MAX_STACKS, |from, _| {
-            let rank = usize::try_from(from.word()?).ok().filter(|&rank| rank < from.world_size)?;
+            let rank = from.number().filter(|&rank| rank < from.world_size)?;
             Some(StackKey { rank, group: from.word()? })
         })?;
         Some(Fault { cause, ranks, account, calls, stacks })
     }
 
-    fn text(&mut self) -> Option<String> {
-        self.rest.recv_string(MAX_ACCOUNT_BYTES).ok()
+    fn account(&mut self) -> Option<String> {
+        self.text(MAX_ACCOUNT_BYTES)
     }
 }
 
 impl Notice {
     pub(crate) fn encode(&self, group: u64) -> Vec<u8> {
-        let mut writer = Writer(Encoder::new());
+        let mut writer = Writer::new();
         let to = writer.words([group]);
         match self {
             Self::Probe { focus } => to.words([0, *focus]),
@@ -310,27 +251,20 @@ impl Notice {
             }
             Self::Vote(Vote::Accept { ballot }) => to.words([9, *ballot]),
             Self::Vote(Vote::Decided { decision }) => to.words([10]).decision(decision),
-            Self::Memo(words) => {
-                to.words([32]).0.vec(words);
-                to
-            }
+            Self::Memo(words) => to.words([32]).vec(words),
             Self::Pause { millis } => to.words([11, *millis]),
             Self::StacksWanted(ranks) => to.words([20]).ranks(ranks),
-            Self::Stack(text) => {
-                to.words([21]).0.str(text);
-                to
-            }
+            Self::Stack(text) => to.words([21]).text(text),
             Self::Claim(Claim { precedence, account, details }) => {
-                to.words([12]).words(*precedence).0.str(account).str(details);
-                to
+                to.words([12]).words(*precedence).text(account).text(details)
             }
         };
-        writer.0.into_bytes()
+        writer.into_bytes()
     }
 
     /// The group and the notice, unless the bytes are malformed.
     pub(crate) fn decode(bytes: &[u8], world_size: usize) -> Option<(u64, Self)> {
-        let mut from = Reader { rest: bytes, world_size };
+        let mut from = Reader::new(bytes, world_size);
         let group = from.word()?;
         let notice = match from.word()? {
             0 => Self::Probe { focus: from.word()? },
@@ -349,15 +283,16 @@ impl Notice {
             9 => Self::Vote(Vote::Accept { ballot: from.word()? }),
             10 => Self::Vote(Vote::Decided { decision: from.decision()? }),
             11 => Self::Pause { millis: from.word()? },
-            12 => Self::Claim(Claim::new([from.word()?, from.word()?], from.text()?, from.text()?)),
+            12 => Self::Claim(Claim::new(
+                [from.word()?, from.word()?],
+                from.account()?,
+                from.account()?,
+            )),
             13 => Self::Halt(Some(from.fault()?)),
             14 => Self::Halt(None),
-            32 => Self::Memo(from.rest.recv_vec(MAX_MEMO_WORDS).ok()?),
+            32 => Self::Memo(from.vec(MAX_MEMO_WORDS)?),
             20 => Self::StacksWanted(from.ranks()?),
-            21 => {
-                let text = from.rest.recv_string(MAX_STACK_BYTES).ok()?;
-                Self::Stack(printable(&text, MAX_STACK_BYTES).into())
-            }
+            21 => Self::Stack(from.printable(MAX_STACK_BYTES)?.into()),
             _ => return None,
         };
         Some((group, notice))

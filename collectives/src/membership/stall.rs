@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use rankwise_transport::text::numbered;
+
 use super::group::Member;
 use super::inquiry::Symptom;
 use super::job::{Output, Poll};
 use super::notice::Notice;
 use crate::Call;
-use crate::error::Ranks;
 
 /// A wait counts as stalled, and shows in a census, after this long.
 const STALLED: Duration = Duration::from_millis(20);
@@ -210,7 +211,7 @@ impl Member<'_> {
         self.job.output(Output::Warning(format!(
             "rank {} has waited {waited:.1?} for {} in {}{call}{}",
             self.rank(),
-            Ranks(awaited),
+            if awaited.is_empty() { "no other rank".into() } else { numbered("rank", awaited) },
             if call.is_collective() { &number } else { "" },
             obstacle.map_or(String::new(), |obstacle| format!(" ({obstacle})")),
         )));

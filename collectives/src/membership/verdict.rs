@@ -5,8 +5,9 @@ use std::fmt::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rankwise_transport::text::{numbered, singular_or_plural};
+
 use super::notice::{Fault, Status};
-use crate::error::Ranks;
 use crate::{Call, Cause};
 
 const MAX_LISTED: usize = 8;
@@ -41,7 +42,7 @@ pub(super) fn mismatch(calls: impl Iterator<Item = (usize, Call)>) -> Option<(Fa
             // A call that is made for another prints without its arguments.
             let looks_alike = *call != camps[0].0 && call.to_string() == camps[0].0.to_string();
             let remark = if looks_alike { " on other data" } else { "" };
-            format!("{} called {call}{remark}", Ranks(ranks))
+            format!("{} called {call}{remark}", numbered("rank", ranks))
         }));
         (camps.len() > 1).then(|| {
             let account = format!("operation {sequence}: {sides}");
@@ -87,7 +88,7 @@ impl Overdue<'_> {
     }
 
     fn waiting(&self, rank: usize) -> String {
-        format!("rank {rank} waits for {}", Ranks(self.awaits(rank)))
+        format!("rank {rank} waits for {}", numbered("rank", self.awaits(rank)))
     }
 
     pub(super) fn verdict(&self) -> Fault {
@@ -112,11 +113,12 @@ impl Overdue<'_> {
         let held_up: Vec<usize> =
             involved.iter().copied().filter(|&rank| self.awaits_stream(rank)).collect();
         if silent.is_empty() && idle.is_empty() && !held_up.is_empty() {
-            let ranks = Ranks(&held_up);
+            let ranks = numbered("rank", &held_up);
             let account = format!(
                 "no progress for {:.1?}: {ranks} {} not come to it",
                 self.waited,
-                ranks.verb(
+                singular_or_plural(
+                    &held_up,
                     "has made the call, but its device's stream has",
                     "have made the call, but their devices' streams have"
                 ),
@@ -141,22 +143,27 @@ impl Overdue<'_> {
             write!(account, ": {}", list(waiting.map(|rank| self.waiting(rank))))
         } else {
             let others: Vec<usize> = waiting.filter(|rank| !culprits.contains(rank)).collect();
-            let ranks = Ranks(&others);
+            let ranks = numbered("rank", &others);
             if others.is_empty() {
                 Ok(())
             } else {
-                write!(account, "; {ranks} {} only waiting", ranks.verb("is", "are"))
+                write!(
+                    account,
+                    "; {ranks} {} only waiting",
+                    singular_or_plural(&others, "is", "are")
+                )
             }
         };
         Fault::new(cause, culprits, account)
     }
 
     fn describe(&self, cause: Cause, culprits: &[usize]) -> String {
-        let ranks = Ranks(culprits);
+        let ranks = numbered("rank", culprits);
+        let verb = |singular, plural| singular_or_plural(culprits, singular, plural);
         match cause {
-            Cause::Unresponsive => format!("{ranks} {} answer", ranks.verb("doesn't", "don't")),
+            Cause::Unresponsive => format!("{ranks} {} answer", verb("doesn't", "don't")),
             Cause::Late => {
-                let made = ranks.verb("is alive but hasn't", "are alive but haven't");
+                let made = verb("is alive but hasn't", "are alive but haven't");
                 let places = culprits.iter().map(|&rank| {
                     let place = self.place(rank);
                     if self.awaits(rank).is_empty() { place } else { format!("{place}, and {}", self.waiting(rank)) }
@@ -164,7 +171,7 @@ impl Overdue<'_> {
                 format!("{ranks} {made} made the call ({})", list(places))
             }
             _ if culprits.iter().all(|&rank| self.is_updating(rank)) => {
-                format!("{ranks} {} update", ranks.verb("has not returned from its", "have not returned from their"))
+                format!("{ranks} {} update", verb("has not returned from its", "have not returned from their"))
             }
             _ => "all ranks answer, so either they wait for each other or their data is not getting through".into(),
         }

@@ -1,15 +1,11 @@
 //! What monitors ask and tell each other, and what they tell `rankwise status`.
 
-use std::time::Duration;
-
-use rankwise_wire::{Encoder, WireRead};
-
 use super::report::{JobStatus, RankStatus};
 use super::straggler::Sample;
-use crate::Call;
+use crate::fields::{Reader, Writer};
 use crate::health::{State, Status};
 use crate::schedule::MAX_RANKS;
-use crate::site::{MAX_FILE_BYTES, MAX_STACK_BYTES, MAX_THROUGH_BYTES, Site, printable};
+use crate::site::MAX_STACK_BYTES;
 
 /// A message starts with this where a notice has the id of its group, which has only 63 bits.
 pub(super) const MARK: [u8; 8] = [0xff; 8];
@@ -53,108 +49,42 @@ pub(super) enum Message {
     Answer { asker: usize, serial: u64, answer: Answer },
 }
 
-struct Writer(Encoder);
-
 impl Writer {
-    fn word(&mut self, word: impl Into<u64>) -> &mut Self {
-        self.0.value(word.into());
-        self
-    }
-
-    fn time(&mut self, time: Duration) -> &mut Self {
-        self.word(u64::try_from(time.as_nanos()).unwrap_or(u64::MAX))
-    }
-
-    fn text(&mut self, text: &str) -> &mut Self {
-        self.0.str(text);
-        self
-    }
-
-    fn ranks(&mut self, ranks: &[usize]) -> &mut Self {
-        self.0.vec(&Vec::from_iter(ranks.iter().map(|&rank| rank as u32)));
-        self
-    }
-
-    fn option<T>(
-        &mut self,
-        value: Option<T>,
-        write: impl Fn(&mut Self, T) -> &mut Self,
-    ) -> &mut Self {
-        self.word(value.is_some());
-        match value {
-            Some(value) => write(self, value),
-            None => self,
-        }
-    }
-
     fn sample(&mut self, it: &Sample) -> &mut Self {
-        self.0.vec(&it.groups);
-        self.time(it.elapsed).time(it.symmetric).time(it.rooted).time(it.messages);
+        self.vec(&it.groups).time(it.elapsed).time(it.symmetric).time(it.rooted).time(it.messages);
         self.time(it.cpu).option(it.run_delay, Self::time).word(it.directions)
     }
 
-    fn status(&mut self, it: &Status) -> &mut Self {
-        self.word(it.state as u8);
-        self.option(it.call, |to, call| call.0.into_iter().fold(to, Self::word));
-        self.option(it.site.as_ref(), |to, site| {
-            to.text(site.file()).word(site.line()).text(site.through().unwrap_or_default())
-        });
+    fn reading(&mut self, it: &Status) -> &mut Self {
+        self.word(it.state as u8).option(it.call, Self::call);
+        self.option(it.site.as_ref(), |to, site| to.site(site, None));
         self.ranks(&it.waits_for).time(it.waiting).time(it.waited).time(it.elapsed).word(it.steps)
     }
 }
 
-struct Reader<'a> {
-    rest: &'a [u8],
-    size: usize,
-}
-
 impl Reader<'_> {
-    fn word<T: TryFrom<u64>>(&mut self) -> Option<T> {
-        self.rest.recv_value::<u64>().ok()?.try_into().ok()
-    }
-
-    fn time(&mut self) -> Option<Duration> {
-        self.word().map(Duration::from_nanos)
-    }
-
-    fn text(&mut self, limit: usize) -> Option<String> {
-        Some(printable(&self.rest.recv_string(limit).ok()?, limit))
-    }
-
-    fn ranks(&mut self) -> Option<Vec<usize>> {
-        let ranks = self.rest.recv_vec::<u32>(self.size).ok()?;
-        ranks.into_iter().map(|it| Some(it as usize).filter(|&it| it < self.size)).collect()
-    }
-
-    fn option<T>(&mut self, read: impl Fn(&mut Self) -> Option<T>) -> Option<Option<T>> {
-        if self.word::<u64>()? == 0 { Some(None) } else { read(self).map(Some) }
-    }
-
     fn state(&mut self) -> Option<State> {
-        STATES.get(self.word::<usize>()?).copied()
+        STATES.get(self.number::<usize>()?).copied()
     }
 
     fn sample(&mut self) -> Option<Sample> {
         Some(Sample {
-            groups: self.rest.recv_vec(MAX_GROUPS).ok()?,
+            groups: self.vec(MAX_GROUPS)?,
             elapsed: self.time()?,
             symmetric: self.time()?,
             rooted: self.time()?,
             messages: self.time()?,
             cpu: self.time()?,
             run_delay: self.option(Self::time)?,
-            directions: self.word()?,
+            directions: self.number()?,
         })
     }
 
-    fn status(&mut self) -> Option<Status> {
+    fn reading(&mut self) -> Option<Status> {
         Some(Status {
             state: self.state()?,
-            call: self.option(|it| it.rest.recv_value().ok().map(Call))?,
-            site: self.option(|it| {
-                let site = Site::new(&it.text(MAX_FILE_BYTES)?, it.word()?);
-                Some(site.with_through(&it.text(MAX_THROUGH_BYTES)?))
-            })?,
+            call: self.option(Self::call)?,
+            site: self.option(|it| it.site(None))?,
             waits_for: self.ranks()?,
             waiting: self.time()?,
             waited: self.time()?,
@@ -166,8 +96,8 @@ impl Reader<'_> {
 
 impl Message {
     pub(super) fn encode(&self) -> Vec<u8> {
-        let mut to = Writer(Encoder::new());
-        to.0.bytes(&MARK);
+        let mut to = Writer::new();
+        to.word(u64::from_le_bytes(MARK));
         match self {
             Self::Question { serial, question } => match (to.word(*serial), question) {
                 (to, Question::Sample { wants_run_delay }) => to.word(0u8).word(*wants_run_delay),
@@ -176,27 +106,27 @@ impl Message {
             },
             Self::Answer { asker, serial, answer } => match (to.word(*serial), answer) {
                 (to, Answer::Sample(it)) => to.word(3u8).sample(it),
-                (to, Answer::Status(it, stack)) => to.word(4u8).status(it).text(stack),
+                (to, Answer::Status(it, stack)) => to.word(4u8).reading(it).text(stack),
             }
             .word(*asker as u64),
         };
-        to.0.into_bytes()
+        to.into_bytes()
     }
 
     /// `None` if the bytes are malformed for a job of `size` ranks.
     pub(super) fn decode(bytes: &[u8], size: usize) -> Option<Self> {
-        let mut from = Reader { rest: bytes.strip_prefix(&MARK)?, size };
+        let mut from = Reader::new(bytes.strip_prefix(&MARK)?, size);
         let serial = from.word()?;
         let ask = |question| Some(Self::Question { serial, question });
-        let answer = match from.word::<u8>()? {
-            0 => return ask(Question::Sample { wants_run_delay: from.word::<u8>()? != 0 }),
+        let answer = match from.word()? {
+            0 => return ask(Question::Sample { wants_run_delay: from.word()? != 0 }),
             1 => return ask(Question::Status),
             2 => return ask(Question::StatusAgain(from.ranks()?)),
             3 => Answer::Sample(from.sample()?),
-            4 => Answer::Status(from.status()?, from.text(MAX_STACK_BYTES)?),
+            4 => Answer::Status(from.reading()?, from.printable(MAX_STACK_BYTES)?),
             _ => return None,
         };
-        Some(Self::Answer { asker: from.word()?, serial, answer })
+        Some(Self::Answer { asker: from.number()?, serial, answer })
     }
 }
 
@@ -207,26 +137,26 @@ impl JobStatus {
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {
-        let mut to = Writer(Encoder::new());
+        let mut to = Writer::new();
         to.word(self.ranks.len() as u64).text(&self.command);
         for it in &self.ranks {
             to.text(&it.host).option(it.pid, Writer::word).word(it.state as u8);
-            to.option(it.status.as_ref(), Writer::status).text(&it.stack);
+            to.option(it.status.as_ref(), Writer::reading).text(&it.stack);
         }
-        to.0.into_bytes()
+        to.into_bytes()
     }
 
     pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
-        let mut from = Reader { rest: bytes, size: 0 };
-        from.size = from.word().filter(|&size| size <= MAX_RANKS)?;
-        let command = from.text(MAX_NAME_BYTES)?;
-        let ranks = (0..from.size).map(|_| {
+        let mut from = Reader::new(bytes, 0);
+        from.world_size = from.number().filter(|&size| size <= MAX_RANKS)?;
+        let command = from.printable(MAX_NAME_BYTES)?;
+        let ranks = (0..from.world_size).map(|_| {
             Some(RankStatus {
-                host: from.text(MAX_NAME_BYTES)?,
-                pid: from.option(Reader::word)?,
+                host: from.printable(MAX_NAME_BYTES)?,
+                pid: from.option(Reader::number)?,
                 state: from.state()?,
-                status: from.option(Reader::status)?,
-                stack: from.text(MAX_STACK_BYTES)?,
+                status: from.option(Reader::reading)?,
+                stack: from.printable(MAX_STACK_BYTES)?,
             })
         });
         Some(Self { command, ranks: ranks.collect::<Option<_>>()? })
@@ -235,7 +165,11 @@ impl JobStatus {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
+    use crate::Call;
+    use crate::site::Site;
 
     fn status(state: State) -> Status {
         let [waiting, waited, elapsed] = [1, 2, 3].map(Duration::from_millis);

@@ -11,10 +11,9 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use rankwise_transport::text::{numbered, singular_or_plural};
 use round::Lag;
 pub(super) use round::{Sample, Unit};
-
-use crate::error::Ranks;
 
 /// A round has at least this many steps or calls.
 const ROUND: u64 = 6;
@@ -68,11 +67,12 @@ impl Verdict {
         let (named, tallies) = (Vec::from_iter(self.ranks.keys().copied()), self.ranks.values());
         let shares = tallies.clone().map(|it| it.seconds_lost / it.seconds);
         let percent = (100.0 * shares.sum::<f64>() / named.len() as f64).clamp(0.0, 100.0);
-        let (count, ranks) = (tallies.map(|it| it.count).min().unwrap_or(0), Ranks(&named));
+        let (count, ranks) =
+            (tallies.map(|it| it.count).min().unwrap_or(0), numbered("rank", &named));
         let sentence = format!(
             "{ranks} {} slow: {} kept the others waiting for {percent:.0}% of the last {count} {}",
-            ranks.verb(singular, plural),
-            ranks.verb("it", "they"),
+            singular_or_plural(&named, singular, plural),
+            singular_or_plural(&named, "it", "they"),
             if self.unit == Unit::Steps { "steps" } else { "calls" },
         );
         (sentence, named)

@@ -38,7 +38,7 @@ WORDS = {
     "backward": [f"rank 1, step 5: resnet.pooler (SqrtBackward0, at {site('backward')})"],
     "optimiser": [f"step 1: model.embed_tokens.weight (AdamW, at {site('optimiser')})"],
     "parameter": ["rank 1, step 5: model.layers.1.mlp.up_proj.weight (parameter, "],
-    "bit": ["rank 1, step 64: model.layers.1.mlp.up_proj.weight (", "on ranks 0 and 2"],
+    "bit": ["rank 1, step 64: model.layers.1.mlp.up_proj.weight (", "on ranks 0,2"],
     "clipping": ["rank 1, step 8: classifier.1.weight (", "on rank 0"],
 }
 

@@ -66,7 +66,7 @@ def test_one_bit_under_ddp(kind):
         if kind == "frozen":
             # Between its update and its broadcast, the ranks differ.
             optimizer = ZeroRedundancyOptimizer(model[1:].parameters(), torch.optim.SGD, lr=0.01)
-        words = "differs within [150:160] from the same on ranks 1 and 2"
+        words = "differs within [150:160] from the same on ranks 1-2"
         error = drifts(rank, 0, wrapped, optimizer, model[0].weight, words, step=60)
         if rank == 0:
             assert error.node == "0.weight" and error.location.startswith(f"{__file__}:")
@@ -170,7 +170,7 @@ def test_an_elastic_job_after_a_death():
         model = network()
         optimizer = torch.optim.SGD(model.parameters(), 0.01)
         job = rankwise.Elastic(torch.randn(96, 64), 12, [model, optimizer])
-        with all_find(rank, 2, "from the same on ranks 1 and 3", step=24), job:
+        with all_find(rank, 2, "from the same on ranks 1,3", step=24), job:
             while True:
                 optimizer.zero_grad()
                 for batch in job.batches():

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rankwise_collectives::{ProcessGroup, warn};
 use rankwise_devices::TensorRef;
+use rankwise_transport::text::numbered;
 use xxhash_rust::xxh3::xxh3_64_with_seed as hash;
 
 use super::exchange::Exchange;
@@ -21,7 +22,6 @@ use crate::stop::{Candidate, Stopper};
 const UPDATES_TO_LEARN: u8 = 2;
 /// By this step all of a job's models have shown their tensors.
 const STEP_OF_WARNING: u64 = 3;
-const MAX_RANKS_SHOWN: usize = 8;
 
 static IS_IN_USE: AtomicBool = AtomicBool::new(false);
 
@@ -103,6 +103,8 @@ pub struct Replicas {
     origin: u64,
     /// Those that this rank has been told of, each with the tensor's name.
     verdicts: Vec<(Verdict, String)>,
+    /// The step for which `is_due` has fetched them, until it is compared.
+    fetched: Option<u64>,
 }
 
 impl Replicas {
@@ -110,7 +112,7 @@ impl Replicas {
         IS_IN_USE.store(true, Ordering::Relaxed);
         let exchange = stopper.member.brake.as_ref().filter(|_| !rules.is_empty());
         let (exchange, tracks) = (exchange.and_then(Exchange::of), HashMap::new());
-        Self { rules, stopper, exchange, tracks, origin: 0, verdicts: Vec::new() }
+        Self { rules, stopper, exchange, tracks, origin: 0, verdicts: Vec::new(), fetched: None }
     }
 
     /// Whether the job watches for drift. If not, the other calls do nothing.
@@ -127,10 +129,22 @@ impl Replicas {
 
     /// Whether [`compare`](Self::compare) needs the tensors at this step. If not, it may be left out.
     pub fn is_due(&mut self, step: u64) -> bool {
+        self.fetch_verdicts();
+        self.fetched = Some(step);
+        self.has_turn(step) || !self.verdicts.is_empty()
+    }
+
+    /// Whether this step has hashes to send, or the warning that nobody is there to get them.
+    fn has_turn(&self, step: u64) -> bool {
         let step = step.saturating_sub(self.origin);
-        let Some(exchange) = &self.exchange else {
-            return self.is_active() && step == STEP_OF_WARNING;
-        };
+        match self.exchange {
+            Some(_) => share::is_due(step),
+            None => self.is_active() && step == STEP_OF_WARNING,
+        }
+    }
+
+    fn fetch_verdicts(&mut self) {
+        let Some(exchange) = &self.exchange else { return };
         let mut exchange = lock(exchange);
         exchange.step();
         let told = exchange.take(|subject| {
@@ -151,7 +165,6 @@ impl Replicas {
                 ));
             }
         }
-        share::is_due(step) || !self.verdicts.is_empty()
     }
 
     /// Shows the tensors at a step, counted from 1, at a point where replicas should be equal.
@@ -159,11 +172,14 @@ impl Replicas {
     /// # Errors
     /// If this rank's differed at an earlier step, or one can't be read.
     pub fn compare(&mut self, step: u64, replicas: &[Replica<'_>]) -> Result<(), Error> {
-        if !self.is_due(step) {
-            return Ok(());
+        if self.fetched.take() != Some(step) {
+            self.fetch_verdicts();
         }
         if let Some(candidate) = self.finding(replicas) {
             return Err(self.stopper.stop(candidate));
+        }
+        if !self.has_turn(step) {
+            return Ok(());
         }
         let step = step.saturating_sub(self.origin);
         let Some(exchange) = self.exchange.clone() else {
@@ -173,7 +189,7 @@ impl Replicas {
             return Ok(());
         };
         let (mut exchange, mut pairs) = (lock(&exchange), Vec::new());
-        for replica in replicas.iter().filter(|_| share::is_due(step)) {
+        for replica in replicas {
             if self.rules.iter().any(|rule| rule.covers_module(replica.name)) {
                 pairs.extend(track(&mut self.tracks, &mut exchange, replica).hash(step, replica)?);
             }
@@ -245,20 +261,11 @@ impl Track {
 }
 
 fn deed(Verdict { usual, odd, .. }: &Verdict, share: &Share) -> String {
-    let deed = format!("differs{share} from the same on {}", ranks(usual));
+    let deed = format!("differs{share} from the same on {}", numbered("rank", usual));
     match &odd[1..] {
         [] if usual.len() == 1 => format!("{deed} (of two ranks, either may be at fault)"),
         [] => deed,
-        others => format!("{deed}, as it does on {}", ranks(others)),
-    }
-}
-
-fn ranks(ranks: &[usize]) -> String {
-    let mut words = Vec::from_iter(ranks.iter().take(MAX_RANKS_SHOWN).map(usize::to_string));
-    words.extend(ranks.get(MAX_RANKS_SHOWN + 1..).map(|rest| format!("{} more", rest.len() + 1)));
-    match words.split_last() {
-        Some((last, first @ [_, ..])) => format!("ranks {} and {last}", first.join(", ")),
-        _ => format!("rank {}", words.concat()),
+        others => format!("{deed}, as it does on {}", numbered("rank", others)),
     }
 }
 

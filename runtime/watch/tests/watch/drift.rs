@@ -34,7 +34,7 @@ fn a_session_learns_its_replicas_and_names_the_one_that_leaves_them() {
         });
         let found = finding(&errors.next().unwrap());
         assert_eq!((found.rank, found.step, &*found.node), (0, 44, "w"));
-        assert_eq!(found.deed, "differs from the same on ranks 1 and 2");
+        assert_eq!(found.deed, "differs from the same on ranks 1-2");
         assert!(found.location.starts_with(file!()));
     });
 }
