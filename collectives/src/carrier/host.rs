@@ -16,7 +16,7 @@ use super::small::{all_agree, least};
 use super::update::Update;
 use crate::compression::Lossy;
 use crate::health::Health;
-use crate::schedule::Topology;
+use crate::schedule::{Depth, Topology};
 use crate::shared_buffer::Memory;
 use crate::{Algorithm, Cause, DType, Error, HostBuffer};
 
@@ -108,6 +108,12 @@ impl Host {
         // Ranks may differ in what they can see of the host's limits, but must cut pieces alike.
         let offer = [u8::from(!ours.is_crowded), ours.lanes.clamp(1, MAX_LANES) as u8];
         let [is_roomy, lanes] = least(self, context, offer)?;
+        if self.topology().host_count() > 1 {
+            // That exchange has linked all ranks together, so some link has crossed any long distance.
+            let ours = Depth::of_link(self.schedules.links.channel.longest_round_trip());
+            let [inverted] = least(self, context, [!(ours.batches() as u8)])?;
+            self.schedules.topology.depth = Depth::of(!inverted);
+        }
         if !wants_arena {
             return Ok(());
         }

@@ -16,7 +16,7 @@ use crate::cipher::Responder;
 use crate::limits;
 use crate::sys::os;
 
-/// Past this many unproven connections, and one more for each rank, the oldest is dropped. A real
+/// Past this many unproven connections, and one more for each that peers may make at once, the oldest is dropped. A real
 /// peer dials again, but if peers alone could pass the limit they would evict each other for ever.
 const MAX_UNPROVEN: usize = 128;
 const PROOF_LIMIT: Duration = Duration::from_secs(10);
@@ -63,6 +63,11 @@ impl Acceptor {
             retry: None,
             is_short: false,
         })
+    }
+
+    /// Allows for this many connections of peers at once.
+    pub(super) fn expect(&mut self, connections: usize) {
+        self.max_unproven = self.max_unproven.max(MAX_UNPROVEN + connections);
     }
 
     pub(super) fn is_short_of_descriptors(&self) -> bool {

@@ -103,6 +103,11 @@ impl Channel {
         self.members[peer] == self.shared.rank
     }
 
+    /// Over the links that have been made so far, the longest time that an answer takes at least.
+    pub fn longest_round_trip(&self) -> Duration {
+        self.inbox.contents().longest_round_trip
+    }
+
     /// A handle for interrupting the sleeper.
     pub fn waker(&self) -> ChannelWaker {
         ChannelWaker(self.inbox.clone())

@@ -110,7 +110,7 @@ impl Dialler {
 
     pub(super) fn dial(&mut self, key @ (peer, purpose): Key) {
         let local = match purpose {
-            Purpose::Control => false,
+            Purpose::Control | Purpose::Stripe { .. } => false,
             Purpose::Tripwire => self.is_local(peer),
             Purpose::Link(_) | Purpose::Segment { .. } => self.shares_memory[peer],
         };
@@ -324,7 +324,7 @@ fn is_wanted((peer, purpose): Key, shared: &Shared) -> bool {
         Purpose::Link(_) => {
             shared.inbox(purpose).is_some_and(|inbox| !inbox.contents().linked.contains_key(&peer))
         }
-        Purpose::Segment { .. } => shared.inbox(purpose).is_some(),
+        Purpose::Stripe { .. } | Purpose::Segment { .. } => shared.inbox(purpose).is_some(),
     }
 }
 

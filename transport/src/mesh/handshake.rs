@@ -4,7 +4,7 @@
 //! dialler   Hello      job, both ranks, purpose, and the cipher's greeting, which covers them
 //! acceptor  Reply      the cipher's reply
 //! dialler   Proof      the cipher's proof; for a local link, the ring's memory
-//! acceptor  Verdict    a record: whether the connection is taken; for a segment, its memory
+//! acceptor  Verdict    a record: whether the connection is taken, and how many its link has; for a segment, its memory
 //! ```
 //!
 //! The session that this gives goes on only over TCP, in a job that is encrypted.
@@ -29,7 +29,16 @@ pub(super) type Frame = [u8; FRAME];
 pub(super) enum Purpose {
     Control,
     Link(u64),
-    Segment { channel: u64, serial: u64, len: u64 },
+    /// A further connection of a link, whose first has the index 0.
+    Stripe {
+        channel: u64,
+        index: u64,
+    },
+    Segment {
+        channel: u64,
+        serial: u64,
+        len: u64,
+    },
     Tripwire,
 }
 
@@ -37,7 +46,9 @@ impl Purpose {
     pub(super) fn channel(self) -> Option<u64> {
         match self {
             Self::Control | Self::Tripwire => None,
-            Self::Link(channel) | Self::Segment { channel, .. } => Some(channel),
+            Self::Link(channel) | Self::Stripe { channel, .. } | Self::Segment { channel, .. } => {
+                Some(channel)
+            }
         }
     }
 }
@@ -58,6 +69,7 @@ impl Hello {
             Purpose::Link(channel) => [1, channel, 0, 0],
             Purpose::Segment { channel, serial, len } => [2, channel, serial, len],
             Purpose::Tripwire => [3, 0, 0, 0],
+            Purpose::Stripe { channel, index } => [4, channel, index, 0],
         };
         let mut encoder = Encoder::new();
         encoder.bytes(&MAGIC).bytes(&self.job).value(self.from).value(self.to);
@@ -73,6 +85,7 @@ impl Hello {
             [1, channel, 0, 0] => Purpose::Link(channel),
             [2, channel, serial, len] => Purpose::Segment { channel, serial, len },
             [3, 0, 0, 0] => Purpose::Tripwire,
+            [4, channel, index, 0] => Purpose::Stripe { channel, index },
             _ => return None,
         };
         Some((Self { job, from, to, purpose }, rest.try_into().ok()?))
@@ -110,13 +123,23 @@ pub(super) struct Exchange {
     pub(super) file: Option<OwnedFd>,
     /// Once the other end has proved the key.
     pub(super) session: Option<Session>,
+    /// How many connections the link has. The acceptor decides, and tells in its verdict.
+    pub(super) connections: u8,
     partial: Frame,
     filled: usize,
 }
 
 impl Exchange {
     pub(super) fn new(socket: Socket, is_local: bool) -> Self {
-        Self { socket, is_local, file: None, session: None, partial: [0; FRAME], filled: 0 }
+        Self {
+            socket,
+            is_local,
+            file: None,
+            session: None,
+            connections: 1,
+            partial: [0; FRAME],
+            filled: 0,
+        }
     }
 
     /// Returns false if the socket is still connecting.
@@ -139,8 +162,10 @@ impl Exchange {
         verdict: Verdict,
         file: Option<BorrowedFd<'_>>,
     ) -> io::Result<()> {
+        let mut contents = [0; FRAME - RECORD_OVERHEAD];
+        (contents[0], contents[1]) = (verdict as u8, self.connections);
         let (session, mut frame) = (self.session()?, [0; FRAME]);
-        session.seal(&[verdict as u8; FRAME - RECORD_OVERHEAD]);
+        session.seal(&contents);
         session.flush(|record| (&mut frame[..]).write(record))?;
         self.reply(&frame, file)
     }
@@ -148,6 +173,7 @@ impl Exchange {
     pub(super) fn open_verdict(&mut self, frame: &Frame) -> io::Result<Verdict> {
         let (mut record, mut contents) = (&frame[..], [u8::MAX; FRAME]);
         self.session()?.read(&mut contents, |room| record.read(room))?;
+        self.connections = contents[1].max(1);
         let verdicts = [Verdict::Taken, Verdict::NotNow, Verdict::NoMemory];
         verdicts.get(usize::from(contents[0])).copied().ok_or(io::ErrorKind::InvalidData.into())
     }

@@ -238,6 +238,16 @@ impl Service {
                     if ring.is_none() {
                         return exchange.pronounce(Verdict::NoMemory, None);
                     }
+                } else if self.control.0.fabric.is_none() {
+                    let (round_trip, ranks) =
+                        (os::round_trip(exchange.socket.as_fd()), self.control.members().len());
+                    exchange.connections = link::connections_for(round_trip, ranks);
+                    self.acceptor.expect(ranks * usize::from(exchange.connections));
+                }
+            }
+            (Purpose::Stripe { index, .. }, Some(inbox)) => {
+                if exchange.is_local || !inbox.lacks(peer, index) {
+                    return exchange.pronounce(Verdict::NotNow, None);
                 }
             }
         }
@@ -255,7 +265,7 @@ impl Service {
         &mut self,
         peer: usize,
         purpose: Purpose,
-        Exchange { socket, is_local, session, .. }: Exchange,
+        Exchange { socket, is_local, session, connections, .. }: Exchange,
         ring: Option<Ring>,
         dialled: bool,
     ) -> io::Result<()> {
@@ -290,7 +300,14 @@ impl Service {
                     }
                 }
             };
-            inbox.deliver_link(peer, link::choose(path), &socket);
+            if let Purpose::Link(channel) = purpose {
+                inbox.begin_link(peer, connections);
+                for index in (1..connections.into()).filter(|_| dialled) {
+                    self.dialler.dial((peer, Purpose::Stripe { channel, index }));
+                }
+            }
+            let index = if let Purpose::Stripe { index, .. } = purpose { index } else { 0 };
+            inbox.deliver(peer, index, link::choose(path), &socket);
         }
         Ok(())
     }

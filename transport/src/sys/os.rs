@@ -195,6 +195,20 @@ pub(crate) fn unacknowledged(socket: BorrowedFd<'_>) -> usize {
     if status == 0 { bytes as usize } else { 0 }
 }
 
+/// The shortest round trip that the kernel has seen on a TCP connection, which a busy peer doesn't
+/// lengthen. It is zero for any other socket.
+pub(crate) fn round_trip(socket: BorrowedFd<'_>) -> Duration {
+    // SAFETY: it holds only integers.
+    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
+    let (into, mut len) = ((&raw mut info).cast(), size_of_val(&info) as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes, and nothing if it fails.
+    unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, into, &mut len)
+    };
+    // The greatest value stands for no sample.
+    Duration::from_micros(if info.tcpi_min_rtt == u32::MAX { 0 } else { info.tcpi_min_rtt.into() })
+}
+
 /// Has the kernel probe the other host of an idle connection, and end the connection when that host
 /// has answered no probe for `limit`.
 pub(crate) fn probe_host(socket: BorrowedFd<'_>, limit: Duration) -> io::Result<()> {

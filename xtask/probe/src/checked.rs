@@ -3,16 +3,17 @@
 //! `len` is that of the largest buffer, and parts round down. The root is the last rank.
 
 use anyhow::{Result, bail};
-use rankwise_collectives::{ProcessGroup, ReduceOp, bf16, f16};
+use rankwise_collectives::{Compression, ProcessGroup, ReduceOp, bf16, f16};
 
 pub type Operation = fn(&ProcessGroup, usize) -> Result<()>;
 
-pub const ALL: [(&str, Operation); 13] = [
+pub const ALL: [(&str, Operation); 14] = [
     ("all_reduce", all_reduce),
     ("all_reduce_shared", all_reduce_shared),
     ("all_reduce_bf16", all_reduce_bf16),
     ("reduce_scatter_f16", reduce_scatter_f16),
     ("all_reduce_update", all_reduce_update),
+    ("all_reduce_int8", all_reduce_int8),
     ("broadcast", broadcast),
     ("reduce", reduce),
     ("all_gather", all_gather),
@@ -45,6 +46,27 @@ fn check(found: &[f32], expected: impl Fn(usize) -> f32) -> Result<()> {
         Some(at) => bail!("element {at} of {} is {}, not {}", found.len(), found[at], expected(at)),
         None => Ok(()),
     }
+}
+
+/// The result and the residuals add up to the exact sum.
+fn all_reduce_int8(group: &ProcessGroup, len: usize) -> Result<()> {
+    let (mut data, mut residual) = (own(group, len), vec![0.0; len]);
+    group.all_reduce_compressed(
+        &mut data,
+        ReduceOp::Sum,
+        Compression::Int8,
+        Some(&mut residual),
+    )?;
+    let (sum, last) = (sum(group), len.saturating_sub(PERIOD));
+    let bound = 2.1 * Compression::Int8.rounding_error() * sum(PERIOD - 1);
+    check(
+        &data,
+        |index| if (data[index] - sum(index)).abs() <= bound { data[index] } else { sum(index) },
+    )?;
+    // Only a few, which add nothing to the traffic that is counted.
+    group.all_reduce(&mut residual[last..], ReduceOp::Sum)?;
+    let whole = Vec::from_iter((last..len).map(|index| (data[index] + residual[index]).round()));
+    check(&whole, |index| sum(last + index))
 }
 
 fn all_reduce_update(group: &ProcessGroup, len: usize) -> Result<()> {

@@ -13,8 +13,8 @@ use crate::lab::peers::TORCH;
 use crate::lab::{Lab, peer_source};
 use crate::shell::output;
 
-const BYTES: usize = 25 * MIB;
-const BITS_PER_SECOND: f64 = 1e9;
+pub(super) const BYTES: usize = 25 * MIB;
+pub(super) const BITS_PER_SECOND: f64 = 1e9;
 /// Of a full Ethernet frame, with IPv4 and TCP's timestamps.
 const PAYLOAD_SHARE: f64 = 1448.0 / 1514.0;
 
@@ -28,7 +28,7 @@ pub fn shaped(lab: &Lab, rounds: usize) -> Result<Section> {
     let mut table = Table::new("Hosts x ranks", headings);
     let mut measure = |shape: Shape| {
         let hosts = shape.len() as f64;
-        let [ours, gloo] = race(lab, &network, shape, rounds)?;
+        let [ours, gloo] = race(lab, &network, shape, BYTES, rounds)?;
         let predicted = predict(lab, shape)?;
         let share = share_of_link(shape, ours);
         let error = format!("{:+.1}%", (predicted / ours - 1.0) * 100.0);
@@ -84,7 +84,7 @@ fn share_of_link(shape: Shape, millis: f64) -> f64 {
     bits / (millis / 1e3) / BITS_PER_SECOND * 100.0
 }
 
-fn millis(ranks: Vec<Command>) -> Result<f64> {
+pub(super) fn millis(ranks: Vec<Command>) -> Result<f64> {
     Ok(times(&all_reports(ranks)?, &[BYTES])?[0] / 1e3)
 }
 
@@ -105,8 +105,14 @@ fn half_precision(lab: &Lab, network: &Network, rounds: usize) -> Result<(Table,
 }
 
 /// Our milliseconds a call, and Gloo's.
-fn race(lab: &Lab, network: &Network, shape: Shape, rounds: usize) -> Result<[f64; 2]> {
-    let (bytes, script) = (BYTES.to_string(), peer_source("torch_bench.py").display().to_string());
+pub(super) fn race(
+    lab: &Lab,
+    network: &Network,
+    shape: Shape,
+    len: usize,
+    rounds: usize,
+) -> Result<[f64; 2]> {
+    let (bytes, script) = (len.to_string(), peer_source("torch_bench.py").display().to_string());
     let medians = medians(rounds, || {
         let ours = ["bench", "allreduce", "--json", "--sizes", &bytes];
         let theirs = [&script, "gloo", "allreduce", &bytes];
@@ -114,6 +120,7 @@ fn race(lab: &Lab, network: &Network, shape: Shape, rounds: usize) -> Result<[f6
         for rank in &mut gloo {
             rank.envs([("GLOO_SOCKET_IFNAME", "eth0"), ("OMP_NUM_THREADS", "1")]);
         }
+        let millis = |ranks| anyhow::Ok(times(&all_reports(ranks)?, &[len])?[0] / 1e3);
         Ok([millis(network.ranks(shape, "h0", lab.rankwise(), &ours))?, millis(gloo)?])
     })?;
     Ok([medians[0], medians[1]])

@@ -17,6 +17,7 @@ mod onnx;
 mod optimizer;
 mod page;
 mod resources;
+mod slow_links;
 mod steps;
 mod table;
 mod torch;
@@ -66,6 +67,8 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark("dtypes", &[], compare::half_precision),
     Benchmark("async", &[], compare::asynchronous),
     Benchmark("link", &[Hosts, Tool("tc", "iproute2"), Peer(TORCH)], link::shaped),
+    Benchmark("long-link", &[Hosts, Tool("tc", "iproute2"), Peer(TORCH)], slow_links::long),
+    Benchmark("compression", &[Hosts, Tool("tc", "iproute2")], slow_links::compression),
     Benchmark("arrays-allreduce", arrays::NEEDS, arrays::all_reduce),
     Benchmark("arrays-others", arrays::NEEDS, arrays::others),
     Benchmark("torch-collectives", BACKEND, torch::collectives),

@@ -1,12 +1,13 @@
 //! Jobs that span hosts, however those are addressed.
 
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
 use super::expect::expect_exercised;
 use crate::lab::Lab;
-use crate::lab::job::{Job, all_reports, start_all};
+use crate::lab::job::{Job, all_reports, number, start_all};
 use crate::lab::network::{Family, Network, Shape};
 
 pub const SHAPES: [Shape; 3] = [&[2, 2], &[3, 1], &[1, 1, 1, 1]];
@@ -42,6 +43,17 @@ pub fn ipv4(lab: &Lab) -> Result<()> {
         exercise(lab, &network, shape, &network.address(0), &[])?;
     }
     exercise(lab, &network, &[1, 2, 3], "h0", &[("RANKWISE_REPRODUCIBLE", "1")])
+}
+
+/// A round trip of 12 ms is worth three connections for each link, and a deeper pipeline.
+pub fn long_link(lab: &Lab) -> Result<()> {
+    let mut network = Network::new(lab, 2, Family::V4)?;
+    network.delay(lab, Duration::from_millis(6))?;
+    for report in all_reports(network.ranks(&[1, 1], "h0", lab.probe(), &["scale"]))? {
+        let for_messages = number(&report, "sent")? - number(&report, "reduced")?;
+        ensure!(for_messages >= 3.0, "a link has {for_messages} connections");
+    }
+    exercise(lab, &network, &[2, 1], "h0", &[("RANKWISE_TOKEN", "a test's secret")])
 }
 
 pub fn ipv6(lab: &Lab) -> Result<()> {

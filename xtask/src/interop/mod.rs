@@ -106,6 +106,7 @@ const SUITES: &[Suite] = &[
     Suite("file-store", &[], launchers::file_store),
     Suite("hosts-ipv4", &[Hosts], hosts::ipv4),
     Suite("hosts-ipv6", &[Hosts], hosts::ipv6),
+    Suite("hosts-long-link", &[Hosts], hosts::long_link),
     Suite("hosts-nodes", &[Hosts], hosts::nodes),
     Suite("hosts-file-store", &[Hosts], hosts::file_store),
     Suite("hosts-names", &[Hosts], hosts::names),

@@ -83,6 +83,8 @@ pub fn once_a_host(lab: &Lab) -> Result<()> {
             counts.expect(operation, SENT, |_| 2.0 * (hosts - 1.0) / hosts)?;
             counts.expect_shared_memory(operation)?;
         }
+        counts.expect("all_reduce_int8", SENT, |_| 2.0 * (hosts - 1.0) / hosts / 3.88)?;
+        counts.expect_shared_memory("all_reduce_int8")?;
         // A host with more ranks owns more, so only equal hosts send equally much.
         if shape.iter().all(|&ranks| ranks == shape[0]) {
             counts.expect("all_reduce_update", SENT, |_| 2.0 * (hosts - 1.0) / hosts)?;

@@ -8,6 +8,7 @@ mod interface;
 mod late;
 mod local;
 mod loopback;
+mod striped;
 mod tcp;
 
 use std::sync::Arc;
@@ -16,6 +17,7 @@ pub(super) use fabric::Fabric;
 pub use fabric::{Provider, Providers};
 pub(super) use interface::Link;
 pub use interface::Region;
+pub(super) use striped::{connections_for, join};
 
 use super::socket::Socket;
 use crate::cipher::Session;
