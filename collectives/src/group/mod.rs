@@ -215,6 +215,11 @@ impl ProcessGroup {
         hosts
     }
 
+    /// Whether the job's TCP connections are [encrypted](crate::Options::encrypt).
+    pub fn is_encrypted(&self) -> bool {
+        self.job.mesh.is_encrypted()
+    }
+
     /// Whether data for `rank` goes through shared memory rather than TCP.
     pub fn shares_memory_with(&self, rank: usize) -> bool {
         self.world_ranks().get(rank).is_some_and(|&rank| self.job.mesh.shares_memory_with(rank))

@@ -150,6 +150,7 @@ impl Leader<'_> {
     fn announce(&mut self, error: &RendezvousError) -> Result<(), StoreError> {
         let shared = match error {
             RendezvousError::Store(StoreError::TooLarge { .. })
+            | RendezvousError::BadConfig(_)
             | RendezvousError::Net(_)
             | RendezvousError::System(_) => RendezvousError::RankFailed {
                 who: self.me.claim.who.clone(),

@@ -17,7 +17,7 @@ use libc::{SOL_PACKET, SOL_SOCKET, c_int, socklen_t};
 use serde_json::json;
 
 /// Above the largest segment that Linux offloads by default, with its headers.
-const FRAME_LIMIT: usize = 128 << 10;
+pub const FRAME_LIMIT: usize = 128 << 10;
 /// What the kernel holds while the reader has no core.
 const BACKLOG_BYTES: c_int = 256 << 20;
 const FRAMES_IN_FLIGHT: usize = 1 << 16;
@@ -57,7 +57,7 @@ fn send(mut socket: File, line: &Receiver<Frame>) -> Result<()> {
 }
 
 /// A packet socket on `interface`, which receives the incoming frames of `protocol`.
-fn open(interface: &str, protocol: c_int) -> Result<File> {
+pub fn open(interface: &str, protocol: c_int) -> Result<File> {
     let name = CString::new(interface)?;
     // SAFETY: the name ends in a zero.
     let index = unsafe { libc::if_nametoindex(name.as_ptr()) };

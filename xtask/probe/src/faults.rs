@@ -57,7 +57,7 @@ pub fn endure() -> Result<()> {
     Ok(())
 }
 
-fn report_failure(error: &Error, start: Instant) -> Result<()> {
+pub fn report_failure(error: &Error, start: Instant) -> Result<()> {
     let failure = error.failure().with_context(|| format!("no failure of the group: {error}"))?;
     let (cause, seconds) = (format!("{:?}", failure.cause()), start.elapsed().as_secs_f64());
     let error = error.to_string();

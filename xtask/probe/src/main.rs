@@ -3,6 +3,7 @@
 //! It checks every result that it gets, and reports what it saw in lines of JSON.
 
 mod checked;
+mod confide;
 mod delay;
 mod elastic;
 mod exercise;
@@ -14,6 +15,7 @@ mod measure;
 mod native;
 mod overlap;
 mod store;
+mod tap;
 
 use std::time::Duration;
 
@@ -59,6 +61,10 @@ enum Role {
     Load { value: i32 },
     /// Send the frames that arrive at one interface out of another, after a delay.
     Delay { from: String, to: String, microseconds: u64 },
+    /// Send them on at once, and count a text in them. Alter one for each line of input.
+    Tap { from: String, to: String, text: String, alteration: tap::Alteration },
+    /// Have the last rank tell rank 0 a text, before and after a line of input.
+    Confide { way: confide::Way, text: String },
     /// Simulate an all-reduce.
     Predict { bytes: usize, gigabits: f64, ranks_on_each_host: Vec<usize> },
 }
@@ -86,6 +92,8 @@ fn main() -> Result<()> {
         Role::Delay { from, to, microseconds } => {
             delay::run(&from, &to, Duration::from_micros(microseconds))
         }
+        Role::Tap { from, to, text, alteration } => tap::run(&from, &to, text, alteration),
+        Role::Confide { way, text } => confide::run(way, &text),
         Role::Predict { bytes, gigabits, ranks_on_each_host } => {
             measure::predict(bytes, gigabits, &ranks_on_each_host)
         }

@@ -118,6 +118,8 @@ fn rankwise(lab: &Lab, case: Case, options: &[&str]) -> Command {
     command.args(["bench", case.op, "--json", "-n", &case.ranks.to_string()]).args(options);
     command.args(["--sizes", &case.sizes().join(",")]).args(case.fresh());
     command.args(case.over_tcp.then_some("--transport=tcp"));
+    // The launcher makes a token, and the peers don't encrypt.
+    command.env("RANKWISE_ENCRYPT", "0");
     command
 }
 

@@ -78,7 +78,7 @@ pub fn shaped(lab: &Lab, rounds: usize) -> Result<Section> {
 }
 
 /// The percentage of the link's rate that the least possible payload takes in `millis`.
-fn share_of_link(shape: Shape, millis: f64) -> f64 {
+pub(super) fn share_of_link(shape: Shape, millis: f64) -> f64 {
     let hosts = shape.len() as f64;
     let bits = 2.0 * (hosts - 1.0) / hosts * BYTES as f64 * 8.0;
     bits / (millis / 1e3) / BITS_PER_SECOND * 100.0

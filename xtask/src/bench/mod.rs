@@ -8,6 +8,7 @@ mod debugger;
 mod decoding;
 mod diloco;
 mod elastic;
+mod encryption;
 mod fusion;
 mod graph;
 mod link;
@@ -66,6 +67,7 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark("tcp", &[CC, Peer(OPEN_MPI)], compare::tcp),
     Benchmark("dtypes", &[], compare::half_precision),
     Benchmark("async", &[], compare::asynchronous),
+    Benchmark("encryption", &[Hosts, Tool("tc", "iproute2")], encryption::cost),
     Benchmark("link", &[Hosts, Tool("tc", "iproute2"), Peer(TORCH)], link::shaped),
     Benchmark("long-link", &[Hosts, Tool("tc", "iproute2"), Peer(TORCH)], slow_links::long),
     Benchmark("compression", &[Hosts, Tool("tc", "iproute2")], slow_links::compression),

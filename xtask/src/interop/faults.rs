@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
+use super::encryption::TOKEN;
 use super::expect::{expect, expect_exercised};
 use crate::lab::Lab;
 use crate::lab::job::{Job, all_reports, number, start_all};
@@ -31,7 +32,7 @@ impl Partition {
     fn start(lab: &Lab, shape: Shape, args: &[&str], transport: &str) -> Result<Self> {
         let network = Network::new(lab, shape.len(), Family::V4)?;
         let mut ranks = network.ranks(shape, "h0", lab.probe(), args);
-        ranks.iter_mut().for_each(|rank| _ = rank.env("RANKWISE_TRANSPORT", transport));
+        ranks.iter_mut().for_each(|rank| _ = rank.envs([("RANKWISE_TRANSPORT", transport), TOKEN]));
         let mut ranks = start_all(ranks)?;
         ranks.iter_mut().try_for_each(|rank| rank.report().map(drop))?;
         Ok(Self { ranks, network })

@@ -4,6 +4,7 @@ mod admission;
 mod arrays;
 mod cuda_model;
 mod debugger;
+mod encryption;
 mod expect;
 mod fabric;
 mod faults;
@@ -118,6 +119,9 @@ const SUITES: &[Suite] = &[
     Suite("traffic-leaders", &[Hosts], traffic::leaders),
     Suite("traffic-subgroups", &[Hosts], traffic::subgroups),
     Suite("traffic-address", &[Hosts], traffic::second_network),
+    Suite("encryption-capture", &[Hosts], encryption::capture),
+    Suite("encryption-tampering", &[Hosts], encryption::tampering),
+    Suite("encryption-advice", &[Hosts, Need::Tool("tc", "iproute2")], encryption::advice),
     Suite("partition-cut", &[Hosts, NFT], faults::cut_link),
     Suite("partition-even", &[Hosts, NFT], faults::even_split),
     Suite("partition-uneven", &[Hosts, NFT], faults::uneven_split),

@@ -200,26 +200,31 @@ impl Network {
     }
 
     /// Delays every frame between hosts by `one_way`, so that a round trip takes twice that.
-    ///
-    /// The hosts' ports no longer reach each other. What comes in at one, a process puts into the
-    /// bridge again later, through a port that gets no frames itself.
     pub fn delay(&mut self, lab: &Lab, one_way: Duration) -> Result<()> {
         for host in self.all() {
-            let [port, line, late] = ["eth0", "line", "late"].map(|end| format!("h{host}-{end}"));
-            let script = format!(
-                "ip link add {late} master eth0 type veth peer name {line}
-                ip link set {late} up type bridge_slave learning off flood off mcast_flood off
-                ip link set {line} up
-                ip link set {port} type bridge_slave isolated on"
-            );
-            shell(&self.switch, &script)?;
-            let mut probe = enter(&self.switch, lab.probe());
-            probe.args(["delay", &port, &line, &one_way.as_micros().to_string()]);
-            let mut delay_line = Job::start(&mut probe)?;
-            delay_line.report()?;
-            self.delay_lines.push(delay_line);
+            let line = self.interpose(lab, host, "delay", &[&one_way.as_micros().to_string()])?;
+            self.delay_lines.push(line);
         }
         Ok(())
+    }
+
+    /// Has what a host sends pass through the probe in a `role`. Every host needs one, or none.
+    ///
+    /// The hosts' ports no longer reach each other. What comes in at one, the process puts into the
+    /// bridge again, through a port that gets no frames itself.
+    pub fn interpose(&self, lab: &Lab, host: usize, role: &str, args: &[&str]) -> Result<Job> {
+        let [port, line, late] = ["eth0", "line", "late"].map(|end| format!("h{host}-{end}"));
+        let script = format!(
+            "ip link add {late} master eth0 type veth peer name {line}
+            ip link set {late} up type bridge_slave learning off flood off mcast_flood off
+            ip link set {line} up
+            ip link set {port} type bridge_slave isolated on"
+        );
+        shell(&self.switch, &script)?;
+        let mut probe = enter(&self.switch, lab.probe());
+        let mut process = Job::start(probe.args([role, &port, &line]).args(args))?;
+        process.report()?;
+        Ok(process)
     }
 }
 

@@ -6,6 +6,7 @@ use rankwise_collectives::Error;
 use rankwise_settings::host::{Crowding, crowding};
 use rankwise_transport::rendezvous::RendezvousError;
 
+use super::cipher::LIMITING_SHARE;
 use super::facts::Facts;
 use super::survey::Survey;
 use crate::text;
@@ -71,6 +72,7 @@ pub fn warnings(survey: &Survey) -> Vec<Warning> {
     check_gpus(survey, &mut warn);
     check_fabric(survey, &mut warn);
     check_links(survey, &mut warn);
+    check_cipher(survey, &mut warn);
     found
 }
 
@@ -103,7 +105,9 @@ fn check_ranks(survey: &Survey, warn: &mut impl FnMut(String, &str)) {
     let has_token = facts[0].variables.contains_key("RANKWISE_TOKEN");
     if hosts.len() > 1 && !has_token && !has_launchers_secret {
         warn(
-            "the job has no token, so anyone who reaches its ports could join it".into(),
+            "the job has no token, so anyone who reaches its ports could join it, and nothing is \
+             encrypted"
+                .into(),
             "set RANKWISE_TOKEN to the same long random text on every host",
         );
     }
@@ -169,6 +173,31 @@ fn check_links(survey: &Survey, warn: &mut impl FnMut(String, &str)) {
     }
 }
 
+fn check_cipher(survey: &Survey, warn: &mut impl FnMut(String, &str)) {
+    if survey.hosts.len() > 1 && survey.facts[0].has_short_token {
+        warn(
+            "the token is short, and whoever sees the job's traffic can test guesses at it".into(),
+            "make RANKWISE_TOKEN with `openssl rand -hex 32`",
+        );
+    }
+    let between_hosts = survey.links.iter().filter(|link| link.crosses_hosts);
+    let shares = between_hosts
+        .filter_map(|link| Some((link, link.bytes_per_second / survey.cipher_speed(link.ranks)?)));
+    let limited = Vec::from_iter(shares.filter(|&(_, share)| share >= LIMITING_SHARE));
+    if let Some((link, share)) = limited.iter().max_by(|a, b| a.1.total_cmp(&b.1)) {
+        warn(
+            format!(
+                "the cipher limits {}: from {} it takes {:.0}% of the time",
+                text::count(limited.len(), "link"),
+                survey.name_of(link),
+                100.0 * share.min(1.0)
+            ),
+            "run several ranks on each host, which share its traffic. On a network that you trust, \
+             set RANKWISE_ENCRYPT=0 on all ranks",
+        );
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -180,6 +209,7 @@ mod tests {
             host: format!("h{}", rank / 2),
             cores: vec![rank % 2],
             variables: [("RANKWISE_TOKEN".into(), String::new())].into(),
+            cipher_speed: Some(3e9),
             ..Facts::default()
         };
         let link = |ranks| Link {
@@ -201,7 +231,12 @@ mod tests {
     fn each_fault_gets_one_warning() {
         assert!(warnings(&healthy()).is_empty());
         type Fault = fn(&mut Survey);
-        let faults: [(Fault, &str); 7] = [
+        let faults: [(Fault, &str); 9] = [
+            (|s| s.facts[0].has_short_token = true, "the token is short"),
+            (
+                |s| s.facts[4].cipher_speed = Some(1.25e9),
+                "the cipher limits 2 links: from h1 (rank 2) to h2 (rank 4) it takes 80%",
+            ),
             (|s| s.facts[3].cores = vec![0], "2 ranks share 1 core on h1"),
             (
                 |s| s.facts[4..].iter_mut().for_each(|it| it.core_quota = Some(1)),

@@ -9,6 +9,7 @@ use rankwise_settings::host::{self, Allowance};
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
+use super::cipher;
 use super::fabric::Fabric;
 use super::gpus::Gpus;
 use crate::group;
@@ -32,6 +33,9 @@ pub struct Facts {
     pub address: Option<SocketAddr>,
     /// Whether it reaches some rank of its own host by TCP.
     pub has_tcp_neighbour: bool,
+    pub has_short_token: bool,
+    /// In bytes a second, if the job is encrypted.
+    pub cipher_speed: Option<f64>,
 }
 
 impl Facts {
@@ -72,6 +76,9 @@ impl Facts {
         self.uses_fabric = group.fabric().is_some();
         self.has_tcp_neighbour = !self.uses_fabric
             && group::neighbours(group).into_iter().any(|rank| !group.shares_memory_with(rank));
+        let token = group.options().token.as_ref();
+        self.has_short_token = token.is_some_and(|token| token.len() < cipher::SHORTEST_TOKEN);
+        self.cipher_speed = group.is_encrypted().then(cipher::speed).transpose()?;
 
         let mine = serde_json::to_vec(&self)?;
         let mut lengths = vec![0u32; group.size()];

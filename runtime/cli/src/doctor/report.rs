@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 
+use rankwise_transport::cipher::PROTOCOL;
 use rankwise_transport::launch::Launch;
 
 use super::advice::Warning;
@@ -49,6 +50,14 @@ pub fn surveyed(out: &mut impl Write, survey: &Survey) -> io::Result<()> {
     let (ranks, host_count) = (text::count(facts.len(), "rank"), text::count(hosts.len(), "host"));
     writeln!(out, "\nThe group formed: {ranks} on {host_count}")?;
     field(out, "transport", transport)?;
+    match survey.cipher_speed(0..facts.len()) {
+        Some(speed) => field(
+            out,
+            "encryption",
+            format!("{PROTOCOL} over TCP, {:.2} GB/s a core", speed / 1e9),
+        )?,
+        None => field(out, "encryption", "none")?,
+    }
     for ranks in hosts {
         let Facts { host, address, .. } = &facts[ranks[0]];
         let at = address.map(|address| format!(" at {}", address.ip())).unwrap_or_default();

@@ -40,6 +40,11 @@ pub fn survey(group: &ProcessGroup, mine: &Facts, launch: Option<&Launch>) -> Re
 }
 
 impl Survey {
+    /// The least of these ranks' cipher speeds, if the job is encrypted.
+    pub fn cipher_speed(&self, ranks: impl IntoIterator<Item = usize>) -> Option<f64> {
+        ranks.into_iter().filter_map(|rank| self.facts[rank].cipher_speed).reduce(f64::min)
+    }
+
     pub fn name_of(&self, link: &links::Link) -> String {
         let [first, second] = link.ranks;
         let [here, there] = link.ranks.map(|rank| &self.facts[rank].host);
