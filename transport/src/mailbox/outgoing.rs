@@ -33,19 +33,25 @@ pub(super) struct Outgoing<S> {
     /// last message.
     incomplete: usize,
     after_message: usize,
+    /// Long messages that are written, each with the value of `flushed` at its end. A send ends
+    /// only when the link has completed it, since its process may then exit.
+    finishing: VecDeque<(u64, Ticket, S)>,
+    flushed: u64,
     credit: usize,
     limits: Limits,
 }
 
 impl<S: AsRef<[u8]>> Outgoing<S> {
     pub(super) fn new(limits: Limits) -> Self {
-        let (queue, offered) = Default::default();
+        let (queue, offered, finishing) = Default::default();
         Self {
             queue,
             offered,
             held_eager: 0,
             incomplete: 0,
             after_message: 0,
+            finishing,
+            flushed: 0,
             credit: limits.credit,
             limits,
         }
@@ -134,12 +140,13 @@ impl<S: AsRef<[u8]>> Outgoing<S> {
 
     #[inline]
     pub(super) fn has_output(&self) -> bool {
-        self.has_frames() || self.incomplete > 0
+        self.has_frames() || self.incomplete > 0 || !self.finishing.is_empty()
     }
 
     /// Whether a message has still to go. Credit and acceptances do not count.
     pub(super) fn has_messages(&self) -> bool {
         !self.offered.is_empty()
+            || !self.finishing.is_empty()
             || self.incomplete > self.after_message
             || self.queue.iter().any(|queued| !matches!(queued.body, Body::None))
     }
@@ -165,6 +172,7 @@ impl<S: AsRef<[u8]>> Outgoing<S> {
             }
             total += count;
             *written += count;
+            self.flushed += count as u64;
             self.after_message = if matches!(frame.kind, Kind::Eager | Kind::Payload) {
                 0
             } else {
@@ -174,12 +182,20 @@ impl<S: AsRef<[u8]>> Outgoing<S> {
                 && let Some(Queued { frame, body: Body::Held(ticket, buffer), .. }) =
                     self.queue.pop_front()
             {
-                self.held_eager -= usize::from(frame.kind == Kind::Eager);
-                completed.push_back((ticket, Completion::Sent(buffer)));
+                if frame.kind == Kind::Eager {
+                    self.held_eager -= 1;
+                    completed.push_back((ticket, Completion::Sent(buffer)));
+                } else {
+                    self.finishing.push_back((self.flushed, ticket, buffer));
+                }
             }
         }
         let before = std::mem::replace(&mut self.incomplete, channel.poll(peer)?);
         total += before.saturating_sub(self.incomplete);
+        let complete = self.flushed.saturating_sub(self.incomplete as u64);
+        let count = self.finishing.partition_point(|&(end, ..)| end <= complete);
+        let sent = self.finishing.drain(..count);
+        completed.extend(sent.map(|(_, ticket, buffer)| (ticket, Completion::Sent(buffer))));
         // Until there is a link the sender waits, so that a first message survives an abrupt exit.
         if self.held_eager > 0 && channel.is_open(peer) {
             self.copy_eager(completed);
@@ -204,7 +220,8 @@ impl<S: AsRef<[u8]>> Outgoing<S> {
             Body::Held(ticket, buffer) => Some((ticket, buffer)),
             _ => None,
         });
-        let all = held.chain(self.offered);
+        let finishing = self.finishing.into_iter().map(|(_, ticket, buffer)| (ticket, buffer));
+        let all = held.chain(self.offered).chain(finishing);
         completed.extend(all.map(|(ticket, buffer)| (ticket, Completion::SendCancelled(buffer))));
     }
 }

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use rankwise_transport::mailbox::{Completion, Mailbox};
 
-use super::support::{job, job_with, noise, until};
+use super::support::{every_kind, job, job_with, noise, until};
 
 type Bytes = Mailbox<Vec<u8>, Vec<u8>>;
 
@@ -109,6 +109,32 @@ fn closing_returns_every_buffer_wherever_it_had_got_to() {
             assert!(
                 matches!(completion, SendCancelled(it) | ReceiveCancelled(it) if it.len() == LONG)
             );
+        }
+    }
+}
+
+#[test]
+fn a_long_message_that_has_been_sent_needs_no_more_of_its_sender() {
+    for ranks in every_kind::<2>() {
+        // With some of these lengths, the last bytes find the link full.
+        for id in 0..16 {
+            let [mut sender, mut receiver] = ranks.each_ref().map(|it| Bytes::new(it.open(id).0));
+            let sent = noise(0, (id as usize + 1) * 100_000);
+            sender.send(1, 0, 0, sent.clone()).unwrap();
+            receiver.receive(Some(0), 0, 0, vec![0; sent.len()]).unwrap();
+            until(|| {
+                receiver.advance().unwrap();
+                sender.advance().unwrap();
+                sender.next_completion().is_some()
+            });
+            drop(sender);
+            until(|| {
+                receiver.advance().unwrap();
+                assert!(receiver.needs().all(|need| need.broken.is_none()), "the end was lost");
+                let Some((_, completion)) = receiver.next_completion() else { return false };
+                assert!(matches!(completion, Completion::Received(bytes, _) if bytes == sent));
+                true
+            });
         }
     }
 }
