@@ -221,6 +221,32 @@ fn a_frozen_rank_is_left_out_and_comes_back_with_the_majoritys_weights() {
 }
 
 #[test]
+fn half_of_the_ranks_merge_nothing_alone() {
+    Job::new(2).only("tcp").run(|rank| {
+        let mut config = local(2);
+        config.options.timeout = Duration::from_millis(500);
+        let mut bowl = Bowl::of(rank, "job", 2, config);
+        std::thread::scope(|scope| {
+            if rank.rank == 0 {
+                scope.spawn(|| {
+                    rank.wait_until_frozen(1);
+                    // Past the deadline, the census and a whole shrink.
+                    std::thread::sleep(Duration::from_secs(5));
+                    rank.reach("thaw");
+                    rank.thaw(1);
+                });
+            } else {
+                rank.freeze();
+            }
+            bowl.run(PERIOD + 3).unwrap();
+            assert!(rank.peek("thaw-0").is_some());
+        });
+        bowl.run(10).unwrap();
+        assert!(distance(&bowl.finish(), &expected(&[8, 8], 2, 10)) < 1e-5);
+    });
+}
+
+#[test]
 fn a_rank_that_finishes_early_is_done_without() {
     Job::new(3).run_and_check(
         |rank| {
