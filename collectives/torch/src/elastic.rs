@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use pyo3::exceptions::{PyOSError, PySystemExit};
 use pyo3::prelude::*;
-use rankwise_collectives::{Buffer, DType, RawBuffer};
+use rankwise_collectives::{Buffer, Compression, DType, RawBuffer};
 use rankwise_elastic::{Batch, Config, Elastic, Error, Gradient, State, StateError};
 
 use crate::arrays::{Argument, Op, PyGroup, class, exception, join, refusal};
@@ -157,7 +157,7 @@ struct Settings {
     checkpoints: Option<PathBuf>,
     checkpoint_interval: Option<Argument<Duration>>,
     timeout: Option<Argument<Duration>>,
-    compress: Option<String>,
+    compress: Option<Argument<Compression>>,
     local_steps: Option<Argument<u64>>,
     merge_after: Option<Argument<u64>>,
     outer_lr: Option<f32>,
@@ -176,7 +176,7 @@ impl Settings {
         config.checkpoints = self.checkpoints;
         config.checkpoint_interval =
             self.checkpoint_interval.map(|it| it.get("checkpoint_interval")).transpose()?;
-        config.compress = self.compress.map(|name| name.parse()).transpose().map_err(refusal)?;
+        config.compress = self.compress.map(|it| it.get("compress")).transpose()?;
         config.local_steps = self.local_steps.map(|it| it.get("local_steps")).transpose()?;
         config.merge_after = self.merge_after.map(|it| it.get("merge_after")).transpose()?;
         if config.local_steps.is_none() && self.outer_lr.or(self.outer_momentum).is_some() {

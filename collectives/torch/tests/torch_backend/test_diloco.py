@@ -108,7 +108,7 @@ def test_ranks_that_die_join_and_resume_end_with_one_model(between_hosts):
 def test_what_cannot_work_is_refused():
     def body():
         for options, reason in [
-            ({"compress": "int3"}, "expected one of bf16, int8, int4"),
+            ({"compress": "int3"}, "compress must be 'bf16', 'int8' or 'int4'"),
             ({"local_steps": -1}, "local_steps"),
             ({"outer_lr": 0.5}, "need local_steps"),
         ]:
