@@ -75,6 +75,20 @@ fn with_a_residual_the_errors_of_many_calls_do_not_add_up() {
 }
 
 #[test]
+fn the_residual_of_values_that_have_become_zero_ends_as_zero() {
+    on_hosts(2, |group| {
+        for &compression in Compression::ALL {
+            let mut residual = values(group.rank(), 300);
+            for _ in 0..60 {
+                let zeros = &mut [0f32; 300];
+                group.all_reduce_compressed(zeros, Avg, compression, Some(&mut residual)).unwrap();
+            }
+            assert!(residual == [0.0; 300], "{compression}");
+        }
+    });
+}
+
+#[test]
 fn nan_and_infinity_arrive_in_their_places_and_leave_no_trace() {
     const LEN: usize = 1000;
     on_hosts(3, |group| {
