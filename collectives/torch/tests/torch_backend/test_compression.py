@@ -15,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 from harness import ranks, run, same
 from ledgers import Layer, Ledger, Model, gradients
 from rankwise import optim
+from rankwise._compression.residuals import Residual
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -173,6 +174,30 @@ def test_residuals_follow_the_loss_scale_and_a_skipped_step_leaves_none(rank):
         Ledger().train(model).check(compressor)
 
 
+@ranks(2)
+def test_a_spike_that_was_skipped_or_clipped_does_not_come_back(rank):
+    for model, compressor in ddp(), optimised(), fsdp(2), fsdp(2, 1):
+        # The last has huge gradients beside infinite ones.
+        for factor, is_saved in (1e4, False), (1e4, True), (1.5e38, False):
+            (Ledger().loss(model) * (factor if rank else 1)).backward()
+            model.zero_grad()
+            if is_saved:
+                compressor.load_state_dict(compressor.state_dict())
+            # What is left is at most the size of an ordinary gradient.
+            ledger = Ledger().train(model, 1)
+            assert max(it.abs().max() for it in ledger.debt.values()) < 10
+
+
+@ranks(2)
+def test_residuals_that_the_host_has_no_room_for_are_refused(rank):
+    with torch.device("meta"):
+        model = Layer(2**20, 2**20)
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    with refused("would take 8192.0 GiB of this host's .* feedback=False"):
+        rankwise.compress(model, "int8")
+    rankwise.compress(model, "int8", feedback=False)
+
+
 @ranks(3, dying=[2])
 def test_the_survivors_keep_their_residuals(rank):
     (model, compressor), (other, others) = ddp(), optimised()
@@ -260,8 +285,10 @@ def test_feedback_outlives_a_gradient_that_comes_twice_in_each_pass(rank):
 
 def test_one_host_sums_exactly(monkeypatch):
     def body(rank):
-        for model, _ in ddp(), fsdp(2), fsdp(2, 1), optimised():
+        for model, compressor in ddp(), fsdp(2), fsdp(2, 1), optimised():
             assert Ledger().train(model).debt["large.weight"].abs().max() < 1e-6
+            compressor.state_dict()
+            assert not any(type(it) is Residual for it in gc.get_objects())
 
     monkeypatch.delenv("RANKWISE_TRANSPORT")
     run(2, body)

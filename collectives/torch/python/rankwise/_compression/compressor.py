@@ -66,7 +66,7 @@ class Compressor(abc.ABC):
 
     @abc.abstractmethod
     def clear(self) -> None:
-        """Drops this rank's residuals, as after a step that the program has thrown away."""
+        """Drops this rank's residuals."""
 
     @abc.abstractmethod
     def _parameters(self) -> dict[str, Tensor]: ...

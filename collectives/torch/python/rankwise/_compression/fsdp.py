@@ -6,6 +6,7 @@ all-reduce. So its function that makes both calls is wrapped.
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from .. import _groups
+from .._errors import ArgumentError
 from .._native import ProcessGroup, ScaledSum, spans_hosts
 from .compressor import Compressor, find_group, is_compressible, on_host, plain_name
 from .residuals import Layout, Residuals
@@ -103,9 +105,15 @@ class Shards(Compressor):
             _unpadded(padded[row], parameter).copy_(_shard_of(values, parameter.sharded_param))
             residuals.put(parameter, padded, unit=1 if replicas is None else 1 / replicas.size)
 
-    def residual(self, is_scattered: bool, layout: Layout, rows: int, gain: float) -> Tensor | None:
-        residuals = self._scattered if is_scattered else self._replicated
-        return residuals.gather(layout, rows, gain).values if self._has_feedback else None
+    def residual(
+        self, is_scattered: bool, layout: Layout, gradients: Tensor, ranks: int, gain: float
+    ) -> Tensor | None:
+        if not self._has_feedback:
+            return None
+        residuals, rows = (self._scattered, ranks) if is_scattered else (self._replicated, 1)
+        residual = residuals.gather(layout, rows, gain)
+        residual.drop_if_outsized(gradients, ranks)
+        return residual.values
 
 
 def _shard_of(values: Tensor, like: Tensor) -> Tensor:
@@ -166,11 +174,10 @@ class _Reduction:
             self._exact(output_tensor=output_tensor, input_tensor=input_tensor, group=group, op=op)
             return
         ours, gain = self._op(op, group)
-        residual = self._compressor.residual(True, self._layout, shards.size, gain * self._gain)
-        output = output_tensor.cpu()
+        data, output, gain = on_host(input_tensor), output_tensor.cpu(), gain * self._gain
+        residual = self._compressor.residual(True, self._layout, data, shards.size, gain)
         with _groups.as_backend_errors(group):
-            form = self._compressor.compression
-            shards.reduce_scatter(on_host(input_tensor), output, ours, form, residual)
+            shards.reduce_scatter(data, output, ours, self._compressor.compression, residual)
         output_tensor.copy_(output)
 
     def all_reduce(self, tensors: list[Tensor], options: dist.AllreduceOptions) -> dist.Work | None:
@@ -178,9 +185,10 @@ class _Reduction:
         if replicas is None or not spans_hosts(replicas) or not is_compressible(data):
             return self._replicas.allreduce(tensors, options)
         ours, _ = self._op(options.reduceOp, self._replicas)
-        residual = self._compressor.residual(False, self._layout, 1, self._gain)
+        sums = on_host(data)
+        residual = self._compressor.residual(False, self._layout, sums, replicas.size, self._gain)
         with _groups.as_backend_errors(self._replicas):
-            replicas.all_reduce(sums := on_host(data), ours, self._compressor.compression, residual)
+            replicas.all_reduce(sums, ours, self._compressor.compression, residual)
         data.copy_(sums)
         return None
 
@@ -218,11 +226,30 @@ def _wrap_reduction() -> None:
     vars(_fsdp_param_group)["foreach_reduce"] = compressed
 
 
+def _check_room(groups: list[FSDPParamGroup]) -> None:
+    """Each rank rounds whole gradients, of a model that may be sharded because it is too large."""
+    needed = 0
+    for group in groups:
+        if (shards := _among(group.mesh_info, "shard")) and spans_hosts(shards):
+            here = next(len(it) for it in shards.hosts if shards.rank in it)
+            lengths = (_length(it) for it in group.fsdp_params if it.sharded_param.requires_grad)
+            needed += here * shards.size * sum(lengths) * torch.float32.itemsize
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > memory / 2:
+        raise ArgumentError(
+            f"the residuals would take {needed / 2**30:.1f} GiB of this host's "
+            f"{memory / 2**30:.1f} GiB, since each rank has one for the whole model. "
+            "Pass feedback=False, or shard within hosts and replicate between them"
+        )
+
+
 def install(model: torch.nn.Module, compression: str, feedback: bool) -> Shards:
     groups: list[Any] = _groups_of(model)
     for group in groups:
         for role in "shard", "replicate":
             _among(group.mesh_info, role)
+    if feedback:
+        _check_room(groups)
     comms = (it._reduce_scatter_comm for it in groups)
     earlier = (it.compressor for it in comms if isinstance(it, _ReduceScatter))
     compressor = next((it for it in earlier if it.model is model), Shards(compression, model))

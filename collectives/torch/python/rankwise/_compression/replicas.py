@@ -33,6 +33,7 @@ class Replicas(Compressor):
         if not self._has_feedback:
             return group.start_all_reduce(elements, "avg", self.compression)
         residual = self._residuals.gather(layout, rows=1, gain=1 / group.size)
+        residual.drop_if_outsized(elements, group.size)
         residual.work = group.start_all_reduce(elements, "avg", self.compression, residual.values)
         return residual.work
 

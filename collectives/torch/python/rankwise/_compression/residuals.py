@@ -12,6 +12,8 @@ from . import scaling
 
 # The parameters of one sum in their order, each with its elements in a row.
 Layout = Mapping[Hashable, int]
+# A prime, so that a sample has all columns of a matrix.
+_SAMPLE_STRIDE = 127
 
 
 class Residual:
@@ -47,6 +49,22 @@ class Residual:
         elif unit != self.unit:
             self.values.mul_(self.unit / unit).nan_to_num_(0.0, 0.0, 0.0)
         self.unit, self.scale = unit, scale
+
+    def drop_if_outsized(self, gradients: Tensor, ranks: int) -> None:
+        """Drops values that would add more to the mean than the largest of `gradients`.
+
+        A spike has left them, which the program may have skipped or clipped and must not get again.
+        """
+        ours, theirs = self.values.view(-1), gradients.reshape(-1)
+        # Only what a sample suspects is read whole.
+        strides = (_SAMPLE_STRIDE, 1) if len(ours) > _SAMPLE_STRIDE**2 else (1,)
+        if len(ours) and all(_peak(ours[::it]) > ranks * _peak(theirs[::it]) for it in strides):
+            ours.zero_()
+
+
+def _peak(values: Tensor) -> float:
+    least, greatest = values.aminmax()
+    return max(-float(least), float(greatest))
 
 
 def _outline(layout: Layout, rows: int) -> list[tuple[int, int, int]]:
@@ -91,6 +109,10 @@ class Residuals:
         self, key: Hashable, values: Tensor, unit: float, scale: scaling.Scale | None = None
     ) -> None:
         """The key must not be one of a residual that is still in use."""
+        if not values.any():
+            # So a checkpoint costs no memory where the sums are exact.
+            self._of.pop(key, None)
+            return
         rows, length = values.shape
         self._of[key] = residual = Residual({key: length}, rows, unit, scale)
         residual.values.copy_(values)
