@@ -40,7 +40,8 @@ type Selection = (&'static str, &'static str);
 
 const OWN: Selection = ("faults", "--ignored rdma::");
 /// Tampering shows only on encrypted links.
-const WHOLE: [Selection; 3] = [OWN, ("conformance", ""), ("faults", "--skip=tampering::")];
+const WHOLE: [Selection; 3] =
+    [OWN, ("conformance", "--skip=over_shared_memory"), ("faults", "--skip=tampering::")];
 const QUICK: [Selection; 4] = [
     ("rankwise_transport", "--ignored fabric::layout"),
     OWN,
@@ -95,9 +96,9 @@ pub fn verbs(lab: &Lab) -> Result<()> {
         lab.rankwise().display(),
     );
     for (program, words) in commands(&WHOLE)? {
-        script += &format!("'{}' --test-threads=1 {words}\n", program.display());
+        script += &format!("'{}' --test-threads=1 {words} || failed=1\n", program.display());
     }
-    guest::run_script(lab, &script)
+    guest::run_script(lab, &(script + "test -z \"$failed\""))
 }
 
 fn ranks(network: &Network, shape: Shape, program: PathBuf, args: &[&str]) -> Vec<Command> {

@@ -76,7 +76,8 @@ pub fn run_script(lab: &Lab, script: &str) -> Result<()> {
     modprobe.arg("-d").arg(folder()).args(["-S", &release, "--show-depends", "-a"]).args(MODULES);
     let mut init = "#!/busybox sh\n".to_owned();
     for line in output(&mut modprobe)?.lines() {
-        let Some(module) = line.trim().strip_prefix("insmod ").map(Path::new) else { continue };
+        let module = line.strip_prefix("insmod ").and_then(|it| it.split_inclusive(".ko").next());
+        let Some(module) = module.map(Path::new) else { continue };
         let name = module.file_name().context("a module has no name")?;
         if !files.join(name).exists() {
             fs::copy(module, files.join(name))?;

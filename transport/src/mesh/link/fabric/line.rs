@@ -7,7 +7,6 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
 use mio::Waker;
-use rustix::net::Shutdown;
 
 use super::endpoint::{Endpoint, SLOT_BYTES};
 use super::stream::{HEADER_BYTES, Header, Stream};
@@ -148,6 +147,7 @@ impl Line {
                         self.fail(error.to_string());
                     }
                 }
+                Some(Heard::Failure(reason)) => self.fail(reason),
                 Some(Heard::Answer) => {
                     self.answers += 1;
                     if let Some(reason) = self.suspicion.take() {
@@ -192,9 +192,9 @@ impl Line {
         self.wake();
     }
 
-    pub(super) fn fail(&mut self, reason: String) {
+    fn fail(&mut self, reason: String) {
+        self.tether.fail(&reason);
         self.end.get_or_insert(End::Broken(reason));
-        self.tether.socket.shut_down(Shutdown::Both);
         self.wake();
     }
 

@@ -34,6 +34,7 @@ pub use choice::{Provider, Providers};
 use line::Line;
 use mio::{Registry, Token, Waker};
 use port::Port;
+use tether::Tether;
 
 use super::interface::Link;
 use crate::mesh::socket::Socket;
@@ -69,7 +70,8 @@ impl Fabric {
     /// Makes a link to the rank `peer` out of a connection that has passed the handshake. Its
     /// events go to `waker`. If it cannot be made, its calls say why.
     pub(in crate::mesh) fn link(&self, peer: usize, socket: Arc<Socket>, waker: Arc<Waker>) -> Tie {
-        let number = self.port.add(peer, socket, waker).map_err(|error| error.to_string());
+        let number = self.port.add(peer, socket.clone(), waker).map_err(|error| error.to_string());
+        let number = number.inspect_err(|reason| Tether::new(socket).fail(reason));
         Tie { port: self.port.clone(), number }
     }
 }

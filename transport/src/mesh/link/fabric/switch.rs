@@ -52,7 +52,9 @@ impl Switch {
         self.next_number += 1;
         let (provider, name) = (self.endpoint.info.provider(), self.endpoint.name.clone());
         let greeting = Greeting { provider, name, tag: self.endpoint.tag(lane), link };
-        self.lines[lane].insert(link, Line::new(lane, Tether::new(socket, &greeting)?, waker));
+        let tether = Tether::new(socket);
+        tether.greet(&greeting);
+        self.lines[lane].insert(link, Line::new(lane, tether, waker));
         self.lane_of.insert(link, lane);
         self.flush(lane);
         Ok(link)

@@ -3,18 +3,23 @@
 //! Each end first sends a [`Greeting`] on it. Then it tells whether the peer is there: its end is
 //! the link's, and a ping that is answered shows that a failure is the fabric's own.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
 use rankwise_wire::{Encoder, WireRead};
+use rustix::net::Shutdown;
 
 use super::endpoint::MAX_NAME_BYTES;
 use crate::mesh::socket::Socket;
 
-const GREETING_BYTES: usize = 512;
-const MAX_PROVIDER_BYTES: usize = 128;
-const PING: u8 = 1;
-const ANSWER: u8 = 2;
+/// So few frames are sent that the socket always has room for a whole one.
+const FRAME_BYTES: usize = 512;
+const MAX_TEXT_BYTES: usize = FRAME_BYTES - 16;
+
+const GREETING: u8 = 1;
+const PING: u8 = 2;
+const ANSWER: u8 = 3;
+const FAILURE: u8 = 4;
 
 /// How to reach one end of a link.
 #[derive(Debug)]
@@ -29,63 +34,88 @@ pub(super) struct Greeting {
 pub(super) enum Heard {
     Greeting(Greeting),
     Answer,
+    /// Why the peer has given the link up.
+    Failure(String),
 }
 
 #[derive(Debug)]
 pub(super) struct Tether {
-    pub(super) socket: Arc<Socket>,
-    /// As much of the peer's greeting as has come.
-    greeting: Vec<u8>,
+    socket: Arc<Socket>,
+    /// As much of a frame as has come.
+    partial: Vec<u8>,
     awaits_answer: bool,
 }
 
 impl Tether {
-    pub(super) fn new(socket: Arc<Socket>, ours: &Greeting) -> io::Result<Self> {
-        let mut encoder = Encoder::new();
-        encoder.vec(ours.provider.as_bytes()).vec(&ours.name).value(ours.tag).value(ours.link);
-        let mut bytes = encoder.into_bytes();
-        bytes.resize(GREETING_BYTES, 0);
-        // A new socket has room. A closed one shows when it is read.
-        if socket.write(&[], &bytes).is_ok_and(|count| count < GREETING_BYTES) {
-            return Err(io::ErrorKind::WriteZero.into());
-        }
-        Ok(Self { socket, greeting: Vec::new(), awaits_answer: false })
+    pub(super) fn new(socket: Arc<Socket>) -> Self {
+        Self { socket, partial: Vec::new(), awaits_answer: false }
+    }
+
+    pub(super) fn greet(&self, ours: &Greeting) {
+        self.send(GREETING, |frame| {
+            frame.vec(ours.provider.as_bytes()).vec(&ours.name).value(ours.tag).value(ours.link)
+        });
     }
 
     /// Asks for an answer, unless one is awaited.
     pub(super) fn ping(&mut self) {
         if !std::mem::replace(&mut self.awaits_answer, true) {
-            let _shows_when_read = self.socket.write(&[], &[PING]);
+            self.send(PING, |frame| frame);
+        }
+    }
+
+    /// Ends the connection, so that the peer's error has the same reason as this end's.
+    pub(super) fn fail(&self, reason: &str) {
+        self.send(FAILURE, |frame| {
+            frame.vec(&reason.as_bytes()[..reason.len().min(MAX_TEXT_BYTES)])
+        });
+        self.socket.shut_down(Shutdown::Both);
+    }
+
+    fn send(&self, kind: u8, fill: impl FnOnce(&mut Encoder) -> &mut Encoder) {
+        let mut frame = Encoder::new();
+        fill(frame.value(kind));
+        let mut frame = frame.into_bytes();
+        frame.resize(FRAME_BYTES, 0);
+        // An error shows when the socket is read.
+        if self.socket.write(&[], &frame).is_ok_and(|count| count < FRAME_BYTES) {
+            self.socket.shut_down(Shutdown::Both);
         }
     }
 
     /// Answers pings, and returns the next thing that has come. The end is an error.
     pub(super) fn listen(&mut self) -> io::Result<Option<Heard>> {
-        let mut bytes = [0; GREETING_BYTES];
+        let mut bytes = [0; FRAME_BYTES];
         loop {
-            let missing = GREETING_BYTES - self.greeting.len();
-            match self.socket.read(&mut [], &mut bytes[..missing.max(1)])? {
+            match self.socket.read(&mut [], &mut bytes[self.partial.len()..])? {
                 0 => return Ok(None),
-                count if missing > 0 => {
-                    self.greeting.extend(&bytes[..count]);
-                    if count == missing {
-                        let greeting = decode(&self.greeting).ok_or(io::ErrorKind::InvalidData)?;
-                        return Ok(Some(Heard::Greeting(greeting)));
-                    }
-                }
-                _ if bytes[0] == PING => _ = self.socket.write(&[], &[ANSWER]),
-                _ if bytes[0] == ANSWER && self.awaits_answer => {
-                    self.awaits_answer = false;
-                    return Ok(Some(Heard::Answer));
-                }
-                _ => return Err(io::ErrorKind::InvalidData.into()),
+                count => self.partial.extend(&bytes[self.partial.len()..][..count]),
             }
+            if self.partial.len() < FRAME_BYTES {
+                continue;
+            }
+            let frame = std::mem::take(&mut self.partial);
+            let rest = &mut &frame[1..];
+            let heard = match frame[0] {
+                PING => {
+                    self.send(ANSWER, |frame| frame);
+                    continue;
+                }
+                ANSWER => std::mem::take(&mut self.awaits_answer).then_some(Heard::Answer),
+                GREETING => greeting(rest).map(Heard::Greeting),
+                FAILURE => text(rest).map(Heard::Failure),
+                _ => None,
+            };
+            return heard.map(Some).ok_or(ErrorKind::InvalidData.into());
         }
     }
 }
 
-fn decode(mut rest: &[u8]) -> Option<Greeting> {
-    let provider = String::from_utf8(rest.recv_vec(MAX_PROVIDER_BYTES).ok()?).ok()?;
-    let name = rest.recv_vec(MAX_NAME_BYTES).ok()?;
+fn text(rest: &mut &[u8]) -> Option<String> {
+    Some(String::from_utf8_lossy(&rest.recv_vec(MAX_TEXT_BYTES).ok()?).into_owned())
+}
+
+fn greeting(rest: &mut &[u8]) -> Option<Greeting> {
+    let (provider, name) = (text(rest)?, rest.recv_vec(MAX_NAME_BYTES).ok()?);
     Some(Greeting { provider, name, tag: rest.recv_value().ok()?, link: rest.recv_value().ok()? })
 }
