@@ -74,10 +74,9 @@ fn peak() -> usize {
     line.trim().trim_end_matches(" kB").parse::<usize>().unwrap() >> 10
 }
 
-/// A provider of libfabric makes its pools when it first sends.
-fn baseline(group: &ProcessGroup) -> usize {
-    group.fabric().inspect(|_| group.barrier().unwrap());
-    peak()
+/// libfabric's pools would otherwise grow by 16 MiB at a time.
+fn job(size: usize) -> Job {
+    Job::new(size).env("FI_OFI_RXM_BUFFER_SIZE", "1024")
 }
 
 #[test]
@@ -87,7 +86,7 @@ fn scratch_memory_does_not_grow_with_the_tensor() {
     let body = |me: &rankwise_harness::Rank| {
         let group = ProcessGroup::from_env().unwrap();
         let (mut whole, mut part) = (vec![1u8; LEN], vec![1u8; LEN / 3]);
-        let before = baseline(&group);
+        let before = peak();
         group.all_reduce(&mut whole, ReduceOp::Sum).unwrap();
         group.reduce(&mut whole, ReduceOp::Max, 1).unwrap();
         group.reduce_scatter(&whole, &mut part, ReduceOp::Sum).unwrap();
@@ -106,7 +105,7 @@ fn scratch_memory_does_not_grow_with_the_tensor() {
         assert!(peak() - before < 16, "{} MiB of scratch", peak() - before);
         group.close().unwrap();
     };
-    Job::new(3).run(body);
+    job(3).run(body);
     for &algorithm in Algorithm::ALL {
         let job = Job::new(3).only("auto").label(algorithm);
         job.env("RANKWISE_ALGORITHM", algorithm.to_string()).run(body);
@@ -116,10 +115,10 @@ fn scratch_memory_does_not_grow_with_the_tensor() {
 #[test]
 fn an_update_never_holds_a_whole_shard_of_reduced_gradients() {
     const LEN: usize = 6 << 20;
-    Job::new(2).run(|_| {
+    job(2).run(|_| {
         let group = ProcessGroup::from_env().unwrap();
         let (gradients, mut weights) = (vec![1u64; LEN], vec![1u64; LEN]);
-        let before = baseline(&group);
+        let before = peak();
         let outcome = group.all_reduce_update(&gradients, &mut weights, ReduceOp::Sum, |piece| {
             let (gradients, weights) = piece.into_slices();
             weights.copy_from_slice(gradients);

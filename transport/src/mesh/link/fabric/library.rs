@@ -136,6 +136,8 @@ impl Library {
         let hint = match number {
             libc::ENOMEM => " (raise ulimit -l)",
             libc::EMFILE => " (raise ulimit -n)",
+            // The layer over verbs sizes a completion queue by it, which a card may find too long.
+            libc::EINVAL if call == "fi_enable" => " (on soft-RoCE, set FI_UNIVERSE_SIZE=64)",
             _ => "",
         };
         io::Error::new(kind, format!("libfabric's {call} failed: {reason}{hint}"))

@@ -89,6 +89,11 @@ impl Stream {
         self.theirs = (header.arrived, header.read);
         self.ends.drain(..self.ends.partition_point(|&end| end <= header.arrived));
         self.arrived += bytes.len() as u64;
+        // A ring touches all of its room, so it must not double past the window.
+        let needed = self.unread.len() + bytes.len();
+        if needed > self.unread.capacity() {
+            self.unread.reserve_exact(needed.next_power_of_two() - self.unread.len());
+        }
         self.unread.extend(bytes);
         Ok(())
     }
