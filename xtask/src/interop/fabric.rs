@@ -49,6 +49,10 @@ const QUICK: [Selection; 4] = [
     ("faults", "chaos:: strangers::"),
 ];
 
+/// The whole would take hours there, and its short deadlines would pass.
+const EMULATED: [Selection; 3] =
+    [OWN, ("conformance", "closing:: over_tcp_in_the_clear"), ("faults", "chaos:: forks::")];
+
 /// The programs and arguments of `selections`.
 fn commands(selections: &[Selection]) -> Result<Vec<(PathBuf, &'static str)>> {
     let programs = executables(test_command(gpu_bundle::TESTS).arg("--no-run"))?;
@@ -90,12 +94,13 @@ pub fn newest(_: &Lab) -> Result<()> {
 
 pub fn verbs(lab: &Lab) -> Result<()> {
     let mut script = format!(
-        "export TEST_TRANSPORT=fabric FI_PROVIDER=verbs RANKWISE_FABRIC_DEVICE={}\n\
-         RANKWISE_TRANSPORT=fabric RANKWISE_ENCRYPT=0 '{}' doctor -n 2\n",
+        "export TEST_TRANSPORT=fabric FI_PROVIDER=verbs FI_UNIVERSE_SIZE=64 RANKWISE_FABRIC_DEVICE={}\n\
+         export CHAOS_COUNT=6\n\
+         RANKWISE_TRANSPORT=fabric '{}' doctor | grep 'verbs.*(RDMA)'\n",
         guest::DEVICE,
         lab.rankwise().display(),
     );
-    for (program, words) in commands(&WHOLE)? {
+    for (program, words) in commands(&EMULATED)? {
         script += &format!("'{}' --test-threads=1 {words} || failed=1\n", program.display());
     }
     guest::run_script(lab, &(script + "test -z \"$failed\""))

@@ -95,7 +95,7 @@ pub fn run_script(lab: &Lab, script: &str) -> Result<()> {
 
     let mut qemu = Command::new("qemu-system-x86_64");
     // Without KVM, which inside another virtual machine may open and then never start the guest.
-    qemu.args("-accel tcg -cpu max -smp 2 -m 8G -nodefaults -nic none -display none".split(' '));
+    qemu.args("-accel tcg -cpu max -smp 1 -m 8G -nodefaults -nic none -display none".split(' '));
     qemu.args(["-serial", "stdio", "-no-reboot", "-append", "console=ttyS0 quiet panic=-1"]);
     qemu.arg("-kernel").arg(folder().join(format!("boot/vmlinuz-{release}")));
     qemu.arg("-initrd").arg(lab.scratch.join("initrd")).arg("-virtfs");
