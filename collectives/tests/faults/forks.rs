@@ -96,7 +96,11 @@ fn a_forked_child_may_form_a_group_of_its_own() {
         assert_succeeds(fork(|| {
             let mut options = world.options().clone();
             options.store_file = Some(me.path("children"));
-            let children = rankwise_collectives::ProcessGroup::from_env_with(options).unwrap();
+            let children = rankwise_collectives::ProcessGroup::from_env_with(options);
+            if world.fabric().is_some_and(|provider| provider.starts_with("verbs")) {
+                return assert_mentions(children.unwrap_err(), "cannot use a card; spawn it");
+            }
+            let children = children.unwrap();
             sum(&children, 1000).unwrap();
             children.close().unwrap();
         }));

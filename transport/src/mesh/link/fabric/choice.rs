@@ -99,6 +99,12 @@ pub(super) fn open(
     let best = offers.swap_remove(0);
     if !best.is_sockets() {
         let is_wanted = device.is_some() || !own.is_loopback();
+        // The library keeps its cards open, and the kernel lets only the opener use them.
+        if is_wanted && library.birth.is_inherited() {
+            let reason = "a process that was forked after libfabric was loaded cannot use a card; \
+                spawn it instead";
+            return Err(io::Error::new(ErrorKind::Unsupported, reason));
+        }
         return is_wanted.then(|| Endpoint::open(best, peers)).transpose();
     }
 

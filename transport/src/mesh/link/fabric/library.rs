@@ -9,6 +9,7 @@ use std::{io, mem, ptr, slice};
 use libloading::os::unix::{Library as Handle, RTLD_LOCAL, RTLD_NOW};
 
 use super::abi::*;
+use crate::sys::fork::Birth;
 
 const FILE: &str = "libfabric.so.1";
 const OLDEST: u32 = 1 << 16 | 9;
@@ -17,6 +18,7 @@ const WANTED: u32 = 1 << 16 | 18;
 
 #[derive(Debug)]
 pub(super) struct Library {
+    pub(super) birth: Birth,
     version: u32,
     getinfo: fi_getinfo,
     dupinfo: fi_dupinfo,
@@ -56,6 +58,7 @@ impl Library {
             let handle = Handle::open(Some(FILE), RTLD_NOW | RTLD_LOCAL).map_err(explain)?;
             let handle = mem::ManuallyDrop::new(handle);
             Self {
+                birth: Birth::now(),
                 version: handle.get::<fi_version>(b"fi_version").map_err(explain)?(),
                 getinfo: *handle.get(b"fi_getinfo").map_err(explain)?,
                 dupinfo: *handle.get(b"fi_dupinfo").map_err(explain)?,
