@@ -6,9 +6,11 @@ use std::time::{Duration, Instant};
 
 use rankwise_collectives::{Error, ProcessGroup, ReduceOp};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Residual {
-    /// Empty without compression.
+    /// The number of elements that are compressed between hosts.
+    len: usize,
+    /// Empty until it is needed, which on one host is never. So it may be on some ranks only.
     pub(crate) own: Vec<f32>,
     /// The sum over all ranks, if they have pooled it since the last step, and the time that took.
     pub(crate) pooled: Option<(Vec<f32>, Duration)>,
@@ -16,7 +18,17 @@ pub(crate) struct Residual {
 
 impl Residual {
     pub(crate) fn new(len: usize) -> Self {
-        Self { own: vec![0.0; len], pooled: None }
+        Self { len, own: Vec::new(), pooled: None }
+    }
+
+    pub(crate) fn allocated(&mut self) -> &mut [f32] {
+        self.own.resize(self.len, 0.0);
+        &mut self.own
+    }
+
+    /// What a step works on, since it may fail.
+    pub(crate) fn copy(&self) -> Self {
+        Self { len: self.len, own: self.own.clone(), pooled: None }
     }
 
     /// For a rank whose residual has gone into a sum that it did not see to its end.
@@ -35,7 +47,7 @@ impl Residual {
     /// Otherwise each keeps its own, so that results don't depend on when checkpoints are saved.
     pub(crate) fn pool(&mut self, group: &ProcessGroup, leaves: bool) -> Result<(), Error> {
         let since = Instant::now();
-        let mut sum = [&self.own[..], &[f32::from(leaves)]].concat();
+        let mut sum = [&*self.allocated(), &[f32::from(leaves)]].concat();
         group.on_behalf_of("elastic_residuals", || group.all_reduce(&mut sum, ReduceOp::Sum))?;
         let leavers = sum.pop().unwrap_or(0.0) as usize;
         if leavers > 0 {
@@ -47,14 +59,14 @@ impl Residual {
 
     /// Takes a part of a checkpoint's `sum`, unless that was of other tensors.
     pub(crate) fn resume(&mut self, sum: Vec<f32>, ranks: usize) {
-        if sum.len() == self.own.len() {
+        if sum.len() == self.len {
             self.share_out(&sum, ranks);
             self.pooled = Some((sum, Duration::ZERO));
         }
     }
 
     fn share_out(&mut self, sum: &[f32], ranks: usize) {
-        self.own.iter_mut().zip(sum).for_each(|(own, sum)| *own = sum / ranks as f32);
+        self.allocated().iter_mut().zip(sum).for_each(|(own, sum)| *own = sum / ranks as f32);
     }
 
     /// What a checkpoint gets, and the time that was spent on it.

@@ -9,6 +9,7 @@ use rankwise_collectives::{
 
 use super::scale::{self, Kernel};
 use crate::error::{Error, Result, system};
+use crate::residual::Residual;
 
 const HOME: &str = "a bucket's sums are used only after it has been waited for";
 
@@ -125,7 +126,7 @@ impl Bucket {
         self.missing -= usize::from(!std::mem::replace(&mut part.is_in_batch, true));
     }
 
-    pub(super) fn start(&mut self, group: &Arc<ProcessGroup>, residual: &[f32]) {
+    pub(super) fn start(&mut self, group: &Arc<ProcessGroup>, residual: &mut Residual) {
         let mut sums = self.sums.take().expect(HOME);
         for part in self.parts.iter_mut().filter(|it| it.own == Own::EarlierStep) {
             sums.own.view_mut().write(|own| own[part.bytes.clone()].fill(0));
@@ -133,8 +134,12 @@ impl Bucket {
         }
         self.is_outdated = false;
         sums.residual.clear();
-        self.parts.iter().for_each(|it| sums.residual.extend(&residual[it.residual.clone()]));
-        let (bytes, compression) = (sums.own.view().bytes().len(), self.compression);
+        let compression = self.compression.filter(|_| group.spans_hosts());
+        if compression.is_some() {
+            let residual = residual.allocated();
+            self.parts.iter().for_each(|it| sums.residual.extend(&residual[it.residual.clone()]));
+        }
+        let bytes = sums.own.view().bytes().len();
         self.work = Some(group.start_task(sums, bytes, move |group, sums| {
             let Sums { own, total, residual } = sums;
             // If the round's header has failed, another rank may still need the last step's total.
@@ -152,7 +157,7 @@ impl Bucket {
         }));
     }
 
-    /// Copies out the new residuals. An unused tensor keeps its old one, as its sum is thrown away.
+    /// Copies out any new residuals. An unused tensor keeps its old one, as its sum is thrown away.
     pub(super) fn commit(&self, residual: &mut [f32], used: &[u8]) {
         let mut rest = &self.sums().residual[..];
         for part in &self.parts {

@@ -173,7 +173,7 @@ impl Gradients {
     fn start_while(&mut self, group: &Arc<ProcessGroup>, is_ready: impl Fn(&Bucket) -> bool) {
         let waiting = self.buckets[self.started..].iter_mut();
         for bucket in waiting.take_while(|it| it.is_regular && is_ready(it)) {
-            bucket.start(group, &self.residual.own);
+            bucket.start(group, &mut self.residual);
             self.started += 1;
         }
     }
@@ -192,7 +192,7 @@ impl Gradients {
         let mut flags = vec![0; self.tensors.len()];
         self.buckets.iter().flat_map(Bucket::used).for_each(|tensor| flags[tensor] = 1);
         flags.extend(self.buckets.iter().map(|it| u8::from(it.is_outdated)));
-        flags.extend([leaves, !leaves, saves].map(u8::from));
+        flags.extend([leaves, !leaves, saves, !self.residual.own.is_empty()].map(u8::from));
         group.on_behalf_of("elastic_step", || group.all_reduce(&mut flags, ReduceOp::Max))?;
         self.reset()?;
 
@@ -200,17 +200,17 @@ impl Gradients {
         for (bucket, &is_outdated) in self.buckets.iter_mut().zip(rest) {
             let is_used = || bucket.parts.iter().any(|part| used[part.tensor] != 0);
             if is_outdated != 0 || !bucket.is_regular && is_used() {
-                bucket.start(group, &self.residual.own);
+                bucket.start(group, &mut self.residual);
             }
         }
         self.reset()?;
-        let [any_leaves, any_stays, any_saves] =
-            [0, 1, 2].map(|it| rest[self.buckets.len() + it] != 0);
+        let [any_leaves, any_stays, any_saves, any_residual] =
+            [0, 1, 2, 3].map(|it| rest[self.buckets.len() + it] != 0);
         self.residual.pooled = None;
         let commit =
             |to: &mut Residual| self.buckets.iter().for_each(|it| it.commit(&mut to.own, used));
-        if (any_leaves || any_saves) && self.residual.is_scattered() {
-            let mut next = self.residual.clone();
+        if (any_leaves || any_saves) && any_residual {
+            let mut next = self.residual.copy();
             commit(&mut next);
             next.pool(group, leaves)?;
             self.residual = next;

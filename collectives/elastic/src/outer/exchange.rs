@@ -30,16 +30,17 @@ pub(crate) struct Outcome {
 
 impl Outcome {
     pub(crate) fn new(residual: &Residual) -> Self {
-        let residual = Residual { own: residual.own.clone(), pooled: None };
-        Self { means: Vec::new(), departures: Departures::default(), residual }
+        Self { means: Vec::new(), departures: Departures::default(), residual: residual.copy() }
     }
 }
 
 impl Contribution {
     pub(crate) fn exchange(&self, group: &ProcessGroup, out: &mut Outcome) -> Result<(), Error> {
-        let mut sums = [self.samples, self.leaves.into(), self.saves.into()];
+        let compression = self.compression.filter(|_| group.spans_hosts());
+        let has_residual = compression.is_some() || !out.residual.own.is_empty();
+        let mut sums = [self.samples, self.leaves.into(), self.saves.into(), has_residual.into()];
         group.on_behalf_of("elastic_outer_step", || group.all_reduce(&mut sums, ReduceOp::Sum))?;
-        let [samples, leavers, savers] = sums;
+        let [samples, leavers, savers, residuals] = sums;
         out.departures =
             Departures { any_leaves: leavers > 0, any_stays: leavers < group.size() as u64 };
 
@@ -47,9 +48,9 @@ impl Contribution {
         // A newcomer's progress is of no steps, and may be anything.
         let weighted = |it: &f32| if self.samples == 0 { 0.0 } else { share * it };
         let mut mean = Vec::from_iter(self.progress.iter().map(weighted));
-        match self.compression {
+        match compression {
             Some(form) => {
-                let residual = Some(&mut out.residual.own[..]);
+                let residual = Some(out.residual.allocated());
                 group.all_reduce_compressed(&mut mean, ReduceOp::Sum, form, residual)?;
             }
             None => group.all_reduce(&mut mean, ReduceOp::Sum)?,
@@ -58,7 +59,7 @@ impl Contribution {
         if !self.statistics.is_empty() {
             out.means.extend(self.mean_statistics(group)?.into_iter().flat_map(f64::to_le_bytes));
         }
-        if leavers + savers > 0 && out.residual.is_scattered() {
+        if leavers + savers > 0 && residuals > 0 {
             out.residual.pool(group, self.leaves)?;
         }
         Ok(())

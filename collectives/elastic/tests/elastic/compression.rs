@@ -4,7 +4,10 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 
+use rankwise_collectives::store::FileStore;
+use rankwise_collectives::{Options, ProcessGroup, Transport};
 use rankwise_elastic::{Compression, Config, Error};
 use rankwise_harness::{Board, Job};
 
@@ -25,6 +28,15 @@ fn sum_up(bowl: &mut Bowl, steps: u64) -> Result<(), Error> {
         bowl.step_with(1.0, |_, point| point)?;
     }
     Ok(())
+}
+
+/// Returns the step that it ends at.
+fn sum_up_until_whole(bowl: &mut Bowl, size: usize) -> u64 {
+    while bowl.job.group().is_none_or(|group| group.size() < size) {
+        sum_up(bowl, bowl.job.step() + 1).unwrap();
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+    bowl.job.step()
 }
 
 /// What the weights in a step's checkpoint lack, and the residual in it.
@@ -74,12 +86,7 @@ fn residuals_follow_through_departures_joins_and_checkpoints() {
             rank.meet("checked", 0..3);
         }
         let mut bowl = Bowl::of(rank, "second", 3, config());
-        while bowl.job.group().is_none_or(|group| group.size() < 4) {
-            let next = bowl.job.step() + 1;
-            sum_up(&mut bowl, next).unwrap();
-            std::thread::sleep(std::time::Duration::from_millis(10));
-        }
-        let step = bowl.job.step();
+        let step = sum_up_until_whole(&mut bowl, 4);
         bowl.finish();
         let [lacking, residual] = saved(rank, step);
         // The sums grow with the steps that the join has taken, and so does their rounding.
@@ -104,5 +111,46 @@ fn a_death_costs_only_the_dead_ranks_residual() {
         let lost = squares(&mut lacking.iter().zip(&residual).map(|(all, own)| all - own));
         assert!(lost < 0.9 * squares(&mut lacking.iter().copied()));
         assert!(distance(&lacking, &[0.0; WEIGHTS]) < 1.0, "the errors have added up");
+    });
+}
+
+#[test]
+fn one_host_sums_exactly_and_keeps_no_residual() {
+    Job::new(2).only("auto").run(|rank| {
+        for local_steps in [None, Some(2)] {
+            let [exact, asked] = [None, Some(Compression::Int4)].map(|compress| {
+                let name = format!("{local_steps:?}-{compress:?}");
+                let mut config = compressed(&rank.path(&name));
+                (config.compress, config.local_steps) = (compress, local_steps);
+                let mut bowl = Bowl::of(rank, &name, 2, config);
+                sum_up(&mut bowl, 5).unwrap();
+                bowl.finish();
+                fs::read(rank.path(format!("{name}/step-000000005.ckpt"))).unwrap()
+            });
+            assert!(exact == asked, "checkpoints of {} and {} bytes", exact.len(), asked.len());
+        }
+    });
+}
+
+/// The founder has a residual from its checkpoint, and the newcomer has never needed one.
+#[test]
+fn a_residual_outlasts_steps_on_one_host() {
+    Job::new(2).only("auto").run(|rank| {
+        let config = || compressed(&rank.path("saved"));
+        let store = FileStore::open(rank.path("store")).unwrap();
+        let mut options = Options::from_env().unwrap();
+        options.transport = Transport::Tcp;
+        let group = ProcessGroup::from_store(&store, rank.rank, 2, options).unwrap();
+        let mut bowl = Bowl::start(Some(Arc::new(group)), config()).unwrap();
+        sum_up(&mut bowl, 3).unwrap();
+        bowl.finish();
+        let [_, before] = saved(rank, 3);
+        assert!(distance(&before, &[0.0; WEIGHTS]) > 100.0 * EXACT, "nothing was rounded");
+        rank.meet("read", 0..2);
+
+        let mut bowl = Bowl::of(rank, "second", 1, config());
+        let step = sum_up_until_whole(&mut bowl, 2);
+        bowl.finish();
+        assert_eq!(saved(rank, step)[1], before);
     });
 }
