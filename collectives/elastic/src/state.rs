@@ -38,11 +38,12 @@ pub trait State {
     }
 }
 
-const NO_WEIGHTS: &str = "local steps need a `State` that has `weights` and `set_weights`";
+const NO_WEIGHTS: &str =
+    "local steps need a `State` of `f32` weights, which has `weights` and `set_weights`";
 
 /// Plain weights.
 macro_rules! weights {
-    ($($float:ty),*) => {$(
+    ($float:ty $(, $more:item)*) => {
         impl State for Vec<$float> {
             fn save(&mut self, bytes: &mut Vec<u8>) -> Result<(), StateError> {
                 bytes.extend(self.iter().flat_map(|it| it.to_le_bytes()));
@@ -58,17 +59,21 @@ macro_rules! weights {
                 Ok(())
             }
 
-            fn weights(&mut self, weights: &mut Vec<f32>) -> Result<(), StateError> {
-                weights.extend(self.iter().map(|&it| it as f32));
-                Ok(())
-            }
-
-            fn set_weights(&mut self, weights: &[f32]) -> Result<(), StateError> {
-                *self = weights.iter().map(|&it| it.into()).collect();
-                Ok(())
-            }
+            $($more)*
         }
-    )*};
+    };
 }
 
-weights!(f32, f64);
+weights!(
+    f32,
+    fn weights(&mut self, weights: &mut Vec<f32>) -> Result<(), StateError> {
+        weights.extend_from_slice(self);
+        Ok(())
+    },
+    fn set_weights(&mut self, weights: &[f32]) -> Result<(), StateError> {
+        weights.clone_into(self);
+        Ok(())
+    }
+);
+// Outer steps would round these.
+weights!(f64);

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use rankwise_collectives::ReduceOp;
-use rankwise_elastic::{Compression, Config, Error};
+use rankwise_elastic::{Compression, Config, Elastic, Error};
 use rankwise_harness::{Job, wait_until};
 
 use crate::bowl::{Bowl, WEIGHTS, distance, has_checkpoint, point};
@@ -324,4 +324,6 @@ fn what_cannot_work_is_refused() {
     assert!(refusal(|it| it.outer_momentum = 1.0).starts_with("outer_momentum is 1"));
     let error = Trainer::start(Some(group_of_one()), local(2), Model::new()).err().unwrap();
     assert!(error.to_string().ends_with("has `weights` and `set_weights`"), "{error}");
+    let error = Elastic::start_in(group_of_one(), local(2), &[], &mut vec![0f64]).unwrap_err();
+    assert!(error.to_string().contains("of `f32` weights"), "{error}");
 }

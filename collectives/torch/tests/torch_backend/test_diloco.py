@@ -9,9 +9,21 @@ import rankwise
 import torch
 import torch.distributed as dist
 from harness import same
-from test_elastic import Program, alone, die, on_ranks, samples
+from test_elastic import Program as Double
+from test_elastic import alone, die, on_ranks, samples
 from torch import nn
 from waiting import signal_peers
+
+
+class Program(Double):
+    """In single precision."""
+
+    def __init__(self, *layers, **options):
+        super().__init__(*layers, **options)
+        self.model.float()
+
+    def start(self, **options):
+        return super().start(samples(torch.float32), **options)
 
 
 @pytest.fixture
@@ -55,7 +67,7 @@ def test_local_steps_are_diloco_in_plain_pytorch():
         outer = torch.optim.SGD(shared.parameters(), lr=0.6, momentum=0.8, nesterov=True)
         for step in range(8):
             for worker, (_, seen) in zip(workers, results, strict=True):
-                worker.step([samples()[torch.tensor(seen[step])]])
+                worker.step([samples(torch.float32)[torch.tensor(seen[step])]])
             lists = [it.model.parameters() for it in workers]
             means = [(a + b).detach() / 2 for a, b in zip(*lists, strict=True)]
             if step % 3 == 2:
@@ -114,9 +126,31 @@ def test_what_cannot_work_is_refused():
         ]:
             with pytest.raises(rankwise.ArgumentError, match=reason):
                 Program().start(**options)
+        with pytest.raises(rankwise.ArgumentError, match="double precision"):
+            Double().start(local_steps=2)
+
+    alone(body)
+
+
+def test_local_steps_need_an_end_at_which_ranks_agree():
+    def body():
         program = Program().start(local_steps=2)
-        program.model[0].bias.requires_grad_(True)
-        with pytest.raises(rankwise.ArgumentError, match="was frozen when the job began"):
+        with pytest.raises(rankwise.ArgumentError, match="Train inside `with"):
             program.train(1)
+
+    alone(body)
+
+
+def test_a_parameter_that_thaws_only_within_a_step_is_noticed():
+    def body():
+        program = Program().start(local_steps=2)
+        bias = program.model[0].bias
+        with pytest.raises(rankwise.ArgumentError, match="was frozen when the job"), program.job:
+            program.train(1)
+            for inputs, _, _ in program.job.batches():
+                bias.requires_grad_(True)
+                program.model(inputs).sum().backward()
+                bias.requires_grad_(False)
+        assert program.job.step == 2
 
     alone(body)

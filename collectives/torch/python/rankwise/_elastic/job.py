@@ -34,7 +34,9 @@ class Elastic:
     `compress` is "bf16", "int8" or "int4", for what ranks sum between hosts. With `local_steps`,
     each rank trains alone for so many steps, and then an outer step with `outer_lr` and
     `outer_momentum` applies the mean of their progress (DiLoCo). It runs beside the next
-    `merge_after` steps. Further arguments are `DataLoader`'s.
+    `merge_after` steps. Such a job needs `with`, whose end gives all ranks the same weights.
+
+    Further arguments are `DataLoader`'s.
     """
 
     def __init__(
@@ -83,7 +85,7 @@ class Elastic:
         self._pid = os.getpid()
         self._shown: tuple[int, int, int] | None = None
         self._has_been_member = self._is_in_step = self._is_closed = False
-        self._is_asked_to_leave = False
+        self._is_asked_to_leave = self._is_entered = False
         self._follow()
         # The step that the job has jumped to, until the program has looked.
         self._unseen_jump: int | None = self._step or None
@@ -125,8 +127,11 @@ class Elastic:
                 "itself, and would make too many. Write `while job.step < steps:`"
             )
         self._state.check_optimizers()
-        if self._has_local_steps:
-            self._state.weights.check_frozen()
+        if self._has_local_steps and not self._is_entered:
+            raise ArgumentError(
+                "with local_steps, ranks have weights of their own until the job ends. Train "
+                "inside `with rankwise.Elastic(...) as job:`, and save the model after that block"
+            )
         self._is_in_step, loads, first = True, None, self._step
         while True:
             if self._is_asked_to_leave:
@@ -150,8 +155,10 @@ class Elastic:
             yield samples
             self._tensors.end_batch(self._rank)
         self._tensors.end_step(self._rank)
-        # In local steps the ranks' weights are meant to differ.
-        if not self._has_local_steps:
+        if self._has_local_steps:
+            self._state.weights.check_frozen(self._rank.used(len(self._tensors.parameters)))
+        else:
+            # It compares the ranks' weights, which in local steps are meant to differ.
             _watch.end_batches(self, self._step, self._tensors.parameters)
         seed_all(self._seed)
         self._is_in_step = False
@@ -169,11 +176,12 @@ class Elastic:
         """Ends this rank's part after its last step, and saves a checkpoint.
 
         It waits for the other ranks. So does the program's exit, but that saves nothing.
-        After local steps, only this gives all ranks the same weights.
+        After local steps, it gives all ranks the same weights.
         """
         self._end(has_succeeded=True, saves=True)
 
     def __enter__(self) -> "Elastic":  # noqa: PYI034 (Python 3.10 has no Self)
+        self._is_entered = True
         return self
 
     def __exit__(

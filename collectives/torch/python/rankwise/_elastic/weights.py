@@ -1,7 +1,7 @@
 """What outer steps read and replace: the parameters that train, and at the end the buffers."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -34,10 +34,11 @@ class Weights:
     def __init__(self, objects: Sequence[object], parameters: Sequence[Tensor]) -> None:
         self._roots = [it for it in objects if isinstance(it, nn.Module)]
         self._trained = [it for it in parameters if it.requires_grad]
-        self._frozen = [it for it in parameters if not it.requires_grad]
+        self._frozen = {number for number, it in enumerate(parameters) if not it.requires_grad}
 
-    def check_frozen(self) -> None:
-        if any(it.requires_grad for it in self._frozen):
+    def check_frozen(self, used: Iterable[int]) -> None:
+        """`used` numbers the parameters that a step has given a gradient."""
+        if not self._frozen.isdisjoint(used):
             raise ArgumentError(
                 "a parameter that was frozen when the job began trains now, but outer steps leave "
                 "it out. With local_steps, freeze it after Elastic has been made, not before"
@@ -54,6 +55,11 @@ class Weights:
         return list({id(it): it for it in found if it.layout == torch.strided}.values())
 
     def weights(self) -> tuple[list[Span], object]:
+        if any(_real(it).dtype == torch.float64 for it in self._trained):
+            raise ArgumentError(
+                "a parameter has double precision, which outer steps would round away. With "
+                "local_steps, convert it first, as model.float() does"
+            )
         return _spans(self._trained, torch.float32)
 
     def set_weights(self, values: Span) -> None:
