@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use rankwise_collectives::{DType, ProcessGroup, ReduceOp};
-use rankwise_elastic::{Config, Elastic, Error, Gradient, State, StateError};
+use rankwise_elastic::{Compression, Config, Elastic, Error, Gradient, State, StateError};
 use serde_json::json;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -17,6 +17,9 @@ const FEATURES: usize = 4;
 const BATCH_SIZE: usize = 24;
 /// Long enough that the members don't wait for it.
 const FIRST_LOAD: Duration = Duration::from_millis(400);
+
+/// Ranks that make local steps agree on their end only so often, since that takes the network.
+const STEPS_TO_A_VOTE: u64 = 25;
 
 /// The gradients. `COUNTS` has how often each sample was used, and `AUTHORS` depends on who did.
 const WEIGHTS: usize = 0;
@@ -36,6 +39,9 @@ pub struct Train {
     /// Run an all-reduce after each step.
     #[arg(long)]
     all_reduce: bool,
+    /// Train alone between compressed outer steps.
+    #[arg(long)]
+    local_steps: Option<u64>,
     #[arg(long, default_value_t = 600_000)]
     timeout_ms: u64,
     /// Run so many at full speed. Otherwise they take some time, and go on until a line of input.
@@ -71,6 +77,16 @@ impl State for Model {
             thread::sleep(FIRST_LOAD);
         }
         self.weights.load(weights)
+    }
+
+    fn weights(&mut self, weights: &mut Vec<f32>) -> Result<(), StateError> {
+        weights.extend(self.weights.iter().map(|&it| it as f32));
+        Ok(())
+    }
+
+    fn set_weights(&mut self, weights: &[f32]) -> Result<(), StateError> {
+        self.weights = weights.iter().map(|&it| it.into()).collect();
+        Ok(())
     }
 }
 
@@ -130,12 +146,16 @@ impl Train {
                     job.add(END, &[1.0])?;
                 }
             }
-            self.update(&job, &mut model)?;
+            match self.local_steps {
+                None => self.update(&job, &mut model)?,
+                Some(_) => update_alone(&mut job, &mut model)?,
+            }
             if self.all_reduce {
                 all_reduce(&mut job, &mut model)?;
             }
         }
         job.finish(&mut model)?;
+        model.note(&model.weights.clone());
         let state = xxh3_64_with_seed(&model.ballast, model.history);
         report(json!({"event": "finished", "state": state}))
     }
@@ -143,6 +163,8 @@ impl Train {
     fn start(&self, model: &mut Model) -> Result<Elastic> {
         let mut config = Config::new(self.samples, BATCH_SIZE)?;
         config.micro_batch_size = self.micro_batch_size;
+        config.local_steps = self.local_steps;
+        config.compress = self.local_steps.map(|_| Compression::Int8);
         config.options.timeout = Duration::from_millis(self.timeout_ms);
         let [weights, counts, one] =
             [FEATURES, self.samples, 1].map(|len| Gradient::new(DType::F64, len));
@@ -193,15 +215,36 @@ impl Train {
         if job.has_mean(END) {
             model.last_step = model.last_step.min(job.step() + 2);
         }
-        report(json!({
-            "event": "stepped",
-            "step": job.step(),
-            "members": job.group().map(|group| group.size()),
-            "samples": xxh3_64(samples.as_flattened()),
-            "weights": Vec::from_iter(model.weights.iter().map(|it| it.to_bits())),
-            "history": model.history,
-        }))
+        report_step(job, model, xxh3_64(samples.as_flattened()))
     }
+}
+
+/// A local step, whose result is the rank's own, and so no part of the history.
+fn update_alone(job: &mut Elastic, model: &mut Model) -> Result<()> {
+    let mut gradient = [0.0; FEATURES];
+    job.mean(WEIGHTS, &mut gradient)?;
+    model.weights.iter_mut().zip(gradient).for_each(|(weight, it)| *weight -= 0.01 * it);
+    report_step(job, model, 0)?;
+    if job.step().is_multiple_of(STEPS_TO_A_VOTE) {
+        let mut ends = [u8::from(job.has_mean(END))];
+        match job.all_reduce(&mut ends, ReduceOp::Max) {
+            Ok(()) if ends == [1] => model.last_step = job.step() + 2,
+            Ok(()) | Err(Error::Outside) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
+}
+
+fn report_step(job: &Elastic, model: &Model, samples: u64) -> Result<()> {
+    report(json!({
+        "event": "stepped",
+        "step": job.step(),
+        "members": job.group().map(|group| group.size()),
+        "samples": samples,
+        "weights": Vec::from_iter(model.weights.iter().map(|it| it.to_bits())),
+        "history": model.history,
+    }))
 }
 
 fn all_reduce(job: &mut Elastic, model: &mut Model) -> Result<()> {

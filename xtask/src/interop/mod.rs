@@ -128,6 +128,7 @@ const SUITES: &[Suite] = &[
     Suite("partition-silence", &[Hosts, NFT], faults::silence),
     Suite("partition-resets", &[Hosts, NFT], faults::resets),
     Suite("partition-elastic", elastic::NEEDS, elastic::short_run),
+    Suite("partition-diloco", elastic::NEEDS, elastic::local_steps_run),
     Suite("fabric", fabric::TESTS, fabric::quick),
     Suite("fabric-hosts", fabric::HOSTS, fabric::hosts),
     Suite("rdma-tcp", fabric::TESTS, fabric::whole),

@@ -24,7 +24,7 @@ const LIMIT: Duration = Duration::from_secs(120);
 /// No transfer begins while a member is frozen.
 const TRANSFER_LIMIT: Duration = Duration::from_secs(3);
 /// Of these, one may have been complete already, and one under way.
-const STEPS_OF_PROGRESS: u64 = 3;
+const ROUNDS_OF_PROGRESS: u64 = 3;
 
 /// A line from `probe train`.
 #[derive(Debug, Deserialize)]
@@ -93,7 +93,10 @@ pub fn run(lab: &Lab, plan: &Plan) -> Result<Tally> {
     plan.bursts.iter().try_for_each(|burst| job.burst(burst))?;
     job.end()?;
     job.tally.steps = job.ledger.latest();
-    job.tally.greatest_error = job.ledger.compare(&undisturbed(lab, plan, job.tally.steps)?)?;
+    // Local steps' results depend on who made them.
+    if plan.local_steps.is_none() {
+        job.tally.greatest_error = job.ledger.compare(&undisturbed(lab, plan, job.tally.steps)?)?;
+    }
     Ok(job.tally)
 }
 
@@ -119,6 +122,7 @@ impl Job<'_> {
     fn start(&mut self, mut command: Command, host: usize) -> Result<()> {
         let Plan { samples, timeout, program, transport, .. } = self.plan;
         command.args(["train", &format!("--samples={samples}")]).args(program);
+        command.args(self.plan.local_steps.map(|steps| format!("--local-steps={steps}")));
         command.arg(format!("--timeout-ms={}", timeout.as_millis()));
         command.envs([("RANKWISE_TRANSPORT", *transport), ("RANKWISE_TOKEN", "soak")]);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -217,15 +221,20 @@ impl Job<'_> {
                 self.wait(Wait::For(time))
             }
             Wait::Progress => {
-                let step = self.ledger.latest() + STEPS_OF_PROGRESS;
+                let step = self.step_of_progress();
                 self.expect("the majority to go on", |job| job.ledger.latest() >= step)
             }
         }
     }
 
+    /// A step that no rank reaches without the others.
+    fn step_of_progress(&self) -> u64 {
+        self.ledger.latest() + ROUNDS_OF_PROGRESS * self.plan.local_steps.unwrap_or(1)
+    }
+
     /// Waits until exactly the processes that should live are members.
     fn settle(&mut self) -> Result<()> {
-        let step = self.ledger.latest() + STEPS_OF_PROGRESS;
+        let step = self.step_of_progress();
         self.expect("all to be members", |job| {
             let size = job.running().count();
             job.running().all(|(number, it)| {

@@ -74,9 +74,26 @@ pub fn short_run(lab: &Lab) -> Result<()> {
         transport: "auto",
         samples: 100,
         program: vec!["--ballast=9000000", "--all-reduce"],
+        local_steps: None,
         timeout: Duration::from_secs(2),
         bursts,
     };
     eprintln!("{}", job::run(lab, &plan)?);
     Ok(())
+}
+
+/// Partitions during local steps. A side that went on alone would never end with the others' weights.
+pub fn local_steps_run(lab: &Lab) -> Result<()> {
+    let now = Wait::For(Duration::ZERO);
+    let cut = |hosts, hold| Burst { faults: vec![(now, Fault::Cut(hosts))], hold };
+    let plan = Plan {
+        founders: &[1, 1, 1, 1],
+        transport: "auto",
+        samples: 100,
+        program: Vec::new(),
+        local_steps: Some(6),
+        timeout: Duration::from_secs(1),
+        bursts: vec![cut(0..1, Wait::Progress), cut(2..4, Wait::For(Duration::from_secs(5)))],
+    };
+    job::run(lab, &plan).map(drop)
 }

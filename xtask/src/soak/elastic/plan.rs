@@ -51,6 +51,7 @@ pub struct Plan {
     pub samples: usize,
     /// More arguments for `probe train`.
     pub program: Vec<&'static str>,
+    pub local_steps: Option<u64>,
     pub timeout: Duration,
     pub bursts: Vec<Burst>,
 }
@@ -134,6 +135,7 @@ impl Plan {
             transport: if seed % 4 == 2 { "tcp" } else { "auto" },
             samples: if rng.bool() { 100 } else { 40_000 },
             program: options.into_iter().filter(|_| rng.bool()).collect(),
+            local_steps: None,
             timeout: Duration::from_secs(1),
             bursts: Vec::new(),
         };
