@@ -28,7 +28,7 @@ struct Run {
     loss: f64,
 }
 
-/// Each round has a seed of its own.
+/// Each round has a seed of its own. The default momentum was chosen on seed 0, so that is left out.
 pub fn slow_link(lab: &Lab, rounds: usize) -> Result<Section> {
     let (fast, mut slow) = (Network::new(lab, 2, Family::V4)?, Network::new(lab, 2, Family::V4)?);
     slow.limit_rate(BITS_PER_SECOND)?;
@@ -36,7 +36,7 @@ pub fn slow_link(lab: &Lab, rounds: usize) -> Result<Section> {
 
     let mut table = Table::new("", ["Computing", "ms a step", "Held-out loss", "For each seed"]);
     let mut measure = |label: &str, network, steps, options: Value| {
-        let seeds = if steps == STEPS { 0..rounds } else { 0..1 };
+        let seeds = if steps == STEPS { 1..=rounds } else { 1..=1 };
         let runs: Vec<_> =
             seeds.map(|seed| train(network, seed, steps, &options)).collect::<Result<_>>()?;
         let mean = |of: fn(&Run) -> f64| runs.iter().map(of).sum::<f64>() / runs.len() as f64;
