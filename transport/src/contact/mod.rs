@@ -17,7 +17,7 @@ pub use key::Key;
 pub use message::{Answer, Directory, Invitation, MAX_CONTACTS, Status};
 pub use point::{ContactPoint, MAX_APPLICANTS};
 
-use crate::net::{Timed, deadline_after};
+use crate::net::{Timed, deadline_after, time_left};
 
 /// Asks the contact point at `address` about its job, and takes `limit` at most. With an
 /// `applicant`, a random number that stands for this process, it also applies to join.
@@ -30,10 +30,18 @@ pub fn ask(
     limit: Duration,
 ) -> io::Result<Answer> {
     let deadline = deadline_after(limit);
-    let stream = TcpStream::connect_timeout(&address, limit)?;
-    stream.set_nodelay(true)?;
     let question = applicant.map_or(Vec::new(), |id| id.to_le_bytes().to_vec());
-    let mut answer = Answer::decode(&key.call(Timed(&stream, deadline), &question)?)?;
+    let call = |limit| {
+        let stream = TcpStream::connect_timeout(&address, limit)?;
+        stream.set_nodelay(true)?;
+        key.call(Timed(&stream, deadline), &question)
+    };
+    // A handshake that was altered on its way looks like another key, but only once.
+    let answer = call(limit).or_else(|error| match time_left(deadline) {
+        left if is_other_key(&error) && !left.is_zero() => call(left),
+        _ => Err(error),
+    });
+    let mut answer = Answer::decode(&answer?)?;
     if let Status::Running(directory) = &mut answer.status {
         // By loopback the answer means its own host.
         let local = directory.contacts.iter_mut().filter(|it| it.ip().to_canonical().is_loopback());
@@ -45,8 +53,10 @@ pub fn ask(
 /// Whether an error of [`ask`] says that no contact point of this job is at that address, as opposed
 /// to one that doesn't answer or may not be called.
 pub fn is_absent(error: &io::Error) -> bool {
-    match error.kind() {
-        io::ErrorKind::PermissionDenied => error.raw_os_error().is_none(),
-        kind => kind == io::ErrorKind::ConnectionRefused,
-    }
+    is_other_key(error) || error.kind() == io::ErrorKind::ConnectionRefused
+}
+
+/// The system's own error of this kind is a firewall's.
+fn is_other_key(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::PermissionDenied && error.raw_os_error().is_none()
 }

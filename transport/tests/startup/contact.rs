@@ -4,6 +4,7 @@ use std::io::{ErrorKind, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
+use rankwise_harness::Relay;
 use rankwise_transport::contact::{self, ContactPoint, Directory, Invitation, Key, Status};
 
 const LIMIT: Duration = Duration::from_secs(60);
@@ -52,6 +53,18 @@ fn strangers_learn_nothing_and_keep_nobody_out() {
     assert!(!contact::is_absent(&std::io::Error::from_raw_os_error(libc::EACCES)), "a firewall");
     assert_eq!(point.applicants(), []);
     assert_eq!(contact::ask(point.address(), &key(), None, LIMIT).unwrap().status, Status::Unknown);
+}
+
+#[test]
+fn a_handshake_that_is_altered_is_not_taken_for_another_job() {
+    let point = serve("127.0.0.1:0");
+    let relay = Relay::to(point.address());
+    for tap in [&relay.there, &relay.back] {
+        tap.flip_in_next_connection(20);
+        let answer = contact::ask(relay.address, &key(), None, LIMIT).unwrap();
+        assert_eq!(answer.status, Status::Unknown);
+    }
+    assert_eq!(relay.back.seen().windows(7).filter(|it| it == b"rankjoi").count(), 4);
 }
 
 #[test]

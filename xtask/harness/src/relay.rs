@@ -20,6 +20,7 @@ pub struct Relay {
 pub struct Tap {
     seen: Mutex<Vec<u8>>,
     flips_next: AtomicBool,
+    flip_offset: Mutex<Option<usize>>,
 }
 
 impl Relay {
@@ -35,7 +36,8 @@ impl Relay {
                 let Ok(far) = TcpStream::connect(target) else { return };
                 for (from, to, tap) in [(&near, &far, there.clone()), (&far, &near, back.clone())] {
                     let (from, to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
-                    thread::spawn(move || tap.pass(from, to));
+                    let flip_offset = tap.flip_offset.lock().unwrap().take();
+                    thread::spawn(move || tap.pass(from, to, flip_offset));
                 }
                 streams.extend([near, far]);
             }
@@ -67,11 +69,24 @@ impl Tap {
         self.flips_next.store(true, Ordering::SeqCst);
     }
 
-    fn pass(&self, mut from: TcpStream, mut to: TcpStream) -> io::Result<()> {
+    /// Flips a bit of the byte at `offset` in the next connection that is made.
+    pub fn flip_in_next_connection(&self, offset: usize) {
+        *self.flip_offset.lock().unwrap() = Some(offset);
+    }
+
+    fn pass(
+        &self,
+        mut from: TcpStream,
+        mut to: TcpStream,
+        flip_offset: Option<usize>,
+    ) -> io::Result<()> {
         to.set_nodelay(true)?;
-        let mut buffer = [0; 4096];
+        let (mut buffer, mut offsets) = ([0; 4096], 0..);
         while let length @ 1.. = from.read(&mut buffer).unwrap_or(0) {
             buffer[length - 1] ^= u8::from(self.flips_next.swap(false, Ordering::SeqCst));
+            for (byte, offset) in buffer[..length].iter_mut().zip(&mut offsets) {
+                *byte ^= u8::from(Some(offset) == flip_offset);
+            }
             self.seen.lock().unwrap().extend(&buffer[..length]);
             to.write_all(&buffer[..length])?;
         }

@@ -308,7 +308,7 @@ fn a_link_shows_nothing_and_a_flipped_byte_on_it_is_reported_and_changes_nothing
 
     relay.back.flip();
     one.wait_for("stderr", &format!("the launcher at {} {fault}", relay.address), 1);
-    // A flip in the handshake would count as another token, so wait until the hello has passed.
+    // Node 0 can name a node only once its hello has passed.
     let has_called_again = || {
         let seen = relay.there.seen();
         let calls =
@@ -327,6 +327,21 @@ fn a_link_shows_nothing_and_a_flipped_byte_on_it_is_reported_and_changes_nothing
     for word in ["secret", "confidential", "\"node\"", "\"host\""] {
         assert!(!relay.has_shown(word.as_bytes()), "{word} can be read");
     }
+}
+
+#[test]
+fn a_job_outlives_an_altered_handshake() {
+    let port = Port::reserve();
+    let (detour, relay) = detour_to(&port);
+    let zero = start(port.node(0, 2), 1, AWAIT_GO);
+    zero.wait_for("stderr", "meeting the others", 1);
+    let one = start(format!("--nnodes 2 --node-rank 1 {detour}"), 1, AWAIT_GO);
+    let _running = (zero.pids(1), one.pids(1));
+    let cut = relay.cut();
+    relay.there.flip_in_next_connection(20);
+    drop(cut);
+    one.wait_for("stderr", "or the handshake was altered on the way; calling it again", 1);
+    finish_well([zero, one]);
 }
 
 #[test]

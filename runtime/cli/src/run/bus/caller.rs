@@ -23,6 +23,8 @@ const REDIAL_PAUSE: Duration = Duration::from_millis(200);
 const STALE: Duration = Duration::from_secs(10);
 /// If the hub's host says for this long that nothing listens, the hub has died.
 const VACANCY: Duration = Duration::from_secs(10);
+/// An altered handshake looks like another token, so a running job believes only so many in a row.
+const FOREIGN_HANDSHAKES: u32 = 10;
 
 /// Why a link is gone, or was never made.
 enum Failure {
@@ -90,7 +92,7 @@ impl Caller {
     pub fn run(mut self, unsent: &Receiver<Message>, woken: &PipeReader) -> Result<(), String> {
         let (mut vacant_since, mut has_complained, mut was_tampered) = (None, false, false);
         // What last turned this launcher away, which may have gone by the time that it gives up.
-        let mut refusal = None;
+        let (mut refusal, mut failed_handshakes) = (None, 0);
         loop {
             let Err(failure) = self.dial().and_then(|link| self.talk(link, unsent, woken)) else {
                 return Ok(());
@@ -100,9 +102,15 @@ impl Caller {
                 if error.io_kind() == Some(io::ErrorKind::ConnectionRefused));
             vacant_since = vacant_since.or(Some(awake::now())).filter(|_| is_vacant);
             let is_refused = matches!(failure, Failure::Refused(_));
-            let is_foreign = matches!(failure, Failure::Broken(Break::OtherToken));
+            let seems_foreign = matches!(failure, Failure::Broken(Break::OtherToken));
+            failed_handshakes = if seems_foreign { failed_handshakes + 1 } else { 0 };
+            let is_doubted = self.heard > 0 && (1..FOREIGN_HANDSHAKES).contains(&failed_handshakes);
+            let is_foreign = seems_foreign && !is_doubted;
             let mut reason = self.describe(&failure);
-            if matches!(failure, Failure::Broken(Break::Tampered))
+            if is_doubted {
+                reason += ", or the handshake was altered on the way";
+            }
+            if (is_doubted || matches!(failure, Failure::Broken(Break::Tampered)))
                 && !std::mem::replace(&mut was_tampered, true)
             {
                 let _ = self.events.send(Event::Note(format!("{reason}; calling it again")));
