@@ -1,7 +1,6 @@
 //! How the ranks that a launcher has started become the first members.
 
 use rankwise_collectives::{ProcessGroup, ReduceOp, warn};
-use rankwise_transport::random_bytes;
 
 use crate::carried::Carried;
 use crate::checkpoint::Checkpoints;
@@ -17,11 +16,6 @@ pub(crate) fn compare(group: &ProcessGroup, ours: &str) -> Result<()> {
     all.find(|(_, theirs)| theirs != ours).map_or(Ok(()), |(rank, theirs)| {
         Err(Error::Mismatch { other: format!("rank {rank}"), theirs, ours: ours.into() })
     })
-}
-
-/// A token for a job that has none, with which only its own ranks can come back.
-pub(crate) fn make_token(group: &ProcessGroup) -> Result<String> {
-    Ok(group.broadcast_string(&format!("{:032x}", u128::from_le_bytes(random_bytes()?)), 0)?)
 }
 
 /// Gives all ranks the latest checkpoint that any host has, or else rank 0's state.

@@ -20,6 +20,7 @@ mod rounds;
 mod samples;
 mod snapshot;
 mod state;
+mod token;
 mod transfer;
 
 pub use config::Config;

@@ -26,7 +26,7 @@ use crate::rounds::Rounds;
 use crate::samples::Sampler;
 use crate::snapshot::Position;
 use crate::state::State;
-use crate::{founding, notice};
+use crate::{founding, notice, token};
 
 #[derive(Debug)]
 enum Role {
@@ -126,7 +126,7 @@ impl Elastic {
             if group.options().transport == rankwise_collectives::Transport::Fabric {
                 config.options.encrypt = Some(false);
             }
-            config.options.token.get_or_insert(founding::make_token(group)?);
+            config.options.token.get_or_insert(token::make(group)?);
             (position, lists) = founding::share_state(group, checkpoints.as_ref(), state)?;
         }
         let [residual, weights, momentum] = lists;
