@@ -35,6 +35,8 @@ struct Tally {
     bytes: usize,
     sightings: usize,
     altered: usize,
+    /// How many have carried a segment that could be altered.
+    connections: usize,
     due: Option<Alteration>,
 }
 
@@ -46,9 +48,11 @@ pub fn run(from: &str, to: &str, text: String, alteration: Alteration) -> Result
     thread::spawn(move || eprintln!("the tap ended: {:?}", pass(input, output, &text, &shared)));
     report(json!({ "taps": from }))?;
     while told_to_proceed()? {
-        let Tally { bytes, sightings, altered, due } = &mut *tally.lock().unwrap();
+        let Tally { bytes, sightings, altered, connections, due } = &mut *tally.lock().unwrap();
         *due = Some(alteration);
-        report(json!({ "bytes": bytes, "sightings": sightings, "altered": altered }))?;
+        report(
+            json!({ "bytes": bytes, "sightings": sightings, "altered": altered, "connections": connections }),
+        )?;
     }
     Ok(())
 }
@@ -65,6 +69,7 @@ fn pass(mut input: File, mut output: File, text: &str, tally: &Mutex<Tally>) -> 
                 payload.windows(text.len()).filter(|it| *it == text.as_bytes()).count();
             if payload.len() >= LEAST_ALTERED {
                 let earlier = previous.insert(ports, payload.to_vec());
+                tally.connections = previous.len();
                 if tally.due.is_some_and(|due| alter(payload, earlier, due)) {
                     (tally.due, tally.altered) = (None, tally.altered + 1);
                 }

@@ -27,9 +27,19 @@ struct Outcome {
 fn tapped(lab: &Lab, way: &str, alteration: &str, encrypt: &str) -> Result<Outcome> {
     let network = Network::new(lab, 2, Family::V4)?;
     let tap = |(host, alteration)| network.interpose(lab, host, "tap", &[TEXT, alteration]);
-    let mut taps =
-        [(0, "none"), (1, alteration)].map(tap).into_iter().collect::<Result<Vec<_>>>()?;
-    let mut ranks = network.ranks(SHAPE, "h0", lab.probe(), &["confide", way, TEXT]);
+    let taps = [(0, "none"), (1, alteration)].map(tap).into_iter().collect::<Result<_>>()?;
+    confide(lab, &network, SHAPE, taps, way, encrypt)
+}
+
+fn confide(
+    lab: &Lab,
+    network: &Network,
+    shape: Shape,
+    mut taps: Vec<Job>,
+    way: &str,
+    encrypt: &str,
+) -> Result<Outcome> {
+    let mut ranks = network.ranks(shape, "h0", lab.probe(), &["confide", way, TEXT]);
     ranks.iter_mut().for_each(|rank| _ = rank.envs([TOKEN, ("RANKWISE_ENCRYPT", encrypt)]));
     let mut ranks = start_all(ranks)?;
     ranks.iter_mut().try_for_each(|rank| rank.report().map(drop))?;
@@ -75,7 +85,25 @@ pub fn tampering(lab: &Lab) -> Result<()> {
         }
     }
     let clear = tapped(lab, "message", "flip", "0")?;
-    expect(&clear.ranks[0], &json!({ "intact": false }))
+    expect(&clear.ranks[0], &json!({ "intact": false }))?;
+    tampering_with_stripes(lab)
+}
+
+/// A round trip of 16 ms gives a link four connections, each with keys of its own.
+fn tampering_with_stripes(lab: &Lab) -> Result<()> {
+    for alteration in ["flip", "replay"] {
+        let network = Network::new(lab, 2, Family::V4)?;
+        let _delay = network.interpose(lab, 0, "delay", &["16000"])?;
+        let tap = network.interpose(lab, 1, "tap", &[TEXT, alteration])?;
+        let Outcome { ranks, taps } =
+            confide(lab, &network, &[1, 1], vec![tap], "long-collective", "")?;
+        expect(&json!([taps[0]["altered"], taps[0]["sightings"]]), &json!([1, 0]))?;
+        ensure!(number(&taps[0], "connections")? >= 3.0, "the tap saw no stripes: {taps:?}");
+        for report in &ranks {
+            expect(&json!([report["cause"], report["ranks"]]), &json!(["Tampered", [1, 0]]))?;
+        }
+    }
+    Ok(())
 }
 
 /// A job that insists on encryption needs a token. The doctor doesn't blame the cipher for a slow link.
