@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use rankwise_transport::cipher;
 use rankwise_transport::mesh::{Locality, Mesh};
 use rankwise_transport::rendezvous::{Config, RendezvousError, Roster};
 
@@ -16,6 +17,8 @@ use crate::{ArgumentError, Error, Options, Transport};
 
 /// Start-up waits this long at most for the control channel, which goes on connecting afterwards.
 const CONTROL_LIMIT: Duration = Duration::from_secs(5);
+/// In bytes a second. Optimised, the cipher is faster than this even without AES instructions.
+const SLOW_CIPHER: f64 = 3e7;
 
 impl ProcessGroup {
     /// Finds the other ranks through `rendezvous`, and forms the group of all.
@@ -91,6 +94,20 @@ impl ProcessGroup {
         job.mesh.wait_connected(CONTROL_LIMIT);
         refusal.map_or(formed, Err)?;
         rankwise_settings::warn_of_unread_later(crate::warn);
+        if cfg!(debug_assertions) && rank == 0 && world.is_encrypted() && world.spans_hosts() {
+            warn_of_slow_cipher();
+        }
         Ok(world)
+    }
+}
+
+/// A library cannot have its dependencies optimised. Only the program's own manifest can.
+fn warn_of_slow_cipher() {
+    if let Some(speed) = cipher::speed().ok().filter(|&speed| speed < SLOW_CIPHER) {
+        crate::warn(format_args!(
+            "this debug build encrypts only {:.0} MB/s. Build with --release, or put \
+             `opt-level = 3` under `[profile.dev.package.\"*\"]` in Cargo.toml",
+            speed / 1e6
+        ));
     }
 }

@@ -31,6 +31,7 @@ mod error;
 mod handshake;
 mod queue;
 mod session;
+mod speed;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -38,4 +39,5 @@ mod tests;
 pub use error::Error;
 pub use handshake::{Greeting, Initiator, Key, PROTOCOL, Proof, Reply, Responder};
 pub use session::{MAX_RECORD_BYTES, RECORD_OVERHEAD, Session};
+pub use speed::speed;
 pub use stream::Stream;

@@ -6,7 +6,6 @@ use rankwise_collectives::Error;
 use rankwise_settings::host::{Crowding, crowding};
 use rankwise_transport::rendezvous::RendezvousError;
 
-use super::cipher::LIMITING_SHARE;
 use super::facts::Facts;
 use super::survey::Survey;
 use crate::text;
@@ -20,6 +19,8 @@ pub const FIX_CONNECTION: &str = "if the rank named above ended, read its own ou
 const SPARE_DESCRIPTORS: usize = 64;
 /// A link is slow if the median one is this many times as fast.
 const SLOW_FACTOR: f64 = 3.0;
+/// The cipher limits a link if it takes this share of a transfer's time. The kernel needs the rest.
+const LIMITING_SHARE: f64 = 0.5;
 
 pub fn for_joining(error: &Error) -> &'static str {
     if error.to_string().contains("RANKWISE_TRANSPORT=fabric") {

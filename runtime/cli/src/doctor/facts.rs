@@ -6,13 +6,16 @@ use std::net::SocketAddr;
 use anyhow::Result;
 use rankwise_collectives::ProcessGroup;
 use rankwise_settings::host::{self, Allowance};
+use rankwise_transport::cipher;
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
-use super::cipher;
 use super::fabric::Fabric;
 use super::gpus::Gpus;
 use crate::group;
+
+/// Sixteen hexadecimal digits are 64 bits, and a shorter text is seldom random.
+const SHORTEST_TOKEN: usize = 16;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Facts {
@@ -77,7 +80,7 @@ impl Facts {
         self.has_tcp_neighbour = !self.uses_fabric
             && group::neighbours(group).into_iter().any(|rank| !group.shares_memory_with(rank));
         let token = group.options().token.as_ref();
-        self.has_short_token = token.is_some_and(|token| token.len() < cipher::SHORTEST_TOKEN);
+        self.has_short_token = token.is_some_and(|token| token.len() < SHORTEST_TOKEN);
         self.cipher_speed = group.is_encrypted().then(cipher::speed).transpose()?;
 
         let mine = serde_json::to_vec(&self)?;

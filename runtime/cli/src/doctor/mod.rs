@@ -1,7 +1,6 @@
 //! `rankwise doctor`: what a job finds here, and what to change.
 
 mod advice;
-mod cipher;
 mod fabric;
 mod facts;
 mod gpus;

@@ -1,20 +1,17 @@
-//! How fast this core encrypts, and whether that is what holds a link back.
+//! How fast this core encrypts.
 
 use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::time::{Duration, Instant};
 
-use rankwise_transport::cipher::{Initiator, Key, MAX_RECORD_BYTES, Responder};
+use super::handshake::{Initiator, Key, Responder};
+use super::session::MAX_RECORD_BYTES;
 
-/// The cipher limits a link if it takes this share of a transfer's time. The kernel needs the rest.
-pub const LIMITING_SHARE: f64 = 0.5;
-/// Sixteen hexadecimal digits are 64 bits, and a shorter text is seldom random.
-pub const SHORTEST_TOKEN: usize = 16;
 const RECORDS: usize = 32;
 
-/// The bytes a second that one thread can seal, or open if that is slower.
+/// Measures the bytes a second that one thread can seal, or open if that is slower.
 pub fn speed() -> io::Result<f64> {
-    let key = Key::new("", "doctor");
+    let key = Key::new("", "speed");
     let (initiator, greeting) = Initiator::greet(&key, b"")?;
     let (responder, reply) = Responder::reply(&key, b"", &greeting)?;
     let (mut sender, proof) = initiator.finish(&reply)?;
