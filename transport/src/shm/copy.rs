@@ -142,10 +142,11 @@ fn relay_avx2<const STREAM: bool>(
     let (from, slot, into) = (from.as_ptr(), slot.as_mut_ptr(), into.as_mut_ptr());
     let result = result.map_or(slot.cast_const(), <[u8]>::as_ptr);
     for start in (0..len).step_by(LINE) {
-        // The processor's own prefetching stops at the end of each page.
-        _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(start + 32 * LINE).cast());
-        // SAFETY: each line lies inside its slice, and the first target is aligned.
+        // SAFETY: each line lies inside its slice, and the first target is aligned. Any address may
+        // be prefetched.
         unsafe {
+            // The processor's own prefetching stops at the end of each page.
+            _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(start + 32 * LINE).cast());
             copy_line::<STREAM>(result.add(skew + start), into.add(skew + start));
             copy_line::<false>(from.add(start), slot.add(start));
         }
