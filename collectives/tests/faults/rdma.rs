@@ -3,6 +3,8 @@
 
 use std::io::Write;
 use std::net::{Ipv4Addr, TcpStream};
+use std::path::PathBuf;
+use std::process::Command;
 
 use rankwise_collectives::{Cause, Options, ProcessGroup, ReduceOp, Transport};
 
@@ -57,8 +59,18 @@ fn a_missing_provider_or_device_is_named_on_all_ranks() {
 
 #[test]
 #[ignore = "needs libfabric; `cargo xtask interop fabric` runs it"]
-fn loading_the_library_takes_no_signal() {
-    over_fabric(1).run(|_| {
+fn loading_the_library_and_its_providers_takes_no_signal() {
+    const PROVIDER: &str = "#include <signal.h>\n#include <stdlib.h>\n\
+        __attribute__((constructor)) void take(void) {\
+            signal(SIGTERM, SIG_IGN); setenv(\"TAKEN\", \"1\", 1); }";
+    let folder = tempfile::tempdir().unwrap();
+    over_fabric(1).env("FI_PROVIDER_PATH", folder.path()).run(|_| {
+        let folder = PathBuf::from(std::env::var_os("FI_PROVIDER_PATH").unwrap());
+        std::fs::write(folder.join("greedy.c"), PROVIDER).unwrap();
+        let mut compiler = Command::new("cc");
+        compiler.args(["-shared", "-fPIC", "greedy.c", "-o", "libgreedy-fi.so"]);
+        assert!(compiler.current_dir(folder).status().unwrap().success());
+
         // SAFETY: zeros are a valid action, and the call only fills it in.
         let handler = |signal| unsafe {
             let mut action: libc::sigaction = std::mem::zeroed();
@@ -67,7 +79,7 @@ fn loading_the_library_takes_no_signal() {
         };
         let before = Vec::from_iter((1..32).map(handler));
         let world = ProcessGroup::from_env().unwrap();
-        assert!(world.fabric().is_some());
+        assert!(world.fabric().is_some() && std::env::var_os("TAKEN").is_some());
         assert_eq!(Vec::from_iter((1..32).map(handler)), before);
     });
 }

@@ -73,6 +73,7 @@ declare! {
     const FI_SEND: u64 = 1 << 11;
     const FI_LOCAL_COMM: u64 = 1 << 51;
     const FI_REMOTE_COMM: u64 = 1 << 52;
+    const FI_PROV_ATTR_ONLY: u64 = 1 << 54;
     const FI_SOURCE: u64 = 1 << 57;
     const FI_CONTEXT: u64 = 1 << 59;
     const FI_CONTEXT2: u64 = 1 << 52;

@@ -73,7 +73,20 @@ impl Library {
                 library.version()
             ));
         }
+        library.load_providers();
         Ok(library)
+    }
+
+    /// The first question loads the providers that are libraries of their own. This is the
+    /// cheapest, and whatever is wrong shows at the next.
+    fn load_providers(&self) {
+        let (version, none, mut list) = (self.version.min(WANTED), ptr::null(), ptr::null_mut());
+        // SAFETY: no address and no hints are needed, and the list is ours.
+        unsafe {
+            if (self.getinfo)(version, none, none, FI_PROV_ATTR_ONLY, ptr::null(), &mut list) == 0 {
+                (self.freeinfo)(list);
+            }
+        }
     }
 
     pub(super) fn version(&self) -> String {
@@ -227,7 +240,7 @@ unsafe fn text(string: *const c_char) -> String {
     unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
 }
 
-/// Debian's libfabric pulls in PSM, which takes these signals as it is loaded and answers them by
+/// libfabric or a provider pulls in PSM, which takes these signals as it loads and answers them by
 /// exiting. Ctrl-C would no longer reach Python, nor `SIGTERM` a job that wants to save itself.
 fn keeping_signal_handlers<T>(load: impl FnOnce() -> T) -> T {
     use libc::{SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM};
