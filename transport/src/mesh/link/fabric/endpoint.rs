@@ -214,7 +214,7 @@ impl Endpoint {
             )));
         }
         let (buffers, key) = (Buffers::new()?, number as u64 + 1);
-        // SAFETY: the memory is mapped until the region has closed. Peers get no access to it.
+        // SAFETY: the memory is mapped until the region has closed.
         let region = Object::open(&self.info, "fi_mr_reg", |it| unsafe {
             let (register, access) = ((*(*self.domain.0).mr).reg, FI_SEND | FI_RECV);
             let len = 2 * SLOTS * SLOT_BYTES;
@@ -383,12 +383,12 @@ impl Endpoint {
     }
 
     /// Whether the provider has nothing left to do before [`wait`](Self::wait) becomes readable.
+    /// After any answer but success, it need never become so.
     pub(super) fn may_sleep(&mut self) -> bool {
         let (fabric, mut queue) = (self.fabric.0, self.queue.fid());
         // SAFETY: both are open, and the queue has a descriptor.
         self.wait.is_none()
-            || unsafe { (*(*fabric).ops).trywait.map(|it| it(fabric, &mut queue, 1)) }
-                != Some(-FI_EAGAIN)
+            || unsafe { (*(*fabric).ops).trywait.is_some_and(|it| it(fabric, &mut queue, 1) == 0) }
     }
 }
 
