@@ -50,8 +50,6 @@ struct Usage {
 
 impl Usage {
     fn now() -> Self {
-        // SAFETY: always safe. The allocator would count a provider's freed pools as resident.
-        unsafe { libc::malloc_trim(0) };
         let status = fs::read_to_string("/proc/self/status").unwrap();
         let field = |name| status.split(name).nth(1)?.split_whitespace().next()?.parse().ok();
         Self {
@@ -92,7 +90,11 @@ fn assert_flat(what: &str, count: u64, round: impl Fn(&Rank, &ProcessGroup, u64)
             format!("{count} {what}, {:?}:\nfrom {report}", world.options().transport),
         );
     };
-    let job = Job::new(3).limit(Duration::from_secs(3600));
+    let mut job = Job::new(3).limit(Duration::from_secs(3600));
+    if rankwise_harness::is_over_fabric() {
+        // glibc would keep a closed endpoint's pools, of 16 MiB each, in its threads' arenas.
+        job = job.env("MALLOC_MMAP_THRESHOLD_", (4 << 20).to_string());
+    }
     job.run_and_check(body, |board| println!("{}", board.read("report")));
 }
 
