@@ -31,7 +31,8 @@ impl Fabric {
         let mut cards = Vec::from_iter(cards.filter_map(|it| it.file_name().into_string().ok()));
         cards.sort();
         let locked_bytes = getrlimit(Resource::Memlock).current;
-        let filter = env::var("FI_PROVIDER").ok().filter(|filter| !filter.is_empty());
+        // An empty one counts too, as libfabric then offers nothing.
+        let filter = env::var("FI_PROVIDER").ok();
         let providers = Providers::find().map(|it| (it.version, it.usable));
         Self::judge(providers, &Host { cards, locked_bytes, filter })
     }
