@@ -40,13 +40,18 @@ type Selection = (&'static str, &'static str);
 
 const OWN: Selection = ("faults", "--ignored rdma::");
 /// Tampering shows only on encrypted links.
-const WHOLE: [Selection; 3] =
-    [OWN, ("conformance", "--skip=over_shared_memory"), ("faults", "--skip=tampering::")];
-const QUICK: [Selection; 4] = [
+const WHOLE: [Selection; 4] = [
+    OWN,
+    ("conformance", "--skip=over_shared_memory"),
+    ("faults", "--skip=tampering::"),
+    ("elastic", "deaths::"),
+];
+const QUICK: [Selection; 5] = [
     ("rankwise_transport", "--ignored fabric::layout"),
     OWN,
     ("conformance", "closing::"),
-    ("faults", "chaos:: strangers::"),
+    ("faults", "chaos:: strangers::a_job_on_loopback"),
+    ("elastic", "deaths::the_last_rank_finishes_what_five_began"),
 ];
 
 /// The whole would take hours there, and its short deadlines would pass.
@@ -80,7 +85,7 @@ fn over_tcp(selections: &[Selection], prepare: impl Fn(&mut Command)) -> Result<
 }
 
 pub fn quick(_: &Lab) -> Result<()> {
-    over_tcp(&QUICK, |command| _ = command.env("CHAOS_COUNT", "6"))
+    over_tcp(&QUICK, |command| _ = command.env("CHAOS_COUNT", "3"))
 }
 
 pub fn whole(_: &Lab) -> Result<()> {
