@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use rankwise_collectives::site::Caller;
-use rankwise_collectives::{ProcessGroup, warn};
+use rankwise_collectives::{ProcessGroup, Transport, warn};
 use rankwise_transport::contact::Status;
 
 use self::local::Local;
@@ -123,7 +123,7 @@ impl Elastic {
         if let Some(group) = &group {
             founding::compare(group, &settings)?;
             // The token below must not turn away a fabric that the job already runs on.
-            if group.options().transport == rankwise_collectives::Transport::Fabric {
+            if [group.options().transport, config.options.transport] == [Transport::Fabric; 2] {
                 config.options.encrypt = Some(false);
             }
             config.options.token.get_or_insert(token::make(group)?);
