@@ -33,7 +33,11 @@ pub enum Error {
     #[error("{0}")]
     Usage(String),
     /// Two ranks, or a rank and a checkpoint, are not of the same job.
-    #[error("{other} has {theirs}, but this rank has {ours}")]
+    #[error(
+        "{other} has {}, but this rank has {}",
+        apart_from(theirs, ours),
+        apart_from(ours, theirs)
+    )]
     Mismatch {
         /// Who differs.
         other: String,
@@ -87,4 +91,24 @@ impl<B> From<rankwise_collectives::Failed<B>> for Error {
 /// For what becomes of no other kind.
 pub(crate) fn system(error: impl std::error::Error + Send + Sync + 'static) -> Error {
     io::Error::other(error).into()
+}
+
+/// `settings` without each `name=value` that `others` has too, unless that would leave nothing.
+fn apart_from(settings: &str, others: &str) -> String {
+    let is_shared = |word: &&str| word.contains('=') && others.split(' ').any(|it| it == *word);
+    let rest = Vec::from_iter(settings.split(' ').filter(|word| !is_shared(word))).join(" ");
+    if rest.is_empty() { settings.to_owned() } else { rest }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mismatch_shows_only_the_settings_that_differ() {
+        let [theirs, ours] =
+            ["int4", "int8"].map(|form| format!("seed=0 compress={form} tensors=2"));
+        let error = Error::Mismatch { other: "rank 1".into(), theirs, ours };
+        assert_eq!(error.to_string(), "rank 1 has compress=int4, but this rank has compress=int8");
+    }
 }

@@ -57,7 +57,7 @@ impl Waiter {
             _ => format!("the job {job:?}"),
         };
         if other.job == shortened(&self.job, TEXT_LIMIT) {
-            format!("{who} came with a different token")
+            format!("{who} came with a different token, or none")
         } else {
             format!("{who} came for {}, but this is {}", name(&other.job), name(&self.job))
         }

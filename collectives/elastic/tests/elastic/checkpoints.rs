@@ -98,7 +98,7 @@ fn a_damaged_one_is_passed_over_but_never_for_a_fresh_start() {
     other.batch_size = 8;
     let error =
         Trainer::start(Some(group_of_one()), other, Model::new()).err().unwrap().to_string();
-    assert!(error.contains("6.ckpt has samples=50 batch_size=16"), "{error}");
+    assert!(error.contains("6.ckpt has batch_size=16, but"), "{error}");
 
     let whole = fs::read(folder.join(&names[1])).unwrap();
     for place in (12..whole.len()).step_by(97) {

@@ -242,7 +242,7 @@ fn a_newcomer_is_told_what_keeps_it_out() {
         Trainer::start(None, config, Model::new()).err().unwrap()
     };
     let error = join(|config| config.batch_size = 5).to_string();
-    assert!(error.starts_with("the job has samples=50 batch_size=16 "), "{error}");
+    assert_eq!(error, "the job has batch_size=16, but this rank has batch_size=5");
     let error = join(|config| config.options.token = Some("guess".into())).to_string();
     assert!(error.ends_with("its job has another RANKWISE_TOKEN or RANKWISE_JOB"), "{error}");
     assert!(matches!(join(|config| config.options.token = None), Error::Usage(_)));

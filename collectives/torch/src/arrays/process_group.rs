@@ -140,6 +140,18 @@ impl PyGroup {
         inner(this).hosts()
     }
 
+    /// Whether the job's TCP connections are encrypted.
+    #[getter]
+    fn is_encrypted(this: &Bound<'_, Self>) -> bool {
+        inner(this).is_encrypted()
+    }
+
+    /// libfabric's provider and device, if this rank uses them in place of TCP.
+    #[getter]
+    fn fabric(this: &Bound<'_, Self>) -> Option<String> {
+        inner(this).fabric()
+    }
+
     /// For how many seconds an operation of this group may go without progress.
     #[getter]
     fn timeout(this: &Bound<'_, Self>) -> f64 {

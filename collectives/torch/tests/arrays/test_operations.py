@@ -236,6 +236,7 @@ def test_subgroups(world: ProcessGroup) -> None:
     with world.split(world.rank % 2, key=-world.rank) as column:
         assert column.world_ranks == [world.rank % 2 + 2, world.rank % 2]
         assert column.all_gather_object(world.rank) == column.world_ranks
+        assert (column.is_encrypted, column.fabric) == (False, None)
         assert (column.rank, column.size, column.hosts) == (1 - world.rank // 2, 2, [[0, 1]])
     ends = world.subgroup([3, 0])
     assert (ends is None) == (world.rank in (1, 2))

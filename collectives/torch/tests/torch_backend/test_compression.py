@@ -113,7 +113,11 @@ def test_a_checkpoint_loads_on_other_ranks_and_under_another_wrapper(tmp_path):
         Model().load_state_dict(model.module.state_dict())
         sharded, compressor = fsdp(3)
         compressor.load_state_dict(state)
-        resumed.train(sharded).check(compressor)
+        torch.save(resumed.train(sharded).check(compressor), tmp_path / f"shard-{rank}")
+        dist.barrier()
+        compressor.load_state_dict(torch.load(tmp_path / f"shard-{rank}"))
+        with refused("only another rank's shard"):
+            compressor.load_state_dict(torch.load(tmp_path / f"shard-{(rank + 1) % 3}"))
 
     ledger = run(4, save)[0]
     run(3, load)

@@ -49,6 +49,13 @@ def plain_name(name: str) -> str:
     return ".".join(it for it in name.split(".") if it not in _WRAPPERS)
 
 
+def _is_anothers_shard(tensor: Tensor) -> bool:
+    """A pickled `DTensor` has the whole tensor's shape, but the part of the rank that saved it."""
+    if (mesh := getattr(tensor, "device_mesh", None)) is None:
+        return False
+    return [list(mesh.get_coordinate() or ())] != (mesh.mesh == dist.get_rank()).nonzero().tolist()
+
+
 class Compressor(abc.ABC):
     """It keeps what rounding has left out of a model's gradients, and adds it to the next."""
 
@@ -105,6 +112,12 @@ class Compressor(abc.ABC):
                 found = list(it.shape) if isinstance(it, Tensor) else type(it).__name__
                 shape = list(parameters[name].shape)
                 raise ArgumentError(f"{name} has the shape {shape}, but its residual has {found}")
+            if _is_anothers_shard(it):
+                raise ArgumentError(
+                    f"the residual of {name} is only another rank's shard. Under FSDP2, save the "
+                    "compressor with torch.distributed.checkpoint, or each rank's state to a file "
+                    "of its own"
+                )
             if not getattr(it, "_local_tensor", it).isfinite().all():
                 raise ArgumentError(f"the residual of {name} is not finite")
         self.clear()
