@@ -6,7 +6,6 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
-use super::NFT;
 use super::expect::{expect, expect_exercised};
 use crate::gpu_bundle;
 use crate::lab::Need::{self, Hosts, Peer, Tests, Tool};
@@ -21,7 +20,7 @@ const BUILT: Need = Tests(gpu_bundle::TESTS);
 
 pub const TESTS: &[Need] = &[LIBRARY, BUILT];
 pub const HOSTS: &[Need] = &[LIBRARY, Hosts];
-pub const PARTITION: &[Need] = &[LIBRARY, Hosts, NFT];
+pub const PARTITION: &[Need] = &[LIBRARY, Hosts, Need::Tool("nft", "nftables")];
 pub const NEWEST: &[Need] = &[Peer(LIBFABRIC), BUILT];
 pub const GUEST: &[Need] = &[
     LIBRARY,
@@ -47,7 +46,7 @@ const WHOLE: [Selection; 4] = [
     ("elastic", "deaths::"),
 ];
 const QUICK: [Selection; 5] = [
-    ("rankwise_transport", "--ignored fabric::layout"),
+    ("rankwise_transport", "--ignored fabric::abi::layout"),
     OWN,
     ("conformance", "closing::"),
     ("faults", "chaos:: strangers::a_job_on_loopback"),

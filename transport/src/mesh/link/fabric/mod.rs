@@ -15,8 +15,6 @@ mod abi;
 mod choice;
 #[allow(unsafe_code)]
 mod endpoint;
-#[cfg(test)]
-mod layout;
 #[allow(unsafe_code)]
 mod library;
 mod line;

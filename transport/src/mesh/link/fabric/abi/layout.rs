@@ -1,10 +1,10 @@
-//! Has a C compiler compare the declarations in `abi.rs` with libfabric's headers.
+//! Has a C compiler compare our declarations with libfabric's headers.
 
 use std::ffi::c_void;
 use std::io::Write;
 use std::process::{Command, Output, Stdio};
 
-use super::abi;
+use super as abi;
 
 /// A type that C has too.
 pub(super) trait InC {

@@ -5,6 +5,9 @@
 //! is used. `layout.rs` has a C compiler compare all of it with the headers.
 #![allow(non_camel_case_types)]
 
+#[cfg(test)]
+mod layout;
+
 use std::ffi::{c_char, c_int, c_void};
 
 /// A pointer that is never followed.
@@ -24,7 +27,7 @@ macro_rules! declare {
             pub(super) struct $name { $(pub(super) $field: $type),* }
 
             #[cfg(test)]
-            impl super::layout::InC for $name {
+            impl layout::InC for $name {
                 fn in_c() -> String {
                     concat!("struct ", stringify!($name)).into()
                 }
@@ -34,7 +37,7 @@ macro_rules! declare {
         /// What the headers must make true, in C.
         #[cfg(test)]
         pub(super) fn claims() -> Vec<String> {
-            use super::layout::{Extent, field};
+            use layout::{Extent, field};
             let mut claims = vec![$(format!("{} == {}ULL", stringify!($constant), $constant)),*];
             $(
                 claims.push(Extent::$extent.claim::<$name>());
