@@ -1,6 +1,6 @@
 //! An encrypted connection between two launchers that have the same token.
 //!
-//! Each side sends the preamble, and then its part of the [cipher](rankwise_transport::cipher)'s
+//! Each side sends the preamble, and then its part of the [cipher]'s
 //! handshake. What is sealed is frames: a `u32` length, and that much JSON. An empty frame is a sign
 //! of life. The hub seals nothing for a caller without the token, so calling it yields nothing to
 //! test guesses against.
