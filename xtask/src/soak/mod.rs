@@ -56,8 +56,8 @@ pub struct Soak {
     /// How many operations must leave usage flat.
     #[arg(long, default_value_t = 1_000_000)]
     operations: u64,
-    /// How many groups must.
-    #[arg(long, default_value_t = 1000)]
+    /// How many groups must. The bounded queue of notices fills during the first 2,000.
+    #[arg(long, default_value_t = 10_000)]
     groups: u64,
 }
 
