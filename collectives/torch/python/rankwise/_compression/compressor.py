@@ -53,7 +53,8 @@ def _is_anothers_shard(tensor: Tensor) -> bool:
     """A pickled `DTensor` has the whole tensor's shape, but the part of the rank that saved it."""
     if (mesh := getattr(tensor, "device_mesh", None)) is None:
         return False
-    return [list(mesh.get_coordinate() or ())] != (mesh.mesh == dist.get_rank()).nonzero().tolist()
+    ours: list[list[int]] = (mesh.mesh == dist.get_rank()).nonzero().tolist()
+    return ours != [list(mesh.get_coordinate() or ())]
 
 
 class Compressor(abc.ABC):
