@@ -50,6 +50,10 @@ fn check(found: &[f32], expected: impl Fn(usize) -> f32) -> Result<()> {
 
 /// The result and the residuals add up to the exact sum.
 fn all_reduce_int8(group: &ProcessGroup, len: usize) -> Result<()> {
+    if group.options().reproducible {
+        // It rules compression out.
+        return Ok(());
+    }
     let (mut data, mut residual) = (own(group, len), vec![0.0; len]);
     group.all_reduce_compressed(
         &mut data,

@@ -405,5 +405,5 @@ def test_a_script_needs_only_the_variable(tmp_path):
 
 
 def test_nothing_is_installed_without_a_variable():
-    assert "rankwise._watch.wrapping" not in sys.modules
+    assert "rankwise._watch.scaling" not in sys.modules
     assert nn.Module.__call__ is nn.Module._wrapped_call_impl

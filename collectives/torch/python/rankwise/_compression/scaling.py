@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.amp import GradScaler
 
-from .._watch.wrapping import surround, uncompiled
+from .._wrapping import surround, uncompiled
 
 
 @dataclass(eq=False)

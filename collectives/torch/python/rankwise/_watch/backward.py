@@ -15,13 +15,13 @@ from torch.autograd.graph import Node
 from torch.nn import Parameter
 from torch.utils.hooks import RemovableHandle
 
+from .._wrapping import surround, uncompiled
 from . import optimizers
 from .names import NAMES
 from .scopes import THREAD, sources
 from .sites import Mark, Site, here
 from .tensors import are_finite, grade, is_deferred, leaves
 from .watcher import Maker, Read, Watcher, current
-from .wrapping import surround, uncompiled
 
 # Each hands its one gradient on with all of its values and no others, so it needs no look.
 _VIEWS = frozenset(

@@ -8,11 +8,11 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from .._wrapping import surrounded, uncompiled
 from .scopes import THREAD
 from .sites import here
 from .tensors import leaves
 from .watcher import Maker, Read, Watcher, existing
-from .wrapping import surrounded, uncompiled
 
 # The positions of each one's share and result.
 _COLLECTIVES = {

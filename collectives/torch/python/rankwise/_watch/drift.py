@@ -19,11 +19,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _native
 from .._elastic.collectives import is_routed
+from .._wrapping import surround, uncompiled
 from .names import NAMES
 from .sites import here
 from .tensors import dense, elements, is_deferred
 from .watcher import world
-from .wrapping import surround, uncompiled
 
 # Its place in its list, the parameter, and the ranks that should have the same, if that is known.
 _Listed = tuple[int, Tensor, str | None]

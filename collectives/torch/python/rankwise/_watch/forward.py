@@ -12,13 +12,13 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _current_graph_task_id, _get_tracing_state
 from torch.nn import Module
 
+from .._wrapping import surround, uncompiled
 from . import backward, lines, optimizers
 from .names import NAMES, has_parameters, unwrapped
 from .scopes import THREAD, Scope, sources
 from .sites import is_program, site_of
 from .tensors import leaves
 from .watcher import Maker, Read, Watcher, current
-from .wrapping import surround, uncompiled
 
 # A module's class, name and kind, and whether its `forward` is the program's.
 _Description = tuple[type, str, str, bool, object]

@@ -20,11 +20,11 @@ from torch._C._autograd import _get_sequence_nr
 from torch.compiler import is_compiling
 from torch.nn import Module, Parameter
 
+from .._wrapping import uncompiled
 from .scopes import THREAD, Line, Scope
 from .sites import is_program, program_frame
 from .tensors import leaves
 from .watcher import Watcher, existing
-from .wrapping import uncompiled
 
 _monitoring: Any = getattr(sys, "monitoring", None)
 # Those that Python has set aside for no kind of tool.

@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._wrapping import surround, surrounded, uncompiled
 from . import adam
 from .names import NAMES
 from .sites import here
 from .tensors import are_finite, grade, is_deferred, leaves, version
 from .watcher import Maker, Read, Watcher, current
-from .wrapping import surround, surrounded, uncompiled
 
 _Stamp = tuple[int, int | None]
 

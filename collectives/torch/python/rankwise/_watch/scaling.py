@@ -5,9 +5,9 @@ from typing import Any
 from torch.amp import GradScaler
 
 from .. import _native
+from .._wrapping import surround, uncompiled
 from .backward import check_loss
 from .watcher import existing
-from .wrapping import surround, uncompiled
 
 _followed: set[type] = set()
 
