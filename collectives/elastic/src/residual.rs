@@ -4,7 +4,10 @@
 
 use std::time::{Duration, Instant};
 
-use rankwise_collectives::{Error, ProcessGroup, ReduceOp};
+use rankwise_collectives::{Error, ProcessGroup, ReduceOp, View};
+
+/// A prime, so that a sample has all columns of a matrix.
+const SAMPLE_STRIDE: usize = 127;
 
 #[derive(Debug)]
 pub(crate) struct Residual {
@@ -72,5 +75,25 @@ impl Residual {
     /// What a checkpoint gets, and the time that was spent on it.
     pub(crate) fn saved(&self) -> (&[f32], Duration) {
         self.pooled.as_ref().map_or((&self.own, Duration::ZERO), |(sum, cost)| (sum, *cost))
+    }
+}
+
+/// Drops a residual that would add more to the sum than if all `ranks` had this one's largest gradient.
+///
+/// A spike has left it, which the program may have skipped or clipped and must not get again. A rank
+/// with no gradients can't tell, and keeps it.
+pub(crate) fn drop_if_outsized(residual: &mut [f32], gradients: View<'_>, ranks: usize) {
+    let dtype = gradients.dtype();
+    let peaks = |stride| {
+        let owed = residual.iter().step_by(stride).map(|it| f64::from(it.abs()));
+        let given = gradients.bytes().chunks_exact(dtype.size()).step_by(stride);
+        let given = given.map(|it| dtype.read(it).to_f64().abs() * ranks as f64);
+        (owed.fold(0.0, f64::max), given.fold(0.0, f64::max))
+    };
+    // Only what a sample suspects is read whole.
+    let (owed, given) =
+        peaks(if residual.len() > SAMPLE_STRIDE.pow(2) { SAMPLE_STRIDE } else { 1 });
+    if owed > given && matches!(peaks(1), (owed, given) if owed > given && given > 0.0) {
+        residual.fill(0.0);
     }
 }

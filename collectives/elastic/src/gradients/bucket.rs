@@ -9,7 +9,7 @@ use rankwise_collectives::{
 
 use super::scale::{self, Kernel};
 use crate::error::{Error, Result, system};
-use crate::residual::Residual;
+use crate::residual::{Residual, drop_if_outsized};
 
 const HOME: &str = "a bucket's sums are used only after it has been waited for";
 
@@ -145,6 +145,7 @@ impl Bucket {
             // If the round's header has failed, another rank may still need the last step's total.
             group.error().map_or(Ok(()), Err)?;
             if let Some(form) = compression {
+                drop_if_outsized(residual, own.view(), group.size());
                 total.view_mut().write(|total| total.copy_from_slice(own.view().bytes()));
                 return group.all_reduce_compressed(total, ReduceOp::Sum, form, Some(residual));
             }

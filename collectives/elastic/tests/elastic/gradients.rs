@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use rankwise_collectives::{DType, Options, bf16, complex64, f16, testing};
-use rankwise_elastic::{Config, Elastic, Error, Gradient};
+use rankwise_collectives::{DType, Options, Transport, bf16, complex64, f16, testing};
+use rankwise_elastic::{Compression, Config, Elastic, Error, Gradient};
 
 use crate::trainer::group_of_one;
 
@@ -105,4 +105,27 @@ fn calls_that_make_no_sense_are_refused() {
             (Config::new(samples, batch_size).unwrap(), [Gradient::new(dtype, len); 2]);
         Elastic::start_in(group_of_one(), config, &gradients, &mut vec![0f32]).unwrap_err();
     }
+}
+
+#[test]
+fn a_spike_does_not_come_back_through_the_residuals() {
+    const LEN: usize = 20_000;
+    let mut options = Options::default();
+    options.transport = Transport::Tcp;
+    testing::run(2, &options, |group| {
+        let (mut config, state) = (Config::new(2, 2).unwrap(), &mut Vec::<f32>::new());
+        config.compress = Some(Compression::Int4);
+        let gradients = [Gradient::new(DType::F32, LEN)];
+        let mut job = Elastic::start_in(Arc::new(group), config, &gradients, state).unwrap();
+        for scale in [1.0, 1e6, 1.0] {
+            let gradient = Vec::from_iter((0..LEN).map(|index| (index as f32).sin() * scale));
+            while job.next_batch(state).unwrap().is_some() {
+                job.add(0, &gradient).unwrap();
+            }
+            let mut mean = vec![0f32; LEN];
+            job.mean(0, &mut mean).unwrap();
+            assert!(mean.iter().zip(gradient).all(|(got, it)| (got - it).abs() < 0.3 * scale));
+        }
+        job.finish(state).unwrap();
+    });
 }
