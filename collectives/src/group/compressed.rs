@@ -25,7 +25,7 @@ impl ProcessGroup {
     /// Whether compression changes anything, so that a residual is worth its memory. Ranks of one
     /// host that can't share memory count as separate hosts. All ranks give the same answer.
     pub fn spans_hosts(&self) -> bool {
-        self.job.topology(self.world_ranks()).host_count() > 1
+        self.size() > 1 && !self.job.all_share_memory(self.world_ranks())
     }
 
     /// [`all_reduce`](Self::all_reduce), compressed between hosts. All ranks get the same bits.

@@ -11,6 +11,7 @@ use super::batch::pipeline;
 use super::codec::{Codec, VALUE_BYTES};
 use super::emitter::Emitter;
 use super::pairwise::shifts;
+use super::reduce_scatter::hand_out;
 use super::step::{Span, Step};
 use super::team::{deliver, load};
 use super::topology::Nodes;
@@ -71,28 +72,17 @@ pub(super) fn all_reduce(e: &mut Emitter, codec: &'static dyn Codec, len: usize)
 pub(super) fn reduce_scatter<'a>(e: &mut Emitter<'a>, codec: &'static dyn Codec, parts: Parts<'a>) {
     let (largest, widest) = (parts.largest(e.nodes.ranks), e.nodes.widest());
     let layout = Layout::new(e, codec, Owners::Ranks(parts), largest, widest);
-    let (me, own_len) = (e.rank, parts.range(e.rank).len());
+    let own_len = parts.range(e.rank).len();
     let output = |segment| Span::output(layout.slice(0..own_len, segment));
     pipeline(e, layout.segments, 1, |e, round| {
         if round == 0 {
             return layout.scatter(e);
         }
         let sums = layout.sum_own(e);
-        let mut results = if e.growth == 1 { sums } else { decoded(sums.len / e.growth) };
+        let results = if e.growth == 1 { sums } else { decoded(sums.len / e.growth) };
         e.finish(sums, results);
-        for (from, segment) in e.other_leaders() {
-            e.step(Step::Receive { from, into: output(segment) });
-        }
-        if e.leads() {
-            let (segment, ranks) = (e.segment, e.nodes.members(e.node..e.node + 1));
-            for (rank, span) in ranks.zip(layout.spans(segment, e.node)) {
-                let from = results.split_off_front(span.len);
-                e.step(match rank == me {
-                    true => Step::Copy { from, into: output(segment) },
-                    false => Step::Send { to: rank, from },
-                });
-            }
-        }
+        let segment = e.segment;
+        hand_out(e, results, |rank| layout.slice(parts.range(rank), segment).len(), output);
     });
 }
 

@@ -63,14 +63,20 @@ pub(super) fn emit<'a>(e: &mut Emitter<'a>, pattern: Pattern, parts: Parts<'a>) 
             let block = if e.growth == 1 { sums } else { rounded };
             e.finish(sums, block);
             if !sums_in_output {
-                hand_out(e, &slices, block, output);
+                hand_out(e, block, |rank| slices.of_rank(segment, rank).len(), output);
             }
         }
     });
 }
 
 /// Moves each slice of a leader's finished `block` to its rank's `output` for that segment.
-fn hand_out(e: &mut Emitter, slices: &Slices, mut block: Span, output: impl Fn(usize) -> Span) {
+/// The slices lie in the order of the node's ranks, and `len` gives a rank's.
+pub(super) fn hand_out(
+    e: &mut Emitter,
+    mut block: Span,
+    len: impl Fn(usize) -> usize,
+    output: impl Fn(usize) -> Span,
+) {
     for (from, segment) in e.other_leaders() {
         e.step(Step::Receive { from, into: output(segment) });
     }
@@ -78,8 +84,8 @@ fn hand_out(e: &mut Emitter, slices: &Slices, mut block: Span, output: impl Fn(u
         return;
     }
     let segment = e.segment;
-    for rank in slices.ranks(Window::OWN) {
-        let from = block.split_off_front(slices.of_rank(segment, rank).len());
+    for rank in e.nodes.members(e.node..e.node + 1) {
+        let from = block.split_off_front(len(rank));
         e.step(match rank == e.rank {
             true => Step::Copy { from, into: output(segment) },
             false => Step::Send { to: rank, from },

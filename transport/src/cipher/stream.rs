@@ -37,19 +37,9 @@ impl<S: Read + Write> Stream<S> {
 }
 
 impl<S> Stream<S> {
-    /// Goes on with a session whose handshake was made on `inner`.
-    pub fn new(inner: S, session: Session) -> Self {
-        Self { inner, session }
-    }
-
     /// The inner stream, for its settings.
     pub fn get_ref(&self) -> &S {
         &self.inner
-    }
-
-    /// The inner stream and the session, which keeps whatever has been read ahead.
-    pub fn into_parts(self) -> (S, Session) {
-        (self.inner, self.session)
     }
 }
 

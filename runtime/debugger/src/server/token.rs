@@ -3,7 +3,7 @@
 use std::io;
 
 use hmac_sha256::Hash;
-use rustix::rand::{GetRandomFlags, getrandom};
+use rankwise_transport::random_bytes;
 
 pub struct Token(String);
 
@@ -33,9 +33,7 @@ impl Token {
 
 /// 128 random bits, in hex.
 pub fn random() -> io::Result<String> {
-    let mut bytes = [0; 16];
-    getrandom(&mut bytes, GetRandomFlags::empty())?;
-    Ok(hex(&bytes))
+    Ok(hex(&random_bytes::<16>()?))
 }
 
 pub fn hex(bytes: &[u8]) -> String {
