@@ -7,6 +7,7 @@ mod gpu_bundle;
 mod interop;
 mod lab;
 mod layering;
+mod manual;
 mod package;
 mod shell;
 mod soak;

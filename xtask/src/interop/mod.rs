@@ -4,6 +4,7 @@ mod admission;
 mod arrays;
 mod cuda_model;
 mod debugger;
+mod docs;
 mod encryption;
 mod expect;
 mod fabric;
@@ -60,6 +61,7 @@ struct Suite(&'static str, &'static [Need], fn(&Lab) -> Result<()>);
 
 const SUITES: &[Suite] = &[
     Suite("python", &[Peer(LINTERS), Peer(TORCH), Need::Tool("git", "git")], python::lint),
+    Suite("docs", docs::NEEDS, docs::examples),
     Suite("arrays-tests", arrays::TESTS, arrays::tests),
     Suite("arrays-launchers", arrays::LAUNCHERS, arrays::launchers),
     Suite("torch-store", &[Peer(TORCH)], python::stores),

@@ -14,6 +14,8 @@ pub enum Need {
     Peer(Peer),
     /// Our PyTorch backend, built with this cargo profile. It must follow `Peer(TORCH)`.
     Backend(&'static str),
+    /// The sources of every crate in `Cargo.lock`, downloaded beforehand.
+    Crates,
     /// A program on `PATH`, and the Debian package that has it.
     Tool(&'static str, &'static str),
     /// The right to make network namespaces.
@@ -55,6 +57,7 @@ pub fn obstacle(needs: &[Need]) -> Result<Option<String>> {
         match need {
             Need::Peer(peer) => peer.install()?,
             Need::Backend(profile) => backend::install(profile)?,
+            Need::Crates => drop(output(cargo().args(["fetch", "--locked", "--quiet"]))?),
             Need::Guest => guest::install()?,
             Need::OnnxFiles(folder) => onnx::fetch(folder)?,
             Need::Model(name) => {
