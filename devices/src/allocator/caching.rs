@@ -21,6 +21,8 @@ const GRAIN: usize = 64;
 pub struct CachingAllocator {
     inner: Arc<dyn Allocator>,
     cap_bytes: usize,
+    /// The largest size class under the cap, so that a request is either rounded up or not kept.
+    largest_block: usize,
     free_lists: Mutex<FreeLists>,
 }
 
@@ -35,9 +37,8 @@ struct FreeLists {
 impl CachingAllocator {
     /// Takes memory from `inner`, and keeps at most `cap_bytes` of freed blocks.
     pub fn new(inner: Arc<dyn Allocator>, cap_bytes: usize) -> Self {
-        // A whole size class, so that a request is either rounded up or too large to keep.
-        let cap_bytes = cap_bytes - cap_bytes % class_step(cap_bytes);
-        Self { inner, cap_bytes, free_lists: Mutex::default() }
+        let largest_block = cap_bytes - cap_bytes % class_step(cap_bytes);
+        Self { inner, cap_bytes, largest_block, free_lists: Mutex::default() }
     }
 
     /// The size of the blocks that are waiting for reuse.
@@ -54,7 +55,7 @@ impl CachingAllocator {
     fn obtain(&self, bytes: usize, alignment: usize, stream: Option<&Stream>) -> Result<Block> {
         check_alignment(alignment)?;
         let class = bytes.max(1).checked_next_multiple_of(class_step(bytes));
-        let class = class.filter(|&class| class <= self.cap_bytes);
+        let class = class.filter(|&class| class <= self.largest_block);
         let take = |class| lock(&self.free_lists).take(class, bytes, alignment, stream);
         if let Some(block) = class.and_then(take) {
             return Ok(block);
@@ -86,7 +87,7 @@ impl Allocator for CachingAllocator {
     }
 
     fn free(&self, block: Block) {
-        if !(GRAIN..=self.cap_bytes).contains(&block.len()) || block.device() != self.device() {
+        if !(GRAIN..=self.largest_block).contains(&block.len()) || block.device() != self.device() {
             return self.inner.free(block);
         }
         let mut evicted = Vec::new();

@@ -29,7 +29,8 @@ pub(crate) fn pool(device: DeviceId, is_pinned: bool) -> Option<&'static Arc<Poo
     static POOLS: OnceLock<Vec<[Arc<Pool>; 2]>> = OnceLock::new();
     let DeviceId::Cuda(ordinal) = device else { return None };
     let of_card = |card: &'static Card| {
-        [(false, card.memory_bytes()), (true, PINNED_CACHE_BYTES)].map(|(is_pinned, cap)| {
+        // A GPU's own memory has no cap, since giving any of it back waits for the whole GPU.
+        [(false, usize::MAX), (true, PINNED_CACHE_BYTES)].map(|(is_pinned, cap)| {
             let cache = CachingAllocator::new(Arc::new(Source { card, is_pinned }), cap);
             Arc::new(Pool { card, cache })
         })

@@ -98,6 +98,14 @@ fn a_cache_reuses_blocks_evicts_the_oldest_and_yields_when_memory_is_short() {
 }
 
 #[test]
+fn a_cache_fills_a_cap_that_lies_between_two_size_classes() {
+    let (cache, _) = cached(tracking(), 17 << 10);
+    let blocks = [(); 17].map(|()| cache.allocate(1024, 8).unwrap());
+    blocks.into_iter().for_each(|block| cache.free(block));
+    assert_eq!(cache.cached_bytes(), 17 << 10);
+}
+
+#[test]
 fn a_block_is_reused_even_if_memory_was_too_short_to_round_it_up() {
     for limit in [1001, 1100] {
         let (cache, inner) = cached(tracking().with_limit(limit), 4096);

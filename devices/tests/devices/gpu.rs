@@ -215,6 +215,11 @@ fn the_cache_is_emptied_before_memory_runs_out() {
     assert!(take(usize::MAX / 4).unwrap_err().is_out_of_memory());
     assert!(device.allocator().allocate(1, 1 << 22).unwrap().address().is_multiple_of(1 << 22));
     drop(large);
+    let most = card.memory_bytes() / 32 * 31;
+    // Another process may be using the card.
+    if take(most).is_ok() {
+        assert!(card.cached_bytes() >= most);
+    }
     card.empty_cache();
 }
 

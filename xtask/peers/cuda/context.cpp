@@ -1,6 +1,9 @@
 // Devices, and each thread's stack of contexts.
+//   CUDA_VISIBLE_DEVICES  Only its length counts: "0" makes a machine with one card.
+//   CUDA_MODEL_CONTEXTS   The ordinals that may get a context, as in "1" or "none". Any other is a misuse.
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
@@ -27,9 +30,15 @@ CUresult ready() {
     return initialised_by == getpid() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
 }
 
+int visible_devices() {
+    const char* list = std::getenv("CUDA_VISIBLE_DEVICES");
+    if (!list) return model::DEVICES;
+    return *list ? std::min<int>(1 + std::count(list, list + std::strlen(list), ','), model::DEVICES) : 0;
+}
+
 CUresult known(CUdevice device) {
     TRY(ready());
-    return device >= 0 && device < model::DEVICES ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+    return device >= 0 && device < visible_devices() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
 template <class T, class V>
@@ -69,7 +78,7 @@ CUresult cuInit(unsigned) {
 }
 
 CUresult cuDriverGetVersion(int* version) { return answer(CUDA_SUCCESS, version, 13000); }
-CUresult cuDeviceGetCount(int* count) { return answer(ready(), count, model::DEVICES); }
+CUresult cuDeviceGetCount(int* count) { return answer(ready(), count, visible_devices()); }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return answer(known(ordinal), device, ordinal); }
 
 CUresult cuDeviceGetName(char* name, int length, CUdevice device) {
@@ -112,8 +121,15 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
     TRY(known(device));
+    const char* allowed = std::getenv("CUDA_MODEL_CONTEXTS");
+    if (allowed && !std::strchr(allowed, '0' + device)) model::misuse("device " + std::to_string(device) + " got a context");
     contexts[device].users++;
     return answer(CUDA_SUCCESS, context, &contexts[device]);
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* is_active) {
+    TRY(answer(known(device), flags, 0));
+    return answer(CUDA_SUCCESS, is_active, contexts[device].users > 0);
 }
 
 CUresult cuDevicePrimaryCtxRelease(CUdevice device) {

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <deque>
 #include <vector>
@@ -17,13 +18,15 @@
 
 struct CUfunc_st {
     const model::Kernel* kernel;
-    int device;
+    CUmodule module;
 };
 
 struct CUmod_st {
     int device, file;
     void* library;
     std::deque<CUfunc_st> functions;
+    // Each launch shares it until it has run.
+    std::shared_ptr<char> token = std::make_shared<char>();
 };
 
 namespace {
@@ -54,6 +57,7 @@ struct Block {
 };
 
 thread_local Block* block;
+std::atomic<size_t> loaded_modules;
 
 void yield(Fibre* fibre) {
     if (!_setjmp(fibre->resume)) _longjmp(block->scheduler, 1);
@@ -144,7 +148,7 @@ void run_grid(const model::Kernel* kernel, Index grid, Index size, void** parame
 
 }  // namespace
 
-// Loading and unloading code may wait for the whole device.
+// Loading and unloading code may wait for the whole device, but nothing promises that they do.
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     NEED_DEVICE(device);
     Elf64_Ehdr header;
@@ -157,24 +161,30 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     void* library = write(file, image, bytes) == bytes ? dlopen(path.c_str(), RTLD_NOW) : nullptr;
     if (!library) return close(file), CUDA_ERROR_INVALID_IMAGE;
     *module = new CUmod_st{device, file, library, {}};
+    loaded_modules++;
     return CUDA_SUCCESS;
 }
 
 CUresult cuModuleUnload(CUmodule module) {
     NEED_DEVICE(device);
     if (device != module->device) return CUDA_ERROR_INVALID_CONTEXT;
+    if (module->token.use_count() > 1) model::misuse("a module is unloaded while a kernel of it is queued");
     model::synchronize_device(device);
+    loaded_modules--;
     dlclose(module->library);
     close(module->file);
     delete module;
     return CUDA_SUCCESS;
 }
 
+// For tests. The driver has no such function.
+extern "C" size_t model_loaded_modules() { return loaded_modules; }
+
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
     NEED_DEVICE(device);
     const auto* kernel = (const model::Kernel*)dlsym(module->library, (std::string("model_") + name).c_str());
     if (!kernel) return CUDA_ERROR_NOT_FOUND;
-    *function = &module->functions.emplace_back(CUfunc_st{kernel, module->device});
+    *function = &module->functions.emplace_back(CUfunc_st{kernel, module});
     return CUDA_SUCCESS;
 }
 
@@ -188,7 +198,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
                         unsigned z, unsigned shared_bytes, CUstream stream, void** parameters, void** extra) {
     int device;
     TRY(model::stream_device(stream, &device));
-    if (device != function->device) return CUDA_ERROR_INVALID_HANDLE;
+    if (device != function->module->device) return CUDA_ERROR_INVALID_HANDLE;
     if (shared_bytes || extra) model::misuse("dynamic shared memory and `extra` are not modelled");
     const bool fits = grid_x - 1 < INT32_MAX && grid_y - 1 < 65535 && grid_z - 1 < 65535 && z <= 64 && 1ull * x * y * z - 1 < MAX_THREADS;
     if (!fits) return CUDA_ERROR_INVALID_VALUE;
@@ -204,9 +214,10 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
         }
     }
     if (total > MAX_PARAMETER_BYTES) return CUDA_ERROR_INVALID_VALUE;
-    return model::submit(stream, [=, kernel = function->kernel]() mutable {
+    return model::submit(stream, [=, kernel = function->kernel, token = function->module->token]() mutable {
         std::vector<void*> pointers;
         for (auto& words : values) pointers.push_back(words.data());
         run_grid(kernel, {grid_x, grid_y, grid_z}, {x, y, z}, pointers.data());
+        token.reset();
     });
 }

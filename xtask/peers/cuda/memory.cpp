@@ -12,7 +12,9 @@ namespace {
 
 using Lock = std::lock_guard<std::mutex>;
 
-constexpr size_t PAGE = 4096, ALIGNMENT = 256, SPACE = size_t(1) << 40, CAPACITY = size_t(6) << 30;
+constexpr size_t PAGE = 4096, ALIGNMENT = 256, SPACE = size_t(1) << 40;
+// A sixteenth of an H200's 139.8 GiB, since no card's size is a round number. The context takes some of it.
+constexpr size_t CAPACITY = size_t(8947) << 20, RESERVED = size_t(32) << 20;
 // Fresh memory and the slack after it. As a float of any width it is NaN.
 constexpr char POISON = char(0xff);
 
@@ -25,7 +27,7 @@ struct Allocation {
 struct Heap {
     std::mutex mutex;
     const uintptr_t base = (uintptr_t)mmap(nullptr, 3 * SPACE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    size_t next = PAGE, used[model::DEVICES] = {};
+    size_t next = PAGE, used[model::DEVICES] = {}, pinned = 0;
     std::map<uintptr_t, Allocation> live;
 }& heap = *new Heap;
 
@@ -37,7 +39,7 @@ CUresult allocate(uintptr_t* address, size_t bytes, bool is_pinned) {
     NEED_DEVICE(device);
     if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
     Lock lock(heap.mutex);
-    if (bytes > CAPACITY - (is_pinned ? 0 : heap.used[device])) return CUDA_ERROR_OUT_OF_MEMORY;
+    if (bytes > CAPACITY - RESERVED - (is_pinned ? 0 : heap.used[device])) return CUDA_ERROR_OUT_OF_MEMORY;
     const size_t pages = round_up(bytes, PAGE);
     const uintptr_t start = heap.base + (is_pinned ? 2 * SPACE : 0) + heap.next;
     if (heap.next + pages >= SPACE || mprotect(backing(start), pages, PROT_READ | PROT_WRITE)) {
@@ -47,7 +49,7 @@ CUresult allocate(uintptr_t* address, size_t bytes, bool is_pinned) {
     const size_t poisoned = std::min(pages, size_t(64) << 20);
     std::memset(backing(start) + pages - poisoned, POISON, poisoned);
     heap.next += pages + PAGE;
-    if (!is_pinned) heap.used[device] += bytes;
+    (is_pinned ? heap.pinned : heap.used[device]) += bytes;
     *address = start + pages - round_up(bytes, ALIGNMENT);
     heap.live[*address] = {bytes, device};
     return CUDA_SUCCESS;
@@ -64,7 +66,7 @@ CUresult release(uintptr_t address, bool is_pinned) {
     }
     const size_t pages = round_up(bytes, PAGE);
     mmap(end - pages, pages, PROT_NONE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (!is_pinned) heap.used[device] -= bytes;
+    (is_pinned ? heap.pinned : heap.used[device]) -= bytes;
     heap.live.erase(found);
     return CUDA_SUCCESS;
 }
@@ -124,6 +126,12 @@ CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) {
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
     NEED_DEVICE(device);
     Lock lock(heap.mutex);
-    *free = CAPACITY - heap.used[device];
+    *free = CAPACITY - RESERVED - heap.used[device];
     return cuDeviceTotalMem(total, device);
+}
+
+// For tests. The driver has no such function.
+extern "C" size_t model_pinned_bytes() {
+    Lock lock(heap.mutex);
+    return heap.pinned;
 }
