@@ -1,8 +1,10 @@
 //! Python's `rankwise.ProcessGroup` beside mpi4py, on NumPy arrays.
+//!
+//! A ratio is against the fastest of mpi4py's four set-ups at each size.
 
 use anyhow::Result;
 
-use super::compare::{Comparison, Floors, TWO_RANKS};
+use super::compare::{Comparison, TWO_RANKS};
 use super::contender::Case;
 use super::contender::Contender::{self, Arrays, Mpi4pyOnMpich, Mpi4pyOnOpenMpi};
 use super::contender::PROFILE;
@@ -25,9 +27,7 @@ const FIELD: &[Contender] = &[
 ];
 
 pub fn all_reduce(lab: &Lab, rounds: usize) -> Result<Section> {
-    let race = Comparison::run(lab, rounds, TWO_RANKS, FIELD)?;
-    let floors = Floors::mean(1.5).and_each(1.0);
-    Ok(race.against_the_rest("NumPy all-reduce, 2 ranks", "mpi4py on the faster MPI", floors))
+    Ok(Comparison::run(lab, rounds, TWO_RANKS, FIELD)?.against_the_rest())
 }
 
 pub fn others(lab: &Lab, rounds: usize) -> Result<Section> {
@@ -43,5 +43,5 @@ pub fn others(lab: &Lab, rounds: usize) -> Result<Section> {
         table.row(&format!("`{op}`"), ratios.iter().map(|ratio| format!("{ratio:.2}")));
     }
     let text = format!("Other operations on 2 ranks, {}.\n\n{table}", table::rounds(rounds));
-    Ok(Section { text, targets: Vec::new(), chart: None })
+    Ok(text.into())
 }

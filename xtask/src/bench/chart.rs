@@ -1,8 +1,4 @@
-//! Charts in SVG. Each has its own background, so it reads the same on any page.
-
-use std::collections::BTreeMap;
-
-use serde::{Deserialize, Serialize};
+//! The page's chart, in SVG. It has its own background, so it reads the same on any page.
 
 use super::table;
 
@@ -17,13 +13,6 @@ const INK: &str = "#1f2328";
 const FAINT_INK: &str = "#59636e";
 /// Three greys for the peers, and two colours that the colour-blind can tell apart.
 const COLOURS: [&str; 5] = ["#c4cad1", "#8f99a4", "#515a64", "#0969da", "#e8830c"];
-
-/// A file of `docs`.
-#[derive(Debug, Deserialize, Serialize)]
-pub struct Chart {
-    pub file: String,
-    pub svg: String,
-}
 
 /// One contender's speed at each size, where 1 is the faster MPI's.
 pub struct Series {
@@ -101,39 +90,6 @@ pub fn speeds(sizes: &[usize], series: &[Series; 5], hardware: &str) -> String {
                 svg += &text(x + bar_width / 2.0, y(speed.max(1.0)) - 5.0, style, &label);
             }
         }
-    }
-    svg + "</svg>\n"
-}
-
-/// The loss at each step of two runs, and the steps in which a rank of the second was killed.
-pub fn losses(alone: &BTreeMap<u64, f64>, struck: &BTreeMap<u64, f64>, kills: &[u64]) -> String {
-    let [grey, _, _, blue, orange] = COLOURS;
-    let legend = [("1 rank, undisturbed", grey), ("3 ranks", blue), ("SIGKILL to rank 0", orange)];
-    let mut svg = head(
-        "Fine-tuning distilgpt2 while ranks are killed and replaced",
-        "The training loss at each step.",
-        legend.into_iter(),
-    );
-    let all = alone.values().chain(struck.values());
-    let (low, high) = all.fold((f64::MAX, 0f64), |(low, high), &it| (low.min(it), high.max(it)));
-    let (low, high, last) = (low.floor(), high.ceil(), alone.keys().max().map_or(1, |&it| it));
-    let x = |step: u64| LEFT + step as f64 / last as f64 * (RIGHT - LEFT - 10.0);
-    let y = |loss: f64| BOTTOM - (loss - low) / (high - low) * (BOTTOM - TOP);
-    for tick in low as u32..=high as u32 {
-        svg += &grid_line(y(tick.into()), &tick.to_string());
-    }
-    for step in (0..=last).step_by(5) {
-        let style = format!(r#"{} text-anchor="middle""#, faint());
-        svg += &text(x(step), BOTTOM + 24.0, &style, &step.to_string());
-    }
-    for &step in kills {
-        svg += &bar(x(step) - 1.0, TOP, 2.0, BOTTOM - TOP, orange);
-    }
-    for (curve, colour, width) in [(alone, grey, 9), (struck, blue, 2)] {
-        let point = |(&step, &loss): (&u64, &f64)| format!("{:.1},{:.1}", x(step), y(loss));
-        let points = Vec::from_iter(curve.iter().map(point)).join(" ");
-        let style = format!(r#"stroke="{colour}" stroke-width="{width}" stroke-linejoin="round""#);
-        svg += &format!("<polyline points=\"{points}\" fill=\"none\" {style}/>\n");
     }
     svg + "</svg>\n"
 }

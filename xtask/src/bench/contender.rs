@@ -1,4 +1,9 @@
 //! The programs that are timed. All follow one method, and print one line of JSON for each size.
+//!
+//! They pass f32 in ordinary heap buffers to the public blocking API, with default options. A size is
+//! that of the operation's largest buffer on one rank. All-reduce sums in place, a broadcast's root
+//! rotates, and ping-pong is a round trip. A batch is a barrier and then back-to-back calls for about
+//! 30 ms, and counts the slowest rank's time a call. A program reports the median of 7 batches.
 
 use std::env;
 use std::process::Command;
@@ -22,7 +27,8 @@ pub struct Case {
     pub op: &'static str,
     pub ranks: usize,
     pub over_tcp: bool,
-    /// Whether the data is written before each call and read after it. Not for NumPy arrays.
+    /// Whether the data is written before each call and read after it, both within the time. Reused
+    /// data flatters methods that leave it in a core's cache. Not for NumPy arrays.
     pub fresh: bool,
     pub sizes: &'static [usize],
 }

@@ -5,22 +5,22 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::contender::PROFILE;
-use super::page::{Section, Target};
+use super::page::Section;
 use super::table::{self, Table, figure, medians};
 use crate::lab::job::{last_report, number};
 use crate::lab::peers::TORCH;
 use crate::lab::{Lab, backend, peer_source};
 
 pub const EXAMPLE: &str = "overhead";
-const USUAL: (usize, usize) = (1, 128);
 /// The ranks and each one's batch, with the number of turns.
 const CASES: [((usize, usize), usize); 4] =
-    [((1, 16), 100), (USUAL, 40), ((1, 1024), 8), ((2, 128), 30)];
-const MOST_PERCENT: f64 = 10.0;
+    [((1, 16), 100), ((1, 128), 40), ((1, 1024), 8), ((2, 128), 30)];
 
+/// Trains the character model in four sessions, which take turns of ten steps. Reading the gradients and the
+/// new weights costs the same at any batch, so a watch costs a short step the most.
 pub fn watch(lab: &Lab, rounds: usize) -> Result<Section> {
     let headings = ["No debugger, µs", "`attach`, nothing set", "`nan`", "`max>1e9`"];
-    let (mut table, mut targets) = (Table::new("A step", headings), Vec::new());
+    let mut table = Table::new("A step", headings);
     for ((ranks, batch), turns) in CASES {
         let figures = medians(rounds, || {
             let mut job = if ranks == 1 { Command::new("env") } else { lab.run(ranks) };
@@ -31,22 +31,15 @@ pub fn watch(lab: &Lab, rounds: usize) -> Result<Section> {
             let percent = |name| anyhow::Ok(100.0 * (number(&report, name)? / plain - 1.0));
             Ok([plain, percent("off")?, percent("nan")?, percent("threshold")?])
         })?;
-        let added = |index: usize| format!("{:+.1}%", figures[index]);
+        let added = |index: usize| table::change(figures[index]);
         let label = format!("{ranks} rank{}, batch of {batch}", if ranks == 1 { "" } else { "s" });
         table.row(&label, [figure(figures[0]), added(1), added(2), added(3)]);
-        targets.extend(((ranks, batch) == USUAL).then(|| Target {
-            case: "watching every kernel of the character model for NaN".into(),
-            peer: "no debugger".into(),
-            wanted: format!("under +{MOST_PERCENT}%"),
-            measured: added(2),
-            is_met: figures[2] < MOST_PERCENT,
-        }));
     }
     let text = format!("One thread a rank, {}.\n\n{table}", table::rounds(rounds));
-    Ok(Section { text, targets, chart: None })
+    Ok(text.into())
 }
 
-/// The same for the transformer of `train_bench.py` under DDP.
+/// The same for the transformer of `train_bench.py` under DDP. A second job with no watch shows the noise.
 pub fn under_pytorch(_: &Lab, rounds: usize) -> Result<Section> {
     let figures = medians(rounds, || {
         let mut command = backend::offer(TORCH.command("python"), PROFILE);
@@ -55,20 +48,26 @@ pub fn under_pytorch(_: &Lab, rounds: usize) -> Result<Section> {
         let plain = number(&report, "plain")?;
         Ok([plain, percent("again")?, percent("nan")?, percent("drift")?, percent("threshold")?])
     })?;
-    let [plain, again, nan, drift, threshold] = figures[..].try_into()?;
-    let headings = ["No watch, ms", "No watch again", "`nan`", "`drift`", "`max>1e9`"];
-    let (mut table, added) = (Table::new("A step", headings), |it: f64| format!("{it:+.1}%"));
+    Ok(pytorch_table(&figures).into())
+}
+
+/// `figures` are a plain step's milliseconds, and the percentages that the other jobs add.
+fn pytorch_table(figures: &[f64]) -> Table {
+    let mut table = Table::new("No watch", ["Noise", "`nan`", "`drift`", "`max>1e9`"]);
     table.row(
-        "Transformer",
-        [figure(plain), added(again), added(nan), added(drift), added(threshold)],
+        &format!("{} ms", figure(figures[0])),
+        figures[1..].iter().copied().map(table::change),
     );
-    let targets = [("nan", nan, 5.0), ("drift", drift, 1.0)].map(|(watch, cost, most)| Target {
-        case: format!("a DDP step of the transformer with the watch `{watch}`"),
-        peer: "no watch".into(),
-        wanted: format!("under +{most}%"),
-        measured: added(cost),
-        is_met: cost < most,
-    });
-    let text = format!("2 ranks of one thread, {}.\n\n{table}", table::rounds(rounds));
-    Ok(Section { text, targets: targets.into(), chart: None })
+    table
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::page::assert_published;
+
+    #[test]
+    fn a_new_run_changes_only_the_pages_numbers() {
+        assert_published("torch-watch", pytorch_table(&[1.0; 5]));
+    }
 }

@@ -1,4 +1,7 @@
 //! Tensor-parallel decoding of a real model, by the example that users read.
+//!
+//! The rate leaves out the prompt. Every way must write the same text, which is checked once against the
+//! whole model under `transformers`.
 
 use anyhow::{Result, ensure};
 
@@ -46,5 +49,5 @@ pub fn tokens(lab: &Lab, rounds: usize) -> Result<Section> {
         table.row(label, figures.iter().copied().map(figure));
     }
     let text = format!("{TOKENS} tokens, {}.\n\n{table}", table::rounds(rounds));
-    Ok(Section { text, targets: Vec::new(), chart: None })
+    Ok(text.into())
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::contender::PROFILE;
-use super::page::{Section, Target};
+use super::page::Section;
 use super::table::{Table, figure};
 use crate::lab::job::{all_reports, number};
 use crate::lab::network::{Family, Network};
@@ -19,10 +19,10 @@ const STEPS: u64 = 700;
 const LOCAL_STEPS: u64 = 50;
 /// Synchronous steps are too slow there for a whole run, and their loss is the same on any link.
 const SLOW_STEPS: u64 = 12;
-const SHARE_FLOOR: f64 = 90.0;
 
+#[derive(Clone, Copy)]
 struct Run {
-    /// Of the rank that computed least, in percent.
+    /// The percentage of the time in the two passes and the optimiser, on the rank where that is least.
     share: f64,
     step_ms: f64,
     loss: f64,
@@ -34,34 +34,29 @@ pub fn slow_link(lab: &Lab, rounds: usize) -> Result<Section> {
     slow.limit_rate(BITS_PER_SECOND)?;
     slow.delay(lab, ONE_WAY)?;
 
-    let mut table = Table::new("", ["Computing", "ms a step", "Held-out loss", "For each seed"]);
-    let mut measure = |label: &str, network, steps, options: Value| {
-        let seeds = if steps == STEPS { 1..=rounds } else { 1..=1 };
-        let runs: Vec<_> =
-            seeds.map(|seed| train(network, seed, steps, &options)).collect::<Result<_>>()?;
-        let mean = |of: fn(&Run) -> f64| runs.iter().map(of).sum::<f64>() / runs.len() as f64;
-        let each = Vec::from_iter(runs.iter().map(|run| format!("{:.3}", run.loss))).join(", ");
-        let losses = [format!("{:.3}", mean(|run| run.loss)), each];
-        let times = [format!("{:.1}%", mean(|run| run.share)), figure(mean(|run| run.step_ms))];
-        let losses = if steps == STEPS { losses } else { Default::default() };
-        table.row(label, times.into_iter().chain(losses));
-        anyhow::Ok(mean(|run| run.share))
+    let all_seeds = |network, options: Value| -> Result<Vec<Run>> {
+        (1..=rounds).map(|seed| train(network, seed, STEPS, &options)).collect()
     };
-    measure("Synchronous, on a link with no limit", &fast, STEPS, json!({}))?;
-    measure("Synchronous", &slow, SLOW_STEPS, json!({}))?;
-    measure("Synchronous, int8", &slow, SLOW_STEPS, json!({"compress": "int8"}))?;
-    let options = json!({"local_steps": LOCAL_STEPS, "compress": "int8"});
-    let share = measure(&format!("{LOCAL_STEPS} local steps, int8"), &slow, STEPS, options)?;
+    let unlimited = all_seeds(&fast, json!({}))?;
+    let exact = train(&slow, 1, SLOW_STEPS, &json!({}))?;
+    let compressed = train(&slow, 1, SLOW_STEPS, &json!({"compress": "int8"}))?;
+    let local = all_seeds(&slow, json!({"local_steps": LOCAL_STEPS, "compress": "int8"}))?;
+    Ok(runs_table(&unlimited, [exact, compressed], &local).into())
+}
 
-    let target = Target {
-        case: "elastic: time spent computing with local steps, 100 Mbit/s, 50 ms".into(),
-        peer: "the clock".into(),
-        wanted: format!("at least {SHARE_FLOOR}%"),
-        measured: format!("{share:.1}%"),
-        is_met: share >= SHARE_FLOOR,
+fn runs_table(unlimited: &[Run], [exact, compressed]: [Run; 2], local: &[Run]) -> Table {
+    let mut table = Table::new("Steps", ["ms", "Computing", "Held-out loss"]);
+    let mut row = |label: &str, runs: &[Run], has_ended: bool| {
+        let mean = |of: fn(&Run) -> f64| runs.iter().map(of).sum::<f64>() / runs.len() as f64;
+        let loss = if has_ended { format!("{:.3}", mean(|run| run.loss)) } else { String::new() };
+        let share = format!("{:.1}%", mean(|run| run.share));
+        table.row(label, [figure(mean(|run| run.step_ms)), share, loss]);
     };
-    let text = format!("2 hosts, {STEPS} steps, the mean of {rounds} seeds.\n\n{table}");
-    Ok(Section { text, targets: vec![target], chart: None })
+    row("Synchronous, unlimited link", unlimited, true);
+    row("Synchronous", &[exact], false);
+    row("Synchronous, int8", &[compressed], false);
+    row(&format!("`local_steps={LOCAL_STEPS}`, int8"), local, true);
+    table
 }
 
 fn train(network: &Network, seed: usize, steps: u64, options: &Value) -> Result<Run> {
@@ -80,4 +75,16 @@ fn train(network: &Network, seed: usize, steps: u64, options: &Value) -> Result<
         step_ms: number(first, "step_ms")?,
         loss: number(first, "loss")?,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::page::assert_published;
+
+    #[test]
+    fn a_new_run_changes_only_the_pages_numbers() {
+        let run = Run { share: 1.0, step_ms: 1.0, loss: 1.0 };
+        assert_published("elastic-diloco", runs_table(&[run], [run; 2], &[run]));
+    }
 }

@@ -11,9 +11,8 @@ use rankwise_settings::elastic::JOIN;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use super::chart::{self, Chart};
 use super::contender::PROFILE;
-use super::page::{Section, Target};
+use super::page::Section;
 use super::table::{self, Table, figure, median, medians};
 use crate::lab::Need::{self, Backend, Hosts, Model, Peer, Tool};
 use crate::lab::job::{Job, last_report, number, reports, start_all};
@@ -29,18 +28,17 @@ pub const FINETUNE: &[Need] =
     &[Peer(TORCH), Backend(PROFILE), Peer(FRAMEWORKS), Model("distilbert/distilgpt2")];
 
 const RANKS: usize = 4;
-const RECOVERY_CEILING_MS: f64 = 100.0;
 const TUNED_REPLICA: &[&str] = &["20", "250"];
 const TUNED_LIGHTHOUSE: &[&str] =
     &["--heartbeat_timeout_ms=100", "--join_timeout_ms=100", "--quorum_tick_ms=10"];
-const STEP_CEILING: f64 = 1.03;
 const STATE_BYTES: f64 = 1e9;
 const BITS_PER_SECOND: f64 = 1e9;
-const LINK_FLOOR: f64 = 80.0;
 /// After each of these steps the oldest process is killed, once the job is whole.
 const KILLS: [u64; 3] = [6, 16, 26];
 /// The pages that the model learns.
-const TEXTS: [&str; 3] = ["collectives.md", "failures.md", "run.md"];
+const TEXTS: [&str; 4] = ["architecture.md", "clusters.md", "pytorch.md", "rust.md"];
+/// A name in `elastic_step.py`, and its label.
+const MODELS: [(&str, &str); 2] = [("mlp", "MLP"), ("transformer", "Transformer")];
 
 fn launcher(lab: &Lab, ranks: usize, replacements: usize) -> Command {
     let mut command = backend::offer(Command::new(lab.rankwise()), PROFILE);
@@ -52,6 +50,12 @@ fn greatest(values: impl IntoIterator<Item = f64>) -> f64 {
     values.into_iter().fold(0.0, f64::max)
 }
 
+/// One rank kills itself between its forward and backward pass, and the time runs until the last survivor
+/// has finished that step. Under rankwise the survivors also compute the dead rank's samples.
+///
+/// torchft runs on Gloo. By default its lighthouse waits 5 s for a heartbeat, and a replica that isn't next
+/// to the dead one in Gloo's ring waits out Gloo's timeout of 60 s. Tuned, that timeout is 250 ms, and
+/// replicas send a heartbeat every 20 ms.
 pub fn recovery(lab: &Lab, rounds: usize) -> Result<Section> {
     let mut trials = [const { Vec::new() }; 3];
     for round in 0..rounds {
@@ -67,24 +71,18 @@ pub fn recovery(lab: &Lab, rounds: usize) -> Result<Section> {
         }
         trials[2].push(torchft(round % RANKS, TUNED_LIGHTHOUSE, TUNED_REPLICA)?);
     }
-    let headings = ["Kills", "Median, ms", "At worst, ms", "A step with no fault, ms"];
-    let mut table = Table::new("From SIGKILL to the next step's end", headings);
-    let column =
-        |trials: &[[f64; 2]], index: usize| Vec::from_iter(trials.iter().map(|it| it[index]));
-    for (label, trials) in ["rankwise", "torchft, defaults", "torchft, tuned"].iter().zip(&trials) {
-        let [times, steps] = [0, 1].map(|index| column(trials, index));
+    Ok(recovery_table(&trials).into())
+}
+
+/// Each trial is from [`slowest_survivor`].
+fn recovery_table(trials: &[Vec<[f64; 2]>; 3]) -> Table {
+    let mut table = Table::new("ms", ["Median", "Worst", "Normal step", "Kills"]);
+    for (label, trials) in ["rankwise", "torchft, defaults", "torchft, tuned"].iter().zip(trials) {
+        let [times, steps] = [0, 1].map(|index| Vec::from_iter(trials.iter().map(|it| it[index])));
         let figures = [median(times.clone()), greatest(times), median(steps)].map(figure);
-        table.row(label, [trials.len().to_string()].into_iter().chain(figures));
+        table.row(label, figures.into_iter().chain([trials.len().to_string()]));
     }
-    let ours = median(column(&trials[0], 0));
-    let target = Target {
-        case: "elastic: from a kill to the next step's end, 4 ranks".into(),
-        peer: "the clock".into(),
-        wanted: format!("under {RECOVERY_CEILING_MS} ms"),
-        measured: format!("{} ms", figure(ours)),
-        is_met: ours < RECOVERY_CEILING_MS,
-    };
-    Ok(Section { text: table.to_string(), targets: vec![target], chart: None })
+    table
 }
 
 /// The milliseconds of the recovery, and of a usual step.
@@ -116,31 +114,28 @@ fn torchft(victim: usize, options: &[&str], tuning: &[&str]) -> Result<[f64; 2]>
     slowest_survivor(&replicas.iter_mut().map(Job::report).collect::<Result<Vec<_>>>()?)
 }
 
+/// `Elastic` and DDP take turns within one job, and both use a `DataLoader` and PyTorch's fused AdamW.
 pub fn step(lab: &Lab, rounds: usize) -> Result<Section> {
-    let mut table = Table::new("ms a step", ["`Elastic`", "DDP on rankwise", "Ratio"]);
-    let mut targets = Vec::new();
-    for (model, label) in [("mlp", "MLP"), ("transformer", "Transformer")] {
-        let figures = medians(rounds, || {
+    let mut times = Vec::new();
+    for (model, _) in MODELS {
+        times.extend(medians(rounds, || {
             let mut command = backend::offer(lab.run(2), PROFILE);
             command.arg(TORCH.program("python")).arg(peer_source("elastic_step.py"));
             let report = last_report(command.arg(model))?;
-            let (ours, ddp) = (number(&report, "elastic_ms")?, number(&report, "ddp_ms")?);
-            Ok([ours, ddp, ours / ddp])
-        })?;
-        let ratio = format!("{:.3}", figures[2]);
-        table.row(label, [figure(figures[0]), figure(figures[1]), ratio.clone()]);
-        targets.push(Target {
-            case: format!("elastic: a step's time, {label}"),
-            peer: "DDP on rankwise".into(),
-            wanted: format!("at most {STEP_CEILING} times"),
-            measured: ratio,
-            is_met: figures[2] <= STEP_CEILING,
-        });
+            Ok([number(&report, "ddp_ms")?, number(&report, "elastic_ms")?])
+        })?);
     }
-    let text = format!("2 ranks, {}.\n\n{table}", table::rounds(rounds));
-    Ok(Section { text, targets, chart: None })
+    Ok(step_table(&times).into())
 }
 
+fn step_table(times: &[f64]) -> Table {
+    let table = Table::new("ms a step", ["DDP, rankwise", "`Elastic`"]);
+    table.with_rows(&MODELS.map(|model| model.1), times)
+}
+
+/// The state is 1 GB of frozen weights, of which the newcomer has none, and a small layer that is
+/// trained. A batch sleeps for 100 ms, as if an accelerator had it. Before the transfer every rank copies
+/// its state into new memory, which is the members' longest step.
 pub fn join(lab: &Lab, rounds: usize) -> Result<Section> {
     let network = Network::new(lab, 3, Family::V4)?;
     network.limit_rate(BITS_PER_SECOND)?;
@@ -153,15 +148,8 @@ pub fn join(lab: &Lab, rounds: usize) -> Result<Section> {
     table.row("The members' steps in that time", [format!("{:.0}", figures[2])]);
     table.row("Their step before", [format!("{} ms", figure(figures[3] * 1e3))]);
     table.row("Their longest step", [format!("{} ms", figure(figures[4] * 1e3))]);
-    let target = Target {
-        case: "elastic: a newcomer loads 1 GB, 1 Gbit/s".into(),
-        peer: "the link's rate".into(),
-        wanted: format!("at least {LINK_FLOOR}%"),
-        measured: format!("{share:.1}%"),
-        is_met: share >= LINK_FLOOR,
-    };
     let text = format!("2 members and a newcomer, {}.\n\n{table}", table::rounds(rounds));
-    Ok(Section { text, targets: vec![target], chart: None })
+    Ok(text.into())
 }
 
 /// The table's figures but the share, in seconds.
@@ -198,6 +186,7 @@ fn join_once(network: &Network) -> Result<[f64; 5]> {
 /// Each step's loss, and the steps in which a rank was killed.
 type Curve = (BTreeMap<u64, f64>, Vec<u64>);
 
+/// Trains distilgpt2 once on 1 rank, and once on 3 ranks that are killed and replaced.
 pub fn finetune(lab: &Lab, _: usize) -> Result<Section> {
     let pages = TEXTS.iter().map(|name| fs::read_to_string(root().join("docs").join(name)));
     fs::write(lab.scratch.join("text"), pages.collect::<Result<String, _>>()?)?;
@@ -215,8 +204,7 @@ pub fn finetune(lab: &Lab, _: usize) -> Result<Section> {
     }
     let text =
         format!("{table}\nAt no step do the two losses differ by more than {difference:.1e}.\n");
-    let chart = Chart { file: "elastic.svg".into(), svg: chart::losses(&alone, &struck, &kills) };
-    Ok(Section { text, targets: Vec::new(), chart: Some(chart) })
+    Ok(text.into())
 }
 
 fn train(lab: &Lab, ranks: usize, kills: &[u64]) -> Result<Curve> {
@@ -238,4 +226,16 @@ fn train(lab: &Lab, ranks: usize, kills: &[u64]) -> Result<Curve> {
     }
     job.finish()?;
     Ok((losses, killed))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::page::assert_published;
+
+    #[test]
+    fn a_new_run_changes_only_the_pages_numbers() {
+        assert_published("elastic-recovery", recovery_table(&[(); 3].map(|()| vec![[1.0; 2]])));
+        assert_published("elastic-step", step_table(&[1.0; 4]));
+    }
 }

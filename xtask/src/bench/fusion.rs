@@ -1,25 +1,34 @@
-//! Fused kernels beside PyTorch and a hand-written loop, and what a kernel costs before it runs.
+//! Fused kernels beside PyTorch and a plain C loop, and what a kernel costs before it runs.
+//!
+//! Rows have 1,024 elements. PyTorch's times include its call from Python, and the page faults of any
+//! temporaries that it makes. A first call covers all from `Jit::new` to the result. torch.compile's first
+//! kernel in a process also pays for starting its compiler.
 
 use std::process::Command;
 
 use anyhow::Result;
 use serde_json::Value;
 
-use super::page::{Section, Target};
-use super::table::{self, Table, figure, geometric_mean, median, medians};
+use super::page::Section;
+use super::table::{Table, figure, median, medians};
 use crate::lab::job::{last_report, number, reports};
 use crate::lab::peers::TORCH;
 use crate::lab::{Lab, peer_source};
 use crate::shell::run;
 
 const CASES: [&str; 4] = ["mul_add", "bias_gelu", "softmax", "adam"];
-const SIZES: [(usize, &str); 2] = [(1 << 16, "64 Ki"), (1 << 24, "16 Mi")];
+const PEERS: [(&str, &str); 3] = [
+    ("rankwise", "rankwise"),
+    ("torch-eager", "PyTorch eager"),
+    ("torch-compile", "torch.compile"),
+];
+const SIZES: [usize; 2] = [1 << 16, 1 << 24];
 
 pub fn kernels(lab: &Lab, rounds: usize) -> Result<Section> {
     let by_hand = lab.scratch.join("mul_add");
     let mut cc = Command::new("cc");
     run(cc.args(["-O3", "-march=native", "-o"]).arg(&by_hand).arg(peer_source("mul_add.c")))?;
-    let sizes = SIZES.map(|(elements, _)| elements.to_string());
+    let sizes = SIZES.map(|elements| elements.to_string());
     let (mut rows, mut loops) = (Vec::new(), Vec::new());
     for _ in 0..rounds {
         let mut torch = TORCH.command("python");
@@ -30,51 +39,26 @@ pub fn kernels(lab: &Lab, rounds: usize) -> Result<Section> {
         loops.push(number(&report, "median_us")?);
     }
 
-    let mut targets = Vec::new();
-    let mut times = Table::new("µs a call", ["rankwise", "torch eager", "torch.compile", "Ratio"]);
-    for (elements, label) in SIZES {
-        let mut ratios = Vec::new();
-        for case in CASES {
-            let time =
-                |peer| anyhow::Ok(median(select(&rows, (peer, case, elements), "median_us")?));
-            let (ours, eager, compiled) =
-                (time("rankwise")?, time("torch-eager")?, time("torch-compile")?);
-            ratios.push(compiled / ours);
-            times.row(
-                &format!("{case}, {label}"),
-                [ours, eager, compiled, compiled / ours].map(figure),
-            );
-        }
-        let (mean, lowest) = (geometric_mean(&ratios), ratios.into_iter().fold(f64::MAX, f64::min));
-        targets.push(Target {
-            case: format!("fused kernels, {label} elements"),
-            peer: "torch.compile".into(),
-            wanted: "mean at least 2, no case under 1".into(),
-            measured: format!("mean {}, lowest {}", figure(mean), figure(lowest)),
-            is_met: mean >= 2.0 && lowest >= 1.0,
-        });
-    }
-    let by_hand = median(loops);
-    let share = median(select(&rows, ("rankwise", "mul_add", SIZES[1].0), "median_us")?) / by_hand;
-    targets.push(Target {
-        case: "mul_add, 16 Mi elements".into(),
-        peer: "a hand-written loop".into(),
-        wanted: "at most 1.3 of its time".into(),
-        measured: figure(share),
-        is_met: share <= 1.3,
-    });
-    let starts = starts(lab, rounds, &rows, &mut targets)?;
-    let text = format!(
-        "f32 on one thread, {}. The ratio is against torch.compile.\n\n{times}\n\
-         mul_add on 16 Mi elements as a plain C loop takes {} µs.\n\n{starts}",
-        table::rounds(rounds),
-        figure(by_hand)
+    let micros = |elements| -> Result<Vec<f64>> {
+        let time = |peer, case| Ok(median(select(&rows, (peer, case, elements), "median_us")?));
+        PEERS.into_iter().flat_map(|(peer, _)| CASES.map(|case| time(peer, case))).collect()
+    };
+    let millis = Vec::from_iter(micros(SIZES[1])?.into_iter().map(|time| time / 1e3));
+    let details = format!(
+        "{}\nmul_add on 16 Mi elements as a plain C loop takes {} ms.\n\n{}",
+        times_table("64 Ki elements, µs", &micros(SIZES[0])?),
+        figure(median(loops) / 1e3),
+        starts(lab, rounds, &rows)?
     );
-    Ok(Section { text, targets, chart: None })
+    Ok(Section { details, ..times_table("ms", &millis).into() })
+}
+
+fn times_table(corner: &str, times: &[f64]) -> Table {
+    Table::new(corner, CASES).with_rows(&PEERS.map(|peer| peer.1), times)
 }
 
 /// The first call with an empty cache and with a full one, and a call on a single element.
-fn starts(lab: &Lab, rounds: usize, rows: &[Value], targets: &mut Vec<Target>) -> Result<Table> {
+fn starts(lab: &Lab, rounds: usize, rows: &[Value]) -> Result<Table> {
     let figures = medians(rounds, || {
         let folder = tempfile::tempdir()?;
         let cache = folder.path().join("cache");
@@ -91,26 +75,13 @@ fn starts(lab: &Lab, rounds: usize, rows: &[Value], targets: &mut Vec<Target>) -
         "From the cache in a new process, ms",
         "A call on one element, µs",
     ];
-    let (mut table, mut worst) = (Table::new("Before the work", headings), [0f64; 3]);
+    let mut table = Table::new("Before the work", headings);
     for (case, figures) in CASES.into_iter().zip(figures.chunks(3)) {
         // Later rounds find torch.compile's cache full.
-        let torch = select(rows, ("torch-compile", case, SIZES[0].0), "first_call_us")?[0] / 1e3;
+        let torch = select(rows, ("torch-compile", case, SIZES[0]), "first_call_us")?[0] / 1e3;
         let ours = [figures[0] / 1e3, figures[1] / 1e3, figures[2]];
         table.row(case, [ours[0], torch, ours[1], ours[2]].map(figure));
-        worst = std::array::from_fn(|index| worst[index].max(ours[index]));
     }
-    let limits = [
-        ("a kernel's first call", 200.0, "ms"),
-        ("a cached kernel in a new process", 10.0, "ms"),
-        ("a kernel's call on one element", 1.0, "µs"),
-    ];
-    targets.extend(limits.into_iter().zip(worst).map(|((case, limit, unit), worst)| Target {
-        case: case.into(),
-        peer: "the clock".into(),
-        wanted: format!("under {limit} {unit}"),
-        measured: format!("at most {} {unit}", figure(worst)),
-        is_met: worst < limit,
-    }));
     Ok(table)
 }
 
@@ -132,4 +103,15 @@ fn select(
     let values = rows.map(|row| number(row, field)).collect::<Result<Vec<_>>>()?;
     anyhow::ensure!(!values.is_empty(), "{peer} did not report {case} of {elements} elements");
     Ok(values)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::page::assert_published;
+
+    #[test]
+    fn a_new_run_changes_only_the_pages_numbers() {
+        assert_published("fusion", times_table("ms", &[1.0; 12]));
+    }
 }

@@ -1,24 +1,24 @@
 //! A training step of the character model: as a graph, and in eager PyTorch.
+//!
+//! A step runs from feeding a batch to reading its loss. The graph's includes its all-reduces, in a group
+//! of one. PyTorch's is the better of its plain and its fused optimiser.
 
 use std::process::Command;
 
 use anyhow::Result;
 
-use super::page::{Section, Target};
+use super::page::Section;
 use super::table::{self, Table, figure, medians};
 use crate::lab::job::{last_report, number};
 use crate::lab::peers::TORCH;
 use crate::lab::{Lab, peer_source};
 
 pub const EXAMPLE: &str = "characters";
-/// The example's own batch.
-const USUAL_BATCH: usize = 128;
 /// Each batch, with its number of steps.
-const CASES: [(usize, usize); 3] = [(16, 1000), (USUAL_BATCH, 500), (1024, 100)];
+const CASES: [(usize, usize); 3] = [(16, 1000), (128, 500), (1024, 100)];
 
 pub fn step(lab: &Lab, rounds: usize) -> Result<Section> {
     let mut table = Table::new("µs a step", ["rankwise", "PyTorch eager", "Speed-up"]);
-    let mut targets = Vec::new();
     for (batch, steps) in CASES {
         let times = medians(rounds, || {
             let mut ours = Command::new(lab.example(EXAMPLE));
@@ -34,14 +34,7 @@ pub fn step(lab: &Lab, rounds: usize) -> Result<Section> {
             &format!("Batch of {batch}"),
             [figure(times[0]), figure(times[1]), format!("{gain:.2}×")],
         );
-        targets.extend((batch == USUAL_BATCH).then(|| Target {
-            case: "a step of the character model, one thread".into(),
-            peer: "PyTorch eager".into(),
-            wanted: "1×".into(),
-            measured: format!("{gain:.2}×"),
-            is_met: gain >= 1.0,
-        }));
     }
     let text = format!("One rank with one thread, {}.\n\n{table}", table::rounds(rounds));
-    Ok(Section { text, targets, chart: None })
+    Ok(text.into())
 }

@@ -1,11 +1,10 @@
 //! Training with compressed gradients: a step's time over a slow link, and what the model loses.
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 
 use super::contender::PROFILE;
-use super::page::{Section, Target};
-use super::table::{self, Table, figure, medians};
+use super::page::Section;
+use super::table::{Table, medians};
 use crate::lab::job::{all_reports, number, reports};
 use crate::lab::network::{Family, Network};
 use crate::lab::peers::TORCH;
@@ -19,13 +18,14 @@ const BITS_PER_SECOND: f64 = 1e9;
 /// Its name in `wrappers.py`, and its label.
 type Way = (&'static str, &'static str);
 
-const GLOO: Way = ("gloo", "DDP on Gloo");
-const FP16: Way = ("gloo+fp16", "DDP on Gloo, fp16 hook");
-const POWER_SGD: Way = ("gloo+powersgd", "DDP on Gloo, PowerSGD of rank 4");
-const EXACT: Way = ("rankwise", "DDP on rankwise");
-const BF16: Way = ("rankwise+bf16", "DDP on rankwise, bf16");
-const INT8: Way = ("rankwise+int8", "DDP on rankwise, int8");
-const INT4: Way = ("rankwise+int4", "DDP on rankwise, int4");
+const GLOO: Way = ("gloo", "Gloo");
+const FP16: Way = ("gloo+fp16", "Gloo, fp16 hook");
+/// Of rank 4. All gradients are in one bucket, since its callbacks have no certain order among several.
+const POWER_SGD: Way = ("gloo+powersgd", "Gloo, PowerSGD");
+const EXACT: Way = ("rankwise", "rankwise");
+const BF16: Way = ("rankwise+bf16", "rankwise, bf16");
+const INT8: Way = ("rankwise+int8", "rankwise, int8");
+const INT4: Way = ("rankwise+int4", "rankwise, int4");
 
 const TIMED: [Way; 11] = [
     ("alone", "No communication"),
@@ -37,8 +37,8 @@ const TIMED: [Way; 11] = [
     INT8,
     INT4,
     ("rankwise-optim+int8", "`rankwise.optim.AdamW`, int8"),
-    ("fsdp-rankwise", "FSDP2 on rankwise"),
-    ("fsdp-rankwise+int8", "FSDP2 on rankwise, int8"),
+    ("fsdp-rankwise", "FSDP2, rankwise"),
+    ("fsdp-rankwise+int8", "FSDP2, rankwise, int8"),
 ];
 /// The first is what the others are held against.
 const TRAINED: [Way; 5] = [EXACT, BF16, INT8, INT4, POWER_SGD];
@@ -64,61 +64,52 @@ pub fn step(lab: &Lab, rounds: usize) -> Result<Section> {
         let report = found.first().context("no report")?;
         names(&TIMED).map(|way| number(report, way)).collect::<Result<Vec<_>>>()
     })?;
-    let time = |way| TIMED.iter().zip(&times).find(|it| *it.0 == way).map_or(f64::NAN, |it| *it.1);
-
-    let mut table = Table::new("A step", ["MLP, ms", "Of Gloo's time"]);
-    for way in TIMED {
-        table.row(way.1, [figure(time(way)), figure(time(way) / time(GLOO))]);
-    }
-    let mut targets = Vec::new();
-    for ours in [INT8, INT4] {
-        let goals = [(GLOO, "at most a third", 1.0 / 3.0), (FP16, "less than all", 1.0)];
-        targets.extend(goals.map(|(peer, wanted, most)| Target {
-            case: format!("a step's time at 1 Gbit/s, MLP, {}, beside {}", ours.1, peer.0),
-            peer: peer.1.into(),
-            wanted: format!("{wanted} of its time"),
-            measured: format!("{:.3}", time(ours) / time(peer)),
-            is_met: time(ours) / time(peer) < most,
-        }));
-    }
-    let text = format!("2 hosts of one rank at 1 Gbit/s, {}.\n\n{table}", table::rounds(rounds));
-    Ok(Section { text, targets, chart: None })
+    Ok(step_table(&times).into())
 }
 
-/// The seeds fix every bit, so there is nothing to repeat.
+fn step_table(times: &[f64]) -> Table {
+    Table::new("A step", ["ms"]).with_rows(&TIMED.map(|way| way.1), times)
+}
+
+/// The seeds fix every bit, so there is nothing to repeat, and the machine need not be quiet.
 pub fn loss(lab: &Lab, _rounds: usize) -> Result<Section> {
     let mut command = backend::offer(lab.run(2), PROFILE);
     command.envs([("GLOO_SOCKET_IFNAME", "lo"), ("OMP_NUM_THREADS", "1")]);
     command.env("RANKWISE_TRANSPORT", "tcp");
     command.arg(TORCH.program("python")).arg(peer_source("loss_bench.py"));
     let seeds = reports(command.args(names(&TRAINED)))?;
-    let steps = number(seeds.first().context("no report")?, "steps")?;
-    let losses = |way: Way| -> Result<Vec<f64>> {
-        seeds.iter().map(|seed: &Value| number(seed, way.0)).collect()
-    };
-    let mean = |values: &[f64]| values.iter().sum::<f64>() / values.len() as f64;
-    let percent = |loss: f64, exact: f64| (loss / exact - 1.0) * 100.0;
-
-    let headings = seeds.iter().map(|seed| format!("Seed {}", seed["seed"]));
-    let summary = ["Mean", "Over the exact run's", "At the worst seed"].map(String::from);
-    let mut table = Table::new("Held-out loss", headings.chain(summary));
-    let (exact, mut targets) = (losses(EXACT)?, Vec::new());
-    for way in TRAINED {
-        let ours = losses(way)?;
-        ensure!(way == EXACT || ours != exact, "{} has compressed nothing", way.1);
-        let excess = percent(mean(&ours), mean(&exact));
-        let worst =
-            ours.iter().zip(&exact).map(|it| percent(*it.0, *it.1)).fold(f64::MIN, f64::max);
-        let cells = ours.iter().copied().chain([mean(&ours)]).map(|loss| format!("{loss:.4}"));
-        table.row(way.1, cells.chain([excess, worst].map(|it| format!("{it:+.2}%"))));
-        targets.extend([BF16, INT8, INT4].contains(&way).then(|| Target {
-            case: format!("a language model's final loss, {}", way.1),
-            peer: "no compression".into(),
-            wanted: "within 1%".into(),
-            measured: format!("{excess:+.2}%"),
-            is_met: excess.abs() <= 1.0,
-        }));
+    ensure!(!seeds.is_empty(), "no report");
+    let of_way = |way| seeds.iter().map(|seed| number(seed, way)).collect::<Result<Vec<_>>>();
+    let losses = names(&TRAINED).map(of_way).collect::<Result<Vec<_>>>()?;
+    for (way, ours) in TRAINED.iter().zip(&losses).skip(1) {
+        ensure!(*ours != losses[0], "{} has compressed nothing", way.1);
     }
-    let text = format!("2 ranks, {steps} steps, in nats a character.\n\n{table}");
-    Ok(Section { text, targets, chart: None })
+    Ok(loss_table(&losses).into())
+}
+
+/// `losses` has those of all seeds, for each of [`TRAINED`].
+fn loss_table(losses: &[Vec<f64>]) -> Table {
+    let mut table = Table::new("Held-out loss", ["Mean change", "Worst seed"]);
+    let (exact, percent) = (&losses[0], |loss: f64, exact: f64| (loss / exact - 1.0) * 100.0);
+    for (way, ours) in TRAINED.iter().zip(losses).skip(1) {
+        let mean = percent(ours.iter().sum(), exact.iter().sum());
+        let worst = ours.iter().zip(exact).map(|it| percent(*it.0, *it.1)).fold(f64::MIN, f64::max);
+        table.row(way.1, [mean, worst].map(|it| format!("{it:+.2}%")));
+    }
+    table
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::page::assert_published;
+
+    #[test]
+    fn a_new_run_changes_only_the_pages_numbers() {
+        assert_published("torch-compression", step_table(&[1.0; 11]));
+        let losses = [[1.0, 3.0], [1.1, 3.1], [1.0, 3.0], [1.0, 3.0], [1.0, 3.0]].map(Vec::from);
+        let table = loss_table(&losses).to_string();
+        assert!(table.contains("| rankwise, bf16 | +5.00% | +10.00% |"), "{table}");
+        assert_published("compression-loss", table);
+    }
 }

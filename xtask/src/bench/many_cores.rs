@@ -6,7 +6,7 @@ use std::num::NonZero;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::compare::{self, Comparison, FASTER_MPI, Floors, OURS, SHARED};
+use super::compare::{self, Comparison, OURS, SHARED};
 use super::contender::Case;
 use super::contender::Contender::{self, Mpich, OpenMpi, Rankwise};
 use super::page;
@@ -51,8 +51,7 @@ pub fn main(Args { lab, ranks, part }: &Args) -> Result<()> {
     match part {
         Part::Collectives { rounds } => collectives(lab, ranks.get(), rounds.get()),
         Part::Oneccl { rounds } => {
-            let section = compare::oneccl(lab, rounds.get(), ranks.get())?;
-            print!("{}\n{}", section.text, page::summary("", &section.targets));
+            print!("{}", compare::oneccl(lab, rounds.get(), ranks.get())?.text);
             Ok(())
         }
         Part::Steps { command } => {
@@ -66,17 +65,16 @@ pub fn main(Args { lab, ranks, part }: &Args) -> Result<()> {
 /// Each row is printed as soon as it is known, so that a run that is cut short still tells something.
 fn collectives(lab: &Lab, ranks: usize, rounds: usize) -> Result<()> {
     let has_cores = ranks <= rankwise_settings::host::usable_cores();
-    let (mpis, peer) =
-        if has_cores { (&[OpenMpi, Mpich][..], FASTER_MPI) } else { (&[OpenMpi][..], "Open MPI") };
+    let (mpis, peer) = if has_cores {
+        (&[OpenMpi, Mpich][..], "the faster MPI")
+    } else {
+        (&[OpenMpi][..], "Open MPI")
+    };
     println!("Fresh data, {}. A ratio is the time of {peer} over ours.\n", table::rounds(rounds));
     let headings = SIZES.iter().map(|&size| table::size(size)).chain(["Mean".into()]);
     print!("{}", Table::new("Ratio (our µs)", headings));
-    let mut targets = Vec::new();
     for op in ["allreduce", "broadcast", "allgather", "reduce_scatter", "alltoall", "barrier"] {
-        let (ours, floors) = match op {
-            "allreduce" => (&[OURS, PINNED, SHARED][..], Floors::mean(2.0).and_each(1.0)),
-            _ => (&[OURS, PINNED][..], Floors::each(1.0)),
-        };
+        let ours = if op == "allreduce" { &[OURS, PINNED, SHARED][..] } else { &[OURS, PINNED] };
         let columns = match op {
             "allreduce" | "broadcast" => 0..SIZES.len(),
             "barrier" => 0..1,
@@ -98,13 +96,7 @@ fn collectives(lab: &Lab, ranks: usize, rounds: usize) -> Result<()> {
             let label = contender.label().replace("rankwise", &format!("`{op}`"));
             print!("{}", table::row(&label, cells));
         }
-        targets.push(floors.judge(
-            &format!("`{op}`, {ranks} ranks"),
-            peer,
-            &race.ratios(0, &peers),
-        ));
     }
-    print!("\n{}", page::summary("", &targets));
     Ok(())
 }
 

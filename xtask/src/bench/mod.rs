@@ -1,4 +1,7 @@
 //! `cargo xtask bench`: times rankwise beside its peers, and writes `docs/performance.md`.
+//!
+//! The page holds the [`PUBLISHED`] benchmarks. The [`OTHERS`] run by name, and only print. The
+//! peers are installed on first use, into `$PEERS` or `~/.cache/rankwise-peers`.
 
 mod arrays;
 mod chart;
@@ -36,6 +39,7 @@ use crate::lab::peers::{DEEPSPEED, MPICH, ONECCL, ONECCL_GPU, OPEN_MPI, TORCH};
 use crate::lab::{self, Lab, sandbox};
 use crate::shell::root;
 
+const USUAL_ROUNDS: NonZero<u16> = NonZero::new(3).unwrap();
 const ROUND_LIMIT: Duration = Duration::from_secs(600);
 /// Where a benchmark leaves its [`Section`], in the scratch folder.
 const SECTION_FILE: &str = "section.json";
@@ -43,6 +47,9 @@ const SECTION_FILE: &str = "section.json";
 const CC: Need = Tool("cc", "gcc");
 const CXX: Need = Tool("g++", "g++");
 const MPIS: &[Need] = &[CC, Peer(OPEN_MPI), Peer(MPICH)];
+const TC: Need = Tool("tc", "iproute2");
+const LINKS: &[Need] = &[Hosts, TC];
+const LINKS_AND_GLOO: &[Need] = &[Hosts, TC, Peer(TORCH)];
 
 const BACKEND: &[Need] = &[Peer(TORCH), Need::Backend(contender::PROFILE)];
 const BESIDE_ONECCL: &[Need] = &[CC, CXX, Peer(ONECCL), Peer(ONECCL_GPU)];
@@ -51,8 +58,24 @@ const BESIDE_DEEPSPEED: &[Need] =
 
 struct Benchmark(&'static str, &'static [Need], fn(&Lab, usize) -> Result<Section>);
 
-const BENCHMARKS: &[Benchmark] = &[
+const PUBLISHED: &[Benchmark] = &[
     Benchmark("allreduce", &[CC, Peer(OPEN_MPI), Peer(MPICH), Peer(TORCH)], compare::all_reduce),
+    Benchmark("collectives", MPIS, compare::collectives),
+    Benchmark("torch-allreduce", BACKEND, torch::all_reduce),
+    Benchmark("torch-training", BACKEND, steps::training),
+    Benchmark("link-gigabit", LINKS_AND_GLOO, slow_links::gigabit),
+    Benchmark("encryption", &[Hosts], encryption::cost),
+    Benchmark("torch-compression", lossy_training::STEP_NEEDS, lossy_training::step),
+    Benchmark("elastic-recovery", elastic::RECOVERY, elastic::recovery),
+    Benchmark("elastic-step", BACKEND, elastic::step),
+    Benchmark("torch-watch", BACKEND, debugger::under_pytorch),
+    Benchmark("fusion", &[CC, CXX, Peer(TORCH)], fusion::kernels),
+    Benchmark("link-long", LINKS_AND_GLOO, slow_links::long),
+    Benchmark("elastic-diloco", elastic::JOIN_NEEDS, diloco::slow_link),
+    Benchmark("compression-loss", BACKEND, lossy_training::loss),
+];
+
+const OTHERS: &[Benchmark] = &[
     Benchmark("oneccl", BESIDE_ONECCL, |lab, rounds| compare::oneccl(lab, rounds, 2)),
     Benchmark("deepspeed", BESIDE_DEEPSPEED, compare::deepspeed),
     Benchmark("broadcast", MPIS, |lab, rounds| compare::collective(lab, rounds, "broadcast")),
@@ -60,32 +83,25 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark("reduce_scatter", MPIS, |lab, n| compare::collective(lab, n, "reduce_scatter")),
     Benchmark("alltoall", MPIS, |lab, rounds| compare::collective(lab, rounds, "alltoall")),
     Benchmark("barrier", MPIS, compare::barrier),
-    Benchmark("pingpong", MPIS, compare::ping_pong),
+    Benchmark("pingpong", MPIS, |lab, rounds| compare::collective(lab, rounds, "pingpong")),
     Benchmark("crowded", &[CC, Peer(OPEN_MPI)], compare::crowded),
     Benchmark("many-ranks", &[CC, Peer(OPEN_MPI)], compare::many_ranks),
     Benchmark("awkward", &[CC, Peer(OPEN_MPI)], compare::awkward),
     Benchmark("tcp", &[CC, Peer(OPEN_MPI)], compare::tcp),
     Benchmark("dtypes", &[], compare::half_precision),
     Benchmark("async", &[], compare::asynchronous),
-    Benchmark("encryption", &[Hosts, Tool("tc", "iproute2")], encryption::cost),
-    Benchmark("link", &[Hosts, Tool("tc", "iproute2"), Peer(TORCH)], link::shaped),
-    Benchmark("link-long", &[Hosts, Tool("tc", "iproute2"), Peer(TORCH)], slow_links::long),
-    Benchmark("link-compressed", &[Hosts, Tool("tc", "iproute2")], slow_links::compression),
+    Benchmark("link-prediction", LINKS, link::prediction),
+    Benchmark("link-bf16", LINKS, link::half_precision),
+    Benchmark("link-overlap", LINKS, link::overlap),
+    Benchmark("link-leaders", LINKS, link::leaders),
     Benchmark("arrays-allreduce", arrays::NEEDS, arrays::all_reduce),
     Benchmark("arrays-others", arrays::NEEDS, arrays::others),
     Benchmark("torch-collectives", BACKEND, torch::collectives),
     Benchmark("torch-overhead", BACKEND, torch::overhead),
     Benchmark("torch-memory", BACKEND, training_memory::peaks),
-    Benchmark("torch-training", BACKEND, steps::training),
-    Benchmark("torch-sharded", BACKEND, steps::sharded),
     Benchmark("torch-jobs", BACKEND, steps::jobs),
-    Benchmark("torch-compression", lossy_training::STEP_NEEDS, lossy_training::step),
-    Benchmark("compression-loss", BACKEND, lossy_training::loss),
     Benchmark("torch-decoding", decoding::NEEDS, decoding::tokens),
-    Benchmark("elastic-recovery", elastic::RECOVERY, elastic::recovery),
-    Benchmark("elastic-step", BACKEND, elastic::step),
     Benchmark("elastic-join", elastic::JOIN_NEEDS, elastic::join),
-    Benchmark("elastic-diloco", elastic::JOIN_NEEDS, diloco::slow_link),
     Benchmark("elastic-finetune", elastic::FINETUNE, elastic::finetune),
     Benchmark("onnx", lab::WITH_MINILM, onnx::minilm),
     Benchmark("startup", &[], resources::startup),
@@ -93,16 +109,22 @@ const BENCHMARKS: &[Benchmark] = &[
     Benchmark("graph", &[CC, Peer(TORCH), Need::Example(graph::EXAMPLE)], graph::step),
     Benchmark("optimizer", &[CC, Peer(TORCH), Need::Example(optimizer::EXAMPLE)], optimizer::step),
     Benchmark("debugger", &[CC, Need::Example(debugger::EXAMPLE)], debugger::watch),
-    Benchmark("torch-watch", BACKEND, debugger::under_pytorch),
-    Benchmark("fusion", &[CC, CXX, Peer(TORCH)], fusion::kernels),
 ];
+
+fn all() -> impl Iterator<Item = &'static Benchmark> {
+    PUBLISHED.iter().chain(OTHERS)
+}
+
+fn is_published(name: &str) -> bool {
+    PUBLISHED.iter().any(|benchmark| benchmark.0 == name)
+}
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The benchmarks to run, or all.
+    /// The benchmarks to run [default: those of docs/performance.md].
     names: Vec<String>,
     /// How often each program takes its turn. Figures are medians.
-    #[arg(long, default_value = "3")]
+    #[arg(long, default_value_t = USUAL_ROUNDS)]
     rounds: NonZero<u16>,
     /// Print the results, and leave docs/ as it is.
     #[arg(long)]
@@ -116,23 +138,29 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<()> {
-    let benchmarks = lab::select(BENCHMARKS, |benchmark| benchmark.0, &args.names)?;
+    let all = Vec::from_iter(all());
+    let mut benchmarks = lab::select(&all, |benchmark| benchmark.0, &args.names)?;
     if args.list {
-        benchmarks.iter().for_each(|benchmark| println!("{}", benchmark.0));
+        for Benchmark(name, ..) in benchmarks {
+            println!("{name}{}", if is_published(name) { " (published)" } else { "" });
+        }
         return Ok(());
     }
+    benchmarks.retain(|benchmark| !args.names.is_empty() || is_published(benchmark.0));
     let programs = lab::build("release")?;
-    let (mut targets, mut unmeasured) = (Vec::new(), Vec::new());
+    let mut unmeasured = Vec::new();
     for Benchmark(name, needs, _) in benchmarks {
         let start = Instant::now();
         let scratch = tempfile::tempdir()?;
         match measure(name, needs, &Lab::new(&programs, scratch.path()), args) {
             Ok(section) => {
                 println!("## {name} (took {:.0?})\n\n{}", start.elapsed(), section.text);
-                if !args.no_write {
+                if !section.details.is_empty() {
+                    println!("{}", section.details);
+                }
+                if is_published(name) && !args.no_write {
                     page::write(&root().join("docs"), name, &section)?;
                 }
-                targets.extend(section.targets);
             }
             Err(error) => {
                 println!("## {name} was not measured: {error:#}\n");
@@ -140,7 +168,6 @@ pub fn main(args: &Args) -> Result<()> {
             }
         }
     }
-    print!("{}", page::summary("", &targets));
     ensure!(unmeasured.is_empty(), "not measured: {}", unmeasured.join(", "));
     Ok(())
 }
@@ -153,13 +180,14 @@ fn measure(name: &str, needs: &[Need], lab: &Lab, args: &Args) -> Result<Section
     command.arg(format!("--rounds={}", args.rounds));
     sandbox::supervise(&mut command, ROUND_LIMIT * args.rounds.get().into(), args.verbose)?;
     let mut section: Section = serde_json::from_slice(&fs::read(lab.scratch.join(SECTION_FILE))?)?;
-    section.text += &format!("\n*{}*\n", page::conditions(needs)?);
+    let rounds = (args.rounds != USUAL_ROUNDS).then_some(args.rounds);
+    section.text += &page::footer(name, rounds, &page::conditions(needs)?);
     Ok(section)
 }
 
 /// Runs a benchmark in this process.
 pub fn run_benchmark(name: &str, lab: &Lab, rounds: usize) -> Result<()> {
-    let benchmark = BENCHMARKS.iter().find(|benchmark| benchmark.0 == name);
+    let benchmark = all().find(|benchmark| benchmark.0 == name);
     let section = benchmark.context("no such benchmark")?.2(lab, rounds)?;
     Ok(fs::write(lab.scratch.join(SECTION_FILE), serde_json::to_vec(&section)?)?)
 }

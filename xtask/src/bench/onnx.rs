@@ -1,10 +1,13 @@
 //! MiniLM under `rankwise infer`, beside Python's onnxruntime.
+//!
+//! Loading the model counts for neither. Our time includes reading the inputs and writing the output,
+//! which Python doesn't do. Ratios are taken within each round.
 
 use std::process::Command;
 
 use anyhow::Result;
 
-use super::page::{Section, Target};
+use super::page::Section;
 use super::table::{self, Table, figure, medians};
 use crate::lab::Lab;
 use crate::lab::job::{last_report, number, reports};
@@ -24,7 +27,7 @@ pub fn minilm(lab: &Lab, rounds: usize) -> Result<Section> {
     };
     reports(script("inputs").args([ROWS, TOKENS].map(|it| it.to_string())))?;
     let headings = ["Python", "1 rank", "2 ranks", "1 rank / Python", "1 rank / 2 ranks"];
-    let (mut table, mut targets) = (Table::new("ms a batch", headings), Vec::new());
+    let mut table = Table::new("ms a batch", headings);
     let (batch_rows, mut version) = (BATCH_ROWS.to_string(), String::new());
     for name in ["model.onnx", "model_quantized.onnx"] {
         let model = ONNX.folder().join(MINILM).join("onnx").join(name);
@@ -57,25 +60,11 @@ pub fn minilm(lab: &Lab, rounds: usize) -> Result<Section> {
             figures[..3].iter().map(|seconds| figure(seconds * 1e3 / (ROWS / BATCH_ROWS) as f64));
         let (overhead, speedup) = (figures[3], figures[4]);
         table.row(&format!("`{name}`"), millis.chain([format!("{overhead:.3}"), figure(speedup)]));
-        targets.push(Target {
-            case: format!("MiniLM `{name}`, time"),
-            peer: "Python's onnxruntime".into(),
-            wanted: "at most 1.03 times".into(),
-            measured: format!("{overhead:.3}"),
-            is_met: overhead <= 1.03,
-        });
-        targets.push(Target {
-            case: format!("MiniLM `{name}`, 2 ranks"),
-            peer: "1 rank".into(),
-            wanted: "1.7".into(),
-            measured: figure(speedup),
-            is_met: speedup >= 1.7,
-        });
     }
     let text = format!(
         "{ROWS} rows of {TOKENS} tokens in batches of {BATCH_ROWS}, one thread a process, ONNX Runtime \
          {version}; {}.\n\n{table}",
         table::rounds(rounds)
     );
-    Ok(Section { text, targets, chart: None })
+    Ok(text.into())
 }

@@ -1,10 +1,14 @@
 //! A step of Adam inside the all-reduce, beside one that follows ours or Gloo's.
+//!
+//! The gradients are ready, and are one tensor. Gloo sums, and is spared the division. Memory is the peak
+//! resident size. It counts a peer's shared buffers too, and for PyTorch leaves out what the process had
+//! before it made the weights.
 
 use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use super::page::{Section, Target};
+use super::page::Section;
 use super::table::{self, Table, figure, medians};
 use crate::lab::job::{last_report, number};
 use crate::lab::peers::TORCH;
@@ -23,8 +27,6 @@ const WAYS: [(&str, &[&str]); 6] = [
     ("`all_reduce_update`, shared buffers", &["together", "--shared-buffers"]),
     ("`all_reduce`, then one kernel, shared buffers", &["apart", "--shared-buffers"]),
 ];
-/// The rows that the first is held against, whose they are, and how many times as fast it should be.
-const PEERS: [(usize, &str, f64); 2] = [(2, "our", 1.5), (3, "Gloo's", 3.0)];
 
 fn command(lab: &Lab, arguments: &[&str]) -> Command {
     if arguments.is_empty() {
@@ -62,16 +64,9 @@ pub fn step(lab: &Lab, rounds: usize) -> Result<Section> {
     for ((label, _), &[time, memory]) in WAYS.iter().zip(rows) {
         table.row(label, [figure(time), figure(time / rows[0][0]), format!("{memory:.0}")]);
     }
-    let target = |(row, peer, floor): (usize, &str, f64)| Target {
-        case: format!("Adam inside the all-reduce, beside {peer} two steps"),
-        peer: format!("{peer} all-reduce, then a fused Adam"),
-        wanted: format!("at least {floor}"),
-        measured: figure(rows[row][0] / rows[0][0]),
-        is_met: rows[row][0] / rows[0][0] >= floor,
-    };
     let text = format!(
         "2 ranks with one thread each, 16 Mi f32 weights, {}.\n\n{table}",
         table::rounds(rounds)
     );
-    Ok(Section { text, targets: PEERS.map(target).into(), chart: None })
+    Ok(text.into())
 }

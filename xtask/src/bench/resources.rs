@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use super::page::{Section, Target};
+use super::page::Section;
 use super::table::{self, MIB, Table, figure, medians};
 use crate::lab::Lab;
 use crate::lab::job::{number, reports};
@@ -47,33 +47,25 @@ pub fn startup(lab: &Lab, rounds: usize) -> Result<Section> {
         }
     }
     let text = format!("The last rank under `rankwise run`, {}.\n\n{table}", table::rounds(rounds));
-    Ok(Section { text, targets: Vec::new(), chart: None })
+    Ok(text.into())
 }
 
-/// These figures hardly vary, so they are taken once.
+/// These figures hardly vary, so they are taken once. Extra memory is the peak resident size, less the
+/// size with the tensor allocated and no group formed. It leaves out the kernel's socket buffers.
 pub fn memory(lab: &Lab, _rounds: usize) -> Result<Section> {
     let headings = ["Extra peak memory, MiB", "Share of a core while waiting"];
     let mut table = Table::new("The worst rank of", headings);
-    let mut busiest: f64 = 0.0;
     for (transport, label) in TRANSPORTS {
         for ranks in [2, 4] {
             let job = (ranks, transport);
             let extra =
                 worst(lab, job, &["memory", &TENSOR_BYTES.to_string()], &["extra_bytes"])?[0];
             let percent = worst(lab, job, &["idle", WAIT_SECONDS], &["share"])?[0] * 100.0;
-            busiest = busiest.max(percent);
             let cells = [figure(extra / MIB as f64), format!("{percent:.2}%")];
             table.row(&format!("{ranks} ranks, {label}"), cells);
         }
     }
-    let target = Target {
-        case: format!("a rank that waits {WAIT_SECONDS} s"),
-        peer: "one core".into(),
-        wanted: "under 1%".into(),
-        measured: format!("{busiest:.2}%"),
-        is_met: busiest < 1.0,
-    };
     let text =
         format!("A 1 GiB all-reduce, and a wait of {WAIT_SECONDS} s for one rank.\n\n{table}");
-    Ok(Section { text, targets: vec![target], chart: None })
+    Ok(text.into())
 }

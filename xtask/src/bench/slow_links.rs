@@ -4,62 +4,72 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::link::{BITS_PER_SECOND, BYTES, millis, race};
-use super::page::{Section, Target};
-use super::table::{self, MIB, Table, figure, medians};
+use super::encryption;
+use super::link::{self, BITS_PER_SECOND, BYTES, gloo, millis, ours};
+use super::page::Section;
+use super::table::{MIB, Table, medians};
 use crate::lab::Lab;
-use crate::lab::network::{Family, Network};
+use crate::lab::network::{Family, Network, Shape};
 
-/// Each form, and the gain that is wanted of it.
-const FORMS: [(&str, Option<f64>); 3] = [("bf16", None), ("int8", Some(3.5)), ("int4", Some(6.0))];
+const SHAPES: [(Shape, &str); 2] = [(&[1, 1, 1, 1], "4 hosts of 1"), (&[2, 2], "2 hosts of 2")];
+const FORMS: [&str; 3] = ["bf16", "int8", "int4"];
+/// The delays of a long link each way, in milliseconds.
+const DELAYS: [u64; 2] = [5, 50];
 
-pub fn compression(lab: &Lab, rounds: usize) -> Result<Section> {
-    let network = Network::new(lab, 4, Family::V4)?;
-    network.limit_rate(BITS_PER_SECOND)?;
-    let mut table = Table::new("Hosts x ranks", ["f32, ms", "bf16", "int8", "int4"]);
-    let (mut targets, bytes) = (Vec::new(), BYTES.to_string());
-    for shape in [&[1, 1][..], &[1, 1, 1, 1], &[2, 2]] {
-        let time = |extra: &[&str]| {
-            let args = [&["bench", "allreduce", "--json", "--sizes", &bytes], extra].concat();
-            millis(network.ranks(shape, "h0", lab.rankwise(), &args))
-        };
-        let times = medians(rounds, || {
-            let compressed = FORMS.iter().map(|(form, _)| time(&["--compress", form]));
-            [time(&[])].into_iter().chain(compressed).collect::<Result<Vec<_>>>()
-        })?;
-        let cell = |&time: &f64| format!("{} ({:.2}x)", figure(time), times[0] / time);
-        let cells = [figure(times[0])].into_iter().chain(times[1..].iter().map(cell));
-        table.row(&format!("{}x{}", shape.len(), shape[0]), cells);
-        for ((form, wanted), time) in FORMS.into_iter().zip(&times[1..]) {
-            targets.extend(wanted.filter(|_| shape[0] == 1).map(|wanted| Target {
-                case: format!("25 MiB all-reduce in {form}, {} hosts, 1 Gbit/s", shape.len()),
-                peer: "our f32".into(),
-                wanted: format!("at least {wanted} times as fast"),
-                measured: format!("{:.2}", times[0] / time),
-                is_met: times[0] / time >= wanted,
-            }));
+/// A compressed call is a mean with a residual. All hosts share the cores, so their encoding competes
+/// with the kernel's work for the links.
+pub fn gigabit(lab: &Lab, rounds: usize) -> Result<Section> {
+    let network = link::network(lab)?;
+    let times = medians(rounds.div_ceil(3), || {
+        let mut jobs = Vec::new();
+        for (shape, _) in SHAPES {
+            let ours = |options: &[&str]| ours(lab, &network, shape, BYTES, options);
+            let encrypted = encryption::with_token(ours(&[]), true);
+            jobs.extend([gloo(&network, shape, BYTES), ours(&[]), encrypted]);
+            jobs.extend(FORMS.map(|form| ours(&["--compress", form])));
         }
-    }
-    let text = format!("A 25 MiB all-reduce at 1 Gbit/s, {}.\n\n{table}", table::rounds(rounds));
-    Ok(Section { text, targets, chart: None })
+        jobs.into_iter().map(|ranks| millis(ranks, BYTES)).collect::<Result<Vec<_>>>()
+    })?;
+    Ok(gigabit_table(&times).into())
 }
 
+fn gigabit_table(times: &[f64]) -> Table {
+    let headings = ["Gloo", "rankwise", "Encrypted"].into_iter().chain(FORMS);
+    Table::new("ms", headings).with_rows(&SHAPES.map(|shape| shape.1), times)
+}
+
+/// A process in the switch's namespace holds every frame back for the delay. Stripes take the
+/// connections in turn, so the slowest connection sets the pace, and the kernel's congestion control
+/// matters.
 pub fn long(lab: &Lab, rounds: usize) -> Result<Section> {
     const LEN: usize = 96 * MIB;
-    let rounds = rounds.div_ceil(3);
-    let mut table =
-        Table::new("Delay each way", ["rankwise, ms", "Of the link's rate", "Gloo, ms"]);
-    for one_way in [5, 50] {
+    let mut times = Vec::new();
+    for one_way in DELAYS {
         let mut network = Network::new(lab, 2, Family::V4)?;
         network.limit_rate(BITS_PER_SECOND)?;
         network.delay(lab, Duration::from_millis(one_way))?;
-        let [ours, gloo] = race(lab, &network, &[1, 1], LEN, rounds)?;
-        let share = LEN as f64 * 8.0 / (ours / 1e3) / BITS_PER_SECOND * 100.0;
-        table.row(&format!("{one_way} ms"), [figure(ours), format!("{share:.0}%"), figure(gloo)]);
+        times.extend(medians(rounds.div_ceil(3), || {
+            let theirs = millis(gloo(&network, &[1, 1], LEN), LEN)?;
+            Ok([theirs, millis(ours(lab, &network, &[1, 1], LEN, &[]), LEN)?])
+        })?);
     }
-    let text = format!(
-        "A 96 MiB all-reduce between two hosts at 1 Gbit/s, {}.\n\n{table}",
-        table::rounds(rounds)
-    );
-    Ok(Section { text, targets: Vec::new(), chart: None })
+    Ok(long_table(&times).into())
+}
+
+fn long_table(times: &[f64]) -> Table {
+    let labels = DELAYS.map(|delay| format!("{delay} ms"));
+    let table = Table::new("One-way delay", ["Gloo, ms", "rankwise, ms"]);
+    table.with_rows(&labels.each_ref().map(String::as_str), times)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::page::assert_published;
+
+    #[test]
+    fn a_new_run_changes_only_the_pages_numbers() {
+        assert_published("link-gigabit", gigabit_table(&[1.0; 12]));
+        assert_published("link-long", long_table(&[1.0; 4]));
+    }
 }

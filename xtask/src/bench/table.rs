@@ -40,6 +40,11 @@ pub fn size(bytes: usize) -> String {
     format!("{} {name}", bytes / unit)
 }
 
+/// A change in percent, with its sign.
+pub fn change(percent: f64) -> String {
+    format!("{percent:+.1}%")
+}
+
 pub fn rounds(count: usize) -> String {
     if count == 1 { "one round".into() } else { format!("the median of {count} rounds") }
 }
@@ -58,6 +63,14 @@ impl Table {
 
     pub fn row(&mut self, label: &str, cells: impl IntoIterator<Item = impl ToString>) {
         self.0 += &row(label, cells);
+    }
+
+    /// Adds a row for each label, and shares `figures` among them, row after row.
+    pub fn with_rows(mut self, labels: &[&str], figures: &[f64]) -> Self {
+        for (label, figures) in labels.iter().zip(figures.chunks(figures.len() / labels.len())) {
+            self.row(label, figures.iter().copied().map(figure));
+        }
+        self
     }
 }
 

@@ -1,4 +1,8 @@
 //! The peak memory of data-parallel training under PyTorch.
+//!
+//! One rank keeps adding up all ranks' proportional set sizes, so a shared page counts once. A figure is
+//! the highest sum, less the sum before the model was made, over the number of ranks. Sampling can miss a
+//! peak of a few milliseconds.
 
 use anyhow::{Context, Result};
 
@@ -25,7 +29,7 @@ pub fn peaks(lab: &Lab, _rounds: usize) -> Result<Section> {
         let cells = RANKS.iter().map(|&ranks| peak(lab, ranks, way).map(figure));
         table.row(label, cells.collect::<Result<Vec<_>>>()?);
     }
-    Ok(Section { text: table.to_string(), targets: Vec::new(), chart: None })
+    Ok(table.into())
 }
 
 fn peak(lab: &Lab, ranks: usize, way: &str) -> Result<f64> {
