@@ -9,6 +9,7 @@ import sys
 VARIABLE = "RANKWISE_REPLACE_GLOO"
 _JOIN = "RANKWISE_JOIN"
 _WATCHES = ("RANKWISE_WATCH", "RANKWISE_DEBUGGER", "RANKWISE_CHECK_FINITE")
+_FOREIGN_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
 # The spellings of `rankwise-settings`, which can't be asked without loading the extension.
 _ON = ("1", "true", "yes", "on")
 _OFF = ("", "0", "false", "no", "off", "none")
@@ -34,6 +35,18 @@ def run() -> None:
         except Exception as error:  # noqa: BLE001 (see above)
             _report("the backend can't be registered", error)
     watch()
+    _explain_launcher()
+
+
+def _explain_launcher() -> None:
+    if "RANK" not in os.environ and any(it in os.environ for it in _FOREIGN_RANKS):
+        try:
+            if sys.modules["torch"].distributed.is_available():
+                from .launchers import explain
+
+                explain()
+        except Exception as error:  # noqa: BLE001 (see above)
+            _report("init_process_group can't be wrapped", error)
 
 
 def watch() -> None:
