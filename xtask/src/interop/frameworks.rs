@@ -14,7 +14,7 @@ use crate::shell::run;
 
 pub const NEEDS: &[Need] = &[Need::Peer(TORCH), BACKEND, Need::Peer(FRAMEWORKS)];
 
-/// The commands of docs/frameworks.md, on Gloo and on rankwise.
+/// The commands that docs/pytorch.md gives for frameworks, on Gloo and on rankwise.
 pub fn recipes(_: &Lab) -> Result<()> {
     run(pytest(FRAMEWORKS).arg("tests/frameworks"))
 }

@@ -75,7 +75,58 @@ class RootLostError(Error):
 
 
 class WatchError(Error):
-    """`RANKWISE_WATCH` has stopped the job for what it found on `rank`."""
+    """`RANKWISE_WATCH` has stopped the job for what it found on `rank`.
+
+    Ranks that wait for that rank raise the same text from their collective. The variable also works
+    without a group, and under another backend, where each rank stops only itself. The crate
+    `rankwise-watch` documents every condition. Steps count from 1 and end with the optimiser's
+    step. Modules have the names that `named_modules()` gives, without the prefixes of wrappers.
+
+    The watch `nan`
+    ---------------
+    It stops the job once a NaN leaves a module or reaches the loss, or once a NaN or an infinity is
+    about to enter a parameter's gradient. No rank's parameters have changed by then, unless the
+    optimiser made the NaN or a gradient was changed through `.data`. The finding names the origin:
+    a statement, an operator of the backward pass, a batch, a parameter, a hook or the optimiser. If
+    an overflow became a NaN later, it names the overflow.
+
+    These don't stop the job:
+
+    - a mask's `-inf`, and a gradient's NaN that `relu`, `where` or a hook masks;
+    - missing values that the model fills in or passes on, until they reach its prediction or a
+      trained layer;
+    - a metric without a gradient, unless a module returns it under `no_grad`;
+    - overflows of gradients under a `GradScaler`, until its scale falls below 2**-10. Other loss
+      scalers are not recognised, so their first overflow stops the job.
+
+    A finding is coarser in some cases. Python 3.10 and 3.11 give a module and a nearby line rather
+    than the statement. A plain function is named by the line that calls it. A compiled or scripted
+    module is named as a whole, and nothing inside `torch.func`, a trace or the capture of a CUDA
+    graph is watched. Each call of a module costs some tens of microseconds.
+
+    Thresholds
+    ----------
+    A threshold covers inputs, modules' outputs, the loss, gradients and parameters, and costs more
+    than `nan`. A parameter's gradient is judged just before the optimiser's step, after averaging
+    and clipping. Gradients that are still scaled are skipped. Each rank judges its own shard of a
+    `DTensor`. Watches on change keep a copy of the parameters.
+
+    The watch `drift`
+    -----------------
+    Every fourth step hashes a sixteenth of each parameter, and all of a parameter with up to 4,096
+    elements. No rank waits for the comparison, so a difference from a job's last 64 steps or so may
+    go unseen. A parameter is compared within its DDP group, across an elastic job, or among the
+    ranks that hold the same shard of a `DTensor`. Any other parameter is compared among the ranks
+    on which it was equal two updates after its first gradient. With `local_steps`, nothing is
+    compared.
+
+    Under the debugger
+    ------------------
+    With `RANKWISE_DEBUGGER`, the module `body.0` has nodes such as `body/0/output`,
+    `body/0/weight`, `gradients/body/0/weight` and `optimizer/body/0/weight`. Only floating-point
+    tensors are nodes. The job copies them to the host and keeps two steps of them, up to 1 GiB a
+    step.
+    """
 
     rank: int
     step: int

@@ -14,7 +14,12 @@ __all__ = ["ProcessGroupRankwise"]
 class ProcessGroupRankwise(ProcessGroupWrapper):  # type: ignore[misc]
     """Takes the place of `torchft.ProcessGroupGloo`, with the same `timeout`.
 
-    An operation fails as soon as a replica dies, and its error names that replica's rank.
+    An operation fails as soon as a replica dies, and its error names that replica's rank. The next
+    quorum still waits for the lighthouse's heartbeat timeout.
+
+    All replicas need the same `RANKWISE_TOKEN`, or none. Set it if you start them with separate
+    calls of `rankwise run`, since each would make up its own. This class is tested with torchft
+    0.2.0, which needs `opentelemetry-sdk==1.39.*`.
     """
 
     _pg: dist.ProcessGroup | None

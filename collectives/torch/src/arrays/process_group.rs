@@ -23,6 +23,46 @@ use crate::sync::lock;
 const SIGNAL_PERIOD: Duration = Duration::from_millis(100);
 
 /// Processes that call the same collectives in the same order, and send each other messages.
+///
+/// It works without PyTorch. Get one from `ProcessGroup.from_env()`, best in a `with` block. Every
+/// time is in seconds, or a `timedelta`. `op` is `"sum"`, `"avg"`, `"product"`, `"min"`, `"max"`,
+/// `"and"`, `"or"`, `"xor"` or a `ScaledSum`.
+///
+/// # Arrays
+///
+/// An array is anything on the CPU with the buffer protocol or DLPack, such as a NumPy array, a
+/// `bytearray` or a PyTorch tensor. It counts as its elements in C order, so ranks must agree on
+/// the dtype and the number of elements, but may differ in shape, strides and byte order.
+///
+/// - The dtypes are booleans, integers, floats and complex numbers, including `bfloat16`,
+///   `float8_e4m3fn` and `float8_e5m2`. View any other dtype as `uint8`, or send an object.
+/// - An array that is strided, has the other byte order or overlaps an output is copied.
+/// - A read-only array, such as `bytes` or a JAX array, can only be an input.
+/// - Masked arrays, Python numbers and lists are refused. `np.array(loss)` can be reduced.
+///
+/// Objects travel as pickles of up to 1 GiB. Unpickling runs code, so you must trust every member
+/// of the job.
+///
+/// # Asynchronous work
+///
+/// Every operation except the receives of objects has a `start_` form, which returns a `Work`.
+/// Leave its arrays alone until it has ended, though later collectives of the same group may take
+/// them at once. Objects are pickled at the call. Waits release the GIL, so asyncio can `await
+/// asyncio.to_thread(work.wait)`. Threads that need collectives at the same time should have a
+/// subgroup each. Ctrl-C ends a wait and aborts the group. A forked child can't use its parent's
+/// groups.
+///
+/// # Errors and closing
+///
+/// A collective takes its place in the order even if its arguments are refused. If every rank
+/// refused it, the group goes on, and otherwise it fails with a mismatch. After a
+/// `GroupFailedError`, the survivors can `shrink` the group. They may be one operation apart, so
+/// they must then agree on their state again.
+///
+/// An exception that leaves a `with` block aborts the group, and the peers see its text. A dropped
+/// group is closed when the next one forms. Any other is closed at exit, and the exit status is 1
+/// if an operation failed unseen. A process that calls `os._exit` without closing its groups counts
+/// as dead.
 #[pyclass(frozen, extends = Operations, name = "ProcessGroup", module = "rankwise")]
 #[derive(Debug)]
 pub(crate) struct PyGroup;

@@ -1,4 +1,4 @@
-"""What rankwise says of the faults in `planted.py`. docs/diagnosis.md has them in a table."""
+"""What rankwise says of the faults in `planted.py`."""
 
 from pathlib import Path
 

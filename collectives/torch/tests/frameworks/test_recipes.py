@@ -1,4 +1,4 @@
-"""Runs the commands of docs/frameworks.md as they stand there, and again without the variable."""
+"""Runs the commands of docs/pytorch.md as they stand there, and again without the variable."""
 
 import os
 import re
@@ -13,19 +13,19 @@ import pytest
 import torch
 
 HERE = Path(__file__).parent
-PAGE = HERE.parents[3] / "docs/frameworks.md"
+PAGE = HERE.parents[3] / "docs/pytorch.md"
 SWITCH = "RANKWISE_REPLACE_GLOO=1 "
 LIMIT_SECONDS = 240
+# The words that lead to each program's command on the page.
 PROGRAMS = {
-    "Hugging Face's Trainer": "with_trainer.py",
-    "accelerate": "with_accelerate.py",
-    "Lightning": "with_lightning.py",
+    "with_trainer.py": "For Trainer or accelerate",
+    "with_accelerate.py": "For Trainer or accelerate",
+    "with_lightning.py": "For Lightning",
 }
 
 
-def recipe(heading: str) -> str:
-    section = PAGE.read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
-    (command,) = re.findall(r"```sh\n(.*?)\n```", section, re.DOTALL)
+def recipe(program: str) -> str:
+    (command,) = re.findall(rf"{PROGRAMS[program]}.*\n\n```sh no_run\n(.*)\n```", PAGE.read_text())
     return command
 
 
@@ -74,9 +74,9 @@ def train(command: str, program: str, folder: Path) -> tuple[dict[str, torch.Ten
     return first["weights"], log
 
 
-@pytest.mark.parametrize("heading", PROGRAMS)
-def test_the_weights_are_gloos(heading: str, tmp_path: Path) -> None:
-    command, program = recipe(heading), PROGRAMS[heading]
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_the_weights_are_gloos(program: str, tmp_path: Path) -> None:
+    command = recipe(program)
     assert SWITCH in command and "rankwise" not in (HERE / program).read_text()
     expected, log = train(command.replace(SWITCH, ""), program, tmp_path / "gloo")
     assert "rankwise:" not in log and not (tmp_path / "gloo/trace").exists()

@@ -58,7 +58,18 @@ def _is_anothers_shard(tensor: Tensor) -> bool:
 
 
 class Compressor(abc.ABC):
-    """It keeps what rounding has left out of a model's gradients, and adds it to the next."""
+    """Keeps what rounding has dropped from a model's gradients, and adds it to the next ones.
+
+    `rankwise.compress` returns it, and an optimiser has it as `compressor`. Its state is not part
+    of the model's or the optimiser's. Under DDP or `rankwise.optim`, all ranks call `state_dict`
+    and one saves the result. Under FSDP2 the state has `DTensor`s, so write `dcp.save({"model":
+    model, "compressor": compressor}, ...)`.
+
+    The state has a `version` and `residuals`, which maps each parameter's name to a `float32`
+    tensor of its shape: what its mean gradient has yet to receive, without any loss scale. It
+    therefore loads on any number of ranks, with any format and under any wrapper. A parameter that
+    the state lacks starts from zero.
+    """
 
     def __init__(self, compression: str) -> None:
         self._choose(compression, feedback=True)

@@ -21,22 +21,97 @@ from .tensors import Tensors, find_parameters
 
 
 class Elastic:
-    """Data-parallel training that outlives any of its ranks, with the same result.
+    """Data-parallel training that continues when ranks die, leave or join.
 
-    `batch_size` is the number of samples in a step, over all ranks. `state` lists everything that a
-    step changes: the model, its optimiser, and whatever else has a `state_dict`. When this returns
-    they hold the running job's state, the latest checkpoint's, or else rank 0's.
+    docs/elastic.md is the guide. When the constructor returns, `state` holds the running job's
+    state, the latest checkpoint's, or else rank 0's. Under `rankwise run --replace`, a program may
+    make only one job, since a newcomer starts from the top and can join only the first.
 
-    With `micro_batch_size`, a step is cut into batches of that size, which are the same whoever
-    computes them. `checkpoints` is a folder to save in and resume from. A rank that keeps the
-    others waiting for `timeout` is left out.
+    Arguments
+    ---------
+    - `dataset` has a length and takes an index. It must be the same on all ranks.
+    - `batch_size` is the number of samples in a step, over all ranks.
+    - `state` lists everything that a step changes: objects with `state_dict` and `load_state_dict`,
+      and dictionaries of plain values. It is saved as `batches()` begins, so a resumed job repeats
+      whatever the loop does before that call.
+    - `micro_batch_size` cuts every step into batches of that size, whoever computes them. Choose it
+      so that each rank gets several. By default a rank's whole share is one batch.
+    - `seed` decides the order of the samples and the random numbers. With `shuffle`, each epoch has
+      its own order. Without `drop_last`, an epoch's last step is filled from the next epoch.
+    - `checkpoints` is a folder to save in and resume from. `checkpoint_interval` defaults to 50
+      times what the last checkpoint took, and at least a second.
+    - `timeout` is how long a rank may keep the others waiting before it is left out. It defaults to
+      the default group's if there is one, or else to `RANKWISE_TIMEOUT` or 10 minutes.
+    - `compress` is "bf16", "int8" or "int4", for the sums between hosts.
+    - `local_steps`, `merge_after`, `outer_lr` and `outer_momentum` have ranks train alone between
+      outer steps, as docs/slow-links.md describes.
+    - Further arguments are `DataLoader`'s, except `sampler`, `batch_sampler` and `generator`.
 
-    `compress` is "bf16", "int8" or "int4", for what ranks sum between hosts. With `local_steps`,
-    each rank trains alone for so many steps, and then an outer step with `outer_lr` and
-    `outer_momentum` applies the mean of their progress (DiLoCo). It runs beside the next
-    `merge_after` steps. Such a job needs `with`, whose end gives all ranks the same weights.
+    Gradients, buffers and random numbers
+    -------------------------------------
+    Inside the loop over `batches()`, `.grad` is None. After it, the step's mean has been added to
+    the earlier `.grad`, so gradients can be accumulated over steps. A batch is weighted by its
+    number of samples. For a mean over tokens, divide a batch's summed loss by its number of samples
+    times a constant.
 
-    Further arguments are `DataLoader`'s.
+    Each batch starts from the buffers that the step began with, and the step ends with the mean of
+    the results. Buffers with `persistent=False` are each rank's own. The global generators of
+    PyTorch, NumPy and Python are seeded before each batch and after each step, so nothing depends
+    on which rank draws.
+
+    Your own collectives
+    --------------------
+    The job keeps the default group current, so `dist.get_rank()` and `dist.get_world_size()` change
+    with the members. Ranks keep their order, and newcomers come last. Make subgroups again after a
+    change.
+
+    `all_reduce`, `reduce` and `barrier` complete among the survivors of a death. So do `broadcast`
+    and `broadcast_object_list`, but they raise `RootLostError` until the next step if the root has
+    died or been renumbered. Other collectives, and all on subgroups, raise `DistBackendError`. If
+    you catch either error, the job goes on at the next `batches()`.
+
+    A rank that dies right after a step has counted in the gradients, but is missing from a later
+    `all_reduce` of the loss. Sum the numbers of samples too if that mean must be exact. Before a
+    newcomer's first step, `barrier` returns at once and other collectives raise `OutsideError`.
+
+    Joining and leaving
+    -------------------
+    A newcomer fetches only those 4 MiB blocks of the state that differ from its own, so frozen
+    weights that it has loaded itself cost nothing. It then replays the steps that it has missed, by
+    running your loop with no batches and with the members' gradients. It jumps to the current step
+    instead if those gradients outweigh the state, or if the program calls collectives that don't
+    survive a death. During a join, each member holds one more copy of the state, and rank 0 up to
+    two. A rank that comes after the job has finished exits with status 0.
+
+    On SIGTERM a rank completes its step and exits with status 143. A program with its own handler
+    for the signal keeps that handler, and can call `leave()` there.
+
+    Checkpoints
+    -----------
+    To resume, the number of samples, `batch_size`, `seed`, `shuffle` and `drop_last` must be
+    unchanged. A damaged file is skipped with a warning, but if no file is whole the job doesn't
+    start. A failure to write is a warning, except for the last checkpoint. Values other than
+    tensors are loaded with `weights_only=True`, so allow your own classes with
+    `torch.serialization.add_safe_globals`. To extract the model, start the same program with the
+    same folder and save `model.state_dict()`.
+
+    Compression
+    -----------
+    `compress` applies to the `float32`, `bfloat16` and `float16` parameters that train when the job
+    begins, and takes two more `float32` copies of their gradients. Checkpoints include the
+    residuals. A rank that leaves hands its residual to the others, and one that dies loses it.
+
+    Local steps
+    -----------
+    Such a job needs `with`, whose end gives all ranks the mean of their weights and buffers. The
+    optimiser's state and a `GradScaler`'s scale stay each rank's own. An `outer_lr` of 1 with an
+    `outer_momentum` of 0 makes each outer step a plain mean. `float64` weights are refused. Only
+    parameters that require gradients when the job is made can train, so to thaw a parameter later,
+    freeze it after that call.
+
+    Ranks join, leave and save checkpoints only at outer steps. A newcomer gets rank 0's state while
+    the members wait, and a checkpoint has rank 0's optimiser state. The arguments for local steps
+    may change when a job resumes.
     """
 
     def __init__(

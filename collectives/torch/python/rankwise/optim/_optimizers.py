@@ -384,11 +384,9 @@ def _describe(tensor: Tensor) -> str:
 
 
 class SGD(_Optimizer, torch.optim.SGD):
-    """`torch.optim.SGD`, with gradients that are averaged over `process_group`.
+    """`torch.optim.SGD` for data-parallel training on CPUs, without DDP.
 
-    All ranks make it, and get the first one's parameters. Given `model=`, or a model in place of
-    parameters, all of that is broadcast and averaged, as under DDP. With `compress=`, gradients
-    cross between hosts as `"bf16"`, `"int8"` or `"int4"`.
+    The rules of `rankwise.optim.AdamW` apply.
     """
 
     def _settings(self, group: dict[str, Any]) -> dict[str, Any]:
@@ -429,18 +427,64 @@ class _Adam(_Optimizer):
 
 
 class Adam(_Adam, torch.optim.Adam):
-    """`torch.optim.Adam`, with gradients that are averaged over `process_group`.
+    """`torch.optim.Adam` for data-parallel training on CPUs, without DDP.
 
-    All ranks make it, and get the first one's parameters. Given `model=`, or a model in place of
-    parameters, all of that is broadcast and averaged, as under DDP. With `compress=`, gradients
-    cross between hosts as `"bf16"`, `"int8"` or `"int4"`.
+    The rules of `rankwise.optim.AdamW` apply.
     """
 
 
 class AdamW(_Adam, torch.optim.AdamW):
-    """`torch.optim.AdamW`, with gradients that are averaged over `process_group`.
+    """`torch.optim.AdamW` for data-parallel training on CPUs, without DDP.
 
-    All ranks make it, and get the first one's parameters. Given `model=`, or a model in place of
-    parameters, all of that is broadcast and averaged, as under DDP. With `compress=`, gradients
-    cross between hosts as `"bf16"`, `"int8"` or `"int4"`.
+    It averages the gradients in each backward pass, and gives DDP's results up to rounding. The
+    ranks of a host divide the update and share one copy of the state. Without shared memory, or
+    under `Elastic`, each rank keeps the whole state and does the whole update.
+
+    All ranks make it after `init_process_group`, and get the first rank's parameters. They then
+    call `backward`, `step`, `add_param_group` and `close` together. It also works on a model inside
+    DDP, and in Hugging Face's Trainer through `optimizers=`.
+
+    Arguments
+    ---------
+    The arguments are those of `torch.optim`, except that `foreach`, `fused` and `capturable` change
+    nothing, and `differentiable` is refused. There are three more:
+
+    - `model` is a module, or several, whose parameters and buffers are all broadcast once and whose
+      gradients are all averaged, even those that another optimiser updates. A model in place of
+      `params` implies it. Without it, the ranks compare the rest of the modules that hold the
+      parameters, and a difference is an error. If ranks differ on purpose, list only the modules
+      that they share, or pass `model=[]`.
+    - `process_group` is the group to average in, if not the default one.
+    - `compress` is `"bf16"`, `"int8"` or `"int4"`, for gradients that cross between hosts.
+
+    Gradients and state
+    -------------------
+    - After `backward`, `.grad` is the mean over the ranks. On one host that mean is normally taken
+      inside `step`, so reading or clipping `.grad` costs an extra all-reduce. Where an error asks
+      for it, pass `p.grad.detach()` in place of `p.grad`.
+    - A parameter that only some ranks have used counts as zero on the others. One that no rank has
+      used is left alone.
+    - All ranks may edit `param_groups` alike. A new parameter is averaged from the next `zero_grad`
+      on.
+    - `bfloat16` and `float16` weights have `float32` state, including a `master` copy in which
+      small updates add up. Results therefore differ from `torch.optim`'s, and checkpoints are
+      larger. Setting a weight replaces its master. Gradients keep the weights' dtype, so small
+      `float16` gradients underflow unless you use a `GradScaler`.
+    - `state_dict` returns the whole state, and one rank may call it alone. Every rank must load it.
+    - Reading `state` makes a private copy of it. While you keep a reference into that copy, each
+      step must copy and compare that part.
+    - A forked child gets the weights as they were at the fork. Reading the state, or a gradient
+      that has not been averaged yet, is an error there, so copy those before the fork.
+
+    Errors
+    ------
+    A rank updates its part for all, so each step checks that the ranks agree on settings, shapes,
+    state, and any weights and gradients that the program has changed. If they don't, all raise
+    `rankwise.Error` with the ranks and the parameter. Differing weights are found only during the
+    update, which leaves all ranks with one mixture of them.
+
+    A failure of the group is both a `dist.DistBackendError` and a `GroupFailedError`. If a rank
+    dies outside the update, the survivors can call `dist.shrink_group(error.ranks)` and go on from
+    `zero_grad`, provided the optimiser uses the default group. If it dies during the update, only
+    some elements are new, so `step` and `state_dict` raise errors until you load a checkpoint.
     """
