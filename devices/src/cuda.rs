@@ -13,7 +13,7 @@ use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceSlice};
 
 use crate::driver::Handle;
 pub use crate::driver::{Card, Current, Library, Timer, VARIABLES};
-pub use crate::driver::{check, driver_version, is_capturing, stream_from_raw};
+pub use crate::driver::{check, driver_version, stream_from_raw};
 use crate::tensor::layout_of_slice;
 use crate::{Device, DeviceId, Element, Result, Stream, Tensor, TensorMut, TensorRef};
 

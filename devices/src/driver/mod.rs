@@ -17,7 +17,7 @@ pub use library::{Library, driver_version};
 pub(crate) use memory::pool;
 pub use search::VARIABLES;
 pub(crate) use stream::Handle;
-pub use stream::{is_capturing, stream_from_raw};
+pub use stream::stream_from_raw;
 
 use crate::{DeviceId, Error, Result, Stream};
 

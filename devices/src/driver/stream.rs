@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::ptr;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::{CUDA_MEMCPY2D, CUmemorytype, CUstream, CUstream_flags};
@@ -61,11 +62,17 @@ impl Handle {
         owner: Option<Box<dyn Send + Sync>>,
     ) -> Result<Self> {
         let mut handle = Self { card, stream, id: 0, owner, staged: Mutex::default() };
-        let (_entered, mut context) = (card.enter()?, ptr::null_mut());
-        // SAFETY: a live stream, and valid places.
-        unsafe {
-            call!(card.driver, cuStreamGetCtx(stream, &mut context))?;
-            call!(card.driver, cuStreamGetId(stream, &mut handle.id))?;
+        let (_entered, mut context) = (card.enter()?, card.context()?);
+        if handle.is_capturing().unwrap_or(false) {
+            // The driver may refuse to describe such a stream, which would also spoil the capture.
+            static NEXT_ID: AtomicU64 = AtomicU64::new(1 << 63);
+            handle.id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        } else {
+            // SAFETY: a live stream, and valid places.
+            unsafe {
+                call!(card.driver, cuStreamGetCtx(stream, &mut context))?;
+                call!(card.driver, cuStreamGetId(stream, &mut handle.id))?;
+            }
         }
         let reason = if stream.addr() == PER_THREAD {
             "CUDA's per-thread stream is another on each thread, so it can order no memory"
@@ -106,6 +113,13 @@ impl GpuStream for Handle {
 
     fn handle(&self) -> *mut c_void {
         self.stream.cast()
+    }
+
+    fn is_capturing(&self) -> Result<bool> {
+        let (_entered, mut status) = (self.card.enter()?, 0);
+        // SAFETY: a live stream, and a valid place.
+        unsafe { call!(self.card.driver, cuStreamIsCapturing(self.stream, &mut status)) }?;
+        Ok(status != 0)
     }
 
     fn pinned_word(&self) -> Result<Word> {
@@ -242,19 +256,4 @@ pub unsafe fn stream_from_raw(device: DeviceId, stream: *mut c_void) -> Result<S
     // SAFETY: the caller's promise.
     unsafe { Handle::adopt(Card::get(device)?, stream.cast(), Some(Box::new(()))) }
         .map(Stream::on_gpu)
-}
-
-/// Whether work that is queued on someone else's stream now would go into a CUDA graph.
-///
-/// # Errors
-/// The driver's, as for the legacy default stream while another is being captured.
-///
-/// # Safety
-/// `stream` is a live `CUstream`, or null.
-pub unsafe fn is_capturing(device: DeviceId, stream: *mut c_void) -> Result<bool> {
-    let (card, mut status) = (Card::get(device)?, 0);
-    let _entered = card.enter()?;
-    // SAFETY: the caller's promise, and a valid place.
-    unsafe { call!(card.driver, cuStreamIsCapturing(stream.cast(), &mut status)) }?;
-    Ok(status != 0)
 }

@@ -49,6 +49,11 @@ impl Counter {
         self.0.word.store(value, Ordering::Release);
     }
 
+    /// Changes its value to `new` if it is still `current`, and says whether it was.
+    pub fn replace(&self, current: u32, new: u32) -> bool {
+        self.0.word.compare_exchange(current, new, Ordering::AcqRel, Ordering::Acquire).is_ok()
+    }
+
     /// Whether it has reached `value`.
     pub fn has_reached(&self, value: u32) -> bool {
         self.get().wrapping_sub(value).cast_signed() >= 0

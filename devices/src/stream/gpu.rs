@@ -29,6 +29,7 @@ pub(crate) trait GpuStream: Send + Sync {
     fn id(&self) -> u64;
     #[cfg(feature = "cuda")]
     fn handle(&self) -> *mut std::ffi::c_void;
+    fn is_capturing(&self) -> Result<bool>;
     /// A zero that every GPU can address.
     fn pinned_word(&self) -> Result<Word>;
 

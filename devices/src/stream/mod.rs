@@ -63,6 +63,14 @@ impl Stream {
         self.gpu().map_or(DeviceId::Cpu, |gpu| gpu.device())
     }
 
+    /// Whether work that is queued now goes into a CUDA graph instead of running.
+    ///
+    /// # Errors
+    /// If a GPU's driver refuses, as for the legacy default stream while another is being captured.
+    pub fn is_capturing(&self) -> Result<bool> {
+        self.gpu().map_or(Ok(false), GpuStream::is_capturing)
+    }
+
     /// Has the stream's thread run `task` after all earlier work. Returns at once, unless 65,536
     /// tasks are waiting already.
     pub fn enqueue<T: Send + 'static>(

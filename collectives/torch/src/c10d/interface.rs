@@ -115,14 +115,6 @@ impl RawStream {
 
     fn on_gpu(self, device: u32) -> Outcome<Stream> {
         static KNOWN: Mutex<BTreeMap<(u32, usize), Stream>> = Mutex::new(BTreeMap::new());
-        let device_id = DeviceId::Cuda(device);
-        // SAFETY: PyTorch never destroys its streams. Whoever gives it an external one must keep
-        // that alive for as long as the group.
-        if unsafe { cuda::is_capturing(device_id, self.handle) }.map_err(Fault::refusal)? {
-            return Err(Fault::refusal(
-                "an operation of rankwise cannot be captured in a CUDA graph",
-            ));
-        }
         let (mut known, key) = (lock(&KNOWN), (device, self.handle.addr()));
         if let Some(stream) = known.get(&key) {
             return Ok(stream.clone());
@@ -130,8 +122,9 @@ impl RawStream {
         if known.len() == MAX_STREAMS {
             known.clear();
         }
-        // SAFETY: as above.
-        let stream = unsafe { cuda::stream_from_raw(device_id, self.handle) };
+        // SAFETY: PyTorch never destroys its streams. Whoever gives it an external one must keep
+        // that alive for as long as the group.
+        let stream = unsafe { cuda::stream_from_raw(DeviceId::Cuda(device), self.handle) };
         Ok(known.entry(key).or_insert(stream.map_err(Fault::refusal)?).clone())
     }
 }
