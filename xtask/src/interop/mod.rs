@@ -9,6 +9,7 @@ mod encryption;
 mod expect;
 mod fabric;
 mod faults;
+mod first_release;
 mod frameworks;
 mod hosts;
 mod jit;
@@ -49,11 +50,9 @@ const OLDEST: &[Need] = &[Peer(TORCH), BACKEND, Peer(OLDEST_TORCH)];
 const NEWEST: &[Need] = &[Peer(TORCH), BACKEND, Peer(NEWEST_TORCH)];
 /// Suites whose names start with this download much, so they run only when named.
 const ON_REQUEST: &str = "versions-";
-/// It needs a folder from the user and far more time, so it too runs only when named.
-const SOURCES: &str = "sources";
-const SOURCES_LIMIT: Duration = Duration::from_secs(3 * 3600);
-/// These take as long, and likewise run only when named.
-const RDMA: &str = "rdma-";
+/// Suites whose names start with these take far more time, so they too run only when named.
+const LONG: [&str; 2] = ["rdma-", "sources"];
+const LONG_LIMIT: Duration = Duration::from_secs(3 * 3600);
 /// In CI, a skip of any other suite is a failure.
 const EXPECTED_SKIPS: &[&str] = &["slurm"];
 
@@ -84,8 +83,10 @@ const SUITES: &[Suite] = &[
     Suite("versions-newest", NEWEST, |_| torch::tests(NEWEST_TORCH)),
     Suite("versions-newest-upstream", NEWEST, |_| torch::upstream(NEWEST_TORCH, &[2])),
     Suite("versions-frameworks", frameworks::NEEDS, frameworks::recipes),
-    Suite(SOURCES, &[Peer(TORCH), BACKEND], |_| torch::sources()),
+    Suite("sources", &[Peer(TORCH), BACKEND], |_| torch::sources()),
     Suite("versions-rust", &[Peer(OLDEST_RUST)], toolchain::check),
+    Suite("first-release-rust", first_release::EXAMPLES, first_release::rust),
+    Suite("first-release-torch", &[Peer(TORCH), BACKEND], first_release::python),
     Suite("torchrun", &[Peer(TORCH)], launchers::torchrun),
     Suite("torchrun-restarts", &[Peer(TORCH)], launchers::torchrun_restarts),
     Suite("torchrun-hosts", &[Peer(TORCH), Hosts], launchers::torchrun_hosts),
@@ -151,7 +152,8 @@ const SUITES: &[Suite] = &[
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The suites to run, or all but `versions`, `rdma` and `sources`. `hosts` means every `hosts-*`.
+    /// The suites to run, or all but `rdma`, `sources` and `versions`.
+    /// `hosts` means every `hosts-*`.
     names: Vec<String>,
     /// Print the suites' names, and run nothing.
     #[arg(long)]
@@ -199,7 +201,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
 }
 
 fn is_long(name: &str) -> bool {
-    name == SOURCES || name.starts_with(RDMA)
+    LONG.iter().any(|start| name.starts_with(start))
 }
 
 fn is_ci(variable: &str) -> bool {
@@ -219,7 +221,7 @@ fn supervise(name: &str, programs: &Path, verbose: bool) -> Result<()> {
     let lab = Lab::new(programs, scratch.path());
     let mut command = sandbox::command("suite", name, &lab)?;
     command.env("RANKWISE_TIMEOUT", RANK_TIMEOUT_SECONDS);
-    let limit = if is_long(name) { SOURCES_LIMIT } else { SUITE_LIMIT };
+    let limit = if is_long(name) { LONG_LIMIT } else { SUITE_LIMIT };
     sandbox::supervise(&mut command, limit, verbose)
 }
 

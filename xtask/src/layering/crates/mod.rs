@@ -39,6 +39,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("runtime/debugger", &["runtime/watch"]),
     ("runtime/cli", &["runtime/onnx", "runtime/debugger"]),
     ("xtask", &["wire/settings"]),
+    ("xtask/first-release", &["collectives/candle", "runtime/onnx", "runtime/debugger"]),
     (HARNESS, &[]),
     ("xtask/probe", &["collectives/elastic", "jit"]),
 ];
