@@ -136,18 +136,19 @@ fn run_commands(mut shell: Command, commands: &[Shown]) -> Result<()> {
     let mut child = shell.arg("-c").arg(String::from_iter(script)).process_group(0).spawn()?;
     let status = job::wait(&mut child, BLOCK_LIMIT);
     let _nothing_may_be_left = kill_process_group(Pid::from_child(&child), Signal::TERM);
-    let succeeded = status.as_ref().is_ok_and(|status| status.success());
     for (index, shown) in commands.iter().enumerate() {
         let printed = String::from_utf8_lossy(&fs::read(log(index))?).into_owned();
-        let command = &shown.command;
-        if !succeeded && !log(index + 1).exists() {
-            let outcome = if shown.fails { "should have failed" } else { "failed" };
-            let outcome = status.map_or_else(|error| format!("is {error}"), |_| outcome.into());
-            bail!("`{command}` {outcome}. It printed:\n{printed}");
-        }
-        if let Some(line) = shown.missing(&printed) {
-            bail!("`{command}` did not print `{line}`, but:\n{printed}");
-        }
+        let is_last = !log(index + 1).exists();
+        let fault = match (&status, shown.missing(&printed)) {
+            (Err(error), _) if is_last => format!("is {error}"),
+            (Ok(status), _) if is_last && !status.success() => {
+                if shown.fails { "should have failed" } else { "failed" }.into()
+            }
+            (_, Some(line)) => format!("did not print `{line}`"),
+            (_, None) => continue,
+        };
+        eprintln!("$ {}\n{printed}", shown.command);
+        bail!("`{}` {fault}", shown.command);
     }
     Ok(())
 }
