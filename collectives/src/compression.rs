@@ -7,11 +7,13 @@ use std::str::FromStr;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Compression {
-    /// 16-bit floats with the range of `f32`.
+    /// 16-bit floats with the range of `f32`. They take half the bytes of `f32`.
     Bf16,
-    /// 8-bit integers, in blocks that each have a scale.
+    /// 8-bit integers, in blocks of 128 that share an `f32` scale. They take 1/3.88 of the bytes of
+    /// `f32`. Try this form first.
     Int8,
-    /// 4-bit integers, in blocks that each have a scale.
+    /// 4-bit integers, in blocks of 128 that share an `f32` scale. They take 1/7.53 of the bytes of
+    /// `f32`.
     Int4,
 }
 

@@ -17,6 +17,9 @@ use crate::{Call, ReduceOp};
 #[non_exhaustive]
 pub enum Error {
     /// The call was refused before anything was sent.
+    ///
+    /// A refused collective still takes its place in the group's order. If every rank refused it,
+    /// the group goes on. Otherwise it fails with a [mismatch](Cause::Mismatch).
     #[error(transparent)]
     Argument(#[from] ArgumentError),
     /// An environment variable cannot be understood.
@@ -160,17 +163,29 @@ pub enum ArgumentError {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Cause {
-    /// A rank's process ended without closing the group.
+    /// A rank's process ended without closing the group. That fails every group that the rank was
+    /// in, at that group's next collective or wait.
     Died,
     /// A rank closed the group while others still needed it.
     Left,
-    /// A rank's host has stopped answering, or at the deadline the rank itself did not answer.
+    /// A rank's host has stopped answering, or at the timeout the rank itself did not answer.
+    ///
+    /// A host that loses power closes no connections, so each rank's kernel probes a few other
+    /// hosts every 2 s. A host is given up when it has answered nobody for 20 s. Its kernel answers
+    /// the probes, so load or a frozen rank doesn't look like a lost host, and a link may be down
+    /// for 8 s. A host that answers again is taken back. If only the path between two hosts is cut,
+    /// and a third hears from both, an operation that needs that path fails at its timeout.
     Unresponsive,
     /// At the deadline a rank was alive but had not made the call, or its stream had not come to it.
     Late,
     /// At the deadline every rank involved was itself waiting.
     Stalled,
     /// The ranks made different calls.
+    ///
+    /// No rank returns data from a peer that disagreed. Between hosts, a rank that needs no such
+    /// data, such as the root of a broadcast, may succeed with the right result. It gets the error
+    /// from a later call or from `close`, unless it has closed by then. Ranks that make the call
+    /// more than half a second after the mismatch was found are not listed.
     Mismatch,
     /// A rank called [`abort`](crate::ProcessGroup::abort), or panicked, or its device failed.
     Aborted,
@@ -180,12 +195,21 @@ pub enum Cause {
     Disconnected,
     /// Bytes were altered, dropped or replayed on an [encrypted](crate::Options::encrypt)
     /// connection. The ranks are its sender and its receiver, and the fault lies between them.
+    ///
+    /// It need not be an attack, since TCP's checksum lets some hardware errors through. No
+    /// successful call returns altered data. Altered bytes on the control channel fail every group
+    /// of the job. No rank is lost, so [`shrink`](crate::ProcessGroup::shrink) gives all ranks a
+    /// new group.
     Tampered,
 }
 
 /// Which rank ended a group, and how.
 ///
 /// Ranks here are *world* ranks, also in a subgroup, as those are what launchers and logs show.
+///
+/// A rank that gets one group's error, and then leaves, exits or is late in another group, passes
+/// the blame on, so that the whole job names the first fault. It may take its time, for example to
+/// save a checkpoint. Once it has made a call on a group that works, it answers for itself again.
 #[derive(Debug)]
 pub struct Failure {
     pub(crate) cause: Cause,
@@ -228,7 +252,7 @@ impl Failure {
         self.operation
     }
 
-    /// This rank's last calls on the group, oldest first.
+    /// This rank's last 32 calls on the group, oldest first.
     pub fn history(&self) -> &[Call] {
         &self.history
     }

@@ -37,10 +37,26 @@ pub enum Transport {
     Auto,
     /// TCP alone.
     Tcp,
-    /// libfabric between hosts, for InfiniBand, RoCE or EFA, and shared memory within them. A job
-    /// on one host uses libfabric throughout, unless that would take a card which
-    /// [`Options::fabric_device`] does not name. Must be on all ranks or none. It is not encrypted,
-    /// so a job with a token must turn [`Options::encrypt`] off.
+    /// libfabric between hosts, for InfiniBand and RoCE, and shared memory within them. It must be
+    /// set on all ranks or none. It is not encrypted, so a job with a token must turn
+    /// [`Options::encrypt`] off. It has run over TCP and software RoCE, but never on an RDMA card.
+    ///
+    /// `libfabric.so.1` is loaded at run time. A rank takes the first provider that has a card, or
+    /// else `tcp` with a warning; libfabric's own `FI_PROVIDER` overrides that. A job on one host
+    /// uses libfabric throughout, unless that would take a card which [`Options::fabric_device`]
+    /// does not name, since a card can be reached from outside.
+    ///
+    /// - Ranks must still reach each other over TCP. A provider over sockets takes a second port of
+    ///   [`Options::ports`] for each rank. A link that works only over TCP fails after about 10 s.
+    /// - Data is copied through 1 MiB of registered memory for each peer, so the provider never
+    ///   sees your buffers. A send completes when the peer acknowledges it, so even a short
+    ///   collective waits for a receiver that is stopped.
+    /// - A rank may have an eighth as many peers as the provider's receive queue has entries, which
+    ///   `FI_OFI_RXM_RX_SIZE` sets. Software RoCE needs an `FI_UNIVERSE_SIZE` of 64 or less.
+    /// - A rank may fork, though an older kernel needs `RDMAV_FORK_SAFE=1` for that. The child
+    ///   can't form a group on a card.
+    /// - Messages carry a secret tag, but the provider's port has no authentication. A stranger who
+    ///   reaches it can exhaust its memory or break its connections, so use a trusted network.
     Fabric,
 }
 
@@ -53,15 +69,20 @@ pub struct Options {
     pub timeout: Duration,
     /// `RANKWISE_TRANSPORT`: `auto`, `tcp` or `fabric`.
     pub transport: Transport,
-    /// The card for [`Transport::Fabric`], such as `mlx5_0`. `RANKWISE_FABRIC_DEVICE`.
+    /// The card for [`Transport::Fabric`], such as `mlx5_0`. `RANKWISE_FABRIC_DEVICE`. By default
+    /// it is the card that has the rank's IP address, or else the first. A rank uses one card, so
+    /// to use several, give a host's ranks different ones.
     pub fabric_device: Option<String>,
-    /// Makes each reduced element a left fold in rank order, whatever the length, transport or
-    /// placement. Must be the same on all ranks. `RANKWISE_REPRODUCIBLE`.
+    /// Reduces each element in rank order, whatever the length, transport or placement. Must be the
+    /// same on all ranks. `RANKWISE_REPRODUCIBLE`. It connects every pair of ranks, and data then
+    /// crosses the network once for each rank instead of once for each host.
     pub reproducible: bool,
     /// Forces one family of algorithms, unless `reproducible` is set. Must be the same on all
     /// ranks. `RANKWISE_ALGORITHM`.
     pub algorithm: Option<Algorithm>,
-    /// Fails the group when a reduction is fed a NaN or an infinity. `RANKWISE_CHECK_FINITE`.
+    /// Fails the group when a reduction is fed a NaN or an infinity, at the cost of one more pass
+    /// over the input. `RANKWISE_CHECK_FINITE`. Under loss scaling, call
+    /// [`set_loss_scale`](crate::set_loss_scale).
     pub check_finite: bool,
     /// Lets NCCL carry collectives between GPUs, if all ranks let it, and none sets `reproducible`
     /// or `check_finite`. `RANKWISE_NCCL`; on by default.
@@ -73,12 +94,25 @@ pub struct Options {
     /// keeps the rank's cores busy while it waits for work, as OpenMP's does.
     pub thread_pool: ThreadPool,
     /// A folder in which to write a timeline of all operations. `RANKWISE_TRACE`.
+    ///
+    /// All ranks append to `rankwise-JOB.json` there, which Perfetto opens, and only the job's user
+    /// can read. Without a shared folder, each host writes its own file. Times are each host's wall
+    /// clock. An operation appears once it has ended, and a rank that is killed loses up to the
+    /// last 10 ms of its operations.
     pub trace: Option<PathBuf>,
-    /// A secret that every rank must prove it has. `RANKWISE_TOKEN`.
+    /// A secret that every rank must prove it has. `RANKWISE_TOKEN`. It must be random, since an
+    /// eavesdropper can test guesses at it. Whoever holds it is trusted like any rank.
     pub token: Option<String>,
     /// Whether TCP connections between ranks are encrypted, as by default they are if the job has a
     /// token. `Some(false)` must be on all ranks or none. With `Some(true)`, a job on several hosts
     /// that has no token fails to start. `RANKWISE_ENCRYPT`.
+    ///
+    /// That covers collectives, messages and the control channel, but not shared memory, the store,
+    /// libfabric or NCCL. With `Some(false)`, connections still prove the token when they open.
+    /// [`rankwise_transport::cipher`] describes the protocol.
+    ///
+    /// A debug build leaves the cipher unoptimised and very slow. Build with `--release`, or put
+    /// `opt-level = 3` under `[profile.dev.package."*"]` in your `Cargo.toml`.
     pub encrypt: Option<bool>,
     /// The job's name, in place of the ids that its launcher and scheduler give it. `RANKWISE_JOB`.
     pub job: Option<String>,

@@ -17,9 +17,17 @@ pub(crate) enum Memory {
 
 /// A zeroed buffer from [`ProcessGroup::shared_buffer`](crate::ProcessGroup::shared_buffer).
 ///
-/// Between operations it is an ordinary slice, which no other rank touches. When all ranks pass
-/// any part of the same shared buffer to one of its group's collectives, they work on each other's
-/// data where it lies. It may outlive its group.
+/// Between operations it is an ordinary slice, which no other rank touches. It may outlive its
+/// group.
+///
+/// When every rank passes at least 4 KiB of the same shared buffer to a collective of its group,
+/// the ranks work on each other's data in place. That holds for `all_reduce`, `reduce` and
+/// `broadcast`, for the input of `all_gather`, `reduce_scatter` and `all_to_all`, and for either
+/// buffer of `all_reduce_update`. In every other case it acts as a plain buffer, as does one of over 1 TiB.
+///
+/// If such an operation fails, the buffer is cut off from the other ranks before the call returns,
+/// so a frozen peer that wakes up later can't change it. Its address stays the same. If the kernel
+/// refuses that remapping, the process aborts, since nothing else would be sound.
 pub struct SharedBuffer<T> {
     memory: Memory,
     len: usize,

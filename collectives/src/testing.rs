@@ -42,7 +42,9 @@ static RANKS: Mutex<Vec<Weak<Job>>> = Mutex::new(Vec::new());
 /// # Panics
 ///
 /// If the group cannot be formed, or with the first panic of any rank. That rank's groups fail,
-/// which releases the ranks that wait on them.
+/// which releases the ranks that wait on them, but not one that waits on something else, such as a
+/// [`Barrier`](std::sync::Barrier). To tell which panic came first, this adds a panic hook in front
+/// of the one that is set.
 #[track_caller]
 pub fn run<T: Send>(
     size: usize,
@@ -82,6 +84,8 @@ pub fn run<T: Send>(
 /// The rank's sockets close with no farewell, so the others see [`Cause::Died`](crate::Cause::Died)
 /// and may [`shrink`](ProcessGroup::shrink). Its thread runs on, but every operation of all its
 /// groups fails. No rank of [`run`] reports the death as an unseen failure.
+///
+/// As with a real death, the others may fail in an operation that the killed rank had finished.
 pub fn kill(group: &ProcessGroup) {
     end(&group.job);
 }

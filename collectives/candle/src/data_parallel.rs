@@ -13,6 +13,15 @@ use crate::variables::{Variables, buckets, entries, gradient_of};
 use crate::{Error, Group, Result};
 
 /// Keeps one model the same on all ranks while each trains it on its own data.
+///
+/// Variables are matched by name. Gradients travel in buckets of 4 MiB, each while the next is
+/// packed. candle's `backward` has no hooks, so the transfers can't overlap it.
+///
+/// - To accumulate gradients, `GradStore::extend` them and [`average`](Self::average) once.
+/// - A variable that changes without a gradient, as batch norm's statistics do, stays each rank's
+///   own. [`Group::broadcast_vars`] makes it equal again.
+/// - If the `VarMap` gains a variable, `average` fails on every rank. Call [`new`](Self::new)
+///   again.
 pub struct DataParallel {
     group: Group,
     vars: Variables,

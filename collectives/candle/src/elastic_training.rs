@@ -17,8 +17,22 @@ use crate::variables::{Variables, entries, gradient_of, set};
 use crate::{Error, Result};
 
 /// One rank of a data-parallel job that goes on when ranks die or join, with the same result.
+/// [`rankwise_elastic::Elastic`] has the rules for the loop, and `examples/elastic_candle.rs` is a
+/// whole program.
 ///
-/// Its calls take the optimiser, whose state a newcomer gets with the variables.
+/// A newcomer, or a job that resumes from a checkpoint, gets every variable of the `VarMap`, and
+/// the optimiser's state and learning rate. Compute anything else, such as a schedule, from
+/// [`step`](Self::step). The optimiser must implement [`OptimizerState`], as candle's `SGD` and
+/// this crate's [`AdamW`](crate::AdamW) do.
+///
+/// - If the loss depends on which samples share a batch, as under batch norm, set
+///   [`Config::micro_batch_size`], so that the batches are the same for any number of ranks.
+/// - Variables that change without a gradient are copied in each batch. A change to an integer
+///   variable is an error.
+/// - candle's CPU generator has no seed. For dropout to give the undisturbed result, draw its mask
+///   from [`Batch::seed`].
+/// - The `VarMap` must not gain variables after [`start`](Self::start), and [`Config::local_steps`]
+///   is refused.
 pub struct Elastic {
     job: Job,
     map: VarMap,

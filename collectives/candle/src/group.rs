@@ -19,6 +19,10 @@ use crate::{Error, Result};
 /// Inputs may have any strides and are never written. Results are new, contiguous, and carry no
 /// gradient, but for those of the [tensor-parallel](#tensor-parallelism) methods. Ranks compare
 /// dtypes and shapes first, so that a difference is an error on all of them.
+///
+/// That comparison costs one short collective more. After such an error the group goes on. A tensor
+/// may have up to 12 dimensions, and any of candle's dtypes but the MX formats. It must be on the
+/// CPU. `Group::from` wraps a subgroup.
 #[derive(Clone, Debug)]
 pub struct Group(Arc<ProcessGroup>, Arc<AtomicU64>);
 

@@ -15,6 +15,9 @@ use crate::{Error, Group, Result};
 ///
 /// These pass gradients, on the understanding that every rank computes the same loss from the same
 /// *replicated* values, and calls `backward` on it.
+///
+/// All ranks must use every [`fan_out`](Self::fan_out) in the same order, or the backward pass
+/// fails.
 impl Group {
     /// Marks a replicated tensor as the input of work that differs by rank. The value stays, and
     /// the backward pass sums its gradient over the ranks.

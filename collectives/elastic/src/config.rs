@@ -20,7 +20,7 @@ const MAX_BATCH_SIZE: usize = 1 << 28;
 pub struct Config {
     /// The number of samples in the data set.
     pub samples: usize,
-    /// The number of samples in a step, over all ranks.
+    /// The number of samples in a step, over all ranks. At most 2²⁸.
     pub batch_size: usize,
     /// Cuts every step into batches of this size, which are then the same whoever computes them.
     /// By default a rank's whole share is one batch.
@@ -33,24 +33,44 @@ pub struct Config {
     /// into the next epoch.
     pub drop_last: bool,
     /// A folder that the job saves its state in, and resumes from.
+    ///
+    /// Rank 0 copies the state between two steps, writes it in the background, and keeps the latest
+    /// two files. A job resumes from the latest whole file that any of its hosts has, on any number
+    /// of ranks, but `samples`, `batch_size`, `seed`, `shuffle` and `drop_last` must be unchanged.
+    /// If files exist and all are damaged, the job doesn't start. A checkpoint that can't be
+    /// written is only a warning, except for the last one.
     pub checkpoints: Option<PathBuf>,
     /// The time from one checkpoint to the next. By default it is 50 times what the last one took,
     /// and at least a second.
     pub checkpoint_interval: Option<Duration>,
     /// Compresses the sums between hosts, with error feedback: those of `f32`, `bf16` and `f16`
     /// gradients that are not [rare](crate::Gradient::rare), or with `local_steps`, the outer steps'.
+    ///
+    /// Each rank keeps its rounding error in a residual, which takes two more `f32` copies of the
+    /// gradients. A failed step leaves the residuals unchanged. A rank that leaves hands its
+    /// residual over, whereas that of a dead rank is lost. A checkpoint holds their sum. A residual
+    /// that is far larger than the new gradients is dropped, so a clipped spike doesn't come back.
     pub compress: Option<Compression>,
     /// Makes each rank train alone, on its share of each step. After every so many steps, an *outer
     /// step* applies the mean of their progress, with Nesterov momentum. This is DiLoCo.
     ///
     /// The [`State`](crate::State) must give its [`weights`](crate::State::weights).
+    ///
+    /// The result depends on the number of ranks. The optimiser's state is each rank's own, and a
+    /// rank keeps five `f32` copies of the weights, and up to four more during an outer step. Ranks
+    /// join and leave only at outer steps, so the samples that a dead rank had since the last one
+    /// are not trained on. The timeout must be longer than this many steps of the slowest rank.
     pub local_steps: Option<u64>,
     /// The steps that an outer step runs beside, before ranks wait for it and merge its result.
     /// At most `local_steps`, and by default half of that.
+    ///
+    /// Choose it so that these steps take as long as an outer step's transfer. With fewer, ranks
+    /// wait, and with more, they train on older weights for no gain.
     pub merge_after: Option<u64>,
     /// The outer steps' learning rate. 0.7 by default.
     pub outer_lr: f32,
-    /// Their momentum. 0.5 by default.
+    /// The outer steps' Nesterov momentum. 0.5 by default; a higher one needs many outer steps.
+    /// With 0, and an `outer_lr` of 1, an outer step is a plain mean.
     pub outer_momentum: f32,
     /// Where to find the job if it is running already, which makes this process a newcomer.
     /// `RANKWISE_JOIN`.

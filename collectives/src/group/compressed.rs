@@ -12,15 +12,29 @@ use crate::{Compression, Error, Piece, ReduceOp, UpdateError};
 
 /// Compressed sums.
 ///
-/// `op` is a sum, an average or a scaled sum, of `f32`, `bf16` or `f16` in host memory. Only what
-/// goes between hosts is compressed, so a group on one host gets the exact result and leaves `residual` as it is.
+/// `op` is a sum, an average or a scaled sum, of `f32`, `bf16` or `f16` in host memory. Only data
+/// that goes between hosts is compressed. A group on one host gets the exact result and leaves
+/// `residual` unchanged, unless it uses [`Transport::Tcp`](crate::Transport::Tcp). All ranks must
+/// choose the same [`Compression`]. [`start_task`](Self::start_task) runs these calls in the
+/// background.
 ///
-/// A `residual` has a value for each element that the rank gives, and starts as zeros. It is added
-/// to the input, and then takes what this rank's rounding has left out, so that the next call makes
-/// up for it. Only its sum over the ranks has a meaning, so it may move with its elements to another
-/// buffer, rank or group. With `None`, what is left out is lost. After a failure it is as unspecified as the output.
+/// A value is rounded twice in an all-reduce, and once in a reduce-scatter or an update, so the
+/// error of a mean doesn't grow with the number of ranks. NaNs and infinities arrive in their
+/// places, and spoil neither their block nor the residual.
 ///
-/// [`start_task`](Self::start_task) runs these in the background.
+/// The `residual` provides error feedback, which training with `Int4` needs. It has one value for
+/// each input element, and starts as zeros. A call adds it to the input, and then stores in it what
+/// this rank's rounding has left out. With `None`, that remainder is lost, which suits a sum that
+/// is not repeated.
+///
+/// - Only the sum of the residuals over the ranks has a meaning. To resume on another number of
+///   ranks, save that sum, and give it to one rank or an equal share to each.
+/// - After a failed call the residual is unspecified, so keep a copy if you will repeat the step.
+/// - If you discard a result, such as a gradient spike, zero the residual on all ranks.
+///
+/// [`Options::reproducible`](crate::Options::reproducible) refuses these calls, because their bits
+/// depend on which ranks share a host. They connect every pair of hosts. The number of hosts, times
+/// the most ranks on one host, may be at most 16,384.
 impl ProcessGroup {
     /// Whether compression changes anything, so that a residual is worth its memory. Ranks of one
     /// host that can't share memory count as separate hosts. All ranks give the same answer.

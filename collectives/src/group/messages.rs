@@ -15,6 +15,10 @@ impl ProcessGroup {
     /// A message of up to 64 KiB does not wait for its receive, as long as less than 1 MiB to that
     /// rank is unreceived, counting 128 bytes extra for each message. Messages to one rank with one
     /// tag arrive in order. A group holds at most 16,384 sends and receives at once.
+    ///
+    /// A longer message waits, so two ranks that exchange long messages should each call
+    /// [`start_send`](Self::start_send) first. For a message to this rank itself, both limits are
+    /// 64 MiB. Messages advance while a collective waits, and one tag never holds up another.
     #[track_caller]
     pub fn send<B: Buffer + ?Sized>(&self, data: &B, to: usize, tag: u64) -> Result<(), Error> {
         let _caller = Caller::here().enter();

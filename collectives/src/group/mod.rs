@@ -33,24 +33,61 @@ use crate::messages::Messages;
 use crate::queue::Queue;
 use crate::{ArgumentError, Call, Cause, Error, Options};
 
-/// Processes that call the same collectives in the same order, and send each other messages.
+/// A set of processes, its *ranks*, that call the same collectives in the same order, and send each
+/// other messages.
 ///
-/// Each operation has a blocking form, which borrows its buffers, and a `start_` form, which owns
-/// them until its [`Work`](crate::Work) is done, and gives every error through that, a bad argument
-/// included. The two may be mixed, also between ranks. A group can be shared between threads, but
-/// its collectives run in the order of their calls, so threads that need collectives at once should
-/// have a [subgroup](Self::subgroup) each.
+/// Each operation has a blocking form, which borrows its buffers. Most also have a `start_` form,
+/// which owns the buffers until its [`Work`](crate::Work) is done, and reports every error through
+/// that `Work`, even a bad argument. The two forms may be mixed, also between ranks.
+///
+/// Collectives run in the order of their calls, so a blocking call first finishes those that were
+/// started before it. A group can be shared between threads, but threads that need collectives at
+/// the same time should each have a [subgroup](Self::subgroup).
+///
+/// Asynchronous work advances on a thread of the group. An operation of under 32 KiB may wait up to
+/// a millisecond for that thread, unless someone polls it or waits for it.
+///
+/// # Buffers
+///
+/// Slices, arrays, vectors and boxes of any [`Element`](crate::Element) are buffers, and your own
+/// types can implement [`Buffer`](crate::Buffer). If the dtype is known only at run time, use a
+/// [`HostBuffer`](crate::HostBuffer) or a [`Tensor`](crate::Tensor). A buffer may have any length,
+/// including zero. Inputs are never written. A strided or quantised tensor is refused, and so is an
+/// output whose memory has other handles.
 ///
 /// A *part* is one rank's share of a longer buffer, in which the parts lie in rank order. The plain
 /// forms have equal parts. The `_uneven` forms take each rank's element count, and all ranks pass
 /// the same counts. The `_coalesced` forms treat a list of tensors of one dtype as one operation.
 ///
-/// A buffer may be a contiguous [`Tensor`](crate::Tensor) on a GPU. The operation then starts after
-/// what the tensor's stream has queued. In one collective either all ranks pass such buffers or
-/// none does, and a group's collectives stay on the device that they first used.
+/// A buffer may be a contiguous `Tensor` on a GPU. The operation then starts after what the
+/// tensor's stream has queued. In one collective either all ranks pass such buffers or none does,
+/// and a group's collectives stay on the device that they first used.
 ///
-/// Dropping a group [closes](Self::close) it. Dropping it in a panic [aborts](Self::abort) it.
-/// An error that no call has returned by then is logged, and fails the job under `rankwise run`.
+/// # Ending
+///
+/// Call [`close`](Self::close), which returns any error that the program has not seen. Dropping a
+/// group also closes it, but such an error is then only logged, or written to standard error if no
+/// logger takes it. It still fails the job under `rankwise run`. Dropping a group during a panic
+/// [aborts](Self::abort) it. To its peers, a process that exits with an open group has died, even
+/// with exit status 0.
+///
+/// A forked child doesn't hide its parent's death, and its own exit disturbs nothing. Its calls on
+/// the parent's groups return [`Error::Forked`].
+///
+/// # Resources
+///
+/// On the CPU, none of these grows with the length of a tensor.
+///
+/// | Resource | Amount |
+/// |---|---|
+/// | Threads | Two for the job. For each group, one for asynchronous collectives and one for messages, once they are needed. Up to 7 more during a long reduction |
+/// | File descriptors | About 7 for the job, and one or two for each of up to log₂ N + 4 neighbours. For each group, 6, and one for each peer of its collectives and of its messages; a link with a long delay takes up to 16. One for each shared buffer |
+/// | Private memory | Up to 7.1 MiB of scratch for a group that runs over links, and 1 MiB for coalescing |
+/// | Shared memory | For a group on one host, about 0.5 MiB a rank for each thread of a reduction, or 1 MiB if ranks share cores, and more beyond 512 ranks. 552 KiB for each local link |
+///
+/// Shared memory counts against `ulimit -f`, beyond which ranks use TCP. A rank that has lacked a
+/// descriptor for 3 s aborts the group. A group queues up to 16,384 collectives; a further call
+/// first runs the oldest.
 pub struct ProcessGroup {
     rank: usize,
     birth: Birth,
@@ -68,8 +105,10 @@ pub struct ProcessGroup {
 impl ProcessGroup {
     /// Joins the job that this process was launched in, with [`Options::from_env`].
     ///
-    /// It understands `rankwise run`, torchrun, srun, both mpiruns, and anything else that sets
-    /// `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`. With no launcher, it is a group of one.
+    /// It understands `rankwise run`, torchrun, srun, the mpirun of Open MPI and of MPICH, and
+    /// anything else that sets `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`. With no
+    /// launcher, the result is a group of one. [`rankwise_transport::launch`] has the details of
+    /// each launcher, and [`rankwise_transport::rendezvous`] says who may join.
     #[track_caller]
     pub fn from_env() -> Result<Self, Error> {
         Self::from_env_with(Options::from_env()?)
@@ -160,7 +199,16 @@ impl ProcessGroup {
         &self.health.members
     }
 
-    /// How long an operation of this group may go without progress.
+    /// How long an operation of this group may go without progress. That includes a receive that
+    /// has been started.
+    ///
+    /// Time for which this process was stopped doesn't count, so a job can be suspended and
+    /// resumed. Nor does time for which any rank has [paused](Brake::pause) the job. After 30 s or
+    /// half the timeout, and each time the wait has doubled, the rank logs a warning.
+    ///
+    /// At the timeout the waiting rank asks all ranks of the job where they are, and gives them 1 s
+    /// plus 8 ms a rank to answer. It follows who waits for whom, across groups, and blames the end
+    /// of that chain.
     pub fn timeout(&self) -> Duration {
         self.health.timeout()
     }
@@ -175,7 +223,8 @@ impl ProcessGroup {
         Ok(())
     }
 
-    /// Gives collectives a timeout that messages don't have, or with `None` takes it away.
+    /// Gives collectives a timeout of their own, while messages keep [`timeout`](Self::timeout).
+    /// `None` removes it.
     pub fn set_collective_timeout(&self, timeout: Option<Duration>) -> Result<(), Error> {
         self.check_process()?;
         if timeout.is_some_and(|timeout| timeout.is_zero()) {

@@ -13,17 +13,44 @@ const MAX_SHRINKS: usize = 3;
 impl ProcessGroup {
     /// Agrees with the other survivors of a failure on who is left, and makes a group of them.
     ///
-    /// Every survivor calls this; it needs neither rank 0 nor the store. It waits up to `patience`
-    /// for members that are alive but have not called it yet, and aborts this group if that has not
-    /// failed. Ranks keep their order, and [`world_ranks`](Self::world_ranks) says who they were.
+    /// Every survivor calls this; it needs neither rank 0 nor the store. It aborts this group if
+    /// that has not failed yet. It returns once every member has called it, has gone, or was blamed
+    /// as unresponsive, and waits up to `patience` for the others. So choose a `patience` well
+    /// above the time between two calls on the group. An [`abort`](Self::abort) on this rank ends
+    /// the wait. Ranks keep their order, and [`world_ranks`](Self::world_ranks) says who they were.
     ///
-    /// The survivors must be a strict majority of the members that are not proven gone, so two
-    /// sides of a partition never both go on.
+    /// Shrinking restores the group, but not the data: survivors may be one operation apart. A
+    /// group shrinks once, so after another failure shrink the new group. Subgroups shrink
+    /// separately. The launcher must leave the survivors running, as `rankwise run --keep-going`
+    /// does.
+    ///
+    /// # Who may go on
+    ///
+    /// The survivors must be a strict majority of the members that are not proven gone, so that two
+    /// sides of a partition never both go on. Three of four ranks may die and the last goes on, but
+    /// with two of four frozen, nobody does.
+    ///
+    /// A rank is proven gone if it closed the group or its end of a connection, or if a rank on its
+    /// host finds its Unix socket gone. Silence, resets, refusals and ICMP errors prove nothing,
+    /// since a firewall can cause them. A member that was silent, was blamed as unresponsive, or
+    /// missed an earlier shrink still counts after its death, because it may first have gone on
+    /// behind a partition. Half of the members are enough once all the others have died.
+    ///
+    /// This has three limits:
+    ///
+    /// - The proof comes from idle connections to a rank's neighbours, which are the ranks 1, 2, 4,
+    ///   16, 64 and so on before and after it. A rank that dies together with all its neighbours
+    ///   may leave none. If such ranks are at least as many as the survivors, there is no majority.
+    /// - Ranks must connect directly. A proxy that closes a connection looks like the rank behind
+    ///   it.
+    /// - Both sides of a partition could go on if one side shrinks and then loses ranks before the
+    ///   other has noticed the partition, and only the proofs of those deaths get through.
     ///
     /// # Errors
     ///
-    /// [`Error::NoMajority`] if too few came, after which it may be called again, and
-    /// [`Error::Excluded`] if the others went on without this rank.
+    /// [`Error::NoMajority`] if too few ranks came. Nothing is decided, and it may be called again.
+    /// [`Error::Excluded`] if the others went on without this rank, which was frozen, cut off or
+    /// late.
     #[track_caller]
     pub fn shrink(&self, patience: Duration) -> Result<Self, Error> {
         let _caller = Caller::here().enter();
@@ -41,6 +68,8 @@ impl ProcessGroup {
     /// This is the agreement of [`shrink`](Self::shrink), with its `patience` and its errors. If a
     /// member dies, or calls `shrink` because it has no `larger`, the result is the survivors of
     /// this group, and `larger` is closed. So the members never end up in two groups.
+    ///
+    /// The larger group is a job of its own, so its world ranks are its ranks.
     #[track_caller]
     pub fn grow(&self, larger: Self, patience: Duration) -> Result<Self, Error> {
         let _caller = Caller::here().enter();

@@ -33,7 +33,12 @@ impl ProcessGroup {
     /// `update` gets this rank's [`shard`](Self::shard) in [`Piece`]s, in order, each while it is
     /// still in the cache. So a rank does 1/N of an optimiser's work, and keeps 1/N of its state.
     /// The buffers have one length, but may differ in dtype, and lie in host memory. `gradients` is
-    /// only read.
+    /// only read, and what a rank's `weights` held outside its shard doesn't matter.
+    ///
+    /// The call sends as many bytes as an all-reduce. A piece has at most 512 KiB, and an empty shard
+    /// has none. Either buffer may be a [`SharedBuffer`](crate::SharedBuffer). Over shared memory, or
+    /// with [`reproducible`](crate::Options::reproducible), the reduced gradients have the bits of
+    /// [`all_reduce`](Self::all_reduce). Otherwise the order of their sum may differ from that one's.
     ///
     /// ```
     /// use rankwise_collectives::{ProcessGroup, ReduceOp};
@@ -58,6 +63,10 @@ impl ProcessGroup {
     /// If `update` fails or panics, the group fails with an error that names this rank, and a panic
     /// then goes on here. After any failure some weights may be new and others old. A collective of
     /// this group inside `update` is refused.
+    ///
+    /// Ranks that differ in length, dtype or `op` get a mismatch before any `update` is called. A rank
+    /// that owns elements and whose `update` was never called still has its old weights, unless they
+    /// are in a shared buffer.
     #[track_caller]
     pub fn all_reduce_update<G, W>(
         &self,

@@ -8,6 +8,12 @@ use std::fmt;
 /// that is NaN is always the same positive quiet NaN, so that every rank has the same bits.
 ///
 /// Complex numbers have `Sum`, `Avg`, `ScaledSum` and `Product`.
+///
+/// Denormals are kept, even in a program that flushes its own. A result overflows to infinity,
+/// except in `f8e4m3`, which has none and saturates at ±448.
+///
+/// Over shared memory, each element is summed in rank order. Between hosts the order depends on the
+/// algorithm and the length, unless [`reproducible`](crate::Options::reproducible) is set.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum ReduceOp {

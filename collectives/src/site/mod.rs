@@ -2,6 +2,10 @@
 //!
 //! Every call of a group records its [`Caller`], which is one word. That becomes a [`Site`], and
 //! goes to other ranks, only when somebody asks or the group fails.
+//!
+//! A library of your own passes on its caller's line with `#[track_caller]`, or with a `Caller`. A
+//! binding for another language implements [`Interpreter`]. A peer's stack is cut to 16 KiB, and
+//! control characters in it are replaced.
 
 mod caller;
 mod stack;

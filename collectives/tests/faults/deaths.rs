@@ -231,7 +231,7 @@ fn a_failure_that_a_rank_never_saw_or_got_over_is_no_excuse() {
 }
 
 #[test]
-#[ignore = "a measurement, for docs/failures.md"]
+#[ignore = "a measurement; run it with --ignored --nocapture"]
 fn time_to_detect_a_death() {
     for transport in ["auto", "tcp"] {
         let mut times: Vec<u64> = Vec::new();

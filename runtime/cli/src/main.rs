@@ -24,7 +24,7 @@ enum Command {
     Run(run::Args),
     /// Check a collective operation or the fused kernels, then time them.
     Bench(bench::Command),
-    /// Show what a job finds here, and what to change.
+    /// Check the launcher, hosts and network that a job would get, and suggest fixes.
     Doctor(doctor::Args),
     /// Show where each rank of your running jobs is, also when they hang.
     Status(status::Args),

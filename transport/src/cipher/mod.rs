@@ -26,6 +26,17 @@
 //! assert_eq!(&heard, b"hello");
 //! # std::io::Result::Ok(())
 //! ```
+//!
+//! The pre-shared key is an HMAC-SHA256 of its purpose, keyed by the secret. Between ranks, that
+//! secret is derived from the token and the rendezvous, so it fits one run of one job, and the
+//! handshake covers the job, both ranks and the connection's purpose. The length of a record is
+//! sealed apart from its data, so an altered length is an error and can't leave the reader waiting.
+//! Each direction changes its key after 65,536 messages, by Noise's `Rekey`.
+//!
+//! An eavesdropper still sees who talks, when and how much, and can delay or close a connection.
+//! Whoever learns the secret can stand between two ends as they connect, but can't open traffic
+//! that was only recorded. A processor without AES instructions is far slower; [`speed()`] measures
+//! this one. Nobody outside the project has reviewed this use of the protocol.
 
 mod error;
 mod handshake;

@@ -4,6 +4,8 @@
 //! [`Status`], which lists the members' contact points. A newcomer applies at the first of those
 //! until it gets an [`Invitation`]. A question and its answer are one connection, encrypted under
 //! the job's token, so nothing is held open for a peer that may freeze.
+//!
+//! A contact point keeps up to 64 connections open, for 5 s each, and drops the oldest beyond that.
 
 mod key;
 mod message;

@@ -2,6 +2,10 @@
 //!
 //! A [`Mesh`] runs one service thread, which makes every connection and serves the control
 //! channel. Data never passes through it: a [`Channel`] is read and written by its owner.
+//!
+//! Strangers and frozen peers can use up only so much. A rank keeps 128 more unproven connections
+//! than the job has ranks, for 10 s each, and drops the oldest beyond that. It keeps 16 MiB of
+//! control messages for a peer that doesn't read them, and drops later ones.
 
 mod acceptor;
 mod channel;

@@ -19,7 +19,7 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(60);
 /// A store in one file, on any file system with working `flock`.
 ///
 /// A writer that is killed leaves the store as it was before or after its call. The file only
-/// grows; it may be deleted whenever no job is starting. It is not PyTorch's file format.
+/// grows, up to 1 GiB; it may be deleted whenever no job is starting. It is not PyTorch's file format.
 pub struct FileStore {
     path: PathBuf,
     journal: Mutex<Journal>,

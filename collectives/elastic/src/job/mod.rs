@@ -41,11 +41,42 @@ enum Role {
 
 /// One rank of a data-parallel job that outlives any of its ranks.
 ///
-/// A step's samples depend on the seed and the step's number alone. Whoever dies or joins, each
-/// counts once, and all ranks get the same bits for the mean gradient.
+/// A step's samples depend only on the seed and the step's number. Whichever ranks die or join,
+/// each sample counts once, and all ranks get the same bits for the mean gradient. The weights are
+/// those of one undisturbed rank, up to the order of summation.
 ///
-/// Dropping it leaves the job, which goes on. A program that has come to its end calls
-/// [`finish`](Self::finish).
+/// A program that has come to its end calls [`finish`](Self::finish). Dropping this value instead
+/// leaves the job, which goes on without this rank.
+///
+/// # Writing the loop
+///
+/// - Loop on [`step`](Self::step) or [`epoch`](Self::epoch), and not on a counter of your own. They
+///   begin at the job's current step on a newcomer, and jump on a rank that has missed steps.
+/// - Call [`next_batch`](Self::next_batch) until it gives `None`. There may be no batches, or
+///   several.
+/// - Change the [`State`] and call collectives only after that, since the state is saved as a step
+///   begins. Everything that a step changes must be part of the state.
+///
+/// # When a rank is lost
+///
+/// The others compute its share of the step, and go on. A rank that is frozen or cut off is left
+/// out at the [timeout](Config::options), and joins again by itself once it can. The ranks that go
+/// on must be [a majority](rankwise_collectives::ProcessGroup::shrink). A minority waits for the
+/// others for 10 minutes, or the timeout if that is longer, and then fails. A mismatch of
+/// collectives is an error on all ranks, since it would only repeat.
+///
+/// # When a rank joins
+///
+/// A newcomer gets the state from all members in turn, in blocks of 4 MiB, and only the blocks
+/// whose hashes differ from its own. The members train meanwhile, though for a state of up to 64
+/// MiB they first wait up to a second. The newcomer then runs the program's loop for the steps that
+/// it has missed, with no batches and with the members' gradients. It jumps to the current step
+/// instead, while the members wait, if those gradients are larger than the state, if the program
+/// calls collectives on the [`group`](Self::group), or if an earlier newcomer failed to catch up.
+///
+/// During a join each member holds one more copy of the state, and rank 0 up to two. Members listen
+/// for newcomers on a port of their own, and answer only those that prove the job's token. A job
+/// with no token makes one, so that only its own ranks can come back.
 #[derive(Debug)]
 pub struct Elastic {
     role: Role,

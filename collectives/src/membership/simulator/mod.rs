@@ -2,6 +2,19 @@
 //!
 //! `MEMBERSHIP_SEED` and `MEMBERSHIP_COUNT` choose the seeds, and `MEMBERSHIP_RANKS` gives them all
 //! one size. With `MEMBERSHIP_TRACE`, every message is printed.
+//!
+//! A seed is a job of 3 to 100 ranks, mostly under 9, that shrinks after each error. A fifth of the
+//! seeds have one fault. Two fifths have up to twelve, with one-way partitions and messages that
+//! overtake each other. A fifth have a lasting partition, and a fifth grow during their faults.
+//! `cargo xtask soak membership` runs 100,000 seeds, and a failure prints its replay command.
+//!
+//! The checker demands that:
+//!
+//! - all ranks that learn how a group has shrunk learn the same members, who asked to go on and are
+//!   a majority of those still there;
+//! - nobody goes on in a larger group that the members have not decided for;
+//! - after a single fault, every other rank names the same culprit and finishes the job;
+//! - no rank that is alive and not frozen waits for ever.
 
 mod checker;
 mod network;

@@ -19,7 +19,7 @@ pub struct Args {
     #[arg(short = 'n', long, value_name = "N", value_parser = run::count)]
     pub ranks: Option<usize>,
 
-    /// Pin them, as `rankwise run --pin` does.
+    /// Pin those ranks to cores, as `rankwise run --pin` does.
     #[arg(long, requires = "ranks")]
     pub pin: bool,
 
@@ -35,7 +35,7 @@ pub struct Args {
     #[arg(long, ignore_case = true)]
     pub transport: Option<TransportArg>,
 
-    /// Where the buffers lie: cpu, cuda:N on every rank, or cuda for each host's GPUs in turn.
+    /// Where the buffers are: cpu, cuda:N on every rank, or cuda for each host's GPUs in turn.
     #[arg(long, default_value = "cpu")]
     pub device: Place,
 
@@ -78,11 +78,13 @@ pub enum Op {
     AllReduce,
     /// From each rank in turn.
     Broadcast,
+    /// Equal parts.
     #[value(name = "allgather", aliases = ["all_gather", "all-gather"])]
     AllGather,
-    /// Sum.
+    /// Sum, of which each rank gets an equal part.
     #[value(name = "reduce_scatter", aliases = ["reducescatter", "reduce-scatter"])]
     ReduceScatter,
+    /// Equal parts.
     #[value(name = "alltoall", aliases = ["all_to_all", "all-to-all"])]
     AllToAll,
     /// Ignores the size.

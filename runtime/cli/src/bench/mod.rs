@@ -27,6 +27,7 @@ const DEFAULT_SIZES: [usize; 6] = [8, 1 << 10, 64 << 10, 1 << 20, 25 << 20, 128 
 #[derive(Debug, clap::Args)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 #[command(disable_help_subcommand = true)]
+#[command(after_long_help = include_str!("help.txt"))]
 pub struct Command {
     #[command(flatten)]
     collective: Option<Args>,

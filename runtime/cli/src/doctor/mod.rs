@@ -24,6 +24,7 @@ use crate::run;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, clap::Args)]
+#[command(after_long_help = include_str!("help.txt"))]
 pub struct Args {
     /// Start this many local ranks. Without it, be one rank of the launcher's job.
     #[arg(short = 'n', long, value_name = "N", value_parser = run::count)]

@@ -23,6 +23,7 @@ const A_TOKEN: &str = "RANKWISE_TOKEN, a secret that is the same on every node a
                        job, as from `openssl rand -hex 32`";
 
 #[derive(Debug, Parser)]
+#[command(after_long_help = include_str!("help.txt"))]
 pub struct Args {
     /// How many ranks to start on this node.
     #[arg(short = 'n', long, visible_alias = "nproc-per-node", value_name = "N", value_parser = count)]
@@ -32,7 +33,7 @@ pub struct Args {
     #[arg(long)]
     pin: bool,
 
-    /// Leave the other ranks running when one fails.
+    /// Leave the other ranks running when a rank or a node fails. The exit status still reports it.
     #[arg(long)]
     keep_going: bool,
 

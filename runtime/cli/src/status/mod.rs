@@ -15,6 +15,7 @@ use crate::exit::{self, SUCCESS};
 const AT_ONCE: usize = 64;
 
 #[derive(Debug, clap::Args)]
+#[command(after_long_help = include_str!("help.txt"))]
 pub struct Args {
     /// The name of a job, or its beginning. Without one, all your jobs on this host are shown.
     job: Option<String>,

@@ -1,4 +1,17 @@
 //! Elastic jobs whose ranks are killed, frozen, cut off and added. Each seed has a sandbox.
+//!
+//! A seed is a job of real processes that meets 20 faults, up to four at once, aimed at recoveries,
+//! deadlines and transfers of the state. One member always lives, and a majority is there or comes
+//! back. The checks are that:
+//!
+//! - every step, on every process, has the samples of an undisturbed rank, and `f64` weights within
+//!   1e-8 of that rank's;
+//! - all processes that go on from a step have the same bits for it, so two sides never both train;
+//! - a majority goes on during a freeze or a partition, and afterwards every living process is a
+//!   member again;
+//! - the job ends, and all processes exit with status 0 and the same state.
+//!
+//! A seed that fails keeps its log, and prints the command that runs its faults again.
 
 mod job;
 mod ledger;

@@ -18,6 +18,7 @@ use super::timing::{BATCH_SECONDS, BATCHES};
 use crate::exit::SUCCESS;
 
 #[derive(Debug, clap::Args)]
+#[command(after_long_help = include_str!("help.txt"))]
 pub struct Args {
     /// Elements in a tensor, in rows of 1024; K, M and G are powers of 1024.
     #[arg(long, value_delimiter = ',', default_value = "65536,16777216", value_parser = elements)]

@@ -10,6 +10,10 @@
 //! ```
 //!
 //! The provider never sees a caller's memory, so these links ignore registrations.
+//!
+//! No provider that this has run on demands `FI_MR_ENDPOINT` or lacks a descriptor to sleep on, so
+//! the code for those cases has never run. `TEST_TRANSPORT=fabric` runs any test of
+//! `rankwise-collectives` over libfabric in place of TCP.
 
 mod abi;
 mod choice;
