@@ -34,10 +34,10 @@ pub(crate) struct Code {
 
 type Loaded = HashMap<(DeviceId, Variant), Arc<[Launch]>>;
 
-#[derive(Clone, Copy)]
 struct Launch {
     function: Function,
     joins: bool,
+    _keeps_it_loaded: Arc<Module>,
 }
 
 impl Code {
@@ -85,7 +85,7 @@ impl Code {
             None => null_mut(),
         };
         let arguments = plan.arguments(variant, first, scalars);
-        let launch = |&Launch { function, joins }: &Launch| {
+        let launch = |&Launch { function, joins, .. }: &Launch| {
             let blocks = match joins {
                 true => plan.lines.div_ceil(variant.threads / plan.joiners(variant)),
                 false => plan.items(variant).div_ceil(variant.items()),
@@ -104,7 +104,7 @@ impl Code {
             return Ok(Arc::clone(launches));
         }
         log::debug!("a kernel on {device} needs {variant:?}");
-        let module = Module::through(&self.cache, *device, &source(&self.outline, variant))?;
+        let module = Module::hold(&self.cache, *device, &source(&self.outline, variant))?;
         let (stages, mut names) = (&self.outline.schedule.stages, Vec::new());
         if variant.is_split() {
             for (index, stage) in stages.iter().enumerate() {
@@ -115,8 +115,10 @@ impl Code {
         } else {
             names.push((WHOLE.to_owned(), false));
         }
-        let find =
-            |(name, joins): (String, _)| Ok(Launch { function: module.function(&name)?, joins });
+        let find = |(name, joins): (String, _)| {
+            let function = module.function(&name)?;
+            Ok(Launch { function, joins, _keeps_it_loaded: Arc::clone(&module) })
+        };
         let launches: Arc<[Launch]> = names.into_iter().map(find).collect::<Result<_>>()?;
         self.loaded().insert(key.clone(), Arc::clone(&launches));
         Ok(launches)

@@ -3,8 +3,9 @@
 
 use std::collections::HashMap;
 use std::ffi::{CString, c_char, c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use rankwise_devices::cuda::{Card, Current, Library, check, stream_from_raw};
 use rankwise_devices::{DeviceId, Stream};
@@ -21,7 +22,7 @@ const NOT_FOUND: c_int = 500;
 #[repr(transparent)]
 struct Handle(*mut c_void);
 
-// SAFETY: any thread may use the driver's handles, and these are never released.
+// SAFETY: any thread may use the driver's handles.
 unsafe impl Send for Handle {}
 // SAFETY: as above.
 unsafe impl Sync for Handle {}
@@ -32,9 +33,24 @@ type Find = unsafe extern "C" fn(*mut Handle, Handle, *const c_char) -> c_int;
 type Launch = unsafe extern "C" fn(
     Handle, u32, u32, u32, u32, u32, u32, u32, *mut c_void, *const *const c_void, *mut c_void,
 ) -> c_int;
+type Unload = unsafe extern "C" fn(Handle) -> c_int;
+type Synchronize = unsafe extern "C" fn() -> c_int;
 
-/// Compiled code on one GPU. It stays there until the process ends, since queued work may need it
-/// at any time, and unloading would wait for all of the card's streams.
+/// Once a card has this many modules that nobody holds, the next load unloads them.
+const MOST_UNUSED: usize = 32;
+
+type Loaded = HashMap<(DeviceId, Key), Arc<Module>>;
+
+fn loaded() -> MutexGuard<'static, Loaded> {
+    static LOADED: LazyLock<Mutex<Loaded>> = LazyLock::new(Mutex::default);
+    LOADED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Your own compiled code on one GPU.
+///
+/// It stays loaded until the process ends, because this handle and its [`Function`]s can be copied
+/// freely. Equal sources share one module. Code that is generated without end belongs in a
+/// [`Kernel`](crate::Kernel), which is unloaded.
 #[derive(Clone, Copy, Debug)]
 pub struct Module {
     device: DeviceId,
@@ -42,27 +58,45 @@ pub struct Module {
 }
 
 impl Module {
+    /// A module that is never unloaded.
     pub(crate) fn through(cache: &Cache, device: DeviceId, source: &str) -> Result<Module> {
-        static LOADED: LazyLock<Mutex<HashMap<(DeviceId, Key), Module>>> =
-            LazyLock::new(Mutex::default);
-        let loaded = || LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(**ManuallyDrop::new(Self::hold(cache, device, source)?))
+    }
 
+    /// The module's functions may be launched only while the result lives. They need not have run
+    /// when it is dropped.
+    pub(super) fn hold(cache: &Cache, device: DeviceId, source: &str) -> Result<Arc<Module>> {
         let nvrtc = Nvrtc::new(Card::get(device)?.compute_capability())?;
         let key = nvrtc.key(source)?;
         let cubin = nvrtc.cubin(cache, &key, source)?;
-        let key = if includes(source) { key.with(&cubin) } else { key };
-        if let Some(&module) = loaded().get(&(device, key)) {
-            return Ok(module);
+        let key = (device, if includes(source) { key.with(&cubin) } else { key });
+        if let Some(module) = loaded().get(&key) {
+            return Ok(Arc::clone(module));
         }
-        // No lock is held meanwhile. Threads that race load a copy each, which does no harm.
+        // No lock is held meanwhile, since these calls may wait for the card.
         let (stream, mut handle) = (any_stream(device)?, Handle(null_mut()));
         let current = Current::of(&stream)?;
+        unload_unused(&current)?;
         // SAFETY: that is the function's type, and the image is whole, as NVRTC made it.
         check("cuModuleLoadData", unsafe {
             let load = Library::driver()?.symbol::<Load>(c"cuModuleLoadData")?;
             current.making_room(OUT_OF_MEMORY, || load(&mut handle, cubin.as_ptr()))
         })?;
-        Ok(*loaded().entry((device, key)).or_insert(Self { device, handle }))
+        let ours = Arc::new(Self { device, handle });
+        let first = Arc::clone(loaded().entry(key).or_insert_with(|| Arc::clone(&ours)));
+        if !Arc::ptr_eq(&first, &ours) {
+            // SAFETY: another thread loaded it first, and nobody has seen this copy.
+            unsafe { ours.unload(&current) }?;
+        }
+        Ok(first)
+    }
+
+    /// # Safety
+    /// None of its kernels is queued, or will be.
+    unsafe fn unload(&self, _: &Current<'_>) -> Result<()> {
+        // SAFETY: that is the function's type, and the module's context is current.
+        let code = unsafe { Library::driver()?.symbol::<Unload>(c"cuModuleUnload")?(self.handle) };
+        Ok(check("cuModuleUnload", code)?)
     }
 
     /// Finds a kernel that is `extern "C" __global__`.
@@ -89,6 +123,29 @@ impl Module {
         }
         check("cuModuleGetFunction", code)?;
         Ok(Function { device: self.device, handle, launch })
+    }
+}
+
+/// Unloading waits for the whole card. So it is done just before a load, which may wait in the same
+/// way, and never in a drop or on another thread, where it could keep out of the driver a thread
+/// that a stream is waiting for.
+fn unload_unused(current: &Current<'_>) -> Result<()> {
+    let is_unused = |key: &(DeviceId, Key), module: &mut Arc<Module>| {
+        key.0 == current.card().id() && Arc::get_mut(module).is_some()
+    };
+    let mut all = loaded();
+    if all.iter_mut().map(|(key, it)| usize::from(is_unused(key, it))).sum::<usize>() < MOST_UNUSED
+    {
+        return Ok(());
+    }
+    let unused = Vec::from_iter(all.extract_if(is_unused));
+    drop(all);
+    // SAFETY: that is the function's type. Nobody can launch their kernels any more, and those that
+    // were queued have run once it returns.
+    unsafe {
+        let synchronize = Library::driver()?.symbol::<Synchronize>(c"cuCtxSynchronize")?;
+        check("cuCtxSynchronize", synchronize())?;
+        unused.iter().try_for_each(|(_, module)| module.unload(current))
     }
 }
 

@@ -3,11 +3,14 @@
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use rankwise_devices::cuda::Library;
 
-use crate::native::{Built, Cache, Key, WorkFolder};
+use crate::native::{self, Built, Cache, Compiler, Key, WorkFolder};
 use crate::{Error, Result};
 
 /// Arithmetic is IEEE 754's, as the source has it: not contracted, and with denormals.
@@ -17,12 +20,16 @@ const OPTIONS: [&str; 5] =
 /// NVRTC may recurse along a chain of operations, and a caller's stack may be small.
 const LEAST_STACK: usize = 64 << 20;
 const STACK_FOR_A_BYTE: usize = 256;
+/// How long a cancelled compilation gets to end, before its thread is left behind.
+const GRACE: Duration = Duration::from_secs(1);
 
 type Handle = *mut c_void;
 type Texts = *const *const c_char;
 type Create =
     unsafe extern "C" fn(*mut Handle, *const c_char, *const c_char, c_int, Texts, Texts) -> c_int;
 type Compile = unsafe extern "C" fn(Handle, c_int, Texts) -> c_int;
+type Callback = unsafe extern "C" fn(*const AtomicBool, *mut c_void) -> c_int;
+type SetCallback = unsafe extern "C" fn(Handle, Callback, *const AtomicBool) -> c_int;
 type Destroy = unsafe extern "C" fn(*mut Handle) -> c_int;
 type Size = unsafe extern "C" fn(Handle, *mut usize) -> c_int;
 type Get = unsafe extern "C" fn(Handle, *mut u8) -> c_int;
@@ -34,6 +41,7 @@ pub(super) struct Nvrtc {
     library: &'static Library,
     architecture: String,
     pub options: Vec<String>,
+    pub timeout: Duration,
 }
 
 impl Nvrtc {
@@ -41,7 +49,8 @@ impl Nvrtc {
         let architecture = format!("sm_{major}{minor}");
         let mut options = Vec::from(OPTIONS.map(String::from));
         options.push(format!("--gpu-architecture={architecture}"));
-        Ok(Self { library: Library::nvrtc()?, architecture, options })
+        let timeout = Compiler::timeout_from_env()?;
+        Ok(Self { library: Library::nvrtc()?, architecture, options, timeout })
     }
 
     pub fn key(&self, source: &str) -> Result<Key> {
@@ -76,23 +85,46 @@ impl Nvrtc {
         };
         let options = self.options.iter().map(|it| text(it)).collect::<Result<Vec<_>>>()?;
         let stack = source.len().saturating_mul(STACK_FOR_A_BYTE).max(LEAST_STACK);
-        let (source, name, mut handle) = (text(source)?, c"kernel.cu", null_mut());
-        // SAFETY: these are the functions' types, and the texts outlive the calls.
+        let program = self.create(&text(source)?)?;
+        // SAFETY: that is the function's type.
+        let compile = unsafe { self.library.symbol::<Compile>(c"nvrtcCompileProgram")? };
+        let (is_cancelled, (sender, outcome)) = (program.is_cancelled.clone(), mpsc::channel());
+        let run = move || {
+            let options = Vec::from_iter(options.iter().map(|option| option.as_ptr()));
+            // SAFETY: this thread owns the program and the texts.
+            let code = unsafe { compile(program.handle, options.len() as c_int, options.as_ptr()) };
+            let _the_caller_may_have_left = sender.send((code, program));
+        };
+        let builder = thread::Builder::new().name("rankwise-nvrtc".into()).stack_size(stack);
+        builder.spawn(run).map_err(|it| self.error("it has no thread".into(), it.to_string()))?;
+        let Ok((code, program)) = outcome.recv_timeout(self.timeout) else {
+            is_cancelled.store(true, Ordering::Relaxed);
+            drop(outcome.recv_timeout(GRACE));
+            let (command, limit) = (format!("NVRTC for {}", self.architecture), self.timeout);
+            return Err(native::Error::Timeout { command, limit, output: String::new() }.into());
+        };
+        let compiled = Compiled { nvrtc: self, program };
+        if code == 0 { Ok(compiled) } else { Err(self.error(self.describe(code), compiled.log()?)) }
+    }
+
+    fn create(&self, source: &CStr) -> Result<Program> {
+        unsafe extern "C" fn must_stop(is_cancelled: *const AtomicBool, _: *mut c_void) -> c_int {
+            // SAFETY: the program that is being compiled owns it.
+            unsafe { (*is_cancelled).load(Ordering::Relaxed).into() }
+        }
+        let (name, mut handle) = (c"kernel.cu", null_mut());
+        // SAFETY: these are the functions' types. NVRTC copies the texts, and the flag lives as
+        // long as the program.
         unsafe {
             let create = self.library.symbol::<Create>(c"nvrtcCreateProgram")?;
-            let compile = self.library.symbol::<Compile>(c"nvrtcCompileProgram")?;
             let destroy = self.library.symbol::<Destroy>(c"nvrtcDestroyProgram")?;
             self.check(create(&mut handle, source.as_ptr(), name.as_ptr(), 0, null(), null()))?;
-            let compiled = Compiled { nvrtc: self, handle, destroy };
-            let run = || {
-                let options = Vec::from_iter(options.iter().map(|option| option.as_ptr()));
-                compile(compiled.handle(), options.len() as c_int, options.as_ptr())
-            };
-            match on_large_stack(stack, run) {
-                Ok(0) => Ok(compiled),
-                Ok(code) => Err(self.error(self.describe(code), compiled.log()?)),
-                Err(error) => Err(self.error("it has no thread".into(), error.to_string())),
+            let program = Program { handle, destroy, is_cancelled: Arc::default() };
+            // Before 12.8 a compilation can't be cancelled.
+            if let Ok(set) = self.library.symbol::<SetCallback>(c"nvrtcSetFlowCallback") {
+                self.check(set(handle, must_stop, Arc::as_ptr(&program.is_cancelled)))?;
             }
+            Ok(program)
         }
     }
 
@@ -121,28 +153,28 @@ pub(super) fn includes(source: &str) -> bool {
     source.lines().filter_map(|line| line.split_once('#')).any(|(_, rest)| rest.contains("include"))
 }
 
-fn on_large_stack(bytes: usize, run: impl FnOnce() -> c_int + Send) -> std::io::Result<c_int> {
-    let builder = thread::Builder::new().name("rankwise-nvrtc".into()).stack_size(bytes);
-    thread::scope(|scope| {
-        let ended = builder.spawn_scoped(scope, run)?.join();
-        Ok(ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-    })
+struct Program {
+    handle: Handle,
+    destroy: Destroy,
+    is_cancelled: Arc<AtomicBool>,
+}
+
+// SAFETY: a program belongs to no thread.
+unsafe impl Send for Program {}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // SAFETY: the program is ours, and is not used again.
+        unsafe { (self.destroy)(&mut self.handle) };
+    }
 }
 
 pub(super) struct Compiled<'a> {
     nvrtc: &'a Nvrtc,
-    handle: Handle,
-    destroy: Destroy,
+    program: Program,
 }
 
-// SAFETY: a program belongs to no thread, and is only changed while its maker waits for that.
-unsafe impl Sync for Compiled<'_> {}
-
 impl Compiled<'_> {
-    fn handle(&self) -> Handle {
-        self.handle
-    }
-
     pub fn log(&self) -> Result<String> {
         let bytes = self.read(c"nvrtcGetProgramLogSize", c"nvrtcGetProgramLog")?;
         Ok(String::from_utf8_lossy(&bytes).trim_end_matches(['\0', '\n']).to_owned())
@@ -150,20 +182,13 @@ impl Compiled<'_> {
 
     /// `size` and `get` are one of NVRTC's pairs of functions that give a result.
     pub fn read(&self, size: &CStr, get: &CStr) -> Result<Vec<u8>> {
-        let (library, mut length) = (self.nvrtc.library, 0);
+        let (library, handle, mut length) = (self.nvrtc.library, self.program.handle, 0);
         // SAFETY: all those pairs have these types, and the second writes what the first said.
         unsafe {
-            self.nvrtc.check(library.symbol::<Size>(size)?(self.handle, &mut length))?;
+            self.nvrtc.check(library.symbol::<Size>(size)?(handle, &mut length))?;
             let mut bytes = vec![0; length];
-            self.nvrtc.check(library.symbol::<Get>(get)?(self.handle, bytes.as_mut_ptr()))?;
+            self.nvrtc.check(library.symbol::<Get>(get)?(handle, bytes.as_mut_ptr()))?;
             Ok(bytes)
         }
-    }
-}
-
-impl Drop for Compiled<'_> {
-    fn drop(&mut self) {
-        // SAFETY: the program is ours, and is not used again.
-        unsafe { (self.destroy)(&mut self.handle) };
     }
 }

@@ -229,6 +229,7 @@ mod nvrtc {
             let loaded = report.sizes("ld.global").iter().sum::<usize>();
             assert!(loaded <= copies * elements * dtype.size(), "{shape:?}: {loaded}");
             assert_eq!(report.count("fma"), elements * fmas, "{shape:?}");
+            assert!(copies == 2 || report.count("bra") <= 12, "{shape:?}: {}", report.count("bra"));
         }
         for (shape, axis) in [([8, 1 << 17], 1), ([2000, 1 << 14], 0)] {
             compile(&softmax(F16, axis), &dense([&shape]));
@@ -250,6 +251,18 @@ mod nvrtc {
         let sum = Program::new((0..8000).fold(sum, |sum, _| sum + 1)).unwrap();
         let (_, source) = generate(&sum, &vec![dense([&[1000]])[0]; Program::MAX_ARGUMENTS]);
         Nvrtc::new(ARCHITECTURES[1]).unwrap().compile(&source).unwrap();
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn a_long_compilation_ends_at_the_time_limit() {
+        let chain = (0..8000).fold(Expr::input(0, F32), |x, _| x + 1);
+        let (_, source) = generate(&Program::new(chain).unwrap(), &dense([&[1000]]));
+        let mut nvrtc = Nvrtc::new(ARCHITECTURES[1]).unwrap();
+        nvrtc.timeout = std::time::Duration::from_millis(1);
+        let error = nvrtc.compile(&source).map(drop).unwrap_err();
+        assert!(matches!(error, Error::Native(crate::native::Error::Timeout { .. })), "{error}");
+        Nvrtc::new(ARCHITECTURES[1]).unwrap().compile("__global__ void f() {}").unwrap();
     }
 
     #[test]

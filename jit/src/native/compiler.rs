@@ -110,12 +110,13 @@ impl Compiler {
                 },
             ),
         };
-        let timeout = rankwise_settings::jit::TIMEOUT
-            .read()
-            .time_limit()
-            .map_err(Error::variable)?
-            .unwrap_or(DEFAULT_TIMEOUT);
+        let timeout = Self::timeout_from_env()?;
         Ok(Self::found(language, found)?.timeout(timeout))
+    }
+
+    pub(crate) fn timeout_from_env() -> Result<Duration> {
+        let limit = rankwise_settings::jit::TIMEOUT.read().time_limit();
+        Ok(limit.map_err(Error::variable)?.unwrap_or(DEFAULT_TIMEOUT))
     }
 
     /// The compiler that `command` names, in any form that `CC` can have: `clang`, `ccache gcc`,

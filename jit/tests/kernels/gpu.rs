@@ -2,14 +2,17 @@
 //! the CPU are in the other files.
 #![allow(unsafe_code)]
 
+use std::process::Command;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use fastrand::Rng;
+use rankwise_devices::cuda::Library;
 use rankwise_devices::{Counter, Device, DeviceId, Tensor};
 use rankwise_jit::DType::{self, BF16, F16, F32, F64, I8, I64, U8, U32};
 use rankwise_jit::Reduction::{Max, Mean, Min, Sum};
 use rankwise_jit::cuda::Module;
-use rankwise_jit::native::Cache;
+use rankwise_jit::native::{self, Cache};
 use rankwise_jit::{Error, Expr, Jit, Kernel, Layout, Options, Program, TensorRef};
 
 use crate::array::{Array, Call, Number, run};
@@ -223,4 +226,62 @@ fn your_own_source_is_compiled_and_launched() {
         matches!(&error, Error::Nvrtc { log, .. } if log.contains("undeclared_name")),
         "{error}"
     );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_compilation_that_never_ends_is_given_up() {
+    child("compile_for_ever", &[("RANKWISE_JIT_TIMEOUT", "300ms")]);
+}
+
+/// The header is a pipe that nobody writes, as on a file system that has stopped answering.
+pub fn compile_for_ever() {
+    let folder = tempfile::tempdir().unwrap();
+    let pipe = folder.path().join("pipe.h");
+    assert!(Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    let source = format!("#include {pipe:?}\n");
+    let error = Module::compile(&GPU.jit, GPU.device.id(), &source).unwrap_err();
+    // Lets the compiler go on.
+    drop(std::fs::File::options().read(true).write(true).open(pipe).unwrap());
+    assert!(matches!(error, Error::Native(native::Error::Timeout { .. })), "{error}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn dropped_kernels_still_run_and_are_unloaded_later() {
+    child("drop_kernels", &[]);
+}
+
+/// Each kernel is dropped while its stream is held, so a drop that waited would never return.
+pub fn drop_kernels() {
+    // SAFETY: the model's function has this type. A real driver has none.
+    let count = unsafe {
+        Library::driver().unwrap().symbol::<extern "C" fn() -> usize>(c"model_loaded_modules")
+    };
+    let (device, gate) = (&GPU.device, Counter::new(&GPU.device).unwrap());
+    let mut total = Tensor::zeros(device, U32, &[1]).unwrap();
+    let adder = |amount: u32| {
+        let program = Program::builder().update(0, Expr::input(0, U32) + amount).build().unwrap();
+        gpu(Cache::from_env().unwrap()).kernel_for(&program, device.id()).unwrap()
+    };
+    let mut run = |kernel: &Kernel| kernel.run(&[], &[], &mut [total.as_mut().unwrap()]).unwrap();
+    let kept = adder(1000);
+    run(&kept);
+    for amount in 1..=36 {
+        let kernel = adder(amount);
+        run(&kernel);
+        device.stream().wait_counter(&gate, amount).unwrap();
+        run(&kernel);
+        drop(kernel);
+        assert!(count.as_ref().map_or(0, |count| count()) <= 1 + 32);
+        // The 33rd load is the one that unloads, and finds the last kernel still queued.
+        let (gate, delay) = (gate.clone(), Duration::from_secs(if amount == 32 { 2 } else { 0 }));
+        std::thread::spawn(move || {
+            std::thread::sleep(delay);
+            gate.set(amount);
+        });
+    }
+    run(&kept);
+    run(&adder(1));
+    assert_eq!(total.to_vec::<u32>().unwrap(), [2001 + 36 * 37]);
 }

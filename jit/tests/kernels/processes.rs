@@ -105,6 +105,20 @@ fn hold_a_stream() {
 }
 
 #[test]
+#[cfg(feature = "cuda")]
+#[ignore = "a child process of other tests"]
+fn compile_for_ever() {
+    crate::gpu::compile_for_ever();
+}
+
+#[test]
+#[cfg(feature = "cuda")]
+#[ignore = "a child process of other tests"]
+fn drop_kernels() {
+    crate::gpu::drop_kernels();
+}
+
+#[test]
 fn without_a_compiler_there_is_one_warning_and_the_interpreter() {
     let text = child("report", &[("PATH", "/nonexistent"), ("CC", "")]);
     assert_eq!(text.matches("kernels will be interpreted").count(), 1, "{text}");

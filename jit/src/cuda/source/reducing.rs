@@ -194,7 +194,9 @@ impl Writer<'_> {
             Some(rounds) => (format!("UNROLL for (int base = 0; base < {rounds}"), "base + k"),
             None => ("_Pragma(\"unroll 1\") for (int base = 0; base * ROUND < me.left".into(), "k"),
         };
-        self.block(head + "; base += DEPTH)", |this| {
+        // With a condition on each store, the assembler gives each division a branch of its own.
+        let guard = if stage.folds.is_empty() { "if (!EXACT || me.is_active) " } else { "" };
+        self.block(format!("{guard}{head}; base += DEPTH)"), |this| {
             let reads = Vec::from_iter(outline.reads(stage).into_iter().filter(|&it| !is_held(it)));
             if !reads.is_empty() {
                 this.load(&reads, this.variant.depth, "base");
