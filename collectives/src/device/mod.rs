@@ -23,6 +23,6 @@ pub(crate) use held::Held;
 #[cfg(feature = "cuda")]
 pub(crate) use nccl_codes::nccl_codes;
 pub(crate) use operands::{Operand, Operands};
-pub(crate) use side_stream::{Pinned, SideStream};
+pub(crate) use side_stream::SideStream;
 pub(crate) use transfer::{Backlog, Transfer};
 pub(crate) use watch::{Prober, device_failure, watch};

@@ -1,4 +1,7 @@
-//! Messages from and to device buffers, each of which goes whole through pinned memory.
+//! Messages from and to device buffers, each of which goes whole through host memory.
+//!
+//! That memory is pinned up to a limit, and ordinary beyond it. Making a message wait for room
+//! instead would deadlock with a peer that takes its messages in another order.
 //!
 //! No stream waits for the host here, and the threads that drive the mailbox make no driver call.
 #![allow(unsafe_code)]
@@ -6,21 +9,27 @@
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use rankwise_devices::{Counter, Device, Event, RawBuffer, Stream};
+use rankwise_devices::{Counter, DType, Device, Event, RawBuffer, Stream, Tensor};
 
 use super::payload::Payload;
 use super::{Messages, Outcome, Received, Request};
-use crate::device::{Held, Operand, Operands, Pinned, Prober, device_failure, watch};
+use crate::device::{Held, Operand, Operands, Prober, device_failure, watch};
 use crate::health::{Awaited, Health};
 use crate::progress::contain;
 use crate::site::Caller;
 use crate::work::{Precede, Slot};
 use crate::{Call, Cause, Error, Work, lock};
 
-/// Past this much pinned memory in sends, synchronizing one waits for it to end.
+/// Once a group's sends, or its receives, have pinned this much, further ones pin nothing.
+const MAX_PINNED_BYTES: usize = 256 << 20;
+/// Past this much host memory in sends, synchronizing one waits for it to end.
 const MAX_UNSENT_BYTES: usize = 256 << 20;
 /// The least that a send counts for, which bounds their number too.
 const MIN_UNSENT_BYTES: usize = 256 << 10;
+
+/// The values of a bounce buffer's counter: its stream has come to the copy, and has made it.
+const READY: u32 = 1;
+const COPIED: u32 = 2;
 
 /// Three threads, which exist only while they have work.
 #[derive(Debug)]
@@ -29,6 +38,8 @@ pub(super) struct Relay {
     departures: Stream,
     held: AtomicUsize,
     unsent_bytes: Arc<AtomicUsize>,
+    /// By receives, and by sends.
+    pinned_bytes: [Arc<AtomicUsize>; 2],
     /// Takes what has arrived to the device.
     arrivals: Stream,
     /// A stream for that on each device.
@@ -39,8 +50,9 @@ pub(super) struct Relay {
 impl Relay {
     pub(super) fn new() -> Self {
         let [departures, arrivals] = [(); 2].map(|()| Device::cpu().stream().clone());
-        let (held, unsent_bytes, copiers) = Default::default();
-        Self { departures, held, unsent_bytes, arrivals, copiers, prober: Prober::new() }
+        let (held, unsent_bytes, pinned_bytes, copiers) = Default::default();
+        let prober = Prober::new();
+        Self { departures, held, unsent_bytes, pinned_bytes, arrivals, copiers, prober }
     }
 
     #[inline]
@@ -68,35 +80,88 @@ impl Relay {
     }
 }
 
-/// A device buffer, and its bounce buffer in pinned memory.
+/// Bytes that count towards a total until this is dropped.
+struct Claim(Arc<AtomicUsize>, usize);
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Ordering::Relaxed);
+    }
+}
+
+/// A bounce buffer.
+struct HostMemory {
+    address: usize,
+    _memory: Tensor,
+    /// Present if it is pinned.
+    claim: Option<Claim>,
+}
+
+impl HostMemory {
+    fn new(
+        home: &Stream,
+        bytes: usize,
+        total: &Arc<AtomicUsize>,
+    ) -> rankwise_devices::Result<Self> {
+        let add = |before| (before < MAX_PINNED_BYTES).then(|| before + bytes);
+        let has_room = total.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).is_ok();
+        let claim = has_room.then(|| Claim(total.clone(), bytes));
+        let host = if has_room { Device::of(home).host() } else { Device::cpu() };
+        let mut memory = Tensor::for_overwrite(&host, DType::U8, &[bytes])?;
+        let address = memory.as_mut()?.as_mut_ptr().expose_provenance();
+        Ok(Self { address, _memory: memory, claim })
+    }
+
+    fn start(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.address)
+    }
+}
+
+/// A device buffer, and its bounce buffer.
 struct Bounce {
     health: Arc<Health>,
+    call: Call,
     data: Operand,
     home: Stream,
-    pinned: Arc<Pinned>,
-    /// 1 once the copy between them has been made.
-    copied: Counter,
-    /// After a send's copy, or before a receive.
+    host: Arc<HostMemory>,
+    progress: Counter,
+    /// Before a receive, or after a send's copy.
     mark: Event,
 }
 
 impl Bounce {
-    fn new(health: &Arc<Health>, mut operands: Operands) -> Result<Self, Error> {
-        let device = operands.device()?;
+    fn new(messages: &Messages, mut operands: Operands, call: Call) -> Result<Self, Error> {
+        let (device, health, relay) = (operands.device()?, &messages.health, &messages.relay);
         let (home, sent) = (operands.homes.remove(0), operands.inputs.pop());
         let data = sent.unwrap_or_else(|| operands.outputs[0]);
         let make = || {
-            let pinned = Arc::new(Pinned::new(&home, data.bytes())?);
-            let copied = Counter::new(&Device::of(&home))?;
-            if sent.is_some() {
-                // SAFETY: both have this length. The buffer's own stream orders its later uses, and
-                // keeps the bounce buffer if the send ends first.
-                unsafe { home.copy_raw(pinned.at(0), data.pointer(), data.bytes()) }?;
-                home.set_counter(&copied, 1)?;
-            }
-            Ok(Self { health: health.clone(), data, mark: home.record()?, home, pinned, copied })
+            let total = &relay.pinned_bytes[usize::from(sent.is_some())];
+            let host = Arc::new(HostMemory::new(&home, data.bytes(), total)?);
+            let (progress, mark) = (Counter::new(&Device::of(&home))?, home.record()?);
+            let call = call.of(data.dtype, data.len).on_device();
+            Ok::<_, rankwise_devices::Error>(Self {
+                health: health.clone(),
+                call,
+                data,
+                home,
+                host,
+                progress,
+                mark,
+            })
         };
-        make().map_err(|error: rankwise_devices::Error| device_failure(health, device, error))
+        let mut bounce = make().map_err(|error| device_failure(health, device, error))?;
+        if sent.is_some() {
+            // The caller queues it. Queued later, it could land behind a kernel that waits for the
+            // very rank that waits for this message.
+            let (home, host) = (&bounce.home, &bounce.host);
+            // SAFETY: both have this length. The buffer's own stream orders its later uses, and
+            // keeps the bounce buffer if the send ends first.
+            let queued =
+                unsafe { bounce.copy(relay, home, host.start(), data.pointer(), data.bytes()) };
+            let marked = queued.and_then(|()| home.record().map_err(|it| bounce.failure(it)));
+            bounce.mark = marked.inspect_err(|_| home.keep(host.clone()))?;
+        }
+        Ok(bounce)
     }
 
     /// # Safety
@@ -104,39 +169,62 @@ impl Bounce {
     /// The bounce buffer outlives the result, which is used only while no copy is under way.
     unsafe fn on_host(&self) -> RawBuffer {
         // SAFETY: the caller's promise.
-        unsafe { RawBuffer::new(self.pinned.at(0), self.data.len, self.data.dtype) }
+        unsafe { RawBuffer::new(self.host.start(), self.data.len, self.data.dtype) }
     }
 
     fn failure(&self, error: rankwise_devices::Error) -> Error {
         device_failure(&self.health, self.home.device(), error)
     }
 
-    fn wait_until_copied(&self, relay: &Relay, by: &Stream, call: Call) -> Result<(), Error> {
+    fn wait_until(&self, value: u32, relay: &Relay, by: &Stream) -> Result<(), Error> {
         let members = &self.health.members;
         let own = members.iter().position(|&it| it == self.health.rank()).unwrap_or(0);
-        let call = call.of(self.data.dtype, self.data.len).on_device();
         let inspect = || {
             relay.prober.probe(by, &self.health);
             Ok(())
         };
-        watch(&self.health, call, &[Awaited::Message(own)], || self.copied.has_reached(1), inspect)
+        let has_come = || self.progress.has_reached(value);
+        watch(&self.health, self.call, &[Awaited::Message(own)], has_come, inspect)
+    }
+
+    /// Queues the copy between the two buffers.
+    ///
+    /// # Safety
+    ///
+    /// As [`Stream::copy_raw`].
+    unsafe fn copy(
+        &self,
+        relay: &Relay,
+        by: &Stream,
+        target: *mut u8,
+        source: *const u8,
+        bytes: usize,
+    ) -> Result<(), Error> {
+        let report = |value| by.set_counter(&self.progress, value).map_err(|it| self.failure(it));
+        if self.host.claim.is_none() {
+            // With ordinary memory the driver would wait for the stream, and it has no deadline.
+            report(READY)?;
+            self.wait_until(READY, relay, by)?;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { by.copy_raw(target, source, bytes) }.map_err(|error| self.failure(error))?;
+        report(COPIED)
     }
 
     /// Takes the first `len` elements to the device.
-    fn store(&self, relay: &Relay, len: usize, call: Call) -> Result<(), Error> {
+    fn store(&self, relay: &Relay, len: usize) -> Result<(), Error> {
         let copier = relay.copier(&self.home).map_err(|error| self.failure(error))?;
-        let submit = || {
-            copier.wait(&self.mark)?;
+        let copy = || {
+            copier.wait(&self.mark).map_err(|error| self.failure(error))?;
             let bytes = len * self.data.dtype.size();
             // SAFETY: the message fits both. The buffer is held until the copy has been made, or
             // until its stream waits for that.
-            unsafe { copier.copy_raw(self.data.pointer(), self.pinned.at(0), bytes) }?;
-            copier.set_counter(&self.copied, 1)
+            unsafe { self.copy(relay, &copier, self.data.pointer(), self.host.start(), bytes) }?;
+            self.wait_until(COPIED, relay, &copier)
         };
-        let submitted = submit().map_err(|error| self.failure(error));
-        submitted.and_then(|()| self.wait_until_copied(relay, &copier, call)).inspect_err(|_| {
+        copy().inspect_err(|_| {
             let _the_device_has_failed = copier.record().and_then(|end| self.home.wait(&end));
-            copier.keep(self.pinned.clone());
+            copier.keep(self.host.clone());
         })
     }
 }
@@ -227,7 +315,7 @@ impl Messages {
     ) -> Work<B> {
         let request = Request::Send { to, tag };
         let checked = self.check(request, request.call());
-        let departure = match checked.and_then(|()| Bounce::new(&self.health, operands)) {
+        let departure = match checked.and_then(|()| Bounce::new(self, operands, request.call())) {
             Ok(bounce) => Departure::new(bounce, &self.relay),
             Err(error) => return Work::failed(error, buffer, self.clone()),
         };
@@ -235,10 +323,8 @@ impl Messages {
         let work = Work::new(held.slot.clone(), self.driver()).on_device(held.clone());
         self.hold_send(move |messages| {
             let bounce = &departure.bounce;
-            if let Err(error) =
-                bounce.wait_until_copied(&messages.relay, &bounce.home, request.call())
-            {
-                bounce.home.keep(bounce.pinned.clone());
+            if let Err(error) = bounce.wait_until(COPIED, &messages.relay, &bounce.home) {
+                bounce.home.keep(bounce.host.clone());
                 return departure.finish(&held, Err(error));
             }
             // SAFETY: the copy has been made, and `finish` holds the bounce buffer until the payload has been dropped.
@@ -260,17 +346,18 @@ impl Messages {
         from: Option<usize>,
         tag: u64,
     ) -> Work<(B, Received), B> {
-        let bounce = match Bounce::new(&self.health, operands) {
+        let request = Request::Receive { from, tag };
+        let bounce = match Bounce::new(self, operands, request.call()) {
             Ok(bounce) => bounce,
             Err(error) => return Work::failed(error, buffer, self.clone()),
         };
-        let (request, slot, messages) = (Request::Receive { from, tag }, Slot::new(), self.clone());
+        let (slot, messages) = (Slot::new(), self.clone());
         let work = Work::new(slot.clone(), self.driver());
         // SAFETY: `finish` holds the bounce buffer until the payload has been dropped, and copies only then.
         let on_host = unsafe { bounce.on_host() };
         let finish = move |_, outcome: Outcome, _: &Health| {
             messages.relay(&messages.relay.arrivals, move |messages| {
-                let store = |it: Received| bounce.store(&messages.relay, it.len, request.call());
+                let store = |it: Received| bounce.store(&messages.relay, it.len);
                 match outcome.and_then(|received| store(received).map(|()| received)) {
                     Ok(received) => slot.fill((buffer, received)),
                     Err(error) => slot.fail(error, buffer, &messages.health),

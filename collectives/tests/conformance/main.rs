@@ -18,6 +18,7 @@ mod messages;
 mod mirror;
 mod numbers;
 mod operations;
+mod pinning;
 mod pressure;
 mod streams;
 mod subgroups;
