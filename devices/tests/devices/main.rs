@@ -2,6 +2,8 @@
 
 mod allocators;
 mod buffers;
+#[cfg(feature = "cuda")]
+mod contexts;
 mod dtypes;
 #[cfg(feature = "cuda")]
 mod gpu;

@@ -10,6 +10,8 @@ mod fusion;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod gradients;
+#[cfg(feature = "cuda")]
+mod injected;
 mod observers;
 mod operations;
 mod optimizers;

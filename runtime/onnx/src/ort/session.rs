@@ -152,6 +152,21 @@ impl Session {
     }
 }
 
+impl Drop for Session {
+    fn drop(&mut self) {
+        // The library frees GPU memory through CUDA's runtime, which would give a thread that has
+        // no current context one on GPU 0.
+        if let Some(gpu) = &self.gpu {
+            let released = Owned(ptr::null_mut(), self.session.1);
+            let session = std::mem::replace(&mut self.session, released);
+            let _it_is_released_either_way = gpu.enter([], move || {
+                drop(session);
+                Ok(())
+            });
+        }
+    }
+}
+
 /// The session's options. With 0 threads, the library chooses.
 fn settings(runtime: &Runtime, threads: usize) -> Result<Owned, String> {
     let (api, threads) = (&runtime.api, c_int::try_from(threads).unwrap_or(c_int::MAX));
