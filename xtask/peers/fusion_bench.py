@@ -1,6 +1,9 @@
 """Times PyTorch, eager and compiled, as `rankwise bench fusion` times our kernels.
 
-usage: python fusion_bench.py [--device cuda] ELEMENTS...
+usage: python fusion_bench.py [--device cuda] [--beside FILE] ELEMENTS...
+
+FILE holds the output of `rankwise bench fusion --json`. With it, each row also gives rankwise's
+speed as a multiple of that peer's, and the script fails if torch.compile is ever the faster.
 
 A first call is cold only if TORCHINDUCTOR_CACHE_DIR is an empty folder.
 """
@@ -8,8 +11,10 @@ A first call is cold only if TORCHINDUCTOR_CACHE_DIR is an empty folder.
 import argparse
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -59,8 +64,12 @@ def measure(function: Callable[..., None], tensors: list[Tensor]) -> dict[str, f
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--beside", type=Path)
     parser.add_argument("elements", type=int, nargs="+")
     args = parser.parse_args()
+    rows = map(json.loads, args.beside.read_text().splitlines() if args.beside else [])
+    ours = {(row["case"], row["elements"]): row["median_us"] for row in rows}
+    slower = []
     torch.set_num_threads(1)
     for elements in args.elements:
         a, b, c, d = (torch.rand(elements // WIDTH, WIDTH, device=args.device) for _ in range(4))
@@ -74,7 +83,15 @@ def main() -> None:
             compiled = torch.compile(case, dynamic=False)
             for peer, function in ("torch-eager", case), ("torch-compile", compiled):
                 row = {"peer": peer, "case": case.__name__, "elements": elements}
-                print(json.dumps(row | measure(function, tensors)), flush=True)
+                figures = measure(function, tensors)
+                if args.beside:
+                    speed = figures["median_us"] / ours[case.__name__, elements]
+                    figures["rankwise_speed"] = speed
+                    if function is compiled and round(speed, 2) < 1:
+                        slower.append(f"{case.__name__} of {elements} ({speed:.2f})")
+                print(json.dumps(row | figures), flush=True)
+    if slower:
+        sys.exit(f"fusion_bench.py: slower than torch.compile: {', '.join(slower)}")
 
 
 if __name__ == "__main__":

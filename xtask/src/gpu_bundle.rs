@@ -34,7 +34,9 @@ pub fn main(out: Option<PathBuf>, with_gpu: bool) -> Result<()> {
     let copy =
         |from: PathBuf, to: &str| run(Command::new("cp").arg("-R").arg(from).arg(folder.join(to)));
     copy(peer_source("gpu_bundle.sh"), SCRIPT)?;
-    for script in ["fusion_bench.py", "torch_bench.py", "train_bench.py", "wrappers.py"] {
+    for script in
+        ["fusion_bench.py", "nccl_bench.py", "torch_bench.py", "train_bench.py", "wrappers.py"]
+    {
         copy(peer_source(script), script)?;
     }
     let mut packed = vec!["rankwise", "xtask", "python", "peers"];
