@@ -23,6 +23,9 @@ const MOST_THREADS: usize = 1024;
 pub struct Options {
     /// The most threads that a call on the CPU uses, its caller's included: 1 to 1024. The default is this
     /// rank's share of the cores that affinity and cgroup allow.
+    ///
+    /// That share is the launcher's cores, or the cgroup's quota if that is less, divided by the
+    /// ranks on the host. It is never more than the cores that the rank itself is bound to.
     pub threads: Option<usize>,
     /// Interpret every program on the CPU. The results are the same.
     pub interpret: bool,
@@ -70,6 +73,10 @@ pub struct Stats {
 }
 
 /// A compiler, a cache and a pool of threads. Clones share them.
+///
+/// It remembers 256 kernels, and beyond that unloads those that nobody holds. Its threads start
+/// when a call first has enough work for them. A caller that finds them busy works alone. So does a
+/// forked child, which can make a new `Jit` to get threads again.
 #[derive(Clone, Debug)]
 pub struct Jit(Arc<Shared>);
 

@@ -19,6 +19,26 @@ const MOST_PRIMITIVES_COMPILED: usize = 8192;
 
 /// A [`Program`], ready to run on tensors of any shape and layout, on any device. Cloning is cheap,
 /// and any number of threads may call it at once.
+///
+/// The inputs broadcast, as in NumPy, to one *iteration shape*, and may have any strides. Shapes,
+/// strides and scalars are arguments of the code for the CPU, so a new batch size or learning rate
+/// compiles nothing.
+///
+/// The bits of a result depend only on the program and the values. They don't depend on the layout,
+/// the threads, the device or the compiler, nor on whether the program is fused. Only a NaN's sign
+/// and payload may vary.
+///
+/// # On the CPU
+///
+/// Vectors have 256 bits with AVX2 and FMA, and 128 bits otherwise. On an x86-64 processor without
+/// FMA, transcendental functions keep their bits but are very slow. A program of over 8,192
+/// primitives is interpreted, with a warning. One operation has from one to a few hundred
+/// primitives.
+///
+/// Each thread keeps up to 64 MiB of scratch memory, and within that a steady call allocates
+/// nothing. A costly value that is needed again after a reduction, such as softmax's exponentials,
+/// takes 4 or 8 bytes for each element of the rows that are processed together. Along a very long
+/// axis, those can be the whole tensor.
 #[derive(Clone)]
 pub struct Kernel(Arc<Loaded>);
 

@@ -245,6 +245,11 @@ impl Context for GraphContext {
 impl Graph {
     /// Reads a saved graph. `formats` load the models that it hosts, other than rankwise graphs.
     ///
+    /// Every node is checked as it is when it is built, and loading takes memory in proportion to
+    /// the file. Saved graphs may lie inside one another 8 deep. A loaded graph may ask for any
+    /// amount of memory when it is run, which a
+    /// [`TrackingAllocator`](rankwise_devices::TrackingAllocator) can limit.
+    ///
     /// # Errors
     /// If the file is damaged, is of another version, or has a model of another format.
     pub fn load(path: impl AsRef<Path>, formats: &[&dyn Format]) -> Result<Self> {

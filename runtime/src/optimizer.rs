@@ -21,6 +21,9 @@
 //! The state of a weight `NAME` is in new parameters under `optimizer/NAME/`, which a second call for
 //! the same weight shares. `f16` and `bf16` weights have `f32` state. It includes the `remainder` that
 //! rounding leaves of each step, so that steps too small for the weight's type still add up.
+//!
+//! For groups of weights with different settings, call `updates` for each group and join the lists.
+//! There is no dampening and no AMSGrad.
 
 use std::borrow::Borrow;
 

@@ -4,6 +4,14 @@
 //! from rank 0 the results of the steps since, until they have caught up. Only then do the members
 //! stop, to send what still differs and to agree on [growing](ProcessGroup::grow). Whatever fails
 //! before that costs the job nothing, and the newcomers apply again.
+//!
+//! The larger group has connections of its own. That lets a job on loopback spread to other hosts,
+//! and keeps old traffic out. The price is that the old connections close, which to a rank that was
+//! cut off looks like the death of all others. So a rank that has lost half of its group or more
+//! first asks whether the job has gone on.
+//!
+//! A newcomer catches up in the program's own loop, since only that knows what a step does with a
+//! gradient. The hashes at the end make the result right whether or not it has caught up.
 
 use std::net::SocketAddr;
 use std::sync::mpsc::{self, Receiver, Sender};

@@ -1,4 +1,29 @@
-//! Snapshots on disk, in the format that docs/formats.md describes.
+//! Snapshots on disk.
+//!
+//! A file is named `step-N.ckpt`, with N in nine digits. It is written under a name that ends in
+//! `.draft`, and renamed once it is on disk. Integers are little-endian. `tests/elastic/samples`
+//! has a file of each version.
+//!
+//! | Field | Contents |
+//! |---|---|
+//! | 8 bytes | `RWELASTC` |
+//! | `u32` | The version |
+//! | `u64`, and that many bytes | The settings that decide each step's samples, as text |
+//! | 16 bytes | XXH3-128 of that text and all that follows this field |
+//! | The rest, but for the fields below | The program's state |
+//! | `u64`, `u64` | The number of rounds, and the number of steps |
+//! | List | The sum of the ranks' residuals, in the order of the gradients, or with local steps, of the weights |
+//! | List | The job's weights after an outer step, which replace those in the program's state |
+//! | List | The outer momentum |
+//!
+//! A list is its `f32` elements and then their number as a `u64`, so the file is read from its end.
+//! A list that the job has no use for is empty. Version 1 ends before the lists.
+//!
+//! The order of the [samples](crate::samples) is part of the format, and so are the programs'
+//! states. A graph's state is a safetensors file of its parameters. A candle model's is a line of
+//! text for each tensor, with its name, dtype and shape, then a zero byte, the tensors' elements,
+//! and the learning rate as an `f64`. `_elastic/state.py` in the Python package describes a PyTorch
+//! program's.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};

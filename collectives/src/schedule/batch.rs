@@ -1,4 +1,10 @@
 //! Segments that run side by side, and the pipeline that keeps several such batches under way.
+//!
+//! A link is full only while its rate times its round trip is on the way. So a group has one batch
+//! under way for each 0.5 ms of its longest round trip, from 2 to 64, and four times as many in a
+//! compressed sum, up to the same 64. That suits 4 Gbit/s up to a round trip of 64 ms. Each further
+//! batch may use 3 MiB of scratch memory. `reduce` and `all_reduce_update` still wait for a round
+//! trip after every few pieces.
 
 use std::ops::Range;
 

@@ -1,4 +1,4 @@
-//! The algorithms, as functions that emit [`Step`]s and do no I/O. See `docs/algorithms.md`.
+//! The algorithms, as functions that emit [`Step`]s and do no I/O.
 //!
 //! Vocabulary:
 //! - A *part* is one rank's share of an all-gather, reduce-scatter, gather, scatter or all-to-all.
@@ -16,6 +16,26 @@
 //! all ranks agree. A rank emits its groups in that order. In each, either its sends or its receives
 //! come first, are too few to fill the window, and wait for nothing else in the group. So the
 //! earliest unfinished group can always end.
+//!
+//! # Families
+//!
+//! For `n` nodes and a tensor of `L` bytes, with [`cost`] choosing among them:
+//!
+//! | Family | All-reduce | Rounds | Bytes sent by each | Broadcast, reduce |
+//! |---|---|---|---|---|
+//! | `tree` | Recursive doubling | log₂ n | L log₂ n | Binomial tree |
+//! | `halving` | Reduce-scatter, then all-gather (Bruck) | 2⌈log₂ n⌉ | 2L(n-1)/n | Pipelined binary tree |
+//! | `ring` | The same along a ring | 2(n-1) | 2L(n-1)/n | Pipelined chain |
+//! | `pairwise` | The same, directly between all ranks | 2 | 2L(n-1)/n | Direct |
+//!
+//! Every family takes any number of ranks and uneven parts. An all-reduce gives the same bits on
+//! all ranks: either one rank computes an element and the others copy it, or two ranks combine the
+//! same two values, by an operation that is commutative bit for bit.
+//!
+//! A host's sum of half-precision values can't travel in 16 bits, since in `bf16` 256 + 1 would
+//! lose the 1. So a long `ring` or `halving` sends 1.5 times the least bytes for them, and 2.5
+//! times for 8-bit floats. `pairwise` sends no sums. Minima and maxima are exact, and are never
+//! widened.
 
 mod algorithm;
 mod all_gather;

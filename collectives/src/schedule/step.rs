@@ -1,4 +1,8 @@
 //! What a schedule is made of.
+//!
+//! Steps are issued in order, and transfers stay pending in the background. A step waits for any
+//! pending transfer that touches the same bytes, if either of them writes. A transfer also waits
+//! for room in the window of pending ones. Transfers between two ranks match in order.
 
 use std::ops::Range;
 

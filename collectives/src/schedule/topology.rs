@@ -1,4 +1,9 @@
 //! Which ranks share a host, and which of them leads each segment.
+//!
+//! One process can't fill a fast link, so a host's first 8 ranks lead segments in turn. Cutting
+//! every message among the ranks would shrink it with their number, and a ring for each rank would
+//! change the order of sums. Whole segments avoid both. The limit of 8 bounds the connections and
+//! the scratch memory.
 
 use std::collections::HashMap;
 use std::ops::Range;

@@ -14,6 +14,20 @@
 //! println!("{} should take {:?}", report.algorithm, report.time);
 //! # Ok::<(), rankwise_collectives::simulator::Failure>(())
 //! ```
+//!
+//! The checks are that every contribution is counted once, that all ranks sum in the same order,
+//! that half precision is rounded once, and that no step writes what it must not or reads what was
+//! never written.
+//!
+//! In the prediction, a host's ranks share one full-duplex link to a switch that is never the
+//! bottleneck. Rates are of payload. Packet headers, TCP's congestion control and competition for
+//! cores are left out. `cargo xtask bench link-prediction` measures the error, and an example
+//! prints the prediction for each family:
+//!
+//! ```sh
+//! cargo run --release -p rankwise-collectives --features simulator --example simulate -- \
+//!     --shapes 4x1,64x8 --sizes 8,1M,25M --gigabits 10
+//! ```
 
 mod engine;
 mod memory;

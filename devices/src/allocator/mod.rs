@@ -46,6 +46,9 @@ pub trait Allocator: Send + Sync + Debug {
 }
 
 /// Host memory from the system. Blocks of 2 MiB or more get huge pages where it allows them.
+///
+/// Linux grants more memory than it has, so a request that succeeds can still get the process
+/// killed when the memory is written. [`TrackingAllocator::with_limit`] guards against that.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SystemAllocator;
 

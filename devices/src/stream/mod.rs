@@ -27,6 +27,10 @@ use crate::{DeviceId, Result, lock};
 ///
 /// A GPU's stream orders kernels and copies. Its tasks run on the host, in order, each after the GPU
 /// work that was submitted before it. They hold back no GPU work, and so are free to queue more.
+///
+/// A forked child can go on using a stream of the CPU. Tasks that had not ended stay with the
+/// parent, and waiting for them gives [`Forked`](crate::Error::Forked). Don't fork while another
+/// thread is submitting work.
 #[derive(Clone)]
 pub struct Stream {
     queue: Arc<Queue>,

@@ -1,4 +1,7 @@
 //! Threads that help whoever calls a large kernel.
+//!
+//! Unlike rayon's pool, this one can still be called in a forked child. The threads are the
+//! library's and never a kernel's, so unloading a kernel is safe.
 #![allow(unsafe_code)]
 
 use std::panic::{self, AssertUnwindSafe};

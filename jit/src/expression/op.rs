@@ -28,6 +28,42 @@ macro_rules! operations {
         /// An elementwise operation. Its operands are called `a`, `b`, `c` and `d`.
         ///
         /// Integers wrap. `f16` and `bf16` are computed in `f32`, and the result is rounded.
+        ///
+        /// Cast to `f32` first to round only at the end. `a * b + c` is rounded twice, as written,
+        /// and [`FuseMulAdd3`](Op::FuseMulAdd3) rounds once. A kernel rounds to nearest and keeps
+        /// denormals, whatever mode its caller's thread is in.
+        ///
+        /// All operands have one dtype, so use [`Expr::cast`](crate::Expr::cast) to combine others.
+        /// Quantised tensors must be dequantised first.
+        ///
+        /// # Accuracy
+        ///
+        /// Each transcendental function is a fixed sequence of exactly rounded operations, so its
+        /// result doesn't depend on the C library. NaN, infinities, signed zeros and arguments
+        /// outside the domain give what C99's Annex F says, but nothing sets `errno`, and the
+        /// floating-point exception flags mean nothing.
+        ///
+        /// These bounds on the error are in ulp of the true value, over the whole range, denormals
+        /// included. They come from measurement and not from proof, and the tests assert them.
+        ///
+        /// | Function | `f32` | `f64` |
+        /// |---|---:|---:|
+        /// | `pow`, `sin`, `cos`, `acos`, `erf` | 1.5 | 1.5 |
+        /// | `log`, `log1p` | 1.5 | 2 |
+        /// | `exp`, `expm1`, `atan2` | 2 | 2 |
+        /// | `asin` | 2.5 | 2.5 |
+        /// | `tanh`, `erfc` | 3 | 3 |
+        /// | `sigmoid` | 4 | 4 |
+        /// | `gelu` | 5, and 9 below zero | 4 |
+        /// | `log_add_exp` | 6 | 6 |
+        ///
+        /// - The result of `log_add_exp` can cancel to zero, so its error is in ulp of the result
+        ///   or of the greater operand, whichever has the larger magnitude.
+        /// - `mod` and `floor_div` are exact. As in Python, the floor division of 1 by 0.1 is 9. A
+        ///   quotient beyond 2^24 in `f32`, or 2^53 in `f64`, is just `a / b`.
+        /// - `sin` and `cos` take a slower path beyond 2^16 in `f32`, or 2^40 in `f64`.
+        /// - `silu` and `gelu_grad` are composed of other functions, and are tested only to an
+        ///   absolute error, which says little far down their tails.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum Op {
@@ -224,6 +260,14 @@ impl Op {
 }
 
 /// How the elements along an axis become one.
+///
+/// `f16` and `bf16` add up in `f32` and are rounded once, and integer sums wrap in their own dtype.
+/// Blocks of 2,048 elements are added pairwise, so the rounding error grows only with the logarithm
+/// of a long axis. An empty axis has the sum 0 and the mean NaN, and its maximum or minimum is an
+/// error.
+///
+/// A program reduces along one axis. To reduce several, reshape them into one or use a kernel for
+/// each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Reduction {

@@ -1,7 +1,10 @@
 //! Transcendental functions, written once for the interpreter and for generated code.
 //!
 //! Each is a fixed sequence of the operations of [`Real`], so its result depends on nothing but its
-//! arguments. `docs/jit-accuracy.md` gives the errors, and `tools/fit.py` derives the coefficients.
+//! arguments. [`Op`](crate::Op) states the errors.
+//!
+//! `tools/fit.py` derives the coefficients by Remez's exchange, and rewrites `tables.rs`. It needs
+//! mpmath.
 
 mod arithmetic;
 mod circular;

@@ -65,6 +65,9 @@ impl fmt::Display for Language {
 /// A compiler that takes GCC's options. It runs without a shell, and under a time limit.
 ///
 /// The default flags are `-O2 -fPIC -pipe -ffp-contract=off` and code for this very processor.
+///
+/// Libraries are linked with `-shared -Wl,-Bsymbolic-functions -lm`. At the time limit, the
+/// compiler's whole process group is killed.
 #[derive(Clone, Debug)]
 pub struct Compiler {
     language: Language,
@@ -90,6 +93,8 @@ impl Object<'_> {
 impl Compiler {
     /// The compiler that `CC` or `CXX` names, or else the system's, with the time limit in
     /// `RANKWISE_JIT_TIMEOUT`. No process is started.
+    ///
+    /// A variable that names no program is an error, and never falls back to another compiler.
     ///
     /// # Errors
     /// [`Error::NoCompiler`] or [`Error::Variable`].

@@ -181,6 +181,12 @@ impl Cache {
     /// What is loaded is a private copy of checked bytes, so nothing that later happens to the
     /// cache can harm it.
     ///
+    /// The files that a build has read are compared by their contents, so a `touch` costs no build.
+    /// Programs, and system libraries of over 256 KiB, are compared by size and modification time.
+    /// If the compiler doesn't say what it has read, or the flags name further sources, the library
+    /// is built every time, with one warning. The cache doesn't see what a wrapper script reads for
+    /// itself.
+    ///
     /// # Errors
     /// As [`Compiler::build`], [`get_or_build`](Self::get_or_build) and [`Library::from_bytes`].
     ///

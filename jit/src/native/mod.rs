@@ -19,6 +19,9 @@
 //!
 //! [`Compiler::compile`] and [`Compiler::link`] take the same steps one at a time, in a
 //! [`WorkFolder`].
+//!
+//! To read generated source, or to see kernels in `perf` or `gdb`, set `RANKWISE_JIT_KEEP=1`,
+//! `RANKWISE_JIT_CACHE=off` and `RANKWISE_JIT_WORK`.
 
 mod cache;
 mod command;

@@ -63,6 +63,12 @@ impl WorkOptions {
 }
 
 /// A folder that no other user can write. Names of its files cannot lead out of it.
+///
+/// A folder is refused if another user could write it, or could replace a folder on the way to it.
+/// A sticky parent such as `/tmp` is fine, and so is a group whose only member is the user.
+///
+/// If a process is killed while it has a private folder, the next process of that user and host
+/// that compiles there removes the folder.
 #[derive(Debug)]
 pub struct WorkFolder {
     /// Absolute, so that no compiler takes a file's path for a flag.

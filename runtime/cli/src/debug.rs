@@ -11,7 +11,31 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::exit::Usage;
 
+const DETAILS: &str = "\
+Open the link that is printed, and start a job with the variables that are printed. The server
+takes one job at a time. If it stops, the job goes on without it.
+
+Access:
+  The token in the link is RANKWISE_DEBUGGER_TOKEN (16 to 256 letters, digits or -._~), or else a
+  new one. The page always needs it, and so do the jobs of other users or hosts. A token that you
+  choose must be random, since whoever has seen a connection can test guesses at it.
+
+  For ranks on other hosts, give --address. Their connections are then encrypted, even with
+  RANKWISE_ENCRYPT=0. The page is not, so it stays on loopback: reach it with the ssh command that
+  is printed. --http-address is for a container, or for a proxy of your own that adds TLS.
+
+Keys on the page:
+  r   Run until a watchpoint pauses the job
+  p   Pause all ranks at the end of the same step
+  s   Run the given number of steps
+  n   Run one kernel
+  w   Add a watchpoint
+  /   Find a node
+  In the graph the arrows move, Enter and Backspace unfold and fold a scope, + and - zoom, and 0
+  fits the graph to the view.";
+
 #[derive(Debug, clap::Args)]
+#[command(after_long_help = DETAILS)]
 pub struct Args {
     /// The port that jobs attach to. 0 takes a free one.
     #[arg(long, default_value_t = Options::default().port)]

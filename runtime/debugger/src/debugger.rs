@@ -24,6 +24,46 @@ pub fn attach(session: &mut Session<'_>) -> Result<(), Error> {
 
 /// One rank's debugger. Its sessions and probes share one connection, which is made at their first
 /// step, and closed when they and all clones of this have been dropped.
+///
+/// The rank then sends its graph and waits. It stops at each hit, and asks at the end of each step
+/// whether to go on. Steps are counted over all of a rank's sessions and probes, so all ranks must
+/// run those equally often. With a watch too, the server gets to show a hit before the watch ends
+/// the job.
+///
+/// If the server is absent, refuses the job, dies or falls silent, the job says so and goes on
+/// without it. A paused rank renews a lease of 3 s, which stops the clocks of all the job's
+/// timeouts. If that rank freezes, the lease lapses. If the server ends the job, the run fails with
+/// [`Error::Ended`].
+///
+/// With a server, each step copies every kernel's outputs, holds them and the parameters for two
+/// steps, and makes one round trip. Values beyond [`Options::hold_limit`] are still watched, but of
+/// those only a NaN's origin and its inputs can be viewed.
+///
+/// # Which servers a job trusts
+///
+/// A server can read all of a job's tensors, and any user can take a free port. A job with a
+/// [token](Options::token) first offers to encrypt the connection, which only a `rankwise debug`
+/// with the same token can do. Otherwise the job asks the kernel whose server it has reached:
+///
+/// | A server that doesn't encrypt | Without a token | With a token |
+/// |---|---|---|
+/// | Yours or root's on this host, such as the near end of your own tunnel | Trusted | Trusted |
+/// | On this host, where the kernel doesn't say whose it is | Trusted | Refused |
+/// | Another user's, or on another host | Refused | Refused |
+///
+/// # MindInsight
+///
+/// MindInsight 2.3.1 works unmodified, with NumPy 1:
+///
+/// ```sh
+/// mindinsight start --port 8080 --enable-debugger true --debugger-port 50051
+/// ```
+///
+/// It can't encrypt, so run it on rank 0's host, or forward its port there. It knows one process,
+/// so only rank 0 attaches. Nodes appear under `Default/` and `Gradients/`, a parameter `a/b` is
+/// `a.b.weight`, and `bf16` and quantised values arrive as `f32`. A threshold on a tensor that is
+/// not finite, even a mask, is hit with an error code. To test a probe's first step, ask for a
+/// recheck.
 #[derive(Clone)]
 pub struct Debugger {
     options: Options,

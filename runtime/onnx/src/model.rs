@@ -23,6 +23,29 @@ const MAX_MODEL_BYTES: u64 = i32::MAX as u64;
 /// A model in the ONNX format, which ONNX Runtime runs on the CPU, or with its CUDA provider on a GPU.
 ///
 /// Opening one reads its ports. The library is loaded, and checks the rest, when an engine is made.
+///
+/// # Types
+///
+/// Ports may be real floats of 16 bits or more, integers of 4 bits or more, or `bool`. ONNX keeps
+/// scales inside the graph, so a quantised tensor passes as its bare integers. Give an output its
+/// scale with [`quantized_output`](rankwise_runtime::EngineCall::quantized_output), which a 4-bit
+/// output needs.
+///
+/// A model is refused if an input is a string, a sequence, a map, an optional or sparse value, a
+/// complex number or a narrower float. Such an output is [left out](Self::outputs_left_out).
+///
+/// # Memory
+///
+/// On the CPU, inputs are read where they lie. An output whose axes are fixed, or named as an
+/// input's are, is written straight into the graph's memory. Other outputs and intermediate values
+/// come from the device's allocator. The model also keeps its file's bytes.
+///
+/// # On a GPU
+///
+/// This needs the feature `cuda` and `onnxruntime-gpu` 1.18 or later, with the CUDA runtime, cuBLAS
+/// and cuDNN that it was built for in the loader's path. The host waits for each run's end. Weights
+/// and intermediate values come from the library's own arena, and an output of unknown shape comes
+/// back through host memory. An operator that the provider lacks runs on the CPU.
 pub struct OnnxModel {
     bytes: Vec<u8>,
     external: Option<External>,
@@ -47,6 +70,9 @@ struct External {
 
 impl OnnxModel {
     /// Reads the model at `path`. Files with its weights must be in its folder or below.
+    ///
+    /// A symbolic link that leads elsewhere is refused, unless the model is a link into the same
+    /// folder, as in a hub's cache.
     ///
     /// # Errors
     /// If a file is missing or is no model, or an input is not a tensor of numbers.
@@ -257,6 +283,9 @@ impl fmt::Debug for OnnxModel {
 }
 
 /// Lets a saved graph bring back its ONNX models, with these options.
+///
+/// A model with external weights is unpacked into a private folder in `$TMPDIR`, for as long as it
+/// lives.
 #[derive(Clone, Debug, Default)]
 pub struct OnnxFormat(pub Options);
 

@@ -5,6 +5,12 @@
 //! | [`Model`] | The bytes, and the names, types and shapes of the ports | File |
 //! | [`Engine`] | The model made ready for a device, with its weights | Model and device |
 //! | [`Context`] | What one caller needs to run it | Node |
+//!
+//! To add an engine, implement these three traits and [`Format`]. [`GraphModel`](crate::GraphModel)
+//! is a short example.
+//!
+//! An engine that can't tell an output's shape beforehand allocates that output itself. The session
+//! then plans the rest of the function once the shape is known.
 
 mod error;
 mod port;

@@ -18,6 +18,11 @@ impl Value {
     /// One that it doesn't depend on gets zeros. Gradients can be differentiated again. Their
     /// nodes are in the scope `gradients`, and have the locations of the nodes that they are for.
     ///
+    /// Nothing flows through [`stop_gradient`](Self::stop_gradient), integers or comparisons. In a
+    /// tie, a maximum along an axis shares the gradient evenly, and `maximum` gives it to its first
+    /// operand. A frozen engine may compute the inputs of the trained layers, since no gradient has
+    /// to pass through it. Minima, maxima and products over ranks have no gradient.
+    ///
     /// # Errors
     /// Unless this is one float and `values` are floats, or if the way between them leads through
     /// a node that has no gradient, such as an engine.

@@ -13,6 +13,11 @@ impl Value {
     /// Any collective, in the group of this name.
     ///
     /// Its gradient is that of the sum of all ranks' objectives.
+    ///
+    /// Collectives start in the order of their distance from the inputs, so a backward pass starts
+    /// the last layer's first. The first node that reads a result waits for it, and other nodes
+    /// overlap it. Each collective is an operation of its own: to send many small tensors as one,
+    /// [`concat`](crate::Graph::concat) them.
     #[track_caller]
     pub fn collective(&self, kind: Collective, group: &str) -> Self {
         self.then(Operation::Collective { kind, group: group.into() }, &[])

@@ -15,6 +15,10 @@ use crate::{Outputs, Result};
 
 impl Graph {
     /// Starts a node that runs `model`. Nodes that share a model share its engine and weights.
+    ///
+    /// The engine reads and writes the graph's own memory, and only inputs that aren't contiguous
+    /// are copied. Its workspace shares memory with the graph's temporaries. An output whose real
+    /// shape contradicts the model's declaration is an error.
     pub fn engine(&self, model: Arc<dyn Model>) -> EngineCall {
         EngineCall { graph: self.clone(), model, name: None, device: None, scales: Vec::new() }
     }

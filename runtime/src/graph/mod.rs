@@ -50,6 +50,15 @@ macro_rules! shape {
 ///
 /// Building never panics. A node whose operands don't fit gives a [`Value`] that carries the
 /// error, as does every value made from it, and [`define`](Self::define) returns it.
+///
+/// A size in a shape is fixed, named or unknown, as in `shape![128, "batch", ..]`. Sizes that
+/// aren't fixed may change from run to run, and a name must stand for the same size in all feeds.
+/// An error that depends on the feeds' shapes is found before any node runs. Either kind of error
+/// names the node and the line that built it.
+///
+/// A value has at most 12 axes, and no 8-bit floats or complex numbers. A node's name, with its
+/// scopes, has at most 512 bytes and no `#`. A size's name has at most 64 bytes, and a graph at
+/// most 4,096 functions.
 #[derive(Clone)]
 pub struct Graph {
     state: Arc<Mutex<State>>,

@@ -112,6 +112,9 @@ impl Graph {
     ///
     /// Every node of a run sees the parameters as they were at its start. A graph's functions
     /// share its parameters, so one can train and another evaluate.
+    ///
+    /// A function computes only what its outputs and updates need, and ignores other feeds. An
+    /// update is written in place, unless the old value is still needed after the new one is made.
     pub fn define(&self, name: &str, outputs: &[(&str, &Value)], updates: &[Update]) -> Result<()> {
         let update = |it: &Update| Ok((self.own(&it.parameter)?.node, self.own(&it.value)?));
         let function = Function {

@@ -121,6 +121,30 @@ impl<'a> SessionBuilder<'a> {
     ///
     /// This changes the collectives, so all ranks must choose alike, and [`optimize`](Self::optimize)
     /// has no say in it.
+    ///
+    /// # Which updates are sharded
+    ///
+    /// Of the parameters that an update writes, the *weight* stays whole on all ranks, and the
+    /// others are its *state*. The weight is the one that the function computes gradients from, or
+    /// else the only one that is not named `optimizer/WEIGHT/NAME`. An update stays as it was
+    /// written unless all of these hold, and [`Session::summary`] counts those that were sharded:
+    ///
+    /// - The whole graph is on the CPU, and the all-reduce is in the first group that has such an
+    ///   update.
+    /// - Only elementwise operations lead from the all-reduce to the new values. Concatenating
+    ///   gradients into one all-reduce prevents that.
+    /// - Nothing else in the function reads the reduced gradient or a new value, as clipping by the
+    ///   global norm does.
+    /// - No function of the graph reads or assigns the state, apart from such updates.
+    /// - Other operands are single elements or have the weight's shape, and come from parameters,
+    ///   constants, scalars or reductions over the group.
+    ///
+    /// Each run starts with an all-reduce of 8 bytes, which checks that all ranks would make the
+    /// same update. If they differ where [that is allowed](Self::may_differ), they log a warning
+    /// and run the graph as written from then on.
+    ///
+    /// To read or save sharded state, first call [`Session::gather_state`] on every rank, or use
+    /// [`Session::save_checkpoint`].
     pub fn shard_updates(self, shard_updates: bool) -> Self {
         Self { shard_updates, ..self }
     }

@@ -38,6 +38,10 @@ impl Session<'_> {
     /// group's first rank writes its own parameters, and the state as it arrives. The file appears whole
     /// or not at all, and has done so when this returns on any rank.
     ///
+    /// If the model is split over another group, all ranks save together, and each group of
+    /// replicas gives a path of its own. The file is safetensors, so
+    /// [`load_weights`](Self::load_weights) and other tools can read it too.
+    ///
     /// # Errors
     /// On every rank, if the file can't be written, or if the ranks differ in a parameter, which one
     /// file would lose. The group goes on.

@@ -24,6 +24,29 @@ use crate::{Divergence, Error, Node, Outputs, Result, WORLD};
 /// It runs an ordinary training function in two halves: [`add`](Self::add) up to its all-reduces
 /// for each batch, and [`update`](Self::update) from there on once a step. Each `all_reduce(Avg)`
 /// takes a mean over the batch, and gives the mean over all samples of the step.
+///
+/// ```
+/// # use rankwise_runtime::{Elastic, Graph, Session, Tensor, elastic::Config, feeds};
+/// # fn train(graph: &Graph, rows: impl Fn(&[usize]) -> Tensor) -> Result<(), Box<dyn std::error::Error>> {
+/// let mut job = Elastic::start(Session::builder(graph), "train", Config::new(60_000, 512)?)?;
+/// while job.step() < 1000 {
+///     while let Some(batch) = job.next_batch()? {
+///         job.add(&feeds! { "x" => &rows(&batch.indices) })?;
+///     }
+///     job.update(&feeds! { "rate" => 0.1 })?;
+/// }
+/// job.finish()?;
+/// # Ok(()) }
+/// ```
+///
+/// The all-reduces start after a rank's last backward pass, and don't overlap it. They must be the
+/// function's only collectives, and none may depend on another. The function may not read `rank` or
+/// `ranks`, or combine an all-reduce's result with the batch. Update a running mean from an
+/// `all_reduce(Avg)`, and compute a learning rate from [`step`](Self::step).
+///
+/// A rank that came after the job's end, or was asked to leave, gets [`Error::Elastic`] with
+/// `Finished` or `Left`, and should exit with status 0. `examples/elastic_graph.rs` is a whole
+/// program.
 pub struct Elastic<'a> {
     job: Job,
     session: Session<'a>,

@@ -61,6 +61,37 @@ use crate::{Error, Node, NodeId, Outputs, Result, Summary};
 /// A graph as it was when the session was made, with parameters, plans and memory of its own.
 ///
 /// The lifetime is that of the groups and the observer, if it borrows them.
+///
+/// The graph keeps its parameters' first values, so a session that trains holds a second copy of
+/// each.
+///
+/// # Plans
+///
+/// The first run of a function on new input shapes makes a *plan*. It computes equal nodes once,
+/// drops what nothing reads, fuses up to 64 elementwise operations and reductions into each kernel,
+/// and reuses the memory of dead temporaries. None of that changes a bit of the result. A view or a
+/// matrix product between two operations keeps them in separate kernels. [`summary`](Self::summary)
+/// describes the last plan.
+///
+/// # One model on all ranks
+///
+/// Every rank must build the same graph and run the same functions, but their shapes and observers
+/// may differ.
+///
+/// Before a function with collectives first reads a parameter, the ranks compare its CRC-32. They
+/// do so again after the parameter has been set, loaded, or overwritten by a function without
+/// collectives. They also compare the scalars by which shared parameters are updated, such as a
+/// learning rate, in each run in which one has changed. A steady step compares nothing. A
+/// difference is [`Error::Diverged`] on every rank, and nothing has run. To make the ranks equal,
+/// call [`broadcast_parameters`](Self::broadcast_parameters).
+///
+/// - If only some ranks replace a parameter, the others don't come to compare it, and the group
+///   fails with a mismatch in `compare_parameters()`. A rank may try other weights by itself, if it
+///   restores the shared ones before its next function with collectives.
+/// - A parameter that is updated from a rank's own data, such as a running mean, is compared only
+///   before its first update.
+/// - A function without collectives that adjusts a whole weight, as clipping does, is not checked.
+///   Run it on all ranks, with the same scalars.
 pub struct Session<'a> {
     graph: Arc<Definition>,
     /// For each function that has been run.

@@ -26,6 +26,12 @@ pub type Stop = Box<dyn std::error::Error + Send + Sync>;
 /// the run. Kernels are fused as they are without an observer, and give the same bits, but nothing
 /// is overwritten in place: each node's inputs can be seen after it has run, and parameters change
 /// only after the last node.
+///
+/// A value inside a fusion is not in memory. To see it, split the fusion with [`Step::watch`],
+/// compute it again with [`Event::replay`], or keep a [`Recording`](crate::Recording).
+///
+/// A sharded update is the event of its all-reduce. Its first input is this rank's own gradient,
+/// and its outputs are the new weight and this rank's shard of each new state.
 pub trait Observer: Send {
     /// A run starts. This is the time to read the graph, and to choose what to [watch](Step::watch).
     fn step_started(&mut self, _step: &mut Step<'_>) -> Result<(), Stop> {

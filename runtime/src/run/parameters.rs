@@ -92,6 +92,9 @@ impl Session<'_> {
 
     /// Reads every parameter from a safetensors file, which may hold other tensors too.
     ///
+    /// A file that records no scales, such as another program's, takes those of the graph's
+    /// quantised parameters.
+    ///
     /// # Errors
     /// If one is missing, or has another type, scale or shape. No parameter has changed then.
     pub fn load_weights(&mut self, path: impl AsRef<Path>) -> Result<()> {

@@ -67,6 +67,30 @@ impl<'a> Session<'a> {
     /// All get the same number: the runs with both collectives and updates that these parameters
     /// have been through since the session was built.
     ///
+    /// The launcher must leave the survivors running, as `rankwise run --keep-going` does. A model
+    /// that is split over the ranks loses the dead rank's part, and must go on from a checkpoint.
+    /// [`Elastic`](crate::Elastic) does all of this for you, and also divides the samples.
+    ///
+    /// ```
+    /// # use std::{sync::Arc, time::Duration};
+    /// # use rankwise_runtime::{Graph, ProcessGroup, Session, WORLD, feeds};
+    /// # fn train(graph: &Graph) -> Result<(), Box<dyn std::error::Error>> {
+    /// let mut world = Arc::new(ProcessGroup::from_env()?);
+    /// let mut session = Session::builder(graph).world(world.clone()).build()?;
+    /// let mut step = 0;
+    /// while step < 1000 {
+    ///     match session.run("train", &feeds! { "rate" => 0.1 }) {
+    ///         Ok(_) => step += 1,
+    ///         Err(error) if error.failure().is_some() => {
+    ///             world = Arc::new(world.shrink(Duration::from_secs(60))?);
+    ///             step = session.recover(WORLD, world.clone())?;
+    ///         }
+    ///         Err(error) => return Err(error.into()),
+    ///     }
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// If the new group fails too: shrink that one, and call this again. [`Error::Unavailable`] if
     /// state was [sharded](crate::SessionBuilder::shard_updates), since a shard is gone: the session

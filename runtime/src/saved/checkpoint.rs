@@ -1,6 +1,10 @@
 //! Checkpoint files: safetensors with a stamp, written and read a part at a time.
 //!
 //! A file holds every parameter whole, so nothing in it depends on the number of ranks.
+//!
+//! The stamp is under the key `rankwise.checkpoint`, in the same form as a [graph's](super). The
+//! names of the [optimisers'](crate::optimizer) state are part of the format. Version 1 has no
+//! scales and no `remainder`, which loads as zero.
 
 use std::collections::HashMap;
 use std::fs::File;

@@ -1,6 +1,28 @@
 //! The saved form of a graph: a safetensors file, one of whose tensors is the graph as JSON.
 //!
 //! Loading builds the graph anew, node by node, through the checks that any graph passes.
+//!
+//! The metadata has the key `rankwise.graph`. Its value is the version, a space, and the CRC-32 of
+//! all that follows the header, as eight hexadecimal digits. `tests/graph/samples` has a sample of
+//! each format in this module.
+//!
+//! | Tensor | Holds |
+//! |---|---|
+//! | `#graph` | The graph, as JSON in `U8` |
+//! | A parameter's name | Its value |
+//! | `#constantN` | The value of node `N` |
+//! | `#modelN` | The bytes of model `N`, in `U8` |
+//!
+//! | JSON field | Contents |
+//! |---|---|
+//! | `nodes` | In order, operands first. Each has `op` and `at` (file, line, column), and may have `inputs`, `scope`, `name` and `model` |
+//! | `functions` | Each has a `name`, `outputs` as pairs of a name and an edge, and `updates` as pairs of a node and an edge |
+//! | `models` | The name of each model's format |
+//!
+//! An edge is a node's number and the number of its output. `op` is a variant of
+//! `graph::Operation`, such as `"matmul"` or `{"reduce": ["sum", -1]}`. Floats are strings, so that
+//! infinities and NaN survive. Only sources state their types and shapes. An unknown field or
+//! operation is an error.
 
 pub mod checkpoint;
 pub mod container;

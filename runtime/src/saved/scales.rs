@@ -1,4 +1,12 @@
 //! The scales and zero points of a file's quantised tensors, for which safetensors has no place.
+//!
+//! A quantised tensor holds its integers: 8-bit ones as `I8` or `U8`, and 4-bit ones as one row of
+//! `U8`, two to a byte, the first in the low half. The metadata's key `rankwise.quantization` has
+//! the version, a space, and a JSON object with an entry for each:
+//!
+//! ```json
+//! {"b": {"type": {"kind": "u4", "scale": "0.5", "zero_point": 1}, "shape": [2, 3]}}
+//! ```
 
 use std::collections::{BTreeMap, HashMap};
 

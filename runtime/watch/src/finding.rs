@@ -11,6 +11,31 @@ pub(crate) const VERSION: u32 = 1;
 pub(crate) const REPORT: &str = "report.json";
 
 /// The rank, step and node at which a job's numbers went wrong. It prints as a whole sentence.
+///
+/// # Which node is blamed
+///
+/// | What happened | The finding names |
+/// |---|---|
+/// | A node made a NaN from finite inputs | That node, also inside a fusion |
+/// | A node overflowed, and a later one made a NaN of that | The node that overflowed |
+/// | An input, a scalar or a parameter held a NaN, which reached an output | That source |
+/// | A mask met an overflow | The overflow |
+/// | A mask alone gave a NaN, as in the softmax of a row that is all masked | The node that made the NaN, and the mask |
+/// | It came through a collective | The node on the rank that made it |
+/// | The sum of finite shares overflowed | The all-reduce |
+/// | Several ranks found something | The earliest step, then the earliest node, then the lowest rank |
+///
+/// A *mask* is an infinite constant or literal, or a fed `-inf` that stays out of parameters and
+/// sums over ranks. An infinity from `log`, or from a node whose infinities were harmless in
+/// earlier steps, is the last to be blamed. A hosted engine is one node. A rank with a finding
+/// waits up to 10 s for the others to show whether they have an earlier one.
+///
+/// # Dumps
+///
+/// A finding leaves a folder `step-S-rank-R` on its rank's host, which only the job's user can
+/// read. It holds the tensors as `.npy` files, and `report.json`, which has these fields and a
+/// `version`. Once there are 32 dumps in [`Options::folder`](crate::Options::folder), further
+/// findings get none.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Finding {

@@ -13,6 +13,35 @@ use crate::rule::{self, Rules};
 #[non_exhaustive]
 pub struct Options {
     /// Conditions that stop the job, such as `nan` or `max>1e4@layer1`.
+    ///
+    /// It is a list, with commas between the conditions. Case and spaces don't matter, except in
+    /// names.
+    ///
+    /// | Condition | Is hit by |
+    /// |---|---|
+    /// | `nan`, or just `1` | A NaN, or an infinity that is about to enter a parameter or a sum over ranks |
+    /// | `inf` | An infinity that is not a mask |
+    /// | `overflow` | Either of those |
+    /// | `drift` | A parameter that differs from its replicas on other ranks |
+    /// | `max>1e4` | A comparison, by `>`, `<`, `>=` or `<=`, of `max`, `min`, `max_min`, `mean`, `abs_mean`, `sd`, `zero_percentage` or `abs_mean_update_ratio` |
+    /// | `too_large=X`, `too_small=X` | `abs_mean>X`, `abs_mean<X` |
+    /// | `range=-1..1` | An element outside that closed range |
+    /// | `all_zero`, `all_zero=90` | That percentage of zeros, or more |
+    /// | `initialization`, `initialization=90` | The same in a parameter, before the first step |
+    /// | `change_too_large=0.1`, `change_too_small=1e-4` | A parameter whose mean absolute change in a step, over its mean absolute value, is beyond that. These are the defaults |
+    /// | `not_changed=1e-5` | A parameter of which no element has changed by more than that fraction, plus 1e-8 |
+    ///
+    /// A condition covers every value that is computed, inside fusions too. `@scope` limits it to a
+    /// scope, and `@node` to one value, after which its fusion is split. A condition that covers no
+    /// node gives a warning.
+    ///
+    /// A threshold also covers inputs and updated parameters. It ignores integers unless it names
+    /// their node, and ignores `-inf` as a mask. A NaN or `+inf` hits it.
+    ///
+    /// Inside a fusion, a NaN or an infinity counts if an output depends on it, even a finite one.
+    /// It doesn't count in a branch that `select` leaves out, if it is clamped, or as the operand
+    /// of `is_nan` or `is_inf`. This is decided for each element, so `x.gt(0.0).select(&x.sqrt(),
+    /// &x)` is healthy.
     pub watch: Option<String>,
     /// Where a watch that is hit leaves its dump. The default is `rankwise-watch`, and an empty
     /// path means no dump.

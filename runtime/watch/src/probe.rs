@@ -34,6 +34,11 @@ const MAX_NAMES: usize = 1 << 16;
 /// }
 /// # Ok::<(), rankwise_watch::Error>(())
 /// ```
+///
+/// A plain [`report`](Self::report) doesn't say what its tensor was made from. So a NaN is blamed
+/// on the first infinity since the last step that had none, and otherwise on the first report that
+/// has the NaN. A name whose first report had only negative infinities is a mask, and an infinity
+/// that has lasted for four steps is taken to be meant. A probe takes up to 65,536 names.
 pub struct Probe {
     inspector: Option<Box<dyn Inspector>>,
     watch: Option<ReportWatch>,

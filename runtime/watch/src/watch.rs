@@ -22,6 +22,20 @@ pub fn attach(session: &mut Session<'_>) -> Result<(), Error> {
 }
 
 /// One rank's watches. The first hit on any rank stops them all, with the same finding.
+///
+/// A *step* is one run of any function, counted from 1 since the watch was attached. Ranks are
+/// compared by these numbers, so don't attach to a session that only one rank runs.
+///
+/// # Cost
+///
+/// `nan`, `inf` and `overflow` read each kernel's outputs once, and keep a second copy of the
+/// parameters that are updated. A fusion is computed again, one operation at a time, only when an
+/// output is not finite. A fusion that could hide a NaN, or that has a mask, gets a second kernel
+/// beside it. A threshold costs much more, since it takes the statistics of every tensor that it
+/// covers. Tensors on a GPU are copied to the host to be read.
+///
+/// A session stops sharding its updates, unless [`Options::shard_updates`] is set. Each rank then
+/// holds all of the optimiser's state.
 #[derive(Clone, Debug)]
 pub struct Watch {
     options: Options,

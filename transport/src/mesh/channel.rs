@@ -1,4 +1,7 @@
 //! A private set of links to the other ranks, each made when first used.
+//!
+//! Each group has one set for its collectives and one for its messages, so groups share no lock and
+//! no queue, and a collective's data needs no tags. The price is descriptors.
 
 use std::io;
 use std::sync::Arc;

@@ -2,6 +2,9 @@
 //!
 //! A rank forwards a broadcast before it acts on it. So whoever hears that a rank went has already
 //! heard everything that rank knew, and survivors who exit on an error are not blamed for it.
+//!
+//! It is a ring with chords, with about log₂ N connections a rank. A star would need rank 0 to
+//! live, and a full mesh too many descriptors.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io::ErrorKind;

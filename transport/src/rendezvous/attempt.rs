@@ -1,4 +1,27 @@
 //! One attempt's keys in the store, and the sealed envelopes that are kept under them.
+//!
+//! `NAME` is the attempt's 16 random bytes in hexadecimal. If the job has a name or a secret, the
+//! keys lie below a prefix that is derived from both.
+//!
+//! | Key | Written by | Holds |
+//! |---|---|---|
+//! | `rankwise/attempt` | Rank 0 | The latest attempt's name |
+//! | `rankwise/NAME/log` | The others, by appending | Their entries |
+//! | `rankwise/NAME/bell` | The others | Nothing of meaning. It wakes rank 0, which deletes it |
+//! | `rankwise/NAME/verdict1` | Rank 0 | Every rank's host and process, or the error |
+//! | `rankwise/NAME/verdict2` | Rank 0 | Every rank's addresses, or the error |
+//! | `rankwise/NAME/outlook` | Rank 0 | The error that a timeout would give, for those whom it has turned away |
+//! | `rankwise/NAME/replaced` | The next attempt's rank 0 | Nothing of meaning. It wakes ranks that found this attempt over |
+//!
+//! An envelope is the same in every version, so that ranks of different releases can tell each
+//! other so. Below, `bytes` is a little-endian `u64` length and then that many bytes.
+//! [`record`](super::record) defines the bodies.
+//!
+//! | Field | Contents |
+//! |---|---|
+//! | 4 bytes | `RKWZ` |
+//! | `bytes` | The payload: `u32` version, `u64` sender's rank, `u64` count of 16-byte ids, the ids, the body |
+//! | 32 bytes | HMAC-SHA256, keyed by the secret, of `bytes` purpose (`entry`, `verdict` or `outlook`), the attempt's name and the payload |
 
 use std::time::Duration;
 

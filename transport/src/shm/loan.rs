@@ -1,4 +1,7 @@
 //! Lets another process of the host copy a rank's ordinary memory once, through the kernel.
+//!
+//! A reader checks the lender's seal after each read, since a lender that has failed may already be
+//! rewriting its buffer.
 
 use std::io;
 use std::marker::PhantomData;

@@ -2,6 +2,9 @@
 //!
 //! Every offset is computed locally and every length a peer writes is checked, so a confused peer
 //! can garble data but cannot make this process touch memory outside a mapping.
+//!
+//! A rank that waits in an arena sleeps on a futex, and one that waits on a ring sleeps on a Unix
+//! socket. Either way a writer makes a system call only if a flag says that someone sleeps.
 
 mod arena;
 mod copy;

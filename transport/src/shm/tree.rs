@@ -1,4 +1,8 @@
 //! The tree in which many ranks arrive at a round, so that none has to look at all the others.
+//!
+//! It has no leaders. A leader would have to be scheduled again after its children, which on a
+//! crowded host costs a context switch for each level. Pinned ranks meet within their cache first,
+//! and then within their NUMA node.
 
 /// The most children of a node.
 const RADIX: usize = 8;

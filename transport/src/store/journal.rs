@@ -1,4 +1,19 @@
-//! The format of a store file: a header, then a journal of changes. See `docs/formats.md`.
+//! The format of a store file: a header, then a journal of changes.
+//!
+//! Integers are little-endian, and `bytes` is a `u64` length and then that many bytes. This is not
+//! the format of PyTorch's `FileStore`. `tests/startup/samples/version-1.store` is a sample.
+//!
+//! | Part | Field | Contents |
+//! |---|---|---|
+//! | Header | 16 bytes | [`MAGIC`] |
+//! | | `u32` | The version |
+//! | | 16 bytes | A random id, by which a reader notices that the file was replaced |
+//! | Each record | `u32`, `u32` | The body's length, and its bitwise complement |
+//! | | Body | `u8` kind (1 set, 2 append, 3 delete), `bytes` key, `bytes` value |
+//! | | 8 bytes | The start of the body's SHA-256 |
+//!
+//! A last record or a header that stops short is from a writer that was killed: readers ignore it,
+//! and the next writer cuts it off. Any other damage is an error. The journal is never compacted.
 
 use std::fs::File;
 use std::io;

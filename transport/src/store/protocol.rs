@@ -1,5 +1,29 @@
 //! The numbers of PyTorch's TCPStore protocol. A request is an opcode and then its fields, with no
 //! outer length; there is no error reply.
+//!
+//! The server refuses a request by closing the connection. Integers are little-endian, and a key or
+//! a value is a `u64` length and then its bytes. Clients put `/` before every key.
+//!
+//! | Opcode | Fields | Reply |
+//! |---|---|---|
+//! | `VALIDATE`, which must come first | `u32` [`MAGIC`] | |
+//! | `SET`, `APPEND`, `QUEUE_PUSH` | key, value | |
+//! | `COMPARE_SET` | key, expected, desired | The value now, or `expected` if the key stays absent |
+//! | `GET` | key | The value, which is empty if absent |
+//! | `ADD` | key, `i64` | `i64` total, which is stored as decimal text |
+//! | `CHECK`, `WAIT` | `u64` count, keys | `u8` |
+//! | `NUM_KEYS` | | `i64` |
+//! | `DELETE` | key | `i64` 1 if it existed, else 0 |
+//! | `MULTI_GET` | `u64` count, keys | The values |
+//! | `MULTI_SET` | `u64` count, pairs | |
+//! | `CANCEL_WAIT` | | `u8` |
+//! | `PING` | `u32` | The same |
+//! | `QUEUE_POP` | key | `i64` length before, then the value if there was one |
+//! | `QUEUE_LEN` | key | `i64` |
+//! | `LIST_KEYS` | | `i64` count, keys |
+//! | `BARRIER` | key, `i64` size | `u8`, once `size` have arrived |
+//!
+//! `BARRIER` has not been run against PyTorch's client, which does not offer it to Python.
 
 pub(super) const MAGIC: u32 = 0x3C85_F7CE;
 /// The most keys in one request.

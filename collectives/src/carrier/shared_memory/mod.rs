@@ -3,6 +3,9 @@
 //! The ranks go in *rounds*: each writes its outbox, publishes its call, waits for all, and reads.
 //! Data crosses in *pieces* that fit an outbox. Every reduction is one fold in rank order, so it
 //! rounds once.
+//!
+//! Every operation is a full barrier, in which all ranks' calls are compared. So even a broadcast's
+//! root learns of a disagreement in the same call.
 
 mod exposure;
 mod lanes;

@@ -1,4 +1,8 @@
 //! The collectives that reduce, through an arena.
+//!
+//! In a long all-reduce every rank folds one slice of each piece. In a short one where ranks arrive
+//! in a tree, the last rank folds for all. It reads every rank's data itself, because partial sums
+//! up the tree would change the order of the fold.
 
 use std::ops::Range;
 

@@ -2,6 +2,10 @@
 //!
 //! Whether it is faster depends on the processor, the kernel and the length. Moving data can't change
 //! its bits, so a group times both ways in its first calls of each length, and keeps the better.
+//!
+//! The copy is `process_vm_readv`. On AMD's cores the arena wins, while on a Xeon Open MPI's single
+//! copy beat it twofold. Where the kernel refuses, as under Yama's `ptrace_scope=1`, the group
+//! keeps the arena.
 
 use std::io;
 use std::time::Instant;

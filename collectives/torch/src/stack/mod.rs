@@ -3,6 +3,10 @@
 //! Both read the interpreter's frames straight from memory. PyTorch enters the backend without the
 //! GIL, which can take milliseconds to get back, and a rank that hangs may hold it for ever.
 //! Having `faulthandler` dump the stack would take a signal, which interrupts system calls.
+//!
+//! The frames' layout is found at import, and is used only if it gives the stack that Python
+//! reports. A thread reads its own frames with plain loads. It reads another's through a pipe,
+//! where a stale address is an error and no crash.
 
 mod discovery;
 mod frames;

@@ -1,4 +1,12 @@
-//! Holds every function to the bound that `docs/jit-accuracy.md` states.
+//! Holds every function to the bound that the documentation of `Op` states.
+//!
+//! The reference is the C library in a wider type: `double` for `f32`, and `long double` for `f64`.
+//! The ignored tests take many more arguments, and print the worst errors. Without `--skip`, one of
+//! them tries all 2^32 values of `f32`.
+//!
+//! ```sh
+//! cargo test --release -p rankwise-jit --lib math -- --ignored --nocapture --skip every_single
+//! ```
 
 mod reference;
 mod samples;

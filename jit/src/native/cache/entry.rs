@@ -1,4 +1,7 @@
 //! The format of one entry: the magic, the version, a digest of key and payload, and the payload.
+//!
+//! The magic is `RKWJ`, the version is a little-endian `u32`, and the digest is the SHA-256 of the
+//! key's 32 bytes and the payload. `tests/native/samples/v1.entry` is a sample.
 
 use crate::native::Key;
 

@@ -2,6 +2,15 @@
 //!
 //! Files are reached through the descriptor of the folder that was checked, so it does not matter
 //! who can write the folders above it.
+//!
+//! Each version has a subfolder, such as `v1`, and ignores the others. Removing any file is safe at
+//! any time.
+//!
+//! | File | Holds |
+//! |---|---|
+//! | `KEY.entry` | An [entry](super::entry) |
+//! | `KEY.draft` | An entry that is being built. Its builder holds a `flock` on it, and renames it when it is whole |
+//! | `tally` | One byte for each 4 KiB stored, so that the folder is listed only when the limit is near |
 
 use std::fs::{self, DirBuilder, File, Metadata, TryLockError};
 use std::io::{self, Read, Write};

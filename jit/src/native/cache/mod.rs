@@ -73,6 +73,14 @@ pub struct CacheStats {
 ///
 /// A folder that is full, read-only or gone costs only speed: the artefact is built and returned,
 /// with one warning. A folder that other users can write is an error.
+///
+/// An entry that is damaged, or that another user owns or can write, is built again. If a builder
+/// is killed, a process that waits for it takes over. On a file system without locks, each process
+/// builds for itself. Hosts with different processors can share a folder.
+///
+/// Root is trusted, so a container image can hold a read-only cache that root has filled. Where the
+/// folders are mounted `noexec`, libraries are loaded from memory, which takes a descriptor for
+/// each.
 #[derive(Clone, Debug)]
 pub struct Cache {
     folder: Option<PathBuf>,

@@ -1,5 +1,8 @@
 //! What a build depended on besides its source and flags: each file that it read, and each place
 //! where a new file would have been read instead.
+//!
+//! A library's entry in the cache starts with these inputs. Each is a path, a description of its
+//! contents and a stamp of its inode, each ended by a NUL. One more NUL and the library follow.
 
 mod search;
 

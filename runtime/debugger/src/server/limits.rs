@@ -1,4 +1,4 @@
-//! The bounds on all that the server holds or waits for. docs/debug.md lists them.
+//! The bounds on all that the server holds or waits for. [`super`] lists the main ones.
 
 use std::time::Duration;
 

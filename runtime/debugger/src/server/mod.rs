@@ -9,6 +9,20 @@
 //! server.serve();
 //! # Ok::<(), rankwise_debugger::server::Error>(())
 //! ```
+//!
+//! It serves one job at a time. Graphs, hits and viewed tensors stay until the next job attaches,
+//! and watchpoints stay for that job too. A client that speaks MindSpore's protocol without
+//! rankwise's extensions is a job of one rank, and can attach only where no token is needed.
+//!
+//! | What | Limit | Beyond it |
+//! |---|---|---|
+//! | Tensors | [`Options::tensor_memory`], and 4,096 | The one used longest ago goes. Those of the first origins stay, in up to half |
+//! | One tensor | A quarter of that memory | Only its shape and statistics are shown |
+//! | Tensors fetched for hits | Those of a rank's first 32 origins and 32 other hits in a step | They are fetched when viewed |
+//! | Hits | 10,000 | The first 5,000, origins and the latest stay |
+//! | A graph | 200,000 nodes, and 64 MiB | It is refused, and the job still runs |
+//! | A job's graphs | 256 MiB, and 256 a rank | The same |
+//! | Ranks; watchpoints | 4,096; 256 | They are refused |
 
 mod graph;
 mod hub;

@@ -1,4 +1,8 @@
 //! A model and its weight files as one run of bytes, which ONNX itself limits to 2 GiB.
+//!
+//! [`MAGIC`] and [`VERSION`] are followed by a Protocol Buffers message. Field 1 is the model. For
+//! each weight file, field 2 is its name, and the field 3 after it is its contents. A model with no
+//! weight files is held as its own bytes. `tests/onnx/samples/version-1.bundle` is a sample.
 
 use std::collections::BTreeSet;
 use std::fs::Permissions;

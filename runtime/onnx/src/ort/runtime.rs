@@ -41,6 +41,12 @@ impl Runtime {
     /// `ORT_DISABLE_TELEMETRY=1` is added to the environment first, as nothing else keeps the
     /// library from sending telemetry. Other threads may read the environment meanwhile.
     ///
+    /// `ORT_DYLIB_PATH` names the library, or a folder that has it, itself or under `lib` or
+    /// `capi`. Without that variable, the search goes through the system's loader, then `lib` in
+    /// `$VIRTUAL_ENV`, `$CONDA_PREFIX` and this program's own environment, and then the package of
+    /// their Python or of the one on `PATH`. The library must have version 1.14 or later. Its
+    /// warnings go to the `log` crate.
+    ///
     /// # Errors
     /// [`Unavailable`](rankwise_runtime::engine::EngineError::Unavailable), which says how to get it.
     pub fn load() -> Result<&'static Self> {

@@ -1,4 +1,6 @@
 //! The protocol's graph as ours.
+//!
+//! prost's decoder would have no limits on a graph that is sent here.
 
 use std::collections::HashMap;
 
