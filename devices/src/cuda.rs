@@ -2,7 +2,61 @@
 //!
 //! Tensors, streams and copies need nothing from here: [`Device::open`](crate::Device::open) a
 //! [`DeviceId::Cuda`]. Everything runs in the cards' primary contexts, as in PyTorch and cudarc, and
-//! leaves the calling thread's current context as it was.
+//! leaves the calling thread's current context as it was. A card gets a context only when the
+//! program opens it or passes in one of its streams.
+//!
+//! # Libraries
+//!
+//! Building needs no toolkit. The driver, which must be for CUDA 12.0 or later, and the libraries
+//! beside it are loaded at their first use; [`Library`] says where they are looked for.
+//!
+//! CUDA does not survive `fork`. Once the driver has started, a forked child gets
+//! [`Error::DeviceUnavailable`](crate::Error::DeviceUnavailable) from every GPU call, and must not
+//! touch pinned memory.
+//!
+//! # Streams and copies
+//!
+//! Each opened device has a new stream, which does not wait for the legacy default stream. Every
+//! tensor has a [home stream](TensorRef::stream), and may be dropped while work on it is queued.
+//! Work on tensors with different homes runs on one of those streams, and the others wait for it.
+//!
+//! The host does not wait for a fill, or for a copy within a GPU or between two. A copy from the
+//! host goes through pinned memory, and waits only while 64 MiB or 1,024 such copies are queued on
+//! its stream. A copy to the host waits, unless [`Stream::start_copy`] makes it. So does a copy of
+//! 4-bit elements that are strided or share a byte with others, because it goes through the host.
+//!
+//! Strided copies are made of the driver's 2D copies, which are slow when rows are short, as in a
+//! transposition. A kernel of `rankwise-jit` moves such elements faster.
+//!
+//! Calls that lend or compute on elements on the host, such as [`TensorRef::as_slice`] and
+//! [`Tensor::quantize`], refuse a GPU's memory. A `bool` on a GPU is true unless its byte is 0, and
+//! arrives on the host as 0 or 1.
+//!
+//! # Memory
+//!
+//! Each card has one [`CachingAllocator`](crate::CachingAllocator), which keeps all freed memory
+//! and neither splits nor merges blocks. A freed block can be reused at once on its own stream, and
+//! on another after its last use has ended. The block carries that event itself, so an allocator of
+//! your own is safe too. When memory runs out, the cache is emptied and the request is tried again.
+//! [`Card::empty_cache`] does the same for the sake of other libraries. Both wait for the whole GPU.
+//!
+//! [`Device::host`] gives pinned memory, which every GPU can use.
+//!
+//! # Other CUDA code
+//!
+//! | To | Call |
+//! |---|---|
+//! | Use cudarc's stream | [`stream_from_cudarc`], then [`Device::of`] |
+//! | Use any other `CUstream`, such as PyTorch's | [`stream_from_raw`] |
+//! | Take over a `CudaSlice` | [`tensor_from_cudarc`] |
+//! | Borrow a `CudaView` or `CudaViewMut` | [`with_view`], [`with_view_mut`] |
+//! | Wrap other memory | [`Tensor::from_foreign`], [`TensorRef::from_raw_parts_on`] |
+//! | Launch your own work on a stream | [`Current::of`], inside [`Stream::borrowing`] |
+//! | Time that work | [`Timer`] |
+//!
+//! Your program's features decide which CUDA version [`cudarc`] is built for and how it links.
+//! Without them it asks `nvcc`, or takes the latest version that it knows. If it refuses your
+//! toolkit's version, set `CUDARC_CUDA_VERSION=13000`. This crate's own calls work with any choice.
 
 use std::ptr;
 use std::sync::Arc;

@@ -30,6 +30,11 @@ impl ProcessGroup {
     }
 
     /// Starts [`send`](Self::send).
+    ///
+    /// A GPU's buffer is copied to host memory, where it stays until it has been sent. That memory
+    /// is pinned until the group's sends hold 256 MiB. Beyond that it is ordinary memory, and this
+    /// call waits for the buffer's stream, though never for the receiver. Receives have a limit of
+    /// the same size.
     #[track_caller]
     pub fn start_send<B: Buffer + Send + 'static>(&self, data: B, to: usize, tag: u64) -> Work<B> {
         let _caller = Caller::here().enter();

@@ -19,6 +19,9 @@ const TOOLKITS: [u32; 2] = [13, 12];
 /// The first of these that has it wins: the folders in `RANKWISE_CUDA_LIBRARIES`, what the process
 /// has loaded already, the loader's path, `CUDA_HOME`, `CUDA_PATH`, `CONDA_PREFIX`, pip's `nvidia`
 /// folders, and `/usr/local/cuda`. One from a later major version than the driver's is passed over.
+///
+/// pip's folders are looked for under `VIRTUAL_ENV`, `CONDA_PREFIX`, the environment whose `bin`
+/// holds this program, `~/.local` and `/usr/local`. NVRTC and cuBLAS may be of CUDA 13 or 12.
 #[derive(Debug)]
 pub struct Library {
     name: &'static str,

@@ -129,8 +129,23 @@ impl<'a> Session<'a> {
     /// The first run on inputs of new shapes makes a plan. Later ones allocate no tensor memory,
     /// because they reuse outputs that the caller has dropped.
     ///
-    /// On a GPU it returns once the work is queued on the device's stream, which is the home of the
-    /// outputs. It waits only for collectives, for copies to the host, and to check indices.
+    /// # On a GPU
+    /// It returns once the work is queued on the device's stream, which is the home of the outputs.
+    /// The host waits only for a collective's result, an ONNX model, a value that goes to the CPU, a
+    /// scalar fed from a GPU, and strided 4-bit elements. It also waits to check the indices of a
+    /// `lookup` or `pick`, before the next collective or update or at the end of the run.
+    ///
+    /// Feeds, constants and parameters whose home is another stream make that stream wait for each
+    /// run. To avoid that, build the graph's tensors on the host or on the session's own device.
+    ///
+    /// Results have the CPU's bits, except for matrix products, which cuBLAS sums in another order.
+    /// It sums `f16` and `bf16` as `f32` and rounds once, and uses TF32 only if
+    /// [allowed](SessionBuilder::allow_tf32). No side of a matrix may exceed 2³¹ - 1, and an operand
+    /// with neither contiguous rows nor contiguous columns is copied first. Updates are not sharded.
+    ///
+    /// A fault of the GPU shows at the next wait, and ends this process's use of it. Kernels are
+    /// loaded at their first call, so a plan's first run can fail between two updates. The session
+    /// then refuses to run until its parameters have been loaded or set again.
     ///
     /// # Errors
     /// A wrong feed or shape is found before anything runs, and a run that fails changes no
