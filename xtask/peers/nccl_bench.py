@@ -116,7 +116,9 @@ def main() -> None:
     importlib.import_module("rankwise")
     limit = timedelta(minutes=2)
     dist.init_process_group("rankwise", timeout=limit)
-    groups = [None, dist.new_group(backend=args.peer, timeout=limit)]
+    theirs = dist.new_group(backend=args.peer, timeout=limit)
+    assert isinstance(theirs, dist.ProcessGroup)
+    groups = [None, theirs]
     missed = []
 
     def report(measure: str, figures: list[float], holds: bool | None, **more: float) -> None:
