@@ -67,7 +67,7 @@ impl Interpreter {
     }
 
     /// # Safety
-    /// As for [`Routine::call`](super::Routine::call).
+    /// As for `Routine::call`.
     pub(super) unsafe fn run(&self, tiles: &[Tile], scalars: &[u64], rows: usize, columns: usize) {
         let mut registers = Lease::<Registers>::new();
         let registers = &mut registers.get().0;

@@ -25,7 +25,7 @@ pub(crate) const FLAGS: [&str; 7] = [
     if cfg!(target_env = "gnu") { "-l:libm.so.6" } else { "-lm" },
 ];
 
-/// The function for the pass at this index, which is an [`Entry`](super::Entry).
+/// The function for the pass at this index, which is an `Entry`.
 pub(crate) fn entry_name(pass: usize) -> String {
     format!("rankwise_pass_{pass}")
 }

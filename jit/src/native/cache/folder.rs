@@ -8,7 +8,7 @@
 //!
 //! | File | Holds |
 //! |---|---|
-//! | `KEY.entry` | An [entry](super::entry) |
+//! | `KEY.entry` | An [`entry`] |
 //! | `KEY.draft` | An entry that is being built. Its builder holds a `flock` on it, and renames it when it is whole |
 //! | `tally` | One byte for each 4 KiB stored, so that the folder is listed only when the limit is near |
 
