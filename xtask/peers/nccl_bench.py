@@ -97,6 +97,8 @@ def take_device(kind: str) -> tuple[torch.device, bool]:
     if kind == "cpu":
         return torch.device("cpu"), False
     rank, cards = int(os.environ["RANK"]), torch.cuda.device_count()
+    if cards == 0:
+        sys.exit("nccl_bench.py: this PyTorch sees no GPU")
     is_alone = int(os.environ["WORLD_SIZE"]) <= cards
     if not is_alone:
         os.environ["NCCL_HOSTID"] = f"rank-{rank}"

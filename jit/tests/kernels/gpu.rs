@@ -265,23 +265,18 @@ pub fn drop_kernels() {
         gpu(Cache::from_env().unwrap()).kernel_for(&program, device.id()).unwrap()
     };
     let mut run = |kernel: &Kernel| kernel.run(&[], &[], &mut [total.as_mut().unwrap()]).unwrap();
-    let kept = adder(1000);
-    run(&kept);
-    for amount in 1..=36 {
-        let kernel = adder(amount);
-        run(&kernel);
-        device.stream().wait_counter(&gate, amount).unwrap();
-        run(&kernel);
-        drop(kernel);
-        assert!(count.as_ref().map_or(0, |count| count()) <= 1 + 32);
-        // The 33rd load is the one that unloads, and finds the last kernel still queued.
-        let (gate, delay) = (gate.clone(), Duration::from_secs(if amount == 32 { 2 } else { 0 }));
-        std::thread::spawn(move || {
-            std::thread::sleep(delay);
-            gate.set(amount);
-        });
-    }
-    run(&kept);
+    let (kept, others) = (adder(1000), Vec::from_iter((1..=32).map(adder)));
+    others.iter().chain([&kept]).for_each(&mut run);
+    device.stream().wait_counter(&gate, 1).unwrap();
+    others.into_iter().for_each(|kernel| run(&kernel));
+    // So that the next load finds them still queued.
+    std::thread::spawn(move || {
+        std::thread::sleep(Duration::from_secs(2));
+        gate.set(1);
+    });
+    run(&adder(33));
+    assert_eq!(count.map_or(2, |count| count()), 2);
     run(&adder(1));
-    assert_eq!(total.to_vec::<u32>().unwrap(), [2001 + 36 * 37]);
+    run(&kept);
+    assert_eq!(total.to_vec::<u32>().unwrap(), [2000 + 32 * 33 + 34]);
 }
