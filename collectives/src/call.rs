@@ -16,6 +16,8 @@ const OF_STRING: u64 = 16 << 24;
 /// Where two bits number the compression, from 1.
 const COMPRESSION_SHIFT: u32 = 29;
 const ON_DEVICE: u64 = 1 << 31;
+/// Bytes are never on a device, so the pair is free.
+const CAPTURED: u64 = ON_DEVICE | OF_BYTES;
 const ANY_SOURCE: u64 = u32::MAX as u64;
 
 /// The name of the call that a collective is made for, in 96 bits: 20 digits of base 27.
@@ -127,6 +129,15 @@ impl Call {
         self.with(1, ON_DEVICE)
     }
 
+    /// Marks a call on a device that goes into a CUDA graph, and so does not run yet.
+    pub(crate) fn captured(self) -> Self {
+        self.with(1, CAPTURED)
+    }
+
+    pub(crate) fn is_captured(&self) -> bool {
+        self.0[1] & CAPTURED == CAPTURED
+    }
+
     /// The purpose takes the place of the root and the digest, and a digest of all that of the count.
     #[cold]
     pub(crate) fn made_for(self, Purpose(name): Purpose) -> Self {
@@ -193,6 +204,8 @@ impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(purpose) = self.purpose() {
             return write!(f, "{purpose}()");
+        } else if self.is_captured() {
+            return write!(f, "{} in a CUDA graph", self.with(1, CAPTURED));
         } else if self.is_on_device() {
             return write!(f, "{} on a device", self.with(1, ON_DEVICE));
         }

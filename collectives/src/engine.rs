@@ -191,7 +191,7 @@ impl Engine {
         if self.pace == Pace::Background {
             self.pace = Pace::Polite;
         }
-        self.operate(transfer.plan.call.on_device(), |context, Carriers { host, gpu, .. }| {
+        self.operate(transfer.call(), |context, Carriers { host, gpu, .. }| {
             gpu.run(context, host, transfer)
         })
     }

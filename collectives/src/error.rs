@@ -143,6 +143,8 @@ pub enum ArgumentError {
     CompressionNotReproducible,
     #[error("the tensor cannot be used as it is: {reason}")]
     Tensor { reason: String },
+    #[error("the operation cannot be captured in a CUDA graph: {reason}")]
+    Capture { reason: &'static str },
     #[error("a buffer is on {device}, but {others} on {expected}")]
     Device { device: DeviceId, others: &'static str, expected: DeviceId },
     #[error("{what} is over the limit of {limit}")]

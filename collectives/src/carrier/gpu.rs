@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use super::host::Host;
-use super::interface::{Carrier, Context};
+use super::interface::Context;
 #[cfg(feature = "cuda")]
-use super::nccl::{self, Communicator, Nccl};
+use super::nccl::{self, Communicator};
 use super::small::{all_agree, longest_part};
-use super::staging::Staging;
+use super::staging::stage;
 use crate::Error;
 use crate::device::Transfer;
 
@@ -25,47 +25,35 @@ impl Gpu {
         transfer: &Arc<Transfer>,
     ) -> Result<(), Error> {
         let longest = longest_part(host, context, &transfer.plan.collective())?;
-        if transfer.suits_nccl && self.uses_nccl(context, host, transfer)? {
+        if transfer.suits_nccl {
+            self.choose(context, host, transfer)?;
             #[cfg(feature = "cuda")]
-            {
-                let communicator = self.communicator.take().ok_or(Error::Closed)?;
-                // The abort, as the communicator drops, waits for streams that may be waiting for this.
-                carry(Nccl { host, communicator: &communicator }, context, transfer)
-                    .inspect_err(|_| transfer.release())?;
-                self.communicator = Some(communicator);
-                return Ok(());
+            if let Some(communicator) = &self.communicator {
+                return nccl::follow(communicator, context, host, transfer);
             }
         }
-        carry(Staging { inner: host, longest }, context, transfer)
+        stage(context, host, transfer, longest)
     }
 
-    /// Says whether NCCL serves the group, which the ranks decide when it first matters.
-    fn uses_nccl(
+    /// Has the ranks decide whether NCCL serves the group, unless they have.
+    fn choose(
         &mut self,
         context: &Context<'_>,
         host: &mut Host,
         transfer: &Transfer,
-    ) -> Result<bool, Error> {
-        if let Some(&uses_nccl) = transfer.side.uses_nccl.get() {
-            return Ok(uses_nccl);
+    ) -> Result<(), Error> {
+        if transfer.side.nccl.get().is_some() {
+            return Ok(());
         }
-        let uses_nccl = all_agree(host, context, transfer.may_use_nccl)?;
-        #[cfg(feature = "cuda")]
-        let uses_nccl = uses_nccl && {
-            self.communicator = nccl::connect(context, host, transfer)?;
-            self.communicator.is_some()
-        };
-        transfer.side.uses_nccl.get_or_init(|| uses_nccl);
+        if all_agree(host, context, transfer.may_use_nccl)? {
+            #[cfg(feature = "cuda")]
+            if let Some(communicator) = nccl::connect(context, host, transfer)? {
+                transfer.side.nccl.get_or_init(|| Some(communicator.launcher()));
+                self.communicator = Some(communicator);
+            }
+        }
+        transfer.side.nccl.get_or_init(|| None);
         transfer.side.announce();
-        Ok(uses_nccl)
+        Ok(())
     }
-}
-
-fn carry<'a>(
-    mut carrier: impl Carrier<&'a Arc<Transfer>>,
-    context: &Context<'_>,
-    transfer: &'a Arc<Transfer>,
-) -> Result<(), Error> {
-    carrier.run(context, transfer)?;
-    carrier.complete(context, transfer)
 }

@@ -12,13 +12,7 @@ use crate::{Call, Cause, Error};
 /// It sends the context's [`Call`] with its first bytes, and uses none from a peer whose call
 /// differs. An operation may be several runs, and after an error there are no more.
 pub(crate) trait Carrier<Operands> {
-    /// Returns when the operation is done or, on a device, once it is queued there.
     fn run(&mut self, context: &Context<'_>, operands: Operands) -> Result<(), Error>;
-
-    /// Waits for what [`run`](Self::run) left queued on a device.
-    fn complete(&mut self, _: &Context<'_>, _: Operands) -> Result<(), Error> {
-        Ok(())
-    }
 }
 
 /// A collective on two stretches of host memory.

@@ -1,4 +1,4 @@
-//! What carries a collective's data. Each is a [`Carrier`].
+//! What carries a collective's data. Those of host memory are each a [`Carrier`].
 //!
 //! | Carrier | Takes | Does |
 //! |---|---|---|
@@ -7,7 +7,7 @@
 //! | [`Host`] | A [`Pass`] | Is whichever of those two suits the group |
 //! | [`Packing`] | A [`List`] | Packs short tensors, around another carrier |
 //! | `staging` | A `Transfer` | Takes a device's data through pinned memory, around another carrier |
-//! | `nccl` | A `Transfer` | Has NCCL do it |
+//! | `nccl` | A `Transfer` | Checks the ranks' calls while NCCL does it |
 //!
 //! [`Gpu`] chooses between the last two. `concatenation` lets a list match a peer's single buffer.
 

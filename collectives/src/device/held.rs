@@ -37,6 +37,10 @@ impl<B: Send> Precede for Held<B> {
     fn precede(&self, stream: Option<&Stream>) -> bool {
         self.operation.precede(stream)
     }
+
+    fn is_captured(&self) -> bool {
+        self.operation.is_captured()
+    }
 }
 
 impl<B: Send> OnDevice<B> for Held<B> {

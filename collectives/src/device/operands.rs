@@ -106,6 +106,19 @@ impl Operands {
         self.refusal.clone().unwrap_or(ArgumentError::Tensor { reason })
     }
 
+    /// Whether work on any of their streams would go into a CUDA graph.
+    pub(crate) fn is_captured(&self) -> Checked<bool> {
+        // CUDA's code for using the legacy default stream while another is being captured.
+        const IMPLICIT: i32 = 906;
+        self.homes.iter().try_fold(false, |any, home| match home.is_capturing() {
+            Err(rankwise_devices::Error::Cuda { code: IMPLICIT, .. }) => {
+                Err(ArgumentError::Capture { reason: "its buffers are on the default stream" })
+            }
+            // A device that has failed says so again.
+            answer => Ok(any || answer.unwrap_or(false)),
+        })
+    }
+
     /// The one device that all lie on.
     pub(crate) fn device(&self) -> Checked<DeviceId> {
         if let Some(refusal) = &self.refusal {

@@ -4,8 +4,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
-use rankwise_devices::{Counter, DType, Device, DeviceId, Result, Stream, Tensor};
+use rankwise_devices::{Counter, DType, Device, DeviceId, Event, Result, Stream, Tensor};
 
+use super::direct::Direct;
 use super::watch::Prober;
 use crate::cut::LINE;
 use crate::lock;
@@ -45,7 +46,9 @@ pub(crate) struct SideStream {
     /// Made when something is first staged.
     slots: OnceLock<Arc<Pinned>>,
     /// What the ranks have agreed on.
-    pub(crate) uses_nccl: OnceLock<bool>,
+    pub(crate) nccl: OnceLock<Option<Arc<dyn Direct>>>,
+    /// The end of the last transfer to be submitted, and its stream.
+    tail: Mutex<Option<(Stream, Event)>>,
     news: (Mutex<()>, Condvar),
     /// Drops what transfers leave behind, since that takes driver calls.
     janitor: Stream,
@@ -63,7 +66,8 @@ impl SideStream {
             // More ranks need more to hide their latency.
             piece_bytes: (ranks << 19).clamp(1 << 20, 8 << 20).max(ranks * LINE),
             slots: OnceLock::new(),
-            uses_nccl: OnceLock::new(),
+            nccl: OnceLock::new(),
+            tail: Mutex::default(),
             news: Default::default(),
             janitor: Device::cpu().stream().clone(),
             prober: Prober::new(),
@@ -72,6 +76,21 @@ impl SideStream {
 
     pub(crate) fn device(&self) -> DeviceId {
         self.stream.device()
+    }
+
+    /// NCCL, if the ranks have chosen it.
+    pub(crate) fn direct(&self) -> Option<&dyn Direct> {
+        self.nccl.get()?.as_deref()
+    }
+
+    /// Makes `stream` wait for the group's last transfer, so that the ticks come in order.
+    pub(super) fn continue_on(&self, stream: &Stream) -> Result<()> {
+        let tail = lock(&self.tail).clone().filter(|(last, _)| last != stream);
+        tail.map_or(Ok(()), |(_, end)| stream.wait(&end))
+    }
+
+    pub(super) fn note_end(&self, stream: &Stream, end: &Event) {
+        let _dropped_outside_the_lock = lock(&self.tail).replace((stream.clone(), end.clone()));
     }
 
     /// Returns the tick before the run. Runs must be taken in the order of the group's queue.
@@ -98,7 +117,7 @@ impl SideStream {
         self.stream.keep(self.slots.get().cloned());
     }
 
-    /// Wakes whoever waits for the carrier to be chosen, or for a transfer to be launched or over.
+    /// Wakes whoever waits for the carrier to be chosen, or for a transfer to be over.
     pub(crate) fn announce(&self) {
         drop(lock(&self.news.0));
         self.news.1.notify_all();

@@ -47,7 +47,7 @@ impl ProcessGroup {
         plan: &Checked<Plan>,
         views: Buffers<'_, View<'_>, ViewMut<'_>>,
     ) -> Result<(), Error> {
-        self.check_process()?;
+        self.check_call()?;
         self.queue.run_for(caller, |engine| engine.run(plan, views))
     }
 
@@ -76,7 +76,7 @@ impl ProcessGroup {
         &self,
         body: impl FnOnce(&mut Engine) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        self.check_process()?;
+        self.check_call()?;
         self.queue.run(body)
     }
 
@@ -88,7 +88,7 @@ impl ProcessGroup {
         bytes: usize,
         body: impl FnMut(&mut Engine, &mut B) -> Result<(), Error> + Send + 'static,
     ) -> Work<B> {
-        match self.check_process() {
+        match self.check_call() {
             Ok(()) => self.queue.start(buffers, bytes, body),
             Err(error) => Work::failed(error, buffers, self.queue.clone()),
         }
@@ -120,7 +120,7 @@ impl ProcessGroup {
         bytes: usize,
         mut task: impl FnMut(&Self, &mut B) -> Result<(), Error> + Send + 'static,
     ) -> Work<B> {
-        if let Err(error) = self.check_process() {
+        if let Err(error) = self.check_call() {
             return Work::failed(error, buffers, self.queue.clone());
         }
         let group = self.clone();

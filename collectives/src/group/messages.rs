@@ -22,7 +22,7 @@ impl ProcessGroup {
     #[track_caller]
     pub fn send<B: Buffer + ?Sized>(&self, data: &B, to: usize, tag: u64) -> Result<(), Error> {
         let _caller = Caller::here().enter();
-        self.check_process()?;
+        self.check_call()?;
         match Operands::of(&mut input(&data)) {
             Some(data) => self.messages.send_from_device(data, (), to, tag).outlast(&self.health),
             None => self.messages.send(data.view(), to, tag),
@@ -38,7 +38,7 @@ impl ProcessGroup {
     #[track_caller]
     pub fn start_send<B: Buffer + Send + 'static>(&self, data: B, to: usize, tag: u64) -> Work<B> {
         let _caller = Caller::here().enter();
-        if let Err(error) = self.check_process() {
+        if let Err(error) = self.check_call() {
             return Work::failed(error, data, self.queue.clone());
         }
         match Operands::of(&mut input(&data)) {
@@ -101,7 +101,7 @@ impl ProcessGroup {
         tag: u64,
     ) -> Result<Received, Error> {
         let _caller = Caller::here().enter();
-        self.check_process()?;
+        self.check_call()?;
         let Some(data) = Operands::of(&mut one(&mut data)) else {
             return self.messages.recv(data.view_mut(), from, tag);
         };
@@ -117,7 +117,7 @@ impl ProcessGroup {
         tag: u64,
     ) -> Work<(B, Received), B> {
         let _caller = Caller::here().enter();
-        if let Err(error) = self.check_process() {
+        if let Err(error) = self.check_call() {
             return Work::failed(error, data, self.queue.clone());
         }
         match Operands::of(&mut one(&mut data)) {

@@ -1,6 +1,6 @@
 //! One group's handle on the state machine: its calls go in, and its errors come out.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
@@ -35,6 +35,8 @@ pub(crate) struct Health {
     pub(super) errors: Arc<ErrorLog>,
     /// How many failures the program had seen when a collective last succeeded.
     pub(super) failures_outlived: AtomicU64,
+    /// Whether a stream has gone on after the group's failure.
+    pub(super) has_spoiled_a_stream: AtomicBool,
     pub(super) interrupt: Option<fn() -> bool>,
     pub(super) standing_receives: bool,
 }
@@ -83,6 +85,7 @@ impl Health {
             registry,
             errors,
             failures_outlived: AtomicU64::new(0),
+            has_spoiled_a_stream: AtomicBool::new(false),
             interrupt: options.interrupt,
             standing_receives: options.standing_receives,
         });
@@ -126,6 +129,18 @@ impl Health {
     #[cfg(feature = "cuda")]
     pub(crate) fn paused_time(&self) -> Duration {
         self.with(|it| it.paused_time())
+    }
+
+    /// For each rank of the job, the number of its host.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn hosts_of_job(&self) -> Vec<usize> {
+        self.control.members().iter().map(|member| member.host).collect()
+    }
+
+    /// Waits until what this rank has told its peers has left the process.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn flush(&self) {
+        self.control.flush();
     }
 
     /// Adds a way to end a sleep, to be used whenever there is news.

@@ -83,7 +83,7 @@ fn complain_of_refusals(first: &Error, count: usize) {
 }
 
 /// No logger's filter may swallow this.
-fn complain(message: &str) {
+pub(super) fn complain(message: &str) {
     if log::log_enabled!(log::Level::Error) {
         log::error!("{message}");
     } else {

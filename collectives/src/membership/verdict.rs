@@ -95,7 +95,9 @@ impl Overdue<'_> {
         let involved = self.reach(self.members.iter().chain(self.awaited).copied());
         let silent: Vec<usize> =
             involved.iter().copied().filter(|rank| !self.census.contains_key(rank)).collect();
-        let behind: Vec<usize> = if self.call.is_collective() {
+        // A graph's replays have no numbers, so only the waits tell who has come to one.
+        let is_numbered = self.call.is_collective() && !self.call.is_captured();
+        let behind: Vec<usize> = if is_numbered {
             let is_behind = |rank: &usize| {
                 self.census.get(rank).is_some_and(|it| it.begun <= self.call.sequence())
             };
@@ -129,7 +131,7 @@ impl Overdue<'_> {
         let (cause, mut culprits) = match () {
             () if !silent.is_empty() => (Cause::Unresponsive, silent),
             () if !idle.is_empty() => (Cause::Late, idle),
-            () if !behind.is_empty() && self.call.is_collective() => (Cause::Late, behind),
+            () if !behind.is_empty() && is_numbered => (Cause::Late, behind),
             () if !updating.is_empty() => (Cause::Stalled, Vec::from_iter(updating)),
             () if self.awaited.is_empty() => (Cause::Stalled, vec![self.witness]),
             () => (Cause::Stalled, self.awaited.to_vec()),

@@ -18,7 +18,7 @@ use crate::health::{Awaited, Health};
 use crate::progress::contain;
 use crate::site::Caller;
 use crate::work::{Precede, Slot};
-use crate::{Call, Cause, Error, Work, lock};
+use crate::{ArgumentError, Call, Cause, Error, Work, lock};
 
 /// Once a group's sends, or its receives, have pinned this much, further ones pin nothing.
 const MAX_PINNED_BYTES: usize = 256 << 20;
@@ -132,6 +132,9 @@ struct Bounce {
 impl Bounce {
     fn new(messages: &Messages, mut operands: Operands, call: Call) -> Result<Self, Error> {
         let (device, health, relay) = (operands.device()?, &messages.health, &messages.relay);
+        if operands.is_captured()? {
+            return Err(ArgumentError::Capture { reason: "messages go through the host" }.into());
+        }
         let (home, sent) = (operands.homes.remove(0), operands.inputs.pop());
         let data = sent.unwrap_or_else(|| operands.outputs[0]);
         let make = || {
@@ -261,6 +264,10 @@ impl Departure {
 
 impl Precede for Departure {
     fn precede(&self, stream: Option<&Stream>) -> bool {
+        // A graph can't wait for what lies outside it.
+        if stream.is_some_and(|it| it.is_capturing().unwrap_or(true)) {
+            return false;
+        }
         if self.unsent_bytes.load(Ordering::Relaxed) > MAX_UNSENT_BYTES {
             return false;
         }

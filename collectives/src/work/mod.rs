@@ -145,6 +145,15 @@ impl<T, B> Work<T, B> {
         Some(lock(&self.slot.contents).show().as_ref()?.as_ref().err()?.error.clone())
     }
 
+    /// Like [`error`](Self::error), for a binding that looks before its program does. A failure of
+    /// the group does not count as seen until [`ProcessGroup::error`](crate::ProcessGroup::error) gives it.
+    pub fn peek_error(&self) -> Option<Error> {
+        let peek =
+            || Some(lock(&self.slot.contents).outcome.as_ref()?.as_ref().err()?.error.clone());
+        let error = if self.birth.is_inherited() { Error::Forked } else { peek()? };
+        if error.failure().is_some() { Some(error) } else { self.error() }
+    }
+
     /// Drops the handle, and says that it does no harm if this operation is refused.
     ///
     /// A failure of the whole group still has to be seen.
@@ -173,12 +182,13 @@ impl<T, B> Work<T, B> {
     /// waiting on the host. What is queued for them from now on sees the result.
     ///
     /// The [`Work`] that comes with them tells how the operation ends. If it fails, the streams go
-    /// on with unspecified outputs, and the group refuses its next call.
+    /// on with unspecified outputs, as CUDA can't hold them back. Until the program has been shown
+    /// that failure, its calls fail on every group, and on a GPU its exit status becomes 1. So wait
+    /// for that `Work`, or make a blocking call, before a result leaves the process.
     ///
     /// The host does wait in some cases. This is [`wait`](Self::wait) for host buffers and for a
-    /// receive, and for a send while the group's sends hold over 256 MiB of pinned memory. And where
-    /// NCCL may carry the operation, it waits until all ranks have made the same call, and the group's
-    /// earlier operations have ended.
+    /// receive, and for a send while the group's sends hold over 256 MiB of host memory. And the
+    /// first collective that NCCL could carry waits until all ranks have made the call.
     ///
     /// A waiting stream may hold up whatever is queued on its GPU later. So ranks that use this
     /// must start their device operations in one order, across groups, and ranks that share a GPU
@@ -202,13 +212,13 @@ impl<T, B> Work<T, B> {
     ///
     /// # Errors
     ///
-    /// The operation's, if it is known by now.
+    /// The operation's, if it is known by now, as [`peek_error`](Self::peek_error) gives it.
     pub fn synchronize_stream(&self, stream: &Stream) -> Result<(), Error> {
-        let early = self.device.as_ref().filter(|_| !self.is_done());
+        let early = self.device.as_ref().filter(|it| !self.is_done() || it.is_captured());
         if early.is_none_or(|it| !it.precede(Some(stream))) {
             self.wait_completed(None);
         }
-        self.error().map_or(Ok(()), Err)
+        self.peek_error().map_or(Ok(()), Err)
     }
 
     /// Waits as [`wait`](Self::wait) does, or with a limit as [`wait_timeout`](Self::wait_timeout)

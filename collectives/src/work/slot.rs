@@ -41,6 +41,11 @@ pub(crate) trait Driver: Send + Sync {
 pub(crate) trait Precede: Send + Sync {
     /// Makes `stream` wait, or else its buffers' streams. False if the host has to wait instead.
     fn precede(&self, stream: Option<&Stream>) -> bool;
+
+    /// Whether it is part of a graph, in which streams must wait for it though the host need not.
+    fn is_captured(&self) -> bool {
+        false
+    }
 }
 
 /// What a [`Work`](crate::Work) that yields `T` needs of such an operation.

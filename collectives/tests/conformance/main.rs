@@ -10,12 +10,17 @@ mod compression;
 mod concatenated;
 #[path = "../support/fabric.rs"]
 mod fabric;
+#[cfg(feature = "cuda")]
+#[path = "../support/graph.rs"]
+mod graph;
 mod huge;
 mod interruption;
 mod memory;
 mod messages;
 #[path = "../support/mirror.rs"]
 mod mirror;
+#[cfg(feature = "cuda")]
+mod nccl;
 mod numbers;
 mod operations;
 mod pinning;

@@ -29,9 +29,7 @@ crate::on_streams! {
         operations_keep_their_order_across_groups,
         tensors_are_buffers,
         one_rank_can_decline_nccl_for_all,
-        nccl_is_entered_in_the_order_of_the_calls,
-        nccl_keeps_the_order_of_what_another_thread_started,
-        a_group_stays_on_its_first_device;
+        nccl_keeps_the_order_of_what_another_thread_started;
 }
 
 fn ramp(factor: usize) -> Vec<u32> {
@@ -39,7 +37,7 @@ fn ramp(factor: usize) -> Vec<u32> {
 }
 
 /// Runs `body` on two ranks, after a first operation, which allocates and chooses the carrier.
-fn in_pairs(placement: Placement, body: impl FnOnce(&Rank, &ProcessGroup, &mut Mirror<u32>)) {
+pub fn in_pairs(placement: Placement, body: impl FnOnce(&Rank, &ProcessGroup, &mut Mirror<u32>)) {
     Job::new(2).run(|me| {
         let (group, mut data) =
             (ProcessGroup::from_env().unwrap(), Mirror::new(placement(me.rank), LONG));
@@ -209,7 +207,7 @@ fn a_sender_that_runs_far_ahead_waits(placement: Placement) {
 }
 
 #[track_caller]
-fn assert_refused(result: Result<(), Error>, words: &str) {
+pub fn assert_refused(result: Result<(), Error>, words: &str) {
     let error = result.unwrap_err();
     assert!(matches!(error, Error::Argument(_)) && error.to_string().contains(words), "{error}");
 }
@@ -278,18 +276,6 @@ fn one_rank_can_decline_nccl_for_all(placement: Placement) {
     });
 }
 
-#[cfg(feature = "cuda")]
-fn a_group_stays_on_its_first_device(placement: Placement) {
-    in_pairs(placement, |me, group, data| {
-        let stray = Mirror::<u32>::new(placement(1 - me.rank), 2 * LONG);
-        assert_refused(
-            group.all_reduce(&mut stray.lend(), Sum),
-            "earlier collectives were on cuda:",
-        );
-        assert_refused(group.all_gather(&data.lend(), &mut stray.lend()), "another of the call");
-    });
-}
-
 /// A peer's stream is late, so the first operation is half staged when NCCL's turn comes.
 #[cfg(feature = "cuda")]
 fn nccl_keeps_the_order_of_what_another_thread_started(placement: Placement) {
@@ -312,29 +298,5 @@ fn nccl_keeps_the_order_of_what_another_thread_started(placement: Placement) {
             work.wait().unwrap();
         }
         assert!(data.read() == ramp(3) && next.read() == ramp(5));
-    });
-}
-
-/// The first group's thread is kept busy, so the second's is ready long before it.
-#[cfg(feature = "cuda")]
-fn nccl_is_entered_in_the_order_of_the_calls(placement: Placement) {
-    in_pairs(placement, |me, group, data| {
-        let second = group.subgroup(&[0, 1]).unwrap().unwrap();
-        let aside = Mirror::<u32>::new(placement(me.rank), 8);
-        second.all_reduce(&mut aside.lend(), Sum).unwrap();
-        let (go, gate) = std::sync::mpsc::channel();
-        let busy = group
-            .start_all_reduce_update([0u8; 2], [0u8; 2], gate, Sum, |gate, _| Ok(gate.recv()?));
-        let first = group.start_all_reduce(data.lend(), Sum);
-        let later = second.start_all_reduce(aside.lend(), Sum);
-        me.meet("started", 0..2);
-        assert!(!later.wait_completed(Some(4 * MOMENT)));
-        me.meet("looked", 0..2);
-        go.send(()).unwrap();
-        drop(go);
-        for work in [first, later] {
-            work.wait().unwrap();
-        }
-        busy.wait().unwrap();
     });
 }

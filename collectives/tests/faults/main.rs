@@ -9,6 +9,9 @@ mod deaths;
 #[path = "../support/fabric.rs"]
 mod fabric;
 mod forks;
+#[cfg(feature = "cuda")]
+#[path = "../support/graph.rs"]
+mod graph;
 mod growth;
 mod harness;
 mod lateness;
@@ -18,6 +21,8 @@ mod limits;
 #[path = "../support/mirror.rs"]
 mod mirror;
 mod mismatches;
+#[cfg(feature = "cuda")]
+mod nccl;
 mod pauses;
 mod rdma;
 mod recovery;

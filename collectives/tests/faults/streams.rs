@@ -3,7 +3,7 @@
 //! These have two ranks, and rank 1 is at fault.
 
 use rankwise_collectives::ReduceOp::{Sum, Xor};
-use rankwise_collectives::{Cause, DType, ProcessGroup};
+use rankwise_collectives::{Cause, DType, Error, ProcessGroup};
 use rankwise_harness::{Job, Rank};
 
 use crate::common::{MOMENT, TIMEOUT, assert_blames, join};
@@ -15,20 +15,22 @@ const LEN: usize = 5 << 18;
 crate::on_streams! {
     staged: a_death_releases_the_streams_that_wait, a_stuck_stream_is_blamed_on_its_rank,
         a_frozen_rank_is_named, calls_that_differ_are_a_mismatch, uneven_counts_must_agree,
-        a_value_that_is_not_finite_is_placed, a_send_from_a_stuck_stream_has_a_deadline;
+        a_value_that_is_not_finite_is_placed, a_send_from_a_stuck_stream_has_a_deadline,
+        nothing_succeeds_after_a_stream_has_gone_on_with_bad_data;
     nccl: a_death_releases_the_streams_that_wait, a_stuck_stream_is_blamed_on_its_rank,
         a_frozen_rank_is_named, calls_that_differ_are_a_mismatch, uneven_counts_must_agree,
-        a_value_that_is_not_finite_is_placed;
+        a_value_that_is_not_finite_is_placed,
+        nothing_succeeds_after_a_stream_has_gone_on_with_bad_data;
 }
 
 /// Joins, and makes a first operation, which allocates and chooses the carrier.
-fn warm_up(me: &Rank, placement: Placement) -> (ProcessGroup, Mirror<u32>) {
+pub fn warm_up(me: &Rank, placement: Placement) -> (ProcessGroup, Mirror<u32>) {
     let (world, data) = (join(me), Mirror::new(placement(me.rank), LEN));
     for op in [Sum, Xor] {
         world.all_reduce(&mut data.lend(), op).unwrap();
     }
     assert_eq!(world.uses_nccl(), has_nccl(placement));
-    me.meet("warm", 0..2);
+    me.meet("warm", 0..me.size);
     (world, data)
 }
 
@@ -130,6 +132,40 @@ fn calls_that_differ_are_a_mismatch(placement: Placement) {
     }
 }
 
+/// The ranks' calls differ, and each goes on to its next step without having looked.
+fn nothing_succeeds_after_a_stream_has_gone_on_with_bad_data(placement: Placement) {
+    type Next = fn(&ProcessGroup, &Mirror<u32>) -> Result<(), Error>;
+    let nexts: [Next; 4] = [
+        |group, _| group.barrier(),
+        |group, _| group.start_all_reduce(vec![1u8], Sum).wait().map(drop).map_err(Into::into),
+        |group, _| group.send(&[1u8], 1 - group.rank(), 0),
+        |group, data| group.all_reduce(&mut data.lend(), Sum),
+    ];
+    for (index, next) in nexts.into_iter().enumerate() {
+        Job::new(2).only("auto").label(index).run(|me| {
+            let (world, mut data) = warm_up(me, placement);
+            let [other, spare] = [(); 2].map(|()| world.subgroup(&[0, 1]).unwrap().unwrap());
+            other.all_reduce(&mut data.lend(), Sum).unwrap();
+            let gate = me.rank == 1;
+            gate.then(|| me.wait_for("synchronized", [0]));
+            let work = world.start_all_reduce(data.lend_as(0..8 + me.rank, DType::U32), Sum);
+            let early = work.synchronize();
+            me.reach("synchronized");
+            // The later rank may be told at once, and then has nothing to answer for.
+            if !gate {
+                let _unseen = early.unwrap();
+                data.read();
+                assert_blames(me, next(&other, &data), Cause::Mismatch, 1, "u32 x 9");
+                assert!(world.has_spoiled_a_stream());
+            } else {
+                assert!(early.map_or(true, |(_, rest)| rest.wait().is_err()));
+            }
+            me.meet("told", 0..2);
+            spare.barrier().unwrap();
+        });
+    }
+}
+
 fn uneven_counts_must_agree(placement: Placement) {
     Job::new(2).run(|me| {
         let (world, data) = warm_up(me, placement);
@@ -162,7 +198,7 @@ fn a_value_that_is_not_finite_is_placed(placement: Placement) {
 /// Faults that only the model in `xtask/peers/cuda` can be told to have.
 #[cfg(feature = "cuda")]
 mod injected {
-    use rankwise_collectives::Error;
+    use rankwise_collectives::ReduceOp::Product;
     use rankwise_devices::{Counter, Device, DeviceId};
 
     use super::*;
@@ -187,7 +223,7 @@ mod injected {
     #[test]
     #[ignore = "needs the model of NVIDIA's libraries"]
     fn all_ranks_stage_if_nccl_fails_to_start_on_one() {
-        for (fault, rank) in [("nccl-id", 0), ("nccl-start", 1)] {
+        for (fault, rank) in [("nccl-id", 0), ("nccl-start", 1), ("nccl-connect", 1)] {
             let body = |me: &Rank| {
                 let (world, mut data) = (join(me), Mirror::new(CARDS(me.rank), LEN));
                 data.write(&vec![1 + me.rank as u32; LEN]);
@@ -208,13 +244,27 @@ mod injected {
         for fault in ["nccl-launch", "nccl-run"] {
             suffering(fault).run(|me| {
                 let (world, mut data) = warm_up(me, CARDS);
-                let early = world.start_all_reduce(data.lend(), Sum).synchronize();
+                let early = world.start_all_reduce(data.lend(), Product).synchronize();
                 data.read();
                 let result = early.map_err(Error::from).and_then(|(_, rest)| Ok(rest.wait()?));
-                let words = "failed on cuda:1: NCCL gave failed (code 2)";
-                assert_blames(me, result, Cause::Aborted, 1, words);
+                let error = assert_blames(me, result, Cause::Aborted, 1, "failed on cuda:1: ");
+                assert_mentions(&error, "gave failed (code 2)");
             });
         }
+    }
+
+    #[test]
+    #[ignore = "needs the model of NVIDIA's libraries"]
+    fn an_abort_that_never_returns_holds_up_neither_the_error_nor_the_end() {
+        suffering("nccl-abort").run(|me| {
+            let (world, data) = warm_up(me, CARDS);
+            if me.rank == 0 {
+                me.die();
+            }
+            // Its launch waits for the peer, to connect.
+            assert_blames(me, world.reduce(&mut data.lend(), Sum, 0), Cause::Died, 0, "died");
+            assert!(world.close().is_err());
+        });
     }
 
     #[test]

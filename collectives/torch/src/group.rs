@@ -208,10 +208,11 @@ impl Group {
         let refusal = self.unseen.settle();
         let is_known = FAILURES_SHOWN.load(Ordering::Relaxed)
             > self.failures_shown_before.load(Ordering::Relaxed);
+        let has_loss = self.unseen.has_loss() || self.inner.has_spoiled_a_stream();
         match refusal.map_or(closed, Err) {
             Ok(()) => Closed::Well,
             Err(Error::Failed(_)) if is_known => Closed::Well,
-            Err(error @ Error::Failed(_)) if !self.unseen.has_loss() => Closed::AfterFailure(error),
+            Err(error @ Error::Failed(_)) if !has_loss => Closed::AfterFailure(error),
             Err(error) => Closed::WithLoss(error),
         }
     }

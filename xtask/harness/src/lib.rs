@@ -177,7 +177,8 @@ impl Run {
                 let excused = self.board.peek(format!("excused-{rank}")).is_some();
                 match status.map(|it| (it.exit_status(), it.terminating_signal())) {
                     None if !excused => running.push(rank),
-                    None | Some((Some(0), _)) => {}
+                    None => {}
+                    Some((Some(code), _)) if code == self.board.expected_status(rank) => {}
                     Some((_, Some(libc::SIGKILL))) if excused => {}
                     Some((Some(code), _)) => return Err(format!("rank {rank} exited with {code}")),
                     Some((_, signal)) => return Err(format!("rank {rank} got signal {signal:?}")),
@@ -247,6 +248,10 @@ impl Board {
         String::from_utf8_lossy(&bytes).into()
     }
 
+    fn expected_status(&self, rank: usize) -> i32 {
+        self.peek(format!("status-{rank}")).map_or(0, |code| code.parse().unwrap())
+    }
+
     pub fn pid(&self, rank: usize) -> i32 {
         self.read(format!("pid-{rank}")).parse().unwrap()
     }
@@ -301,6 +306,11 @@ impl Rank {
     /// From now on this rank may be killed, and the job does not wait for it.
     pub fn excuse(&self) {
         self.reach("excused");
+    }
+
+    /// From now on this rank must exit with `code`, and not with 0.
+    pub fn expect_status(&self, code: i32) {
+        self.post(format!("status-{}", self.rank), code);
     }
 
     /// Ends this process with `SIGKILL`, and posts the [`clock`] in nanoseconds as `death`.

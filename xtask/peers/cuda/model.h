@@ -20,8 +20,10 @@ constexpr int DEVICES = 4;
 // Whether CUDA_MODEL_FAULT has this value. All but the first strike device 1 alone.
 //   nccl-id      ncclGetUniqueId fails.
 //   nccl-start   A communicator fails while it joins.
-//   nccl-launch  Its second launch fails while it is in progress.
-//   nccl-run     Its second launch fails on the stream, and hangs there until the abort.
+//   nccl-connect It fails when it first has to connect.
+//   nccl-launch  The launch of a product fails.
+//   nccl-run     A product fails on the stream, and hangs there until the abort.
+//   nccl-abort   Freeing an aborted communicator never ends.
 //   gpu          The device faults when a stream comes to a wait for the value FATAL_VALUE.
 bool injects(const char* fault);
 constexpr int FAULTY_DEVICE = 1;
@@ -51,6 +53,7 @@ char* reach_or_die(const void* address, size_t bytes, const char* who);
 
 // Runs `task` after the stream's earlier work. Blocks while the queue is full.
 CUresult submit(CUstream stream, std::function<void()> task);
+bool is_capturing(CUstream stream);
 CUresult stream_device(CUstream stream, int* device);
 void synchronize_device(int device);
 bool inside_stream();

@@ -83,13 +83,30 @@ struct Mark {
 
 }  // namespace
 
+// A graph runs its nodes in the order of their capture.
+struct CUgraph_st {
+    CUstream origin;
+    std::vector<CUstream> streams;
+    std::vector<std::function<void()>> nodes;
+};
+
+struct CUgraphExec_st {
+    std::vector<std::function<void()>> nodes;
+};
+
+// A point in a capture, as the nodes that come before it.
+struct Captured {
+    CUgraph graph = nullptr;
+    std::set<size_t> nodes;
+};
+
 struct CUstream_st {
     int device;
     // Whether it and the legacy default stream wait for each other.
     bool is_blocking;
     std::shared_ptr<Queue> queue;
     bool is_destroyed = false;
-    std::atomic<bool> is_capturing = false;
+    Captured captured = {};
 };
 
 struct CUevent_st {
@@ -97,6 +114,7 @@ struct CUevent_st {
     bool has_timing;
     Mark mark;
     std::shared_ptr<Clock::time_point> time;
+    Captured captured = {};
 };
 
 namespace {
@@ -106,6 +124,7 @@ struct Registry {
     std::mutex mutex;
     std::set<CUstream> streams;
     std::set<CUevent> events;
+    std::set<CUgraph> captures;
     CUstream legacy[model::DEVICES];
 
     Registry() {
@@ -142,6 +161,12 @@ CUresult read(CUevent event, CUevent_st* copy) {
     return CUDA_SUCCESS;
 }
 
+// In the default mode, a capture is spoilt by any thread that waits for the device or asks about it.
+void forbid_during_capture(const char* call) {
+    Lock lock(registry.mutex);
+    if (!registry.captures.empty()) model::misuse(std::string(call) + " during a capture");
+}
+
 template <class T, class Signed>
 CUresult wait_value(CUstream stream, CUdeviceptr address, T value, unsigned flags) {
     if (!model::reach(address, sizeof(T)) || address % sizeof(T)) return CUDA_ERROR_INVALID_VALUE;
@@ -173,6 +198,12 @@ CUresult write_value(CUstream stream, CUdeviceptr address, T value) {
 
 bool model::inside_stream() { return is_worker; }
 
+bool model::is_capturing(CUstream stream) {
+    if (resolve(&stream) != CUDA_SUCCESS) return false;
+    Lock lock(registry.mutex);
+    return stream->captured.graph;
+}
+
 CUresult model::stream_device(CUstream stream, int* device) {
     TRY(resolve(&stream));
     *device = stream->device;
@@ -181,8 +212,11 @@ CUresult model::stream_device(CUstream stream, int* device) {
 
 CUresult model::submit(CUstream stream, std::function<void()> task) {
     TRY(resolve(&stream));
-    // No graph is ever launched.
-    if (stream->is_capturing) return CUDA_SUCCESS;
+    if (Lock lock(registry.mutex); const CUgraph graph = stream->captured.graph) {
+        stream->captured.nodes.insert(graph->nodes.size());
+        graph->nodes.push_back(std::move(task));
+        return CUDA_SUCCESS;
+    }
     const CUstream legacy = registry.legacy[stream->device];
     const auto before = unfinished(stream->device, [&](CUstream other) {
         return stream->is_blocking && other->is_blocking && (stream == legacy) != (other == legacy);
@@ -195,6 +229,7 @@ CUresult model::submit(CUstream stream, std::function<void()> task) {
 }
 
 void model::synchronize_device(int device) {
+    forbid_during_capture("a wait for the device");
     for (const Mark& mark : unfinished(device, [](CUstream) { return true; })) mark.wait();
 }
 
@@ -229,6 +264,7 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
 // Streams are never deleted, so an address is unique.
 CUresult cuStreamGetId(CUstream stream, unsigned long long* id) {
     TRY(resolve(&stream));
+    if (model::is_capturing(stream)) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     *id = (uintptr_t)stream;
     return CUDA_SUCCESS;
 }
@@ -236,18 +272,41 @@ CUresult cuStreamGetId(CUstream stream, unsigned long long* id) {
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
     TRY(resolve(&stream));
     if (stream == registry.legacy[stream->device]) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-    return stream->is_capturing.exchange(true) ? CUDA_ERROR_ILLEGAL_STATE : CUDA_SUCCESS;
+    Lock lock(registry.mutex);
+    if (stream->captured.graph) return CUDA_ERROR_ILLEGAL_STATE;
+    stream->captured = {new CUgraph_st{stream, {stream}, {}}, {}};
+    registry.captures.insert(stream->captured.graph);
+    return CUDA_SUCCESS;
 }
 
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
     TRY(resolve(&stream));
-    *graph = nullptr;
-    return stream->is_capturing.exchange(false) ? CUDA_SUCCESS : CUDA_ERROR_ILLEGAL_STATE;
+    Lock lock(registry.mutex);
+    *graph = stream->captured.graph;
+    if (!*graph || (*graph)->origin != stream) return CUDA_ERROR_ILLEGAL_STATE;
+    const bool is_joined = stream->captured.nodes.size() == (*graph)->nodes.size();
+    for (CUstream each : (*graph)->streams) each->captured = {};
+    registry.captures.erase(*graph);
+    return is_joined ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_UNJOINED;
 }
+
+CUresult cuGraphInstantiate(CUgraphExec* executable, CUgraph graph, unsigned long long) {
+    *executable = new CUgraphExec_st{graph->nodes};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+    for (const auto& node : executable->nodes) TRY(model::submit(stream, node));
+    return CUDA_SUCCESS;
+}
+
+// The graph itself stays, so that no later one has its address.
+CUresult cuGraphDestroy(CUgraph graph) { return graph->nodes.clear(), CUDA_SUCCESS; }
+CUresult cuGraphExecDestroy(CUgraphExec executable) { return delete executable, CUDA_SUCCESS; }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
     TRY(resolve(&stream));
-    *status = stream->is_capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+    *status = model::is_capturing(stream) ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
     return CUDA_SUCCESS;
 }
 
@@ -257,6 +316,7 @@ CUresult cuStreamQuery(CUstream stream) {
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
+    forbid_during_capture("cuStreamSynchronize");
     TRY(resolve(&stream));
     Mark::end_of(stream->queue).wait();
     return model::device_status(stream->device);
@@ -303,7 +363,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     TRY(read(event, &state));
     TRY(resolve(&stream));
     if (state.device != stream->device) return CUDA_ERROR_INVALID_HANDLE;
-    if (stream->is_capturing) model::misuse("events in a graph are not modelled");
+    if (Lock lock(registry.mutex); (state.captured = stream->captured).graph) return *event = state, CUDA_SUCCESS;
     state.time = std::make_shared<Clock::time_point>();
     TRY(model::submit(stream, [time = state.time] { *time = Clock::now(); }));
     state.mark = Mark::end_of(stream->queue);
@@ -313,12 +373,14 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 }
 
 CUresult cuEventQuery(CUevent event) {
+    forbid_during_capture("cuEventQuery");
     CUevent_st state;
     TRY(read(event, &state));
     return state.mark.is_reached() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuEventSynchronize(CUevent event) {
+    forbid_during_capture("cuEventSynchronize");
     CUevent_st state;
     TRY(read(event, &state));
     state.mark.wait();
@@ -329,7 +391,15 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
     CUevent_st state;
     TRY(read(event, &state));
     TRY(resolve(&stream));
-    if (stream->is_capturing) return CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
+    if (Lock lock(registry.mutex); state.captured.graph || stream->captured.graph) {
+        const CUgraph graph = state.captured.graph;
+        if (!graph) return CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
+        if (!registry.captures.count(graph)) return CUDA_ERROR_CAPTURED_EVENT;
+        if (!stream->captured.graph) graph->streams.push_back(stream), stream->captured.graph = graph;
+        if (stream->captured.graph != graph) return CUDA_ERROR_STREAM_CAPTURE_MERGE;
+        stream->captured.nodes.merge(state.captured.nodes);
+        return CUDA_SUCCESS;
+    }
     return model::submit(stream, [mark = state.mark] { mark.wait(); });
 }
 

@@ -73,7 +73,7 @@ pub fn command(lab: &Lab) -> Result<()> {
         command.args(words.split(' '));
         command
     };
-    let report = output(&mut rankwise("doctor"))?;
+    let report = output(rankwise("doctor").env("CUDA_MODEL_CONTEXTS", "none"))?;
     ensure!(
         report.contains("cuda:3") && report.contains("Nothing to change"),
         "doctor said {report}"

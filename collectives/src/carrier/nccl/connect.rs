@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 use rankwise_devices::Device;
 
 use super::api::{Api, UniqueId};
-use super::communicator::{Communicator, failure};
+use super::communicator::Communicator;
+use super::loopback;
 use crate::Error;
+use crate::call::digest;
 use crate::carrier::small::{all_agree, all_gather_words, broadcast_words};
 use crate::carrier::{Context, Host};
 use crate::device::Transfer;
@@ -30,9 +32,7 @@ pub(crate) fn connect(
     let words = bytemuck::cast::<_, [u64; 16]>(id.0);
     let words = broadcast_words(host, context, 0, words.into())?;
     id.0.copy_from_slice(bytemuck::cast_slice(&words));
-    let stream = transfer.side.stream.clone();
-    let communicator = Communicator::start(api, id, (context.rank, context.size), stream)
-        .map_err(|error| failure(transfer, &error.to_string()))?;
+    let communicator = Communicator::start(api, id, (context.rank, context.size), transfer)?;
     Ok(wait_until_joined(context, host, &communicator)?.then_some(communicator))
 }
 
@@ -43,24 +43,39 @@ fn agree_on_library(
     transfer: &Transfer,
 ) -> Result<Option<&'static Api>, Error> {
     let uuid = Device::of(&transfer.side.stream).uuid().unwrap_or_default();
-    let cards = all_gather_words(host, context, &bytemuck::cast::<_, [u64; 2]>(uuid))?;
-    if cards.chunks(2).collect::<BTreeSet<_>>().len() < context.size {
+    let [low, high] = bytemuck::cast::<_, [u64; 2]>(uuid);
+    // NCCL lets ranks share a card if this tells it that they are on different hosts.
+    let host_id = std::env::var_os("NCCL_HOSTID").unwrap_or_default().into_encoded_bytes();
+    let card = [low, high, digest(host_id.into_iter().map(u64::from))];
+    let cards = all_gather_words(host, context, &card)?;
+    if cards.chunks(card.len()).collect::<BTreeSet<_>>().len() < context.size {
         log::info!("going without NCCL, since ranks share a GPU");
         return Ok(None);
     }
-    let version = Api::get().map_or(0, |api| api.version) as u64;
+    let ours = Api::get().map_err(str::to_owned).and_then(|api| confine(context).map(|()| api));
+    let version = ours.as_ref().map_or(0, |api| api.version) as u64;
     let dissent = all_gather_words(host, context, &[version])?.iter().position(|&it| it != version);
-    let reason = match (Api::get(), dissent) {
+    let reason = match (ours, dissent) {
         (Ok(api), None) => return Ok(Some(api)),
         (Ok(_), Some(peer)) => {
-            format!("rank {} has none or another version", context.health.members[peer])
+            format!("rank {} can't use it, or has another version", context.health.members[peer])
         }
-        (Err(reason), _) => reason.to_owned(),
+        (Err(reason), _) => reason,
     };
     if context.rank == 0 && context.size > 1 {
         going_without(&reason);
     }
     Ok(None)
+}
+
+fn confine(context: &Context<'_>) -> Result<(), String> {
+    let hosts = context.health.hosts_of_job();
+    let spans_hosts =
+        context.health.members.iter().any(|&it| hosts[it] != hosts[context.health.rank()]);
+    // The launcher's other ranks may use NCCL through another library, which shares the setting.
+    let launched = std::env::var("WORLD_SIZE").ok().and_then(|it| it.trim().parse().ok());
+    let is_whole = launched.is_none_or(|size: usize| size <= hosts.len());
+    loopback::confine(is_whole && hosts.iter().all(|&it| it == hosts[0]), spans_hosts)
 }
 
 /// The ranks keep voting meanwhile, since one that NCCL refuses leaves the others waiting in it.
@@ -74,7 +89,7 @@ fn wait_until_joined(
     loop {
         let waited = began.elapsed().saturating_sub(health.paused_time() - paused);
         let is_overdue = waited > health.timeout() && !communicator.is_ready();
-        let problem = communicator.inspect().or(is_overdue.then_some("it did not start in time"));
+        let problem = communicator.error().or(is_overdue.then_some("it did not start in time"));
         problem.into_iter().for_each(going_without);
         if !all_agree(host, context, problem.is_none())? {
             return Ok(false);

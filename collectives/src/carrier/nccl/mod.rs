@@ -1,71 +1,70 @@
 //! Carries device buffers through NCCL, under this group's checks and deadline.
 //!
-//! A barrier on the host comes first, so that NCCL never sees calls that differ. Another comes last,
+//! A call queues NCCL's work on the GPU and returns. The group's thread follows it here. It first
+//! meets the other ranks on the host, which compares their calls: on a mismatch NCCL hangs or gives
+//! wrong data, and the failure then aborts it. The ranks meet again once their work has ended,
 //! because a rank that aborts may let its peers' kernels finish with wrong data.
 
 mod api;
+mod comm;
 mod communicator;
 mod connect;
+mod loopback;
 mod program;
+mod replays;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 pub(super) use communicator::Communicator;
-use communicator::failure;
 pub(super) use connect::connect;
 
 use super::host::Host;
-use super::interface::{Carrier, Context};
+use super::interface::Context;
+use super::small::all_agree;
 use crate::Error;
 use crate::device::{Transfer, watch};
 use crate::health::Awaited;
 
-/// An error of NCCL's waits this long for the control channel to name a rank that caused it.
-const EXPLANATION_LIMIT: Duration = Duration::from_secs(1);
-
-pub(super) struct Nccl<'a> {
-    pub(super) host: &'a mut Host,
-    pub(super) communicator: &'a Communicator,
+pub(super) fn follow(
+    communicator: &Communicator,
+    context: &Context<'_>,
+    host: &mut Host,
+    transfer: &Arc<Transfer>,
+) -> Result<(), Error> {
+    if !transfer.is_eager {
+        communicator.launch_aside(transfer.clone());
+    }
+    confirm(communicator, context, host, transfer)?;
+    if transfer.is_captured {
+        communicator.note_captured(context.call);
+    }
+    Ok(())
 }
 
-impl Carrier<&Arc<Transfer>> for Nccl<'_> {
-    fn run(&mut self, context: &Context<'_>, transfer: &Arc<Transfer>) -> Result<(), Error> {
-        self.host.barrier(context)?;
-        transfer.commit_earlier(context.call)?;
-        self.communicator.launch(transfer.clone());
-        Ok(())
+fn confirm(
+    communicator: &Communicator,
+    context: &Context<'_>,
+    host: &mut Host,
+    transfer: &Transfer,
+) -> Result<(), Error> {
+    let Context { health, call, rank, .. } = *context;
+    // Where this thread is behind the GPU, one meeting does for both.
+    let has_ended = transfer.has_ended();
+    if has_ended {
+        transfer.check_sound(call)?;
     }
-
-    fn complete(&mut self, context: &Context<'_>, transfer: &Arc<Transfer>) -> Result<(), Error> {
-        let peers = Vec::from_iter(context.peers().map(Awaited::Message));
-        self.wait(context, transfer, transfer.tick(1), &[Awaited::Message(context.rank)])?;
-        self.wait(context, transfer, transfer.last_tick(), &peers)?;
-        self.host.barrier(context)
+    if all_agree(host, context, has_ended)? {
+        return Ok(());
     }
-}
-
-impl Nccl<'_> {
-    fn wait(
-        &self,
-        context: &Context<'_>,
-        transfer: &Transfer,
-        tick: u32,
-        awaited: &[Awaited],
-    ) -> Result<(), Error> {
-        let (mut failed_at, is_there) = (None, || transfer.side.reached.has_reached(tick));
-        watch(context.health, context.call, awaited, is_there, || {
-            match self.communicator.inspect() {
-                Some(error)
-                    if failed_at.get_or_insert_with(Instant::now).elapsed() > EXPLANATION_LIMIT =>
-                {
-                    Err(failure(transfer, error))
-                }
-                _ => {
-                    transfer.inspect();
-                    Ok(())
-                }
-            }
-        })
-    }
+    let inspect = || {
+        transfer.inspect();
+        communicator.inspect(health)
+    };
+    let has_begun = || transfer.is_captured || transfer.side.reached.has_reached(transfer.tick(1));
+    watch(health, call, &[Awaited::Message(rank)], has_begun, inspect)?;
+    let peers = Vec::from_iter(context.peers().map(Awaited::Message));
+    watch(health, call, &peers, || transfer.has_ended(), inspect)?;
+    // It may have ended only because this rank has aborted it.
+    transfer.check_sound(call)?;
+    host.barrier(context)
 }

@@ -91,19 +91,27 @@ mod gpu {
 mod two_cards {
     use super::super::conform_in_processes;
     use super::*;
+    use crate::mirror::own_card;
 
     #[test]
-    #[ignore = "needs two GPUs and NCCL"]
+    #[ignore = "needs a GPU and NCCL"]
     fn two_ranks_with_nccl() {
-        conform_in_processes(job(2), 8, Some((|rank| DeviceId::Cuda(rank as u32), true)));
+        conform_in_processes(job(2), 8, Some((own_card, true)));
     }
 
     #[test]
-    #[ignore = "needs two GPUs and NCCL"]
-    fn every_card_with_nccl() {
-        let cards = (DeviceId::available().len() - 1).max(2);
-        let job = job(cards).only("auto");
-        conform_in_processes(job, 4, Some((|rank| DeviceId::Cuda(rank as u32), true)));
+    #[ignore = "needs a GPU and NCCL"]
+    fn four_ranks_with_nccl() {
+        conform_in_processes(job(4).only("auto"), 4, Some((own_card, true)));
+    }
+
+    #[test]
+    #[ignore = "needs a GPU and NCCL"]
+    fn whether_nccl_is_told_to_block_or_not() {
+        for blocks in ["0", "1"] {
+            let job = job(2).only("auto").env("NCCL_COMM_BLOCKING", blocks).label(blocks);
+            conform_in_processes(job, 1, Some((own_card, true)));
+        }
     }
 
     #[test]

@@ -1,8 +1,8 @@
 //! A group as PyTorch uses it: forming it, calling it and ending it.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use pyo3::Python;
@@ -34,8 +34,6 @@ pub(super) struct Backend {
     is_owner: AtomicBool,
     /// By then all errors have been accounted for.
     pub(super) is_closed: AtomicBool,
-    /// That a stream has gone on with bad data.
-    pub(super) warning: Once,
 }
 
 /// The variable counts unless the caller has chosen a timeout.
@@ -59,8 +57,7 @@ fn options(timeout: Duration) -> Result<Options, Error> {
 impl Backend {
     fn new(group: Arc<Group>, numbering: Numbering, is_owner: bool) -> Self {
         let (callbacks, is_closed) = Default::default();
-        let (is_owner, warning) = (is_owner.into(), Once::new());
-        Self { group, callbacks, numbering, origin: None, is_owner, is_closed, warning }
+        Self { group, callbacks, numbering, origin: None, is_owner: is_owner.into(), is_closed }
     }
 
     /// Errors on the way name ranks by `numbering`.
@@ -132,6 +129,14 @@ impl Backend {
         Ok(Self::new(group, self.numbering.clone(), true).into())
     }
 
+    /// A group of the same ranks, with an order of its own.
+    pub(super) fn twin(&self) -> Outcome<Arc<Self>> {
+        let (parent, ranks) = (self.group.shared(), Vec::from_iter(0..self.group.size()));
+        let serial = serials::next_twin(parent);
+        let form = || parent.subgroup_among(&ranks, serial, parent.timeout());
+        Ok(Self::new(Self::form(&self.numbering, form)?, self.numbering.clone(), true).into())
+    }
+
     /// A group of `ranks`, which rise. If this `is_default`, the job's ranks are numbered anew.
     pub(super) fn shrink(
         &self,
@@ -165,7 +170,7 @@ impl Backend {
     }
 
     pub(super) fn fault(&self, error: Error) -> Box<Fault> {
-        Fault::of(error, &self.numbering)
+        Fault::of(error, &self.numbering).in_group(self.group.shared())
     }
 
     /// Makes a call whose waits heed Ctrl-C.

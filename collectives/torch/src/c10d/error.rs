@@ -2,11 +2,11 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use rankwise_collectives::{ArgumentError, Cause, Error};
+use rankwise_collectives::{ArgumentError, Cause, Error, ProcessGroup};
 
 use super::numbering::Numbering;
 use crate::evidence::Evidence;
@@ -50,13 +50,15 @@ pub(super) struct Fault {
     fields: Fields,
     /// Where it is listed as a refusal that the program has not seen.
     listed: Option<(Arc<Unseen>, u64)>,
+    /// The group that is to know when the program gets its failure.
+    group: Weak<ProcessGroup>,
 }
 
 pub(super) type Outcome<T = ()> = Result<T, Box<Fault>>;
 
 impl Fault {
     fn new(kind: Kind, text: String) -> Box<Self> {
-        Box::new(Self { kind, text, fields: Fields::default(), listed: None })
+        Box::new(Self { kind, text, fields: Fields::default(), listed: None, group: Weak::new() })
     }
 
     pub(super) fn refusal(reason: impl ToString) -> Box<Self> {
@@ -82,7 +84,18 @@ impl Fault {
         }
         text += &numbering.legend(error.failure().is_some());
         text += &details;
-        Box::new(Self { kind: Kind::Library(error), text, fields, listed: None })
+        Box::new(Self {
+            kind: Kind::Library(error),
+            text,
+            fields,
+            listed: None,
+            group: Weak::new(),
+        })
+    }
+
+    pub(super) fn in_group(mut self: Box<Self>, group: &Arc<ProcessGroup>) -> Box<Self> {
+        self.group = Arc::downgrade(group);
+        self
     }
 
     pub(super) fn listed(mut self: Box<Self>, entry: &Entry) -> Box<Self> {
@@ -107,8 +120,11 @@ impl Fault {
                 INTERRUPTION.set(Some(raised));
                 return "";
             }
-            Kind::Library(error) => note_shown(&error),
-            Kind::Refusal => {}
+            Kind::Library(error) if error.failure().is_some() => {
+                note_shown(&error);
+                let _asking_counts_as_seeing = self.group.upgrade().map(|group| group.error());
+            }
+            Kind::Library(_) | Kind::Refusal => {}
         }
         if let Some((unseen, serial)) = self.listed.take() {
             unseen.note_shown(serial);

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{ptr, slice};
 
-use rankwise_collectives::{DType, RawBuffer, ReduceOp, SharedBuffer, Stream};
+use rankwise_collectives::{DType, ProcessGroup, RawBuffer, ReduceOp, SharedBuffer, Stream};
 use rankwise_devices::{DeviceId, cuda};
 
 use super::backend::Backend;
@@ -186,6 +186,7 @@ table!(
     join,
     join_apart,
     subgroup,
+    twin,
     shrink,
     borrow,
     disown,
@@ -196,6 +197,7 @@ table!(
     set_timeout,
     has_failed,
     uses_nccl,
+    is_capturing,
     is_on_one_host,
     shared_memory,
     release_memory,
@@ -259,6 +261,10 @@ extern "C" fn subgroup(
     give(group.subgroup(List(ranks, count).items(), limit(timeout)), out)
 }
 
+extern "C" fn twin(group: &Group, out: Out<'_, Group>) -> Status {
+    give(group.twin(), out)
+}
+
 extern "C" fn shrink(
     group: &Group,
     ranks: *const usize,
@@ -305,6 +311,10 @@ extern "C" fn has_failed(group: &Group) -> bool {
 
 extern "C" fn uses_nccl(group: &Group) -> bool {
     group.group.uses_nccl()
+}
+
+extern "C" fn is_capturing(stream: RawStream) -> bool {
+    matches!(stream.adopt(), Ok(Some(stream)) if stream.is_capturing().unwrap_or(false))
 }
 
 extern "C" fn is_on_one_host(group: &Group) -> bool {
@@ -386,14 +396,14 @@ extern "C" fn start(
     steps: *const RawStep,
     count: usize,
     stream: RawStream,
+    is_blocking: bool,
     out: Out<'_, Work>,
 ) -> Status {
     let steps = List(steps, count);
     let start = |stream: Option<Stream>| {
-        Pending::start(
-            group,
-            steps.items().iter().map(|it| it.read(stream.as_ref()).start(&group.group)),
-        )
+        let parts = steps.items().iter().map(|it| it.read(stream.as_ref()).start(&group.group));
+        let start = || Pending::start(group, parts);
+        if is_blocking { ProcessGroup::in_stream(start) } else { start() }
     };
     let is_collective = steps.items().iter().any(|it| !matches!(it.kind, Kind::Send | Kind::Recv));
     let stream = stream.adopt().inspect_err(|_| {

@@ -38,6 +38,6 @@ impl<T: Send + 'static, B: Send + 'static> Part for Work<T, B> {
     }
 
     fn error(&self) -> Option<Error> {
-        self.error()
+        self.peek_error()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use rankwise_collectives::{Error, RawBuffer, Received, Stream, Work};
@@ -19,8 +19,6 @@ pub(super) struct Pending {
     /// They end in order.
     parts: Vec<Box<dyn Part>>,
     entry: Entry,
-    /// Whether a stream has been told to wait for it, and the caller has gone on.
-    is_trusted: AtomicBool,
 }
 
 impl Pending {
@@ -40,8 +38,8 @@ impl Pending {
             Ok(())
         });
         outcome.inspect_err(|_| parts.iter().for_each(|part| _ = part.wait_completed(None)))?;
-        let (entry, is_trusted) = (Entry::new(&backend.group.unseen), AtomicBool::new(false));
-        Ok(Arc::new(Self { backend: backend.clone(), parts, entry, is_trusted }))
+        let entry = Entry::new(&backend.group.unseen);
+        Ok(Arc::new(Self { backend: backend.clone(), parts, entry }))
     }
 
     /// Has the group look at it when closing. A task tells the group itself.
@@ -76,11 +74,7 @@ impl Pending {
     /// an error, so none comes too early to be printed and too late to be raised.
     pub(super) fn precede(&self, stream: &Stream) -> Outcome {
         let precede = || Ok(self.parts.iter().all(|it| it.synchronize_stream(stream).is_ok()));
-        if self.backend.call(precede)? {
-            self.is_trusted.store(true, Ordering::SeqCst);
-            return Ok(());
-        }
-        self.wait(None)
+        if self.backend.call(precede)? { Ok(()) } else { self.wait(None) }
     }
 
     fn receive(&self) -> Option<&Work<(RawBuffer, Received), RawBuffer>> {
@@ -91,7 +85,7 @@ impl Pending {
         Some(self.receive()?.received()?.source)
     }
 
-    /// The first stands for all. Looking makes the library take them as seen.
+    /// The first stands for all. Looking makes the library take a refusal as seen.
     fn first_error(&self) -> Option<Error> {
         self.parts.iter().filter_map(|part| part.error()).reduce(|first, _| first)
     }
@@ -111,14 +105,6 @@ impl Pending {
         Some(error)
     }
 
-    fn warn_if_trusted(&self, error: &Error) {
-        if self.is_trusted.load(Ordering::SeqCst) {
-            let warn =
-                || exit::say(format_args!("a CUDA stream has gone on with bad data: {error}"));
-            self.backend.warning.call_once(warn);
-        }
-    }
-
     pub(super) fn error(&self) -> Option<Box<Fault>> {
         let error = self.examine()?;
         Some(self.backend.fault(error).listed(&self.entry))
@@ -130,7 +116,7 @@ impl Pending {
             (self.clone(), self.receive().is_none().then(exit::Delay::for_operation));
         let waker = self.backend.callbacks.waker(move || {
             this.parts.iter().for_each(|part| _ = part.wait_completed(None));
-            this.examine().iter().for_each(|error| this.warn_if_trusted(error));
+            this.examine();
             callback();
             drop(delay);
         });
@@ -143,9 +129,6 @@ impl Pending {
 
 impl Tracked for Pending {
     fn account(&self) {
-        if let Some(error) = self.first_error() {
-            self.keep(&error);
-            self.warn_if_trusted(&error);
-        }
+        self.first_error().inspect(|error| self.keep(error));
     }
 }

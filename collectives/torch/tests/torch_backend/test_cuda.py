@@ -1,11 +1,13 @@
-"""CUDA tensors. Two ranks share one GPU, or have one each and so use NCCL.
+"""CUDA tensors. The ranks share one GPU and stage, or use NCCL.
 
 These run on a card, and on the model in `xtask/peers/cuda`.
 """
 
+import ctypes
 import os
 import subprocess
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -15,52 +17,16 @@ import pytest
 import rankwise
 import torch
 import torch.distributed as dist
+from gpus import CARRIERS, full, has_nccl, needs_gpu, on_gpus, take_gpu
 from harness import LIMIT_SECONDS, all_gather_single, fork, join, reduce_scatter_single, same
 from torch.distributed import DistBackendError
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from waiting import await_peer, signal_peers, until
 
-# Unlike `is_available`, this leaves CUDA fit for use after a fork.
-GPUS = torch.cuda.device_count()
 # Several pieces, when staged.
 LONG = 1_000_003
 # GPU cycles that outlast anything the host does meanwhile.
 PAUSE = 200_000_000
-
-Body = Callable[[int], None]
-
-
-def needs(gpus: int, *rest: object) -> object:
-    reason = f"needs a PyTorch with CUDA, and {gpus} GPU(s)"
-    return pytest.param(gpus, *rest, marks=pytest.mark.skipif(gpus > GPUS, reason=reason))
-
-
-def on_gpus(body: Body) -> Callable[[int], None]:
-    """Makes a test of a function of the rank, which is run after a first operation."""
-
-    @pytest.mark.parametrize("gpus", [needs(1), needs(2)])
-    def test(gpus: int) -> None:
-        def joined(rank: int, folder: Path) -> None:
-            os.chdir(folder)
-            torch.cuda.set_device(rank % gpus)
-            join(rank, 2, folder)
-            dist.all_reduce(full(1, 0.0))
-            os.environ["TEST_GPUS"] = str(gpus)
-            body(rank)
-            torch.cuda.synchronize()
-            dist.destroy_process_group()
-
-        fork(2, joined)
-
-    return test
-
-
-def full(count: int, value: float) -> torch.Tensor:
-    return torch.full((count,), float(value), device="cuda")
-
-
-def has_own_gpu() -> bool:
-    return os.environ["TEST_GPUS"] == "2"
 
 
 def column(count: int, value: float) -> torch.Tensor:
@@ -84,7 +50,7 @@ def test_only_nccl_lets_the_host_past_a_blocking_call(rank: int) -> None:
     data = full(4, rank + 1)
     torch.cuda._sleep(10 * PAUSE)
     (options := dist.AllreduceOptions()).asyncOp = False
-    assert dist.group.WORLD.allreduce([data], options).is_completed() != has_own_gpu()
+    assert dist.group.WORLD.allreduce([data], options).is_completed() != has_nccl()
     same(data, full(4, 3))
 
 
@@ -170,7 +136,9 @@ def test_operations_on_one_tensor_follow_each_other(rank: int) -> None:
 def test_a_blocking_call_completes_the_earlier_ones(rank: int) -> None:
     for value in range(50):
         dist.all_reduce(data := column(4, value), async_op=True)
+        dist.all_reduce(on_cpu := torch.ones(LONG), async_op=True)
         dist.barrier()
+        assert on_cpu[-1] == 2
         same(data.clone(), full(4, 2 * value))
 
 
@@ -191,9 +159,7 @@ def test_a_call_follows_the_current_stream_and_a_wait_holds_back_any(rank: int) 
 
 @on_gpus
 def test_a_wait_does_not_block_the_host(rank: int) -> None:
-    if has_own_gpu():
-        torch.cuda._sleep(10 * PAUSE)
-    elif rank == 1:
+    if rank == 1:
         await_peer("waited")
     work = dist.all_reduce(data := full(LONG, rank + 1), async_op=True)
     work.wait()
@@ -315,39 +281,87 @@ def test_a_message_may_cross_to_the_host(rank: int) -> None:
 
 
 @on_gpus
-def test_a_capture_is_refused_and_the_group_goes_on(rank: int) -> None:
-    data = full(4, 1)
-    work = dist.all_reduce(data, async_op=True)
-    work.wait()
-    dist.barrier()
-    calls = [
-        lambda: dist.all_reduce(data),
-        lambda: dist.all_reduce(data, async_op=True),
-        lambda: dist.isend(data, 1 - rank),
-        work.wait,
+def test_a_graph_takes_what_nccl_carries_and_refuses_the_rest(rank: int) -> None:
+    data, strided, parts = full(4, 0), column(4, 0), [full(4, 0), full(4, 0)]
+    (earlier := dist.all_reduce(full(4, 1), async_op=True)).wait()
+
+    def step() -> None:
+        dist.all_reduce(data)
+        gathering = dist.all_gather(parts, data, async_op=True)
+        dist.all_reduce(strided, async_op=True).get_future().wait()
+        gathering.wait()
+
+    refused = [
+        lambda: dist.all_reduce(data, dist.ReduceOp.MAX),
+        lambda: dist.all_reduce(data, dist.ReduceOp.MAX, async_op=True),
+        lambda: dist.send(data, 1 - rank),
     ]
-    with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        earlier.wait()
         data += 1
-        for call in calls:
+        for call in refused if has_nccl() else [*refused, step]:
             with pytest.raises(DistBackendError, match="cannot be captured"):
                 call()
-    dist.all_reduce(data)
-    same(data, full(4, 4))
+        if has_nccl():
+            step()
+    for value in (1, 2):
+        data.fill_(value), strided.fill_(value)
+        graph.replay()
+        if not has_nccl():
+            step()
+        same([strided, *parts], [full(4, 2 * value), *[full(4, 2 * value + 2)] * 2])
 
 
-@pytest.mark.parametrize("gpus", [needs(1), needs(2)])
-def test_a_group_that_is_bound_to_a_device_can_be_split(gpus: int) -> None:
+@pytest.mark.parametrize("carrier", CARRIERS)
+def test_a_group_that_is_bound_to_a_device_can_be_split(carrier: str) -> None:
     def body(rank: int, folder: Path) -> None:
-        torch.cuda.set_device(rank % gpus)
-        join(rank, 3, folder, device_id=torch.device("cuda", rank % gpus))
+        join(rank, 4, folder, device_id=take_gpu(rank, carrier))
         dist.barrier()
+        dist.all_reduce(data := full(4, rank + 1))
+        same(data, full(4, 10))
         for pair in (dist.split_group(split_ranks=[[0, 1]]), dist.new_group([0, 1])):
             if rank < 2:
                 dist.all_reduce(data := full(4, rank + 1), group=pair)
                 same(data, full(4, 3))
         dist.destroy_process_group()
 
-    fork(3, body)
+    fork(4, body)
+
+
+@on_gpus
+def test_a_nan_wins_a_maximum(rank: int) -> None:
+    dist.all_reduce(data := full(1, 1 if rank else float("nan")), dist.ReduceOp.MAX)
+    assert data.isnan().item()
+
+
+@on_gpus
+def test_the_cpu_has_an_order_of_its_own(rank: int) -> None:
+    """As when `dcp.async_save` gathers in a thread while training goes on."""
+    objects = [None, None]
+    saver = threading.Thread(target=dist.all_gather_object, args=(objects, rank))
+    if rank == 0:
+        saver.start()
+    dist.all_reduce(data := full(4, rank + 1))
+    dist.barrier()
+    if rank == 1:
+        saver.start()
+    saver.join()
+    assert (objects, data.tolist()) == ([0, 1], [3.0] * 4)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_no_thread_makes_a_context_on_another_gpu() -> None:
+    def body(rank: int, folder: Path) -> None:
+        torch.cuda.set_device(1)
+        join(rank, 2, folder)
+        dist.all_reduce(column(4, 1), async_op=True).get_future().then(lambda _: None).wait()
+        flags, is_active = ctypes.c_uint(), ctypes.c_int(-1)
+        driver = ctypes.CDLL("libcuda.so.1")
+        driver.cuDevicePrimaryCtxGetState(0, ctypes.byref(flags), ctypes.byref(is_active))
+        assert is_active.value == 0
+        dist.destroy_process_group()
+
+    fork(2, body)
 
 
 @on_gpus
@@ -358,9 +372,27 @@ def test_a_refusal_is_raised_once(rank: int) -> None:
 
 
 @on_gpus
-def test_a_mismatch_is_raised_by_its_call(rank: int) -> None:
+def test_a_mismatch_is_raised_before_anything_can_be_saved(rank: int) -> None:
+    def compute_and_save() -> None:
+        dist.all_reduce(data := full(4 + rank, 1))
+        dist.gather_object(data.tolist(), None if rank else [None, None])
+
     with pytest.raises(DistBackendError, match=r"rank 1 called all_reduce\(sum, f32 x 5\) on a"):
-        dist.all_reduce(full(4 + rank, 1))
+        compute_and_save()
+
+
+@on_gpus
+def test_with_nccl_a_step_of_ddp_waits_for_nobody(rank: int) -> None:
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1, bias=False).cuda())
+    inputs = full(4, rank + 1)
+    for step in range(4):
+        # DDP's first steps agree on its buckets.
+        if step == 3 and rank == 1 and has_nccl():
+            await_peer("ahead")
+        model.zero_grad()
+        model(inputs).backward(full(1, 1))
+    signal_peers("ahead")
+    same(model.module.weight.grad[0], full(4, 1.5))
 
 
 @on_gpus
@@ -397,19 +429,23 @@ def test_compressed_gradients_go_through_the_host(rank: int) -> None:
     torch.testing.assert_close(total + owed, 4.5 * inputs)
 
 
+@needs_gpu
 @pytest.mark.parametrize(
-    ("gpus", "ending"),
-    [needs(1, "call"), needs(1, "exit"), needs(1, "early exit"), needs(2, "destroy")],
+    ("carrier", "ending"),
+    [("staged", it) for it in ("call", "exit", "early exit")]
+    + [("nccl", it) for it in ("call", "cpu call", "exit", "destroy")],
 )
-def test_a_failure_after_the_last_wait_is_not_lost(gpus: int, ending: str, tmp_path: Path) -> None:
-    command = [sys.executable, Path(__file__).with_name("cuda_job.py"), ending, str(gpus)]
+def test_a_failure_after_the_last_wait_is_not_lost(
+    carrier: str, ending: str, tmp_path: Path
+) -> None:
+    command = [sys.executable, Path(__file__).with_name("cuda_job.py"), ending, carrier]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with (tmp_path / "stderr").open("w") as file:
         done = subprocess.run(
             command, cwd=tmp_path, env=environment, stderr=file, timeout=LIMIT_SECONDS, check=False
         )
     printed, is_lost = (tmp_path / "stderr").read_text(), ending.endswith("exit")
-    assert printed.count("a CUDA stream has gone on with bad data: rank 1 died") == 1, printed
+    assert printed.count("has gone on with bad data: rank 1 died") == 1, printed
     assert ("nobody waited for has failed: rank 1 died" in printed) == is_lost, printed
     assert done.returncode == is_lost, printed
 

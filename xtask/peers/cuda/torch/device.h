@@ -20,6 +20,9 @@ constexpr int POOL = 32;
 
 inline void check(CUresult status) { TORCH_CHECK(status == CUDA_SUCCESS, "CUDA error ", int(status)); }
 
+// Whether this process has begun one.
+inline std::atomic<bool> captures = false;
+
 struct Card {
     std::once_flag started;
     CUcontext context;
@@ -70,6 +73,7 @@ struct Block {
     static void free(void* context) {
         const std::unique_ptr<Block> block(static_cast<Block*>(context));
         const Context current(block->home.device_index());
+        if (captures) return;  // A graph keeps its memory.
         CUstream last = handle(block->home);
         if (block->users.insert(block->home); block->users.size() > 1) {
             last = card(block->home.device_index()).janitor;
@@ -94,7 +98,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     c10::DeviceType type() const override { return c10::kCUDA; }
     DeviceIndex deviceCount() const noexcept override { return model::DEVICES; }
     Device getDevice() const override { return resolve(c10::kCUDA); }
-    void setDevice(Device it) const override { uncheckedSetDevice(it); }
+    // Like cudaSetDevice, it makes a context.
+    void setDevice(Device it) const override { card(current_device = resolve(it).index()); }
     void uncheckedSetDevice(Device it) const noexcept override { current_device = resolve(it).index(); }
 
     Device exchangeDevice(Device it) const override {
@@ -130,6 +135,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     }
 
     void record(void** event, const Stream& stream, DeviceIndex, c10::EventFlag) const override {
+        // PyTorch goes to the stream's device, and then back.
+        setDevice(getDevice());
         on(stream, [&](CUstream raw) {
             if (!*event) check(cuEventCreate(reinterpret_cast<CUevent*>(event), CU_EVENT_DISABLE_TIMING));
             return cuEventRecord(CUevent(*event), raw);

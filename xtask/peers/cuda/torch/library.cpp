@@ -182,11 +182,25 @@ extern "C" void delay_stream(unsigned microseconds) {
     on(current_stream(c10::kCUDA), [=](CUstream raw) { return model::submit(raw, [=] { usleep(microseconds); }); });
 }
 
-extern "C" void set_capturing(bool begins) {
-    on(current_stream(c10::kCUDA), [=](CUstream raw) {
-        CUgraph graph;
-        return begins ? cuStreamBeginCapture(raw, CU_STREAM_CAPTURE_MODE_GLOBAL) : cuStreamEndCapture(raw, &graph);
-    });
+extern "C" void begin_capture() {
+    captures = true;
+    on(current_stream(c10::kCUDA), [](CUstream raw) { return cuStreamBeginCapture(raw, CU_STREAM_CAPTURE_MODE_GLOBAL); });
+}
+
+// These return the driver's code.
+extern "C" int end_capture(CUgraphExec* executable) {
+    const Stream stream = current_stream(c10::kCUDA);
+    const Context context(stream.device_index());
+    CUgraph graph;
+    TRY(cuStreamEndCapture(handle(stream), &graph));
+    TRY(cuGraphInstantiate(executable, graph, 0));
+    return cuGraphDestroy(graph);
+}
+
+extern "C" int replay(CUgraphExec executable) {
+    const Stream stream = current_stream(c10::kCUDA);
+    const Context context(stream.device_index());
+    return cuGraphLaunch(executable, handle(stream));
 }
 
 }  // namespace on_model

@@ -12,15 +12,28 @@ library = ctypes.CDLL("libmodel_torch.so")
 torch = importlib.import_module("torch")
 
 
+def check(code: int) -> None:
+    if code:
+        raise RuntimeError(f"CUDA error {code}")
+
+
+class CUDAGraph:
+    def __init__(self) -> None:
+        self.executable = ctypes.c_void_p()
+
+    def replay(self) -> None:
+        check(library.replay(self.executable))
+
+
 @contextlib.contextmanager
-def graph(_graph: object, **_options: object) -> Iterator[None]:
+def graph(captured: CUDAGraph, **_options: object) -> Iterator[None]:
     torch.accelerator.synchronize()
     with torch.Stream():
-        library.set_capturing(True)
+        library.begin_capture()
         try:
             yield
         finally:
-            library.set_capturing(False)
+            check(library.end_capture(ctypes.byref(captured.executable)))
 
 
 vars(torch.version).update(cuda="13.0")
@@ -36,6 +49,6 @@ vars(torch.cuda).update(
     synchronize=torch.accelerator.synchronize,
     Stream=torch.Stream,
     stream=lambda stream: stream,
-    CUDAGraph=object,
+    CUDAGraph=CUDAGraph,
     graph=graph,
 )

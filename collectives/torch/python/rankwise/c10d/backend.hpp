@@ -108,9 +108,11 @@ public:
         check(api->shrink(now->need(), ranks.data(), ranks.size(), timeout.count(), is_whole_job_, &group));
         const auto shrunk = c10::make_intrusive<Backend>(group, std::move(it));
         // Only now, when no survivor can be in a blocking call any more.
-        if (flags & SHRINK_ABORT) api->abort(now->need(), bytes("shrink_group() was called with SHRINK_ABORT"));
-        // Whoever shrinks a group need not be told that it has failed.
-        api->has_failed(now->need());
+        for (const auto& old : now->groups()) {
+            if (flags & SHRINK_ABORT) api->abort(old.get(), bytes("shrink_group() was called with SHRINK_ABORT"));
+            // Whoever shrinks a group need not be told that it has failed.
+            api->has_failed(old.get());
+        }
         return shrunk;
     }
 
@@ -118,10 +120,15 @@ public:
     bool follow(int rank, int size) {
         const auto old = membership();
         if (old->group) api->disown(old->group.get());
-        const auto next = replace({api->borrow(), rank, count_to(size), true});
+        Membership next(api->borrow(), rank, count_to(size), true);
+        const bool is_same = old->group && next.group && api->are_same(old->group.get(), next.group.get());
+        if (is_same) next.gpu_lane = old->gpu_lane;
+        replace(std::move(next));
         // Its members are now for the group's owner to choose.
         drop_store();
-        return !old->group || !next->group || !api->are_same(old->group.get(), next->group.get());
+        if (const auto lane = old->gpu_lane->group(); lane && !is_same)
+            check(api->leave(lane.get(), bytes("its job has other members now")));
+        return !is_same;
     }
 
     void hand_over(bool is_loan) const {
@@ -133,7 +140,7 @@ public:
     void leave() {
         const auto old = membership();
         replace({nullptr, old->rank, old->job_ranks});
-        if (old->group) check(api->leave(old->group.get(), bytes("it is being reconfigured")));
+        for (const auto& group : old->groups()) check(api->leave(group.get(), bytes("it is being reconfigured")));
     }
 
     // Leaves its group, and forms another of all who call this with the same store.
@@ -191,7 +198,7 @@ public:
 
     void setTimeout(Milliseconds timeout) override {
         timeout_ = std::max<int64_t>(timeout.count(), 1);
-        if (const auto group = membership()->group) check(api->set_timeout(group.get(), timeout_));
+        for (const auto& group : membership()->groups()) check(api->set_timeout(group.get(), timeout_));
     }
 
     void setSequenceNumberForGroup() override {}
@@ -199,23 +206,23 @@ public:
     uint64_t getSequenceNumberForGroup() override { return collectives_; }
 
     c10d::ErrorType getError() override {
-        const auto group = membership()->group;
-        return group && api->has_failed(group.get()) ? c10d::ErrorType::COMM_ERROR : c10d::ErrorType::SUCCESS;
+        const auto has_failed = [](const auto& group) { return api->has_failed(group.get()); };
+        const bool has_error = std::ranges::count_if(membership()->groups(), has_failed);
+        return has_error ? c10d::ErrorType::COMM_ERROR : c10d::ErrorType::SUCCESS;
     }
 
     void shutdown() override {
         Postponed::precede(membership()->group.get());
         Heap::give_back();
-        if (const auto group = membership()->group) check(api->close(group.get()));
+        close(membership()->groups());
         drop_store();
     }
 
     // It may be reconfigured afterwards.
     void abort() override {
-        const auto group = membership()->group;
-        if (!group) return;
-        api->abort(group.get(), bytes("abort() was called"));
-        check(api->close(group.get()));
+        const auto groups = membership()->groups();
+        for (const auto& group : groups) api->abort(group.get(), bytes("abort() was called"));
+        close(groups);
     }
 
     void startCoalescing() override {
@@ -231,9 +238,19 @@ public:
         return c10::make_intrusive<Work>(rank_, Type::COALESCED, nullptr, std::nullopt, std::move(batch), collectives_);
     }
 
+    // Once there are collectives on the GPU, it is one of them, so that it can't meet a saving thread's call.
     Handle barrier(const c10d::BarrierOptions& it) override {
         if (membership()->is_newcomer) return nothing_to_do(Type::BARRIER);
-        return collective(Type::BARRIER, "barrier", it, {}, {}, [](Plan& plan) { plan.step({RW_BARRIER}, {}, {}); });
+        const bool follows_gpu = bool(membership()->gpu_lane->group());
+        if (follows_gpu) {
+            // It ends the CPU's earlier operations all the same.
+            Postponed::precede(membership()->group.get());
+            if (const auto last = backlog_.last_on_cpu()) last->await_end();
+        }
+        return collective(Type::BARRIER, "barrier", it, {}, {}, [&](Plan& plan) {
+            plan.follows_gpu = follows_gpu;
+            plan.step({RW_BARRIER}, {}, {});
+        });
     }
 
     // Any barrier tells every rank of all that are missing, so this only sets a limit.
@@ -403,6 +420,15 @@ private:
         return next;
     }
 
+    // Closes them all, and raises the first error.
+    static void close(const std::vector<std::shared_ptr<RwGroup>>& groups) {
+        Owned<RwError> first;
+        for (const auto& group : groups) {
+            if (Owned<RwError> error(api->close(group.get())); !first) first = std::move(error);
+        }
+        check(first.release());
+    }
+
     Store store() const {
         const std::lock_guard lock(membership_mutex_);
         return store_;
@@ -447,31 +473,42 @@ private:
                 c10::function_ref<void(Plan&)> describe) {
         const bool is_message = type == Type::SEND || type == Type::RECV || type == Type::RECVANYSOURCE;
         const auto now = membership();
-        const RwGroup* group = now->need();
+        now->need();
         const auto operation = std::make_shared<Operation>(now->rank, now->size(), std::move(outputs));
+        const Plan& plan = operation->plan;
+        const auto is_in_gpu_lane = [&] { return !is_message && (plan.stream || plan.follows_gpu); };
+        const auto choose_group = [&] { return is_in_gpu_lane() ? now->gpu_lane->need(now->need()) : now->group; };
         operation->timeout = timeout;
         try {
             describe(operation->plan);
-            operation->output_lists = operation->plan.output_lists;
+            operation->output_lists = plan.output_lists;
+            if (plan.procedure && api->is_capturing(raw(plan.stream)))
+                refuse("it cannot be captured in a CUDA graph");
             if (!is_message) backlog_.order(*operation, inputs);
         } catch (const std::exception& error) {
-            Postponed::precede(is_message ? nullptr : group);
-            if (!is_message) api->refuse(group);
+            Postponed::precede(is_message ? nullptr : now->need());
+            if (!is_message) api->refuse(choose_group().get());
             if (dynamic_cast<const Refusal*>(&error)) raise(c10::str(title, ": ", error.what()));
             throw;
         }
+        const auto group = choose_group();
         const bool reduces = type == Type::ALLREDUCE || type == Type::_REDUCE_SCATTER_BASE;
         if (reduces && inputs[0].is_cpu() && !inputs[0].is_sparse()) Heap::note_reduction(inputs[0].nbytes());
         const bool is_profiled = at::hasCallbacks();
         const Handle work = c10::make_intrusive<Work>(
             now->rank, type, is_profiled ? c10::str(name_, ":", title).c_str() : nullptr,
             is_profiled ? std::optional(inputs.vec()) : std::nullopt, Work::Operations{operation}, collectives_);
-        const auto earlier = is_async ? Backlog::Operations() : backlog_.unsettled();
-        const bool is_gpu_collective = operation->plan.stream && !is_message;
-        launch(now->group, *operation, is_async, is_message);
+        const auto earlier = is_async || !is_in_gpu_lane() ? Backlog::Operations() : backlog_.unsettled();
+        const bool is_gpu_collective = plan.stream && !is_message;
+        if (is_gpu_collective) {
+            launch_on_gpu(group.get(), *now->gpu_lane, *operation, is_async);
+        } else {
+            launch(group, *operation, is_async, is_message);
+        }
         // After a blocking call, the outputs of all earlier ones are written.
         for (const auto& it : earlier) it->catch_up();
         if (is_gpu_collective && !operation->is_settled()) backlog_.add(operation);
+        if (is_async && !is_message && !is_in_gpu_lane()) backlog_.note_on_cpu(operation);
         if (is_profiled) operation->finish_unasked();
         if (is_coalescing_) {
             const std::lock_guard lock(mutex_);
@@ -484,20 +521,25 @@ private:
         const Plan& plan = operation.plan;
         if (plan.is_postponed) return Postponed::add(group, operation.shared_from_this());
         Postponed::precede(is_message ? nullptr : group.get());
-        if (is_message) return operation.start(group.get());
-        if (!plan.stream) {
-            // A tensor may be read only after the operations that were started on it.
-            if (!is_async && plan.before.empty() && !plan.procedure) return operation.run(group.get());
-            operation.start_as_task(group);
-            if (!is_async) operation.wait(0);
-            return;
-        }
-        // A blocking call that NCCL may carry blocks only its stream.
-        const bool needs_host =
-            plan.procedure || (!is_async && (operation.timeout > 0 || !api->uses_nccl(group.get())));
-        if (needs_host) return operation.run(group.get());
-        operation.start(group.get());
+        if (is_message) return operation.start(group.get(), Operation::Way::message);
+        // A tensor may be read only after the operations that were started on it.
+        if (!is_async && plan.before.empty() && !plan.procedure) return operation.run(group.get());
+        operation.start_as_task(group);
         if (!is_async) operation.wait(0);
+    }
+
+    static void launch_on_gpu(const RwGroup* group, GpuLane& lane, Operation& operation, bool is_async) {
+        using Way = Operation::Way;
+        const Plan& plan = operation.plan;
+        const bool has_nccl = api->uses_nccl(group);
+        // A blocking call that NCCL may carry blocks only its stream.
+        if (plan.procedure || (!is_async && (operation.timeout > 0 || !has_nccl))) return operation.run(group);
+        if (!is_async) {
+            operation.start(group, Way::in_stream);
+            return operation.wait(0);
+        }
+        if (api->is_capturing(raw(plan.stream))) return operation.capture(group, lane.branch(plan.stream->device()));
+        operation.start(group, has_nccl ? Way::beside_stream : Way::staged);
     }
 
     // DDP's logger casts any backend that is registered as Gloo's to Gloo's class, and reads `options_->threads`.

@@ -1,6 +1,6 @@
-// A group's collectives on a GPU that nobody has waited for yet.
+// A group's collectives that nobody has waited for yet.
 //
-// The library keeps them in order, but not PyTorch's copies around them, which are on the calls' streams.
+// The library keeps those on a GPU in order, but not PyTorch's copies around them, which are on the calls' streams.
 #pragma once
 
 #include "operation.hpp"
@@ -30,6 +30,18 @@ public:
     void clear() {
         const std::lock_guard lock(mutex_);
         operations_.clear();
+        last_on_cpu_.reset();
+    }
+
+    // The CPU's asynchronous collectives end in order, so the last stands for all.
+    void note_on_cpu(const std::shared_ptr<Operation>& operation) {
+        const std::lock_guard lock(mutex_);
+        last_on_cpu_ = operation;
+    }
+
+    std::shared_ptr<Operation> last_on_cpu() {
+        const std::lock_guard lock(mutex_);
+        return std::exchange(last_on_cpu_, {}).lock();
     }
 
     Operations unsettled() {
@@ -54,6 +66,7 @@ private:
     std::atomic<bool> is_empty_ = true;
     std::mutex mutex_;
     std::vector<std::weak_ptr<Operation>> operations_;
+    std::weak_ptr<Operation> last_on_cpu_;
 };
 
 }  // namespace rankwise

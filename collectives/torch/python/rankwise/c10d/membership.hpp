@@ -4,7 +4,7 @@
 #include <numeric>
 #include <vector>
 
-#include "api.hpp"
+#include "gpu_lane.hpp"
 
 namespace rankwise {
 
@@ -22,6 +22,7 @@ struct Membership {
     }
 
     std::shared_ptr<RwGroup> group;
+    std::shared_ptr<GpuLane> gpu_lane = std::make_shared<GpuLane>();
     int rank;
     // Who its ranks are in the job.
     std::vector<uint64_t> job_ranks;
@@ -29,6 +30,13 @@ struct Membership {
     bool is_newcomer;
 
     int size() const { return int(job_ranks.size()); }
+
+    // The groups that it has at present, the GPU's first.
+    std::vector<std::shared_ptr<RwGroup>> groups() const {
+        std::vector all{gpu_lane->group(), group};
+        std::erase(all, nullptr);
+        return all;
+    }
 
     // The group, or else an error that says why there is none.
     const RwGroup* need() const {

@@ -19,6 +19,9 @@ using Future = c10::intrusive_ptr<c10::ivalue::Future>;
 
 class Operation : public std::enable_shared_from_this<Operation> {
 public:
+    // How one that is started goes. With the last two, the group has NCCL.
+    enum class Way { message, staged, beside_stream, in_stream };
+
     Operation(int rank, int size, Tensors outputs) : plan(rank, size), outputs(std::move(outputs)) {}
 
     // Once the operation has been launched, only it may use this.
@@ -71,16 +74,36 @@ public:
         outputs_future();  // DDP has it already, and this sees to its completion.
     }
 
-    void start(const RwGroup* group) {
+    void start(const RwGroup* group, Way way) {
         stream_ = plan.stream;
+        way_ = way;
         perform(plan.before);
         const auto steps = plan.raw_steps();
         RwPending* pending = nullptr;
-        check(api->start(group, steps.data(), steps.size(), raw(stream_), &pending));
+        check(api->start(group, steps.data(), steps.size(), raw(stream_), way == Way::in_stream, &pending));
         pending_.reset(pending);
         owes_copies_ = !plan.after.empty();
         wait_limit_ = timeout;
-        if (owes_copies_) watch();
+        if (owes_copies_ && way != Way::in_stream) watch();
+    }
+
+    // Adds it to a CUDA graph, on a branch that waiting joins again.
+    void capture(const RwGroup* group, const c10::Stream& branch) {
+        const c10::Stream trunk = *std::exchange(plan.stream, branch);
+        const auto order = [](const c10::Stream& first, const c10::Stream& second) {
+            c10::Event event(first.device_type());
+            event.record(first);
+            event.block(second);
+        };
+        order(trunk, branch);
+        try {
+            const c10::StreamGuard guard(branch);
+            run(group);
+        } catch (const std::exception&) {
+            order(branch, trunk);  // Or the capture could not be ended.
+            throw;
+        }
+        written_.emplace(branch.device_type()).record(branch);
     }
 
     bool is_completed() {
@@ -112,7 +135,7 @@ public:
         if (is_postponed_) hurry_();
         while (is_postponed_) usleep(100);  // Another thread is running it.
         if (limit <= 0) limit = wait_limit_;
-        if (pending_ && stream_ && limit <= 0 && !future()) {
+        if (pending_ && stream_ && limit <= 0 && (is_queued() || !future())) {
             precede(current_stream());
         } else {
             if (pending_) check(api->wait(pending_.get(), limit));
@@ -134,13 +157,21 @@ public:
         }
         check(api->precede(pending_.get(), raw(stream)));
         follow_writes(stream);
-        watch();  // So that a later failure is reported.
+        // A message's failure must still be noted, and memory is reused in the order of the call's stream alone.
+        if (way_ == Way::message || stream != *stream_) return void(watch());
+        is_let_go_ = true;
+        drop_plan();
     }
 
-    // Makes the copies that it owes, waiting on the host, and leaves an error to its `Work`.
+    // Makes the copies that it owes, and leaves an error to its `Work`.
     void catch_up() {
         if (!owes_copies_) return;
-        check(api->wait(pending_.get(), 0));
+        is_queued() ? precede(*stream_) : await_end();
+    }
+
+    // Waits on the host, and leaves an error to its `Work`.
+    void await_end() {
+        if (pending_) check(api->wait(pending_.get(), 0));
         settle();
     }
 
@@ -162,6 +193,8 @@ public:
         const auto callback = [](void* context, bool may_release) {
             auto* self = static_cast<std::shared_ptr<Operation>*>(context);
             try {
+                // Or PyTorch would go back to GPU 0 after each use of another, and make a context there.
+                if (const auto& stream = (*self)->stream_) (*self)->gpu().setDevice(stream->device());
                 (*self)->finish();
                 if (may_release) (*self)->drop_plan();
             } catch (const abi::__forced_unwind&) {
@@ -183,7 +216,7 @@ public:
 
     // Its `Work` is gone.
     void abandon() {
-        if (is_postponed_ || !pending_ || is_finished_) return;
+        if (is_postponed_ || !pending_ || is_finished_ || is_let_go_) return;
         if (!watch() && !api->is_completed(pending_.get())) new std::shared_ptr<Operation>(shared_from_this());
     }
 
@@ -236,6 +269,9 @@ private:
         }
     }
 
+    // Whether a stream can be made to wait for it with no waiting on the host.
+    bool is_queued() const { return way_ == Way::beside_stream || way_ == Way::in_stream; }
+
     bool has_failed() const { return failure_ || Owned<RwError>(error()); }
 
     c10::impl::VirtualGuardImpl gpu() const { return {stream_->device_type()}; }
@@ -260,6 +296,11 @@ private:
         it.is_made = true;
         lock.unlock();
         if (is_postponed_) return future;
+        if (is_queued() && &it == &outputs_future_ && !is_finished_) {
+            // As with NCCL, the future is complete at once, and its users' streams do the waiting.
+            if (const Future unclaimed = claim(it)) complete(*unclaimed);
+            return future;
+        }
         if (pending_ && !is_finished_) {
             if (watch()) return future;
             check(api->wait(pending_.get(), 0));
@@ -278,15 +319,16 @@ private:
     }
 
     void complete(c10::ivalue::Future& future) {
-        if (const std::exception_ptr failure = exception()) return future.setError(failure);
         try {
             // The future's users wait for the current stream, which should have no computation on it.
             // A program's own streams come from the pool of low priority, unless it asks otherwise.
             c10::OptionalStreamGuard guard;
             if (stream_) {
-                guard.reset_stream(gpu().getStreamFromGlobalPool(stream_->device(), true));
-                follow_writes(*guard.current_stream());
+                const c10::Stream stream = gpu().getStreamFromGlobalPool(stream_->device(), true);
+                is_queued() && !is_finished_ ? precede(stream) : follow_writes(stream);
+                guard.reset_stream(stream);
             }
+            if (const std::exception_ptr failure = exception()) return future.setError(failure);
             future.markCompleted(value());
         } catch (const std::exception&) {
             future.setErrorIfNeeded(std::current_exception());
@@ -324,7 +366,7 @@ private:
         for (const Copy& copy : plan.after) gpu().recordDataPtrOnStream(copy.to.storage().data_ptr(), *stream_);
     }
 
-    // It has finished, so a `Work` that is kept need not hold the inputs and stand-ins.
+    // It has finished or been let go, so a `Work` that is kept need not hold the inputs and stand-ins.
     void drop_plan() {
         Plan spent(0, 0);  // Its tensors may take the GIL as they go, so it outlives the lock.
         const std::lock_guard lock(mutex_);
@@ -339,9 +381,12 @@ private:
     std::shared_ptr<RwGroup> group_;
     Owned<RwPending> pending_;
     std::optional<c10::Stream> stream_;
+    Way way_ = Way::staged;
     int64_t wait_limit_ = 0;
     std::atomic<bool> owes_copies_ = false, is_watched_ = false, is_finished_ = false, has_been_waited_for_ = false;
     std::atomic<bool> is_postponed_ = false;
+    // Whether the call's stream waits for it, so that its tensors need no holding.
+    std::atomic<bool> is_let_go_ = false;
     void (*hurry_)() = nullptr;
     // What `end_postponement` could not throw.
     std::exception_ptr failure_;

@@ -57,6 +57,8 @@ public:
     size_t bytes = 0;
     // Whether it is one of DDP's that waits for the end of the backward pass.
     bool is_postponed = false;
+    // Whether it is in the order of the GPU's collectives though it has no tensors.
+    bool follows_gpu = false;
     // How many lists of equal length the call's outputs came in.
     size_t output_lists = 1;
 

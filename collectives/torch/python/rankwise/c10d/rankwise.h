@@ -83,6 +83,8 @@ typedef struct {
     // For ranks that different launchers may have started. `patience` limits the wait for them, if `timeout` is not to.
     RwError* (*join_apart)(const RwStore*, size_t rank, size_t size, int64_t patience, int64_t timeout, RwGroup**);
     RwError* (*subgroup)(const RwGroup*, const size_t* ranks, size_t count, int64_t timeout, RwGroup**);
+    // A group of the same ranks, with an order of its own. All of them call it.
+    RwError* (*twin)(const RwGroup*, RwGroup**);
     // `ranks`, which rise, are those that stay. If it `is_default`, errors then name ranks as the result numbers them.
     RwError* (*shrink)(const RwGroup*, const size_t* ranks, size_t count, int64_t timeout, bool is_default, RwGroup**);
     // The group that Python has offered on this thread, or null. Neither closing nor releasing it ends it.
@@ -97,6 +99,7 @@ typedef struct {
     RwError* (*set_timeout)(const RwGroup*, int64_t timeout);
     bool (*has_failed)(const RwGroup*);
     bool (*uses_nccl)(const RwGroup*);
+    bool (*is_capturing)(RwStream);
     // Whether all its ranks share memory.
     bool (*is_on_one_host)(const RwGroup*);
     RwError* (*shared_memory)(const RwGroup*, size_t bytes, void** data, RwMemory**);
@@ -112,7 +115,8 @@ typedef struct {
     RwError* (*run)(const RwGroup*, const RwStep*, size_t count, RwStream, int64_t timeout);
     // Sums `factor` times the parts, which are on the host. To peers it is an all-reduce of one span.
     RwError* (*sum_concatenated)(const RwGroup*, const RwSpan* parts, size_t count, double factor);
-    RwError* (*start)(const RwGroup*, const RwStep*, size_t count, RwStream, RwPending**);
+    // If it `is_blocking`, `precede` follows at once for the same stream.
+    RwError* (*start)(const RwGroup*, const RwStep*, size_t count, RwStream, bool is_blocking, RwPending**);
     // Calls `task` in the group's order. It may call `run` for the host.
     RwError* (*start_task)(const RwGroup*, RwError* (*task)(void*), void* context, size_t bytes, RwPending**);
 
@@ -126,7 +130,7 @@ typedef struct {
     bool (*is_attended)(const RwPending*);
     // Calls `callback` once, on a thread that may block. It must not take the GIL unless it `may_release`.
     void (*when_completed)(const RwPending*, void (*callback)(void*, bool may_release), void* context);
-    // The operation must have ended, since its spans are borrowed.
+    // Its spans are borrowed, so the operation must have ended, or their stream be waiting for it.
     void (*release_pending)(RwPending*);
 
     RwError* (*refusal)(RwBytes reason);
