@@ -185,6 +185,17 @@ def test_a_dropped_tensor_is_not_reused_under_its_operation(rank: int) -> None:
 
 
 @on_gpus
+def test_a_tensor_from_another_stream_needs_no_record_stream(rank: int) -> None:
+    own, whole = full(LONG, rank + 1), full(2 * LONG, 0)
+    with torch.cuda.stream(busy_stream()):
+        all_gather_single(whole, own, async_op=True).wait()
+    del own
+    others = [full(LONG, 9) for _ in range(4)]
+    torch.cuda.synchronize()
+    same([whole, *others], [torch.cat([full(LONG, 1), full(LONG, 2)]), *[full(LONG, 9)] * 4])
+
+
+@on_gpus
 def test_a_dropped_output_is_not_reused_under_its_copy(rank: int) -> None:
     data, caller = column(LONG, 1), torch.cuda.Stream()
     torch.cuda.synchronize()

@@ -157,8 +157,8 @@ public:
         }
         check(api->precede(pending_.get(), raw(stream)));
         follow_writes(stream);
-        // A message's failure must still be noted, and memory is reused in the order of the call's stream alone.
-        if (way_ == Way::message || stream != *stream_) return void(watch());
+        // A message's failure must still be noted.
+        if (way_ == Way::message || stream != *stream_ || !leave_memory_to_stream()) return void(watch());
         is_let_go_ = true;
         drop_plan();
     }
@@ -364,6 +364,15 @@ private:
         written_.emplace(stream_->device_type()).record(*stream_);
         // The copies outlast the operation, and an output's memory may be another stream's to reuse.
         for (const Copy& copy : plan.after) gpu().recordDataPtrOnStream(copy.to.storage().data_ptr(), *stream_);
+    }
+
+    // Has PyTorch reuse the plan's memory only behind the call's stream. False if some is not PyTorch's.
+    bool leave_memory_to_stream() {
+        const std::lock_guard lock(mutex_);
+        return std::ranges::all_of(plan.storages(), [&](const c10::Storage& it) {
+            gpu().recordDataPtrOnStream(it.data_ptr(), *stream_);
+            return it.allocator() != nullptr;
+        });
     }
 
     // It has finished or been let go, so a `Work` that is kept need not hold the inputs and stand-ins.

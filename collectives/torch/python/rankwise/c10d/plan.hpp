@@ -160,6 +160,8 @@ public:
         steps_.push_back({std::move(step), inputs.size(), outputs.size()});
     }
 
+    c10::ArrayRef<c10::Storage> storages() const { return storages_; }
+
     // They point into this plan.
     c10::SmallVector<RwStep, 1> raw_steps() const {
         c10::SmallVector<RwStep, 1> all;
