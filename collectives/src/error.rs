@@ -239,7 +239,9 @@ impl Failure {
         self.ranks[0]
     }
 
-    /// Every rank at fault. In a mismatch, those outside the largest set that agrees, or in a tie all.
+    /// Every rank at fault. In a mismatch, these are the ranks outside the largest set that agrees,
+    /// or both sides of a tie. A rank that makes its call well after the mismatch has shown is not
+    /// listed.
     pub fn ranks(&self) -> &[usize] {
         &self.ranks
     }

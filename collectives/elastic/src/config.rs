@@ -80,7 +80,8 @@ pub struct Config {
 }
 
 impl Config {
-    /// The defaults, changed by whichever `RANKWISE_*` variables are set.
+    /// A job on a data set of `samples`, whose steps take `batch_size` of them over all ranks. The
+    /// other fields have their defaults, changed by whichever `RANKWISE_*` variables are set.
     pub fn new(samples: usize, batch_size: usize) -> Result<Self> {
         let addresses = |list: &str| list.split(',').map(|it| it.parse().ok()).collect();
         let join = JOIN.read().unless_off().parse("HOST:PORT, or several with commas", addresses);

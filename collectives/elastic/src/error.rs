@@ -8,7 +8,7 @@ use crate::state::StateError;
 /// The result of a job's call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// An error of an elastic job. Another rank's death is none.
+/// An error of an elastic job. Another rank's death is not an error, since the job goes on.
 #[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

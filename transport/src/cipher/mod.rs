@@ -33,10 +33,11 @@
 //! sealed apart from its data, so an altered length is an error and can't leave the reader waiting.
 //! Each direction changes its key after 65,536 messages, by Noise's `Rekey`.
 //!
-//! An eavesdropper still sees who talks, when and how much, and can delay or close a connection.
-//! Whoever learns the secret can stand between two ends as they connect, but can't open traffic
-//! that was only recorded. A processor without AES instructions is far slower; [`speed()`] measures
-//! this one. Nobody outside the project has reviewed this use of the protocol.
+//! An eavesdropper still sees who talks, when and how much, and can delay or close a connection,
+//! which can pass for a rank's death. Whoever learns the secret can stand between two ends as they
+//! connect, but can't open traffic that was only recorded. A processor without AES instructions is
+//! far slower; [`speed()`] measures this one. Nobody outside the project has reviewed this use of
+//! the protocol.
 
 mod error;
 mod handshake;

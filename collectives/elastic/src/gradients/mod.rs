@@ -28,13 +28,13 @@ pub struct Gradient {
 }
 
 impl Gradient {
-    /// One of `len` floats of 16 bits or more, or complex numbers.
+    /// A gradient of `len` elements. `dtype` must be a float of 16 bits or more, or complex.
     pub fn new(dtype: DType, len: usize) -> Self {
         Self { dtype, len, is_rare: false }
     }
 
-    /// It costs no memory or traffic until a rank adds to it, but doesn't overlap the computation,
-    /// and is never compressed.
+    /// Marks a gradient that is seldom used. It costs no memory or traffic until a rank adds to it,
+    /// but its sum doesn't overlap the computation, and is never compressed.
     pub fn rare(self) -> Self {
         Self { is_rare: true, ..self }
     }

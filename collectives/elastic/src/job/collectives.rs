@@ -21,8 +21,8 @@ impl Elastic {
 
     /// Replaces `data` by that of the rank `root`.
     ///
-    /// All ranks get [`Error::RootLost`] if it dies, and if since the last step that rank has passed
-    /// to another process, which may never have computed the data.
+    /// All ranks get [`Error::RootLost`] if the root dies. They also get it if another process has
+    /// taken the root's number since the last step, as that one may never have computed the data.
     #[track_caller]
     pub fn broadcast<B: BufferMut + ?Sized>(&mut self, data: &mut B, root: usize) -> Result<()> {
         if root >= self.size() {

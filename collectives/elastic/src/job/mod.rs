@@ -76,7 +76,8 @@ enum Role {
 ///
 /// During a join each member holds one more copy of the state, and rank 0 up to two. Members listen
 /// for newcomers on a port of their own, and answer only those that prove the job's token. A job
-/// with no token makes one, so that only its own ranks can come back.
+/// with no token makes one, so that only its own ranks can come back. Such a job still starts
+/// unencrypted and open to strangers, so set a token if it spans hosts.
 #[derive(Debug)]
 pub struct Elastic {
     role: Role,
@@ -104,8 +105,9 @@ pub struct Elastic {
 impl Elastic {
     /// Forms the job that this process was launched in, or [joins](Config::join) a running one.
     ///
-    /// `state` then holds the running job's, the latest checkpoint's, or else rank 0's. The
-    /// `gradients` are numbered from 0, and a backward pass is taken to give the last first.
+    /// `state` is overwritten with that of the running job, the latest checkpoint, or else rank 0.
+    /// [`add`](Self::add) and [`mean`](Self::mean) take an index into `gradients`. List them in the
+    /// order of the forward pass, since the job expects the last one to be ready first.
     ///
     /// Unless the program handles SIGTERM itself, that signal means [`leave`](Self::leave) from now on.
     #[track_caller]
@@ -217,7 +219,8 @@ impl Elastic {
         self.rounds.sampler.epoch_and_place(self.step(), 0).0
     }
 
-    /// This process's rank among the present members. A rank that is no member has never rank 0.
+    /// This process's rank among the present members. It is never 0 on a process that is not a
+    /// member, such as a newcomer that is still catching up.
     pub fn rank(&self) -> usize {
         self.shown.1
     }
@@ -227,10 +230,10 @@ impl Elastic {
         self.shown.2
     }
 
-    /// The members' group, unless this rank is none. It is for use between steps.
+    /// The members' group, for use between steps, or `None` if this rank is not a member.
     ///
-    /// A death fails it until the next step, which replaces it. The job's own
-    /// [`all_reduce`](Self::all_reduce), `broadcast` and `barrier` go on instead.
+    /// After a death this group gives errors, until the next step replaces it. The job's own
+    /// [`all_reduce`](Self::all_reduce), `broadcast` and `barrier` complete among the survivors.
     pub fn group(&self) -> Option<&Arc<ProcessGroup>> {
         self.shown.0.as_ref()
     }

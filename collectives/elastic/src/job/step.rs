@@ -15,8 +15,8 @@ use crate::samples::{Batch, Share};
 use crate::state::State;
 
 impl Elastic {
-    /// This rank's next batch of the step, which it begins if none is under way. `None` means that
-    /// the step is complete, and the [`mean`](Self::mean)s are there.
+    /// Returns this rank's next batch, and begins a step if none is under way. `None` means that
+    /// the step is complete, and that [`mean`](Self::mean) has its gradients.
     ///
     /// A rank may get no batch, and after another's death it gets more. `state` is saved or loaded
     /// only before a step's first batch, or if this rank was left out and the step begins anew.
@@ -145,7 +145,8 @@ impl Elastic {
         }
     }
 
-    /// Adds the `mean` over the present batch's samples to a gradient. It is weighted here.
+    /// Adds the current batch's `mean` gradient to the gradient with this index. The job weights it
+    /// by the batch's size.
     ///
     /// During a rank's last batch the sum over the ranks begins as soon as it can.
     #[track_caller]
