@@ -9,6 +9,7 @@ mod lab;
 mod layering;
 mod manual;
 mod package;
+mod semver;
 mod shell;
 mod soak;
 
@@ -48,6 +49,8 @@ enum Task {
         /// Only this part [default: both].
         part: Option<package::Part>,
     },
+    /// Compare the libraries' API with the first release's, using cargo-semver-checks.
+    Semver,
     /// Gather what needs a GPU or many cores in a folder that needs no Rust and no network.
     GpuBundle {
         /// The folder, which is replaced if it is an earlier bundle [default: target/gpu-bundle].
@@ -94,6 +97,7 @@ fn main() -> Result<ExitCode> {
         Task::Bench(args) => bench::main(&args)?,
         Task::Soak(soak) => soak.run()?,
         Task::Package { part } => package::main(part)?,
+        Task::Semver => semver::main()?,
         Task::GpuBundle { out, no_gpu } => gpu_bundle::main(out, !no_gpu)?,
         Task::ManyCores(args) => bench::many_cores::main(&args)?,
         Task::Suite { name, lab } => interop::run_suite(&name, &lab)?,
