@@ -1,5 +1,6 @@
 //! `cargo xtask interop`: tests against outside programs, and across network namespaces.
 
+mod aarch64;
 mod admission;
 mod arrays;
 mod cuda_model;
@@ -51,7 +52,7 @@ const NEWEST: &[Need] = &[Peer(TORCH), BACKEND, Peer(NEWEST_TORCH)];
 /// Suites whose names start with this download much, so they run only when named.
 const ON_REQUEST: &str = "versions-";
 /// Suites whose names start with these take far more time, so they too run only when named.
-const LONG: [&str; 2] = ["rdma-", "sources"];
+const LONG: [&str; 3] = ["aarch64-", "rdma-", "sources"];
 const LONG_LIMIT: Duration = Duration::from_secs(3 * 3600);
 /// In CI, a skip of any other suite is a failure.
 const EXPECTED_SKIPS: &[&str] = &["slurm"];
@@ -85,6 +86,9 @@ const SUITES: &[Suite] = &[
     Suite("versions-frameworks", frameworks::NEEDS, frameworks::recipes),
     Suite("sources", &[Peer(TORCH), BACKEND], |_| torch::sources()),
     Suite("versions-rust", &[Peer(OLDEST_RUST)], toolchain::check),
+    Suite("aarch64-conformance", aarch64::NEEDS, aarch64::conformance),
+    Suite("aarch64-jit", aarch64::NEEDS, aarch64::jit),
+    Suite("aarch64-units", aarch64::NEEDS, aarch64::units),
     Suite("first-release-rust", first_release::EXAMPLES, first_release::rust),
     Suite("first-release-torch", &[Peer(TORCH), BACKEND], first_release::python),
     Suite("torchrun", &[Peer(TORCH)], launchers::torchrun),
@@ -152,7 +156,7 @@ const SUITES: &[Suite] = &[
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The suites to run, or all but `rdma`, `sources` and `versions`.
+    /// The suites to run, or all but `aarch64`, `rdma`, `sources` and `versions`.
     /// `hosts` means every `hosts-*`.
     names: Vec<String>,
     /// Print the suites' names, and run nothing.
