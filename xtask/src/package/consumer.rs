@@ -7,44 +7,60 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::installed::VERSION;
+use super::installed::{VERSION, git_url};
 use super::registry::Registry;
 use crate::shell::{output, run};
 
-/// What the user of a package that extends another library has already.
-const EXTENDED: &[(&str, &str)] = &[
-    ("rankwise-candle", "candle-core = \"0.11\"\ncandle-nn = \"0.11\"\n"),
-    ("rankwise-debugger", "rankwise-runtime = \"*\"\n"),
-    ("rankwise-onnx", "rankwise-runtime = \"*\"\n"),
-    ("rankwise-watch", "rankwise-runtime = \"*\"\n"),
-];
+/// Where a program gets our crates.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Source {
+    Packages,
+    Git,
+}
+
+fn dependencies(package: &str, source: Source) -> String {
+    let ours = |name: &str| match source {
+        Source::Packages => format!("{name} = \"{VERSION}\"\n"),
+        Source::Git => format!("{name}.git = {:?}\n", git_url()),
+    };
+    // The user of a package that extends another library has that one already.
+    let extended = match package {
+        "rankwise-candle" => "candle-core = \"0.11\"\ncandle-nn = \"0.11\"\n".into(),
+        "rankwise-debugger" | "rankwise-onnx" | "rankwise-watch" => ours("rankwise-runtime"),
+        _ => String::new(),
+    };
+    ours(package) + &extended
+}
 
 pub(super) struct Consumer<'a> {
     registry: &'a Registry,
     name: String,
+    source: Source,
 }
 
 impl<'a> Consumer<'a> {
-    pub fn new(registry: &'a Registry, package: &str) -> Result<Self> {
-        let name = format!("uses-{package}");
+    pub fn new(registry: &'a Registry, package: &str, source: Source) -> Result<Self> {
+        let name = format!("uses-{package}-from-{source:?}").to_lowercase();
         let folder = registry.folder.join(&name);
         fs::create_dir_all(folder.join("src"))?;
-        let beside = EXTENDED.iter().find(|it| it.0 == package).map_or("", |it| it.1);
         let manifest = format!(
-            "[package]\nname = \"{name}\"\nedition = \"2024\"\n\n\
-             [dependencies]\n{package} = \"{VERSION}\"\n{beside}"
+            "[package]\nname = \"{name}\"\nedition = \"2024\"\n\n[dependencies]\n{}",
+            dependencies(package, source)
         );
         fs::write(folder.join("Cargo.toml"), manifest)?;
         let readme = fs::read_to_string(registry.source(package).join("README.md"))?;
         let program = program(&readme).with_context(|| format!("{package} has no example"))?;
         fs::write(folder.join("src/main.rs"), program)?;
-        let consumer = Self { registry, name };
+        let consumer = Self { registry, name, source };
         run(&mut consumer.cargo("fetch"))?;
         Ok(consumer)
     }
 
     fn cargo(&self, subcommand: &str) -> Command {
-        let mut cargo = self.registry.patched_cargo(subcommand);
+        let mut cargo = match self.source {
+            Source::Packages => self.registry.patched_cargo(subcommand),
+            Source::Git => self.registry.cargo(subcommand),
+        };
         cargo.current_dir(self.registry.folder.join(&self.name));
         cargo
     }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::consumer::Consumer;
+use super::consumer::{Consumer, Source};
 use super::installed::{COMMAND, git_url, main_job, two_ranks};
 use super::registry::Registry;
 use crate::lab::onnx;
@@ -20,7 +20,7 @@ pub(super) fn check() -> Result<String> {
     let registry = Registry::pack(scratch.path())?;
 
     // First, while nothing has been built.
-    let collectives = Consumer::new(&registry, COLLECTIVES)?;
+    let collectives = Consumer::new(&registry, COLLECTIVES, Source::Packages)?;
     let (ours, others) = collectives.count_crates()?;
     let start = Instant::now();
     collectives.build("release")?;
@@ -33,8 +33,9 @@ pub(super) fn check() -> Result<String> {
     // The model that one README opens.
     ONNX.install()?;
     run(onnx::python("tests/onnx_classifier.py").current_dir(&registry.folder))?;
-    for name in registry.names.iter().filter(|name| *name != COMMAND) {
-        let program = Consumer::new(&registry, name)?.build("dev")?;
+    let libraries = registry.names.iter().filter(|name| *name != COMMAND);
+    for (name, source) in libraries.flat_map(|it| [(it, Source::Packages), (it, Source::Git)]) {
+        let program = Consumer::new(&registry, name, source)?.build("dev")?;
         let mut alone = Command::new(&program);
         run(alone.current_dir(&registry.folder).env("ORT_DYLIB_PATH", onnx::library()))?;
         if name == COLLECTIVES {
@@ -47,7 +48,7 @@ pub(super) fn check() -> Result<String> {
     ))?;
 
     Ok(format!(
-        "{} crates work, as does the command from them and from git\n\
+        "{} crates work, the command among them, from their packages and from git\n\
          {COLLECTIVES} alone: {ours} crates of ours and {others} others, built for release from \
          cold in {seconds:.0} s",
         registry.names.len()

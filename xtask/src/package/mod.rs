@@ -16,7 +16,7 @@ use anyhow::Result;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Part {
-    /// The crates, and the command from them and from git.
+    /// The libraries and the command, from their packages and from git.
     Crates,
     /// The wheel and the sdist, which are left in target/dist.
     Wheel,
