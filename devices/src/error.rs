@@ -6,7 +6,7 @@ use crate::{DType, DeviceId, ElementType, MAX_RANK};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a device, allocator, stream, layout, tensor or buffer refused a call.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The text is not the name of a dtype.
@@ -183,6 +183,13 @@ pub enum Error {
         /// The system's error.
         reason: String,
     },
+}
+
+/// The message, since `unwrap` and `main` show errors this way.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{self}")
+    }
 }
 
 impl Error {

@@ -8,7 +8,7 @@ use crate::{Op, Reduction, Scalar};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a program was refused, or a kernel could not be made or called.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message explains its fields")]
 pub enum Error {
@@ -32,7 +32,7 @@ pub enum Error {
     NoOutput,
     #[error("a program has at most {limit} {what}")]
     TooLarge { what: &'static str, limit: usize },
-    #[error("the kernel takes {expected} {what}, but got {found}")]
+    #[error("wrong number of {what}: the kernel takes {expected}, but got {found}")]
     Count { what: &'static str, expected: usize, found: usize },
     #[error("{what} {index} must be {expected}, but is {found}")]
     WrongType { what: &'static str, index: usize, expected: DType, found: ElementType },
@@ -62,6 +62,13 @@ pub enum Error {
     Device(#[from] rankwise_devices::Error),
     #[error(transparent)]
     Native(#[from] crate::native::Error),
+}
+
+/// The message, since `unwrap` and `main` show errors this way.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{self}")
+    }
 }
 
 fn list(dtypes: &[DType]) -> String {

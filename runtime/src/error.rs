@@ -12,7 +12,7 @@ use crate::engine::EngineError;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a graph could not be built, run, saved or loaded.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// One node is at fault.
@@ -74,6 +74,13 @@ pub enum Error {
         /// What the verifier found.
         problem: String,
     },
+}
+
+/// The message, since `unwrap` and `main` show errors this way.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{self}")
+    }
 }
 
 impl Error {

@@ -63,8 +63,8 @@ fn a_faulty_call_is_refused_and_writes_nothing() {
     let quantized = Quantization::new(QuantizedKind::I4, 1.0, 0).unwrap();
     let quantized = Tensor::zeros(&Device::cpu(), quantized, &[3]).unwrap();
     for (found, expected) in [
-        (refuse(&[x], one, &[2, 1]), "the kernel takes 2 inputs, but got 1"),
-        (refuse(&[x, x], &[], &[2, 1]), "the kernel takes 1 scalars, but got 0"),
+        (refuse(&[x], one, &[2, 1]), "wrong number of inputs: the kernel takes 2, but got 1"),
+        (refuse(&[x, x], &[], &[2, 1]), "wrong number of scalars: the kernel takes 1, but got 0"),
         (refuse(&[x, x], &[128.into()], &[2, 1]), "i8 can't hold 128"),
         (refuse(&[x, doubles], one, &[2, 1]), "input 1 must be f32, but is f64"),
         (refuse(&[x, quantized.as_ref()], one, &[2, 1]), "input 1 must be f32, but is "),

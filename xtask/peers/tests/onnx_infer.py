@@ -103,6 +103,10 @@ class Infer(Case):
         found = self.infer(*prepare(graph, a=X[:, 0], b=X[0, :1]), "-n2")
         assert_array_equal(found["y"], X[:, 0] + X[0, 0])
 
+    def test_files_of_different_lengths_are_named(self) -> None:
+        graph = "(float[n, 4] a, float[n, 4] b) => (float[n, 4] y) { y = Mul(a, b) }"
+        self.fails('"a" has 101 rows, but "b" has 90', *prepare(graph, a=X, b=X[:90]), "-n2")
+
     def test_npz_files_are_read_compressed_or_not(self) -> None:
         prepare("(float[n, 4] a, float[n, 4] b) => (float[n, 4] y) { y = Sub(a, b) }")
         a = np.tile(X, (300, 1))

@@ -70,12 +70,14 @@ impl Plan {
         let is_fixed = free.iter().any(|(input, _)| input.fixed_rows().is_some());
         if free.iter().all(|it| it.1 <= batch_rows) && !is_fixed {
             return Ok(Self::Whole);
-        } else if args.split == Split::Always || is_fixed {
-            if let Some((other, other_rows)) = free.iter().find(|it| it.1 != rows) {
-                let (first, other) = (&first.port.name, &other.port.name);
-                return Err(Unsplittable(format!(
-                    "{first:?} has {rows} rows, but {other:?} has {other_rows}"
-                )));
+        }
+        let difference = free.iter().find(|it| it.1 != rows).map(|(other, other_rows)| {
+            let (first, other) = (&first.port.name, &other.port.name);
+            format!("{first:?} has {rows} rows, but {other:?} has {other_rows}")
+        });
+        if args.split == Split::Always || is_fixed {
+            if let Some(difference) = difference {
+                return Err(Unsplittable(difference));
             }
             let is_split = inputs.0.iter().map(|input| free_rows(input).is_some()).collect();
             return Ok(Self::Batches(Batches { rows, batch_rows, is_split, shares_scales: false }));
@@ -96,7 +98,12 @@ impl Plan {
             };
             return Ok(Self::Batches(Batches { rows, batch_rows, is_split, shares_scales }));
         }
-        Err(Unsplittable(first_doubt.unwrap_or_default() + " (--split always overrides this)"))
+        let doubt = first_doubt.unwrap_or_default();
+        // Files of different lengths are the likelier mistake, and `--split always` would refuse them.
+        Err(Unsplittable(match difference {
+            Some(difference) => format!("{difference}, and {doubt}"),
+            None => doubt + " (--split always overrides this)",
+        }))
     }
 }
 
