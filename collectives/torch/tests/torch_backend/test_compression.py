@@ -4,6 +4,7 @@ import copy
 import gc
 import math
 import pickle
+import warnings
 import weakref
 from pathlib import Path
 
@@ -289,6 +290,7 @@ def test_feedback_outlives_a_gradient_that_comes_twice_in_each_pass(rank):
 
 def test_one_host_sums_exactly(monkeypatch):
     def body(rank):
+        warnings.filterwarnings("error", "Work::result")
         for model, compressor in ddp(), fsdp(2), fsdp(2, 1), optimised():
             assert Ledger().train(model).debt["large.weight"].abs().max() < 1e-6
             compressor.state_dict()

@@ -89,7 +89,7 @@ def _start(
     group = find_group(given)
     if group is None or not spans_hosts(group) or not is_compressible(elements):
         exact = dist.all_reduce(elements.div_(given.size()), group=given, async_op=True)
-        return lambda: _result(exact)
+        return lambda: _after(exact, elements)
     data = on_host(elements)
     work = compressor.start_mean(group, data, {it: it.numel() for it in parameters})
 
@@ -100,6 +100,6 @@ def _start(
     return wait
 
 
-def _result(work: dist.Work) -> Tensor:
+def _after(work: dist.Work, elements: Tensor) -> Tensor:
     work.wait()
-    return work.result()[0]
+    return elements
