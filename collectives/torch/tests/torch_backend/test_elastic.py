@@ -412,6 +412,7 @@ def test_mistakes_are_named():
         model = nn.Linear(6, 1)
         for words, arguments, options in [
             ("needs a data set with a length", (iter([1]), 1, [model]), {}),
+            ("makes its own DataLoader", (torch.utils.data.DataLoader([1]), 1, [model]), {}),
             ("takes no sampler", ([1], 1, [model]), {"sampler": [0]}),
             ("batch_size must be", ([1], -1, [model]), {}),
             ("the data set is empty", ([], 1, [model]), {}),
@@ -432,6 +433,9 @@ def test_mistakes_are_named():
             next(job.batches())
         optimizer.param_groups.pop()
         next(job.batches())
+        with pytest.raises(rankwise.ArgumentError, match="after the loop over batches"):
+            optimizer.step()
+        torch.optim.SGD(nn.Linear(1, 1).parameters()).step()
         with pytest.raises(rankwise.ArgumentError, match="left before its end"):
             next(job.batches())
 

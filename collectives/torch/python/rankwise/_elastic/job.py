@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import Dataset
 
 from .. import _default, _watch
@@ -49,10 +50,10 @@ class Elastic:
 
     Gradients, buffers and random numbers
     -------------------------------------
-    Inside the loop over `batches()`, `.grad` is None. After it, the step's mean has been added to
-    the earlier `.grad`, so gradients can be accumulated over steps. A batch is weighted by its
-    number of samples. For a mean over tokens, divide a batch's summed loss by its number of samples
-    times a constant.
+    Inside the loop over `batches()`, `.grad` is None, and `optimizer.step()` is an error. After the
+    loop, the step's mean has been added to the earlier `.grad`, so gradients can be accumulated
+    over steps. A batch is weighted by its number of samples. For a mean over tokens, divide a
+    batch's summed loss by its number of samples times a constant.
 
     Each batch starts from the buffers that the step began with, and the step ends with the mean of
     the results. Buffers with `persistent=False` are each rank's own. The global generators of
@@ -92,8 +93,8 @@ class Elastic:
     unchanged. A damaged file is skipped with a warning, but if no file is whole the job doesn't
     start. A failure to write is a warning, except for the last checkpoint. Values other than
     tensors are loaded with `weights_only=True`, so allow your own classes with
-    `torch.serialization.add_safe_globals`. To extract the model, start the same program with the
-    same folder and save `model.state_dict()`.
+    `torch.serialization.add_safe_globals`. `torch.load` can't read the files. To extract the model,
+    start the same program with the same folder and save `model.state_dict()`.
 
     Compression
     -----------
@@ -166,6 +167,8 @@ class Elastic:
         self._unseen_jump: int | None = self._step or None
         seed_all(self._seed)
         collectives.route(self._run)
+        check = torch._disable_dynamo(lambda optimizer, *_: self._check_step(optimizer))
+        self._step_hook = register_optimizer_step_pre_hook(check)
         atexit.register(self._close_at_exit)
 
     @property
@@ -268,6 +271,13 @@ class Elastic:
         is_orderly = isinstance(error, SystemExit) and not error.code
         self._end(has_succeeded=kind is None or is_orderly, saves=kind is None)
 
+    def _check_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._is_in_step and self._state.is_updated_by(optimizer):
+            raise ArgumentError(
+                "call optimizer.step() after the loop over batches() has run to its end. Until "
+                "then .grad is None, so the step would change nothing"
+            )
+
     def _close_at_exit(self) -> None:
         if os.getpid() != self._pid:
             return
@@ -285,6 +295,7 @@ class Elastic:
             return
         self._is_closed = True
         collectives.route(None)
+        self._step_hook.remove()
         self._tensors.close()
         try:
             if has_succeeded:

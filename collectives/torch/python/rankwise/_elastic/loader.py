@@ -74,6 +74,11 @@ class _Requests:
 
 class Loader:
     def __init__(self, dataset: Dataset[Any], arguments: dict[str, Any]) -> None:
+        if isinstance(dataset, DataLoader):
+            raise ArgumentError(
+                "an elastic job makes its own DataLoader: give it the data set, and arguments "
+                "such as num_workers"
+            )
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
             raise ArgumentError(
                 "an elastic job needs a data set with a length, that takes an index"

@@ -111,6 +111,10 @@ class State:
         self.weights = Weights(objects, parameters)
         self.loads = 0
 
+    def is_updated_by(self, optimizer: torch.optim.Optimizer) -> bool:
+        groups = optimizer.param_groups
+        return any(id(it) in self._numbers for group in groups for it in group["params"])
+
     def check_optimizers(self) -> None:
         groups = (group for it in self._optimizers for group in it.param_groups)
         if any(id(it) not in self._numbers for group in groups for it in group["params"]):
