@@ -440,3 +440,24 @@ def test_mistakes_are_named():
             next(job.batches())
 
     alone(body)
+
+
+@pytest.mark.parametrize(
+    ("listed", "lacking"),
+    [(1, "the AdamW optimiser"), (2, "the learning-rate scheduler"), (3, None)],
+)
+def test_an_optimiser_or_a_scheduler_must_be_in_the_state(listed: int, lacking: str | None) -> None:
+    def body(_rank: int, _folder: Path) -> str | None:
+        model = nn.Linear(1, 1)
+        optimizer = torch.optim.AdamW(model.parameters())
+        state = [model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1)][:listed]
+        with rankwise.Elastic(torch.ones(2, 1), 2, state) as job:
+            for batch in job.batches():
+                model(batch).mean().backward()
+            try:
+                optimizer.step()
+            except rankwise.ArgumentError as error:
+                return str(error).partition(" to Elastic's")[0]
+        return None
+
+    assert fork(1, body) == [lacking and f"add {lacking}"]

@@ -272,7 +272,10 @@ class Elastic:
         self._end(has_succeeded=kind is None or is_orderly, saves=kind is None)
 
     def _check_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._is_in_step and self._state.is_updated_by(optimizer):
+        if not self._state.is_updated_by(optimizer):
+            return
+        self._state.check_listed(optimizer)
+        if self._is_in_step:
             raise ArgumentError(
                 "call optimizer.step() after the loop over batches() has run to its end. Until "
                 "then .grad is None, so the step would change nothing"

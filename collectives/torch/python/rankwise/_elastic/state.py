@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from .._errors import ArgumentError
 from .spans import Span, plain
@@ -97,6 +98,10 @@ def _undo_casts(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None
                     optimizer.state[parameter][name] = exact.copy_(value)
 
 
+def _parameters_of(optimizer: torch.optim.Optimizer) -> set[int]:
+    return {id(it) for group in optimizer.param_groups for it in group["params"]}
+
+
 class State:
     """It has the parameters' gradients too, which a program may add up over several steps."""
 
@@ -112,8 +117,29 @@ class State:
         self.loads = 0
 
     def is_updated_by(self, optimizer: torch.optim.Optimizer) -> bool:
-        groups = optimizer.param_groups
-        return any(id(it) in self._numbers for group in groups for it in group["params"])
+        return not self._numbers.keys().isdisjoint(_parameters_of(optimizer))
+
+    def check_listed(self, optimizer: torch.optim.Optimizer) -> None:
+        """Refuses an optimiser or a scheduler whose state a newcomer would lack."""
+        known = torch.nn.Module, Plain, torch.amp.GradScaler, torch.optim.Optimizer, LRScheduler
+        # An object of the program's own may hold either.
+        if not all(isinstance(it, known) for it in self._objects):
+            return
+        is_scheduled = hasattr(optimizer.step, "_wrapped_by_lr_sched")
+        # A wrapper may be listed in its place.
+        if (optimizer.state or is_scheduled) and not any(
+            it is optimizer or _parameters_of(it) & _parameters_of(optimizer)
+            for it in self._optimizers
+        ):
+            lacking = f"the {type(optimizer).__name__} optimiser"
+        elif is_scheduled and not any(isinstance(it, LRScheduler) for it in self._objects):
+            lacking = "the learning-rate scheduler"
+        else:
+            return
+        raise ArgumentError(
+            f"add {lacking} to Elastic's `state`. Without it, a rank that joins or resumes would "
+            "make other updates than the rest"
+        )
 
     def check_optimizers(self) -> None:
         groups = (group for it in self._optimizers for group in it.param_groups)
