@@ -1,5 +1,6 @@
 //! Subgroups.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use rankwise_devices::DType;
@@ -71,6 +72,22 @@ impl ProcessGroup {
         // No collective is numbered 0 but the set-up, so no other subgroup has this id.
         let name = [self.health.id, 0, serial].into_iter().chain(ranks.iter().map(|&it| it as u64));
         self.derive(digest(name) >> 1, ranks, timeout)
+    }
+
+    /// Makes a group of the same ranks whose collectives have an order of their own, as for another
+    /// thread. When either group fails, so does the other.
+    ///
+    /// All ranks call this, but it is no collective of this group, so they may do so between
+    /// different operations. A group's twins are matched by the order in which they are made.
+    #[track_caller]
+    pub fn twin(&self) -> Result<Self, Error> {
+        let _caller = Caller::here().enter();
+        self.error().map_or(Ok(()), Err)?;
+        // No list of ranks has this last number, so no other subgroup has this id.
+        let id = digest([self.health.id, 0, self.twins.fetch_add(1, Ordering::Relaxed), !0]) >> 1;
+        let twin = Self::new(&self.job, id, self.health.members.clone(), self.timeout())?;
+        self.health.pair_with(&twin.health);
+        twin.set_up().map(|()| twin)
     }
 
     fn check_ranks(&self, ranks: &[usize]) -> Result<(), ArgumentError> {

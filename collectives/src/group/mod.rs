@@ -16,7 +16,7 @@ mod update;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -100,6 +100,8 @@ pub struct ProcessGroup {
     side_stream: OnceLock<Arc<SideStream>>,
     /// What this rank has offered to [grow](Self::grow) into, until the members have decided.
     larger: Mutex<Option<Box<Self>>>,
+    /// How many [twins](Self::twin) it has made.
+    twins: AtomicU64,
 }
 
 impl ProcessGroup {
@@ -169,6 +171,7 @@ impl ProcessGroup {
             messages,
             side_stream: OnceLock::new(),
             larger: Mutex::default(),
+            twins: AtomicU64::new(0),
         })
     }
 
@@ -286,7 +289,13 @@ impl ProcessGroup {
     }
 
     /// The error that has ended the group, if this rank knows of one.
+    ///
+    /// It first waits, for up to a second, for the outcome of the operations that a GPU's stream has
+    /// gone past. So once a stream is idle, `None` says that what it got from this group is sound.
     pub fn error(&self) -> Option<Error> {
+        if self.check_process().is_ok() && !self.health.has_failed() {
+            self.job.backlog.settle_streams(|| self.queue.check_outside().is_ok());
+        }
         let failure = || self.health.has_failed().then(|| self.health.error(None));
         self.check_process().err().or_else(failure).inspect(|error| self.health.note_shown(error))
     }

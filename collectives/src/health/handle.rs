@@ -256,6 +256,11 @@ impl Health {
         self.registry.declare(self.key, fault);
     }
 
+    /// From now on, either group fails when the other does. Every member must call this.
+    pub(crate) fn pair_with(&self, twin: &Self) {
+        self.registry.pair(self.key, twin.key);
+    }
+
     /// Fails the group for an `action` of this rank.
     pub(crate) fn blame_self(&self, cause: Cause, action: impl fmt::Display) {
         let rank = self.rank();

@@ -27,6 +27,8 @@ struct Subscriber {
     news: Arc<AtomicU64>,
     wakers: Vec<Waker>,
     errors: Arc<ErrorLog>,
+    /// The groups that fail with it.
+    twins: Vec<Key>,
 }
 
 struct State {
@@ -104,9 +106,8 @@ impl Registry {
         self.channel.set(control);
         let (mut state, news) = (lock(&self.state), Arc::<AtomicU64>::default());
         let key = state.membership.join(id, members, record);
-        state
-            .subscribers
-            .insert(key, Subscriber { news: news.clone(), wakers: Vec::new(), errors });
+        let (wakers, twins) = Default::default();
+        state.subscribers.insert(key, Subscriber { news: news.clone(), wakers, errors, twins });
         self.dispatch(state);
         (key, news)
     }
@@ -121,6 +122,19 @@ impl Registry {
 
     pub(super) fn add_waker(&self, key: Key, waker: Waker) {
         lock(&self.state).subscribers.entry(key).and_modify(|it| it.wakers.push(waker));
+    }
+
+    /// Has each of two groups fail with the other.
+    pub(super) fn pair(&self, first: Key, second: Key) {
+        let (mut state, now) = (lock(&self.state), Instant::now());
+        for (key, twin) in [(first, second), (second, first)] {
+            state.subscribers.entry(key).and_modify(|it| it.twins.push(twin));
+            let fault = state.membership.member(now, key).and_then(|it| it.fault().cloned());
+            if let Some((mut twin, fault)) = state.membership.member(now, twin).zip(fault) {
+                twin.accept(fault);
+            }
+        }
+        self.dispatch(state);
     }
 
     #[inline]
@@ -204,7 +218,13 @@ impl Registry {
                         self.channel.get().broadcast(notice.encode(id))
                     }
                     Output::Failed(key, fault) => {
-                        subscribers[&key].errors.enter_failure(key.id, &fault)
+                        subscribers[&key].errors.enter_failure(key.id, &fault);
+                        // Every rank does this, so nobody needs telling.
+                        for &twin in &subscribers[&key].twins {
+                            if let Some(mut twin) = membership.member(Instant::now(), twin) {
+                                twin.accept(fault.clone());
+                            }
+                        }
                     }
                     Output::Changed(key) => {
                         _ = changes.insert(key, subscribers[&key].wakers.clone())

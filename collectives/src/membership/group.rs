@@ -279,7 +279,7 @@ impl Member<'_> {
         self.group.declared.clone().into_iter().for_each(|fault| self.accept(fault));
     }
 
-    fn accept(&mut self, fault: Fault) {
+    pub(crate) fn accept(&mut self, fault: Fault) {
         if self.group.fault.is_none() {
             if !self.group.is_concluded {
                 self.job.output(Output::Failed(self.group.key, fault.clone()));

@@ -139,3 +139,25 @@ fn ranks_can_form_a_group_among_themselves() {
         }
     });
 }
+
+#[test]
+fn a_twin_has_its_own_order_and_shares_its_groups_fate() {
+    for culprit in 0..2 {
+        over_both(3, |world| {
+            let group = world.subgroup(&[0, 1, 2]).unwrap().unwrap();
+            let early = (group.rank() == 0).then(|| group.start_barrier());
+            let twin = group.twin().unwrap();
+            exercise(&twin, world, &[0, 1, 2]);
+            early.unwrap_or_else(|| group.start_barrier()).wait().unwrap();
+            world.barrier().unwrap();
+
+            let pair = [&group, &twin];
+            if world.rank() == 1 {
+                pair[culprit].abort("it is a test");
+            }
+            for error in [pair[1 - culprit].barrier().unwrap_err(), group.twin().unwrap_err()] {
+                assert!(error.to_string().contains("rank 1 aborted the group: it is a test"));
+            }
+        });
+    }
+}

@@ -53,6 +53,15 @@ impl Backlog {
         ON_GPUS.get().filter(|it| !it.0.is_inherited()).map(|it| &*it.1)
     }
 
+    /// If it `may_wait`, learns the outcomes of the operations that streams have gone past.
+    pub(crate) fn settle_streams(&self, may_wait: impl Fn() -> bool) {
+        for backlog in [Some(self), Self::on_gpus()].into_iter().flatten() {
+            if backlog.ledger.has_entries() && may_wait() {
+                backlog.ledger.settle(u64::MAX);
+            }
+        }
+    }
+
     /// Fails the group if the program may have computed on the output of a failed operation, in
     /// this job or on a GPU. If it `may_wait`, that includes those whose outcome is not known yet.
     #[inline]

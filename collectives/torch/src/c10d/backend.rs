@@ -131,9 +131,11 @@ impl Backend {
 
     /// A group of the same ranks, with an order of its own.
     pub(super) fn twin(&self) -> Outcome<Arc<Self>> {
-        let (parent, ranks) = (self.group.shared(), Vec::from_iter(0..self.group.size()));
-        let serial = serials::next_twin(parent);
-        let form = || parent.subgroup_among(&ranks, serial, parent.timeout());
+        let is_closed = self.is_closed.load(Ordering::Relaxed);
+        let form = || match is_closed {
+            true => Err(self.group.error().unwrap_or(Error::Closed)),
+            false => self.group.twin(),
+        };
         Ok(Self::new(Self::form(&self.numbering, form)?, self.numbering.clone(), true).into())
     }
 

@@ -14,11 +14,6 @@ type Latest = HashMap<Vec<usize>, u64>;
 
 static PARENTS: Mutex<Vec<(Weak<ProcessGroup>, Latest)>> = Mutex::new(Vec::new());
 
-/// A twin is made whenever it is first needed, so twins are counted apart.
-pub(super) fn next_twin(parent: &Arc<ProcessGroup>) -> u64 {
-    next(parent, &[]) + FIRST / 2
-}
-
 pub(super) fn next(parent: &Arc<ProcessGroup>, ranks: &[usize]) -> u64 {
     let (mut parents, parent) = (lock(&PARENTS), Arc::downgrade(parent));
     parents.retain(|(it, _)| it.strong_count() > 0);

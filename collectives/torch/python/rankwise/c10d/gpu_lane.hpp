@@ -1,7 +1,7 @@
 // The group that a backend's collectives on CUDA tensors use.
 //
 // It is a twin of the backend's own, so the CPU and the GPU each have their order, as they do with Gloo and NCCL.
-// A thread may then save a checkpoint, with collectives on the CPU, while another trains.
+// A thread may then save a checkpoint, with collectives on the CPU, while another trains. They fail together.
 #pragma once
 
 #include <c10/core/impl/VirtualGuardImpl.h>
