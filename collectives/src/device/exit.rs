@@ -11,7 +11,7 @@ unsafe extern "C" {
     safe fn _exit(status: c_int) -> !;
 }
 
-pub(super) fn call_at_exit(handler: extern "C" fn()) {
+pub(crate) fn call_at_exit(handler: extern "C" fn()) {
     atexit(handler);
 }
 

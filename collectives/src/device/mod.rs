@@ -32,6 +32,8 @@ mod watch;
 
 #[cfg(feature = "cuda")]
 pub(crate) use direct::{Addresses, Direct};
+#[cfg(feature = "cuda")]
+pub(crate) use exit::call_at_exit;
 pub(crate) use held::Held;
 #[cfg(feature = "cuda")]
 pub(crate) use nccl_codes::{NcclOp, nccl_codes};

@@ -90,6 +90,37 @@ mod two_cards {
         });
     }
 
+    /// The model ends a process that exits while NCCL is freeing a communicator.
+    #[test]
+    #[ignore = "needs a GPU and NCCL"]
+    fn a_process_may_exit_as_soon_as_it_has_dropped_its_graphs() {
+        Job::new(2).only("auto").run(|me| {
+            let (world, mut data) = warm_up(me, own_card);
+            let graph =
+                Graph::capture(&data.stream, || world.all_reduce(&mut data.lend(), Sum).unwrap());
+            graph.replay();
+            data.read();
+            world.close().unwrap();
+            drop(graph);
+            std::thread::sleep(std::time::Duration::from_millis(20));
+        });
+    }
+
+    /// torchft commits a step if its stream is idle and the group has no error.
+    #[test]
+    #[ignore = "needs a GPU and NCCL"]
+    fn a_group_has_its_error_once_a_stream_has_gone_past_a_mismatch() {
+        Job::new(2).run(|me| {
+            let (world, mut data) = warm_up(me, own_card);
+            world.all_reduce(&mut data.lend(), Sum).unwrap();
+            // NCCL sees no difference between these.
+            let dtype = [DType::U32, DType::I32][me.rank];
+            drop(world.start_all_reduce(data.lend_as(0..4, dtype), Sum).synchronize());
+            data.read();
+            assert_blames(me, world.error().map_or(Ok(()), Err), Cause::Mismatch, 1, "i32 x 4");
+        });
+    }
+
     #[test]
     #[ignore = "needs a GPU and NCCL"]
     fn a_process_that_has_gone_on_with_bad_data_does_not_exit_with_success() {

@@ -36,13 +36,23 @@ struct Config {
 
 std::string variable(const char* name) { return std::getenv(name) ? std::getenv(name) : ""; }
 
+// NCCL and CUDA are torn down at exit. A forked child has no thread that is freeing anything.
+struct Teardown {
+    std::atomic<int> freeing{0};
+    std::atomic<pid_t> pid{0};
+
+    ~Teardown() {
+        if (freeing && pid == getpid()) model::misuse("the process exits while a communicator is being freed");
+    }
+} teardown;
+
 // Never deleted, so that a use after its end can be named.
 struct Communicator {
     std::string folder;
     int rank, size, device;
     bool is_blocking;
     std::atomic<Result> state{SUCCESS};
-    std::atomic<bool> is_aborted{false}, is_freed{false};
+    std::atomic<bool> is_aborted{false}, is_freed{false}, is_in_graph{false};
     // The threads that are in a group with it.
     std::atomic<int> users{0};
     // Each graph's nodes share it.
@@ -103,6 +113,10 @@ struct Communicator {
         if (job.joinable()) job.join();
         while (token.use_count() > 1 || (is_aborted && suffers("nccl-abort"))) usleep(1000);
         model::synchronize_device(device);
+        teardown.pid = getpid();
+        teardown.freeing++;
+        usleep(is_in_graph ? 300'000 : 0);
+        teardown.freeing--;
         if (is_freed.exchange(true)) model::misuse("a communicator is ended twice");
         return SUCCESS;
     }
@@ -153,6 +167,7 @@ Result launch(Communicator* comm, const std::vector<Operation>& operations) {
     for (const auto phase : {&Operation::post, &Operation::fetch}) {
         for (const Operation& it : operations) {
             const auto token = model::is_capturing(it.stream) ? comm->token : nullptr;
+            if (token) comm->is_in_graph = true;
             if (model::submit(it.stream, [token, task = it.*phase] { task(); }) != CUDA_SUCCESS) return CUDA_ERROR;
         }
     }

@@ -15,8 +15,8 @@ use rankwise_devices::{Device, Stream};
 
 use super::api::{Api, Outcome, UniqueId};
 use super::comm::Comm;
-use super::program;
 use super::replays::Replays;
+use super::{freeing, program};
 use crate::device::{Addresses, Backlog, Direct, Transfer, device_failure, watch};
 use crate::health::{Awaited, Health, mark_progress_thread};
 use crate::operation::Plan;
@@ -82,8 +82,15 @@ impl Communicator {
         first.health.on_news(move || guard.unpark());
 
         let (helper, it) = (Device::cpu().stream().clone(), shared.clone());
+        let (weak, health, freed) =
+            (Arc::downgrade(&it), Arc::downgrade(&first.health), gone.clone());
+        let is_due = move || {
+            weak.upgrade().is_none_or(|it| it.is_closed())
+                || health.upgrade().is_none_or(|it| it.has_failed())
+        };
         drop(helper.enqueue(move || {
             let is_ready = it.attempt(|| it.join(id, place)) && !it.comm.is_ending();
+            freeing::await_at_exit(freed, is_due);
             it.is_ready.store(is_ready, Ordering::Release);
         }));
         Ok(Self { shared, helper, gone })

@@ -9,6 +9,7 @@ mod api;
 mod comm;
 mod communicator;
 mod connect;
+mod freeing;
 mod loopback;
 mod program;
 mod replays;
