@@ -118,6 +118,7 @@ public:
 
     // Goes on in the group that Python has offered, or as a newcomer. Says whether that is another than before.
     bool follow(int rank, int size) {
+        is_in_elastic_job = true;
         const auto old = membership();
         if (old->group) api->disown(old->group.get());
         Membership next(api->borrow(), rank, count_to(size), true);
@@ -531,7 +532,7 @@ private:
     static void launch_on_gpu(const RwGroup* group, GpuLane& lane, Operation& operation, bool is_async) {
         using Way = Operation::Way;
         const Plan& plan = operation.plan;
-        const bool has_nccl = api->uses_nccl(group);
+        const bool has_nccl = api->uses_nccl(group) && !is_in_elastic_job;
         // A blocking call that NCCL may carry blocks only its stream.
         if (plan.procedure || (!is_async && (operation.timeout > 0 || !has_nccl))) return operation.run(group);
         if (!is_async) {

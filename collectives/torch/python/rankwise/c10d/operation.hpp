@@ -17,6 +17,9 @@ namespace rankwise {
 
 using Future = c10::intrusive_ptr<c10::ivalue::Future>;
 
+// An elastic job gets over a failure without a word, so no stream may go on before an operation has succeeded.
+inline std::atomic<bool> is_in_elastic_job = false;
+
 class Operation : public std::enable_shared_from_this<Operation> {
 public:
     // How one that is started goes. With the last two, the group has NCCL.
@@ -135,7 +138,7 @@ public:
         if (is_postponed_) hurry_();
         while (is_postponed_) usleep(100);  // Another thread is running it.
         if (limit <= 0) limit = wait_limit_;
-        if (pending_ && stream_ && limit <= 0 && (is_queued() || !future())) {
+        if (pending_ && stream_ && limit <= 0 && (is_queued() || !(future() || is_in_elastic_job))) {
             precede(current_stream());
         } else {
             if (pending_) check(api->wait(pending_.get(), limit));
