@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use rankwise_devices::{DType, DeviceId, Layout, TensorRef};
+use rankwise_devices::{DType, DeviceId, Layout, Stream, TensorRef};
 use rankwise_watch::inspect::{NonFinite, find_non_finite, is_finite};
 
 use crate::arrays::refusal;
@@ -25,17 +25,24 @@ pub(super) struct Elements(usize, PyBackedStr, Vec<usize>, Vec<usize>);
 
 impl Elements {
     pub(super) fn tensor(&self) -> PyResult<TensorRef<'_>> {
-        self.tensor_on(DeviceId::Cpu)
+        self.tensor_on(None)
     }
 
-    pub(super) fn tensor_on(&self, device: DeviceId) -> PyResult<TensorRef<'_>> {
+    /// With a `stream` it is on that GPU, and the caller has waited for whatever writes it.
+    pub(super) fn tensor_on<'a>(&'a self, stream: Option<&'a Stream>) -> PyResult<TensorRef<'a>> {
         let Self(address, dtype, shape, strides) = self;
         let dtype: DType = dtype.parse().map_err(refusal)?;
         let layout = Layout::new(shape, strides, 0).map_err(refusal)?;
         let (start, bytes) =
             (ptr::with_exposed_provenance(*address), layout.span().end * dtype.size());
         // SAFETY: only this package makes these, and it keeps to the above.
-        unsafe { TensorRef::from_raw_parts(device, start, bytes, dtype, layout) }.map_err(refusal)
+        let tensor = unsafe {
+            match stream {
+                Some(stream) => TensorRef::from_raw_parts_on(stream, start, bytes, dtype, layout),
+                None => TensorRef::from_raw_parts(DeviceId::Cpu, start, bytes, dtype, layout),
+            }
+        };
+        tensor.map_err(refusal)
     }
 
     /// The same elements once each, in the order of their addresses.

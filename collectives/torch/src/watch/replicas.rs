@@ -1,15 +1,16 @@
 //! The watch `drift` for one list of parameters.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, Weak};
 
 use pyo3::prelude::*;
 use rankwise_collectives::ProcessGroup;
-use rankwise_devices::DeviceId;
+use rankwise_devices::{Device, DeviceId};
 use rankwise_watch::{Replica, Watch};
 
 use super::elements::Elements;
 use super::errors::exception;
-use crate::arrays::PyGroup;
+use crate::arrays::{PyGroup, refusal};
 use crate::sync::lock;
 
 /// A name, a key, a set, a tensor, and the GPU that this is on.
@@ -50,8 +51,11 @@ impl Replicas {
         tensors: Vec<Described>,
         site: (String, u32),
     ) -> PyResult<()> {
+        let open = |gpu| Device::open(DeviceId::Cuda(gpu)).map(|device| (gpu, device));
+        let gpus = BTreeSet::from_iter(tensors.iter().filter_map(|it| it.4)).into_iter().map(open);
+        let gpus = gpus.collect::<Result<BTreeMap<_, _>, _>>().map_err(refusal)?;
         let replicas = tensors.iter().map(|(name, key, set, elements, gpu)| {
-            let tensor = elements.tensor_on(gpu.map_or(DeviceId::Cpu, DeviceId::Cuda))?;
+            let tensor = elements.tensor_on(gpu.map(|it| gpus[&it].stream()))?;
             let mut replica = Replica::new(name, tensor);
             (replica.set, replica.site) = (set.as_deref(), (&*site.0, site.1));
             replica.key = key;
