@@ -116,7 +116,7 @@ part() {
     torch)
       # Without a GPU these tests skip themselves, and pytest calls that a success.
       "$python" -c 'import sys, torch; torch.cuda.device_count() or sys.exit("run.sh: this PyTorch sees no GPU")' &&
-        "$python" -m pytest --quiet -rs -p no:cacheprovider -k "${FILTER:-}" torch-tests/torch_backend/test_cuda.py
+        "$python" -m pytest --quiet -rs -p no:cacheprovider -k "${FILTER:-}" torch-tests/torch_backend/test_cuda*.py
       ;;
     onnx) each_program cuda::provider:: ;;
     injected) each_program injected:: ;;

@@ -19,6 +19,8 @@ pub const NEEDS: &[Need] = &[Need::Peer(CUDA_HEADERS), Need::Tests(gpu_bundle::T
 pub const BACKEND_NEEDS: &[Need] = &[Need::Peer(CUDA_HEADERS), Need::Peer(TORCH), BACKEND];
 
 const PARTS: [&str; 3] = ["tests", "two-cards", "injected"];
+const BACKEND_TESTS: [&str; 2] =
+    ["tests/torch_backend/test_cuda.py", "tests/torch_backend/test_cuda_training.py"];
 
 /// The names under which the one library is looked for.
 const NAMES: [&str; 7] = [
@@ -105,7 +107,7 @@ pub fn backend(lab: &Lab) -> Result<()> {
     let mut pytest = torch::pytest(TORCH);
     pytest.env("LD_LIBRARY_PATH", &lab.scratch).env("OMP_NUM_THREADS", "1");
     pytest.env("PYTHONPATH", env::join_paths([sources, backend::folder(torch::PROFILE)])?);
-    let summary = output(pytest.arg("tests/torch_backend/test_cuda.py"))?;
+    let summary = output(pytest.args(BACKEND_TESTS))?;
     ensure!(!summary.contains("skipped"), "the model was not found: {summary}");
     Ok(())
 }

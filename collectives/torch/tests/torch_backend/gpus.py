@@ -1,8 +1,9 @@
 """Runs ranks on GPUs, with either carrier."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
 import pytest
 import torch
@@ -33,20 +34,43 @@ def full(count: int, value: float) -> torch.Tensor:
     return torch.full((count,), float(value), device="cuda")
 
 
+def run_on_gpus(
+    size: int, carrier: str, body: Callable[[int], Any], dying: Collection[int] = ()
+) -> list[Any]:
+    """Calls `body(rank)` on each rank of a new default group, after a first operation."""
+
+    def joined(rank: int, folder: Path) -> object:
+        os.chdir(folder)
+        take_gpu(rank, carrier)
+        join(rank, size, folder)
+        # CUDA loads a kernel at its first use, and may then wait for one of NCCL's.
+        torch.cuda._sleep(1)
+        dist.all_reduce(full(1, 0.0))
+        result = body(rank)
+        torch.cuda.synchronize()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        return result
+
+    return fork(size, joined, dying)
+
+
+def on_2_and_4_gpus(body: Callable[[int, int], None]) -> Callable[[str, int], None]:
+    """Makes a test of a function of the rank and the number of ranks."""
+
+    @pytest.mark.parametrize("size", [2, 4])
+    @pytest.mark.parametrize("carrier", CARRIERS)
+    def test(carrier: str, size: int) -> None:
+        run_on_gpus(size, carrier, lambda rank: body(rank, size))
+
+    return test
+
+
 def on_gpus(body: Callable[[int], None]) -> Callable[[str], None]:
-    """Makes a test of a function of the rank, which two ranks run after a first operation."""
+    """Makes a test of a function of the rank, which two ranks run."""
 
     @pytest.mark.parametrize("carrier", CARRIERS)
     def test(carrier: str) -> None:
-        def joined(rank: int, folder: Path) -> None:
-            os.chdir(folder)
-            take_gpu(rank, carrier)
-            join(rank, 2, folder)
-            dist.all_reduce(full(1, 0.0))
-            body(rank)
-            torch.cuda.synchronize()
-            dist.destroy_process_group()
-
-        fork(2, joined)
+        run_on_gpus(2, carrier, body)
 
     return test

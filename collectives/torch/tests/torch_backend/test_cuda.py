@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -17,7 +18,16 @@ import pytest
 import rankwise
 import torch
 import torch.distributed as dist
-from gpus import CARRIERS, full, has_nccl, needs_gpu, on_gpus, take_gpu
+from gpus import (
+    CARRIERS,
+    full,
+    has_nccl,
+    needs_gpu,
+    on_2_and_4_gpus,
+    on_gpus,
+    run_on_gpus,
+    take_gpu,
+)
 from harness import LIMIT_SECONDS, all_gather_single, fork, join, reduce_scatter_single, same
 from torch.distributed import DistBackendError
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
@@ -54,53 +64,54 @@ def test_only_nccl_lets_the_host_past_a_blocking_call(rank: int) -> None:
     same(data, full(4, 3))
 
 
-@on_gpus
-def test_every_collective(rank: int) -> None:
-    for count in (0, 5, LONG):
-        own, both = full(count, rank + 1), torch.cat([full(count, 1), full(count, 2)])
+@on_2_and_4_gpus
+def test_every_collective(rank: int, size: int) -> None:
+    total, last = size * (size + 1) / 2, size - 1
+    for count in (0, 5, LONG // last):
+        own, whole = full(count, rank + 1), torch.cat([full(count, it + 1) for it in range(size)])
         dist.all_reduce(data := own.clone(), dist.ReduceOp.AVG)
-        same(data, full(count, 1.5))
-        dist.broadcast(data := own.clone(), 1)
-        same(data, full(count, 2))
+        same(data, full(count, total / size))
+        dist.broadcast(data := own.clone(), last)
+        same(data, full(count, size))
         dist.reduce(data := own.clone(), 0)
-        same(data, full(count, 2 if rank else 3))
-        all_gather_single(data := full(2 * count, 0), own)
-        same(data, both)
-        dist.all_gather(parts := [full(count, 0), full(count, 0)], own)
-        same(torch.cat(parts), both)
-        reduce_scatter_single(data := full(count, 0), both)
-        same(data, 2 * own)
-        dist.all_to_all_single(data := full(2 * count, 0), both)
-        same(data, torch.cat([own, own]))
+        same(data, own if rank else full(count, total))
+        all_gather_single(data := full(size * count, 0), own)
+        same(data, whole)
+        dist.all_gather(parts := [full(count, 0) for _ in range(size)], own)
+        same(torch.cat(parts), whole)
+        reduce_scatter_single(data := full(count, 0), whole)
+        same(data, size * own)
+        dist.all_to_all_single(data := full(size * count, 0), whole + 10 * rank)
+        same(data, torch.cat([own + 10 * it for it in range(size)]))
         dist.scatter(data := full(count, 0), parts if rank == 0 else None, 0)
         same(data, own)
-        dist.gather(2 * own, parts if rank == 1 else None, 1)
-        same(torch.cat(parts), both * (rank + 1))
-    dist.all_reduce(bits := full(3, 1 + rank).int(), dist.ReduceOp.BOR)
-    same(bits, full(3, 3).int())
-    dist.all_gather_object(objects := [None, None], {"rank": rank})
-    assert objects == [{"rank": 0}, {"rank": 1}]
+        dist.gather(2 * own, parts if rank == last else None, last)
+        same(torch.cat(parts), whole * (2 if rank == last else 1))
+    dist.all_reduce(bits := full(3, 1 << rank).int(), dist.ReduceOp.BOR)
+    same(bits, full(3, (1 << size) - 1).int())
+    dist.all_gather_object(objects := [None] * size, {"rank": rank})
+    assert objects == [{"rank": it} for it in range(size)]
     dist.barrier(device_ids=[torch.cuda.current_device()])
 
 
-@on_gpus
-def test_strided_and_uneven_lists(rank: int) -> None:
+@on_2_and_4_gpus
+def test_strided_and_uneven_lists(rank: int, size: int) -> None:
+    ranks = range(size)
     for async_op in (False, True):
-        gathered, shard = [column(3, 0), column(5, 0)], column(3 + 2 * rank, 0)
-        sent, received = (
-            [column(2 + rank, 10 * rank + to) for to in (0, 1)],
-            [full(2, 0), full(3, 0)],
-        )
+        gathered, shard = [column(3 + 2 * it, 0) for it in ranks], column(3 + 2 * rank, 0)
+        shares = [(full if it % 2 else column)(3 + 2 * it, it + 1) for it in ranks]
+        sent = [column(2 + rank, 10 * rank + to) for to in ranks]
+        received = [full(2 + it, 0) for it in ranks]
         works = [
             dist.all_gather(gathered, column(3 + 2 * rank, rank + 1), async_op=async_op),
-            dist.reduce_scatter(shard, [column(3, 1), full(5, 2)], async_op=async_op),
+            dist.reduce_scatter(shard, shares, async_op=async_op),
             dist.all_to_all(received, sent, async_op=async_op),
         ]
         for work in filter(None, works):
             work.wait()
-        same(gathered, [full(3, 1), full(5, 2)])
-        same(shard, full(3 + 2 * rank, 2 + 2 * rank))
-        same(received, [full(2, rank), full(3, 10 + rank)])
+        same(gathered, shares)
+        same(shard, size * shares[rank])
+        same(received, [full(2 + it, 10 * it + rank) for it in ranks])
 
 
 @on_gpus
@@ -267,16 +278,16 @@ def test_a_wait_holds_back_any_stream_for_a_sparse_all_reduce(rank: int) -> None
         same(data.values().cpu(), torch.full((LONG,), 1.5))
 
 
-@on_gpus
-def test_a_batch_of_messages(rank: int) -> None:
-    wide = full(2 * LONG, 0)
+@on_2_and_4_gpus
+def test_a_batch_of_messages(rank: int, size: int) -> None:
+    wide, source = full(2 * LONG, 0), (rank - 1) % size
     ops = [
-        dist.P2POp(dist.irecv, wide[::2], 1 - rank),
-        dist.P2POp(dist.isend, full(LONG, rank + 1), 1 - rank),
+        dist.P2POp(dist.irecv, wide[::2], source),
+        dist.P2POp(dist.isend, full(LONG, rank + 1), (rank + 1) % size),
     ]
     for work in dist.batch_isend_irecv(ops):
         work.wait()
-    same([wide[::2], wide[1::2]], [full(LONG, 2 - rank), full(LONG, 0)])
+    same([wide[::2], wide[1::2]], [full(LONG, source + 1), full(LONG, 0)])
 
 
 @on_gpus
@@ -291,9 +302,9 @@ def test_a_message_may_cross_to_the_host(rank: int) -> None:
             dist.send(data + 1, 0)
 
 
-@on_gpus
-def test_a_graph_takes_what_nccl_carries_and_refuses_the_rest(rank: int) -> None:
-    data, strided, parts = full(4, 0), column(4, 0), [full(4, 0), full(4, 0)]
+@on_2_and_4_gpus
+def test_a_graph_takes_what_nccl_carries_and_refuses_the_rest(rank: int, size: int) -> None:
+    data, strided, parts = full(4, 0), column(4, 0), [full(4, 0) for _ in range(size)]
     (earlier := dist.all_reduce(full(4, 1), async_op=True)).wait()
 
     def step() -> None:
@@ -305,7 +316,7 @@ def test_a_graph_takes_what_nccl_carries_and_refuses_the_rest(rank: int) -> None
     refused = [
         lambda: dist.all_reduce(data, dist.ReduceOp.MAX),
         lambda: dist.all_reduce(data, dist.ReduceOp.MAX, async_op=True),
-        lambda: dist.send(data, 1 - rank),
+        lambda: dist.send(data, rank ^ 1),
     ]
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         earlier.wait()
@@ -320,7 +331,7 @@ def test_a_graph_takes_what_nccl_carries_and_refuses_the_rest(rank: int) -> None
         graph.replay()
         if not has_nccl():
             step()
-        same([strided, *parts], [full(4, 2 * value), *[full(4, 2 * value + 2)] * 2])
+        same([strided, *parts], [full(4, size * value), *[full(4, size * (value + 1))] * size])
 
 
 @pytest.mark.parametrize("carrier", CARRIERS)
@@ -382,14 +393,57 @@ def test_a_refusal_is_raised_once(rank: int) -> None:
         dist.group.WORLD.allreduce_coalesced([full(4, 1), full(4, 1).half()], options).wait()
 
 
-@on_gpus
-def test_a_mismatch_is_raised_before_anything_can_be_saved(rank: int) -> None:
+@on_2_and_4_gpus
+def test_a_mismatch_is_raised_before_anything_can_be_saved(rank: int, size: int) -> None:
     def compute_and_save() -> None:
-        dist.all_reduce(data := full(4 + rank, 1))
-        dist.gather_object(data.tolist(), None if rank else [None, None])
+        dist.all_reduce(data := full(5 if rank == 1 else 4, 1))
+        dist.gather_object(data.tolist(), None if rank else [None] * size)
 
     with pytest.raises(DistBackendError, match=r"rank 1 called all_reduce\(sum, f32 x 5\) on a"):
         compute_and_save()
+
+
+@on_gpus
+def test_a_failure_on_the_cpu_is_one_on_the_gpu(rank: int) -> None:
+    dist.all_reduce(torch.ones(4 + rank), async_op=True)
+    for call in (dist.barrier, lambda: dist.all_reduce(full(4, 1))):
+        with pytest.raises(DistBackendError, match=r"rank 1 called all_reduce\(sum, f32 x 5\)"):
+            call()
+
+
+@needs_gpu
+def test_an_abort_ends_a_first_call_that_waits_for_its_peers() -> None:
+    def body(rank: int, folder: Path) -> None:
+        take_gpu(rank, "nccl")
+        join(rank, 2, folder)
+        if rank == 1:
+            time.sleep(0.2)
+            dist.group.WORLD.abort()
+        with pytest.raises(DistBackendError, match=r"rank 1 aborted the group: abort\(\) was"):
+            dist.all_reduce(full(4, 1))
+
+    fork(2, body)
+
+
+@pytest.mark.parametrize("carrier", CARRIERS)
+def test_the_survivors_of_a_death_shrink_their_group(carrier: str) -> None:
+    def body(rank: int) -> None:
+        dist.barrier()
+        if rank == 2:
+            for peer in (0, 1, 3):
+                await_peer(f"waited {peer}")
+            os._exit(1)
+        dist.all_reduce(full(4, 1), async_op=True).wait()
+        signal_peers(f"waited {rank}")
+        torch.cuda.synchronize()
+        with pytest.raises(DistBackendError, match="rank 2 died"):
+            dist.barrier()
+        dist.shrink_group([2])
+        dist.all_reduce(data := full(4, rank))
+        dist.barrier()
+        same(data, full(4, 4))
+
+    run_on_gpus(4, carrier, body, dying=[2])
 
 
 @on_gpus
@@ -406,8 +460,8 @@ def test_with_nccl_a_step_of_ddp_waits_for_nobody(rank: int) -> None:
     same(model.module.weight.grad[0], full(4, 1.5))
 
 
-@on_gpus
-def test_ddp_averages_gradients(rank: int) -> None:
+@on_2_and_4_gpus
+def test_ddp_averages_gradients(rank: int, size: int) -> None:
     for hook in (None, default_hooks.allreduce_hook, default_hooks.fp16_compress_hook):
         layers = [torch.nn.Linear(64, 64, bias=False) for _ in range(4)]
         for layer in layers:
@@ -419,7 +473,8 @@ def test_ddp_averages_gradients(rank: int) -> None:
         for _ in range(3):
             parallel.zero_grad()
             parallel(full(64, rank + 1)).sum().backward()
-            same([layer.weight.grad for layer in layers], [full(64 * 64, 1.5).view(64, 64)] * 4)
+            mean = full(64 * 64, (size + 1) / 2).view(64, 64)
+            same([layer.weight.grad for layer in layers], [mean] * 4)
 
 
 @on_gpus

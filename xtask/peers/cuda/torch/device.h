@@ -6,6 +6,7 @@
 
 #include <mutex>
 #include <unordered_set>
+#include <vector>
 
 #include "../model.h"
 
@@ -30,6 +31,9 @@ struct Card {
     // Frees the memory that several streams have used.
     CUstream janitor;
     std::atomic<unsigned> taken[2];
+    std::mutex mutex;
+    // What each stream frees when it next allocates.
+    std::vector<CUdeviceptr> cached[1 + 2 * POOL];
 };
 
 inline Card& card(DeviceIndex index) {
@@ -62,8 +66,8 @@ inline void on(Stream stream, c10::function_ref<CUresult(CUstream)> call) {
 }
 
 // Memory belongs to the stream that was current when it was allocated, as with PyTorch's caching
-// allocator. That stream overwrites it first, and frees it in its own order, whatever others have
-// queued, unless they were recorded.
+// allocator. That stream overwrites it first. Once it is dropped, the stream's next allocation frees it
+// in that stream's order, whatever others have queued, unless they were recorded.
 struct Block {
     CUdeviceptr address;
     Stream home;
@@ -74,18 +78,27 @@ struct Block {
         const std::unique_ptr<Block> block(static_cast<Block*>(context));
         const Context current(block->home.device_index());
         if (captures) return;  // A graph keeps its memory.
-        CUstream last = handle(block->home);
-        if (block->users.insert(block->home); block->users.size() > 1) {
-            last = card(block->home.device_index()).janitor;
-            for (const Stream user : block->users) {
-                CUevent event;
-                check(cuEventCreate(&event, CU_EVENT_DISABLE_TIMING));
-                check(cuEventRecord(event, handle(user)));
-                check(cuStreamWaitEvent(last, event, 0));
-                check(cuEventDestroy(event));
-            }
+        Card& owner = card(block->home.device_index());
+        if (block->users.insert(block->home); block->users.size() == 1) {
+            const std::lock_guard lock(owner.mutex);
+            return owner.cached[block->home.id()].push_back(block->address);
         }
-        check(cuMemFreeAsync(block->address, last));
+        for (const Stream user : block->users) {
+            CUevent event;
+            check(cuEventCreate(&event, CU_EVENT_DISABLE_TIMING));
+            check(cuEventRecord(event, handle(user)));
+            check(cuStreamWaitEvent(owner.janitor, event, 0));
+            check(cuEventDestroy(event));
+        }
+        check(cuMemFreeAsync(block->address, owner.janitor));
+    }
+
+    static void free_cached(Stream home) {
+        if (captures) return;
+        Card& owner = card(home.device_index());
+        const std::lock_guard lock(owner.mutex);
+        for (const CUdeviceptr address : std::exchange(owner.cached[home.id()], {}))
+            on(home, [&](CUstream raw) { return cuMemFreeAsync(address, raw); });
     }
 };
 
@@ -166,6 +179,7 @@ struct Allocator final : c10::Allocator {
     c10::DataPtr allocate(size_t bytes) override {
         const Stream home = current_stream(c10::kCUDA);
         if (bytes == 0) return {nullptr, home.device()};
+        Block::free_cached(home);
         CUdeviceptr address;
         on(home, [&](CUstream) { return cuMemAlloc(&address, bytes); });
         on(home, [&](CUstream raw) { return cuMemsetD8Async(address, 0xff, bytes, raw); });

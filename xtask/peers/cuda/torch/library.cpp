@@ -28,9 +28,10 @@ using torch::jit::Stack;
 Allocator& allocator = *new Allocator;
 
 // Gives an argument as a kernel sees it. Like a kernel it keeps no device memory alive.
-std::function<IValue()> for_kernel(const IValue& argument) {
+std::function<IValue()> for_kernel(const char* kernel, const IValue& argument) {
     if (argument.isList()) {
-        return [type = argument.toList().elementType(), items = c10::fmap(argument.toListRef(), for_kernel)] {
+        const auto each = [&](const IValue& it) { return for_kernel(kernel, it); };
+        return [type = argument.toList().elementType(), items = c10::fmap(argument.toListRef(), each)] {
             c10::impl::GenericList list(type);
             for (const auto& item : items) list.push_back(item());
             return list;
@@ -39,10 +40,10 @@ std::function<IValue()> for_kernel(const IValue& argument) {
     if (!argument.isTensor() || !argument.toTensor().is_cuda()) return [argument] { return argument; };
     const Tensor& it = argument.toTensor();
     const size_t bytes = at::detail::computeStorageNbytes(it.sizes(), it.strides(), it.itemsize());
-    return [address = it.const_data_ptr(), bytes, sizes = it.sizes().vec(), strides = it.strides().vec(),
+    return [kernel, address = it.const_data_ptr(), bytes, sizes = it.sizes().vec(), strides = it.strides().vec(),
             dtype = it.scalar_type(), is_conj = it.is_conj(), is_neg = it.is_neg()]() -> IValue {
         if (bytes == 0) return Tensor(at::detail::empty_cpu(sizes, dtype));
-        const Tensor alias = at::from_blob(model::reach_or_die(address, bytes, "a kernel"), sizes, strides, dtype);
+        const Tensor alias = at::from_blob(model::reach_or_die(address, bytes, kernel), sizes, strides, dtype);
         alias._set_conj(is_conj);
         alias._set_neg(is_neg);
         return alias;
@@ -77,7 +78,8 @@ void launch(const OperatorHandle& op, Stack* stack) {
     TORCH_CHECK(device, op.operator_name(), " is not modelled");
     // A scalar on the host is read now.
     const auto own = [&](const IValue& it) {
-        return for_kernel(!needs_host && it.isTensor() && it.toTensor().is_cpu() ? it.deepcopy() : it);
+        const bool is_read_now = !needs_host && it.isTensor() && it.toTensor().is_cpu();
+        return for_kernel(op.schema().name().c_str(), is_read_now ? it.deepcopy() : it);
     };
     const auto kernel = [op, makers = c10::fmap(arguments, own)] {
         const at::AutoDispatchBelowADInplaceOrView below_autograd;
@@ -137,16 +139,18 @@ Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, Dtype dtype
     return at::detail::empty_strided_generic(sizes, strides, &allocator, CUDA, c10::dtype_or_default(dtype));
 }
 
+void resize_storage(c10::StorageImpl* storage, size_t bytes) {
+    const c10::DeviceGuard guard(storage->device());
+    c10::DataPtr other = allocator.allocate(bytes);
+    if (const size_t kept = std::min(bytes, storage->nbytes())) allocator.copy_data(other.get(), storage->data(), kept);
+    storage->set_data_ptr_noswap(std::move(other));
+    storage->set_nbytes(bytes);
+}
+
 const Tensor& resize(const Tensor& it, at::IntArrayRef sizes, Format) {
     if (it.sizes() == sizes) return it;
     const size_t bytes = at::detail::computeStorageNbytesContiguous(sizes, it.itemsize(), it.storage_offset());
-    if (const c10::Storage& storage = it.storage(); bytes > storage.nbytes()) {
-        const c10::DeviceGuard guard(it.device());
-        c10::DataPtr larger = allocator.allocate(bytes);
-        allocator.copy_data(larger.get(), storage.data(), storage.nbytes());
-        storage.set_data_ptr_noswap(std::move(larger));
-        storage.set_nbytes(bytes);
-    }
+    if (bytes > it.storage().nbytes()) resize_storage(it.storage().unsafeGetStorageImpl(), bytes);
     it.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
     return it;
 }
@@ -178,6 +182,8 @@ TORCH_LIBRARY_IMPL(_, SparseCUDA, library) { library.fallback(torch::CppFunction
 
 }  // namespace
 
+extern "C" void resize_bytes(c10::StorageImpl* storage, size_t bytes) { resize_storage(storage, bytes); }
+
 extern "C" void delay_stream(unsigned microseconds) {
     on(current_stream(c10::kCUDA), [=](CUstream raw) { return model::submit(raw, [=] { usleep(microseconds); }); });
 }
@@ -185,6 +191,12 @@ extern "C" void delay_stream(unsigned microseconds) {
 extern "C" void begin_capture() {
     captures = true;
     on(current_stream(c10::kCUDA), [](CUstream raw) { return cuStreamBeginCapture(raw, CU_STREAM_CAPTURE_MODE_GLOBAL); });
+}
+
+extern "C" int is_capturing() {
+    const Stream stream = current_stream(c10::kCUDA);
+    const Context context(stream.device_index());
+    return model::is_capturing(handle(stream));
 }
 
 // These return the driver's code.
