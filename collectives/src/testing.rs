@@ -39,6 +39,8 @@ static RANKS: Mutex<Vec<Weak<Job>>> = Mutex::new(Vec::new());
 /// Forms a group of `size` ranks, runs `body` on a thread for each, and returns their results in
 /// rank order. The group is whole before any `body` starts.
 ///
+/// The ranks share this process's file descriptors, so it raises their soft limit.
+///
 /// # Panics
 ///
 /// If the group cannot be formed, or with the first panic of any rank. That rank's groups fail,
@@ -52,6 +54,7 @@ pub fn run<T: Send>(
     body: impl Fn(ProcessGroup) -> T + Sync,
 ) -> Vec<T> {
     assert!(size > 0, "a group needs a rank");
+    rankwise_transport::raise_descriptor_limit();
     let store = MemoryStore::new();
     let join = |rank| ProcessGroup::from_store(&store, rank, size, options.clone());
     let groups = match Result::<Vec<_>, _>::from_iter(on_threads(0..size, join)) {

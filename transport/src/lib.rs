@@ -21,7 +21,7 @@ mod sys;
 pub mod text;
 
 pub use sys::host::random_bytes;
-pub use sys::os::cpu_time;
+pub use sys::os::{cpu_time, raise_descriptor_limit};
 pub use sys::process::RunDelays;
 
 /// Locks a mutex whose data stays valid even if a holder panicked.

@@ -7,7 +7,6 @@ use anyhow::{Result, anyhow};
 use rankwise_collectives::warn;
 use rankwise_debugger::server::{Error, Options, Server};
 use rankwise_settings::debugger::{SERVER, TOKEN};
-use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::exit::Usage;
 
@@ -62,9 +61,7 @@ pub fn main(args: &Args) -> Result<u8> {
     (options.http_address, options.tensor_memory) = (args.http_address, args.tensor_memory);
     options.token = TOKEN.read().text();
     // Each rank takes a descriptor.
-    let mut files = getrlimit(Resource::Nofile);
-    files.current = files.maximum;
-    let _small_jobs_fit_anyway = setrlimit(Resource::Nofile, files);
+    rankwise_transport::raise_descriptor_limit();
 
     let server = Server::bind(&options).map_err(|error| match &error {
         Error::Token => Usage(format!("{TOKEN}: {error}")).into(),

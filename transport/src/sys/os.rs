@@ -236,3 +236,11 @@ pub(crate) fn set_low_water_mark(socket: BorrowedFd<'_>, bytes: usize) {
         libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len)
     };
 }
+
+/// Lets this process open as many files as its hard limit allows. A login's soft limit is often 1,024.
+pub fn raise_descriptor_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let limit = getrlimit(Resource::Nofile);
+    let _small_jobs_fit_anyway =
+        setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+}
