@@ -120,7 +120,7 @@ impl ProcessGroup {
                 });
             }
         };
-        let held = Held::new(buffers, Arc::new(transfer.clone()));
+        let held = Held::new(buffers, transfer.clone());
         let entry = Box::new(Queued {
             caller: Caller::here(),
             transfer: transfer.clone(),

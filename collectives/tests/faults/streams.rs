@@ -16,11 +16,13 @@ crate::on_streams! {
     staged: a_death_releases_the_streams_that_wait, a_stuck_stream_is_blamed_on_its_rank,
         a_frozen_rank_is_named, calls_that_differ_are_a_mismatch, uneven_counts_must_agree,
         a_value_that_is_not_finite_is_placed, a_send_from_a_stuck_stream_has_a_deadline,
-        nothing_succeeds_after_a_stream_has_gone_on_with_bad_data;
+        nothing_succeeds_after_a_stream_has_gone_on_with_bad_data,
+        an_operation_under_way_fails_with_the_one_that_feeds_it;
     nccl: a_death_releases_the_streams_that_wait, a_stuck_stream_is_blamed_on_its_rank,
         a_frozen_rank_is_named, calls_that_differ_are_a_mismatch, uneven_counts_must_agree,
         a_value_that_is_not_finite_is_placed,
-        nothing_succeeds_after_a_stream_has_gone_on_with_bad_data;
+        nothing_succeeds_after_a_stream_has_gone_on_with_bad_data,
+        an_operation_under_way_fails_with_the_one_that_feeds_it;
 }
 
 /// Joins, and makes a first operation, which allocates and chooses the carrier.
@@ -164,6 +166,26 @@ fn nothing_succeeds_after_a_stream_has_gone_on_with_bad_data(placement: Placemen
             spare.barrier().unwrap();
         });
     }
+}
+
+/// The peer has been told of the first failure, and so never comes to the second operation.
+fn an_operation_under_way_fails_with_the_one_that_feeds_it(placement: Placement) {
+    Job::new(2).only("auto").run(|me| {
+        let (world, data) = warm_up(me, placement);
+        let other = world.subgroup(&[0, 1]).unwrap().unwrap();
+        other.all_reduce(&mut data.lend(), Sum).unwrap();
+        if me.rank == 1 {
+            me.wait_for("queued", [0]);
+            world.abort("it has had enough");
+            return me.wait_for("told", [0]);
+        }
+        let _unseen = world.start_all_reduce(data.lend(), Sum).synchronize().unwrap();
+        let later = other.start_all_reduce(data.lend(), Sum);
+        std::thread::sleep(MOMENT);
+        me.reach("queued");
+        assert_blames(me, later.wait(), Cause::Aborted, 1, "it has had enough");
+        me.reach("told");
+    });
 }
 
 fn uneven_counts_must_agree(placement: Placement) {

@@ -175,7 +175,7 @@ impl Shared {
         if has_failed {
             // From now on, a replay gives wrong data and no error.
             if self.replays.are_expected() {
-                backlog.ledger.spoil(&health, self.stream.device());
+                backlog.ledger.spoil(&health, self.stream.device(), 0);
             }
             health.flush();
             thread::sleep(HEAD_START);

@@ -51,9 +51,7 @@ fn confirm(
     let Context { health, call, rank, .. } = *context;
     // Where this thread is behind the GPU, one meeting does for both.
     let has_ended = transfer.has_ended();
-    if has_ended {
-        transfer.check_sound(call)?;
-    }
+    transfer.check_sound(call)?;
     if all_agree(host, context, has_ended)? {
         return Ok(());
     }

@@ -10,7 +10,7 @@ use rankwise_devices::{DeviceId, Event, Result, Stream};
 use rankwise_transport::mesh::Birth;
 
 use super::direct::{Addresses, Direct};
-use super::ledger::Trusted;
+use super::ledger::UnderWay;
 use super::nccl_codes::nccl_codes;
 use super::operands::Operands;
 use super::order::Order;
@@ -180,6 +180,7 @@ impl Transfer {
     pub(crate) fn admit(self: &Arc<Self>, push: impl FnOnce()) {
         self.backlog.admit(self, |serial| {
             self.place.get_or_init(|| (serial, self.side.take_ticks(self.pieces + 1)));
+            self.backlog.ledger.enter(serial, Arc::<Self>::downgrade(self));
             push();
         });
     }
@@ -253,11 +254,9 @@ impl Transfer {
     }
 
     /// Fails if the group has, or if an earlier transfer that this one's input may come from has.
-    /// Its stream must have come to it.
+    /// That is sure to show only once its stream has come to it.
     pub(crate) fn check_sound(&self, call: Call) -> Result<(), Error> {
-        if self.backlog.ledger.has_entries() {
-            self.backlog.ledger.check(&self.health, self.place().0);
-        }
+        self.backlog.ledger.check(&self.health, self.place().0);
         if self.health.has_failed() { Err(self.health.error(Some(call))) } else { Ok(()) }
     }
 
@@ -322,7 +321,7 @@ impl Transfer {
             self.side.handled.set(self.last_tick());
         } else {
             if self.is_trusted.load(Ordering::SeqCst) {
-                self.backlog.ledger.spoil(&self.health, self.side.device());
+                self.backlog.ledger.spoil(&self.health, self.side.device(), self.place().0);
             }
             // Every stream that waits for the host goes on.
             self.side.handled.set(self.tick(FAR_AHEAD));
@@ -341,27 +340,26 @@ impl Transfer {
         }
         self.is_over.store(true, Ordering::SeqCst);
         self.backlog.remove(self.place().0);
-        if self.is_trusted.load(Ordering::SeqCst) {
-            self.backlog.ledger.forget(self.place().0);
-        }
+        self.backlog.ledger.forget(self.place().0);
         self.side.announce();
     }
 
     /// Notes that a stream is about to go on after it, however it ends. False if it has failed.
-    fn trust(self: &Arc<Self>) -> bool {
-        if !self.health.has_failed() && !self.is_trusted.swap(true, Ordering::SeqCst) {
-            self.backlog.ledger.trust(self.place().0, Arc::<Self>::downgrade(self));
-            if self.is_over() {
-                self.backlog.ledger.forget(self.place().0);
-            }
+    fn trust(&self) -> bool {
+        if !self.health.has_failed() {
+            self.is_trusted.store(true, Ordering::SeqCst);
         }
         !self.health.has_failed()
     }
 }
 
-impl Trusted for Transfer {
-    fn has_ended(&self) -> bool {
-        self.has_ended()
+impl UnderWay for Transfer {
+    fn health(&self) -> &Health {
+        &self.health
+    }
+
+    fn is_passed(&self) -> bool {
+        self.is_trusted.load(Ordering::SeqCst) && self.has_ended()
     }
 
     fn await_verdict(&self, limit: Duration) {
@@ -370,7 +368,7 @@ impl Trusted for Transfer {
     }
 }
 
-impl Precede for Arc<Transfer> {
+impl Precede for Transfer {
     fn precede(&self, stream: Option<&Stream>) -> bool {
         let other = stream.filter(|&it| *it != self.stream);
         // An event can't order a graph's work against what lies outside the graph.
