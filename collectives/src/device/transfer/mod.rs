@@ -10,7 +10,7 @@ use rankwise_devices::{DeviceId, Event, Result, Stream};
 use rankwise_transport::mesh::Birth;
 
 use super::direct::{Addresses, Direct};
-use super::ledger::UnderWay;
+use super::ledger::{Ledger, UnderWay};
 use super::nccl_codes::nccl_codes;
 use super::operands::Operands;
 use super::order::Order;
@@ -53,12 +53,17 @@ impl Backlog {
         ON_GPUS.get().filter(|it| !it.0.is_inherited()).map(|it| &*it.1)
     }
 
+    /// The job's ledger and the GPUs', where they have entries.
+    #[inline]
+    fn ledgers(&self) -> impl Iterator<Item = &Ledger> {
+        let backlogs = [Some(self), Self::on_gpus()].into_iter().flatten();
+        backlogs.map(|backlog| &backlog.ledger).filter(|ledger| ledger.has_entries())
+    }
+
     /// If it `may_wait`, learns the outcomes of the operations that streams have gone past.
     pub(crate) fn settle_streams(&self, may_wait: impl Fn() -> bool) {
-        for backlog in [Some(self), Self::on_gpus()].into_iter().flatten() {
-            if backlog.ledger.has_entries() && may_wait() {
-                backlog.ledger.settle(u64::MAX);
-            }
+        for ledger in self.ledgers().filter(|_| may_wait()) {
+            ledger.settle(u64::MAX);
         }
     }
 
@@ -66,10 +71,8 @@ impl Backlog {
     /// this job or on a GPU. If it `may_wait`, that includes those whose outcome is not known yet.
     #[inline]
     pub(crate) fn check_streams(&self, health: &Health, may_wait: impl Fn() -> bool) {
-        for backlog in [Some(self), Self::on_gpus()].into_iter().flatten() {
-            if backlog.ledger.has_entries() {
-                backlog.ledger.check(health, if may_wait() { u64::MAX } else { 0 });
-            }
+        for ledger in self.ledgers() {
+            ledger.check(health, if may_wait() { u64::MAX } else { 0 });
         }
     }
 }
